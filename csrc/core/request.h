@@ -1,0 +1,72 @@
+// What a model is asked, and what it answers.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/status.h"
+#include "core/tensor.h"
+#include "core/time.h"
+
+namespace pyruntime {
+
+// 42 and "42" are different sequences. Zero means none.
+using SequenceId = std::variant<std::uint64_t, std::string>;
+
+// The part of a client's request that every step of a graph sees.
+struct Context {
+  std::string id;
+  Parameters parameters;         // without those that have a field here
+  std::uint64_t priority = 0;    // 1 is the highest; zero is the model's default
+  std::uint64_t timeout_us = 0;  // for each queue, where its policy allows; zero is none
+  SequenceId sequence_id;
+  bool sequence_start = false;
+  bool sequence_end = false;
+};
+
+struct Request {
+  std::shared_ptr<const Context> context;  // never null
+  Tensors inputs;
+  std::vector<std::string> outputs;  // empty asks for all
+};
+
+// Where a request's time went. A graph's is the sum of its steps'.
+struct Timing {
+  Duration queue{};
+  Duration compute_input{};
+  Duration compute_infer{};
+  Duration compute_output{};
+
+  Timing& operator+=(const Timing& other) {
+    queue += other.queue;
+    compute_input += other.compute_input;
+    compute_infer += other.compute_infer;
+    compute_output += other.compute_output;
+    return *this;
+  }
+};
+
+struct Response {
+  Status status{};
+  Tensors outputs{};  // in order; names may repeat
+  Parameters parameters{};
+  Timing timing{};
+  std::uint32_t rows = 0;  // the request's batch size; zero from a model that does not batch
+};
+
+using CallId = std::uint64_t;  // never zero, never reused, and rising with arrival
+
+// Whoever waits for a response: a connection, or a graph's run.
+class Caller {
+ public:
+  // Comes exactly once for each call, unless it was cancelled, and never from inside `submit` or
+  // `cancel`. `tag` is the number given to `submit`.
+  virtual void on_response(std::uint64_t tag, Response response) = 0;
+
+ protected:
+  ~Caller() = default;
+};
+
+}  // namespace pyruntime

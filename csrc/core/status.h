@@ -1,0 +1,56 @@
+// How a request ends, and how our own invariants are checked.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <source_location>
+#include <stdexcept>
+#include <string>
+
+namespace pyruntime {
+
+// `unknown` to `cancelled` are, in order, the codes of a Python model's `TritonError`.
+enum class Code : std::uint8_t {
+  ok,
+  unknown,
+  internal,
+  not_found,
+  invalid_argument,
+  unavailable,
+  unsupported,
+  already_exists,
+  cancelled,
+  deadline_exceeded,
+};
+
+struct Status {
+  Code code = Code::ok;
+  std::string message;  // may quote a client's bytes, so it need not be UTF-8
+
+  bool ok() const { return code == Code::ok; }
+};
+
+// Bad input, from a client or a worker. Whoever catches it answers with its status.
+class Error : public std::exception {
+ public:
+  Error(Code code, std::string message) : status_{code, std::move(message)} {}
+
+  const Status& status() const { return status_; }
+  const char* what() const noexcept override { return status_.message.c_str(); }
+
+ private:
+  Status status_;
+};
+
+// Checked in every build: serving on after a broken invariant could give a wrong answer.
+inline void invariant(bool holds, std::source_location where = std::source_location::current()) {
+  if (holds) [[likely]] {
+    return;
+  }
+  (void)std::fprintf(stderr, "pyruntime: broken invariant at %s:%u\n", where.file_name(),
+                     where.line());
+  std::abort();
+}
+
+}  // namespace pyruntime

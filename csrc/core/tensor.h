@@ -1,0 +1,51 @@
+// A named array, and the parameters that travel with it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/datatype.h"
+#include "pool/lease.h"
+
+namespace pyruntime {
+
+using Shape = std::vector<std::int64_t>;
+
+// NumPy 1.26 holds no more dimensions than this.
+inline constexpr std::size_t max_rank = 32;
+
+using Value = std::variant<bool, std::int64_t, std::uint64_t, double, std::string>;
+
+struct Parameter {
+  std::string name;
+  Value value;
+
+  bool operator==(const Parameter&) const = default;
+};
+using Parameters = std::vector<Parameter>;
+
+struct Tensor {
+  std::string name;
+  DataType type = DataType::fp32;
+  Shape shape;
+  Lease data;  // row-major, and aligned to the element's size
+  Parameters parameters;
+
+  Tensor share() const { return {name, type, shape, data.share(), parameters}; }
+};
+using Tensors = std::vector<Tensor>;
+
+// Nothing if a dimension is negative, or if the tensor's size in bytes could overflow.
+std::optional<std::size_t> element_count(std::span<const std::int64_t> shape);
+
+// Such as "[2,3]".
+std::string shape_text(std::span<const std::int64_t> shape);
+
+// What is wrong with the tensor's bytes for its type and shape, if anything.
+std::optional<std::string> size_problem(const Tensor& tensor);
+
+}  // namespace pyruntime

@@ -1,0 +1,82 @@
+// The core, joined to the operating system: a clock, a timer, the pool and the workers' channels.
+// The event loop's thread makes every call, with the GIL held.
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "channel/worker_link.h"
+#include "core/core.h"
+#include "core/model.h"
+#include "pool/pool.h"
+
+namespace pyruntime {
+
+// A connection that gathers its responses and writes them once, at the end of a turn.
+class Flushable {
+ public:
+  virtual void flush() = 0;
+
+ protected:
+  ~Flushable() = default;
+};
+
+class Engine {
+ public:
+  explicit Engine(std::size_t pool_bytes);
+  ~Engine();
+
+  static Instant now() { return std::chrono::steady_clock::now(); }
+
+  Core& core() { return core_; }
+  Pool& pool() { return pool_; }
+
+  // The model that serves `name` and `version` ("" for the latest). Throws Error if none does.
+  std::shared_ptr<Model> find(std::string_view name, std::string_view version) const;
+
+  // Starts a call, which gets under way at the next `turn`. A request that does not fit the model
+  // is answered with an error like any other, and one unanswered at `deadline` likewise.
+  CallId submit(std::shared_ptr<Model> model, Request request, Caller& caller, std::uint64_t tag,
+                Instant deadline = never);
+  // The caller hears no more of this call, and may be destroyed. Does nothing after the response.
+  void cancel(CallId call) { core_.cancel(call); }
+
+  // Calls `flush` once, when this turn ends. Ask once for each turn, and withdraw before dying.
+  void flush_later(Flushable& connection) { unflushed_.push_back(&connection); }
+  void withdraw(Flushable& connection);
+
+  // Does all the work that is ready: reads the workers' results, routes them, answers callers,
+  // wakes workers and flushes connections. Call it after a run of `submit`s and `cancel`s, and when
+  // `doorbell_fd` or `timer_fd` is readable. Called from inside a turn, it extends that turn.
+  void turn();
+
+  int doorbell_fd() const { return doorbell_.fd(); }
+  void on_doorbell();
+  int timer_fd() const { return timer_.get(); }
+  void on_timer();
+
+  // A channel and an arena for a worker that is about to start.
+  std::shared_ptr<WorkerLink> open_link();
+  // The worker has gone: its claimed requests fail with `cause`, and the rest wait again.
+  void close_link(WorkerLink& link, const std::string& cause);
+
+ private:
+  void flush_connections();
+  void trim();
+  void arm_timer();
+
+  Pool pool_;
+  Core core_;
+  Doorbell doorbell_;
+  Descriptor timer_;
+  Instant timer_due_ = never;
+  Timer trim_timer_;
+  int trims_owed_ = 0;
+  std::vector<std::shared_ptr<WorkerLink>> links_;
+  std::vector<Flushable*> unflushed_;
+  bool is_turning_ = false;
+  bool needs_turn_ = false;
+};
+
+}  // namespace pyruntime

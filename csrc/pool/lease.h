@@ -1,0 +1,101 @@
+// Counted references to tensor bytes, in the server's process.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+#include "core/status.h"
+
+namespace pyruntime {
+
+class Arena;
+
+// A run of bytes, in a shared arena or on the heap. The counts are not atomic: all the leases of
+// one block belong to one thread at a time.
+class Block {
+ public:
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+
+ protected:
+  Block(std::byte* data, std::size_t size, const Arena* arena)
+      : data_(data), size_(size), arena_(arena) {}
+  virtual ~Block() = default;
+
+  // The last lease has gone.
+  virtual void destroy() noexcept = 0;
+
+ private:
+  friend class Lease;
+  std::byte* data_;
+  std::size_t size_;
+  const Arena* arena_;
+  std::size_t references_ = 0;
+};
+
+// One reference to part of a block. The last one to go returns the block to its owner.
+class [[nodiscard]] Lease {
+ public:
+  Lease() = default;  // no bytes
+  explicit Lease(Block& block) : Lease(&block, block.data_, block.size_) {}
+  Lease(Lease&& other) noexcept { swap(other); }
+  Lease& operator=(Lease&& other) noexcept {
+    Lease(std::move(other)).swap(*this);
+    return *this;
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() {
+    if (block_ != nullptr && --block_->references_ == 0) block_->destroy();
+  }
+
+  // Uninitialised private memory, aligned for any element type. Any thread may ask.
+  static Lease on_heap(std::size_t size);
+
+  Lease share() const { return {block_, data_, size_}; }
+  Lease slice(std::size_t offset, std::size_t size) const {
+    invariant(offset <= size_ && size <= size_ - offset);
+    return {block_, data_ + offset, size};
+  }
+
+  // Whether writing to these bytes could be seen by nobody else.
+  bool is_exclusive() const { return block_ == nullptr || block_->references_ == 1; }
+  // Null for bytes on the heap.
+  const Arena* arena() const { return block_ == nullptr ? nullptr : block_->arena_; }
+
+  std::byte* data() const { return data_; }
+  std::size_t size() const { return size_; }
+  std::string_view view() const { return {reinterpret_cast<const char*>(data_), size_}; }
+
+ private:
+  Lease(Block* block, std::byte* data, std::size_t size) : block_(block), data_(data), size_(size) {
+    if (block_ != nullptr) ++block_->references_;
+  }
+  void swap(Lease& other) noexcept {
+    std::swap(block_, other.block_);
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+  }
+
+  Block* block_ = nullptr;
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+// Where a codec puts the tensors it reads. This one uses the heap, and suits any thread; the
+// loop's thread uses the Pool.
+class Storage {
+ public:
+  Storage() = default;
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  virtual ~Storage() = default;
+
+  // Uninitialised, and aligned to 16 bytes at least.
+  virtual Lease allocate(std::size_t size) { return Lease::on_heap(size); }
+  Lease copy(std::string_view bytes);
+};
+
+}  // namespace pyruntime

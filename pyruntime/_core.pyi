@@ -1,0 +1,127 @@
+"""The native core, as Python sees it. Only the event loop's thread may call it."""
+
+import enum
+from collections.abc import Callable, Sequence
+
+class Code(enum.Enum):
+    OK = ...
+    UNKNOWN = ...
+    INTERNAL = ...
+    NOT_FOUND = ...
+    INVALID_ARGUMENT = ...
+    UNAVAILABLE = ...
+    UNSUPPORTED = ...
+    ALREADY_EXISTS = ...
+    CANCELLED = ...
+    DEADLINE_EXCEEDED = ...
+
+class Error(Exception):
+    """A request that cannot be served. Its `args` are the code and the message."""
+
+    def __init__(self, code: Code, message: str) -> None: ...
+
+class Tally:
+    count: int
+    ns: int
+
+class BatchStatistics:
+    compute_input: Tally
+    compute_infer: Tally
+    compute_output: Tally
+
+class Statistics:
+    success: Tally
+    fail: Tally
+    queue: Tally
+    compute_input: Tally
+    compute_infer: Tally
+    compute_output: Tally
+    inference_count: int
+    execution_count: int
+    last_inference_ns: int  # on the clock of `time.monotonic_ns`; zero before the first
+    failures: dict[Code, int]
+    batches: dict[int, BatchStatistics]
+    copied_bytes: int  # tensor bytes copied on their way into or out of this model's workers
+
+class TensorSpec:
+    def __init__(
+        self,
+        name: str,
+        datatype: int,
+        dims: Sequence[int],
+        reshape: Sequence[int] | None,
+        optional: bool = False,
+        ragged: bool = False,
+    ) -> None: ...
+
+class Signature:
+    def __init__(
+        self, max_batch_size: int, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+    ) -> None: ...
+
+class Model:
+    name: str
+    version: int
+    is_ready: bool  # some instance is up; for a graph, every step's model is ready
+    waiting: int  # requests that are not yet with a worker
+    statistics: Statistics  # a snapshot
+
+class QueuePolicy:
+    def __init__(
+        self, delays: bool, timeout_us: int, allows_override: bool, max_size: int
+    ) -> None: ...
+
+class SchedulerOptions:
+    batches: bool
+    preferred_sizes: list[int]
+    max_delay_us: int
+    preserves_order: bool
+    priority_levels: int
+    default_priority: int
+    default_policy: QueuePolicy
+    policies: dict[int, QueuePolicy]
+    def __init__(self) -> None: ...
+
+class Scheduler(Model):
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        version: int,
+        signature: Signature,
+        options: SchedulerOptions,
+    ) -> None: ...
+    def give_up(self, reason: str) -> None: ...
+
+class Graph:
+    INPUT: int
+    def __init__(self, kind: str) -> None: ...
+    def add_call(self, label: str, model: str, version: int, outputs: Sequence[str]) -> int: ...
+    def add_output(self) -> int: ...
+    def connect(self, source: int, target: int, tensors: Sequence[tuple[str, str]]) -> None: ...
+
+class Router(Model):
+    def __init__(
+        self, engine: Engine, name: str, version: int, signature: Signature, graph: Graph
+    ) -> None: ...
+
+class WorkerLink:
+    def take_worker_fds(self) -> list[int]: ...
+    def serve(self, scheduler: Scheduler, on_corrupt: Callable[[str], None]) -> None: ...
+    def stop(self) -> None: ...
+
+class Engine:
+    doorbell_fd: int
+    timer_fd: int
+    open_calls: int  # calls, steps included, that have not ended
+    pool_limit_bytes: int
+    pool_resident_bytes: int  # memory that the arenas hold, warm free blocks included
+    pool_leased_bytes: int  # blocks that a request, a response or a model refers to
+    def __init__(self, pool_bytes: int, warn: Callable[[str], None]) -> None: ...
+    def find(self, name: str, version: str) -> Model: ...
+    def publish(self, name: str, versions: Sequence[Model]) -> None: ...
+    def turn(self) -> None: ...
+    def on_doorbell(self) -> None: ...
+    def on_timer(self) -> None: ...
+    def open_link(self) -> WorkerLink: ...
+    def close_link(self, link: WorkerLink, cause: str) -> None: ...

@@ -1,0 +1,1 @@
+"""Backends: each runs one kind of model inside a worker process."""

@@ -1,0 +1,52 @@
+"""What a worker asks of a backend."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from pyruntime._worker import InferenceRequest, InferenceResponse
+
+# A model's configuration in its JSON form: snake_case, with defaults, and enums by name.
+Config = dict[str, Any]
+
+
+class LoadError(Exception):
+    """A model cannot be loaded, and the message alone says why: no traceback is shown."""
+
+
+@dataclass(frozen=True)
+class Instance:
+    """Which copy of which model a worker runs."""
+
+    model_name: str
+    version: int
+    model_folder: Path
+    name: str
+
+    @property
+    def version_folder(self) -> Path:
+        return self.model_folder / str(self.version)
+
+
+class Backend(Protocol):
+    """One instance of a model. The entry point group `pyruntime.backends` names the classes."""
+
+    # If true, every input is this worker's to overwrite. If false, inputs may be read-only, and a
+    # tensor that several steps read is never copied.
+    writes_inputs: ClassVar[bool]
+
+    def __init__(self, instance: Instance) -> None: ...
+
+    def complete_config(self, config: Config) -> Config:
+        """Add what the model's files know. Called before `load`, on a version's first worker."""
+
+    def load(self, config: Config) -> None:
+        """Get ready to execute, with the completed and validated configuration."""
+
+    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        """Answer a batch, in order. An exception fails the whole batch."""
+
+    def unload(self) -> None:
+        """Clean up before the process ends."""
