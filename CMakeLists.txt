@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.22)
+project(pyruntime LANGUAGES CXX)
+
+option(PYRUNTIME_TESTS "Build the native tests" OFF)
+option(PYRUNTIME_NGHTTP2 "Build the native gRPC transport if libnghttp2 is found" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(warnings -Wall -Wextra -Wshadow)
+
+# Everything that knows nothing of Python.
+file(GLOB native_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+list(FILTER native_sources EXCLUDE REGEX "/csrc/bindings/")
+add_library(native STATIC ${native_sources})
+target_include_directories(native PUBLIC csrc)
+target_compile_options(native PRIVATE ${warnings})
+
+if(PYRUNTIME_TESTS)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
+  add_executable(native_tests ${test_sources})
+  target_link_libraries(native_tests PRIVATE native)
+  target_compile_options(native_tests PRIVATE ${warnings} -O1)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(pybind11 CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+if(binding_sources)
+pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+target_link_libraries(_core PRIVATE native)
+target_compile_options(_core PRIVATE ${warnings} -O2)
+install(TARGETS _core DESTINATION pyruntime)
+endif()

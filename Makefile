@@ -1,0 +1,40 @@
+# Every target does its own set-up. PYTHON picks the interpreter for a new .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+QUICKSTART := examples/quickstart
+
+.PHONY: build demo serve test lint format clean
+
+demo: build
+	$(BIN)/python $(QUICKSTART)/demo.py
+
+serve: build
+	$(BIN)/python -m pyruntime.serve --model-repository $(QUICKSTART)/models
+
+test: .venv/test.installed build
+	$(BIN)/python -m pytest
+
+lint: .venv/test.installed .venv/lint.installed build
+	PATH="$(CURDIR)/$(BIN):$$PATH" ci/lint
+
+format: .venv/lint.installed
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format --quiet .
+	git ls-files -co --exclude-standard '*.h' '*.cpp' | xargs $(BIN)/clang-format -i
+
+# An editable install: Python changes apply at once, and C++ or Cython changes after this.
+build: .venv/build.installed
+	ci/install-nghttp2
+	$(BIN)/pip install --quiet --no-build-isolation --editable . \
+		-Cbuild-dir=build -Ccmake.define.PYRUNTIME_TESTS=ON
+
+.venv/%.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --group build --group $*
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+
+clean:
+	rm -rf .venv build
