@@ -1,0 +1,23 @@
+// HTTP's inference bodies: JSON, which binary tensors may follow.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "pool/lease.h"
+#include "wire/infer.h"
+
+namespace pyruntime {
+
+// `header_length` is the request's Inference-Header-Content-Length: the size of its JSON part.
+DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_t> header_length,
+                                 Storage& storage);
+
+// Appends the body, and returns the size of its JSON part if binary data follows that. It throws
+// for an output that JSON cannot hold, such as FP16, and `out` is then as it was.
+std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
+                                             const Response& response, std::string& out);
+
+}  // namespace pyruntime
