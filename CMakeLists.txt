@@ -36,3 +36,14 @@ target_link_libraries(_core PRIVATE native)
 target_compile_options(_core PRIVATE ${warnings} -O2)
 install(TARGETS _core DESTINATION pyruntime)
 endif()
+
+# The protocol's schema, which pyruntime.config.schema loads.
+file(GLOB protos CONFIGURE_DEPENDS protos/*.proto)
+add_custom_command(
+  OUTPUT protocol.desc
+  COMMAND Python::Interpreter -m grpc_tools.protoc --proto_path=${PROJECT_SOURCE_DIR}/protos
+          --include_imports --descriptor_set_out=protocol.desc ${protos}
+  DEPENDS ${protos}
+  VERBATIM)
+add_custom_target(protocol ALL DEPENDS protocol.desc)
+install(FILES ${PROJECT_BINARY_DIR}/protocol.desc DESTINATION pyruntime)

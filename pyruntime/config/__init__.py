@@ -1,0 +1,1 @@
+"""Model configurations: their schema, and how they are read and checked."""
