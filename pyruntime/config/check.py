@@ -1,0 +1,64 @@
+"""Turns a configuration as it was written into the one that is served."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pyruntime.config import rules, support
+from pyruntime.config.errors import refuse
+from pyruntime.config.files import config_path, version_numbers
+from pyruntime.config.formats import ENSEMBLE
+from pyruntime.config.schema import ModelConfig
+
+# Triton's default number of instances in a group, where it is not one.
+_DEFAULT_COUNTS = {"onnxruntime": 2, "tensorflow": 2}
+
+
+def finish_config(config: ModelConfig, folder: Path) -> list[str]:
+    """Fill in the defaults, refuse what is invalid or unsupported, and return any warnings.
+
+    It may be called again, once a backend has added to the configuration.
+    """
+    refuse(folder, rules.backend_problems(config))
+    _fill_defaults(config)
+    refuse(folder, support.refusals(config))
+    refuse(folder, rules.problems(config, folder))
+    warnings = [*support.warnings(config), *_version_warnings(config, folder)]
+    return [f"{config_path(folder)}: {warning}" for warning in warnings]
+
+
+def _fill_defaults(config: ModelConfig) -> None:
+    if not config.HasField("version_policy"):
+        config.version_policy.latest.num_versions = 1
+    if config.platform == ENSEMBLE:
+        # Whatever the file says, an ensemble is decoupled only if a step is, and none can be.
+        config.model_transaction_policy.decoupled = False
+        return
+
+    if config.HasField("dynamic_batching") and config.max_batch_size > 0:
+        sizes = config.dynamic_batching.preferred_batch_size
+        if not sizes:
+            sizes.append(config.max_batch_size)
+
+    for buffer in ("input_pinned_memory", "output_pinned_memory"):
+        if not config.optimization.HasField(buffer):
+            getattr(config.optimization, buffer).enable = True
+
+    if not config.instance_group:
+        config.instance_group.add(name=config.name)
+    for index, group in enumerate(config.instance_group):
+        group.name = group.name or f"{config.name}_{index}"
+        if group.kind == group.KIND_AUTO:
+            group.kind = group.KIND_CPU
+        if group.count < 1:
+            group.count = _DEFAULT_COUNTS.get(config.backend, 1)
+
+
+def _version_warnings(config: ModelConfig, folder: Path) -> Iterator[str]:
+    present = version_numbers(folder)
+    if present and (missing := set(config.version_policy.specific.versions) - set(present)):
+        yield f"version_policy lists versions that have no folder: {sorted(missing)}"
+    for path in sorted(folder.glob("0[0-9]*")):
+        if path.is_dir():
+            yield f"the folder {path.name!r} is ignored: a version's number has no leading zero"

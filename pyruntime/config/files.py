@@ -1,0 +1,18 @@
+"""What a model's folder holds."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")  # fits an int64
+
+
+def config_path(folder: Path) -> Path:
+    return folder / "config.pbtxt"
+
+
+def version_numbers(folder: Path) -> list[int]:
+    """The versions that have a folder, ascending."""
+    named = (path for path in folder.iterdir() if _VERSION.fullmatch(path.name))
+    return sorted(int(path.name) for path in named if path.is_dir())

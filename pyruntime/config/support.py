@@ -1,0 +1,158 @@
+"""What this server does with each setting of the schema.
+
+A setting that is not honoured is refused if its loss would change results, and warned about if it
+only tunes. docs/model-repository.md shows the same table to users.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, MutableSequence
+from typing import NamedTuple
+
+from pyruntime.config.formats import ENSEMBLE
+from pyruntime.config.schema import Message, ModelConfig
+
+
+class Status(enum.Enum):
+    HONOURED = "honoured"
+    ACCEPTED = "accepted"  # has nothing to do here, and loses nothing
+    WARNED = "warned"
+    REFUSED = "refused"
+
+
+class Support(NamedTuple):
+    status: Status
+    reason: str = ""
+    honoured_by: tuple[str, ...] = ()  # backends that are exceptions to `status`
+
+
+def _warned(reason: str, *honoured_by: str) -> Support:
+    return Support(Status.WARNED, reason, honoured_by)
+
+
+def _refused(reason: str, *honoured_by: str) -> Support:
+    return Support(Status.REFUSED, reason, honoured_by)
+
+
+def _fields(prefix: str, names: str, support: Support) -> dict[str, Support]:
+    return {prefix + name: support for name in names.split()}
+
+
+_HONOURED = Support(Status.HONOURED)
+_ACCEPTED = Support(Status.ACCEPTED)
+_NO_GPU = "models run on the CPU"
+_TENSORRT = _refused("it is for TensorRT models")
+_ONNX_ONLY = _warned("only the onnxruntime backend uses it", "onnxruntime")
+_QUEUE_POLICY = "timeout_action default_timeout_microseconds allow_timeout_override max_queue_size"
+
+# A row covers everything below its path. An honoured message lists its fields, so that a field
+# added to the schema is never taken for honoured.
+TABLE: dict[str, Support] = {
+    **_fields("", "name platform backend max_batch_size default_model_filename", _HONOURED),
+    "runtime": _HONOURED,  # but see _refused_values
+    "parameters": _HONOURED,  # likewise
+    **_fields("version_policy.", "latest.num_versions all specific.versions", _HONOURED),
+    # Tensors.
+    **_fields("input.", "name data_type format dims reshape.shape optional", _HONOURED),
+    "input.allow_ragged_batch": _refused(
+        "only the python backend takes ragged batches", "python", ENSEMBLE
+    ),
+    **_fields("input.", "is_shape_tensor is_non_linear_format_io", _TENSORRT),
+    **_fields("output.", "name data_type dims reshape.shape", _HONOURED),
+    "output.label_filename": _ACCEPTED,
+    **_fields("output.", "is_shape_tensor is_non_linear_format_io", _TENSORRT),
+    "batch_input": _refused("the model would not get the inputs that describe its batch"),
+    "batch_output": _refused("ragged outputs are not divided among requests"),
+    "model_transaction_policy.decoupled": _refused("each request gets exactly one response"),
+    # Schedulers.
+    **_fields(
+        "dynamic_batching.",
+        "preferred_batch_size max_queue_delay_microseconds preserve_ordering "
+        "priority_levels default_priority_level",
+        _HONOURED,
+    ),
+    **_fields("dynamic_batching.default_queue_policy.", _QUEUE_POLICY, _HONOURED),
+    "dynamic_batching.priority_queue_policy": _HONOURED,  # a map of the same policies
+    "sequence_batching": _refused("a sequence's requests would not be kept together"),
+    **_fields(
+        "ensemble_scheduling.step.", "model_name model_version input_map output_map", _HONOURED
+    ),
+    "ensemble_scheduling.step.model_namespace": _ACCEPTED,  # Triton overwrites it
+    "ensemble_scheduling.max_inflight_requests": _warned("steps are not throttled"),
+    "response_cache.enable": _warned("every request runs the model"),
+    # Instances.
+    **_fields("instance_group.", "name count", _HONOURED),
+    "instance_group.kind": _HONOURED,  # but see _refused_values
+    "instance_group.gpus": _refused(_NO_GPU),
+    "instance_group.profile": _TENSORRT,
+    "instance_group.passive": _refused("every instance is sent requests"),
+    "instance_group.rate_limiter": _warned("instances run whenever they have work"),
+    "instance_group.secondary_devices": _warned(_NO_GPU),
+    "instance_group.host_policy": _warned("workers are not pinned to cores or NUMA nodes"),
+    # Loading.
+    "cc_model_filenames": _warned(_NO_GPU),
+    "optimization.graph.level": _ONNX_ONLY,
+    "optimization.priority": _warned("every worker has the same priority"),
+    **_fields("optimization.", "cuda gather_kernel_buffer_threshold", _warned(_NO_GPU)),
+    "optimization.execution_accelerators": _warned("backends use their default CPU kernels"),
+    "optimization.eager_batching": _warned("the scheduler decides when to form a batch"),
+    **_fields("optimization.", "input_pinned_memory output_pinned_memory", _ACCEPTED),
+    "model_operations.op_library_filename": _ONNX_ONLY,
+    "model_warmup": _warned("the first requests may be slower"),
+    "model_repository_agents.agents": _refused("the model's files would not be checked or changed"),
+    # Metrics.
+    "metric_tags": _warned("metrics are labelled by model and version only"),
+    "model_metrics": _warned("metrics cannot be set for one model"),
+}
+
+
+def refusals(config: ModelConfig) -> Iterator[str]:
+    for path, reason in _unhonoured(config, Status.REFUSED).items():
+        yield f"{path} is not supported: {reason}"
+    yield from _refused_values(config)
+
+
+def warnings(config: ModelConfig) -> Iterator[str]:
+    for path, reason in _unhonoured(config, Status.WARNED).items():
+        yield f"{path} has no effect: {reason}"
+
+
+def _unhonoured(config: ModelConfig, status: Status) -> dict[str, str]:
+    runner = config.backend or config.platform
+    return {
+        path: support.reason
+        for path in _settings(config, "")
+        if (support := TABLE[path]).status is status and runner not in support.honoured_by
+    }
+
+
+def _settings(message: Message, prefix: str) -> Iterator[str]:
+    """The table's paths that `message` sets."""
+    for field, value in message.ListFields():
+        path = prefix + field.name
+        if path not in TABLE:
+            for item in value if isinstance(value, MutableSequence) else [value]:
+                yield from _settings(item, f"{path}.")
+        # An empty block, such as `cuda {}`, sets nothing unless it makes a choice.
+        elif field.containing_oneof or not hasattr(value, "ListFields") or value.ListFields():
+            yield path
+
+
+def _refused_values(config: ModelConfig) -> Iterator[str]:
+    for group in config.instance_group:
+        if group.kind == group.KIND_CPU:
+            continue
+        if group.kind == group.KIND_MODEL:
+            if config.backend != "python":
+                yield "instance_group.kind KIND_MODEL is for the python backend; use KIND_CPU"
+        else:
+            kind = "KIND_GPU" if group.kind == group.KIND_GPU else group.kind
+            yield f"instance_group.kind {kind} is not supported: {_NO_GPU}; use KIND_CPU"
+    if config.runtime not in ("", f"libtriton_{config.backend}.so"):
+        yield f"runtime {config.runtime!r} is not supported: a backend has one runtime; remove it"
+    if config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
+        yield (
+            "the parameter EXECUTION_ENV_PATH is not supported: models run in the server's Python "
+            "environment; install the model's packages there, and remove the parameter"
+        )
