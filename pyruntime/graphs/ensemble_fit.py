@@ -1,0 +1,91 @@
+"""Whether an ensemble's steps fit the models that they call: names, types, shapes and batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from pyruntime.config.errors import choices
+from pyruntime.config.schema import Message, ModelConfig
+from pyruntime.graphs.ensemble_wiring import Step
+
+
+class _Use(NamedTuple):
+    """What one end of a wire says about the tensor on it."""
+
+    tensor: str
+    place: str
+    datatype: str
+    dims: list[int]
+    batches: bool
+
+    @property
+    def shape(self) -> list[int]:
+        return [-1, *self.dims] if self.batches else self.dims
+
+
+def problems(config: ModelConfig, callees: Mapping[Step, ModelConfig]) -> Iterator[str]:
+    for step, callee in callees.items():
+        if 0 < callee.max_batch_size < config.max_batch_size:
+            yield (
+                f"{step} has max_batch_size {callee.max_batch_size}, below the ensemble's "
+                f"{config.max_batch_size}; raise the model's, or lower the ensemble's"
+            )
+        yield from _mapping_problems(step, callee)
+
+    # As in Triton, each use is compared with the first. What -1 hides is checked per request.
+    firsts: dict[str, _Use] = {}
+    for use in _uses(config, callees):
+        first = firsts.setdefault(use.tensor, use)
+        if use.datatype != first.datatype:
+            yield (
+                f"tensor {use.tensor!r} is {first.datatype} as {first.place}, "
+                f"but {use.datatype} as {use.place}; the data types must be equal"
+            )
+        elif not _agree(use.dims, first.dims) and not _agree(use.shape, first.shape):
+            batch = " (the first -1 is the batch)" if use.batches or first.batches else ""
+            yield (
+                f"tensor {use.tensor!r} has shape {first.shape} as {first.place}, "
+                f"but {use.shape} as {use.place}{batch}; each size must be equal, or -1"
+            )
+
+
+def _mapping_problems(step: Step, callee: ModelConfig) -> Iterator[str]:
+    for role, mapping in (("input", step.inputs), ("output", step.outputs)):
+        declared = {tensor.name for tensor in getattr(callee, role)}
+        for name, tensor in mapping.items():
+            if name not in declared:
+                yield (
+                    f"{step}: {role}_map pairs tensor {tensor!r} with {name!r}, "
+                    f"but the model has no such {role}; {choices(name, declared)}"
+                )
+    for wanted in callee.input:
+        if wanted.name not in step.inputs and not wanted.optional:
+            yield f"{step}: the model's input {wanted.name!r} is not mapped; add it to input_map"
+
+
+def _uses(config: ModelConfig, callees: Mapping[Step, ModelConfig]) -> Iterator[_Use]:
+    for role in ("input", "output"):
+        for spec in getattr(config, role):
+            # Steps are on the inner side of the ensemble's reshape, and the outer side of theirs.
+            dims = spec.reshape.shape if spec.HasField("reshape") else spec.dims
+            place = f"the ensemble's {role}"
+            yield _Use(spec.name, place, _datatype(spec), list(dims), config.max_batch_size > 0)
+    for step, callee in callees.items():
+        batches = callee.max_batch_size > 0
+        for role, mapping in (("input", step.inputs), ("output", step.outputs)):
+            for spec in getattr(callee, role):
+                if spec.name in mapping:
+                    place = f"{role} {spec.name!r} of {step}"
+                    yield _Use(mapping[spec.name], place, _datatype(spec), list(spec.dims), batches)
+
+
+def _datatype(spec: Message) -> str:
+    datatypes = spec.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
+    return str(datatypes[spec.data_type].name)
+
+
+def _agree(one: Sequence[int], other: Sequence[int]) -> bool:
+    return len(one) == len(other) and all(
+        a == b or -1 in (a, b) for a, b in zip(one, other, strict=True)
+    )

@@ -1,0 +1,118 @@
+"""How an ensemble's steps connect, judged from its own configuration alone."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pyruntime.config.errors import choices
+from pyruntime.config.schema import ModelConfig
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    number: int  # its place in the file, from 1
+    model: str
+    version: int
+    # Both map the model's name for a tensor to the ensemble's.
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+    def __str__(self) -> str:
+        return f"step {self.number} (model {self.model!r})"
+
+
+class Wiring:
+    def __init__(self, config: ModelConfig) -> None:
+        self.steps = [
+            Step(
+                number,
+                step.model_name,
+                step.model_version,
+                dict(sorted(step.input_map.items())),
+                dict(sorted(step.output_map.items())),
+            )
+            for number, step in enumerate(config.ensemble_scheduling.step, 1)
+        ]
+        self._inputs = {tensor.name for tensor in config.input}
+        self._outputs = {tensor.name for tensor in config.output}
+        self._read = {tensor for step in self.steps for tensor in step.inputs.values()}
+        self._writers: dict[str, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            for tensor in step.outputs.values():
+                self._writers[tensor].append(step)
+
+    def run_order(self) -> list[Step]:
+        """The steps, each after those that it reads from."""
+        sorter: graphlib.TopologicalSorter[Step] = graphlib.TopologicalSorter()
+        for step in self.steps:
+            read = (tensor for tensor in step.inputs.values() if tensor not in self._inputs)
+            sorter.add(step, *(writer for t in read for writer in self._writers.get(t, ())))
+        return list(sorter.static_order())
+
+    def problems(self) -> Iterator[str]:
+        for step in self.steps:
+            if not step.inputs:
+                yield f"{step} needs an input_map"
+            if not step.outputs:
+                yield f"{step} needs an output_map"
+        yield from self._written_twice()
+        yield from self._never_written()
+        yield from self._cycle()
+        yield from self._never_read()
+
+    def _written_twice(self) -> Iterator[str]:
+        for tensor, (first, *others) in self._writers.items():
+            if tensor in self._inputs:
+                yield (
+                    f"{first} writes tensor {tensor!r}, which is an input of the ensemble; "
+                    "give it another name in output_map"
+                )
+            elif others:
+                yield (
+                    f"tensor {tensor!r} is written twice, by {first} and by {others[0]}; "
+                    "give each its own name in output_map"
+                )
+
+    def _never_written(self) -> Iterator[str]:
+        available = self._inputs | self._writers.keys()
+        for step in self.steps:
+            for name, tensor in step.inputs.items():
+                if tensor not in available:
+                    hint = choices(tensor, available - set(step.outputs.values()))
+                    if name in available:  # the pair may be the wrong way round
+                        hint += " (a key is the model's name, and a value is the ensemble's)"
+                    yield f"{step}: nothing produces tensor {tensor!r}, for input {name!r}; {hint}"
+        for tensor in sorted(self._outputs - available):
+            yield (
+                f"nothing produces the ensemble's output {tensor!r}; "
+                "make it a value in a step's output_map"
+            )
+
+    def _cycle(self) -> Iterator[str]:
+        try:
+            self.run_order()
+        except graphlib.CycleError as error:
+            ring: list[Step] = error.args[1]  # each feeds the next, and the last is the first
+            links = (
+                f"{reader} needs {min({*writer.outputs.values()} & {*reader.inputs.values()})!r} "
+                f"from step {writer.number}"
+                for writer, reader in itertools.pairwise(ring)
+            )
+            yield f"the steps form a cycle, so none of them can start: {', '.join(links)}"
+
+    def _never_read(self) -> Iterator[str]:
+        for tensor in sorted(self._inputs - self._read):
+            yield (
+                f"the ensemble's input {tensor!r} is unused; "
+                "make it a value in a step's input_map, or remove it"
+            )
+        for tensor, (step, *_) in self._writers.items():
+            if tensor not in self._read and tensor not in self._outputs:
+                yield (
+                    f"{step}: tensor {tensor!r} is unused; pass it to another step, "
+                    "declare it as an output of the ensemble, or remove it from output_map"
+                )
