@@ -72,8 +72,9 @@ class Wiring:
                     "give it another name in output_map"
                 )
             elif others:
+                second = "" if others[0] is first else f" and by {others[0]}"
                 yield (
-                    f"tensor {tensor!r} is written twice, by {first} and by {others[0]}; "
+                    f"tensor {tensor!r} is written twice, by {first}{second}; "
                     "give each its own name in output_map"
                 )
 
