@@ -30,12 +30,10 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
-if(binding_sources)
 pybind11_add_module(_core NO_EXTRAS ${binding_sources})
 target_link_libraries(_core PRIVATE native)
 target_compile_options(_core PRIVATE ${warnings} -O2)
 install(TARGETS _core DESTINATION pyruntime)
-endif()
 
 # The protocol's schema, which pyruntime.config.schema loads.
 file(GLOB protos CONFIGURE_DEPENDS protos/*.proto)

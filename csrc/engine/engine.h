@@ -24,7 +24,7 @@ class Flushable {
 
 class Engine {
  public:
-  explicit Engine(std::size_t pool_bytes);
+  Engine(std::size_t pool_bytes, Core::Warn warn);
   ~Engine();
 
   static Instant now() { return std::chrono::steady_clock::now(); }
@@ -62,6 +62,7 @@ class Engine {
   void close_link(WorkerLink& link, const std::string& cause);
 
  private:
+  void run_turn();
   void flush_connections();
   void trim();
   void arm_timer();

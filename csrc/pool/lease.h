@@ -62,6 +62,7 @@ class [[nodiscard]] Lease {
 
   // Whether writing to these bytes could be seen by nobody else.
   bool is_exclusive() const { return block_ == nullptr || block_->references_ == 1; }
+  Block* block() const { return block_; }
   // Null for bytes on the heap.
   const Arena* arena() const { return block_ == nullptr ? nullptr : block_->arena_; }
 

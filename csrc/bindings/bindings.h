@@ -1,0 +1,19 @@
+// The parts of the extension module `pyruntime._core`.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string_view>
+
+namespace pyruntime {
+
+void bind_models(pybind11::module_& module);
+void bind_engine(pybind11::module_& module);
+
+// For messages, which may quote bytes that are not UTF-8.
+inline pybind11::str lossy_str(std::string_view bytes) {
+  return pybind11::reinterpret_steal<pybind11::str>(PyUnicode_DecodeUTF8(
+      bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "backslashreplace"));
+}
+
+}  // namespace pyruntime

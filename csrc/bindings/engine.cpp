@@ -1,0 +1,65 @@
+// Driving the engine from the event loop, and connecting workers to it.
+#include "engine/engine.h"
+
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+
+namespace py = pybind11;
+
+namespace pyruntime {
+namespace {
+
+// The core is in the middle of a change when it calls back, so no exception may reach it.
+auto message_callback(py::function callback) {
+  return [callback = std::move(callback)](const std::string& message) {
+    try {
+      callback(lossy_str(message));
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable(callback);
+    }
+  };
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  py::class_<WorkerLink, std::shared_ptr<WorkerLink>>(module, "WorkerLink")
+      .def("take_worker_fds",
+           [](WorkerLink& self) {
+             std::vector<int> fds;
+             for (Descriptor& file : self.take_worker_fds()) fds.push_back(file.release());
+             return fds;
+           })
+      .def("serve",
+           [](WorkerLink& self, std::shared_ptr<Scheduler> scheduler, py::function on_corrupt) {
+             self.serve(std::move(scheduler), message_callback(std::move(on_corrupt)));
+           })
+      .def("stop", &WorkerLink::stop);
+
+  py::class_<Engine>(module, "Engine")
+      .def(py::init([](std::size_t pool_bytes, py::function warn) {
+        return std::make_unique<Engine>(pool_bytes, message_callback(std::move(warn)));
+      }))
+      .def_property_readonly("doorbell_fd", &Engine::doorbell_fd)
+      .def_property_readonly("timer_fd", &Engine::timer_fd)
+      .def_property_readonly("open_calls", [](Engine& self) { return self.core().open_calls(); })
+      .def_property_readonly("pool_limit_bytes",
+                             [](Engine& self) { return self.pool().ledger().limit(); })
+      .def_property_readonly("pool_resident_bytes",
+                             [](Engine& self) { return self.pool().ledger().total(); })
+      .def_property_readonly("pool_leased_bytes",
+                             [](Engine& self) { return self.pool().leased_bytes(); })
+      .def("find", &Engine::find)
+      .def("publish",
+           [](Engine& self, const std::string& name, std::vector<std::shared_ptr<Model>> versions) {
+             self.core().registry().publish(name, std::move(versions));
+           })
+      .def("turn", &Engine::turn)
+      .def("on_doorbell", &Engine::on_doorbell)
+      .def("on_timer", &Engine::on_timer)
+      .def("open_link", &Engine::open_link, py::keep_alive<0, 1>())
+      .def("close_link", &Engine::close_link);
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,118 @@
+// Describing models to the core, and reading their statistics.
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+#include "engine/engine.h"
+#include "route/router.h"
+#include "schedule/scheduler.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace pyruntime {
+namespace {
+
+void bind_statistics(py::module_& module) {
+  py::class_<Tally>(module, "Tally")
+      .def_readonly("count", &Tally::count)
+      .def_readonly("ns", &Tally::ns);
+  py::class_<BatchStatistics>(module, "BatchStatistics")
+      .def_readonly("compute_input", &BatchStatistics::compute_input)
+      .def_readonly("compute_infer", &BatchStatistics::compute_infer)
+      .def_readonly("compute_output", &BatchStatistics::compute_output);
+  py::class_<Statistics, BatchStatistics>(module, "Statistics")
+      .def_readonly("success", &Statistics::success)
+      .def_readonly("fail", &Statistics::fail)
+      .def_readonly("queue", &Statistics::queue)
+      .def_readonly("inference_count", &Statistics::inference_count)
+      .def_readonly("execution_count", &Statistics::execution_count)
+      .def_property_readonly("last_inference_ns",
+                             [](const Statistics& self) {
+                               return Duration(self.last_inference.time_since_epoch()).count();
+                             })
+      .def_readonly("failures", &Statistics::failures)
+      .def_readonly("batches", &Statistics::batches)
+      .def_readonly("copied_bytes", &Statistics::copied_bytes);
+}
+
+void bind_signature(py::module_& module) {
+  py::class_<TensorSpec>(module, "TensorSpec")
+      .def(py::init([](std::string name, std::size_t datatype, Shape dims,
+                       std::optional<Shape> reshape, bool optional, bool ragged) {
+             const auto type = datatype_numbered(datatype);
+             if (!type) throw py::value_error("unknown datatype");
+             return TensorSpec{std::move(name),    *type,    std::move(dims),
+                               std::move(reshape), optional, ragged};
+           }),
+           "name"_a, "datatype"_a, "dims"_a, "reshape"_a, "optional"_a = false, "ragged"_a = false);
+  py::class_<Signature>(module, "Signature")
+      .def(py::init<std::uint32_t, std::vector<TensorSpec>, std::vector<TensorSpec>>(),
+           "max_batch_size"_a, "inputs"_a, "outputs"_a);
+}
+
+void bind_scheduler(py::module_& module) {
+  py::class_<QueuePolicy>(module, "QueuePolicy")
+      .def(py::init<bool, std::uint64_t, bool, std::uint32_t>(), "delays"_a, "timeout_us"_a,
+           "allows_override"_a, "max_size"_a);
+  py::class_<SchedulerOptions>(module, "SchedulerOptions")
+      .def(py::init())
+      .def_readwrite("batches", &SchedulerOptions::batches)
+      .def_readwrite("preferred_sizes", &SchedulerOptions::preferred_sizes)
+      .def_readwrite("max_delay_us", &SchedulerOptions::max_delay_us)
+      .def_readwrite("preserves_order", &SchedulerOptions::preserves_order)
+      .def_readwrite("priority_levels", &SchedulerOptions::priority_levels)
+      .def_readwrite("default_priority", &SchedulerOptions::default_priority)
+      .def_readwrite("default_policy", &SchedulerOptions::default_policy)
+      .def_readwrite("policies", &SchedulerOptions::policies);
+  py::class_<Scheduler, Model, std::shared_ptr<Scheduler>>(module, "Scheduler")
+      .def(py::init([](Engine& engine, std::string name, std::int64_t version, Signature signature,
+                       SchedulerOptions options) {
+             return std::make_shared<Scheduler>(engine.core(), std::move(name), version,
+                                                std::move(signature), std::move(options));
+           }),
+           py::keep_alive<1, 2>())
+      .def("give_up", &Scheduler::give_up);
+}
+
+void bind_router(py::module_& module) {
+  py::class_<Graph>(module, "Graph")
+      .def(py::init<std::string>())
+      .def("add_call",
+           [](Graph& self, std::string label, std::string model, std::int64_t version,
+              std::vector<std::string> outputs) {
+             return self.add(
+                 CallNode{std::move(label), std::move(model), version, std::move(outputs)});
+           })
+      .def("add_output", [](Graph& self) { return self.add(OutputNode{}); })
+      .def("connect", [](Graph& self, NodeIndex source, NodeIndex target,
+                         const std::vector<std::pair<std::string, std::string>>& tensors) {
+        std::vector<Rename> renames;
+        renames.reserve(tensors.size());
+        for (const auto& [from, to] : tensors) renames.push_back({from, to});
+        self.connect(source, target, std::move(renames));
+      });
+  py::class_<Router, Model, std::shared_ptr<Router>>(module, "Router")
+      .def(py::init([](Engine& engine, std::string name, std::int64_t version, Signature signature,
+                       Graph graph) {
+             return std::make_shared<Router>(engine.core(), std::move(name), version,
+                                             std::move(signature), std::move(graph));
+           }),
+           py::keep_alive<1, 2>());
+}
+
+}  // namespace
+
+void bind_models(py::module_& module) {
+  bind_statistics(module);
+  bind_signature(module);
+  py::class_<Model, std::shared_ptr<Model>>(module, "Model")
+      .def_property_readonly("name", &Model::name)
+      .def_property_readonly("version", &Model::version)
+      .def_property_readonly("is_ready", &Model::is_ready)
+      .def_property_readonly("waiting", &Model::waiting)
+      .def_property_readonly("statistics", [](Model& self) { return self.statistics(); });
+  bind_scheduler(module);
+  bind_router(module);
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,77 @@
+// What the server and a worker share, and what they say to each other.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <functional>
+
+#include "channel/message.h"
+#include "core/request.h"
+#include "pool/arena.h"
+#include "pool/ledger.h"
+#include "schedule/worker.h"
+
+namespace pyruntime {
+
+using LoanId = std::uint64_t;  // never zero
+
+enum class Sleep : std::uint8_t { awake, until_message, until_room };
+
+// A doorbell costs a system call and a wake-up, so each side rings only when these flags say that
+// the other would not look otherwise. A side sets its flag first and checks the ring after.
+struct ChannelPage {
+  ArenaId arena;
+  Account account;
+  alignas(64) std::atomic<Sleep> worker_sleep;
+  alignas(64) std::atomic<bool> server_was_rung;
+  std::atomic<bool> server_needs_room;
+  // An offered job's id stands in a slot. Whoever swaps it for zero has it: the worker to run it,
+  // or the server to take it back.
+  alignas(64) std::array<std::atomic<JobId>, max_jobs_per_worker> slots;
+  Ring to_worker;
+  Ring to_server;
+
+  bool take_job(std::size_t slot, JobId job) { return slots[slot].compare_exchange_strong(job, 0); }
+};
+
+// The descriptors that a worker starts with, in order.
+enum WorkerFd : std::uint8_t {
+  channel_fd,
+  ledger_fd,
+  arena_fd,
+  arena_socket_fd,  // brings other arenas' descriptors
+  worker_doorbell_fd,
+  server_doorbell_fd,
+  worker_fd_count,
+};
+
+enum class ToWorker : std::uint8_t {
+  job,     // id, slot, requests
+  free,    // an extent of the worker's arena, which it may use again
+  detach,  // an arena that is gone
+  trim,
+  stop,
+};
+
+enum class ToServer : std::uint8_t {
+  result,  // job, responses, start, timing, copied bytes, then as `repay`
+  repay,   // loans that the model no longer refers to
+};
+
+// Where a tensor's bytes are.
+enum class Placement : std::uint8_t {
+  here,      // in the message
+  loan,      // to a worker: a new loan; from a worker: part of a loan that it has
+  handover,  // from a worker: part of a block of its arena, which the server now counts
+};
+
+// Each end has its own way to write and read a placement.
+using PutBytes = std::function<void(const Lease&)>;
+using TakeBytes = std::function<Lease(Message&)>;
+
+void put_request(Outbox& out, const Request& request, const PutBytes& put_bytes);
+Request take_request(Message& in, const TakeBytes& take_bytes);
+void put_response(Outbox& out, const Response& response, const PutBytes& put_bytes);
+Response take_response(Message& in, const TakeBytes& take_bytes);
+
+}  // namespace pyruntime

@@ -1,0 +1,232 @@
+#include "channel/worker_memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "channel/arena_socket.h"
+
+namespace pyruntime {
+
+class WorkerMemory::Holding final : public Block {
+ public:
+  Holding(WorkerMemory& owner, const Arena& arena, Extent part, LoanId loan_id, bool is_ours)
+      : Block(arena.data() + part.offset, part.size, &arena),
+        memory(owner),
+        start(arena.data() + part.offset),
+        extent(part),
+        loan(loan_id),
+        is_exclusive(is_ours),
+        entry(owner.holdings_.emplace(start, this)) {}
+
+  WorkerMemory& memory;
+  std::byte* start;
+  Extent extent;
+  LoanId loan;  // zero for a block of our arena
+  bool is_exclusive;
+  bool is_handed_over = false;
+  Lease models_lease;  // set while an array of the model's refers to the bytes
+  decltype(WorkerMemory::holdings_)::iterator entry;
+
+  bool is_with_model() const { return models_lease.block() != nullptr; }
+
+ private:
+  void destroy() noexcept override {
+    memory.forget(*this);
+    delete this;
+  }
+};
+
+namespace {
+
+// In a worker, every lease into an arena is a Holding's.
+WorkerMemory::Holding* holding_of(const Lease& lease) {
+  return lease.arena() == nullptr ? nullptr : static_cast<WorkerMemory::Holding*>(lease.block());
+}
+
+}  // namespace
+
+WorkerMemory::WorkerMemory(ArenaId id, Account account, Descriptor arena, Descriptor ledger,
+                           Descriptor arena_socket, bool writes_inputs)
+    : arena_(id, std::move(arena), Access::read_write),
+      ledger_(std::move(ledger)),
+      allocator_(arena_, ledger_, account),
+      arena_socket_(std::move(arena_socket)),
+      writes_inputs_(writes_inputs) {}
+
+WorkerMemory::Holding* WorkerMemory::hold_new_block(std::size_t size) {
+  if (is_in_child_) return nullptr;
+  const auto extent = allocator_.allocate(size);
+  return extent ? new Holding(*this, arena_, *extent, 0, true) : nullptr;
+}
+
+void WorkerMemory::forget(Holding& holding) {
+  const std::scoped_lock lock(mutex_);
+  holdings_.erase(holding.entry);
+  if (is_in_child_) return;
+  if (holding.loan != 0) {
+    repayments_.push_back(holding.loan);
+  } else if (!holding.is_handed_over) {
+    allocator_.free(holding.extent);
+  }
+}
+
+void* WorkerMemory::allocate_array(std::size_t size) {
+  const std::scoped_lock lock(mutex_);
+  Holding* holding = hold_new_block(size);
+  if (holding == nullptr) return nullptr;
+  holding->models_lease = Lease(*holding);
+  return holding->start;
+}
+
+std::size_t WorkerMemory::array_size(void* address) {
+  const std::scoped_lock lock(mutex_);
+  return holdings_.find(static_cast<std::byte*>(address))->second->extent.size;
+}
+
+void WorkerMemory::free_array(void* address) {
+  const std::scoped_lock lock(mutex_);
+  release(*holdings_.find(static_cast<std::byte*>(address))->second);
+}
+
+WorkerMemory::Holding* WorkerMemory::show(const Lease& input) {
+  Holding* holding = holding_of(input);
+  if (holding == nullptr || (writes_inputs_ && !holding->is_exclusive)) return nullptr;
+  holding->models_lease = input.share();
+  return holding;
+}
+
+void WorkerMemory::release(Holding& holding) {
+  const std::scoped_lock lock(mutex_);
+  const Lease last = std::move(holding.models_lease);
+}
+
+Lease WorkerMemory::capture(const void* address, std::size_t size, std::size_t alignment) {
+  const auto* start = static_cast<const std::byte*>(address);
+  if (size >= smallest_pooled_tensor && reinterpret_cast<std::uintptr_t>(start) % alignment == 0) {
+    const std::scoped_lock lock(mutex_);
+    if (const auto next = holdings_.upper_bound(start); next != holdings_.begin()) {
+      Holding& holding = *std::prev(next)->second;
+      const auto offset = static_cast<std::size_t>(start - holding.start);
+      if (holding.is_exclusive && offset + size <= holding.extent.size) {
+        return Lease(holding).slice(offset, size);
+      }
+    }
+  }
+  count_copy(size);
+  return copy({static_cast<const char*>(address), size});
+}
+
+Lease WorkerMemory::allocate(std::size_t size) {
+  if (size < smallest_pooled_tensor) return Lease::on_heap(size);
+  const std::scoped_lock lock(mutex_);
+  Holding* holding = hold_new_block(size);
+  return holding == nullptr ? Lease::on_heap(size) : Lease(*holding).slice(0, size);
+}
+
+Lease WorkerMemory::take_bytes(Message& message) {
+  if (message.take<Placement>() == Placement::here) {
+    const std::string_view bytes = message.take_text();
+    return Storage().copy(bytes);
+  }
+  const auto loan = message.take<LoanId>();
+  const auto id = message.take<ArenaId>();
+  const auto extent = message.take<Extent>();
+  const bool is_exclusive = message.take_flag();
+  const std::scoped_lock lock(mutex_);
+  if (id != arena_.id() && !others_.contains(id)) receive_arenas();
+  const Arena& arena = id == arena_.id() ? arena_ : others_.at(id);
+  return Lease(*new Holding(*this, arena, extent, loan, is_exclusive));
+}
+
+void WorkerMemory::put_bytes(Outbox& out, const Lease& bytes) {
+  const std::scoped_lock lock(mutex_);
+  Holding* holding = holding_of(bytes);
+  if (holding == nullptr) {
+    out.put(Placement::here);
+    return out.put_text(bytes.view());
+  }
+  if (holding->is_with_model()) {
+    count_copy(bytes.size());
+    return put_bytes(out, copy(bytes.view()));
+  }
+  if (holding->loan != 0) {
+    out.put(Placement::loan);
+    out.put(holding->loan);
+  } else {
+    out.put(Placement::handover);
+    out.put(holding->extent);
+    holding->is_handed_over = true;
+  }
+  out.put(Extent{static_cast<std::size_t>(bytes.data() - holding->start), bytes.size()});
+}
+
+void WorkerMemory::put_repayments(Outbox& out) {
+  const std::scoped_lock lock(mutex_);
+  out.put(repayments_.size());
+  for (const LoanId loan : repayments_) out.put(loan);
+  repayments_.clear();
+}
+
+bool WorkerMemory::owes_repayments() {
+  const std::scoped_lock lock(mutex_);
+  return !repayments_.empty();
+}
+
+void WorkerMemory::on_free(Extent extent) {
+  const std::scoped_lock lock(mutex_);
+  allocator_.free(extent);
+}
+
+void WorkerMemory::trim() {
+  const std::scoped_lock lock(mutex_);
+  allocator_.trim();
+}
+
+void WorkerMemory::receive_arenas() {
+  const Access access = writes_inputs_ ? Access::read_write : Access::read_only;
+  while (auto arena = receive_arena(arena_socket_)) {
+    others_.try_emplace(arena->first, arena->first, std::move(arena->second), access);
+  }
+}
+
+void WorkerMemory::detach(ArenaId id) {
+  const std::scoped_lock lock(mutex_);
+  receive_arenas();  // it may have been sent for a job that was revoked
+  others_.erase(id);
+}
+
+void WorkerMemory::before_fork() {
+  mutex_.lock();
+  if (is_in_child_) return;
+  for (const auto& [start, holding] : holdings_) {
+    const std::size_t lead = holding->extent.offset % page_size();
+    const std::size_t size = round_up_to_pages(lead + holding->extent.size);
+    void* copy = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (copy != MAP_FAILED) std::memcpy(copy, start - lead, size);
+    snapshots_.push_back({holding->start - lead, copy, size});
+  }
+}
+
+void WorkerMemory::after_fork_in_parent() {
+  for (const Snapshot& snapshot : snapshots_) {
+    if (snapshot.copy != MAP_FAILED) munmap(snapshot.copy, snapshot.size);
+  }
+  snapshots_.clear();
+  mutex_.unlock();
+}
+
+void WorkerMemory::after_fork_in_child() {
+  for (const Snapshot& snapshot : snapshots_) {
+    // With no memory for its copy, the child must not go on with the shared bytes.
+    invariant(snapshot.copy != MAP_FAILED &&
+              mremap(snapshot.copy, snapshot.size, snapshot.size, MREMAP_MAYMOVE | MREMAP_FIXED,
+                     snapshot.original) != MAP_FAILED);
+  }
+  snapshots_.clear();
+  is_in_child_ = true;
+  new (&mutex_) std::recursive_mutex;  // its owner was a thread of the parent
+}
+
+}  // namespace pyruntime

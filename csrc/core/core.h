@@ -1,0 +1,60 @@
+// The state machine under the server. It has one thread, no I/O and no clock.
+//
+// An event (`submit`, `cancel`, a worker's result or loss) only changes state. `settle` then fires
+// timers, delivers responses and lets the schedulers dispatch, until nothing more can happen. So no
+// callback runs inside another, and a batch is formed from everything that one wake-up brought.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <unordered_map>
+
+#include "core/model.h"
+#include "core/registry.h"
+#include "core/timer.h"
+
+namespace pyruntime {
+
+class Core {
+ public:
+  using Warn = std::function<void(const std::string&)>;
+
+  explicit Core(Warn warn) : warn_(std::move(warn)) {}
+
+  Registry& registry() { return registry_; }
+  const Registry& registry() const { return registry_; }
+  Timers& timers() { return timers_; }
+  std::size_t open_calls() const { return calls_.size(); }
+
+  Instant now() const { return now_; }
+  void set_time(Instant now) { now_ = std::max(now_, now); }
+
+  CallId submit(std::shared_ptr<Model> model, Request request, Caller& caller, std::uint64_t tag,
+                Instant deadline = never);
+  // The caller hears no more of this call. Does nothing after the response.
+  void cancel(CallId id);
+  void settle();
+
+  // For models: ends a call, which the model must then leave alone.
+  void finish(Call& call, Response response);
+  // For models: asks for a `dispatch`.
+  void wake(Model& model);
+
+ private:
+  void expire(Call& call);
+  void present(Model& model, Tensors& outputs);
+  bool deliver_one();
+  bool dispatch_one();
+
+  Warn warn_;
+  Instant now_;
+  Timers timers_;
+  Registry registry_;
+  CallId last_id_ = 0;
+  std::unordered_map<CallId, Call> calls_;
+  std::deque<std::pair<Call*, Response>> finished_;
+  std::deque<std::shared_ptr<Model>> awake_;
+};
+
+}  // namespace pyruntime

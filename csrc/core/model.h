@@ -1,0 +1,77 @@
+// Anything that can be called: a scheduler in front of workers, or a graph.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "core/signature.h"
+#include "core/statistics.h"
+#include "core/timer.h"
+
+namespace pyruntime {
+
+class Core;
+class Model;
+
+// One request to one model, from its arrival until its response is delivered. The Core owns it.
+struct Call {
+  CallId id = 0;
+  std::shared_ptr<Model> model;
+  Request request;
+  std::uint32_t rows = 0;  // zero for a model that does not batch
+  Instant arrived;
+
+  // What the call counts for in a batch.
+  std::uint32_t weight() const { return std::max(rows, 1U); }
+
+ private:
+  friend class Core;
+  Caller* caller_ = nullptr;  // null once nobody waits
+  std::uint64_t tag_ = 0;
+  Timer deadline_;
+  bool is_finished_ = false;
+};
+
+// One version of a model.
+class Model : public std::enable_shared_from_this<Model> {
+ public:
+  Model(Core& core, std::string name, std::int64_t version, Signature signature)
+      : core_(core), name_(std::move(name)), version_(version), signature_(std::move(signature)) {}
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+  virtual ~Model() = default;
+
+  const std::string& name() const { return name_; }
+  std::int64_t version() const { return version_; }
+  const Signature& signature() const { return signature_; }
+  Statistics& statistics() { return statistics_; }
+
+  virtual bool is_ready() const = 0;
+  // Requests that are not yet with a worker.
+  virtual std::size_t waiting() const { return 0; }
+
+ protected:
+  Core& core() const { return core_; }
+
+ private:
+  friend class Core;
+
+  // Takes a call that fits the signature, and owes it one `Core::finish`.
+  virtual void start(Call& call) = 0;
+  // Nobody waits for the call any more: finish it as soon as that is safe.
+  virtual void cancel(Call& call) = 0;
+  // Follows `Core::wake`, once every other ready event has been handled.
+  virtual void dispatch() {}
+
+  Core& core_;
+  std::string name_;
+  std::int64_t version_;
+  Signature signature_;
+  Statistics statistics_;
+  std::set<std::string> reported_outputs_;
+  bool is_awake_ = false;
+};
+
+}  // namespace pyruntime

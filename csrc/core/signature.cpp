@@ -1,0 +1,141 @@
+#include "core/signature.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace pyruntime {
+namespace {
+
+template <typename Items>
+auto* find_named(const Items& items, std::string_view name) {
+  const auto found = std::ranges::find_if(items, [&](auto& item) { return item.name == name; });
+  return found == items.end() ? nullptr : &*found;
+}
+
+std::string names_of(const std::vector<TensorSpec>& specs) {
+  std::string out;
+  for (const TensorSpec& spec : specs) out += text(out.empty() ? "'" : ", '", spec.name, "'");
+  return out.empty() ? "none" : out;
+}
+
+template <typename... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  throw Error(Code::invalid_argument, text(parts...));
+}
+
+bool fits_batched(const Shape& shape, const Shape& dims, bool batches) {
+  if (!batches) return fits(shape, dims);
+  return !shape.empty() && fits(std::span(shape).subspan(1), dims);
+}
+
+std::string dims_text(Shape dims, bool batches) {
+  if (batches) dims.insert(dims.begin(), -1);
+  return shape_text(dims);
+}
+
+// `shape` fits `from`. The variable dimensions of `to` take those of `from`, in order.
+Shape reshaped(const Shape& shape, const Shape& from, const Shape& to, bool batches) {
+  const std::size_t first = batches ? 1 : 0;
+  Shape result;
+  if (batches) result.push_back(shape[0]);
+  std::size_t variable = 0;
+  for (std::int64_t dim : to) {
+    if (dim == -1) {
+      while (from.at(variable) != -1) ++variable;
+      dim = shape[first + variable++];
+    }
+    result.push_back(dim);
+  }
+  return result;
+}
+
+void check_input(const Tensor& tensor, const TensorSpec& spec, bool batches,
+                 std::string_view model) {
+  if (tensor.type != spec.type) {
+    refuse("inference input '", tensor.name, "' data-type is '", name_of(tensor.type),
+           "', but model '", model, "' expects '", name_of(spec.type), "'");
+  }
+  if (!fits_batched(tensor.shape, spec.dims, batches)) {
+    refuse("unexpected shape for input '", tensor.name, "' for model '", model, "'. Expected ",
+           dims_text(spec.dims, batches), ", got ", shape_text(tensor.shape),
+           batches ? ". The first dimension is the batch's, as max_batch_size is set" : "");
+  }
+  if (const auto problem = size_problem(tensor)) {
+    refuse("input byte size mismatch for input '", tensor.name, "' for model '", model,
+           "': ", *problem);
+  }
+}
+
+}  // namespace
+
+bool fits(std::span<const std::int64_t> shape, std::span<const std::int64_t> dims) {
+  return std::ranges::equal(shape, dims,
+                            [](auto size, auto dim) { return dim == -1 || size == dim; });
+}
+
+const TensorSpec* Signature::input(std::string_view name) const { return find_named(inputs, name); }
+
+const TensorSpec* Signature::output(std::string_view name) const {
+  return find_named(outputs, name);
+}
+
+std::uint32_t Signature::admit(Request& request, std::string_view model) const {
+  std::int64_t rows = 0;
+  for (Tensor& tensor : request.inputs) {
+    const TensorSpec* spec = input(tensor.name);
+    if (spec == nullptr) {
+      refuse("unexpected inference input '", tensor.name, "' for model '", model,
+             "', whose inputs are ", names_of(inputs));
+    }
+    if (find_named(request.inputs, tensor.name) != &tensor) {
+      refuse("input '", tensor.name, "' is given more than once for model '", model, "'");
+    }
+    check_input(tensor, *spec, batches(), model);
+    if (batches()) {
+      if (&tensor != &request.inputs.front() && tensor.shape[0] != rows) {
+        refuse("input '", tensor.name, "' batch size does not match other inputs for '", model,
+               "'. Expected ", rows, ", got ", tensor.shape[0]);
+      }
+      rows = tensor.shape[0];
+    }
+    if (spec->reshape) tensor.shape = reshaped(tensor.shape, spec->dims, *spec->reshape, batches());
+  }
+  if (rows > max_batch_size) {
+    refuse("inference request batch-size must be <= ", max_batch_size, " for '", model, "', got ",
+           rows);
+  }
+  for (const TensorSpec& spec : inputs) {
+    if (!spec.is_optional && find_named(request.inputs, spec.name) == nullptr) {
+      refuse("missing required input '", spec.name, "' for model '", model, "', whose inputs are ",
+             names_of(inputs));
+    }
+  }
+
+  for (const std::string& name : request.outputs) {
+    if (output(name) == nullptr) {
+      refuse("unexpected inference output '", name, "' for model '", model, "', whose outputs are ",
+             names_of(outputs));
+    }
+  }
+  if (request.outputs.empty()) {
+    for (const TensorSpec& spec : outputs) request.outputs.push_back(spec.name);
+  }
+  return static_cast<std::uint32_t>(rows);
+}
+
+std::optional<std::string> Signature::present(Tensor& tensor) const {
+  const TensorSpec* spec = output(tensor.name);
+  if (spec == nullptr) return std::nullopt;
+  const Shape& dims = spec->reshape ? *spec->reshape : spec->dims;
+  if (fits_batched(tensor.shape, dims, batches())) {
+    if (spec->reshape) tensor.shape = reshaped(tensor.shape, dims, spec->dims, batches());
+  } else if (!fits_batched(tensor.shape, spec->dims, batches())) {
+    return text("has shape ", shape_text(tensor.shape), ", but its configuration says ",
+                dims_text(dims, batches()));
+  }
+  if (tensor.type == spec->type) return std::nullopt;
+  return text("is ", name_of(tensor.type), ", but its configuration says ", name_of(spec->type));
+}
+
+}  // namespace pyruntime

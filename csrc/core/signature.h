@@ -1,0 +1,43 @@
+// The tensors that a model takes and gives, and the checks of a request against them.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/request.h"
+
+namespace pyruntime {
+
+struct TensorSpec {
+  std::string name;
+  DataType type = DataType::fp32;
+  Shape dims;                      // as clients see them, without the batch's; -1 is any size
+  std::optional<Shape> reshape{};  // as the model sees them
+  bool is_optional = false;
+  bool is_ragged = false;  // requests may share a batch though its shape differs
+};
+
+struct Signature {
+  std::uint32_t max_batch_size = 0;  // zero: tensors have no batch dimension
+  std::vector<TensorSpec> inputs;
+  std::vector<TensorSpec> outputs;
+
+  bool batches() const { return max_batch_size != 0; }
+  const TensorSpec* input(std::string_view name) const;
+  const TensorSpec* output(std::string_view name) const;
+
+  // Checks a request, reshapes its inputs for the model, and spells out "all outputs". Returns its
+  // batch size, or zero without batching. Throws Error.
+  std::uint32_t admit(Request& request, std::string_view model) const;
+
+  // Reshapes an output for the client. Returns how it departs from its spec, if it does: such an
+  // output is still delivered, as it is.
+  std::optional<std::string> present(Tensor& tensor) const;
+};
+
+// Whether `shape` is one that `dims` allows.
+bool fits(std::span<const std::int64_t> shape, std::span<const std::int64_t> dims);
+
+}  // namespace pyruntime

@@ -1,0 +1,126 @@
+#include "engine/engine.h"
+
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#include <charconv>
+
+#include "core/text.h"
+
+namespace pyruntime {
+namespace {
+
+// Warm memory goes back to the system within two of these after its last use.
+constexpr Duration trim_period = std::chrono::seconds(3);
+
+}  // namespace
+
+Engine::Engine(std::size_t pool_bytes, Core::Warn warn)
+    : pool_(pool_bytes),
+      core_(std::move(warn)),
+      doorbell_(Doorbell::Kind::polled),
+      // Queue delays are in microseconds, finer than the event loop's timers.
+      timer_(
+          checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")) {}
+
+Engine::~Engine() = default;
+
+std::shared_ptr<Model> Engine::find(std::string_view name, std::string_view version) const {
+  std::int64_t number = latest_version;
+  if (!version.empty()) {
+    const auto [end, error] = std::from_chars(version.begin(), version.end(), number);
+    if (error != std::errc() || end != version.end() || number < 0) {
+      throw Error(Code::invalid_argument, text("invalid model version specified: '", version,
+                                               "'; a version is a number, 0 or more"));
+    }
+  }
+  if (auto model = core_.registry().find(name, number)) return model;
+  throw Error(Code::not_found,
+              text("Request for unknown model: '", name, "' ",
+                   version.empty() ? "" : text("version ", version, " "), "is not found"));
+}
+
+CallId Engine::submit(std::shared_ptr<Model> model, Request request, Caller& caller,
+                      std::uint64_t tag, Instant deadline) {
+  core_.set_time(now());
+  return core_.submit(std::move(model), std::move(request), caller, tag, deadline);
+}
+
+void Engine::withdraw(Flushable& connection) { std::erase(unflushed_, &connection); }
+
+void Engine::turn() {
+  trims_owed_ = 2;
+  run_turn();
+}
+
+void Engine::run_turn() {
+  needs_turn_ = true;
+  if (std::exchange(is_turning_, true)) return;
+  const struct End {
+    bool& flag;
+    ~End() { flag = false; }
+  } end{is_turning_};
+
+  while (std::exchange(needs_turn_, false)) {
+    core_.set_time(now());
+    core_.settle();
+    for (const auto& link : links_) link->flush();
+    flush_connections();
+  }
+  if (trims_owed_ != 0 && !trim_timer_.is_set()) {
+    trim_timer_.set(core_.timers(), core_.now() + trim_period, [this] { trim(); });
+  }
+  arm_timer();
+}
+
+// One at a time, because a flush may close connections and so withdraw them.
+void Engine::flush_connections() {
+  while (!unflushed_.empty()) {
+    Flushable* connection = unflushed_.back();
+    unflushed_.pop_back();
+    connection->flush();
+  }
+}
+
+void Engine::trim() {
+  --trims_owed_;
+  pool_.trim();
+  for (const auto& link : links_) link->trim();
+}
+
+// A timer that is set too early is left alone: one idle wake-up is cheaper than a system call for
+// each request.
+void Engine::arm_timer() {
+  const Instant due = core_.timers().next_due();
+  if (due >= timer_due_) return;
+  timer_due_ = due;
+  const std::int64_t ns = Duration(due.time_since_epoch()).count();
+  const itimerspec when{.it_interval = {}, .it_value = {ns / 1'000'000'000, ns % 1'000'000'000}};
+  checked(timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &when, nullptr), "timerfd_settime");
+}
+
+void Engine::on_doorbell() {
+  doorbell_.answer();
+  core_.set_time(now());
+  for (const auto& link : links_) link->receive();
+  turn();
+}
+
+void Engine::on_timer() {
+  std::uint64_t expirations = 0;
+  if (read(timer_.get(), &expirations, sizeof expirations) > 0) timer_due_ = never;
+  run_turn();
+}
+
+std::shared_ptr<WorkerLink> Engine::open_link() {
+  return links_.emplace_back(std::make_shared<WorkerLink>(pool_, doorbell_));
+}
+
+void Engine::close_link(WorkerLink& link, const std::string& cause) {
+  core_.set_time(now());
+  link.close(cause);
+  std::erase_if(links_, [&](const auto& open) { return open.get() == &link; });
+  turn();
+}
+
+}  // namespace pyruntime

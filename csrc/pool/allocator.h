@@ -1,0 +1,65 @@
+// Hands out whole pages of one arena. Its records are private to the arena's owner.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+
+#include "pool/arena.h"
+#include "pool/ledger.h"
+
+namespace pyruntime {
+
+struct Extent {
+  std::size_t offset;
+  std::size_t size;
+
+  std::size_t end() const { return offset + size; }
+};
+
+// Free space, with neighbours merged.
+class FreeList {
+ public:
+  void add(Extent extent);
+  // From the smallest extent that is large enough.
+  std::optional<Extent> take(std::size_t size);
+  // Up to `most` bytes from the end of the last extent. The list is not empty.
+  Extent take_last(std::size_t most);
+  std::size_t bytes() const { return bytes_; }
+
+ private:
+  void insert(Extent extent);
+  void erase(Extent extent);
+
+  std::map<std::size_t, std::size_t> by_offset_;
+  std::set<std::pair<std::size_t, std::size_t>> by_size_;
+  std::size_t bytes_ = 0;
+};
+
+// Freed pages stay warm and are used first, as writing fresh ones is about five times slower.
+class Allocator {
+ public:
+  Allocator(const Arena& arena, Ledger& ledger, Account account);
+
+  // Nothing if the pool is full. `size` is not zero.
+  std::optional<Extent> allocate(std::size_t size);
+  void free(Extent extent);
+
+  // Gives back the warm pages that the time since the last trim had no use for. So two trims with
+  // nothing between them give back all.
+  void trim();
+
+ private:
+  std::optional<Extent> take_cold(std::size_t size);
+  void cool(std::size_t keep);
+
+  const Arena& arena_;
+  Ledger& ledger_;
+  Account account_;
+  FreeList warm_;
+  FreeList cold_;
+  std::size_t used_ = 0;
+  std::size_t peak_ = 0;
+};
+
+}  // namespace pyruntime

@@ -1,0 +1,39 @@
+// The shared memory from which one process allocates. Others map it to read, or to overwrite a
+// tensor that is theirs alone.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "pool/system.h"
+
+namespace pyruntime {
+
+using ArenaId = std::uint64_t;  // never reused
+
+// Below this size a tensor is cheaper to copy through a channel than to lend and get back.
+inline constexpr std::size_t smallest_pooled_tensor = std::size_t{8} * 1024;
+
+class Arena : public SharedMemory, public std::enable_shared_from_this<Arena> {
+ public:
+  Arena(ArenaId id, std::size_t size) : SharedMemory("pyruntime-arena", size), id_(id) {}
+  Arena(ArenaId id, Descriptor file, Access access)
+      : SharedMemory(std::move(file), access), id_(id) {}
+
+  ArenaId id() const { return id_; }
+  std::size_t offset_of(const std::byte* address) const {
+    return static_cast<std::size_t>(address - data());
+  }
+  bool contains(const void* address) const {
+    return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(data()) <
+           size();
+  }
+  bool contains(std::size_t offset, std::size_t length) const {
+    return offset <= size() && length <= size() - offset;
+  }
+
+ private:
+  ArenaId id_;
+};
+
+}  // namespace pyruntime

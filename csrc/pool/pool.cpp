@@ -1,0 +1,105 @@
+#include "pool/pool.h"
+
+#include "core/text.h"
+
+namespace pyruntime {
+
+class CountedArena::CountedBlock final : public Block {
+ public:
+  CountedBlock(CountedArena& arena, Extent extent)
+      : Block(arena.data() + extent.offset, extent.size, &arena),
+        owner_(std::static_pointer_cast<CountedArena>(arena.shared_from_this())),
+        extent_(extent) {
+    owner_->books_->leased_bytes += extent_.size;
+  }
+
+ private:
+  void destroy() noexcept override {
+    owner_->books_->leased_bytes -= extent_.size;
+    owner_->on_free(extent_);
+    delete this;
+  }
+
+  std::shared_ptr<CountedArena> owner_;
+  Extent extent_;
+};
+
+// Any one arena may hold all that the pool allows. That takes address space, and no memory.
+CountedArena::CountedArena(std::shared_ptr<Books> books)
+    : Arena(++books->last_arena, round_up_to_pages(books->ledger.limit() + 1)),
+      books_(std::move(books)) {
+  if (books_->open_accounts.all()) {
+    throw Error(Code::unavailable,
+                text("the pool serves at most ", Ledger::accounts, " processes"));
+  }
+  while (books_->open_accounts[account_]) ++account_;
+  books_->open_accounts.set(account_);
+}
+
+CountedArena::~CountedArena() {
+  ledger().set(account_, 0);
+  books_->open_accounts[account_] = false;
+}
+
+Lease CountedArena::lease(Extent extent) { return Lease(*new CountedBlock(*this, extent)); }
+
+Lease WorkerArena::adopt(Extent extent) {
+  const bool is_pages = extent.size != 0 && (extent.offset | extent.size) % page_size() == 0;
+  if (!is_pages || !contains(extent.offset, extent.size)) {
+    throw Error(Code::internal, "it handed over memory outside its arena's pages");
+  }
+  const auto next = leased_.lower_bound(extent.end());
+  if (next != leased_.begin() && std::prev(next)->first + std::prev(next)->second > extent.offset) {
+    throw Error(Code::internal, "it handed over memory that is already in use");
+  }
+  leased_.emplace_hint(next, extent.offset, extent.size);
+  return lease(extent);
+}
+
+void WorkerArena::orphan() {
+  tell_owner_ = nullptr;
+  std::size_t gap = 0;
+  std::size_t kept = 0;
+  for (const auto& [offset, length] : leased_) {
+    punch(gap, offset - gap);
+    gap = offset + length;
+    kept += length;
+  }
+  punch(gap, size() - gap);
+  ledger().set(account(), kept);
+}
+
+void WorkerArena::on_free(Extent extent) {
+  leased_.erase(extent.offset);
+  if (tell_owner_) return tell_owner_(extent);
+  punch(extent.offset, extent.size);
+  ledger().set(account(), ledger().balance(account()) - extent.size);
+}
+
+class Pool::OwnArena final : public CountedArena {
+ public:
+  explicit OwnArena(std::shared_ptr<Books> books)
+      : CountedArena(std::move(books)), allocator_(*this, ledger(), account()) {}
+
+  Lease allocate(std::size_t length) {
+    const auto extent = allocator_.allocate(length);
+    return extent ? lease(*extent).slice(0, length) : Lease::on_heap(length);
+  }
+  void trim() { allocator_.trim(); }
+
+ private:
+  void on_free(Extent extent) override { allocator_.free(extent); }
+
+  Allocator allocator_;
+};
+
+Pool::Pool(std::size_t limit)
+    : books_(std::make_shared<Books>(limit)), own_(std::make_shared<OwnArena>(books_)) {}
+
+Lease Pool::allocate(std::size_t size) {
+  return size < smallest_pooled_tensor ? Lease::on_heap(size) : own_->allocate(size);
+}
+
+void Pool::trim() { own_->trim(); }
+
+}  // namespace pyruntime

@@ -1,0 +1,82 @@
+// The server's view of the pool: its own arena, and a count of references into every worker's.
+#pragma once
+
+#include <bitset>
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "pool/allocator.h"
+#include "pool/lease.h"
+
+namespace pyruntime {
+
+// What all arenas share. Blocks keep it alive, so a lease may outlive the Pool.
+struct Books {
+  explicit Books(std::size_t limit) : ledger(limit) {}
+
+  Ledger ledger;
+  std::bitset<Ledger::accounts> open_accounts;
+  ArenaId last_arena = 0;
+  std::size_t leased_bytes = 0;
+};
+
+// An arena whose blocks the server leases out. It lives until the last of them has gone.
+class CountedArena : public Arena {
+ public:
+  explicit CountedArena(std::shared_ptr<Books> books);
+  virtual ~CountedArena();
+
+  Account account() const { return account_; }
+  Ledger& ledger() const { return books_->ledger; }
+
+ protected:
+  Lease lease(Extent extent);
+
+ private:
+  class CountedBlock;
+  virtual void on_free(Extent extent) = 0;
+
+  std::shared_ptr<Books> books_;
+  Account account_ = 0;
+};
+
+class WorkerArena final : public CountedArena {
+ public:
+  using CountedArena::CountedArena;
+
+  // Says whom to tell when a block can be used again.
+  void set_owner(std::function<void(Extent)> tell) { tell_owner_ = std::move(tell); }
+  // Takes a block that the worker hands over. Throws Error unless it is whole pages of this arena
+  // that no lease refers to.
+  Lease adopt(Extent extent);
+  // The worker is dead. Its memory goes back to the system, each leased block when it is free.
+  void orphan();
+
+ private:
+  void on_free(Extent extent) override;
+
+  std::function<void(Extent)> tell_owner_;
+  std::map<std::size_t, std::size_t> leased_;  // sizes by offset
+};
+
+class Pool final : public Storage {
+ public:
+  explicit Pool(std::size_t limit);
+
+  // From the heap if the size is small or the pool is full, so that work can always advance.
+  Lease allocate(std::size_t size) override;
+  std::shared_ptr<WorkerArena> add_worker_arena() { return std::make_shared<WorkerArena>(books_); }
+  void trim();
+
+  const Ledger& ledger() const { return books_->ledger; }
+  std::size_t leased_bytes() const { return books_->leased_bytes; }
+
+ private:
+  class OwnArena;
+
+  std::shared_ptr<Books> books_;
+  std::shared_ptr<OwnArena> own_;
+};
+
+}  // namespace pyruntime
