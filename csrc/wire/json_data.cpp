@@ -1,0 +1,125 @@
+#include "wire/json_data.h"
+
+#include <array>
+#include <cstring>
+
+#include "wire/elements.h"
+#include "wire/json_writer.h"
+#include "wire/request_rules.h"
+#include "wire/utf8.h"
+
+namespace pyruntime {
+namespace {
+
+constexpr std::string_view an_array = "an array for 'data'";
+
+// For data that is known not to fit the shape.
+[[noreturn]] void refuse_data(JsonReader data, const Shape& shape) {
+  std::size_t found = 0;
+  data.read_flattened(an_array, [&] {
+    data.skip_value();
+    ++found;
+  });
+  refuse_count(shape, text(found));
+}
+
+// Calls `read_element` with each index, and never with one beyond the shape.
+template <typename ReadElement>
+void read_counted(JsonReader& reader, const Shape& shape, std::size_t count,
+                  ReadElement read_element) {
+  const JsonReader start = reader;
+  std::size_t index = 0;
+  reader.read_flattened(an_array, [&] {
+    if (index == count) refuse_data(start, shape);
+    read_element(index++);
+  });
+  if (index != count) refuse_count(shape, text(index));
+}
+
+Lease read_strings(JsonReader& reader, const Shape& shape, std::size_t count, Storage& storage) {
+  std::string bytes;
+  std::string scratch;
+  read_counted(reader, shape, count, [&](std::size_t /*index*/) {
+    const std::string_view element = reader.read_string(scratch, "a string for BYTES");
+    const std::size_t offset = bytes.size();
+    bytes.resize(offset + sizeof(ElementLength) + element.size());
+    put_bytes_element(reinterpret_cast<std::byte*>(&bytes[offset]), element);
+  });
+  return storage.copy(bytes);
+}
+
+void put_strings(std::string& out, std::string_view rest) {
+  for (std::size_t index = 0; !rest.empty(); ++index) {
+    const std::string_view element = take_bytes_element(rest);
+    if (!is_utf8(element)) {
+      refuse("element ", index, " is not UTF-8, so JSON cannot hold it; ask for the output with ",
+             R"("parameters": {"binary_data": true})");
+    }
+    if (index != 0) out += ',';
+    put_json(out, element);
+  }
+}
+
+template <typename T>
+void put_numbers(std::string& out, std::string_view bytes) {
+  // A model's BOOL byte may be neither 0 nor 1, and a C++ bool may not.
+  using Stored = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
+  std::array<char, 4096> chunk;  // NOLINT(*-member-init): written before it is read
+  char* at = chunk.data();
+  for (std::size_t offset = 0; offset < bytes.size(); offset += sizeof(T)) {
+    if (at >= chunk.data() + (chunk.size() - max_printed_size)) {
+      out.append(chunk.data(), at);
+      at = chunk.data();
+    }
+    if (offset != 0) *at++ = ',';
+    Stored element{};
+    std::memcpy(&element, bytes.data() + offset, sizeof element);
+    at = print_json(at, static_cast<T>(element));
+  }
+  out.append(chunk.data(), at);
+}
+
+}  // namespace
+
+Lease read_json_data(JsonReader& reader, DataType type, const Shape& shape, Storage& storage) {
+  const std::size_t count = checked_count(shape);
+  // An element takes a character, and another after it.
+  if (count > reader.remaining() / 2) refuse_data(reader, shape);
+  if (type == DataType::bytes) return read_strings(reader, shape, count, storage);
+  if (is_half(type) && count != 0) {
+    refuse(name_of(type), " data cannot be sent as JSON; send its bytes after the JSON, with the ",
+           "parameter 'binary_data_size'");
+  }
+
+  Lease data = storage.allocate(count * element_size(type));
+  if (count == 0) {
+    read_counted(reader, shape, count, [](std::size_t /*index*/) {});
+    return data;
+  }
+  visit_element_type(type, [&]<typename T>(T) {
+    T* const out = reinterpret_cast<T*>(data.data());
+    read_counted(reader, shape, count, [&](std::size_t index) {
+      if (reader.try_read(out[index])) return;
+      reader.fail(text(element_range<T>(), " for ", name_of(type), " element ", index));
+    });
+  });
+  return data;
+}
+
+void put_json_data(std::string& out, const Tensor& tensor) {
+  if (auto problem = size_problem(tensor)) throw Error(Code::internal, std::move(*problem));
+  if (is_half(tensor.type)) {
+    refuse(name_of(tensor.type), " data cannot be sent as JSON; ask for the output with ",
+           R"("parameters": {"binary_data": true})");
+  }
+  out += '[';
+  if (tensor.type == DataType::bytes) {
+    put_strings(out, tensor.data.view());
+  } else {
+    visit_element_type(tensor.type,
+                       [&]<typename T>(T) { put_numbers<T>(out, tensor.data.view()); });
+  }
+  out += ']';
+}
+
+}  // namespace pyruntime

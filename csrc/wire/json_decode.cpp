@@ -1,0 +1,257 @@
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "wire/json_codec.h"
+#include "wire/json_data.h"
+#include "wire/json_reader.h"
+#include "wire/request_rules.h"
+
+namespace pyruntime {
+namespace {
+
+// Parsers disagree on which of two values for one key counts, so neither does.
+void see_once(bool& is_seen, std::string_view key) {
+  if (std::exchange(is_seen, true)) refuse("the key '", key, "' is repeated");
+}
+
+void require(bool is_seen, std::string_view key) {
+  if (!is_seen) refuse("the key '", key, "' is missing");
+}
+
+// Which keys an input's object has shown so far.
+struct InputKeys {
+  bool name = false;
+  bool datatype = false;
+  bool shape = false;
+  bool parameters = false;
+  bool data = false;
+};
+
+// What to do with a parameter that is an array or an object.
+enum class Compound : std::uint8_t { refused, dropped };
+
+class Decoder {
+ public:
+  Decoder(std::string_view json, std::optional<std::string_view> binary, Storage& storage)
+      : reader_(json), binary_(binary), storage_(storage) {}
+
+  DecodedRequest read_request() && {
+    std::string id;
+    Parameters parameters;
+    bool has_id = false;
+    bool has_parameters = false;
+    bool has_inputs = false;
+    bool has_outputs = false;
+    read_members("a JSON object with the key 'inputs'", [&](std::string_view key) {
+      if (key == "inputs") {
+        see_once(has_inputs, key);
+        reader_.read_array("an array for 'inputs'", [&] { add_input(); });
+      } else if (key == "outputs") {
+        see_once(has_outputs, key);
+        reader_.read_array("an array for 'outputs'", [&] { add_output(); });
+      } else if (key == "id") {
+        see_once(has_id, key);
+        id = read_text("a string for 'id'", "id");
+      } else if (key == "parameters") {
+        see_once(has_parameters, key);
+        parameters = read_parameters(Compound::refused);
+      } else {
+        reader_.skip_value();
+      }
+    });
+    reader_.expect_end();
+    require(has_inputs, "inputs");
+    if (binary_ && !binary_->empty()) {
+      refuse(binary_->size(), " bytes follow the JSON that no input's 'binary_data_size' claims");
+    }
+
+    const bool wants_binary = take_flag(parameters, "binary_data_output").value_or(false);
+    decoded_.format.is_all_binary = wants_binary && decoded_.request.outputs.empty();
+    decoded_.request.context = make_context(std::move(id), std::move(parameters));
+    return std::move(decoded_);
+  }
+
+ private:
+  // A member that is null counts as absent.
+  template <typename ReadMember>
+  void read_members(std::string_view expected, ReadMember read_member) {
+    reader_.read_object(expected, [&](std::string_view key) {
+      if (!reader_.try_null()) read_member(key);
+    });
+  }
+
+  std::string read_text(std::string_view expected, std::string_view what) {
+    return checked_text(reader_.read_string(scratch_, expected), what);
+  }
+
+  Value read_value(std::string_view name) {
+    if (reader_.peek() == '"') return read_text("a string", "a parameter's value");
+    if (bool flag = false; reader_.try_read(flag)) return flag;
+    if (std::int64_t number = 0; reader_.try_read(number)) return number;
+    if (std::uint64_t number = 0; reader_.try_read(number)) return number;
+    if (double number = 0; reader_.try_read(number)) return number;
+    reader_.fail(text("a string, a number, true or false for parameter ", quoted_text(name)));
+  }
+
+  Parameters read_parameters(Compound compound) {
+    Parameters parameters;
+    read_members("an object for 'parameters'", [&](std::string_view name) {
+      if (compound == Compound::dropped && (reader_.peek() == '[' || reader_.peek() == '{')) {
+        reader_.skip_value();
+      } else {
+        add_parameter(parameters, checked_text(name, "a parameter's name"), read_value(name));
+      }
+    });
+    return parameters;
+  }
+
+  void read_shape(Shape& shape) {
+    reader_.read_array("an array for 'shape'", [&] {
+      std::int64_t dimension = 0;
+      if (!reader_.try_read(dimension)) reader_.fail("a 64-bit integer in 'shape'");
+      add_dimension(shape, dimension);
+    });
+  }
+
+  void add_input() {
+    Tensors& inputs = decoded_.request.inputs;
+    check_room_for_tensor(inputs.size(), "input");
+    Tensor& input = inputs.emplace_back();
+    try {
+      read_input(input);
+    } catch (const Error& error) {
+      throw about_tensor(error, "input", inputs.size() - 1, input.name);
+    }
+  }
+
+  void read_input(Tensor& input) {
+    InputKeys seen;
+    std::string datatype;
+    std::optional<JsonReader> early_data;  // it came before what is needed to read it
+    std::size_t early_data_end = 0;
+    const auto read_data = [&](JsonReader& reader) {
+      input.data = read_json_data(reader, checked_datatype(datatype), input.shape, storage_);
+    };
+    read_members("an object", [&](std::string_view key) {
+      if (key == "name") {
+        see_once(seen.name, key);
+        input.name = read_text("a string for 'name'", "the name");
+      } else if (key == "datatype") {
+        see_once(seen.datatype, key);
+        datatype = reader_.read_string(scratch_, "a string for 'datatype'");
+      } else if (key == "shape") {
+        see_once(seen.shape, key);
+        read_shape(input.shape);
+      } else if (key == "parameters") {
+        see_once(seen.parameters, key);
+        input.parameters = read_parameters(Compound::dropped);
+      } else if (key == "data" && seen.name && seen.datatype && seen.shape) {
+        see_once(seen.data, key);
+        read_data(reader_);
+      } else if (key == "data") {
+        see_once(seen.data, key);
+        early_data = reader_;
+        reader_.skim_value();
+        early_data_end = reader_.offset();
+      } else {
+        reader_.skip_value();
+      }
+    });
+    require(seen.name, "name");
+    require(seen.datatype, "datatype");
+    require(seen.shape, "shape");
+    input.type = checked_datatype(datatype);
+    if (early_data) {
+      read_data(*early_data);
+      if (early_data->offset() != early_data_end) early_data->fail("',' and a key, or '}'");
+    }
+
+    const auto binary_size = take_unsigned(input.parameters, "binary_data_size");
+    settle_input_parameters(input.parameters);
+    if (seen.data == binary_size.has_value()) {
+      refuse("expected either 'data' or the parameter 'binary_data_size', got ",
+             seen.data ? "both" : "neither");
+    }
+    if (binary_size) {
+      checked_count(input.shape);
+      input.data = storage_.copy(take_binary(*binary_size));
+    }
+  }
+
+  std::string_view take_binary(std::uint64_t size) {
+    if (size == 0) return {};
+    if (!binary_) refuse("'binary_data_size' needs the header Inference-Header-Content-Length");
+    if (size > binary_->size()) {
+      refuse("'binary_data_size' is ", size, ", but ", binary_->size(),
+             " bytes remain in the body");
+    }
+    const std::string_view bytes = binary_->substr(0, size);
+    binary_->remove_prefix(size);
+    return bytes;
+  }
+
+  void add_output() {
+    auto& outputs = decoded_.request.outputs;
+    check_room_for_tensor(outputs.size(), "output");
+    std::string& name = outputs.emplace_back();
+    try {
+      read_output(name);
+    } catch (const Error& error) {
+      throw about_tensor(error, "output", outputs.size() - 1, name);
+    }
+  }
+
+  void read_output(std::string& name) {
+    Parameters parameters;
+    bool has_name = false;
+    bool has_parameters = false;
+    read_members("an object", [&](std::string_view key) {
+      if (key == "name") {
+        see_once(has_name, key);
+        name = read_text("a string for 'name'", "the name");
+      } else if (key == "parameters") {
+        see_once(has_parameters, key);
+        parameters = read_parameters(Compound::dropped);
+      } else {
+        reader_.skip_value();
+      }
+    });
+    require(has_name, "name");
+    if (take_flag(parameters, "binary_data").value_or(false)) {
+      decoded_.format.binary_outputs.push_back(name);
+    }
+    check_output_parameters(std::move(parameters));
+  }
+
+  JsonReader reader_;
+  std::optional<std::string_view> binary_;  // what follows the JSON, and no input has taken yet
+  Storage& storage_;
+  std::string scratch_;
+  DecodedRequest decoded_;
+};
+
+}  // namespace
+
+DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_t> header_length,
+                                 Storage& storage) {
+  std::optional<std::string_view> binary;
+  if (header_length) {
+    if (*header_length == 0) {
+      throw Error(Code::unsupported,
+                  "a raw binary request (Inference-Header-Content-Length: 0) is not supported; put "
+                  "JSON that describes the input before its bytes");
+    }
+    if (*header_length > body.size()) {
+      refuse("Inference-Header-Content-Length is ", *header_length, ", but the body has ",
+             body.size(), " bytes");
+    }
+    binary = body.substr(*header_length);
+    body = body.substr(0, *header_length);
+  }
+  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  if (body.starts_with(byte_order_mark)) body.remove_prefix(byte_order_mark.size());
+  return Decoder(body, binary, storage).read_request();
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <variant>
+
+#include "wire/json_codec.h"
+#include "wire/json_data.h"
+#include "wire/json_writer.h"
+#include "wire/request_rules.h"
+
+namespace pyruntime {
+namespace {
+
+bool is_binary(const ReplyFormat& format, const Tensor& output) {
+  return format.is_all_binary ||
+         std::ranges::find(format.binary_outputs, output.name) != format.binary_outputs.end();
+}
+
+// Ends an array or an object in which a comma follows every item.
+void close_list(std::string& out, char closer) {
+  if (out.back() == ',') out.pop_back();
+  out += closer;
+}
+
+void put_parameter(std::string& out, const Parameter& parameter) {
+  put_json(out, parameter.name);
+  out += ':';
+  std::visit([&](const auto& value) { put_json(out, value); }, parameter.value);
+  out += ',';
+}
+
+void put_output(std::string& out, const Tensor& output, bool as_binary) {
+  out += R"({"name":)";
+  put_json(out, output.name);
+  out += R"(,"datatype":")";
+  out += name_of(output.type);
+  out += R"(","shape":[)";
+  for (const std::int64_t dim : output.shape) {
+    put_json(out, dim);
+    out += ',';
+  }
+  close_list(out, ']');
+
+  if (as_binary || !output.parameters.empty()) {
+    out += R"(,"parameters":{)";
+    for (const Parameter& parameter : output.parameters) {
+      if (parameter.name != "binary_data_size") put_parameter(out, parameter);
+    }
+    if (as_binary) {
+      out += R"("binary_data_size":)";
+      put_json(out, output.data.size());
+    }
+    close_list(out, '}');
+  }
+  if (!as_binary) {
+    out += R"(,"data":)";
+    put_json_data(out, output);
+  }
+  out += '}';
+}
+
+void put_envelope(std::string& out, const ReplyHeader& header, const Parameters& parameters) {
+  if (!header.id.empty()) {
+    out += R"("id":)";
+    put_json(out, header.id);
+    out += ',';
+  }
+  out += R"("model_name":)";
+  put_json(out, header.model);
+  out += R"(,"model_version":")";
+  put_json(out, header.version);
+  out += '"';
+  if (!parameters.empty()) {
+    out += R"(,"parameters":{)";
+    for (const Parameter& parameter : parameters) put_parameter(out, parameter);
+    close_list(out, '}');
+  }
+}
+
+}  // namespace
+
+std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
+                                             const Response& response, std::string& out) {
+  const std::size_t start = out.size();
+  out += '{';
+  put_envelope(out, header, response.parameters);
+  out += R"(,"outputs":[)";
+  std::size_t binary_size = 0;
+  for (std::size_t index = 0; index < response.outputs.size(); ++index) {
+    const Tensor& output = response.outputs[index];
+    const bool as_binary = is_binary(format, output);
+    if (as_binary) binary_size += output.data.size();
+    try {
+      put_output(out, output, as_binary);
+    } catch (const Error& error) {
+      out.resize(start);
+      throw about_tensor(error, "output", index, output.name);
+    }
+    out += ',';
+  }
+  close_list(out, ']');
+  out += '}';
+  if (binary_size == 0) return std::nullopt;
+
+  const std::size_t json_size = out.size() - start;
+  out.reserve(out.size() + binary_size);
+  for (const Tensor& output : response.outputs) {
+    if (is_binary(format, output)) out += output.data.view();
+  }
+  return json_size;
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,218 @@
+#include <cstring>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "wire/proto_codec.h"
+#include "wire/proto_contents.h"
+#include "wire/protobuf.h"
+#include "wire/request_rules.h"
+
+namespace pyruntime {
+namespace {
+
+using protobuf::Field;
+using protobuf::Reader;
+
+// Below this, a copy is cheaper than keeping the message alive.
+constexpr std::size_t least_sliced_size = 8192;
+
+void read_value(std::string_view message, std::optional<Value>& value) {
+  for (Reader reader(message); reader.has_more();) {
+    const Field field = reader.field();
+    if (field.tag == protobuf::parameter::bool_param) {
+      value = field.varint != 0;
+    } else if (field.tag == protobuf::parameter::int64_param) {
+      value = static_cast<std::int64_t>(field.varint);
+    } else if (field.tag == protobuf::parameter::uint64_param) {
+      value = field.varint;
+    } else if (field.tag == protobuf::parameter::string_param) {
+      value = checked_text(field.bytes, "a parameter's value");
+    } else if (field.tag == protobuf::parameter::double_param) {
+      double number = 0;
+      std::memcpy(&number, field.bytes.data(), sizeof number);
+      value = number;
+    }
+  }
+}
+
+// An entry with no value is passed over.
+void read_parameter(std::string_view entry, Parameters& parameters) {
+  std::string_view name;
+  std::optional<Value> value;
+  for (Reader reader(entry); reader.has_more();) {
+    const Field field = reader.field();
+    if (field.tag == protobuf::map_entry::key) name = field.bytes;
+    if (field.tag == protobuf::map_entry::value) read_value(field.bytes, value);
+  }
+  if (value) add_parameter(parameters, checked_text(name, "a parameter's name"), std::move(*value));
+}
+
+// Clients put these unsigned numbers in int64_param, where the upper half looks negative.
+void restore_unsigned(Parameters& parameters) {
+  for (Parameter& parameter : parameters) {
+    const auto* number = std::get_if<std::int64_t>(&parameter.value);
+    if (number != nullptr && (parameter.name == "sequence_id" || parameter.name == "timeout")) {
+      parameter.value = static_cast<std::uint64_t>(*number);
+    }
+  }
+}
+
+// Reads all but the elements, and returns whether there are typed contents.
+bool describe_input(std::string_view message, Tensor& input) {
+  std::string_view datatype;
+  bool has_contents = false;
+  for (Reader reader(message); reader.has_more();) {
+    const Field field = reader.field();
+    switch (field.tag) {
+      case protobuf::tensor::name:
+        input.name = checked_text(field.bytes, "the name");
+        break;
+      case protobuf::tensor::datatype:
+        datatype = field.bytes;
+        break;
+      case protobuf::tensor::packed_shape:
+      case protobuf::tensor::dimension:
+        for (Reader dimensions(field.bytes); dimensions.has_more();) {
+          add_dimension(input.shape, static_cast<std::int64_t>(dimensions.varint()));
+        }
+        break;
+      case protobuf::tensor::parameters:
+        read_parameter(field.bytes, input.parameters);
+        break;
+      case protobuf::tensor::contents:
+        has_contents |= !field.bytes.empty();
+        break;
+      default:
+        break;
+    }
+  }
+  input.type = checked_datatype(datatype);
+  checked_count(input.shape);
+  settle_input_parameters(input.parameters);
+  return has_contents;
+}
+
+void read_requested_output(std::string_view message, std::vector<std::string>& outputs) {
+  check_room_for_tensor(outputs.size(), "output");
+  std::string& name = outputs.emplace_back();
+  try {
+    Parameters parameters;
+    for (Reader reader(message); reader.has_more();) {
+      const Field field = reader.field();
+      if (field.tag == protobuf::requested_output::name) {
+        name = checked_text(field.bytes, "the name");
+      } else if (field.tag == protobuf::requested_output::parameters) {
+        read_parameter(field.bytes, parameters);
+      }
+    }
+    check_output_parameters(std::move(parameters));
+  } catch (const Error& error) {
+    throw about_tensor(error, "output", outputs.size() - 1, name);
+  }
+}
+
+// Calls `visit` with the index and the bytes of each entry of a repeated field.
+template <typename Visitor>
+void for_each_entry(std::string_view message, protobuf::Tag tag, Visitor visit) {
+  std::size_t index = 0;
+  for (Reader reader(message); reader.has_more();) {
+    const Field field = reader.field();
+    if (field.tag == tag) visit(index++, field.bytes);
+  }
+}
+
+void read_inputs(std::string_view message, bool is_raw, DecodedRequest& decoded, Storage& storage) {
+  for_each_entry(message, protobuf::infer::inputs, [&](std::size_t index, std::string_view entry) {
+    Tensor& input = decoded.request.inputs[index];
+    bool has_contents = false;
+    try {
+      has_contents = describe_input(entry, input);
+      if (!is_raw) input.data = read_typed_contents(entry, input.type, input.shape, storage);
+    } catch (const Error& error) {
+      throw about_tensor(error, "input", index, input.name);
+    }
+    if (is_raw && has_contents) {
+      // Triton's words, which its example clients look for.
+      refuse("contents field must not be specified when using raw_input_contents for ",
+             quoted_text(input.name), " for model ", quoted_text(decoded.model));
+    }
+  });
+}
+
+bool is_worth_slicing(std::string_view raw, DataType type) {
+  if (raw.size() < least_sliced_size) return false;
+  return type == DataType::bytes ||
+         reinterpret_cast<std::uintptr_t>(raw.data()) % element_size(type) == 0;
+}
+
+// Only one input may stay in the message, since a block that two share is exclusive to neither.
+void place_raw_contents(Lease message, Tensors& inputs, Storage& storage) {
+  const std::string_view bytes = message.view();
+  const auto for_each_raw = [&](auto visit) {
+    for_each_entry(bytes, protobuf::infer::raw_input_contents, visit);
+  };
+  std::string_view sliced;
+  if (bytes.size() >= least_sliced_size && message.is_exclusive()) {
+    for_each_raw([&](std::size_t index, std::string_view raw) {
+      if (raw.size() >= sliced.size() && is_worth_slicing(raw, inputs[index].type)) sliced = raw;
+    });
+  }
+  for_each_raw([&](std::size_t index, std::string_view raw) {
+    const auto offset = static_cast<std::size_t>(raw.data() - bytes.data());
+    inputs[index].data =
+        raw.data() == sliced.data() ? message.slice(offset, raw.size()) : storage.copy(raw);
+  });
+}
+
+}  // namespace
+
+DecodedRequest decode_infer_proto(Lease message, Storage& storage) {
+  DecodedRequest decoded;
+  std::string id;
+  Parameters parameters;
+  std::size_t input_count = 0;
+  std::size_t raw_count = 0;
+  for (Reader reader(message.view()); reader.has_more();) {
+    const Field field = reader.field();
+    switch (field.tag) {
+      case protobuf::infer::model_name:
+        decoded.model = checked_text(field.bytes, "model_name");
+        break;
+      case protobuf::infer::model_version:
+        decoded.version = checked_text(field.bytes, "model_version");
+        break;
+      case protobuf::infer::id:
+        id = checked_text(field.bytes, "id");
+        break;
+      case protobuf::infer::parameters:
+        read_parameter(field.bytes, parameters);
+        break;
+      case protobuf::infer::inputs:
+        check_room_for_tensor(input_count++, "input");
+        break;
+      case protobuf::infer::requested_outputs:
+        read_requested_output(field.bytes, decoded.request.outputs);
+        break;
+      case protobuf::infer::raw_input_contents:
+        ++raw_count;
+        break;
+      default:
+        break;
+    }
+  }
+  restore_unsigned(parameters);
+  decoded.request.context = make_context(std::move(id), std::move(parameters));
+
+  decoded.request.inputs.resize(input_count);
+  read_inputs(message.view(), raw_count != 0, decoded, storage);
+  if (raw_count == 0) return decoded;
+  if (raw_count != input_count) {
+    refuse("expected one entry of raw_input_contents for each of the ", input_count,
+           " inputs, got ", raw_count);
+  }
+  place_raw_contents(std::move(message), decoded.request.inputs, storage);
+  return decoded;
+}
+
+}  // namespace pyruntime
