@@ -1,0 +1,67 @@
+"""The `onnxruntime` backend."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+from typing import TYPE_CHECKING, ClassVar
+
+from pyruntime._worker import InferenceRequest, InferenceResponse
+from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.batching import BatchRunner
+from pyruntime.backends.onnx_settings import PARAMETERS, Settings
+from pyruntime.backends.onnx_signature import check, completed
+
+if TYPE_CHECKING:
+    from pyruntime.backends.onnx_session import Session
+
+log = logging.getLogger(__name__)
+
+
+class OnnxBackend:
+    writes_inputs: ClassVar[bool] = False
+
+    def __init__(self, instance: Instance) -> None:
+        if importlib.util.find_spec("onnxruntime") is None:
+            raise LoadError(
+                "ONNX models need onnxruntime, from the extra 'onnx': "
+                "run pip install '.[onnx]' in pyruntime's source folder"
+            )
+        # ONNX Runtime reads this as it is imported, and otherwise reports usage to its vendor.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        self._instance = instance
+        self._session: Session | None = None
+
+    def complete_config(self, config: Config) -> Config:
+        # Said here and not in `load`, which every instance runs.
+        for key in sorted(config["parameters"].keys() - PARAMETERS):
+            log.warning(
+                "model %r: parameter %r has no effect; the onnxruntime backend reads %s",
+                self._instance.model_name,
+                key,
+                ", ".join(PARAMETERS),
+            )
+        if config["input"] and config["output"]:
+            return config
+        return completed(config, self._open(config).signature)
+
+    def load(self, config: Config) -> None:
+        session = self._open(config)
+        check(config, session.signature)
+        self._runner = BatchRunner(config, session.runner(config).run)
+
+    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        return self._runner.execute(requests)
+
+    def unload(self) -> None:
+        """The session holds nothing that outlives the process."""
+
+    def _open(self, config: Config) -> Session:
+        from pyruntime.backends.onnx_session import Session  # imports the extra
+
+        settings = Settings.of(config, self._instance)
+        if self._session is None or self._session.settings != settings:
+            self._session = None  # so that the weights are never in memory twice
+            self._session = Session(settings)
+        return self._session
