@@ -45,3 +45,19 @@ add_custom_command(
   VERBATIM)
 add_custom_target(protocol ALL DEPENDS protocol.desc)
 install(FILES ${PROJECT_BINARY_DIR}/protocol.desc DESTINATION pyruntime)
+
+# The objects that a model handles for each request, and the worker's loop.
+file(GLOB worker_sources CONFIGURE_DEPENDS pyruntime/worker/native/*)
+add_custom_command(
+  OUTPUT _worker.cpp
+  COMMAND Python::Interpreter -m cython --cplus --module-name pyruntime._worker
+          -I ${PROJECT_SOURCE_DIR}/pyruntime/worker/native -o _worker.cpp
+          ${PROJECT_SOURCE_DIR}/pyruntime/worker/native/_worker.pyx
+  DEPENDS ${worker_sources}
+  VERBATIM)
+python_add_library(_worker MODULE WITH_SOABI ${PROJECT_BINARY_DIR}/_worker.cpp)
+target_link_libraries(_worker PRIVATE native Python::NumPy)
+target_compile_definitions(_worker PRIVATE NPY_NO_DEPRECATED_API=NPY_1_22_API_VERSION
+                                           NPY_TARGET_VERSION=NPY_1_22_API_VERSION)
+target_compile_options(_worker PRIVATE -O2)
+install(TARGETS _worker DESTINATION pyruntime)

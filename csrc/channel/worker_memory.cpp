@@ -86,7 +86,7 @@ std::size_t WorkerMemory::array_size(void* address) {
 
 void WorkerMemory::free_array(void* address) {
   const std::scoped_lock lock(mutex_);
-  release(*holdings_.find(static_cast<std::byte*>(address))->second);
+  release(holdings_.find(static_cast<std::byte*>(address))->second);
 }
 
 WorkerMemory::Holding* WorkerMemory::show(const Lease& input) {
@@ -96,9 +96,9 @@ WorkerMemory::Holding* WorkerMemory::show(const Lease& input) {
   return holding;
 }
 
-void WorkerMemory::release(Holding& holding) {
+void WorkerMemory::release(Holding* holding) {
   const std::scoped_lock lock(mutex_);
-  const Lease last = std::move(holding.models_lease);
+  const Lease last = std::move(holding->models_lease);
 }
 
 Lease WorkerMemory::capture(const void* address, std::size_t size, std::size_t alignment) {

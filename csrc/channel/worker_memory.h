@@ -30,7 +30,7 @@ class WorkerMemory final : public Storage {
 
   // Lets the model see an input in place, until `release`. Null if it must be given a copy.
   Holding* show(const Lease& input);
-  void release(Holding& holding);
+  void release(Holding* holding);
 
   // An output's bytes, safe from being freed when the model's objects go.
   Lease capture(const void* address, std::size_t size, std::size_t alignment);

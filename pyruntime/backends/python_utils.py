@@ -1,0 +1,106 @@
+"""What a Python model imports as `triton_python_backend_utils`."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pyruntime import _worker
+from pyruntime._worker import InferenceRequest as InferenceRequest
+from pyruntime._worker import InferenceResponse as InferenceResponse
+from pyruntime._worker import Tensor as Tensor
+from pyruntime._worker import TritonError as TritonError
+from pyruntime._worker import TritonModelException as TritonModelException
+from pyruntime._worker import get_input_tensor_by_name as get_input_tensor_by_name
+from pyruntime._worker import get_output_tensor_by_name as get_output_tensor_by_name
+from pyruntime.backends.base import Config
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+
+# In the order of their numbers, from 1.
+TRITON_STRING_TO_NUMPY: dict[str, type] = {
+    "TYPE_BOOL": bool,
+    **{f"TYPE_UINT{bits}": np.dtype(f"uint{bits}").type for bits in (8, 16, 32, 64)},
+    **{f"TYPE_INT{bits}": np.dtype(f"int{bits}").type for bits in (8, 16, 32, 64)},
+    **{f"TYPE_FP{bits}": np.dtype(f"float{bits}").type for bits in (16, 32, 64)},
+    "TYPE_STRING": np.object_,
+}
+_TYPES_BY_NUMBER = dict(enumerate(TRITON_STRING_TO_NUMPY.values(), start=1))
+
+_log = logging.getLogger("pyruntime.model")
+_model_dir = ""
+
+
+def set_model_dir(folder: Path) -> None:
+    global _model_dir
+    _model_dir = str(folder)
+
+
+def get_model_dir() -> str:
+    return _model_dir
+
+
+def triton_string_to_numpy(triton_type_string: str) -> type:
+    return TRITON_STRING_TO_NUMPY[triton_type_string]
+
+
+def triton_to_numpy_type(data_type: int) -> type | None:
+    return _TYPES_BY_NUMBER.get(data_type)
+
+
+def numpy_to_triton_type(data_type: DTypeLike) -> int | None:
+    dtype = np.dtype(data_type)
+    wanted = np.dtype(object) if dtype.kind in "SU" else dtype
+    return next((number for number, kind in _TYPES_BY_NUMBER.items() if wanted == kind), None)
+
+
+def get_input_config_by_name(model_config: Config, name: str) -> Config | None:
+    return next((one for one in model_config.get("input", ()) if one["name"] == name), None)
+
+
+def get_output_config_by_name(model_config: Config, name: str) -> Config | None:
+    return next((one for one in model_config.get("output", ()) if one["name"] == name), None)
+
+
+def using_decoupled_model_transaction_policy(model_config: Config) -> bool:
+    return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
+
+
+def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes | None:
+    return _worker.serialize_strings(input_tensor) if input_tensor.dtype.kind in "OSU" else None
+
+
+def deserialize_bytes_tensor(encoded_tensor: bytes | NDArray[np.uint8]) -> NDArray[np.object_]:
+    return _worker.deserialize_strings(bytes(encoded_tensor))
+
+
+class Logger:
+    INFO = logging.INFO
+    WARNING = logging.WARNING
+    ERROR = logging.ERROR
+    VERBOSE = logging.DEBUG
+
+    @staticmethod
+    def log(message: str, level: int = INFO) -> None:
+        _log.log(level, "%s", message)
+
+    @staticmethod
+    def log_info(message: str) -> None:
+        Logger.log(message, Logger.INFO)
+
+    @staticmethod
+    def log_warn(message: str) -> None:
+        Logger.log(message, Logger.WARNING)
+
+    @staticmethod
+    def log_error(message: str) -> None:
+        Logger.log(message, Logger.ERROR)
+
+    @staticmethod
+    def log_verbose(message: str) -> None:
+        Logger.log(message, Logger.VERBOSE)

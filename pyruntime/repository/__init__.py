@@ -1,0 +1,1 @@
+"""Turns a model repository into running models. Nothing here is on a request's path."""

@@ -1,0 +1,131 @@
+"""The workers of one version of a model: starting them, replacing the dead, and stopping them."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import importlib.metadata
+import logging
+import time
+from pathlib import Path
+
+from pyruntime import _core
+from pyruntime.config.check import finish_config
+from pyruntime.config.errors import choices, refuse
+from pyruntime.config.read import from_dict, to_dict
+from pyruntime.config.schema import ModelConfig
+from pyruntime.repository import lowering
+from pyruntime.repository.catalog import Version
+from pyruntime.repository.runtime import Runtime
+from pyruntime.repository.tasks import all_or_none
+from pyruntime.repository.worker import Worker, WorkerError
+from pyruntime.worker import control
+
+log = logging.getLogger("pyruntime")
+
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 5.0
+_STEADY_AFTER_S = 10.0  # a worker that lived this long is replaced at once
+
+
+class Instances:
+    version: Version  # once loaded
+    _scheduler: _core.Scheduler
+
+    def __init__(self, runtime: Runtime, folder: Path, number: int, backend: str) -> None:
+        self._runtime = runtime
+        self._folder = folder
+        self._number = number
+        self._backend = _backend_class(backend, folder)
+        self._serving: set[Worker] = set()
+        self._keepers: list[asyncio.Task[None]] = []
+
+    async def load(self, config: ModelConfig) -> None:
+        """Complete the configuration on a first worker, then load every instance."""
+        first = await self._start(_instance_names(config)[0])
+        try:
+            config = from_dict(await first.complete(to_dict(config)))
+            finish_config(config, self._folder)
+            self._scheduler = lowering.scheduler(self._runtime.engine, config, self._number)
+            self.version = Version(config, self._scheduler)
+            name, *others = _instance_names(config)
+            await all_or_none([self._add(name, first), *(self._add(name) for name in others)])
+        except BaseException:
+            if first not in self._serving:
+                first.kill()
+            raise
+
+    async def unload(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for worker in self._serving:
+            worker.stop()
+        for worker in self._serving:
+            await worker.wait()
+        if self._keepers:
+            self._give_up("it has been unloaded")
+
+    async def _start(self, name: str) -> Worker:
+        start = control.Start(
+            backend=self._backend,
+            model_name=self._folder.name,
+            version=self._number,
+            model_folder=str(self._folder),
+            instance_name=name,
+        )
+        return await Worker.start(self._runtime, start)
+
+    async def _add(self, name: str, worker: Worker | None = None) -> None:
+        worker = await self._load(worker or await self._start(name))
+        self._keepers.append(asyncio.create_task(self._keep_alive(name, worker)))
+
+    async def _load(self, worker: Worker) -> Worker:
+        try:
+            await worker.load(to_dict(self.version.config), self._scheduler)
+        except BaseException:
+            worker.kill()
+            raise
+        self._serving.add(worker)
+        return worker
+
+    async def _keep_alive(self, name: str, worker: Worker) -> None:
+        pause = 0.0
+        while True:
+            born = time.monotonic()
+            ending = await worker.wait()
+            self._serving.remove(worker)
+            log.error("worker %r %s; starting another", name, ending)
+            if time.monotonic() - born > _STEADY_AFTER_S:
+                pause = 0.0
+            while True:
+                await asyncio.sleep(pause)
+                pause = min(max(2 * pause, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+                try:
+                    worker = await self._load(await self._start(name))
+                    break
+                except WorkerError as error:
+                    log.error("worker %r did not restart: %s", name, error)
+                    self._give_up(f"its worker {ending}, and did not restart: {error}")
+            self.version.restarts += 1
+
+    def _give_up(self, reason: str) -> None:
+        self._scheduler.give_up(reason.encode(errors="backslashreplace").decode())
+        self._runtime.engine.turn()
+
+
+def _instance_names(config: ModelConfig) -> list[str]:
+    return [f"{group.name}_{i}" for group in config.instance_group for i in range(group.count)]
+
+
+@functools.cache
+def _installed_backends() -> dict[str, str]:
+    entries = importlib.metadata.entry_points(group="pyruntime.backends")
+    return {entry.name: entry.value for entry in entries}
+
+
+def _backend_class(name: str, folder: Path) -> str:
+    installed = _installed_backends()
+    if name not in installed:
+        refuse(folder, [f"there is no backend {name!r} in pyruntime; {choices(name, installed)}"])
+    return installed[name]

@@ -1,0 +1,61 @@
+"""Builds the core's models from validated configurations and compiled graphs."""
+
+from __future__ import annotations
+
+from pyruntime import _core
+from pyruntime.config.schema import Message, ModelConfig
+from pyruntime.graphs import form
+
+
+def scheduler(engine: _core.Engine, config: ModelConfig, version: int) -> _core.Scheduler:
+    return _core.Scheduler(engine, config.name, version, _signature(config), _options(config))
+
+
+def router(
+    engine: _core.Engine, config: ModelConfig, version: int, graph: form.Graph
+) -> _core.Router:
+    native = _core.Graph(graph.kind)
+    for node in graph.nodes:
+        if isinstance(node, form.Call):
+            native.add_call(node.label, node.model, node.version, node.outputs)
+        elif isinstance(node, form.Output):
+            native.add_output()
+    for edge in graph.edges:
+        native.connect(edge.source, edge.target, edge.tensors)
+    return _core.Router(engine, config.name, version, _signature(config), native)
+
+
+def _signature(config: ModelConfig) -> _core.Signature:
+    inputs = [_spec(one, one.optional, one.allow_ragged_batch) for one in config.input]
+    return _core.Signature(config.max_batch_size, inputs, [_spec(one) for one in config.output])
+
+
+def _spec(tensor: Message, optional: bool = False, ragged: bool = False) -> _core.TensorSpec:
+    reshape = list(tensor.reshape.shape) if tensor.HasField("reshape") else None
+    dims = list(tensor.dims)
+    return _core.TensorSpec(tensor.name, tensor.data_type, dims, reshape, optional, ragged)
+
+
+def _options(config: ModelConfig) -> _core.SchedulerOptions:
+    batching = config.dynamic_batching
+    options = _core.SchedulerOptions()
+    options.batches = config.HasField("dynamic_batching")
+    options.preferred_sizes = list(batching.preferred_batch_size)
+    options.max_delay_us = batching.max_queue_delay_microseconds
+    options.preserves_order = batching.preserve_ordering
+    options.priority_levels = batching.priority_levels
+    options.default_priority = batching.default_priority_level
+    options.default_policy = _policy(batching.default_queue_policy)
+    options.policies = {
+        level: _policy(policy) for level, policy in batching.priority_queue_policy.items()
+    }
+    return options
+
+
+def _policy(policy: Message) -> _core.QueuePolicy:
+    return _core.QueuePolicy(
+        delays=policy.timeout_action == policy.DELAY,
+        timeout_us=policy.default_timeout_microseconds,
+        allows_override=policy.allow_timeout_override,
+        max_size=policy.max_queue_size,
+    )

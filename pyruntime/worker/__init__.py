@@ -1,0 +1,1 @@
+"""What runs in the models' processes. Nothing here imports the server's side."""

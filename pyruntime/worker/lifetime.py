@@ -1,0 +1,79 @@
+"""Ties a worker's life to the server's: it ends when the server does, and not before."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import select
+import signal
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _prctl(option: int, argument: int | bytes) -> None:
+    value = ctypes.c_ulong(argument) if isinstance(argument, int) else argument
+    if _libc.prctl(option, value, 0, 0, 0) != 0:
+        raise OSError(ctypes.get_errno(), "prctl")
+
+
+def adopt_orphans() -> None:
+    """Make this process, the server, the parent of workers whose own parent has ended."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with(parent_pid: int) -> None:
+    """Have the kernel kill this process when its parent ends, whatever it is doing then."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:
+        os._exit(1)
+
+
+def become_child_of(server_pid: int) -> None:
+    """Fork, and go on in the child once the server has adopted it, in a process group of its own.
+
+    The server can then learn how the worker ended, and kill whatever the model started.
+    """
+    middle = os.pidfd_open(os.getpid())
+    if os.fork():
+        os._exit(0)
+    os.setpgid(0, 0)
+    ended = select.poll()
+    ended.register(middle, select.POLLIN)
+    ended.poll()
+    os.close(middle)
+    die_with(server_pid)
+
+
+def leave_signals_to_server() -> None:
+    """Outlast a stop signal sent to every process at once, so that the server can drain."""
+    # Not SIG_IGN, which the programs that a model runs would inherit.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+
+
+def restore_signals_in_children() -> None:
+    """Let `multiprocessing` terminate the processes that a model forks."""
+
+    # Blocked across the fork, because a child may be terminated before it has run at all.
+    def block() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+
+    def restore() -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
+def set_title(title: str) -> None:
+    """Name the process for `top` and `ps -o comm`, which show 15 bytes."""
+    _prctl(_PR_SET_NAME, os.fsencode(title))

@@ -1,0 +1,34 @@
+# How a model says that something went wrong.
+
+class TritonModelException(Exception):
+    def message(self):
+        return str(self)
+
+
+cdef class TritonError:
+    UNKNOWN = <int>Code.unknown
+    INTERNAL = <int>Code.internal
+    NOT_FOUND = <int>Code.not_found
+    INVALID_ARG = <int>Code.invalid_argument
+    UNAVAILABLE = <int>Code.unavailable
+    UNSUPPORTED = <int>Code.unsupported
+    ALREADY_EXISTS = <int>Code.already_exists
+    CANCELLED = <int>Code.cancelled
+
+    cdef str _message
+    cdef int _code
+
+    def __cinit__(self, message, int code=<int>Code.internal):
+        if not <int>Code.unknown <= code <= <int>Code.cancelled:
+            raise ValueError(f"{code} is not one of TritonError's codes, such as INVALID_ARG")
+        self._message = message.decode(errors="replace") if type(message) is bytes else str(message)
+        self._code = code
+
+    def message(self):
+        return self._message
+
+    def code(self):
+        return self._code
+
+    def __repr__(self):
+        return f"TritonError({self._message!r}, {self._code})"

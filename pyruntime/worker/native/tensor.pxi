@@ -1,0 +1,166 @@
+# A tensor as a model sees it, and its way from and to the channel.
+
+# By DataType's number. BF16 is carried as its bits.
+cdef int[15] NUMPY_TYPES = [
+    cnp.NPY_NOTYPE, cnp.NPY_BOOL, cnp.NPY_UINT8, cnp.NPY_UINT16, cnp.NPY_UINT32, cnp.NPY_UINT64,
+    cnp.NPY_INT8, cnp.NPY_INT16, cnp.NPY_INT32, cnp.NPY_INT64, cnp.NPY_FLOAT16, cnp.NPY_FLOAT32,
+    cnp.NPY_FLOAT64, cnp.NPY_OBJECT, cnp.NPY_UINT16,
+]
+
+
+cdef int datatype_of(cnp.ndarray array) except -1:
+    cdef int kind = cnp.PyArray_TYPE(array)
+    if kind == cnp.NPY_LONGLONG:
+        kind = cnp.NPY_INT64
+    elif kind == cnp.NPY_ULONGLONG:
+        kind = cnp.NPY_UINT64
+    elif kind == cnp.NPY_STRING or kind == cnp.NPY_UNICODE:
+        kind = cnp.NPY_OBJECT
+    cdef int number
+    for number in range(1, <int>DataType.bf16):
+        if NUMPY_TYPES[number] == kind:
+            return number
+    if array.dtype.name == "bfloat16":  # from ml_dtypes
+        return <int>DataType.bf16
+    raise TritonModelException(f"NumPy's {array.dtype} is not a datatype that a tensor can have")
+
+
+cdef cnp.ndarray plain_array(source):
+    """`source` itself if it is row-major in the machine's byte order, or else such a copy."""
+    cdef cnp.ndarray array = source if cnp.PyArray_CheckExact(source) else np.asarray(source)
+    if cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_ISNOTSWAPPED(array):
+        return array
+    count_copy(cnp.PyArray_NBYTES(array))
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+@cython.freelist(16)
+cdef class Tensor:
+    cdef str _name
+    cdef DataType _type
+    cdef cnp.ndarray _array
+    cdef bytes _strings  # a BYTES output's elements, as they were when it was made
+
+    def __init__(self, name, array):
+        if not isinstance(name, str) or not name:
+            raise TritonModelException(f"a tensor's name must be a non-empty string, not {name!r}")
+        self._name = str(name)
+        self._array = plain_array(array)
+        self._type = <DataType>datatype_of(self._array)
+        if self._type == DataType.bytes:
+            if not isinstance(array, (cnp.ndarray, bytes, str, list, tuple)):
+                raise TypeError(f"tensor {name!r} needs a NumPy array, not {type(array).__name__}")
+            self._strings = serialize_strings(self._array)
+        elif self._type == DataType.bf16:
+            self._array = self._array.view(np.uint16)
+
+    @staticmethod
+    def from_dlpack(name, source):
+        cdef ImportedTensor imported = ImportedTensor(source)
+        make = bf16_tensor if imported.managed.code == DL_BFLOAT else Tensor
+        return make(name, imported.to_array())
+
+    def name(self):
+        return self._name
+
+    def triton_dtype(self):
+        return <int>self._type
+
+    def shape(self):
+        return list((<object>self._array).shape)
+
+    def is_cpu(self):
+        return True
+
+    def as_numpy(self):
+        if self._type == DataType.bf16:
+            raise TritonModelException(
+                f"tensor {self._name!r} is BF16, which NumPy lacks: use to_dlpack()"
+            )
+        return self._array
+
+    def to_dlpack(self):
+        if self._type == DataType.bytes:
+            raise TritonModelException(
+                f"tensor {self._name!r} is BYTES, which DLPack lacks: use as_numpy()"
+            )
+        return export_array(self._array, self._type == DataType.bf16)
+
+    def __dlpack__(self, stream=None, *, max_version=None, dl_device=None, copy=None):
+        if dl_device is not None and tuple(dl_device) != (DL_CPU, 0):
+            raise BufferError(f"tensor {self._name!r} is on the CPU, not on device {dl_device}")
+        if max_version is None or self._type == DataType.bytes or self._type == DataType.bf16:
+            if not copy:
+                return self.to_dlpack()
+            if self._type != DataType.bytes:
+                return export_array(self._array.copy(), self._type == DataType.bf16)
+        # NumPy 1 raises TypeError for these, which tells the consumer to ask again without them.
+        return self._array.__dlpack__(max_version=max_version, copy=copy)
+
+    def __dlpack_device__(self):
+        return (DL_CPU, 0)
+
+    def __repr__(self):
+        return f"Tensor({self._name!r}, {self._array!r})"
+
+
+def bf16_tensor(name, bits):
+    cdef Tensor tensor = Tensor(name, bits)
+    if cnp.PyArray_TYPE(tensor._array) != cnp.NPY_UINT16:
+        raise TypeError(f"BF16 tensor {name!r} needs its bits as uint16, not {bits.dtype}")
+    tensor._type = DataType.bf16
+    return tensor
+
+
+def array_of(Tensor tensor not None):
+    return tensor._array
+
+
+cdef Tensor take_tensor(NativeTensor& native, bint is_writable):
+    cdef Tensor tensor = Tensor.__new__(Tensor)
+    tensor._name = native.name.decode()
+    tensor._type = native.type
+    cdef int kind = NUMPY_TYPES[<int>native.type]
+    cdef cnp.npy_intp* shape = <cnp.npy_intp*>native.shape.data()
+    cdef ShownInput shown
+    cdef Holding* holding = NULL
+    if native.type != DataType.bytes:
+        holding = memory.show(native.data)
+    if holding != NULL:
+        shown = ShownInput.__new__(ShownInput)
+        shown.holding = holding
+        tensor._array = cnp.PyArray_New(
+            cnp.ndarray, native.shape.size(), shape, kind, NULL, native.data.data(), 0,
+            cnp.NPY_ARRAY_CARRAY if is_writable else cnp.NPY_ARRAY_CARRAY_RO, None,
+        )
+        cnp.set_array_base(tensor._array, shown)
+        return tensor
+
+    memory.count_copy(native.data.size())
+    if native.type == DataType.bytes:
+        elements = strings_at(<char*>native.data.data(), native.data.size())
+        tensor._array = elements.reshape(native.shape)
+    else:
+        tensor._array = cnp.PyArray_SimpleNew(native.shape.size(), shape, kind)
+        if native.data.size():
+            memcpy(cnp.PyArray_DATA(tensor._array), native.data.data(), native.data.size())
+    return tensor
+
+
+cdef put_tensor(Tensor tensor, NativeTensor& native):
+    # The model has had the array since the tensor was made, and may have changed its layout.
+    cdef cnp.ndarray array = plain_array(tensor._array)
+    cdef size_t rank = cnp.PyArray_NDIM(array)
+    if rank > max_rank:
+        raise TritonModelException(f"output {tensor._name!r} has over {max_rank} dimensions")
+    native.shape.assign(cnp.PyArray_DIMS(array), cnp.PyArray_DIMS(array) + rank)
+    cdef bytes strings
+    if tensor._type == DataType.bytes:
+        strings = serialize_strings(array) if tensor._strings is None else tensor._strings
+        native.type = DataType.bytes
+        native.data = memory.capture(<char*>strings, len(strings), 1)
+    else:
+        native.type = tensor._type if tensor._type == DataType.bf16 else <DataType>datatype_of(array)
+        native.data = memory.capture(
+            cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array), cnp.PyArray_ITEMSIZE(array)
+        )

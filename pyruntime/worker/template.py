@@ -1,0 +1,43 @@
+"""The process from which workers are forked, so that none pays for importing NumPy.
+
+It must never touch CUDA or gRPC, which do not survive a fork, nor import `numpy.random`, or sibling
+workers would draw the same numbers.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import socket
+import sys
+from pathlib import Path
+
+from pyruntime.worker import lifetime, main
+
+_MOST_FDS = 16
+
+
+def run(server_pid: int, requests: socket.socket) -> list[int]:
+    """Fork a worker for each message. Returns only in a worker, with its descriptors."""
+    lifetime.die_with(server_pid)
+    lifetime.leave_signals_to_server()
+    if sys.path[0] == str(Path.cwd()):
+        del sys.path[0]  # where the server was started must not shadow a model's own modules
+    gc.freeze()  # so that a worker's collections do not dirty the pages that it shares
+    while True:
+        message, fds, _, _ = socket.recv_fds(requests, 1, _MOST_FDS, socket.MSG_CMSG_CLOEXEC)
+        if not message:
+            sys.exit()
+        if middle := os.fork():
+            for fd in fds:
+                os.close(fd)
+            os.waitpid(middle, 0)
+            continue
+        requests.close()
+        lifetime.become_child_of(server_pid)
+        return fds
+
+
+if __name__ == "__main__":
+    control_fd, *channel_fds = run(int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
+    main.run(socket.socket(fileno=control_fd), channel_fds)
