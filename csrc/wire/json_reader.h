@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "wire/decimal.h"
+
 namespace pyruntime {
 
 // Each read skips the whitespace before it, and throws Error if the text is not what was asked for.
@@ -63,6 +65,11 @@ class JsonReader {
 
   // Rounds twice, as does a client that parses to a double and stores a float.
   bool try_read(float& number) {
+    peek();
+    if (const char* stop = read_plain_float(at_, end_, number)) {
+      at_ = stop;
+      return true;
+    }
     double wide = 0;
     if (!try_read(wide)) return false;
     number = static_cast<float>(wide);

@@ -1,5 +1,7 @@
 #include "wire/json_codec.h"
 
+#include <cstdio>
+#include <cstdlib>
 #include <limits>
 
 #include "codec_samples.h"
@@ -117,6 +119,26 @@ TEST(json_floats_are_read_as_doubles_and_then_narrowed) {
         bytes_of({infinity, infinity, -infinity, infinity, -infinity}));
   CHECK(data_of("FP64", "[6]", "[NaN,1e-400,-1e-400,5e-324,1E+2,18446744073709551616]") ==
         bytes_of({std::nan(""), 0.0, -0.0, 5e-324, 100.0, 0x1p64}));
+}
+
+TEST(json_floats_beside_a_midpoint_round_as_strtod_does) {
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    CodecSamples samples(seed);
+    std::string data;
+    std::string expected;
+    for (int i = 0; i < 200; ++i) {
+      // An odd 25-bit number lies midway between two floats.
+      const auto midpoint = static_cast<double>(1 << 24 | samples.below(1 << 24) | 1);
+      const double nudge = std::ldexp(static_cast<double>(samples.below(41)) - 20, -28);
+      const double value = std::ldexp(midpoint + nudge, static_cast<int>(samples.below(90)) - 45);
+      char printed[64];
+      (void)std::snprintf(printed, sizeof printed, "%.*f", static_cast<int>(samples.below(25)),
+                          i % 2 == 0 ? value : -value);
+      data += text(i == 0 ? "[" : ",", printed);
+      expected += bytes_of({static_cast<float>(std::strtod(printed, nullptr))});
+    }
+    CHECK(data_of("FP32", "[200]", data + "]") == expected);
+  }
 }
 
 TEST(json_strings_are_unescaped) {
