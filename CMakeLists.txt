@@ -61,3 +61,18 @@ target_compile_definitions(_worker PRIVATE NPY_NO_DEPRECATED_API=NPY_1_22_API_VE
                                            NPY_TARGET_VERSION=NPY_1_22_API_VERSION)
 target_compile_options(_worker PRIVATE -O2)
 install(TARGETS _worker DESTINATION pyruntime)
+
+# The native gRPC transport. Without it, grpcio serves gRPC.
+if(PYRUNTIME_NGHTTP2)
+  find_path(NGHTTP2_INCLUDE_DIR nghttp2/nghttp2.h)
+  find_library(NGHTTP2_LIBRARY nghttp2)
+endif()
+if(PYRUNTIME_NGHTTP2 AND NGHTTP2_INCLUDE_DIR AND NGHTTP2_LIBRARY)
+  target_compile_definitions(native PUBLIC PYRUNTIME_HAS_NGHTTP2)
+  target_include_directories(native SYSTEM PRIVATE ${NGHTTP2_INCLUDE_DIR})
+  target_link_libraries(native PUBLIC ${NGHTTP2_LIBRARY})
+else()
+  message(STATUS "Building without libnghttp2: gRPC will use the slower grpcio transport")
+  set_source_files_properties(csrc/wire/grpc_session.cpp csrc/bindings/wire_grpc.cpp
+                              PROPERTIES HEADER_FILE_ONLY ON)
+endif()

@@ -9,6 +9,8 @@ namespace pyruntime {
 
 void bind_models(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
+void bind_wire(pybind11::module_& module);
+void bind_grpc_session(pybind11::module_& module);  // only in a build with libnghttp2
 
 // For messages, which may quote bytes that are not UTF-8.
 inline pybind11::str lossy_str(std::string_view bytes) {

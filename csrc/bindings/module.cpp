@@ -44,4 +44,5 @@ PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   bind_models(module);
   bind_engine(module);
+  bind_wire(module);
 }

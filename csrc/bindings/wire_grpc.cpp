@@ -1,0 +1,101 @@
+// The native gRPC session, joined to an asyncio transport.
+#include <pybind11/pybind11.h>
+
+#include <optional>
+#include <utility>
+
+#include "bindings/bindings.h"
+#include "wire/grpc_session.h"
+
+namespace py = pybind11;
+
+namespace pyruntime {
+namespace {
+
+class BoundSession final : GrpcSession::Host {
+ public:
+  BoundSession(py::object engine, py::object host)
+      : owner_(std::move(engine)),
+        engine_(owner_.cast<Engine&>()),
+        host_(std::move(host)),
+        write_(host_.attr("write")) {
+    session_.emplace(engine_, static_cast<GrpcSession::Host&>(*this));
+  }
+
+  py::memoryview read_buffer() {
+    const std::span<std::byte> buffer = session_.value().read_buffer();
+    return py::memoryview::from_memory(buffer.data(), static_cast<py::ssize_t>(buffer.size()));
+  }
+
+  // Calls the session, and lets the engine act on what it did.
+  template <auto method, typename... Arguments>
+  void drive(Arguments... arguments) {
+    if (!session_) return;
+    (*session_.*method)(arguments...);
+    engine_.turn();
+  }
+
+  void fail(GrpcSession::StreamId stream, Code code, std::string message) {
+    drive<&GrpcSession::fail>(stream, Status{code, std::move(message)});
+  }
+
+  void close() {
+    session_.reset();
+    host_ = write_ = py::none();
+    engine_.turn();
+  }
+
+ private:
+  // The session cannot be unwound, so a fault in Python is reported and goes no further.
+  template <typename Call>
+  void guarded(Call call) {
+    try {
+      call();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable(host_);
+    }
+  }
+
+  bool serves(std::string_view path) override {
+    bool is_served = false;
+    guarded([&] { is_served = host_.attr("serves")(py::bytes(path)).cast<bool>(); });
+    return is_served;
+  }
+
+  void on_call(GrpcSession::StreamId stream, std::string_view path,
+               std::string_view message) override {
+    guarded([&] { host_.attr("on_call")(stream, py::bytes(path), py::bytes(message)); });
+  }
+
+  void write(std::string_view bytes) override {
+    guarded([&] { write_(py::bytes(bytes)); });
+  }
+
+  void finish() override {
+    guarded([&] { host_.attr("finish")(); });
+  }
+
+  py::object owner_;  // keeps the engine for as long as the session
+  Engine& engine_;
+  py::object host_;
+  py::object write_;
+  std::optional<GrpcSession> session_;
+};
+
+}  // namespace
+
+void bind_grpc_session(py::module_& module) {
+  using Session = BoundSession;
+  py::class_<Session>(module, "GrpcSession")
+      .def(py::init<py::object, py::object>())
+      .def("read_buffer", &Session::read_buffer)
+      .def("receive", &Session::drive<&GrpcSession::receive, std::size_t>)
+      .def("answer", &Session::drive<&GrpcSession::answer, GrpcSession::StreamId, std::string_view>)
+      .def("fail", &Session::fail)
+      .def("pause_writing", &Session::drive<&GrpcSession::pause_writing>)
+      .def("resume_writing", &Session::drive<&GrpcSession::resume_writing>)
+      .def("drain", &Session::drive<&GrpcSession::drain>)
+      .def("close", &Session::close);
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,1 @@
+"""The protocols that clients speak. Each translates, and calls the service."""

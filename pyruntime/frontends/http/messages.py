@@ -1,0 +1,76 @@
+"""What passes between an HTTP connection and its routes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+
+from pyruntime._core import Code, Error
+
+log = logging.getLogger("pyruntime")
+
+JSON = b"Content-Type: application/json\r\n"
+
+_STATUSES = {
+    Code.UNKNOWN: 400,
+    Code.INVALID_ARGUMENT: 400,
+    Code.ALREADY_EXISTS: 400,
+    Code.CANCELLED: 400,
+    Code.NOT_FOUND: 404,
+    Code.INTERNAL: 500,
+    Code.UNSUPPORTED: 501,
+    Code.UNAVAILABLE: 503,
+    Code.DEADLINE_EXCEEDED: 504,
+}
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    body: bytes | memoryview = b""
+    headers: bytes = b""  # whole lines, and never a client's text
+
+
+@dataclass(slots=True)
+class Request:
+    method: bytes = b""
+    url: bytes = b""
+    headers: dict[bytes, bytes] = field(default_factory=dict)  # names are in lower case
+    body: bytearray = field(default_factory=bytearray)
+    keeps_alive: bool = False
+    refusal: Reply | None = None  # the answer to a request that could not be read
+
+
+class Pending(Protocol):
+    """A reply that takes time."""
+
+    def start(self, respond: Callable[[Reply], None]) -> None:
+        """Calls `respond` once, perhaps before returning, unless it is cancelled first."""
+
+    def cancel(self) -> None: ...
+
+
+def json_reply(value: object) -> Reply:
+    return Reply(200, msgspec.json.encode(value), JSON)
+
+
+def error_reply(status: int, message: str, headers: bytes = b"") -> Reply:
+    return Reply(status, msgspec.json.encode({"error": message}), JSON + headers)
+
+
+def failure_reply(error: BaseException) -> Reply:
+    """Anything but an Error is the server's own fault, and is logged."""
+    if isinstance(error, Error):
+        code, message = error.args
+        return error_reply(_STATUSES[code], message)
+    log.error("an HTTP request failed", exc_info=error)
+    return error_reply(500, "the request failed; see the server's log")
+
+
+def quoted(text: bytes) -> str:
+    """The start of a client's text, for an error message."""
+    return repr(text[:200].decode(errors="replace"))

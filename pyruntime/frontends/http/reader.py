@@ -1,0 +1,138 @@
+"""Turns a connection's bytes into requests, within the limits on their size."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NoReturn
+
+import httptools
+
+from pyruntime.frontends.http.messages import Request, error_reply, quoted
+
+MAX_BODY_BYTES = 64 << 20
+MAX_HEAD_BYTES = 64 << 10  # the URL and the headers together
+
+_HEAD_TOO_LARGE = f"the URL and headers are longer than the limit of {MAX_HEAD_BYTES} bytes"
+
+
+class _StopParsing(Exception):  # httptools has no other way to stop in the middle of its input
+    pass
+
+
+class RequestReader:
+    """The `on_` methods are httptools' callbacks."""
+
+    def __init__(self, requests: deque[Request]) -> None:
+        self.expects_continue = False  # the client waits for a go-ahead to send its body
+        self.is_done = False  # the last request has been read
+        self._requests = requests
+        self._parser = httptools.HttpRequestParser(self)
+        self._request = Request()
+        self._has_begun = False
+        self._is_last = False
+        self._head_bytes = 0
+        self._bytes_without_progress = 0
+
+    def feed(self, data: bytes) -> None:
+        """Appends each whole request. One that cannot be read is the last, and has a `refusal`."""
+        # httptools gathers a header line before we see it, so an endless one is caught here.
+        self._bytes_without_progress += len(data)
+        while data and not self.is_done:
+            data = self._parse(data)
+        if self._bytes_without_progress > MAX_HEAD_BYTES:
+            self._refuse(431, _HEAD_TOO_LARGE)
+
+    def stop(self) -> None:
+        """Reads no request after the one that has begun."""
+        self._is_last = True
+        if not self._has_begun:
+            self.is_done = True
+
+    def close(self) -> None:
+        del self._parser  # it refers back to us, which would keep a part-read body until a full GC
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what remains to be parsed."""
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            return self._decline_upgrade() + data[upgrade.args[0] :]
+        except httptools.HttpParserCallbackError:
+            if not self.is_done:
+                raise
+        except httptools.HttpParserError as error:
+            self._refuse(400, f"the request is not valid HTTP/1.1: {error}")
+        return b""
+
+    def _decline_upgrade(self) -> bytes:
+        """Java's client and `curl --http2` offer HTTP/2, and httptools then skips the body.
+
+        Returns the head without the offer, to be parsed again.
+        """
+        request = self._request
+        if request.headers.pop(b"upgrade", None) is None:
+            self._refuse(405, f"method {quoted(request.method)} is not allowed")
+        self._parser = httptools.HttpRequestParser(self)
+        self._request = Request()
+        lines = [b"%b: %b\r\n" % header for header in request.headers.items()]
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.url, b"".join(lines))
+
+    def on_message_begin(self) -> None:
+        if self.is_done:
+            raise _StopParsing
+        self._has_begun = True
+        self._head_bytes = 0
+
+    def on_url(self, piece: bytes) -> None:
+        self._request.url += piece
+        self._head_bytes += len(piece)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._request.headers[name.lower()] = value
+        self._head_bytes += len(name) + len(value) + len(b": \r\n")
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self._abandon(431, _HEAD_TOO_LARGE)
+
+    def on_headers_complete(self) -> None:
+        self._bytes_without_progress = 0
+        self._request.method = self._parser.get_method()
+        headers = self._request.headers
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self._abandon(431, _HEAD_TOO_LARGE)
+        if (size := _declared_size(headers)) > MAX_BODY_BYTES:
+            self._abandon(413, f"the body has {size} bytes; the limit is {MAX_BODY_BYTES}")
+        if b"expect" in headers:
+            self.expects_continue = headers[b"expect"].strip().lower() == b"100-continue"
+
+    def on_body(self, piece: bytes) -> None:
+        self._bytes_without_progress = 0
+        body = self._request.body
+        if len(body) + len(piece) > MAX_BODY_BYTES:
+            self._abandon(413, f"the body is longer than the limit of {MAX_BODY_BYTES} bytes")
+        body += piece
+
+    def on_message_complete(self) -> None:
+        self._bytes_without_progress = 0
+        if not self._parser.should_upgrade():
+            self._request.keeps_alive = self._parser.should_keep_alive() and not self._is_last
+            self._hand_over(self._request)
+
+    def _hand_over(self, request: Request) -> None:
+        self._requests.append(request)
+        self._request = Request()
+        self._has_begun = False
+        self.expects_continue = False
+        self.is_done = not request.keeps_alive
+
+    def _refuse(self, status: int, message: str) -> None:
+        if not self.is_done:
+            self._hand_over(Request(refusal=error_reply(status, message)))
+
+    def _abandon(self, status: int, message: str) -> NoReturn:
+        self._refuse(status, message)
+        raise _StopParsing
+
+
+def _declared_size(headers: dict[bytes, bytes]) -> int:
+    # The parser has checked the digits. `int` refuses thousands of them, even if they are zeros.
+    return int(headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)

@@ -1,0 +1,79 @@
+"""The routes of the inference port and of the metrics port."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import msgspec
+
+from pyruntime._core import Code, Error
+from pyruntime.config.read import to_dict
+from pyruntime.frontends.http.infer import InferCall
+from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
+from pyruntime.frontends.http.routing import Routes
+from pyruntime.service import Service
+
+_MODEL = rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?"
+_REPOSITORY = rb"/v2/repository(?:/[^/?]+)?"
+_MAX_INDEX_QUERY_BYTES = 64 << 10
+
+
+def inference_routes(service: Service) -> Routes:
+    def model_ready(_: Request, name: str, version: str) -> Reply:
+        if service.is_model_ready(name, version):
+            return Reply(200)
+        return error_reply(400, "Model version not ready")
+
+    def model_metadata(_: Request, name: str, version: str) -> Reply:
+        return json_reply(service.model_metadata(name, version))
+
+    def model_config(_: Request, name: str, version: str) -> Reply:
+        return json_reply(to_dict(service.model_config(name, version)))
+
+    def statistics(_: Request, name: str = "", version: str = "") -> Reply:
+        return json_reply(service.statistics(name, version))
+
+    def index(request: Request) -> Reply:
+        return json_reply(service.repository_index(_wants_only_ready(request.body)))
+
+    return Routes(
+        (b"POST", _MODEL + b"/infer", partial(InferCall, service.engine)),
+        (b"GET", b"/v2/health/live", lambda _: Reply(200)),
+        (b"GET", b"/v2/health/ready", lambda _: Reply(200 if service.is_ready() else 400)),
+        (b"GET", b"/v2", lambda _: json_reply(service.server_metadata())),
+        (b"GET", b"/v2/models/stats", statistics),
+        (b"GET", _MODEL, model_metadata),
+        (b"GET", _MODEL + b"/ready", model_ready),
+        (b"GET", _MODEL + b"/config", model_config),
+        (b"GET", _MODEL + b"/stats", statistics),
+        (b"POST", _REPOSITORY + b"/index", index),
+        (
+            b"POST",
+            _REPOSITORY + b"/models/[^/?]+/(?:load|unload)",
+            lambda _: service.refuse_model_control(),
+        ),
+    )
+
+
+def metrics_routes(service: Service) -> Routes:
+    def scrape(_: Request) -> Reply:
+        from pyruntime.telemetry import metrics  # prometheus_client is slow to import
+
+        text = metrics.scrape(service.engine, service.catalog)
+        return Reply(200, text, b"Content-Type: %b\r\n" % metrics.CONTENT_TYPE)
+
+    return Routes((b"GET", b"/metrics/?", scrape))
+
+
+class _IndexQuery(msgspec.Struct):
+    ready: bool = False
+
+
+def _wants_only_ready(body: bytearray) -> bool:
+    expected = 'the index takes no body, or one like {"ready": true}'
+    if len(body) > _MAX_INDEX_QUERY_BYTES:
+        raise Error(Code.INVALID_ARGUMENT, f"{expected}; found {len(body)} bytes")
+    try:
+        return msgspec.json.decode(body or b"{}", type=_IndexQuery).ready
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Error(Code.INVALID_ARGUMENT, f"{expected}: {error}") from error

@@ -1,0 +1,58 @@
+"""Finds the handler for a request's method and URL."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from urllib.parse import unquote
+
+from pyruntime.frontends.http.messages import (
+    Pending,
+    Reply,
+    Request,
+    error_reply,
+    failure_reply,
+    quoted,
+)
+
+# Takes the request, and then the groups of its route's pattern, percent-decoded.
+Handler = Callable[..., Reply | Pending]
+
+# A proxy may put the scheme and host before the path.
+_URL = rb"(?:https?://[^/]*)?%b(?:\?.*)?"
+
+
+class Routes:
+    def __init__(self, *routes: tuple[bytes, bytes, Handler]) -> None:
+        """Each route is a method, a pattern for the path, and a handler. The first match wins."""
+        self._routes = [
+            (method, re.compile(_URL % path), handler) for method, path, handler in routes
+        ]
+        self._resolve = functools.lru_cache(maxsize=256)(self._search)
+
+    def handle(self, request: Request) -> Reply | Pending:
+        found = self._resolve(request.method, request.url)
+        if isinstance(found, Reply):
+            return found
+        encoding = request.headers.get(b"content-encoding")
+        if encoding is not None and encoding.strip().lower() not in (b"", b"identity"):
+            problem = f"Content-Encoding {quoted(encoding)} is not supported; turn compression off"
+            return error_reply(415, problem)
+        handler, arguments = found
+        try:
+            return handler(request, *arguments)
+        except Exception as error:
+            return failure_reply(error)
+
+    def _search(self, method: bytes, url: bytes) -> tuple[Handler, list[str]] | Reply:
+        allowed = b""
+        for own_method, pattern, handler in self._routes:
+            if match := pattern.fullmatch(url):
+                if method == own_method:
+                    return handler, [unquote(group) for group in match.groups(b"")]
+                allowed = own_method
+        if allowed:
+            problem = f"Method Not Allowed: {quoted(url)} takes {allowed.decode()}"
+            return error_reply(405, problem, b"Allow: %b\r\n" % allowed)
+        return error_reply(404, f"Not Found: there is no route {quoted(url)}")

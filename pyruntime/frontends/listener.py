@@ -1,0 +1,123 @@
+"""An endpoint on the event loop: its connections, and how they end without losing an answer."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import fcntl
+import socket
+import termios
+from collections.abc import Callable
+from typing import cast
+
+from pyruntime.frontends.port import Port
+
+_LINGER_S = 0.5  # a finished connection closes once it has been quiet for this long
+_MAX_DISCARD_S = 10.0  # or after this long, if the client will not stop sending
+
+
+class Listener:
+    def __init__(self, port: Port, connect: Callable[[Listener], Connection]) -> None:
+        self.port = port
+        self._connect = connect
+        self._server: asyncio.Server | None = None
+        self._connections: set[Connection] = set()
+        self._is_draining = False
+        self._emptied = asyncio.Event()
+
+    async def start(self) -> None:
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: self._connect(self), sock=self.port.listen(), backlog=socket.SOMAXCONN
+        )
+
+    async def drain(self) -> None:
+        self._stop_accepting()
+        for connection in list(self._connections):
+            connection.drain()
+        await self._wait_until_empty()
+
+    async def close(self) -> None:
+        self._stop_accepting()
+        for connection in list(self._connections):
+            connection.transport.abort()
+        await self._wait_until_empty()
+
+    def add(self, connection: Connection) -> None:
+        self._connections.add(connection)
+        if self._is_draining:  # it was accepted just before
+            connection.transport.abort()
+
+    def remove(self, connection: Connection) -> None:
+        self._connections.discard(connection)
+        if not self._connections:
+            self._emptied.set()
+
+    def _stop_accepting(self) -> None:
+        self._is_draining = True
+        self.port.release()
+        if self._server is not None:
+            self._server.close()
+
+    async def _wait_until_empty(self) -> None:
+        while self._connections:
+            self._emptied.clear()
+            await self._emptied.wait()
+
+
+class Connection(asyncio.BaseProtocol, abc.ABC):
+    transport: asyncio.Transport
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.is_finished = False
+        self._is_client_sending = False
+
+    @abc.abstractmethod
+    def drain(self) -> None:
+        """Takes no new request, and calls `finish` once the admitted ones are answered."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast("asyncio.Transport", transport)
+        self._listener.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_finished = True
+        self._listener.remove(self)
+
+    def eof_received(self) -> None:
+        """The client has left, so the transport closes."""
+
+    def write(self, data: bytes | memoryview) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    def finish(self) -> None:
+        """Ends the connection after what has been written.
+
+        Closing a socket that has unread input resets it, and the client loses the answers that it
+        has not read yet. So only our half closes now, and further input is for `discard_input`.
+        """
+        self.is_finished = True
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self.transport.write_eof()
+            loop = asyncio.get_running_loop()
+            loop.call_later(_LINGER_S, self._linger, loop.time() + _MAX_DISCARD_S)
+
+    def discard_input(self) -> None:
+        self._is_client_sending = True
+
+    def _linger(self, deadline: float) -> None:
+        if self.transport.is_closing():
+            return
+        loop = asyncio.get_running_loop()
+        if self._has_undelivered_bytes() or (self._is_client_sending and loop.time() < deadline):
+            self._is_client_sending = False
+            loop.call_later(_LINGER_S, self._linger, deadline)
+        else:
+            self.transport.close()
+
+    def _has_undelivered_bytes(self) -> bool:
+        descriptor = self.transport.get_extra_info("socket").fileno()
+        unacknowledged = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+        return self.transport.get_write_buffer_size() > 0 or any(unacknowledged)

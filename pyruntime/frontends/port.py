@@ -1,0 +1,64 @@
+"""A TCP port that is ours from launch, and takes no connection until the models have loaded."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+
+from pyruntime.options import Address
+
+
+class PortError(Exception):
+    def __init__(self, address: Address, cause: Exception) -> None:
+        name = address.endpoint
+        super().__init__(
+            f"cannot listen for {name} on {_location(address.host, address.port)}: "
+            f"{getattr(cause, 'strerror', None) or cause}; "
+            f"choose another --{name}-port or --{name}-address"
+        )
+
+
+class Port:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        try:
+            self._socket = _bind(address.host.strip("[]"), address.port)
+        except (OSError, UnicodeError) as error:
+            raise PortError(address, error) from error
+        host, number, *_ = self._socket.getsockname()
+        self.endpoint = address.endpoint
+        self.location = _location(host, number)
+        self.is_loopback = ipaddress.ip_address(host).is_loopback
+
+    def listen(self) -> socket.socket:
+        """The caller takes the socket over."""
+        try:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._socket.listen(socket.SOMAXCONN)
+        except OSError as error:
+            raise PortError(self.address, error) from error
+        return socket.socket(fileno=self._socket.detach())
+
+    def release(self) -> None:
+        self._socket.close()
+
+
+def _bind(host: str, number: int) -> socket.socket:
+    # A name with both kinds of address, such as localhost, gets its IPv4 one.
+    found = socket.getaddrinfo(host, number, type=socket.SOCK_STREAM)
+    family, kind, _, _, target = min(found, key=lambda one: one[0] != socket.AF_INET)
+    bound = socket.socket(family, kind)
+    try:
+        # SO_REUSEADDR gets past an earlier server's closed connections. Left on, it would let
+        # anyone else bind this port too, until we listen.
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(target)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError:
+        bound.close()
+        raise
+    return bound
+
+
+def _location(host: str, number: int) -> str:
+    return f"[{host.strip('[]')}]:{number}" if ":" in host else f"{host}:{number}"

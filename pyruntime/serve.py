@@ -1,0 +1,120 @@
+"""The server: `python -m pyruntime.serve --model-repository DIR`."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import signal
+import sys
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+import uvloop
+
+from pyruntime.config.errors import ConfigError
+from pyruntime.frontends.endpoints import Endpoint, reserve_endpoints
+from pyruntime.frontends.port import PortError
+from pyruntime.options import Options, parse_options
+from pyruntime.repository.catalog import State
+from pyruntime.repository.repository import Repository
+from pyruntime.repository.runtime import Runtime
+from pyruntime.service import Service
+from pyruntime.telemetry import logs, startup
+
+log = logging.getLogger("pyruntime")
+
+# How long another Python thread may keep the loop waiting for the GIL.
+_SWITCH_INTERVAL_S = 100e-6
+
+
+class _LoadError(Exception):
+    """Some model did not load, and --exit-on-error is on."""
+
+
+class _StopSignals:
+    """SIGTERM and SIGINT. Each one cuts short one piece of work."""
+
+    def __init__(self) -> None:
+        self._arrived: asyncio.Queue[signal.Signals] = asyncio.Queue()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._arrived.put_nowait, number)
+
+    async def wait(self) -> None:
+        await self._arrived.get()
+
+    async def race(self, work: Coroutine[Any, Any, None], timeout_s: float | None = None) -> bool:
+        """Whether the work ended before a signal or the timeout, either of which cancels it."""
+        working = asyncio.create_task(work)
+        tasks = (working, asyncio.create_task(self.wait()))
+        await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        if not working.cancelled():
+            working.result()
+        return tasks[1].cancelled() and not working.cancelled()
+
+
+async def serve(options: Options) -> int:
+    """Runs the server until it is told to stop, and returns its exit status."""
+    signals = _StopSignals()
+    runtime = Runtime(options.pool_bytes)
+    repository = Repository(runtime, options.repository)
+    endpoints: list[Endpoint] = []
+    status = 0
+    try:
+        try:
+            endpoints = reserve_endpoints(options, Service(options.server_id, runtime, repository))
+            if await signals.race(_load(repository, options)):
+                _tune_interpreter()
+                for endpoint in endpoints:
+                    await endpoint.start()
+                ports = [endpoint.port for endpoint in endpoints]
+                log.info("%s", startup.summary(repository.catalog, ports))
+                await signals.wait()
+            log.info("stopping; a second signal stops at once")
+        except (ConfigError, PortError, _LoadError) as error:
+            log.error("%s", error)
+            status = 1
+        if not await signals.race(_stop(endpoints, repository), options.exit_timeout_s):
+            log.error(
+                "stopped before every request was answered and every model unloaded "
+                "(--exit-timeout-secs is %d)",
+                options.exit_timeout_s,
+            )
+            status = 1
+    finally:
+        for endpoint in endpoints:
+            await endpoint.close()
+        await runtime.close()
+    return status
+
+
+async def _load(repository: Repository, options: Options) -> None:
+    log.info("loading the models in %s", options.repository)
+    await repository.load()
+    failed = [entry for entry in repository.catalog.values() if entry.state is not State.READY]
+    if failed and options.exits_on_error:
+        raise _LoadError(startup.load_failures(failed))
+
+
+def _tune_interpreter() -> None:
+    gc.collect()
+    gc.freeze()  # so that no later collection walks what start-up made
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+
+
+async def _stop(endpoints: Sequence[Endpoint], repository: Repository) -> None:
+    await asyncio.gather(*(endpoint.drain() for endpoint in endpoints))
+    await repository.unload()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parse_options(argv)
+    logs.configure()
+    return uvloop.run(serve(options))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

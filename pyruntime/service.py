@@ -1,0 +1,167 @@
+"""What the server says about itself and its models, whichever protocol asks.
+
+Answers are shaped as the protocol's JSON, whose keys are also the fields of its gRPC messages. A
+refusal is a `_core.Error`. Inference needs nothing from here but `engine`.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from pyruntime import _core
+from pyruntime._core import Code, Error
+from pyruntime.config.schema import Message, ModelConfig
+from pyruntime.repository.catalog import Catalog, Entry, State, Version
+from pyruntime.repository.repository import Repository
+from pyruntime.repository.runtime import Runtime
+
+Json = dict[str, Any]
+
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "schedule_policy",
+    "statistics",
+)
+_COMPUTE_PHASES = ("compute_input", "compute_infer", "compute_output")
+
+
+class Service:
+    """A `version` is text, as the protocol has it. An empty one means the latest."""
+
+    def __init__(self, name: str, runtime: Runtime, repository: Repository) -> None:
+        self.engine = runtime.engine
+        self._name = name
+        self._repository = repository
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._repository.catalog
+
+    def is_ready(self) -> bool:
+        return all(
+            entry.state is State.READY
+            and all(one.model.is_ready for one in entry.versions.values())
+            for entry in self.catalog.values()
+        )
+
+    def is_model_ready(self, name: str, version: str) -> bool:
+        try:
+            return self.engine.find(name, version).is_ready
+        except Error as error:
+            if error.args[0] is Code.INVALID_ARGUMENT:
+                raise
+            return False
+
+    def server_metadata(self) -> Json:
+        from importlib import metadata  # slow to import, and needed nowhere else
+
+        version = metadata.version("pyruntime")
+        return {"name": self._name, "version": version, "extensions": _EXTENSIONS}
+
+    def model_config(self, name: str, version: str) -> ModelConfig:
+        number = self.engine.find(name, version).version
+        return self.catalog[name].versions[number].config
+
+    def model_metadata(self, name: str, version: str) -> Json:
+        config = self.model_config(name, version)
+        numbers = [int(version)] if version else sorted(self.catalog[name].versions)
+        return {
+            "name": name,
+            "versions": [str(number) for number in numbers],
+            "platform": config.platform or config.backend,
+            "inputs": [_tensor_metadata(tensor, config) for tensor in config.input],
+            "outputs": [_tensor_metadata(tensor, config) for tensor in config.output],
+        }
+
+    def statistics(self, name: str, version: str) -> Json:
+        """An empty name means every model, and an empty version every version."""
+        if not name:
+            models = [one.model for entry in self._entries() for one in _versions(entry)]
+        elif name not in self.catalog or not self.catalog[name].versions:
+            raise Error(Code.INVALID_ARGUMENT, f"requested model '{name}' is not available")
+        else:
+            served = [one.model for one in _versions(self.catalog[name])]
+            models = [model for model in served if version in ("", str(model.version))]
+            if not models:
+                raise Error(
+                    Code.INVALID_ARGUMENT,
+                    f"requested model version is not available for model '{name}': "
+                    f"found '{version}', expected one of {[model.version for model in served]}",
+                )
+        return {"model_stats": [_model_statistics(model) for model in models]}
+
+    def repository_index(self, only_ready: bool) -> list[Json]:
+        rows = [row for entry in self._entries() for row in _index_rows(entry)]
+        return [row for row in rows if not only_ready or row["state"] == State.READY.value]
+
+    def refuse_model_control(self) -> NoReturn:
+        raise Error(
+            Code.UNAVAILABLE,
+            "explicit model load / unload is not allowed: models are loaded once, at start-up",
+        )
+
+    def _entries(self) -> list[Entry]:
+        return [self.catalog[name] for name in sorted(self.catalog)]
+
+
+def _versions(entry: Entry) -> list[Version]:
+    return [entry.versions[number] for number in sorted(entry.versions)]
+
+
+def _tensor_metadata(tensor: Message, config: ModelConfig) -> Json:
+    datatypes = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
+    datatype = datatypes[tensor.data_type].name.removeprefix("TYPE_")
+    return {
+        "name": tensor.name,
+        "datatype": "BYTES" if datatype == "STRING" else datatype,
+        "shape": [-1, *tensor.dims] if config.max_batch_size else [*tensor.dims],
+    }
+
+
+def _index_rows(entry: Entry) -> Iterator[Json]:
+    if not entry.versions:
+        yield {"name": entry.name, "state": entry.state.value, "reason": entry.reason}
+    for version in _versions(entry):
+        row = {"name": entry.name, "version": str(version.model.version)}
+        if version.model.is_ready:
+            yield row | {"state": State.READY.value}
+        else:
+            yield row | {
+                "state": State.UNAVAILABLE.value,
+                "reason": "a worker that it needs is down",
+            }
+
+
+def _model_statistics(model: _core.Model) -> Json:
+    counts = model.statistics
+    last_ns = counts.last_inference_ns
+    epoch_ns = last_ns and last_ns + time.time_ns() - time.monotonic_ns()
+    return {
+        "name": model.name,
+        "version": str(model.version),
+        "last_inference": epoch_ns // 1_000_000,
+        "inference_count": counts.inference_count,
+        "execution_count": counts.execution_count,
+        "inference_stats": {
+            **_tallies(counts, "success", "fail", "queue", *_COMPUTE_PHASES),
+            # There is no response cache, but perf_analyzer reads these two.
+            "cache_hit": {"count": 0, "ns": 0},
+            "cache_miss": {"count": 0, "ns": 0},
+        },
+        "response_stats": {},
+        "batch_stats": [
+            {"batch_size": size, **_tallies(batch, *_COMPUTE_PHASES)}
+            for size, batch in sorted(counts.batches.items())
+        ],
+        "memory_usage": [],
+    }
+
+
+def _tallies(counts: _core.Statistics | _core.BatchStatistics, *names: str) -> Json:
+    tallies: dict[str, _core.Tally] = {name: getattr(counts, name) for name in names}
+    return {name: {"count": tally.count, "ns": tally.ns} for name, tally in tallies.items()}
