@@ -30,7 +30,7 @@ inline void check(bool holds, const char* condition,
 
 #define CHECK(...) ::pyruntime::testing::check(static_cast<bool>(__VA_ARGS__), #__VA_ARGS__)
 
-#define TEST(name)                                                                        \
-  static void name();                                                                     \
+#define TEST(name)                                                                                \
+  static void name();                                                                             \
   static const bool name##_is_listed = ::pyruntime::testing::tests().emplace(#name, name).second; \
   static void name()

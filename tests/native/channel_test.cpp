@@ -1,0 +1,135 @@
+// Both real ends of a channel, in one process, taking turns.
+#include <unistd.h>
+
+#include <random>
+
+#include "channel/server_link.h"
+#include "channel/worker_link.h"
+#include "core/text.h"
+#include "simulation.h"
+
+using namespace pyruntime;
+using namespace pyruntime::testing;
+
+namespace {
+
+struct Rig {
+  explicit Rig(std::size_t pool_bytes = std::size_t{1} << 24) : pool(pool_bytes) {
+    link.serve(model, [this](const std::string& problem) { complaints.push_back(problem); });
+  }
+
+  std::vector<int> take_fds() {
+    std::vector<int> fds;
+    for (Descriptor& file : link.take_worker_fds()) fds.push_back(file.release());
+    channel = Descriptor(dup(fds[channel_fd]));
+    return fds;
+  }
+
+  void serve() {
+    link.receive();
+    sim.core.settle();
+    link.flush();
+  }
+
+  // The model answers with its input.
+  void work() {
+    if (worker.poll() != ServerLink::Event::job) return;
+    worker.begin_compute();
+    worker.end_compute();
+    for (std::size_t i = 0; i < worker.requests().size(); ++i) {
+      Tensor& input = worker.requests()[i].inputs[0];
+      input.data = worker.memory().capture(input.data.data(), input.data.size(), 4);
+      worker.responses()[i].outputs.emplace_back(std::move(input)).name = "Y";
+    }
+    worker.finish_job();
+  }
+
+  Pool pool;
+  Simulation sim;
+  std::shared_ptr<Scheduler> model = sim.add_model("m", x_to_y());
+  Doorbell doorbell{Doorbell::Kind::polled};
+  WorkerLink link{pool, doorbell};
+  Descriptor channel;
+  ServerLink worker{take_fds(), true};
+  std::vector<std::string> complaints;
+};
+
+}  // namespace
+
+TEST(tensors_of_any_size_cross_a_channel_whole_even_when_the_pool_is_full) {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    note() = text("(seed ", seed, ")");
+    std::mt19937 random(seed);
+    Rig rig(seed % 2 == 0 ? 1 << 24 : 1 << 17);
+    std::map<CallId, Tensor> sent;
+    for (int event = 0; event < 1000 || rig.sim.core.open_calls() != 0; ++event) {
+      CHECK(event < 100'000);
+      const auto choice = random() % 20;
+      if (choice < 2 && event < 1000) {
+        const auto size = static_cast<std::int64_t>(random() % (1U << random() % 17));
+        const Tensor input = filled("X", {size}, event, rig.pool);
+        sent[rig.sim.submit(rig.model, input.share())] = filled("X", {size}, event);
+      } else if (choice == 2 && !sent.empty()) {
+        rig.sim.cancel(sent.rbegin()->first);
+        sent.erase(sent.rbegin()->first);
+      } else if (choice < 12) {
+        rig.serve();
+      } else {
+        rig.work();
+      }
+    }
+    for (const auto& [call, input] : sent) {
+      CHECK(rig.sim.responses.at(call).outputs.at(0).data.view() == input.data.view());
+    }
+    rig.sim.responses.clear();
+    CHECK(!sent.empty() && rig.complaints.empty() && rig.pool.leased_bytes() == 0);
+  }
+}
+
+TEST(input_returned_as_output_is_the_same_memory) {
+  Rig rig;
+  Tensor input = filled("X", {100'000}, 5, rig.pool);
+  const std::byte* place = input.data.data();
+  const CallId call = rig.sim.submit(rig.model, std::move(input));
+  rig.serve();
+  rig.work();
+  rig.work();
+  rig.serve();
+  const Lease& output = rig.sim.responses.at(call).outputs.at(0).data;
+  CHECK(output.data() == place && output.is_exclusive());
+}
+
+TEST(result_sent_just_before_a_crash_still_counts) {
+  Rig rig;
+  const CallId call = rig.sim.submit(rig.model);
+  rig.serve();
+  rig.work();
+  rig.work();
+  rig.link.close("crashed");
+  rig.sim.core.settle();
+  CHECK(rig.sim.code(call) == Code::ok);
+}
+
+TEST(garbled_result_never_harms_the_server) {
+  std::size_t complaints = 0;
+  for (unsigned seed = 0; seed < 500; ++seed) {
+    note() = text("(seed ", seed, ")");
+    std::mt19937 random(seed);
+    Rig rig;
+    const CallId call = rig.sim.submit(rig.model, filled("X", {seed % 2 == 0 ? 4 : 4096}));
+    rig.serve();
+    rig.work();
+    rig.work();
+    const SharedMemory memory(std::move(rig.channel), Access::read_write);
+    Ring& ring = reinterpret_cast<ChannelPage*>(memory.data())->to_server;
+    ring.bytes[random() % ring.written] = static_cast<char>(random());
+    rig.serve();
+    rig.link.close("was killed");
+    rig.sim.core.settle();
+    CHECK(rig.sim.responses.contains(call));
+    complaints += rig.complaints.size();
+    rig.sim.responses.clear();
+    CHECK(rig.pool.leased_bytes() == 0);
+  }
+  CHECK(complaints > 100);
+}

@@ -1,0 +1,171 @@
+// The core with a pretend clock, pretend workers and a client that records what it hears.
+#pragma once
+
+#include <deque>
+#include <list>
+
+#include "check.h"
+#include "route/router.h"
+#include "schedule/scheduler.h"
+
+namespace pyruntime::testing {
+
+using namespace std::chrono_literals;
+using Ids = std::vector<CallId>;
+
+inline Tensor filled(std::string name, Shape shape, std::int32_t value, Storage& storage) {
+  const std::size_t count = element_count(shape).value_or(0);
+  Lease data = storage.allocate(count * sizeof value);
+  std::fill_n(reinterpret_cast<std::int32_t*>(data.data()), count, value);
+  return {std::move(name), DataType::int32, std::move(shape), std::move(data), {}};
+}
+
+inline Tensor filled(std::string name, Shape shape, std::int32_t value = 0) {
+  Storage heap;
+  return filled(std::move(name), std::move(shape), value, heap);
+}
+
+inline std::int32_t first_value(const Tensor& tensor) {
+  return *reinterpret_cast<const std::int32_t*>(tensor.data.data());
+}
+
+inline TensorSpec spec(std::string name, Shape dims = {-1}) {
+  return {std::move(name), DataType::int32, std::move(dims)};
+}
+
+inline Signature x_to_y(std::uint32_t max_batch_size = 0) {
+  return {max_batch_size, {spec("X")}, {spec("Y")}};
+}
+
+// Its model gives, for each requested output, the sum of its inputs plus one.
+class FakeWorker final : public Worker {
+ public:
+  FakeWorker(Core& core, std::shared_ptr<Scheduler> scheduler)
+      : core_(core), scheduler_(std::move(scheduler)) {
+    scheduler_->add_worker(*this);
+  }
+
+  void offer(JobId job, std::span<Call* const> calls) override {
+    CHECK(jobs_.size() < max_jobs_per_worker);
+    jobs_.push_back({job, {calls.begin(), calls.end()}});
+  }
+  bool revoke(JobId job) override {
+    CHECK(jobs_.back().id == job);
+    if (jobs_.back().is_claimed) return false;
+    jobs_.pop_back();
+    return true;
+  }
+
+  // The calls of each job that it holds.
+  std::vector<Ids> jobs() const {
+    std::vector<Ids> all;
+    for (const Job& job : jobs_) {
+      Ids& ids = all.emplace_back();
+      for (const Call* call : job.calls) ids.push_back(call->id);
+    }
+    return all;
+  }
+  std::span<Call* const> next_calls() const { return jobs_.front().calls; }
+  bool is_idle() const { return jobs_.empty(); }
+
+  void claim() { jobs_.front().is_claimed = true; }
+
+  void finish(Duration took = 1ms, const Status& status = {}, Storage* storage = nullptr) {
+    Storage heap;
+    JobResult result{.job = jobs_.front().id, .started = core_.now()};
+    result.timing.compute_infer = took;
+    for (const Call* call : jobs_.front().calls) {
+      Response& response = result.responses.emplace_back(Response{.status = status});
+      std::int32_t sum = 1;
+      for (const Tensor& input : call->request.inputs) sum += first_value(input);
+      for (const std::string& name : call->request.outputs) {
+        response.outputs.push_back(
+            filled(name, call->request.inputs.at(0).shape, sum, storage ? *storage : heap));
+      }
+    }
+    jobs_.pop_front();
+    scheduler_->on_result(*this, std::move(result));
+    core_.settle();
+  }
+
+  void die() {
+    scheduler_->on_worker_lost(*this, "crashed");
+    jobs_.clear();
+    core_.settle();
+  }
+  void revive() {
+    scheduler_->add_worker(*this);
+    core_.settle();
+  }
+
+ private:
+  struct Job {
+    JobId id;
+    std::vector<Call*> calls;
+    bool is_claimed = false;
+  };
+
+  Core& core_;
+  std::shared_ptr<Scheduler> scheduler_;
+  std::deque<Job> jobs_;
+};
+
+class Simulation final : public Caller {
+ public:
+  std::shared_ptr<Scheduler> add_model(const std::string& name, Signature signature,
+                                       SchedulerOptions options = {}) {
+    auto model =
+        std::make_shared<Scheduler>(core, name, 1, std::move(signature), std::move(options));
+    core.registry().publish(name, {model});
+    return model;
+  }
+  std::shared_ptr<Router> add_graph(const std::string& name, Signature signature, Graph graph) {
+    auto model = std::make_shared<Router>(core, name, 1, std::move(signature), std::move(graph));
+    core.registry().publish(name, {model});
+    return model;
+  }
+  FakeWorker& add_worker(std::shared_ptr<Scheduler> model) {
+    FakeWorker& worker = workers.emplace_back(core, std::move(model));
+    core.settle();
+    return worker;
+  }
+
+  CallId submit(std::shared_ptr<Model> model, Tensor input, Context context = {},
+                std::vector<std::string> outputs = {}, Instant deadline = never) {
+    Request request{std::make_shared<Context>(std::move(context)), {}, std::move(outputs)};
+    request.inputs.push_back(std::move(input));
+    const std::size_t tag = ids_.size();
+    const CallId id = core.submit(std::move(model), std::move(request), *this, tag, deadline);
+    ids_.push_back(id);
+    core.settle();
+    return id;
+  }
+  CallId submit(std::shared_ptr<Model> model, Shape shape = {1}, Context context = {}) {
+    return submit(std::move(model), filled("X", std::move(shape)), std::move(context));
+  }
+  void cancel(CallId call) {
+    core.cancel(call);
+    core.settle();
+  }
+  void advance(Duration time) {
+    core.set_time(core.now() + time);
+    core.settle();
+  }
+
+  void on_response(std::uint64_t tag, Response response) override {
+    order.push_back(ids_.at(tag));
+    CHECK(responses.emplace(ids_.at(tag), std::move(response)).second);
+  }
+  Code code(CallId call) const { return responses.at(call).status.code; }
+
+  std::vector<std::string> warnings;
+  Core core{[this](const std::string& warning) { warnings.push_back(warning); }};
+  std::list<FakeWorker> workers;
+  std::map<CallId, Response> responses;
+  Ids order;  // of the responses
+
+ private:
+  Ids ids_;
+};
+
+}  // namespace pyruntime::testing
