@@ -39,14 +39,14 @@ class Template:
     async def fork(self, fds: Sequence[int]) -> None:
         """Ask for a worker with copies of these descriptors. It reports on the first of them."""
         while True:
-            if self._process.poll() is not None:
-                self._requests.close()
-                self._start()
             try:
                 socket.send_fds(self._requests, [b"f"], fds)
                 return
             except BlockingIOError:
                 await asyncio.sleep(0.01)
+            except ConnectionError:
+                self.close()
+                self._start()
 
     def close(self) -> None:
         self._requests.close()

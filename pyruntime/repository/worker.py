@@ -55,6 +55,12 @@ class Worker:
 
     @classmethod
     async def _fork(cls, runtime: Runtime) -> Worker:
+        with contextlib.suppress(ConnectionError):  # a template that died is started again
+            return await cls._fork_once(runtime)
+        return await cls._fork_once(runtime)
+
+    @classmethod
+    async def _fork_once(cls, runtime: Runtime) -> Worker:
         link = runtime.engine.open_link()
         fds = link.take_worker_fds()
         try:
@@ -63,7 +69,8 @@ class Worker:
                 await runtime.template.fork([theirs.fileno(), *fds])
             replies, orders = await asyncio.open_unix_connection(sock=ours, limit=_LONGEST_REPLY)
             if not (pid := await replies.readline()):
-                raise OSError("the template process ended")
+                orders.close()
+                raise ConnectionError("the template process ended")
             return cls(runtime.engine, link, runtime.watch(int(pid)), (replies, orders))
         except OSError:
             runtime.engine.close_link(link, "did not start")

@@ -1,0 +1,119 @@
+"""A worker that dies fails only what it had claimed, and is replaced."""
+
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+from gates import Gate
+from harness import (
+    X_TO_Y,
+    is_running,
+    launch,
+    serve,
+    wait_until,
+    write_chain,
+    write_expression,
+    write_model,
+)
+from tritonclient.utils import InferenceServerException
+
+
+@pytest.fixture
+def gate(tmp_path):
+    write_expression(tmp_path, "add", "x + 1")
+    write_chain(tmp_path, "chain", ["add", "fragile", "add"])
+    return Gate(tmp_path, "fragile").write()
+
+
+@pytest.fixture
+def server(tmp_path, gate):
+    with serve(tmp_path) as running:
+        yield running
+
+
+@pytest.mark.parametrize(("fatal", "cause"), [(-1, "exited with status 3"), (-2, "signal 11")])
+def test_waiting_requests_outlive_the_worker(server, gate, fatal, cause):
+    large = np.arange(1, 100_000)
+    with gate:
+        claimed = gate.start(server, [fatal - 1] * 100_000, "chain")
+        waiting = [gate.enqueue(server, large, "chain"), gate.enqueue(server, [5])]
+        assert server.infer("add", [1])["Y"].item() == 2
+    with pytest.raises(InferenceServerException, match=f"INTERNAL.*'fragile'.*{cause}"):
+        claimed.result()
+    np.testing.assert_array_equal(waiting[0].result()["Y"], large + 2)
+    assert waiting[1].result()["Y"].item() == 5
+    assert server.metric("pyruntime_worker_restarts", model="fragile") == 1
+
+
+def test_tensor_outlives_the_worker_that_made_it(server, gate):
+    large = np.arange(100_000)
+    with gate:
+        gate.start(server, [0])
+        waiting = gate.enqueue(server, large, "chain")
+        (maker,) = (one for one in server.family() if one.name().startswith("add"))
+        maker.kill()
+        wait_until(lambda: server.metric("pyruntime_worker_restarts", model="add") == 1)
+    np.testing.assert_array_equal(waiting.result()["Y"], large + 2)
+
+
+def test_model_that_cannot_restart_says_why_until_it_can(server, gate):
+    (gate.folder / "broken").touch()
+    with pytest.raises(InferenceServerException, match="exited"):
+        server.infer("fragile", [-1])
+    with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*the weights are gone"):
+        server.infer("chain", [1])
+    for path in ("/v2/models/fragile/ready", "/v2/models/chain/ready", "/v2/health/ready"):
+        assert not server.answers(path)
+    assert server.answers("/v2/health/live") and server.answers("/v2/models/add/ready")
+
+    (gate.folder / "broken").unlink()
+    wait_until(lambda: server.answers("/v2/health/ready"))
+    assert server.infer("chain", [1])["Y"].item() == 3
+
+
+def test_workers_restart_even_if_their_template_has_died(server):
+    family = server.family()
+    for process in family:
+        process.kill()
+    wait_until(lambda: not any(map(is_running, family)))
+    assert server.infer("chain", [1])["Y"].item() == 3
+
+
+def test_models_child_neither_hides_its_death_nor_outlives_it(tmp_path):
+    source = """
+        import os, time
+        class TritonPythonModel:
+            def initialize(self, args):
+                if os.fork() == 0:
+                    time.sleep(600)
+            def execute(self, requests):
+                os._exit(1)
+    """
+    write_model(tmp_path, "parent", X_TO_Y, source)
+    with serve(tmp_path) as server:
+        (child,) = (one for one in server.family() if one.ppid() != server.process.pid)
+        with pytest.raises(InferenceServerException, match="exited with status 1"):
+            server.infer("parent", [0])
+        wait_until(lambda: not psutil.pid_exists(child.pid))
+
+
+def test_nothing_outlives_a_killed_server(tmp_path, gate):
+    with launch(tmp_path) as server, gate:
+        wait_until(lambda: server.answers("/v2/health/ready"))
+        gate.start(server, [0])
+        family = server.family()
+        server.process.kill()
+        wait_until(lambda: not any(map(is_running, family)))
+
+
+def test_stop_signal_to_every_process_still_drains(tmp_path, gate):
+    with launch(tmp_path) as server:
+        wait_until(lambda: server.answers("/v2/health/ready"))
+        with gate:
+            futures = [gate.start(server, [1], "chain"), gate.enqueue(server, [2], "chain")]
+            for pid in [server.process.pid, *(one.pid for one in server.family())]:
+                os.kill(pid, signal.SIGTERM)
+        assert [future.result()["Y"].item() for future in futures] == [3, 4]
+        assert server.process.wait(30) == 0
