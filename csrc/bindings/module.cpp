@@ -25,10 +25,9 @@ void bind_errors(py::module_& module) {
       .finalize();
 
   static const py::handle error_type = py::exception<Error>(module, "Error").release();
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const Error& error) {
       py::set_error(error_type,
                     py::make_tuple(error.status().code, lossy_str(error.status().message)));
