@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,10 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
         parser.error(f"--model-repository was given {len(repositories)} times; one is supported")
     for name in _DEFAULT_PORTS:
         flags[name] = Address(name, flags.pop(f"{name}_address"), flags.pop(f"{name}_port"))
+    for one, other in itertools.combinations((flags[name] for name in _DEFAULT_PORTS), 2):
+        if one.port != 0 and (one.host, one.port) == (other.host, other.port):
+            both = f"--{one.endpoint}-port and --{other.endpoint}-port"
+            parser.error(f"{both} are both {one.port}; each endpoint needs its own")
     return Options(repository=repositories[0], **flags)
 
 

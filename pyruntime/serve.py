@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
 import logging
 import signal
 import sys
 from collections.abc import Coroutine, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from pyruntime.config.errors import ConfigError
-from pyruntime.frontends.endpoints import Endpoint, reserve_endpoints
-from pyruntime.frontends.port import PortError
 from pyruntime.options import Options, parse_options
-from pyruntime.repository.catalog import State
-from pyruntime.repository.repository import Repository
 from pyruntime.repository.runtime import Runtime
-from pyruntime.service import Service
 from pyruntime.telemetry import logs, startup
+
+if TYPE_CHECKING:
+    from pyruntime.frontends.endpoints import Endpoint
+    from pyruntime.repository.repository import Repository
 
 log = logging.getLogger("pyruntime")
 
@@ -59,19 +58,27 @@ class _StopSignals:
 async def serve(options: Options) -> int:
     """Runs the server until it is told to stop, and returns its exit status."""
     signals = _StopSignals()
-    runtime = Runtime(options.pool_bytes)
-    repository = Repository(runtime, options.repository)
-    endpoints: list[Endpoint] = []
-    status = 0
-    try:
+    async with contextlib.AsyncExitStack() as at_exit:
+        runtime = Runtime(options.pool_bytes)
+        at_exit.push_async_callback(runtime.close)
+
+        # The workers' template process is now importing NumPy, and these overlap with it.
+        from pyruntime.config.errors import ConfigError
+        from pyruntime.frontends.endpoints import reserve_endpoints
+        from pyruntime.frontends.port import PortError
+        from pyruntime.repository.repository import Repository
+        from pyruntime.service import Service
+
+        repository = Repository(runtime, options.repository)
+        endpoints: list[Endpoint] = []
+        status = 0
         try:
             endpoints = reserve_endpoints(options, Service(options.server_id, runtime, repository))
+            for endpoint in endpoints:
+                at_exit.push_async_callback(endpoint.close)
             if await signals.race(_load(repository, options)):
                 _tune_interpreter()
-                for endpoint in endpoints:
-                    await endpoint.start()
-                ports = [endpoint.port for endpoint in endpoints]
-                log.info("%s", startup.summary(repository.catalog, ports))
+                await _start(endpoints, repository)
                 await signals.wait()
             log.info("stopping; a second signal stops at once")
         except (ConfigError, PortError, _LoadError) as error:
@@ -84,17 +91,13 @@ async def serve(options: Options) -> int:
                 options.exit_timeout_s,
             )
             status = 1
-    finally:
-        for endpoint in endpoints:
-            await endpoint.close()
-        await runtime.close()
     return status
 
 
 async def _load(repository: Repository, options: Options) -> None:
     log.info("loading the models in %s", options.repository)
     await repository.load()
-    failed = [entry for entry in repository.catalog.values() if entry.state is not State.READY]
+    failed = [entry for entry in repository.catalog.values() if not entry.versions]
     if failed and options.exits_on_error:
         raise _LoadError(startup.load_failures(failed))
 
@@ -103,6 +106,12 @@ def _tune_interpreter() -> None:
     gc.collect()
     gc.freeze()  # so that no later collection walks what start-up made
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+
+
+async def _start(endpoints: Sequence[Endpoint], repository: Repository) -> None:
+    for endpoint in endpoints:
+        await endpoint.start()
+    log.info("%s", startup.summary(repository.catalog, [endpoint.port for endpoint in endpoints]))
 
 
 async def _stop(endpoints: Sequence[Endpoint], repository: Repository) -> None:

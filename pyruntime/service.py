@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Any, NoReturn
 
 from pyruntime import _core
@@ -58,8 +59,6 @@ class Service:
             return False
 
     def server_metadata(self) -> Json:
-        from importlib import metadata  # slow to import, and needed nowhere else
-
         version = metadata.version("pyruntime")
         return {"name": self._name, "version": version, "extensions": _EXTENSIONS}
 

@@ -1,4 +1,4 @@
-"""A TCP port that is ours from launch, and takes no connection until the models have loaded."""
+"""A TCP port: bound at launch, to fail fast, and listened on once the models have loaded."""
 
 from __future__ import annotations
 
@@ -31,9 +31,8 @@ class Port:
         self.is_loopback = ipaddress.ip_address(host).is_loopback
 
     def listen(self) -> socket.socket:
-        """The caller takes the socket over."""
+        """The caller takes the socket over. Fails if someone else began to listen meanwhile."""
         try:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.listen(socket.SOMAXCONN)
         except OSError as error:
             raise PortError(self.address, error) from error
@@ -49,11 +48,8 @@ def _bind(host: str, number: int) -> socket.socket:
     family, kind, _, _, target = min(found, key=lambda one: one[0] != socket.AF_INET)
     bound = socket.socket(family, kind)
     try:
-        # SO_REUSEADDR gets past an earlier server's closed connections. Left on, it would let
-        # anyone else bind this port too, until we listen.
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(target)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except OSError:
         bound.close()
         raise

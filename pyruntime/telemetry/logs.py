@@ -14,8 +14,6 @@ _ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS} | {
 class _Formatter(logging.Formatter):
     """Messages quote users' text, which can neither pose as a record nor drive a terminal."""
 
-    default_msec_format = "%s.%03d"
-
     def format(self, record: logging.LogRecord) -> str:
         return super().format(record).translate(_ESCAPES)
 

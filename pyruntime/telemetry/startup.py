@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from pyruntime.repository.catalog import Catalog, Entry
+if TYPE_CHECKING:
+    from pyruntime.repository.catalog import Catalog, Entry
 
 
 class Listening(Protocol):

@@ -51,12 +51,13 @@ class AioEndpoint:
     def service(self, call: Any) -> Any:
         """grpcio asks this for the handler of each call."""
         if call.method == INFER_PATH or self._methods.serves(call.method):
-            return grpc.unary_unary_rpc_method_handler(partial(self._answer, call.method))
+            # As a unary handler, it would never hear of a call that ends with no message.
+            return grpc.stream_unary_rpc_method_handler(partial(self._answer, call.method))
         return grpc.stream_stream_rpc_method_handler(partial(_refuse, call.method))
 
-    async def _answer(self, path: str, message: bytes | None, context: Any) -> bytes | None:
+    async def _answer(self, path: str, _: object, context: Any) -> bytes | None:
         try:
-            if message is None:
+            if (message := await context.read()) is grpc.aio.EOF:
                 problem = "the request ended before its message was whole"
                 raise _core.Error(_core.Code.INVALID_ARGUMENT, problem)
             if path == INFER_PATH:
