@@ -1,0 +1,71 @@
+import pytest
+from gates import Gate
+from harness import X_TO_Y, serve, write_chain, write_expression, write_model
+
+from pyruntime import _core
+
+BATCHED = """
+max_batch_size: 8
+input { name: "X" data_type: TYPE_FP32 dims: [2] }
+output { name: "Y" data_type: TYPE_FP32 dims: [2] }
+"""
+
+TEXT = """
+input { name: "X" data_type: TYPE_STRING dims: [1] }
+output { name: "Y" data_type: TYPE_STRING dims: [1] }
+"""
+
+# Fails with its input as the message.
+COMPLAINER = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        texts = [pb_utils.get_input_tensor_by_name(r, "X").as_numpy()[0] for r in requests]
+        return [pb_utils.InferenceResponse(error=pb_utils.TritonError(t.decode())) for t in texts]
+"""
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    write_expression(root, "add_one", "x + 1")
+    write_expression(root, "café au lait", "x + 5")
+    write_expression(root, "batched", "x", BATCHED)
+    write_expression(root, "expand", "np.arange(x[0], dtype=np.float32)")
+    for version in (1, 2):
+        config = X_TO_Y + "version_policy { all {} }"
+        write_expression(root, "versioned", f"x * 0 + {version}", config, version)
+    write_chain(root, "chain", ["add_one", "add_one"])
+    write_model(root, "complainer", TEXT, COMPLAINER)
+    Gate(root, "gated").write()
+    return root
+
+
+@pytest.fixture(scope="session")
+def server(models):
+    with serve(models, "--id=under test") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def grpcio_server(models):
+    with serve(models, "--id=under test", "--grpc-transport=grpcio") as running:
+        yield running
+
+
+@pytest.fixture
+def native_server(server):
+    if not hasattr(_core, "GrpcSession"):
+        pytest.skip("built without libnghttp2")
+    return server
+
+
+@pytest.fixture(params=["native", "grpcio"])
+def grpc_server(request):
+    return request.getfixturevalue(f"{request.param}_server")
+
+
+@pytest.fixture
+def gate(models):
+    return Gate(models, "gated")
