@@ -23,13 +23,14 @@ class BoundSession final : GrpcSession::Host {
   }
 
   py::memoryview read_buffer() {
-    const std::span<std::byte> buffer = session_.value().read_buffer();
+    if (!session_) throw py::value_error("the session is closed");
+    const std::span<std::byte> buffer = session_->read_buffer();
     return py::memoryview::from_memory(buffer.data(), static_cast<py::ssize_t>(buffer.size()));
   }
 
   // Calls the session, and lets the engine act on what it did.
   template <auto method, typename... Arguments>
-  void drive(Arguments... arguments) {
+  void drive(const Arguments&... arguments) {
     if (!session_) return;
     (*session_.*method)(arguments...);
     engine_.turn();

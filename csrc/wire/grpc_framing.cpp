@@ -85,9 +85,10 @@ std::string percent_encode(std::string_view message) {
 
 std::optional<Duration> parse_grpc_timeout(std::string_view value) {
   if (value.empty()) return std::nullopt;
+  const char* first = &value.front();
   const char* last = &value.back();
   std::uint64_t count = 0;
-  const auto [end, error] = std::from_chars(value.data(), last, count);
+  const auto [end, error] = std::from_chars(first, last, count);
   const std::optional<Duration> unit = timeout_unit(*last);
   if (error != std::errc() || end != last || !unit) return std::nullopt;
   if (std::cmp_greater(count, Duration::max() / *unit)) return Duration::max();
