@@ -30,6 +30,7 @@ class Options:
     exits_on_error: bool
     exit_timeout_s: int
     pool_bytes: int
+    hands_off: bool
 
 
 def parse_options(argv: Sequence[str] | None = None) -> Options:
@@ -113,6 +114,14 @@ def _parser() -> argparse.ArgumentParser:
         default=2 << 30,
         metavar="BYTES",
         help="the most shared memory that tensors may take (default: 2 GiB)",
+    )
+    parser.add_argument(
+        "--cpu-handoff",
+        dest="hands_off",
+        type=_boolean,
+        default=True,
+        metavar="BOOL",
+        help="whether a lone request stays on one core from step to step (default: true)",
     )
     return parser
 

@@ -59,7 +59,7 @@ async def serve(options: Options) -> int:
     """Runs the server until it is told to stop, and returns its exit status."""
     signals = _StopSignals()
     async with contextlib.AsyncExitStack() as at_exit:
-        runtime = Runtime(options.pool_bytes)
+        runtime = Runtime(options.pool_bytes, options.hands_off)
         at_exit.push_async_callback(runtime.close)
 
         # The workers' template process is now importing NumPy, and these overlap with it.

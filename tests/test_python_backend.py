@@ -1,6 +1,7 @@
 """What a `TritonPythonModel` sees, and what becomes of what it returns."""
 
 import json
+import os
 
 import ml_dtypes
 import numpy as np
@@ -55,6 +56,7 @@ def repository(tmp_path_factory):
     write_model(root, "scripted", SCRIPTED_CONFIG, SCRIPTED_MODEL, version=3)
     for name in ("random_a", "random_b"):
         write_expression(root, name, "np.random.random(4).astype(np.float32)")
+    write_expression(root, "affinity", "np.float32(sorted(os.sched_getaffinity(0)))")
     for name, amount in (("many_files", 1), ("same_file_names", 2)):
         source = """
             import numpy as np
@@ -230,6 +232,13 @@ def test_each_model_imports_its_own_files_and_writes_nothing(server, repository)
     assert server.infer("many_files", [0])["Y"].tolist() == [1, 2, 3, 4]
     assert server.infer("same_file_names", [0])["Y"].tolist() == [2, 2, 3, 4]
     assert not list(repository.rglob("__pycache__"))
+
+
+def test_handing_off_a_core_leaves_every_affinity_as_it_was(server):
+    usable = sorted(os.sched_getaffinity(0))
+    for _ in range(200):
+        assert server.infer("affinity", [0])["Y"].tolist() == usable
+    assert sorted(os.sched_getaffinity(server.process.pid)) == usable
 
 
 def test_workers_draw_different_random_numbers(server):

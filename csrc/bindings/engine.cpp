@@ -32,14 +32,15 @@ void bind_engine(py::module_& module) {
              return fds;
            })
       .def("serve",
-           [](WorkerLink& self, std::shared_ptr<Scheduler> scheduler, py::function on_corrupt) {
-             self.serve(std::move(scheduler), message_callback(std::move(on_corrupt)));
+           [](WorkerLink& self, std::shared_ptr<Scheduler> scheduler, pid_t pid,
+              py::function on_corrupt) {
+             self.serve(std::move(scheduler), pid, message_callback(std::move(on_corrupt)));
            })
       .def("stop", &WorkerLink::stop);
 
   py::class_<Engine>(module, "Engine")
-      .def(py::init([](std::size_t pool_bytes, py::function warn) {
-        return std::make_unique<Engine>(pool_bytes, message_callback(std::move(warn)));
+      .def(py::init([](std::size_t pool_bytes, bool hands_off, py::function warn) {
+        return std::make_unique<Engine>(pool_bytes, hands_off, message_callback(std::move(warn)));
       }))
       .def_property_readonly("doorbell_fd", &Engine::doorbell_fd)
       .def_property_readonly("timer_fd", &Engine::timer_fd)

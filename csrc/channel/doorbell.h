@@ -20,10 +20,11 @@ class Doorbell {
   const Descriptor& file() const { return event_; }
 
   void ring() const { eventfd_write(fd(), 1); }
-  // Clears the bell. One that is slept on first waits for a ring or a signal.
-  void answer() const {
+  // Clears the bell, and says whether it had rung. One that is slept on first waits for a ring or
+  // a signal.
+  bool answer() const {
     eventfd_t rings = 0;
-    eventfd_read(fd(), &rings);
+    return eventfd_read(fd(), &rings) == 0;
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <functional>
 
+#include "channel/handoff.h"
 #include "channel/message.h"
 #include "core/request.h"
 #include "pool/arena.h"
@@ -22,9 +23,13 @@ enum class Sleep : std::uint8_t { awake, until_message, until_room };
 struct ChannelPage {
   ArenaId arena;
   Account account;
+  pid_t server_thread;
   alignas(64) std::atomic<Sleep> worker_sleep;
   alignas(64) std::atomic<bool> server_was_rung;
   std::atomic<bool> server_needs_room;
+  std::atomic<bool> server_is_idle;  // it waits for this worker's one job, and for no other
+  alignas(64) Handoff worker_handoff;
+  alignas(64) Handoff server_handoff;
   // An offered job's id stands in a slot. Whoever swaps it for zero has it: the worker to run it,
   // or the server to take it back.
   alignas(64) std::array<std::atomic<JobId>, max_jobs_per_worker> slots;

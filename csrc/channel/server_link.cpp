@@ -1,5 +1,7 @@
 #include "channel/server_link.h"
 
+#include <cerrno>
+
 namespace pyruntime {
 
 ServerLink::ServerLink(const std::vector<int>& fds, bool writes_inputs)
@@ -19,6 +21,7 @@ ServerLink::Event ServerLink::poll() {
   for (;;) {
     // A result leaves whole before the next job starts, which might crash or take long.
     if (!outbox_.empty()) {
+      if (page().server_is_idle.exchange(false)) page().server_handoff.pull(page().server_thread);
       outbox_.push();
       ring_server();
       if (!outbox_.empty()) return Event::none;
@@ -36,8 +39,14 @@ ServerLink::Event ServerLink::poll() {
 void ServerLink::sleep() {
   const bool is_sending = !outbox_.empty();
   page().worker_sleep = is_sending ? Sleep::until_room : Sleep::until_message;
-  if (is_sending ? !outbox_.has_room() : !inbox_.has_news()) doorbell_.answer();
-  page().worker_sleep = Sleep::awake;
+  const bool has_work = is_sending ? outbox_.has_room() : inbox_.has_news();
+  const bool was_rung = !has_work && doorbell_.answer();
+  // The server may have begun to wake us. Its ring tells us that the handoff is whole.
+  if (page().worker_sleep.exchange(Sleep::awake) == Sleep::awake && !was_rung) {
+    while (!doorbell_.answer() && errno == EINTR) {
+    }
+  }
+  page().worker_handoff.restore();
 }
 
 ServerLink::Event ServerLink::handle(Message& message) {

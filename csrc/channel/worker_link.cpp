@@ -1,10 +1,18 @@
 #include "channel/worker_link.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "channel/arena_socket.h"
 
 namespace pyruntime {
+namespace {
+
+// A worker on the server's core may keep the server from it for as long as its job takes.
+constexpr Duration longest_job_for_handoff = std::chrono::microseconds(500);
+
+}  // namespace
 
 // Posting alone does not wake the worker: it reads the message before its next job.
 void WorkerLink::post(ToWorker kind, auto... parts) {
@@ -40,6 +48,7 @@ WorkerLink::WorkerLink(Pool& pool, const Doorbell& server_doorbell)
   worker_fds_[server_doorbell_fd] = server_doorbell.file().duplicate();
   page().arena = arena_->id();
   page().account = arena_->account();
+  page().server_thread = gettid();
   attached_.emplace(arena_->id(), arena_);
   arena_->set_owner([this](Extent extent) { post(ToWorker::free, extent); });
 }
@@ -48,9 +57,10 @@ WorkerLink::~WorkerLink() {
   if (arena_) arena_->orphan();
 }
 
-void WorkerLink::serve(std::shared_ptr<Scheduler> scheduler, OnCorrupt on_corrupt) {
+void WorkerLink::serve(std::shared_ptr<Scheduler> scheduler, pid_t pid, OnCorrupt on_corrupt) {
   invariant(arena_ != nullptr && scheduler_ == nullptr);
   scheduler_ = std::move(scheduler);
+  pid_ = pid;
   on_corrupt_ = std::move(on_corrupt);
   scheduler_->add_worker(*this);
 }
@@ -61,6 +71,7 @@ void WorkerLink::stop() {
 }
 
 void WorkerLink::close(const std::string& cause) {
+  page().server_handoff.recover();
   on_corrupt_ = nullptr;
   if (scheduler_) {
     guard([&] { read_messages(); });
@@ -169,6 +180,7 @@ Lease WorkerLink::take_bytes(Message& message) {
 void WorkerLink::receive() {
   if (!scheduler_ || !page().server_was_rung) return;
   page().server_was_rung = false;
+  page().server_handoff.restore();
   guard([&] {
     read_messages();
     Sleep blocked = Sleep::until_room;
@@ -195,6 +207,7 @@ void WorkerLink::on_result(Message& message) {
   handed_over_.clear();
   result.started = message.take<Instant>();
   result.timing = message.take<Timing>();
+  last_job_ = result.timing.compute_infer;
   result.copied_bytes = message.take<std::uint64_t>();
   scheduler_->on_result(*this, std::move(result));
   offers_.pop_front();
@@ -206,7 +219,12 @@ void WorkerLink::on_repay(Message& message) {
   }
 }
 
-void WorkerLink::flush() {
+void WorkerLink::flush(bool is_idle) {
+  if (offers_.empty()) {
+    is_idle = false;
+  } else if (page().server_is_idle != is_idle) {
+    page().server_is_idle = is_idle;
+  }
   if (outbox_.empty()) return;
   guard([&] {
     outbox_.push();
@@ -217,6 +235,7 @@ void WorkerLink::flush() {
     }
     Sleep idle = Sleep::until_message;
     if (must_wake_ && page().worker_sleep.compare_exchange_strong(idle, Sleep::awake)) {
+      if (is_idle && last_job_ < longest_job_for_handoff) page().worker_handoff.pull(pid_);
       doorbell_.ring();
     }
     must_wake_ = must_wake_ && !outbox_.empty();

@@ -28,7 +28,7 @@ class WorkerLink final : public Worker {
 
   // The worker has loaded its model. If it ever breaks the protocol, it is no longer heard, and
   // `on_corrupt` should kill it.
-  void serve(std::shared_ptr<Scheduler> scheduler, OnCorrupt on_corrupt);
+  void serve(std::shared_ptr<Scheduler> scheduler, pid_t pid, OnCorrupt on_corrupt);
   // Asks the worker to leave its loop, after the jobs that it has been offered.
   void stop();
   // The worker is dead. What it had finished still counts.
@@ -36,8 +36,10 @@ class WorkerLink final : public Worker {
 
   // Hands the worker's results, if it has rung, to the scheduler.
   void receive();
-  // Sends what has been posted, and wakes the worker if it should know.
-  void flush();
+  // Sends what has been posted, and wakes the worker if it should know. `is_idle` says that the
+  // server has nothing to do but wait for one job, so it can hand its core to the worker and back.
+  void flush(bool is_idle);
+  std::size_t jobs() const { return offers_.size(); }
   // Has the worker give back the memory and the mappings that it no longer needs.
   void trim();
 
@@ -72,7 +74,9 @@ class WorkerLink final : public Worker {
   std::vector<Descriptor> worker_fds_;
 
   std::shared_ptr<Scheduler> scheduler_;
+  pid_t pid_ = 0;
   OnCorrupt on_corrupt_;
+  Duration last_job_ = Duration::max();
   bool is_heard_ = true;
   bool must_wake_ = false;
   std::deque<Offer> offers_;

@@ -15,8 +15,9 @@ constexpr Duration trim_period = std::chrono::seconds(3);
 
 }  // namespace
 
-Engine::Engine(std::size_t pool_bytes, Core::Warn warn)
-    : pool_(pool_bytes),
+Engine::Engine(std::size_t pool_bytes, bool hands_off, Core::Warn warn)
+    : hands_off_(hands_off),
+      pool_(pool_bytes),
       core_(std::move(warn)),
       doorbell_(Doorbell::Kind::polled),
       // Queue delays are in microseconds, finer than the event loop's timers.
@@ -64,13 +65,26 @@ void Engine::run_turn() {
   while (std::exchange(needs_turn_, false)) {
     core_.set_time(now());
     core_.settle();
-    for (const auto& link : links_) link->flush();
+    // A handoff gives our core away, so it comes last. Otherwise the workers should start first.
+    const bool is_idle = hands_off_ && offered_jobs() == 1;
+    if (!is_idle) flush_links(false);
     flush_connections();
+    if (is_idle && !needs_turn_) flush_links(true);
   }
   if (trims_owed_ != 0 && !trim_timer_.is_set()) {
     trim_timer_.set(core_.timers(), core_.now() + trim_period, [this] { trim(); });
   }
   arm_timer();
+}
+
+std::size_t Engine::offered_jobs() const {
+  std::size_t jobs = 0;
+  for (const auto& link : links_) jobs += link->jobs();
+  return jobs;
+}
+
+void Engine::flush_links(bool is_idle) {
+  for (const auto& link : links_) link->flush(is_idle);
 }
 
 // One at a time, because a flush may close connections and so withdraw them.

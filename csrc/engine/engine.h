@@ -24,7 +24,8 @@ class Flushable {
 
 class Engine {
  public:
-  Engine(std::size_t pool_bytes, Core::Warn warn);
+  // `hands_off` allows what channel/handoff.h describes.
+  Engine(std::size_t pool_bytes, bool hands_off, Core::Warn warn);
   ~Engine();
 
   static Instant now() { return std::chrono::steady_clock::now(); }
@@ -63,10 +64,13 @@ class Engine {
 
  private:
   void run_turn();
+  std::size_t offered_jobs() const;
+  void flush_links(bool is_idle);
   void flush_connections();
   void trim();
   void arm_timer();
 
+  bool hands_off_;
   Pool pool_;
   Core core_;
   Doorbell doorbell_;

@@ -13,11 +13,13 @@ log = logging.getLogger("pyruntime")
 
 
 class Runtime:
-    def __init__(self, pool_bytes: int) -> None:
+    def __init__(self, pool_bytes: int, hands_off: bool) -> None:
         _allow_more_files()
         self.template = Template()
         self.processes: set[Process] = set()
-        self.engine = _core.Engine(pool_bytes, lambda message: log.warning("%s", message))
+        self.engine = _core.Engine(
+            pool_bytes, hands_off, lambda message: log.warning("%s", message)
+        )
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.engine.doorbell_fd, self.engine.on_doorbell)
         self._loop.add_reader(self.engine.timer_fd, self.engine.on_timer)

@@ -86,7 +86,7 @@ class Worker:
         """Load the model, and start taking the scheduler's jobs."""
         await self._ask(control.Order(action="load", config=config))
         self._orders.close()
-        self._link.serve(scheduler, self._on_corrupt)
+        self._link.serve(scheduler, self._process.pid, self._on_corrupt)
         self._engine.turn()
 
     async def _ask(self, order: control.Order) -> control.Reply:

@@ -15,7 +15,7 @@ namespace {
 
 struct Rig {
   explicit Rig(std::size_t pool_bytes = std::size_t{1} << 24) : pool(pool_bytes) {
-    link.serve(model, [this](const std::string& problem) { complaints.push_back(problem); });
+    link.serve(model, getpid(), [this](const std::string& problem) { complaints.push_back(problem); });
   }
 
   std::vector<int> take_fds() {
@@ -28,7 +28,7 @@ struct Rig {
   void serve() {
     link.receive();
     sim.core.settle();
-    link.flush();
+    link.flush(false);
   }
 
   // The model answers with its input.
