@@ -62,7 +62,7 @@ class AioEndpoint:
                 raise _core.Error(_core.Code.INVALID_ARGUMENT, problem)
             if path == INFER_PATH:
                 return await self._infer(message, context.time_remaining())
-            return self._methods.call(path, message)
+            return await self._methods.call(path, message)
         except _core.Error as error:
             await _abort(context, *error.args)
             return None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from google.protobuf.message import DecodeError
 
@@ -16,8 +17,9 @@ log = logging.getLogger("pyruntime")
 _PREFIX = f"/{SERVICE.full_name}/"
 INFER_PATH = f"{_PREFIX}ModelInfer"
 
-# Each takes the request, and returns the fields of the response.
-_HANDLERS: dict[str, Callable[[Service, Message], Json]] = {
+# Each takes the request, and returns the fields of the response. One that is `async` runs to its
+# end even if the client leaves.
+_HANDLERS: dict[str, Callable[[Service, Message], Json | Awaitable[Json]]] = {
     "ServerLive": lambda service, _: {"live": True},
     "ServerReady": lambda service, _: {"ready": service.is_ready()},
     "ServerMetadata": lambda service, _: service.server_metadata(),
@@ -39,12 +41,14 @@ class Methods:
     def serves(self, path: str) -> bool:
         return path in self._by_path
 
-    def call(self, path: str, message: bytes) -> bytes:
+    async def call(self, path: str, message: bytes) -> bytes:
         """From one serialized message to another. Raises only Error."""
         method = self._by_path[path]
         try:
             request = message_class(method.input_type.name).FromString(message)
             fields = _HANDLERS[method.name](self._service, request)
+            if isinstance(fields, Awaitable):
+                fields = await asyncio.shield(fields)
             reply: bytes = message_class(method.output_type.name)(**fields).SerializeToString()
         except Error:
             raise

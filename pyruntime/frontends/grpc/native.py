@@ -18,6 +18,7 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
         super().__init__(listener)
         self._engine = engine
         self._methods = methods
+        self._calls: set[asyncio.Task[None]] = set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -50,7 +51,12 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
         return self._methods.serves(path.decode("latin-1"))
 
     def on_call(self, stream: int, path: bytes, message: bytes) -> None:
+        call = asyncio.create_task(self._answer(stream, path.decode("latin-1"), message))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+
+    async def _answer(self, stream: int, path: str, message: bytes) -> None:
         try:
-            self._session.answer(stream, self._methods.call(path.decode("latin-1"), message))
+            self._session.answer(stream, await self._methods.call(path, message))
         except _core.Error as error:
             self._session.fail(stream, *error.args)
