@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from types import CoroutineType
+from typing import Any
 from urllib.parse import unquote
 
+from pyruntime.frontends.http.awaited import Awaited
 from pyruntime.frontends.http.messages import (
     Pending,
     Reply,
@@ -16,8 +19,8 @@ from pyruntime.frontends.http.messages import (
     quoted,
 )
 
-# Takes the request, and then the groups of its route's pattern, percent-decoded.
-Handler = Callable[..., Reply | Pending]
+# Takes the request, and then the groups of its route's pattern, percent-decoded. It may be `async`.
+Handler = Callable[..., Reply | Pending | Coroutine[Any, Any, Reply]]
 
 # A proxy may put the scheme and host before the path.
 _URL = rb"(?:https?://[^/]*)?%b(?:\?.*)?"
@@ -41,9 +44,11 @@ class Routes:
             return error_reply(415, problem)
         handler, arguments = found
         try:
-            return handler(request, *arguments)
+            outcome: Any = handler(request, *arguments)
         except Exception as error:
             return failure_reply(error)
+        answer: Reply | Pending = Awaited(outcome) if type(outcome) is CoroutineType else outcome
+        return answer
 
     def _search(self, method: bytes, url: bytes) -> tuple[Handler, list[str]] | Reply:
         allowed = b""
