@@ -8,6 +8,7 @@
 
 #include "bindings/bindings.h"
 #include "engine/engine.h"
+#include "wire/exchange.h"
 #include "wire/grpc_framing.h"
 #include "wire/json_codec.h"
 #include "wire/proto_codec.h"
@@ -34,10 +35,7 @@ auto without_gil_if(bool is_off_loop, Work work) {
 class Inference final : Caller, Flushable {
  public:
   Inference(py::object engine, DecodedRequest decoded)
-      : owner_(std::move(engine)),
-        engine_(owner_.cast<Engine&>()),
-        decoded_(std::move(decoded)),
-        context_(decoded_.request.context) {}
+      : owner_(std::move(engine)), engine_(owner_.cast<Engine&>()), decoded_(std::move(decoded)) {}
   Inference(const Inference&) = delete;
   Inference& operator=(const Inference&) = delete;
   ~Inference() { abandon(); }
@@ -66,11 +64,11 @@ class Inference final : Caller, Flushable {
   }
 
   void start(py::object on_done, std::optional<std::uint64_t> timeout_us) {
-    invariant(model_ == nullptr);
-    model_ = engine_.find(decoded_.model, decoded_.version);
-    on_done_ = std::move(on_done);
+    invariant(!exchange_);
+    exchange_.emplace(engine_, std::move(decoded_));
     const Instant deadline = timeout_us ? after(Engine::now(), microseconds(*timeout_us)) : never;
-    call_ = engine_.submit(model_, std::move(decoded_.request), *this, 0, deadline);
+    call_ = exchange_->submit(*this, 0, deadline);
+    on_done_ = std::move(on_done);
     engine_.turn();
   }
 
@@ -82,7 +80,7 @@ class Inference final : Caller, Flushable {
   }
 
   std::size_t printed_bytes() const {
-    const ReplyFormat& format = decoded_.format;
+    const ReplyFormat& format = exchange_->format();
     std::size_t total = 0;
     for (const Tensor& output : response_.outputs) {
       if (!format.is_all_binary && std::ranges::count(format.binary_outputs, output.name) == 0) {
@@ -96,14 +94,15 @@ class Inference final : Caller, Flushable {
     const ReplyHeader header = reply_header();
     Body body;
     const std::optional<std::size_t> json_size = without_gil_if(is_off_loop, [&] {
-      return encode_infer_json(header, decoded_.format, response_, body.bytes);
+      return encode_infer_json(header, exchange_->format(), response_, body.bytes);
     });
     return py::make_tuple(py::memoryview(py::cast(std::move(body))), json_size);
   }
 
   py::bytes proto_reply() const {
+    const ReplyHeader header = reply_header();
     std::string message;
-    encode_infer_proto(reply_header(), decoded_.format, response_, message);
+    encode_infer_proto(header, exchange_->format(), response_, message);
     return message;
   }
 
@@ -111,14 +110,15 @@ class Inference final : Caller, Flushable {
   static bool is_pooled(const Tensor& tensor) { return tensor.data.arena() != nullptr; }
 
   ReplyHeader reply_header() const {
-    invariant(model_ != nullptr && call_ == 0);
+    invariant(exchange_ && call_ == 0);
     if (!response_.status.ok()) throw Error(response_.status.code, response_.status.message);
-    return {model_->name(), model_->version(), context_->id};
+    return exchange_->header();
   }
 
   // Python hears when the turn ends, so that it never runs in the middle of the core's work.
   void on_response(std::uint64_t, Response response) override {
     call_ = 0;
+    exchange_->prepare(response);
     response_ = std::move(response);
     is_flush_due_ = true;
     engine_.flush_later(*this);
@@ -142,9 +142,8 @@ class Inference final : Caller, Flushable {
 
   py::object owner_;  // keeps the engine, and so the pool, for as long as the leases below
   Engine& engine_;
-  DecodedRequest decoded_;
-  std::shared_ptr<const Context> context_;
-  std::shared_ptr<Model> model_;
+  DecodedRequest decoded_;  // until `start`
+  std::optional<Exchange> exchange_;
   Response response_;
   py::object on_done_;
   CallId call_ = 0;

@@ -264,26 +264,24 @@ void GrpcSession::dispatch(Stream& stream) {
       host_.on_call(stream.id, stream.path, message.view());
       return;
     }
-    DecodedRequest decoded = decode_infer_proto(std::move(message), engine_.pool());
-    stream.model = engine_.find(decoded.model, decoded.version);
-    stream.context = decoded.request.context;
-    stream.format = std::move(decoded.format);
-    stream.call = engine_.submit(stream.model, std::move(decoded.request), *this,
-                                 static_cast<std::uint64_t>(stream.id), stream.deadline);
+    Exchange& exchange =
+        stream.exchange.emplace(engine_, decode_infer_proto(std::move(message), engine_.pool()));
+    stream.call = exchange.submit(*this, static_cast<std::uint64_t>(stream.id), stream.deadline);
   });
 }
 
 void GrpcSession::on_response(std::uint64_t tag, Response response) {
   Stream& stream = streams_.at(static_cast<StreamId>(tag));
   stream.call = 0;
+  stream.exchange->prepare(response);
   if (!response.status.ok()) {
     send_failure(stream, response.status);
     return;
   }
   attempt(stream, [&] {
     stream.reply.resize(grpc_prefix_bytes);
-    encode_infer_proto({stream.model->name(), stream.model->version(), stream.context->id},
-                       stream.format, response, stream.reply);
+    encode_infer_proto(stream.exchange->header(), stream.exchange->format(), response,
+                       stream.reply);
     send_reply(stream);
   });
 }

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,8 +13,8 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "wire/exchange.h"
 #include "wire/grpc_framing.h"
-#include "wire/infer.h"
 
 struct nghttp2_session;
 
@@ -74,9 +75,7 @@ class GrpcSession final : Caller, Flushable {
     MessageReader reader;
 
     CallId call = 0;  // zero unless the engine owes a response
-    std::shared_ptr<Model> model;
-    std::shared_ptr<const Context> context;
-    ReplyFormat format;
+    std::optional<Exchange> exchange;
 
     std::string reply;  // with its prefix
     std::size_t sent = 0;

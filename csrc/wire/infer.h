@@ -18,6 +18,8 @@ struct ReplyFormat {
   // HTTP: the outputs whose bytes follow the JSON, rather than being printed in it.
   bool is_all_binary = false;
   std::vector<std::string> binary_outputs;
+  // A stream: whether to send a final response that has nothing but its flag.
+  bool wants_empty_final = false;
 };
 
 // Every string in it is UTF-8, and every input has a block to itself.

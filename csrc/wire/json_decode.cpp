@@ -68,7 +68,7 @@ class Decoder {
 
     const bool wants_binary = take_flag(parameters, "binary_data_output").value_or(false);
     decoded_.format.is_all_binary = wants_binary && decoded_.request.outputs.empty();
-    decoded_.request.context = make_context(std::move(id), std::move(parameters));
+    settle_request_parameters(decoded_, std::move(id), std::move(parameters));
     return std::move(decoded_);
   }
 

@@ -202,7 +202,7 @@ DecodedRequest decode_infer_proto(Lease message, Storage& storage) {
     }
   }
   restore_unsigned(parameters);
-  decoded.request.context = make_context(std::move(id), std::move(parameters));
+  settle_request_parameters(decoded, std::move(id), std::move(parameters));
 
   decoded.request.inputs.resize(input_count);
   read_inputs(message.view(), raw_count != 0, decoded, storage);

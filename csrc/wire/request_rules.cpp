@@ -137,17 +137,19 @@ std::optional<std::uint64_t> take_unsigned(Parameters& parameters, std::string_v
   refuse_value(name, "an integer from 0 up", *value);
 }
 
-std::shared_ptr<const Context> make_context(std::string id, Parameters parameters) {
+void settle_request_parameters(DecodedRequest& decoded, std::string id, Parameters parameters) {
   auto context = std::make_shared<Context>();
+  decoded.request.context = context;
   context->id = std::move(id);
-  if (parameters.empty()) return context;
+  if (parameters.empty()) return;
 
   context->priority = take_unsigned(parameters, "priority").value_or(0);
   context->timeout_us = take_unsigned(parameters, "timeout").value_or(0);
   context->sequence_id = take_sequence_id(parameters);
   context->sequence_start = take_flag(parameters, "sequence_start").value_or(false);
   context->sequence_end = take_flag(parameters, "sequence_end").value_or(false);
-  take_flag(parameters, "triton_enable_empty_final_response");  // means nothing to a unary call
+  decoded.format.wants_empty_final =
+      take_flag(parameters, "triton_enable_empty_final_response").value_or(false);
   for (const Parameter& parameter : parameters) {
     if (parameter.name.starts_with("triton_")) {
       refuse("parameter ", quoted_text(parameter.name),
@@ -156,7 +158,6 @@ std::shared_ptr<const Context> make_context(std::string id, Parameters parameter
   }
   drop_overridden(parameters);
   context->parameters = std::move(parameters);
-  return context;
 }
 
 void settle_input_parameters(Parameters& parameters) {

@@ -3,13 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "core/request.h"
 #include "core/text.h"
+#include "wire/infer.h"
 
 namespace pyruntime {
 
@@ -50,7 +49,7 @@ std::optional<bool> take_flag(Parameters& parameters, std::string_view name);
 std::optional<std::uint64_t> take_unsigned(Parameters& parameters, std::string_view name);
 
 // Moves the protocol's own parameters to their fields, and keeps the rest for the model.
-std::shared_ptr<const Context> make_context(std::string id, Parameters parameters);
+void settle_request_parameters(DecodedRequest& decoded, std::string id, Parameters parameters);
 // Leaves the parameters that travel with an input.
 void settle_input_parameters(Parameters& parameters);
 void check_output_parameters(Parameters parameters);
