@@ -9,6 +9,7 @@ import logging
 import signal
 import sys
 from collections.abc import Coroutine, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -69,7 +70,7 @@ async def serve(options: Options) -> int:
         from pyruntime.repository.repository import Repository
         from pyruntime.service import Service
 
-        repository = Repository(runtime, options.repository)
+        repository = Repository(runtime, Path(options.repository.locations[0]))
         endpoints: list[Endpoint] = []
         status = 0
         try:
@@ -95,7 +96,7 @@ async def serve(options: Options) -> int:
 
 
 async def _load(repository: Repository, options: Options) -> None:
-    log.info("loading the models in %s", options.repository)
+    log.info("loading the models in %s", ", ".join(options.repository.locations))
     await repository.load()
     failed = [entry for entry in repository.catalog.values() if not entry.versions]
     if failed and options.exits_on_error:
@@ -122,6 +123,8 @@ async def _stop(endpoints: Sequence[Endpoint], repository: Repository) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(argv)
     logs.configure()
+    if options.without_effect:
+        log.warning("these have no effect here: %s", " ".join(options.without_effect))
     return uvloop.run(serve(options))
 
 

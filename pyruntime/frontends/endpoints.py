@@ -1,21 +1,20 @@
-"""The endpoints that the options ask for."""
+"""The endpoints that the options ask for. Each imports its own code, so one that is off is free."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pyruntime import _core
-from pyruntime.frontends.grpc.methods import Methods
-from pyruntime.frontends.grpc.native import GrpcConnection
-from pyruntime.frontends.http.connection import HttpConnection
-from pyruntime.frontends.http.routes import inference_routes, metrics_routes
 from pyruntime.frontends.listener import Listener
 from pyruntime.frontends.port import Port
 from pyruntime.options import Options
 from pyruntime.service import Service
+
+if TYPE_CHECKING:
+    from pyruntime.frontends.http.routing import Routes
 
 log = logging.getLogger("pyruntime")
 
@@ -35,30 +34,52 @@ class Endpoint(Protocol):
 
 def reserve_endpoints(options: Options, service: Service) -> list[Endpoint]:
     """Takes the ports, or raises PortError. Nothing answers until it is started."""
+    endpoints = []
     with contextlib.ExitStack() as on_error:
-        ports = []
-        for address in (options.http, options.grpc, options.metrics):
-            ports.append(Port(address))
-            on_error.callback(ports[-1].release)
-        http, grpc, metrics = ports
-        endpoints = [
-            Listener(http, partial(HttpConnection, inference_routes(service))),
-            _grpc_endpoint(grpc, options.grpc_transport, service),
-            Listener(metrics, partial(HttpConnection, metrics_routes(service))),
-        ]
+        for address, create in (
+            (options.http, _http),
+            (options.grpc, _grpc),
+            (options.metrics, _metrics),
+        ):
+            if address is not None:
+                port = Port(address)
+                on_error.callback(port.release)
+                endpoints.append(create(port, options, service))
         on_error.pop_all()
     return endpoints
 
 
-def _grpc_endpoint(port: Port, transport: str, service: Service) -> Endpoint:
+def _http(port: Port, options: Options, service: Service) -> Endpoint:
+    from pyruntime.frontends.http.routes import inference_routes
+
+    return _http_listener(port, options, inference_routes(service))
+
+
+def _grpc(port: Port, options: Options, service: Service) -> Endpoint:
+    from pyruntime.frontends.grpc.methods import Methods
+
     methods = Methods(service)
-    if transport == "native":
+    if options.grpc_transport == "native":
         if hasattr(_core, "GrpcSession"):
+            from pyruntime.frontends.grpc.native import GrpcConnection
+
             return Listener(port, partial(GrpcConnection, service.engine, methods))
         log.warning(
             "pyruntime was built without libnghttp2, so the slower grpcio serves gRPC; install "
             "libnghttp2-dev (libnghttp2-devel on Fedora) and then reinstall pyruntime"
         )
-    from pyruntime.frontends.grpc.aio import AioEndpoint  # grpcio is slow to import
+    from pyruntime.frontends.grpc.aio import AioEndpoint
 
     return AioEndpoint(port, service.engine, methods)
+
+
+def _metrics(port: Port, options: Options, service: Service) -> Endpoint:
+    from pyruntime.frontends.http.routes import metrics_routes
+
+    return _http_listener(port, options, metrics_routes(service))
+
+
+def _http_listener(port: Port, options: Options, routes: Routes) -> Endpoint:
+    from pyruntime.frontends.http.connection import HttpConnection
+
+    return Listener(port, partial(HttpConnection, routes))

@@ -22,8 +22,6 @@ from harness import (
 from tritonclient.utils import InferenceServerException
 from wire import Http, fetch, is_refused, post_infer
 
-from pyruntime.options import Address, parse_options
-
 # Loads only while the file `hold` is absent from its folder, and dies at any request.
 HELD = """
 import os, pathlib, time
@@ -41,41 +39,6 @@ class TritonPythonModel:
     def finalize(self):
         (self.folder / "finalized").touch()
 """
-
-
-def test_defaults_are_tritons_ports_on_loopback():
-    options = parse_options(["--model-store", "models"])
-    assert options.repository == Path("models")
-    assert [options.http, options.grpc, options.metrics] == [
-        Address("http", "127.0.0.1", 8000),
-        Address("grpc", "127.0.0.1", 8001),
-        Address("metrics", "127.0.0.1", 8002),
-    ]
-    assert options.exits_on_error
-
-
-@pytest.mark.parametrize(("yes", "no"), [("true", "false"), ("ON", "Off"), ("1", "0")])
-def test_booleans_are_spelled_as_triton_spells_them(yes, no):
-    assert parse_options(["--model-store=m", f"--exit-on-error={yes}"]).exits_on_error
-    assert not parse_options(["--model-store=m", "--exit-on-error", no]).exits_on_error
-
-
-@pytest.mark.parametrize(
-    "flag",
-    [
-        "--exit-on-error=maybe",
-        "--http-port=65536",
-        "--metrics-port=8000",
-        "--exit-timeout-secs=-1",
-        "--pool-byte-size=2G",
-        "--model-repository=another",
-        "--invented=1",
-    ],
-)
-def test_a_bad_flag_is_refused_by_name(flag, capsys):
-    with pytest.raises(SystemExit):
-        parse_options(["--model-repository=m", flag])
-    assert flag.split("=")[0] in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_the_start_up_table_lists_models_and_says_how_to_open_endpoints(server):

@@ -1,0 +1,23 @@
+"""The server's command line. Flags that Triton also has are spelled as it spells them."""
+
+from pyruntime.options.fields import (
+    Address,
+    ControlMode,
+    LogOptions,
+    MetricsOptions,
+    Options,
+    RepositoryOptions,
+    TraceOptions,
+)
+from pyruntime.options.parse import parse_options
+
+__all__ = [
+    "Address",
+    "ControlMode",
+    "LogOptions",
+    "MetricsOptions",
+    "Options",
+    "RepositoryOptions",
+    "TraceOptions",
+    "parse_options",
+]

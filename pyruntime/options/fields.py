@@ -1,0 +1,105 @@
+"""What the command line decides. A default here is the flag's default."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Address:
+    endpoint: str  # as in the flags: "http", "grpc", "metrics", "sagemaker" or "vertex-ai"
+    host: str
+    port: int  # zero asks for any free port
+    is_shared: bool = False  # other servers may listen on the same port
+
+
+class ControlMode(enum.Enum):
+    NONE = "none"
+    POLL = "poll"
+    EXPLICIT = "explicit"
+
+
+@dataclass(frozen=True)
+class RepositoryOptions:
+    locations: tuple[str, ...]  # folders or URLs, none twice
+    control_mode: ControlMode = ControlMode.NONE
+    poll_s: int = 15  # zero never polls
+    startup_models: tuple[str, ...] = ()  # in explicit mode; "*" comes alone, and means all
+    allows_upload: bool = False
+    config_name: str = ""  # configs/NAME.pbtxt, where a model has it, replaces config.pbtxt
+    completes_configs: bool = True
+    load_concurrency: int | None = None  # the most models that load at once
+    # By backend. The entry for "" covers the backends that have none.
+    default_max_batch_sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    """Named as the log-settings extension names them, less its `log_` prefix."""
+
+    file: str = ""  # empty for standard error
+    info: bool = True
+    warning: bool = True
+    error: bool = True
+    verbose_level: int = 0
+    format: str = "default"  # or "ISO8601"
+
+
+@dataclass(frozen=True)
+class MetricsOptions:
+    has_cpu: bool = True
+    counter_latencies: bool = True
+    histogram_latencies: bool = False
+    summary_latencies: bool = False
+    summary_quantiles: tuple[float, ...] = (0.5, 0.9, 0.95, 0.99, 0.999)
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    mode: str = "triton"  # or "opentelemetry"
+    levels: tuple[str, ...] = ()  # of "TIMESTAMPS" and "TENSORS"; none is OFF
+    rate: int = 1000  # one request in this many is traced
+    count: int = -1  # how many more traces to take; -1 has no end
+    file: str = ""
+    log_frequency: int = 0  # traces to a numbered file; zero writes one file
+    # The rest are OpenTelemetry's. None leaves the choice to its environment variables.
+    url: str | None = None
+    resource: Mapping[str, str] = field(default_factory=dict)
+    bsp_max_queue_size: int | None = None
+    bsp_schedule_delay_ms: int | None = None
+    bsp_max_export_batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    repository: RepositoryOptions
+    # An endpoint that is off has no address.
+    http: Address | None
+    grpc: Address | None
+    metrics: Address | None
+    sagemaker: Address | None
+    vertex_ai: Address | None
+    log: LogOptions = LogOptions()
+    metrics_config: MetricsOptions = MetricsOptions()
+    trace: TraceOptions = field(default_factory=TraceOptions)
+    server_id: str = "pyruntime"
+    exits_on_error: bool = True
+    exit_timeout_s: int = 30
+    has_strict_readiness: bool = True
+    allows_client_shm: bool | None = None  # None allows it on an endpoint that is on loopback
+    cache_bytes: int = 0  # zero means no response cache
+    # A header is forwarded if `search` finds the pattern, which ignores case, in its name.
+    http_forward_pattern: re.Pattern[str] | None = None
+    grpc_forward_pattern: re.Pattern[str] | None = None
+    http_max_input_bytes: int = 64 << 20
+    grpc_compression_level: str = "none"  # or "low", "medium" or "high"
+    grpc_transport: str = "native"  # or "grpcio"
+    vertex_ai_default_model: str = ""
+    pool_bytes: int = 2 << 30
+    hands_off: bool = True
+    without_effect: tuple[str, ...] = ()  # the flags and settings given that change nothing here

@@ -1,0 +1,194 @@
+"""Every flag, and its status here. docs/compatibility.md has the same table."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from pyruntime.options import values
+from pyruntime.options.values import boolean, byte_size, choice, integer, nonempty, number, setting
+
+Reader = Callable[[str], Any]
+
+
+class Status(enum.Enum):
+    HONOURED = "honoured"
+    OWN = "pyruntime only"
+    NO_EFFECT = "no effect"  # accepted, and reported once at start-up
+    REFUSED = "refused"  # unless its value is false
+
+
+class Flag(NamedTuple):
+    name: str
+    status: Status
+    read: Reader | None  # None takes no value
+    note: str  # what it does, or why it is not honoured
+    alias: str = ""
+
+
+def _honoured(name: str, read: Reader | None, note: str, alias: str = "") -> Flag:
+    return Flag(name, Status.HONOURED, read, note, alias)
+
+
+def _own(name: str, read: Reader, note: str) -> Flag:
+    return Flag(name, Status.OWN, read, note)
+
+
+def _no_effect(why: str, readers: dict[str, Reader]) -> Iterator[Flag]:
+    return (Flag(name, Status.NO_EFFECT, read, why) for name, read in readers.items())
+
+
+def _refused(why: str, readers: dict[str, Reader]) -> Iterator[Flag]:
+    return (Flag(name, Status.REFUSED, read, why) for name, read in readers.items())
+
+
+_ADDRESS = "where to listen; 0.0.0.0 accepts other hosts (default: 127.0.0.1)"
+_PLATFORM_ADDRESS = "where to listen (default: 0.0.0.0 on the platform, else 127.0.0.1)"
+_REUSE = "let other servers with this flag listen on the same port"
+_FORWARD = "headers whose names match this regular expression become request parameters"
+_any_integer = integer(-(2**63), 2**63 - 1)
+
+FLAGS = (
+    _honoured("id", str, "the name in the server's metadata (default: pyruntime)"),
+    _honoured("exit-on-error", boolean, "stop if a model fails to load (default: true)"),
+    _honoured("exit-timeout-secs", integer(), "how long shutdown may take (default: 30)"),
+    _honoured("strict-readiness", boolean, "ready only while every model is (default: true)"),
+    _own(
+        "pool-byte-size",
+        integer(1 << 20, 1 << 40),
+        "the most shared memory that tensors may take (default: 2 GiB)",
+    ),
+    _own("cpu-handoff", boolean, "keep a lone request on one core (default: true)"),
+    # Models
+    _honoured("model-repository", nonempty, "a folder or URL of models; repeatable", "model-store"),
+    _honoured(
+        "model-control-mode", choice("none", "poll", "explicit"), "none (default), poll or explicit"
+    ),
+    _honoured("repository-poll-secs", integer(), "the time between polls (default: 15)"),
+    _honoured("load-model", nonempty, "in explicit mode, a model to start with, or *; repeatable"),
+    _own("allow-model-upload", boolean, "let a load request carry files (default: false)"),
+    _honoured("model-config-name", values.config_name, "prefer each model's configs/NAME.pbtxt"),
+    _honoured("disable-auto-complete-config", None, "every config must be complete as written"),
+    _honoured("strict-model-config", boolean, "older form of --disable-auto-complete-config"),
+    _honoured("model-load-thread-count", integer(), "the most models that load at once"),
+    _honoured("backend-config", setting, "[BACKEND,]default-max-batch-size=N; repeatable"),
+    _honoured("cache-config", setting, "local,size=BYTES turns the response cache on"),
+    _honoured("response-cache-byte-size", byte_size, "older form of --cache-config"),
+    _honoured(
+        "allow-client-shm", boolean, "let clients register shared memory (default: on loopback)"
+    ),
+    # HTTP
+    _honoured("allow-http", boolean, "serve HTTP (default: true)"),
+    _honoured("http-address", nonempty, _ADDRESS),
+    _honoured("http-port", values.port, "0 picks a free port (default: 8000)"),
+    _honoured("reuse-http-port", boolean, _REUSE),
+    _honoured("http-header-forward-pattern", values.header_pattern, _FORWARD),
+    _honoured("http-max-input-size", integer(1, 2**63 - 1), "in bytes (default: 64 MiB)"),
+    # gRPC
+    _honoured("allow-grpc", boolean, "serve gRPC (default: true)"),
+    _honoured("grpc-address", nonempty, _ADDRESS),
+    _honoured("grpc-port", values.port, "0 picks a free port (default: 8001)"),
+    _honoured("reuse-grpc-port", boolean, _REUSE),
+    _honoured("grpc-header-forward-pattern", values.header_pattern, _FORWARD),
+    _honoured(
+        "grpc-infer-response-compression-level",
+        choice("none", "low", "medium", "high"),
+        "none (default), low, medium or high",
+    ),
+    _own("grpc-transport", choice("native", "grpcio"), "native (default), or the slower grpcio"),
+    # SageMaker and Vertex AI
+    _honoured("allow-sagemaker", boolean, "serve SageMaker's routes (default: false)"),
+    _own("sagemaker-address", nonempty, _PLATFORM_ADDRESS),
+    _honoured("sagemaker-port", values.port, "0 picks a free port (default: 8080)"),
+    _honoured("sagemaker-safe-port-range", values.port_range, "LOW-HIGH, for the other endpoints"),
+    _honoured("allow-vertex-ai", boolean, "serve Vertex AI's routes (default: on Vertex AI)"),
+    _own("vertex-ai-address", nonempty, _PLATFORM_ADDRESS),
+    _honoured("vertex-ai-port", values.port, "0 picks a free port (default: 8080)"),
+    _honoured("vertex-ai-default-model", str, "the model behind the predict route"),
+    # Metrics
+    _honoured("allow-metrics", boolean, "serve Prometheus metrics (default: true)"),
+    _honoured("metrics-address", nonempty, _ADDRESS),
+    _honoured("metrics-port", values.port, "0 picks a free port (default: 8002)"),
+    _honoured("allow-cpu-metrics", boolean, "include the host's CPU and memory (default: true)"),
+    _honoured("metrics-config", setting, "SETTING=VALUE; repeatable"),
+    # Logs and traces
+    _honoured("log-verbose", values.verbosity, "1 or more logs verbose records (default: 0)"),
+    _honoured("log-info", boolean, "log information (default: true)"),
+    _honoured("log-warning", boolean, "log warnings (default: true)"),
+    _honoured("log-error", boolean, "log errors (default: true)"),
+    _honoured("log-format", choice("default", "ISO8601"), "default or ISO8601"),
+    _honoured("log-file", str, "append the log to this file, in place of standard error"),
+    _honoured("trace-config", setting, "[MODE,]SETTING=VALUE; repeatable"),
+    _honoured("trace-file", str, "older form of --trace-config triton,file="),
+    _honoured("trace-level", values.trace_level, "older form of --trace-config level="),
+    _honoured("trace-rate", integer(), "older form of --trace-config rate="),
+    _honoured("trace-count", integer(-1), "older form of --trace-config count="),
+    _honoured(
+        "trace-log-frequency", integer(), "older form of --trace-config triton,log-frequency="
+    ),
+    *_no_effect(
+        "one event loop serves every endpoint, and has no pools to size",
+        {
+            "http-thread-count": _any_integer,
+            "grpc-infer-thread-count": _any_integer,
+            "grpc-infer-allocation-pool-size": _any_integer,
+            "grpc-max-response-pool-size": _any_integer,
+            "sagemaker-thread-count": _any_integer,
+            "vertex-ai-thread-count": _any_integer,
+            "buffer-manager-thread-count": _any_integer,
+        },
+    ),
+    *_no_effect(
+        "the server sends no pings, and does not limit pings or a connection's age",
+        {
+            "grpc-keepalive-time": _any_integer,
+            "grpc-keepalive-timeout": _any_integer,
+            "grpc-keepalive-permit-without-calls": boolean,
+            "grpc-http2-max-pings-without-data": _any_integer,
+            "grpc-http2-min-recv-ping-interval-without-data": _any_integer,
+            "grpc-http2-max-ping-strikes": _any_integer,
+            "grpc-max-connection-age": _any_integer,
+            "grpc-max-connection-age-grace": _any_integer,
+        },
+    ),
+    *_no_effect(
+        "only TLS reads it",
+        {"grpc-server-cert": str, "grpc-server-key": str, "grpc-root-cert": str},
+    ),
+    *_no_effect(
+        "the server does not manage GPUs",
+        {
+            "allow-gpu-metrics": boolean,
+            "enable-peer-access": boolean,
+            "pinned-memory-pool-byte-size": _any_integer,
+            "cuda-memory-pool-byte-size": str,
+            "cuda-virtual-address-size": str,
+            "min-supported-compute-capability": number,
+            "model-load-gpu-limit": str,
+        },
+    ),
+    *_no_effect(
+        "no shared library is loaded as a plug-in",
+        {"backend-directory": str, "repoagent-directory": str, "cache-directory": str},
+    ),
+    *_no_effect(
+        "there is no rate limiter",
+        {"rate-limit": choice("off", "execution_count"), "rate-limit-resource": str},
+    ),
+    *_no_effect("workers are not bound to cores or NUMA nodes", {"host-policy": setting}),
+    *_no_effect("metrics are read at each scrape", {"metrics-interval-ms": number}),
+    *_no_effect("a load is tried once", {"model-load-retry-count": _any_integer}),
+    *_refused(
+        "there is no TLS; end it at a proxy in front of the server",
+        {"grpc-use-ssl": boolean, "grpc-use-ssl-mutual": boolean},
+    ),
+    *_refused(
+        "no API can be restricted; restrict it at a proxy in front of the server",
+        {"http-restricted-api": nonempty, "grpc-restricted-protocol": nonempty},
+    ),
+    *_refused(
+        "all repositories share one namespace; give each model a name of its own",
+        {"model-namespacing": boolean},
+    ),
+)

@@ -1,0 +1,88 @@
+"""The --*-config flags, each of which holds settings of its own, and their older forms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from pyruntime.options import values
+from pyruntime.options.fields import MetricsOptions, TraceOptions
+from pyruntime.options.flags import Reader
+from pyruntime.options.given import Given, UsageError, read_as
+
+# From a setting to its field and its reader.
+_Table = dict[str, tuple[str, Reader]]
+
+_METRICS: _Table = {
+    "counter_latencies": ("counter_latencies", values.boolean),
+    "histogram_latencies": ("histogram_latencies", values.boolean),
+    "summary_latencies": ("summary_latencies", values.boolean),
+    "summary_quantiles": ("summary_quantiles", values.quantiles),
+}
+_TRACE: _Table = {
+    "mode": ("mode", values.choice("triton", "opentelemetry")),
+    "level": ("levels", values.trace_level),
+    "rate": ("rate", values.integer()),
+    "count": ("count", values.integer(-1)),
+    "triton,file": ("file", str),
+    "triton,log-frequency": ("log_frequency", values.integer()),
+    "opentelemetry,url": ("url", str),
+    "opentelemetry,resource": ("resource", values.attribute),
+    "opentelemetry,bsp_max_queue_size": ("bsp_max_queue_size", values.integer(1)),
+    "opentelemetry,bsp_schedule_delay": ("bsp_schedule_delay_ms", values.integer(1)),
+    "opentelemetry,bsp_max_export_batch_size": ("bsp_max_export_batch_size", values.integer(1)),
+}
+_CACHE: _Table = {"local,size": ("size", values.byte_size)}
+
+
+def metrics_options(given: Given) -> MetricsOptions:
+    fields = dict(_settings(given, "metrics-config", _METRICS))
+    return MetricsOptions(**fields, **given.fields(has_cpu="allow-cpu-metrics"))
+
+
+def trace_options(given: Given) -> TraceOptions:
+    fields = given.fields(
+        file="trace-file",
+        rate="trace-rate",
+        count="trace-count",
+        log_frequency="trace-log-frequency",
+    )
+    levels = list(given.all("trace-level"))
+    resource = []
+    for field, value in _settings(given, "trace-config", _TRACE):
+        if field == "levels":
+            levels.append(value)
+        elif field == "resource":
+            resource.append(value)
+        else:
+            fields[field] = value
+    unique_levels = () if "OFF" in levels else tuple(dict.fromkeys(levels))
+    return TraceOptions(levels=unique_levels, resource=dict(resource), **fields)
+
+
+def cache_bytes(given: Given) -> int:
+    if given.all("cache-config") and given.all("response-cache-byte-size"):
+        raise UsageError("--response-cache-byte-size is an older --cache-config; give only one")
+    sizes = [size for _, size in _settings(given, "cache-config", _CACHE)]
+    size: int = sizes[-1] if sizes else given.last("response-cache-byte-size", 0)
+    return size
+
+
+def default_max_batch_sizes(given: Given) -> dict[str, int]:
+    table: _Table = {
+        setting.key: (setting.group, values.integer())
+        for setting in given.all("backend-config")
+        if setting.name == "default-max-batch-size"
+    }
+    return dict(_settings(given, "backend-config", table))
+
+
+def _settings(given: Given, flag: str, table: _Table) -> Iterator[tuple[str, Any]]:
+    """Fields and values. Triton passes over a setting that it does not know; we report it."""
+    for setting in given.all(flag):
+        source = f"--{flag}={setting.key}"  # without the value, which may be a password
+        if setting.key in table:
+            field, read = table[setting.key]
+            yield field, read_as(source, read, setting.value)
+        else:
+            given.without_effect.append(source)

@@ -1,0 +1,127 @@
+"""Readers of a flag's value. Each raises ValueError, saying what it found and what it expected."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+INT_MAX = 2**31 - 1
+
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+# Triton still takes the spellings of its older releases.
+_TRACE_LEVELS = {"off": "OFF", "false": "OFF", "tensors": "TENSORS"} | dict.fromkeys(
+    ("timestamps", "true", "on", "min", "max"), "TIMESTAMPS"
+)
+
+
+class Setting(NamedTuple):
+    """The value of a --*-config flag."""
+
+    group: str  # empty if there is none
+    name: str
+    value: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.group},{self.name}" if self.group else self.name
+
+
+def _mismatch(text: str, expected: str) -> ValueError:
+    return ValueError(f"found {text!r}; expected {expected}")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise _mismatch(text, f"one of {', '.join(_BOOLEANS)}")
+    return _BOOLEANS[text.lower()]
+
+
+def integer(least: int = 0, most: int = INT_MAX) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (re.fullmatch(r"[-+]?[0-9]{1,20}", text) and least <= int(text) <= most):
+            raise _mismatch(text, f"a whole number from {least} to {most}")
+        return int(text)
+
+    return read
+
+
+port = integer(0, 65535)
+byte_size = integer(0, 2**63 - 1)
+
+
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise _mismatch(text, "a number") from None
+
+
+def choice(*choices: str) -> Callable[[str], str]:
+    """In any case."""
+
+    def read(text: str) -> str:
+        for one in choices:
+            if one.lower() == text.lower():
+                return one
+        raise _mismatch(text, f"one of {', '.join(choices)}")
+
+    return read
+
+
+def nonempty(text: str) -> str:
+    if not text:
+        raise _mismatch(text, "a value")
+    return text
+
+
+def config_name(text: str) -> str:
+    if not re.fullmatch(r"[^/\s]+", text):
+        raise _mismatch(text, "the NAME of configs/NAME.pbtxt, with no slash or space")
+    return text
+
+
+def verbosity(text: str) -> int:
+    return int(_BOOLEANS[text.lower()]) if text.lower() in _BOOLEANS else integer()(text)
+
+
+def header_pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text, re.IGNORECASE)
+    except re.error as error:
+        raise _mismatch(text, f"a regular expression ({error})") from None
+
+
+def port_range(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
+    if not match or int(match[1]) > int(match[2]):
+        raise _mismatch(text, "a range of ports, such as 9000-9999")
+    return range(int(match[1]), int(match[2]) + 1)
+
+
+def trace_level(text: str) -> str:
+    if text.lower() not in _TRACE_LEVELS:
+        raise _mismatch(text, "one of OFF, TIMESTAMPS, TENSORS")
+    return _TRACE_LEVELS[text.lower()]
+
+
+def setting(text: str) -> Setting:
+    match = re.fullmatch(r"(?:([^,=]+),)?([^,=]+)=(.+)", text, re.DOTALL)
+    if not match:
+        raise _mismatch(text, "SETTING=VALUE or GROUP,SETTING=VALUE")
+    return Setting(*match.groups(""))
+
+
+def attribute(text: str) -> tuple[str, str]:
+    key, _, value = text.partition("=")
+    if not (key and value):
+        raise _mismatch(text, "KEY=VALUE")
+    return key, value
+
+
+def quantiles(text: str) -> tuple[float, ...]:
+    """Each comes with the error that Triton's estimate may have, which is checked and dropped."""
+    pairs = [[number(part) for part in pair.split(":")] for pair in text.split(",")]
+    if not all(len(pair) == 2 and all(0 <= part <= 1 for part in pair) for pair in pairs):
+        raise _mismatch(text, "QUANTILE:ERROR pairs from 0 to 1, such as 0.5:0.05,0.99:0.001")
+    return tuple(sorted({quantile for quantile, _ in pairs}))
