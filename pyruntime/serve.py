@@ -16,7 +16,7 @@ import uvloop
 
 from pyruntime.options import Options, parse_options
 from pyruntime.repository.runtime import Runtime
-from pyruntime.telemetry import logs, startup
+from pyruntime.telemetry import logs
 
 if TYPE_CHECKING:
     from pyruntime.frontends.endpoints import Endpoint
@@ -26,10 +26,6 @@ log = logging.getLogger("pyruntime")
 
 # How long another Python thread may keep the loop waiting for the GIL.
 _SWITCH_INTERVAL_S = 100e-6
-
-
-class _LoadError(Exception):
-    """Some model did not load, and --exit-on-error is on."""
 
 
 class _StopSignals:
@@ -67,6 +63,7 @@ async def serve(options: Options) -> int:
         from pyruntime.config.errors import ConfigError
         from pyruntime.frontends.endpoints import reserve_endpoints
         from pyruntime.frontends.port import PortError
+        from pyruntime.launch import StartError, load_models, start_endpoints
         from pyruntime.repository.repository import Repository
         from pyruntime.service import Service
 
@@ -74,19 +71,19 @@ async def serve(options: Options) -> int:
         endpoints: list[Endpoint] = []
         status = 0
         try:
-            endpoints = reserve_endpoints(options, Service(options.server_id, runtime, repository))
+            endpoints = reserve_endpoints(options, Service(options, runtime, repository))
             for endpoint in endpoints:
                 at_exit.push_async_callback(endpoint.close)
-            if await signals.race(_load(repository, options)):
+            if await signals.race(load_models(repository, options)):
                 _tune_interpreter()
-                await _start(endpoints, repository)
+                await start_endpoints(endpoints, repository)
                 await signals.wait()
             log.info("stopping; a second signal stops at once")
-        except (ConfigError, PortError, _LoadError) as error:
-            log.error("%s", error)
+        except (ConfigError, PortError, StartError) as error:
+            log.critical("%s", error)
             status = 1
         if not await signals.race(_stop(endpoints, repository), options.exit_timeout_s):
-            log.error(
+            log.critical(
                 "stopped before every request was answered and every model unloaded "
                 "(--exit-timeout-secs is %d)",
                 options.exit_timeout_s,
@@ -95,24 +92,10 @@ async def serve(options: Options) -> int:
     return status
 
 
-async def _load(repository: Repository, options: Options) -> None:
-    log.info("loading the models in %s", ", ".join(options.repository.locations))
-    await repository.load()
-    failed = [entry for entry in repository.catalog.values() if not entry.versions]
-    if failed and options.exits_on_error:
-        raise _LoadError(startup.load_failures(failed))
-
-
 def _tune_interpreter() -> None:
     gc.collect()
     gc.freeze()  # so that no later collection walks what start-up made
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-
-
-async def _start(endpoints: Sequence[Endpoint], repository: Repository) -> None:
-    for endpoint in endpoints:
-        await endpoint.start()
-    log.info("%s", startup.summary(repository.catalog, [endpoint.port for endpoint in endpoints]))
 
 
 async def _stop(endpoints: Sequence[Endpoint], repository: Repository) -> None:
@@ -122,7 +105,11 @@ async def _stop(endpoints: Sequence[Endpoint], repository: Repository) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(argv)
-    logs.configure()
+    try:
+        logs.configure(options.log)
+    except OSError as error:
+        log.critical("cannot open --log-file: %s", error)
+        return 1
     if options.without_effect:
         log.warning("these have no effect here: %s", " ".join(options.without_effect))
     return uvloop.run(serve(options))

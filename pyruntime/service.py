@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from pyruntime import _core
 from pyruntime._core import Code, Error
 from pyruntime.config.schema import Message, ModelConfig
+from pyruntime.options import Options
 from pyruntime.repository.catalog import Catalog, Entry, State, Version
 from pyruntime.repository.repository import Repository
 from pyruntime.repository.runtime import Runtime
@@ -22,6 +23,7 @@ Json = dict[str, Any]
 
 _EXTENSIONS = (
     "binary_tensor_data",
+    "logging",
     "model_configuration",
     "model_repository",
     "parameters",
@@ -34,9 +36,9 @@ _COMPUTE_PHASES = ("compute_input", "compute_infer", "compute_output")
 class Service:
     """A `version` is text, as the protocol has it. An empty one means the latest."""
 
-    def __init__(self, name: str, runtime: Runtime, repository: Repository) -> None:
+    def __init__(self, options: Options, runtime: Runtime, repository: Repository) -> None:
         self.engine = runtime.engine
-        self._name = name
+        self._options = options
         self._repository = repository
 
     @property
@@ -44,7 +46,7 @@ class Service:
         return self._repository.catalog
 
     def is_ready(self) -> bool:
-        return all(
+        return not self._options.has_strict_readiness or all(
             entry.state is State.READY
             and all(one.model.is_ready for one in entry.versions.values())
             for entry in self.catalog.values()
@@ -60,7 +62,7 @@ class Service:
 
     def server_metadata(self) -> Json:
         version = metadata.version("pyruntime")
-        return {"name": self._name, "version": version, "extensions": _EXTENSIONS}
+        return {"name": self._options.server_id, "version": version, "extensions": _EXTENSIONS}
 
     def model_config(self, name: str, version: str) -> ModelConfig:
         number = self.engine.find(name, version).version

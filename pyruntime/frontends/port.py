@@ -22,7 +22,7 @@ class Port:
     def __init__(self, address: Address) -> None:
         self.address = address
         try:
-            self._socket = _bind(address.host.strip("[]"), address.port)
+            self._socket = _bind(address)
         except (OSError, UnicodeError) as error:
             raise PortError(address, error) from error
         host, number, *_ = self._socket.getsockname()
@@ -42,13 +42,14 @@ class Port:
         self._socket.close()
 
 
-def _bind(host: str, number: int) -> socket.socket:
+def _bind(address: Address) -> socket.socket:
     # A name with both kinds of address, such as localhost, gets its IPv4 one.
-    found = socket.getaddrinfo(host, number, type=socket.SOCK_STREAM)
+    found = socket.getaddrinfo(address.host.strip("[]"), address.port, type=socket.SOCK_STREAM)
     family, kind, _, _, target = min(found, key=lambda one: one[0] != socket.AF_INET)
     bound = socket.socket(family, kind)
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, address.is_shared)
         bound.bind(target)
     except OSError:
         bound.close()

@@ -3,16 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from pyruntime.repository.catalog import Catalog, Entry
+from pyruntime.repository.catalog import Catalog, Entry, State
+
+# Start scripts wait for Triton's "Started ... at" lines, so these are its names.
+_SERVICES = {
+    "http": "HTTPService",
+    "grpc": "GRPCInferenceService",
+    "metrics": "Metrics Service",
+    "sagemaker": "Sagemaker HTTPService",
+    "vertex-ai": "Vertex AI HTTPService",
+}
 
 
 class Listening(Protocol):
     endpoint: str
     location: str
     is_loopback: bool
+
+
+def progress(catalog: Catalog, elapsed_s: float) -> str:
+    loading = sorted(name for name, entry in catalog.items() if entry.state is State.LOADING)
+    if not loading:
+        return f"still reading the repository after {elapsed_s:.0f} s"
+    return f"still loading after {elapsed_s:.0f} s: {', '.join(loading)}"
+
+
+def started(port: Listening) -> str:
+    return f"Started {_SERVICES[port.endpoint]} at {port.location}"
 
 
 def summary(catalog: Catalog, ports: Sequence[Listening]) -> str:
@@ -26,7 +45,7 @@ def summary(catalog: Catalog, ports: Sequence[Listening]) -> str:
             "serving",
             _table(("Model", "Versions", "State", "Reason"), models)
             if models
-            else "The repository has no models.",
+            else "No model is loaded.",
             _table(("Endpoint", "Address", "Open to"), endpoints),
         )
     )

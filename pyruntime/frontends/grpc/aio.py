@@ -25,7 +25,7 @@ class AioEndpoint:
 
     async def start(self) -> None:
         options = {
-            "grpc.so_reuseport": 0,
+            "grpc.so_reuseport": int(self.port.address.is_shared),
             "grpc.max_receive_message_length": _core.MAX_GRPC_MESSAGE_BYTES,
             "grpc.max_send_message_length": _core.MAX_GRPC_MESSAGE_BYTES,
         }

@@ -9,6 +9,7 @@ import msgspec
 from pyruntime._core import Code, Error
 from pyruntime.config.read import to_dict
 from pyruntime.frontends.http.infer import InferCall
+from pyruntime.frontends.http.log_settings import LOG_ROUTES
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.service import Service
@@ -46,6 +47,7 @@ def inference_routes(service: Service) -> Routes:
         (b"GET", _MODEL + b"/ready", model_ready),
         (b"GET", _MODEL + b"/config", model_config),
         (b"GET", _MODEL + b"/stats", statistics),
+        *LOG_ROUTES,
         (b"POST", _REPOSITORY + b"/index", index),
         (
             b"POST",
