@@ -1,6 +1,7 @@
 #include "wire/request_rules.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "wire/utf8.h"
@@ -121,6 +122,31 @@ void add_parameter(Parameters& parameters, std::string name, Value value) {
     refuse("expected at most ", max_parameters, " parameters");
   }
   parameters.push_back({std::move(name), std::move(value)});
+}
+
+void set_parameter(Parameters& parameters, std::string name, Value value) {
+  const auto earlier = std::ranges::find(parameters, name, &Parameter::name);
+  if (earlier == parameters.end()) {
+    add_parameter(parameters, std::move(name), std::move(value));
+  } else {
+    earlier->value = std::move(value);
+  }
+}
+
+void forward_headers(Request& request, const Parameters& headers) {
+  constexpr auto reserved =
+      std::to_array<std::string_view>({"sequence_id", "sequence_start", "sequence_end", "priority",
+                                       "timeout", "headers", "binary_data_output"});
+  auto context = std::make_shared<Context>(*request.context);
+  for (const auto& [name, value] : headers) {
+    const std::string header = text("Header ", quoted_text(name));
+    if (name.starts_with("triton_") || std::ranges::count(reserved, name) != 0) {
+      refuse(header, " is reserved for Triton usage and cannot be forwarded");
+    }
+    set_parameter(context->parameters, checked_text(name, header),
+                  checked_text(std::get<std::string>(value), header));
+  }
+  request.context = std::move(context);
 }
 
 std::optional<bool> take_flag(Parameters& parameters, std::string_view name) {

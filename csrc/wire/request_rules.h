@@ -42,6 +42,11 @@ std::size_t checked_count(const Shape& shape);
 void check_room_for_tensor(std::size_t count, std::string_view role);
 
 void add_parameter(Parameters& parameters, std::string name, Value value);
+// Like `add_parameter`, but it replaces the value of one that has this name.
+void set_parameter(Parameters& parameters, std::string name, Value value);
+
+// Makes headers, whose values are strings, parameters of a decoded request. They outrank its own.
+void forward_headers(Request& request, const Parameters& headers);
 
 // Each removes a parameter and returns its value, which must be of that kind. Where a name is
 // repeated, here and below, the last value holds.
