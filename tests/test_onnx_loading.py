@@ -12,7 +12,8 @@ from onnx_models import DOUBLE, onnx_model, write_onnx
 from pyruntime.backends.base import Instance, LoadError
 from pyruntime.backends.onnx import OnnxBackend
 from pyruntime.backends.onnx_session import Session
-from pyruntime.backends.onnx_settings import Settings, usable_cores
+from pyruntime.backends.onnx_settings import Settings
+from pyruntime.backends.parameters import usable_cores
 from pyruntime.config.read import from_dict, read_config, to_dict
 
 THREE = "(float[n, 3] X) => (float[n, 3] Y) { Y = Neg(X) }"

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime._worker import (
@@ -18,21 +17,13 @@ from pyruntime._worker import (
     bf16_tensor,
     count_copy,
 )
+from pyruntime.backends.arrays import Arrays, RunError, join
 from pyruntime.backends.base import Config
+from pyruntime.backends.ragged import RaggedLayout, is_ragged
 
-# By tensor name. BYTES is an object array of bytes, and BF16 is its bits as uint16.
-Arrays = dict[str, NDArray[Any]]
-
-# Computes the named outputs. It leaves its inputs unchanged, since they may be run again.
+# Computes the named outputs. It may overwrite its inputs if its backend `writes_inputs`: a request
+# runs again only after a batch of several, which was a copy. It may reuse its outputs' memory.
 Run = Callable[[Arrays, Sequence[str]], Arrays]
-
-
-class RunError(Exception):
-    """A model could not compute these inputs. The client gets the message and the code."""
-
-    def __init__(self, message: str, code: int = TritonError.INTERNAL) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 @dataclass(slots=True)
@@ -48,12 +39,14 @@ class _Call:
 class BatchRunner:
     """The `execute` of a backend whose model takes one array for each input.
 
-    The scheduler batches only requests with the same inputs, and equal shapes past the first axis.
+    The scheduler batches only requests with the same inputs, and, unless an input is ragged, equal
+    shapes past the first axis.
     """
 
     def __init__(self, config: Config, run: Run) -> None:
         self._run = run
         self._batches = config["max_batch_size"] > 0
+        self._ragged = RaggedLayout(config) if is_ragged(config) else None
         self._tensor_makers: dict[str, Callable[[str, NDArray[Any]], Tensor]] = {
             output["name"]: bf16_tensor if output["data_type"] == "TYPE_BF16" else Tensor
             for output in config["output"]
@@ -69,32 +62,44 @@ class BatchRunner:
         ]
         if self._batches and len(calls) > 1:
             try:
-                return self._answer_together(calls)
+                return [self._response(share) for share in self._run_together(calls)]
             except RunError:
                 pass  # Perhaps only one request is at fault, so each now runs alone.
-        return [self._answer_alone(call) for call in calls]
+        return [self._answer_alone(call, is_last=call is calls[-1]) for call in calls]
 
-    def _answer_alone(self, call: _Call) -> InferenceResponse:
+    def _answer_alone(self, call: _Call, is_last: bool) -> InferenceResponse:
         try:
-            outputs = self._run(call.inputs, self._in_order(call.wanted))
-            if self._batches:
-                _check_rows(outputs, call.rows)
+            if self._ragged:
+                (outputs,) = self._run_together([call])
+            else:
+                outputs = self._run(call.inputs, self._in_order(call.wanted))
+                if self._batches:
+                    for name, array in outputs.items():
+                        _check_rows(name, array, call.rows)
         except RunError as error:
             return InferenceResponse(error=TritonError(str(error), error.code))
+        if not is_last:  # the next run comes before this response is sent
+            outputs = {name: array.copy() for name, array in outputs.items()}
+            count_copy(sum(array.nbytes for array in outputs.values()))
         return self._response(outputs)
 
-    def _answer_together(self, calls: list[_Call]) -> list[InferenceResponse]:
+    def _run_together(self, calls: list[_Call]) -> list[Arrays]:
+        inputs = [call.inputs for call in calls]
+        if self._ragged:
+            batch = self._ragged.gather(inputs)
+        else:
+            batch = {name: join([one[name] for one in inputs]) for name in inputs[0]}
         wanted = {name for call in calls for name in call.wanted}
-        outputs = self._run(_gather(calls), self._in_order(wanted))
-        _check_rows(outputs, sum(call.rows for call in calls))
-        responses = []
-        start = 0
-        for call in calls:
-            end = start + call.rows
-            share = {name: rows[start:end] for name, rows in outputs.items() if name in call.wanted}
-            responses.append(self._response(share))
-            start = end
-        return responses
+        shares: list[Arrays] = [{} for _ in calls]
+        for name, array in self._run(batch, self._in_order(wanted)).items():
+            if self._ragged and name in self._ragged.scattered:
+                parts = self._ragged.scatter(name, array, inputs)
+            else:
+                parts = _rows_of(calls, name, array) if self._batches else [array]
+            for call, share, part in zip(calls, shares, parts, strict=True):
+                if name in call.wanted:
+                    share[name] = part
+        return shares
 
     def _in_order(self, wanted: set[str]) -> list[str]:
         return [name for name in self._tensor_makers if name in wanted]
@@ -104,19 +109,20 @@ class BatchRunner:
         return InferenceResponse([makers[name](name, array) for name, array in outputs.items()])
 
 
-def _gather(calls: list[_Call]) -> Arrays:
-    batch = {
-        name: np.concatenate([call.inputs[name] for call in calls]) for name in calls[0].inputs
-    }
-    # Gathering strings copies only references to them.
-    count_copy(sum(array.nbytes for array in batch.values() if not array.dtype.hasobject))
-    return batch
+def _rows_of(calls: list[_Call], name: str, array: NDArray[Any]) -> list[NDArray[Any]]:
+    counts = [call.rows for call in calls]
+    _check_rows(name, array, sum(counts))
+    parts = []
+    start = 0
+    for count in counts:
+        parts.append(array[start : start + count])
+        start += count
+    return parts
 
 
-def _check_rows(outputs: Arrays, rows: int) -> None:
-    for name, array in outputs.items():
-        if array.shape[:1] != (rows,):
-            raise RunError(
-                f"output {name!r} has shape {list(array.shape)} for a batch of {rows}; its first "
-                "dimension must be the batch's size, or the model needs max_batch_size: 0"
-            )
+def _check_rows(name: str, array: NDArray[Any], rows: int) -> None:
+    if array.shape[:1] != (rows,):
+        raise RunError(
+            f"output {name!r} has shape {list(array.shape)} for a batch of {rows}; its first "
+            "dimension must be the batch's size, or the model needs max_batch_size: 0"
+        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import logging
 import os
 from typing import TYPE_CHECKING, ClassVar
 
@@ -12,11 +11,10 @@ from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.batching import BatchRunner
 from pyruntime.backends.onnx_settings import PARAMETERS, Settings
 from pyruntime.backends.onnx_signature import check, completed
+from pyruntime.backends.parameters import warn_of_others
 
 if TYPE_CHECKING:
     from pyruntime.backends.onnx_session import Session
-
-log = logging.getLogger(__name__)
 
 
 class OnnxBackend:
@@ -34,14 +32,7 @@ class OnnxBackend:
         self._session: Session | None = None
 
     def complete_config(self, config: Config) -> Config:
-        # Said here and not in `load`, which every instance runs.
-        for key in sorted(config["parameters"].keys() - PARAMETERS):
-            log.warning(
-                "model %r: parameter %r has no effect; the onnxruntime backend reads %s",
-                self._instance.model_name,
-                key,
-                ", ".join(PARAMETERS),
-            )
+        warn_of_others(config, PARAMETERS)
         if config["input"] and config["output"]:
             return config
         return completed(config, self._open(config).signature)

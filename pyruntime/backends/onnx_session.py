@@ -17,10 +17,11 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from pyruntime._worker import TritonError, count_copy
+from pyruntime.backends.arrays import Arrays, RunError, configured_shape
 from pyruntime.backends.base import Config, LoadError
-from pyruntime.backends.batching import Arrays, RunError
 from pyruntime.backends.onnx_settings import Settings
-from pyruntime.backends.onnx_signature import Signature, configured_shape
+from pyruntime.backends.onnx_signature import Signature
+from pyruntime.backends.ragged import is_ragged, scattered_outputs
 
 # Below this, setting up a binding costs about as much as the copy that it saves.
 MIN_BOUND_BYTES = 1_000_000
@@ -98,18 +99,20 @@ def _forecasts(config: Config, signature: Signature) -> dict[str, _Forecast]:
         for axis, size in enumerate(port.shape)
         if isinstance(size, str)
     }
-    rows = next(((port.name, 0) for port in required if port.shape), None)
+    batched = [] if is_ragged(config) else [port for port in required if port.shape]
+    scattered = scattered_outputs(config)
     forecasts = {}
     for tensor in config["output"]:
         port = signature.outputs[tensor["name"]]
         if port.optional or not port.shape or port.data_type == "TYPE_STRING":
             continue
+        dims = port.dims if port.name in scattered else configured_shape(tensor, config)
         axes: list[int | tuple[str, int]] = [
             symbols.get(size, configured) if isinstance(size, str) else size or configured
-            for size, configured in zip(port.shape, configured_shape(tensor, config), strict=True)
+            for size, configured in zip(port.shape, dims, strict=True)
         ]
-        if config["max_batch_size"] > 0 and rows:
-            axes[0] = rows
+        if config["max_batch_size"] > 0 and batched:
+            axes[0] = (batched[0].name, 0)
         if -1 not in axes:
             forecasts[port.name] = _Forecast(axes, np.dtype(port.dtype))
     return forecasts
@@ -132,7 +135,9 @@ class Runner:
             return {
                 tensor["name"]: len(configured_shape(tensor, config))
                 for tensor in config[side]
-                if not ports[tensor["name"]].shape and set(tensor["dims"]) == {1}
+                if not ports[tensor["name"]].shape
+                and set(tensor["dims"]) == {1}
+                and not tensor.get("allow_ragged_batch")
             }
 
         self._scalar_inputs = scalars("input")

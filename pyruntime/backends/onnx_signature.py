@@ -6,7 +6,9 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from pyruntime.backends.arrays import configured_shape
 from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.ragged import model_inputs, scattered_outputs
 
 log = logging.getLogger(__name__)
 
@@ -97,16 +99,12 @@ class Signature:
         return self.inputs | self.initializers if side == "input" else self.outputs
 
 
-def configured_shape(tensor: Config, config: Config) -> list[int]:
-    """The shape that the model sees: after `reshape`, and with the batch axis."""
-    dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
-    return [-1, *dims] if config["max_batch_size"] > 0 else list(dims)
-
-
 def completed(config: Config, signature: Signature) -> Config:
     """Fill in the inputs or the outputs where none are listed, and batch if the model can."""
+    made = {name for entry in config["batch_input"] for name in entry["target_name"]}
+    sent = [port for port in signature.inputs.values() if port.name not in made]
     sides = {
-        "input": [] if config["input"] else list(signature.inputs.values()),
+        "input": [] if config["input"] else sent,
         "output": [] if config["output"] else _servable_outputs(config["name"], signature),
     }
     config = dict(config)
@@ -158,8 +156,9 @@ def _describe(side: str, port: Port, batches: bool) -> Config:
 
 def check(config: Config, signature: Signature) -> None:
     """Refuse a configuration that does not describe the model."""
-    for side in ("input", "output"):
-        for tensor in config[side]:
+    scattered = scattered_outputs(config)
+    for side, tensors in (("input", model_inputs(config)), ("output", config["output"])):
+        for tensor in tensors:
             port = _find(side, tensor["name"], signature)
             _check_servable(side, port)
             if tensor["data_type"] != port.data_type:
@@ -168,7 +167,11 @@ def check(config: Config, signature: Signature) -> None:
                     f"but the model has {port.data_type}"
                 )
             # Without a declared axis it is a scalar or has any rank, and only a run can tell.
-            if port.shape:
+            if not port.shape or (side == "output" and port.name in scattered):
+                continue
+            if tensor.get("allow_ragged_batch") or "dims" not in tensor:
+                _check_ragged_rank(port, len(tensor["shape"]))
+            else:
                 _check_shape(side, port, tensor, config)
     _check_required_inputs(config, signature)
 
@@ -196,6 +199,14 @@ def _check_batchable(side: str, port: Port) -> None:
         )
 
 
+def _check_ragged_rank(port: Port, rank: int) -> None:
+    if len(port.dims) != rank or not port.can_batch:
+        raise LoadError(
+            f"input {port.name!r} has shape {port.dims} in the model, but as a ragged input or a "
+            f"batch_input it gets {[-1] * rank}"
+        )
+
+
 def _check_shape(side: str, port: Port, tensor: Config, config: Config) -> None:
     batches = config["max_batch_size"] > 0
     if batches:
@@ -215,7 +226,7 @@ def _check_shape(side: str, port: Port, tensor: Config, config: Config) -> None:
 
 
 def _check_required_inputs(config: Config, signature: Signature) -> None:
-    listed = {tensor["name"]: tensor for tensor in config["input"]}
+    listed = {tensor["name"]: tensor for tensor in model_inputs(config)}
     for port in signature.inputs.values():
         if port.optional:
             continue

@@ -26,6 +26,7 @@ FORMATS = (
     Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
     Format("openvino", "", "model.xml"),
     Format("pytorch", "pytorch_libtorch", "model.pt"),
+    Format("pytorch", "torch_aoti", "model.pt2"),
     Format("python", "", "model.py"),
 )
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pyruntime.config import batch_rules
 from pyruntime.config.errors import choices
 from pyruntime.config.formats import ENSEMBLE, FORMATS
 from pyruntime.config.schema import Message, ModelConfig
@@ -56,6 +57,7 @@ def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
     yield from _image_problems(config)
     yield from _label_problems(config, folder)
     yield from _metrics_problems(config)
+    yield from batch_rules.problems(config)
     if config.HasField("dynamic_batching"):
         for problem in _batching_problems(config.dynamic_batching, config.max_batch_size):
             yield f"dynamic_batching: {problem}"

@@ -10,7 +10,6 @@ import enum
 from collections.abc import Iterator, MutableSequence
 from typing import NamedTuple
 
-from pyruntime.config.formats import ENSEMBLE
 from pyruntime.config.schema import Message, ModelConfig
 
 
@@ -55,15 +54,13 @@ TABLE: dict[str, Support] = {
     **_fields("version_policy.", "latest.num_versions all specific.versions", _HONOURED),
     # Tensors.
     **_fields("input.", "name data_type format dims reshape.shape optional", _HONOURED),
-    "input.allow_ragged_batch": _refused(
-        "only the python backend takes ragged batches", "python", ENSEMBLE
-    ),
+    "input.allow_ragged_batch": _HONOURED,
     **_fields("input.", "is_shape_tensor is_non_linear_format_io", _TENSORRT),
     **_fields("output.", "name data_type dims reshape.shape", _HONOURED),
     "output.label_filename": _ACCEPTED,
     **_fields("output.", "is_shape_tensor is_non_linear_format_io", _TENSORRT),
-    "batch_input": _refused("the model would not get the inputs that describe its batch"),
-    "batch_output": _refused("ragged outputs are not divided among requests"),
+    **_fields("batch_input.", "kind target_name data_type source_input", _HONOURED),
+    **_fields("batch_output.", "kind target_name source_input", _HONOURED),
     "model_transaction_policy.decoupled": _refused("each request gets exactly one response"),
     # Schedulers.
     **_fields(
@@ -144,13 +141,16 @@ def _refused_values(config: ModelConfig) -> Iterator[str]:
         if group.kind == group.KIND_CPU:
             continue
         if group.kind == group.KIND_MODEL:
-            if config.backend != "python":
-                yield "instance_group.kind KIND_MODEL is for the python backend; use KIND_CPU"
+            if config.backend not in ("python", "pytorch"):
+                yield "instance_group.kind KIND_MODEL is for python and pytorch; use KIND_CPU"
         else:
             kind = "KIND_GPU" if group.kind == group.KIND_GPU else group.kind
             yield f"instance_group.kind {kind} is not supported: {_NO_GPU}; use KIND_CPU"
-    if config.runtime not in ("", f"libtriton_{config.backend}.so"):
-        yield f"runtime {config.runtime!r} is not supported: a backend has one runtime; remove it"
+    runtimes = ["", f"libtriton_{config.backend}.so"]
+    if config.backend == "pytorch":
+        runtimes.append("model.py")
+    if config.runtime not in runtimes:
+        yield f"runtime {config.runtime!r} is not supported by this backend; remove it"
     if config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
         yield (
             "the parameter EXECUTION_ENV_PATH is not supported: models run in the server's Python "

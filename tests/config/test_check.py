@@ -139,17 +139,14 @@ INVALID = [
 UNSUPPORTED = [
     (PYTHON + "sequence_batching {}", "sequence_batching is not supported"),
     (PYTHON + "model_transaction_policy { decoupled: true }", "decoupled is not supported"),
-    (PYTHON + "batch_input {}", "batch_input is not supported"),
-    (PYTHON + "batch_output {}", "batch_output is not supported"),
     (PYTHON + 'model_repository_agents { agents { name: "checksum" } }', "agents is not"),
     (PYTHON + 'parameters { key: "EXECUTION_ENV_PATH" value {} }', "EXECUTION_ENV_PATH"),
     (PYTHON + 'runtime: "model.py"', "runtime 'model.py'"),
     (PYTHON + tensor("dims: 1 is_shape_tensor: true"), "input.is_shape_tensor"),
-    (ONNX + tensor("dims: -1 allow_ragged_batch: true"), "input.allow_ragged_batch"),
     (PYTHON + "instance_group { kind: KIND_GPU }", "KIND_GPU is not supported"),
     (PYTHON + "instance_group { gpus: 0 }", "instance_group.gpus"),
     (PYTHON + "instance_group [{}, { passive: true }]", "instance_group.passive"),
-    (ONNX + "instance_group { kind: KIND_MODEL }", "KIND_MODEL is for the python backend"),
+    (ONNX + "instance_group { kind: KIND_MODEL }", "KIND_MODEL is for python and pytorch"),
 ]
 
 

@@ -1,0 +1,39 @@
+"""What the backends that run a function of arrays have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyruntime._worker import TritonError, count_copy
+from pyruntime.backends.base import Config
+
+# By tensor name. BYTES is an object array of bytes, and BF16 is its bits as uint16.
+Arrays = dict[str, NDArray[Any]]
+
+
+class RunError(Exception):
+    """A model could not compute these inputs. The client gets the message and the code."""
+
+    def __init__(self, message: str, code: int = TritonError.INTERNAL) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def configured_shape(tensor: Config, config: Config) -> list[int]:
+    """The shape that the model sees: after `reshape`, and with the batch axis."""
+    dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
+    return [-1, *dims] if config["max_batch_size"] > 0 else list(dims)
+
+
+def join(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Along the first axis. Only a single part is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    whole = np.concatenate(parts)
+    if not whole.dtype.hasobject:  # joining strings copies only references to them
+        count_copy(whole.nbytes)
+    return whole

@@ -1,0 +1,71 @@
+"""Reads a configuration's `parameters`, in which every value is a string."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from pyruntime.backends.base import Config, LoadError
+
+log = logging.getLogger(__name__)
+
+_SWITCHES = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+def given_in(config: Config) -> dict[str, str]:
+    return {key: value["string_value"] for key, value in config["parameters"].items()}
+
+
+def warn_of_others(config: Config, known: Sequence[str]) -> None:
+    """For `complete_config`, which runs once, and not `load`, which every instance runs."""
+    for key in sorted(config["parameters"].keys() - known):
+        log.warning(
+            "model %r: parameter %r has no effect; the %s backend reads %s",
+            config["name"],
+            key,
+            config["backend"],
+            ", ".join(known),
+        )
+
+
+def switch(given: dict[str, str], key: str, default: bool) -> bool:
+    if key not in given:
+        return default
+    try:
+        return _SWITCHES[given[key].lower()]
+    except KeyError:
+        raise LoadError(
+            f"parameter {key!r} is {given[key]!r}; it must be 0 or 1, or false or true"
+        ) from None
+
+
+def thread_count(given: dict[str, str], key: str, default: int) -> int:
+    try:
+        count = int(given.get(key, 0))
+    except ValueError:
+        raise LoadError(
+            f"parameter {key!r} is {given[key]!r}; it must be a whole number, or 0 for the default"
+        ) from None
+    return count if count > 0 else default
+
+
+def default_threads(config: Config) -> int:
+    """Up to two threads to a core over all instances.
+
+    An ONNX model has two instances by default, and a lone request should still get every core.
+    """
+    instances: int = sum(group["count"] for group in config["instance_group"])
+    return max(1, 2 * usable_cores() // max(2, instances))
+
+
+def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """The cores that this process may run on, or its container's CPU limit if that is fewer."""
+    cores = len(os.sched_getaffinity(0))
+    try:
+        quota, period = quota_file.read_text().split()
+    except OSError:
+        return cores
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))

@@ -1,0 +1,46 @@
+"""The `pytorch` backend."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import ClassVar
+
+from pyruntime._worker import InferenceRequest, InferenceResponse
+from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.batching import BatchRunner
+from pyruntime.backends.parameters import warn_of_others
+from pyruntime.backends.pytorch_settings import PARAMETERS, Settings
+
+
+class PyTorchBackend:
+    # PyTorch has no read-only tensors, and `x.relu_()` on an input is common.
+    writes_inputs: ClassVar[bool] = True
+
+    def __init__(self, instance: Instance) -> None:
+        if importlib.util.find_spec("torch") is None:
+            raise LoadError(
+                "PyTorch models need torch, from the extra 'torch': "
+                "run pip install '.[torch]' in pyruntime's source folder"
+            )
+        self._instance = instance
+
+    def complete_config(self, config: Config) -> Config:
+        warn_of_others(config, PARAMETERS)
+        return config
+
+    def load(self, config: Config) -> None:
+        if not config["input"] or not config["output"]:
+            raise LoadError(
+                f"{self._instance.model_folder}: a PyTorch model needs a config.pbtxt that lists "
+                "its inputs and outputs"
+            )
+        settings = Settings.of(config, self._instance)
+        from pyruntime.backends.pytorch_runner import Runner  # imports the extra
+
+        self._runner = BatchRunner(config, Runner(settings, config).run)
+
+    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        return self._runner.execute(requests)
+
+    def unload(self) -> None:
+        """The model holds nothing that outlives the process."""

@@ -1,0 +1,103 @@
+"""Runs arrays through a PyTorch model. Inputs are seen in place, and outputs are copied out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pyruntime.backends.arrays import Arrays, RunError, configured_shape
+from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.pytorch_formats import DATA_TYPES, open_program
+from pyruntime.backends.pytorch_naming import ResultPicker, is_strings, place_inputs
+from pyruntime.backends.pytorch_settings import Settings
+from pyruntime.backends.ragged import model_inputs, scattered_outputs
+
+
+class Runner:
+    def __init__(self, settings: Settings, config: Config) -> None:
+        inputs, scattered = model_inputs(config), scattered_outputs(config)
+        outputs = [
+            one | {"shape": [-1] if one["name"] in scattered else configured_shape(one, config)}
+            for one in config["output"]
+        ]
+        _check_string_shapes("input", inputs)
+        _check_string_shapes("output", outputs)
+        self._input_types = {tensor["name"]: tensor["data_type"] for tensor in inputs}
+        self._outputs = {tensor["name"]: tensor for tensor in outputs}
+
+        _apply(settings)
+        program = open_program(settings, config)
+        by_name = not settings.ignores_names
+        self._call = program.call
+        self._places = place_inputs(config, program.arguments, by_name)
+        self._picker = ResultPicker(config, by_name, by_path=program.is_exported)
+        self._mode = torch.inference_mode if settings.inference_mode else torch.no_grad
+
+    def run(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        with self._mode():
+            values = {
+                place: _to_torch(inputs[name], self._input_types[name])
+                for name, place in self._places.items()
+                if name in inputs
+            }
+            try:
+                result = self._call(values)
+            except Exception as error:  # the model's code may raise anything
+                raise RunError(f"PyTorch failed: {str(error).strip() or repr(error)}") from None
+            return {
+                name: _from_torch(value, self._outputs[name])
+                for name, value in self._picker.pick(result, wanted).items()
+                if value is not None
+            }
+
+
+def _apply(settings: Settings) -> None:
+    """These hold for the whole process, which is this instance's alone."""
+    most = settings.most_threads
+    torch.set_num_threads(settings.intra_op_threads or min(torch.get_num_threads(), most))
+    torch.set_num_interop_threads(
+        settings.inter_op_threads or min(torch.get_num_interop_threads(), most)
+    )
+    for setter, value in settings.jit_switches.items():
+        getattr(torch._C, setter)(value)
+
+
+def _check_string_shapes(side: str, tensors: list[Config]) -> None:
+    for tensor in tensors:
+        if tensor["data_type"] == "TYPE_STRING" and tensor["shape"].count(-1) > 1:
+            raise LoadError(
+                f"{side} {tensor['name']!r} has shape {tensor['shape']}, but strings travel as a "
+                "flat List[str], so only one axis may be variable; use dims: [1]"
+            )
+
+
+def _to_torch(array: NDArray[Any], data_type: str) -> Any:
+    if data_type == "TYPE_STRING":
+        return array.ravel().tolist()  # TorchScript takes bytes for str
+    if data_type == "TYPE_BF16":
+        return torch.from_numpy(array).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _from_torch(value: Any, output: Config) -> NDArray[Any]:
+    name, data_type, shape = output["name"], output["data_type"], output["shape"]
+    if isinstance(value, torch.Tensor):
+        found = DATA_TYPES.get(value.dtype, str(value.dtype))
+    else:
+        found = "TYPE_STRING" if is_strings(value) else f"a {type(value).__name__}"
+    if found != data_type:
+        raise RunError(
+            f"output {name!r} is {data_type} in the configuration, but the model returned {found}"
+        )
+    try:
+        if data_type == "TYPE_STRING":
+            return np.array([text.encode() for text in value], object).reshape(shape)
+        bits = value.detach().view(torch.uint16) if data_type == "TYPE_BF16" else value
+        array: NDArray[Any] = bits.numpy(force=True)
+    except (RuntimeError, TypeError, ValueError) as error:  # a sparse tensor, say
+        raise RunError(f"output {name!r} is not an array of shape {shape}: {error}") from None
+    return array if array.ndim else array.reshape(1)
