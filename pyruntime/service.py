@@ -38,6 +38,7 @@ class Service:
 
     def __init__(self, options: Options, runtime: Runtime, repository: Repository) -> None:
         self.engine = runtime.engine
+        self.model_metrics = runtime.model_metrics
         self._options = options
         self._repository = repository
 

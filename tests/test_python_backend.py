@@ -224,6 +224,7 @@ def test_models_mistake_fails_its_request_and_nothing_else(run, server, code, er
 def test_traceback_and_logger_reach_the_log(run, server):
     with pytest.raises(InferenceServerException):
         run("pb_utils.Logger.log_warn('100% sure') or {}['missing']")
+    wait_until(lambda: "KeyError: 'missing'" in server.log())
     assert "[scripted_0] 100% sure" in server.log()
     assert 'model.py", line' in server.log() and "KeyError: 'missing'" in server.log()
 

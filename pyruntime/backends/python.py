@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pyruntime._worker import InferenceRequest, InferenceResponse
-from pyruntime.backends import python_utils
+from pyruntime.backends import python_config, python_utils
 from pyruntime.backends.base import Config, Instance, LoadError
 
 
@@ -19,21 +21,26 @@ class PythonBackend:
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
         self._model: Any = None
+        self.is_ready: Callable[[], bool] | None = None
         python_utils.set_model_dir(instance.version_folder)
         sys.modules["triton_python_backend_utils"] = python_utils
+        sys.modules["c_python_backend_utils"] = python_utils
         sys.path += [str(instance.version_folder), str(instance.model_folder)]
 
     def complete_config(self, config: Config) -> Config:
+        model_class = self._import_class(config)
+        if hasattr(model_class, "auto_complete_config"):
+            config = python_config.completed(config, model_class.auto_complete_config)
         if not config["input"] and not config["output"]:
             raise LoadError(
                 f"{self._instance.model_folder}: a Python model needs a config.pbtxt that lists "
-                "its inputs and outputs"
+                "its inputs and outputs, or an auto_complete_config that adds them"
             )
         return config
 
     def load(self, config: Config) -> None:
         instance = self._instance
-        self._model = _import_class(instance.version_folder / config["default_model_filename"])()
+        self._model = self._import_class(config)()
         if hasattr(self._model, "initialize"):
             self._model.initialize(
                 {
@@ -46,6 +53,8 @@ class PythonBackend:
                     "model_name": instance.model_name,
                 }
             )
+        if hasattr(self._model, "is_ready"):
+            self.is_ready = self._ask_if_ready
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         responses: list[InferenceResponse] = self._model.execute(requests)
@@ -54,6 +63,19 @@ class PythonBackend:
     def unload(self) -> None:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
+
+    def _ask_if_ready(self) -> bool:
+        answer = self._model.is_ready()
+        if inspect.iscoroutine(answer):
+            import asyncio  # slow to import, and few models need it
+
+            answer = asyncio.run(answer)
+        if not isinstance(answer, bool):
+            raise TypeError(f"is_ready must return True or False, not {answer!r}")
+        return answer
+
+    def _import_class(self, config: Config) -> Any:
+        return _import_class(self._instance.version_folder / config["default_model_filename"])
 
 
 def _kind_of(instance: Instance, config: Config) -> str:

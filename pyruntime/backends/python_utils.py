@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import logging
+import enum
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,36 @@ from pyruntime._worker import TritonModelException as TritonModelException
 from pyruntime._worker import get_input_tensor_by_name as get_input_tensor_by_name
 from pyruntime._worker import get_output_tensor_by_name as get_output_tensor_by_name
 from pyruntime.backends.base import Config
+from pyruntime.backends.python_config import ModelConfig as ModelConfig
+from pyruntime.backends.python_metrics import Metric as Metric
+from pyruntime.backends.python_metrics import MetricFamily as MetricFamily
+from pyruntime.backends.python_metrics import MetricKind as MetricKind
+from pyruntime.backends.python_server import Logger as Logger
+from pyruntime.backends.python_server import is_model_ready as is_model_ready
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+
+
+class MemoryType(enum.IntEnum):
+    TRITONSERVER_MEMORY_GPU = 0
+    TRITONSERVER_MEMORY_CPU = 1
+
+
+TRITONSERVER_MEMORY_GPU = MemoryType.TRITONSERVER_MEMORY_GPU
+TRITONSERVER_MEMORY_CPU = MemoryType.TRITONSERVER_MEMORY_CPU
+
+
+@dataclass(frozen=True)
+class PreferredMemory:
+    """Where a model would like the outputs of its call. They are always in host memory."""
+
+    preferred_memory_type: MemoryType
+    preferred_device_id: int = 0
+
 
 # In the order of their numbers, from 1.
 TRITON_STRING_TO_NUMPY: dict[str, type] = {
@@ -32,7 +60,6 @@ TRITON_STRING_TO_NUMPY: dict[str, type] = {
 }
 _TYPES_BY_NUMBER = dict(enumerate(TRITON_STRING_TO_NUMPY.values(), start=1))
 
-_log = logging.getLogger("pyruntime.model")
 _model_dir = ""
 
 
@@ -77,30 +104,3 @@ def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes | None:
 
 def deserialize_bytes_tensor(encoded_tensor: bytes | NDArray[np.uint8]) -> NDArray[np.object_]:
     return _worker.deserialize_strings(bytes(encoded_tensor))
-
-
-class Logger:
-    INFO = logging.INFO
-    WARNING = logging.WARNING
-    ERROR = logging.ERROR
-    VERBOSE = logging.DEBUG
-
-    @staticmethod
-    def log(message: str, level: int = INFO) -> None:
-        _log.log(level, "%s", message)
-
-    @staticmethod
-    def log_info(message: str) -> None:
-        Logger.log(message, Logger.INFO)
-
-    @staticmethod
-    def log_warn(message: str) -> None:
-        Logger.log(message, Logger.WARNING)
-
-    @staticmethod
-    def log_error(message: str) -> None:
-        Logger.log(message, Logger.ERROR)
-
-    @staticmethod
-    def log_verbose(message: str) -> None:
-        Logger.log(message, Logger.VERBOSE)

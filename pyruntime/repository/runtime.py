@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import resource
 
 from pyruntime import _core
+from pyruntime.repository.model_metrics import ModelMetrics
 from pyruntime.repository.process import Process, Template
+from pyruntime.repository.readiness import Readiness
+from pyruntime.worker import board
 
 log = logging.getLogger("pyruntime")
+
+_open: set[Runtime] = set()
+
+
+def share_log_level() -> None:
+    """Tell workers which records the server's loggers now drop, so that they send none."""
+    for runtime in _open:
+        runtime.cells[board.LOG_LEVEL] = logging.getLogger("pyruntime.model").getEffectiveLevel()
 
 
 class Runtime:
@@ -17,6 +29,12 @@ class Runtime:
         _allow_more_files()
         self.template = Template()
         self.processes: set[Process] = set()
+        self.board_fd = board.create()
+        self.cells = board.cells_of(self.board_fd)
+        self.model_metrics = ModelMetrics(self.cells)
+        self.readiness = Readiness()
+        _open.add(self)
+        share_log_level()
         self.engine = _core.Engine(
             pool_bytes, hands_off, lambda message: log.warning("%s", message)
         )
@@ -39,6 +57,8 @@ class Runtime:
             await asyncio.wait([process.ending for process in self.processes])
         self._loop.remove_reader(self.engine.doorbell_fd)
         self._loop.remove_reader(self.engine.timer_fd)
+        _open.remove(self)
+        os.close(self.board_fd)
 
 
 def _allow_more_files() -> None:

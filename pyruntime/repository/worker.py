@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import socket
-from typing import Any
+import weakref
+from typing import Any, ClassVar
 
 from pyruntime import _core
+from pyruntime.repository.connection import Connection
 from pyruntime.repository.process import Process
+from pyruntime.repository.readiness import Probe
 from pyruntime.repository.runtime import Runtime
+from pyruntime.repository.worker_calls import WorkerCalls, model_log
 from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
-
-_LONGEST_REPLY = 64 << 20
 
 
 class WorkerError(Exception):
@@ -25,83 +26,97 @@ class WorkerError(Exception):
 
 
 class Worker:
+    _all: ClassVar[weakref.WeakSet[Worker]] = weakref.WeakSet()
+
     def __init__(
         self,
-        engine: _core.Engine,
+        runtime: Runtime,
+        start: control.Start,
         link: _core.WorkerLink,
         process: Process,
-        streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
+        connected: socket.socket,
     ) -> None:
-        self._engine = engine
+        self._runtime = runtime
+        self._engine = runtime.engine
+        self._start = start
         self._link = link
         self._process = process
-        self._replies, self._orders = streams
+        self._calls = WorkerCalls(runtime, start["instance_name"])
+        self._connection = Connection(connected, self._calls.answer, self._on_corrupt)
+        self._probe: Probe | None = None
+        self._logged_traceback = ""
+        self._all.add(self)
         process.ending.add_done_callback(self._on_end)
+        self._connection.notify("start", **start)
 
     @classmethod
     async def start(cls, runtime: Runtime, start: control.Start) -> Worker:
         # Shielded, because once the fork is asked for, somebody has to look after the process.
-        forking = asyncio.ensure_future(cls._fork(runtime))
+        forking = asyncio.ensure_future(cls._fork(runtime, start))
         try:
-            worker = await asyncio.shield(forking)
+            return await asyncio.shield(forking)
         except asyncio.CancelledError:
             with contextlib.suppress(OSError, _core.Error):
                 (await forking).kill()
             raise
         except (OSError, _core.Error) as error:
             raise WorkerError(f"cannot start a worker: {error.args[-1]}") from None
-        worker._orders.write(control.encode(start))
-        return worker
 
     @classmethod
-    async def _fork(cls, runtime: Runtime) -> Worker:
+    async def _fork(cls, runtime: Runtime, start: control.Start) -> Worker:
         with contextlib.suppress(ConnectionError):  # a template that died is started again
-            return await cls._fork_once(runtime)
-        return await cls._fork_once(runtime)
+            return await cls._fork_once(runtime, start)
+        return await cls._fork_once(runtime, start)
 
     @classmethod
-    async def _fork_once(cls, runtime: Runtime) -> Worker:
+    async def _fork_once(cls, runtime: Runtime, start: control.Start) -> Worker:
         link = runtime.engine.open_link()
         fds = link.take_worker_fds()
-        try:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                await runtime.template.fork([theirs.fileno(), *fds])
-            replies, orders = await asyncio.open_unix_connection(sock=ours, limit=_LONGEST_REPLY)
-            if not (pid := await replies.readline()):
-                orders.close()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(runtime.engine.close_link, link, "did not start")
+            try:
+                ours, theirs = socket.socketpair()
+                on_failure.enter_context(ours).setblocking(False)
+                with theirs:
+                    await runtime.template.fork([theirs.fileno(), runtime.board_fd, *fds])
+            finally:
+                for fd in fds:
+                    os.close(fd)
+            if not (pid := await asyncio.get_running_loop().sock_recv(ours, 32)):
                 raise ConnectionError("the template process ended")
-            return cls(runtime.engine, link, runtime.watch(int(pid)), (replies, orders))
-        except OSError:
-            runtime.engine.close_link(link, "did not start")
-            raise
-        finally:
-            for fd in fds:
-                os.close(fd)
+            worker = cls(runtime, start, link, runtime.watch(int(pid)), ours)
+            on_failure.pop_all()
+        return worker
 
     async def complete(self, config: dict[str, Any]) -> dict[str, Any]:
-        return (await self._ask(control.Order(action="complete", config=config)))["config"]
+        return await self._ask("complete", config)
 
     async def load(self, config: dict[str, Any], scheduler: _core.Scheduler) -> None:
         """Load the model, and start taking the scheduler's jobs."""
-        await self._ask(control.Order(action="load", config=config))
-        self._orders.close()
+        if (await self._ask("load", config))["checks_readiness"]:
+            self._probe = Probe(scheduler, self._connection)
+            self._runtime.readiness.probes.add(self._probe)
         self._link.serve(scheduler, self._process.pid, self._on_corrupt)
         self._engine.turn()
 
-    async def _ask(self, order: control.Order) -> control.Reply:
-        if not self._orders.is_closing():
-            self._orders.write(control.encode(order))
+    async def _ask(self, method: str, config: dict[str, Any]) -> dict[str, Any]:
         try:
-            line = await self._replies.readline()
-        except ConnectionError:
-            line = b""
-        reply: control.Reply = json.loads(line) if line.endswith(b"\n") else {}
-        if "error" in reply:
-            raise WorkerError(reply["error"])
-        if not line.endswith(b"\n") or self._process.ending.done():
-            raise WorkerError(f"its worker {await self.wait()} while loading")
-        return reply
+            result: dict[str, Any] = await self._connection.call(method, config=config)
+        except control.CallError as error:
+            self._log_once(error.traceback)
+            raise WorkerError(str(error)) from None
+        if self._process.ending.done():
+            raise WorkerError(_ended_while_loading(await self.wait()))
+        return result
+
+    def _log_once(self, traceback: str) -> None:
+        """Once for all the instances of the model that are loading together."""
+        if traceback and traceback != self._logged_traceback:
+            name = self._start["instance_name"]
+            model_log.error("[%s] loading raised an exception\n%s", name, traceback)
+            for worker in self._all:
+                if worker._start["model_name"] == self._start["model_name"]:
+                    worker._logged_traceback = traceback
 
     async def wait(self) -> str:
         """Wait for the process to end, and say how it did."""
@@ -120,5 +135,12 @@ class Worker:
         self.kill()
 
     def _on_end(self, ending: asyncio.Future[str]) -> None:
-        self._orders.close()
+        self._connection.close(_ended_while_loading(ending.result()))
+        self._calls.close()
+        if self._probe:
+            self._runtime.readiness.probes.remove(self._probe)
         self._engine.close_link(self._link, ending.result())
+
+
+def _ended_while_loading(how: str) -> str:
+    return f"its worker {how} while loading"

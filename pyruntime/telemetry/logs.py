@@ -6,6 +6,7 @@ import logging
 import time
 
 from pyruntime.options import LogOptions
+from pyruntime.repository.runtime import share_log_level
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029]
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS} | {
@@ -56,6 +57,7 @@ def change(options: LogOptions) -> None:
     logging.getLogger("pyruntime").setLevel(
         logging.DEBUG if options.verbose_level else logging.INFO
     )
+    share_log_level()
 
 
 def _install(handler: logging.Handler) -> None:

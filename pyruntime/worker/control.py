@@ -1,13 +1,19 @@
-"""What the server and a starting worker say to each other: one line of JSON each.
+"""What the server and a worker say to each other, beside the channel that carries requests.
 
-The server sends a `Start`, then the configuration twice at most: with `complete` for the backend to
-fill in, and with `load`. Each gets one `Reply`. Requests then travel on the worker's channel.
+The worker first sends its process id. From then on either side sends `Message`s, one line of JSON
+each, until the worker ends. A message with a `method` and an `id` is a call, which gets one reply
+with the same `id`. Without an `id` it is a notice, and gets none.
+
+The server's first message is `start`, then come `complete` (optional), `load`, and any `is_ready`.
+The worker's methods are those of `repository.worker_calls`.
 """
 
 from __future__ import annotations
 
 import json
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
+
+READ_BYTES = 16 << 10  # at most, at a time, so that a chatty worker never holds the loop for long
 
 
 class Start(TypedDict):
@@ -18,15 +24,41 @@ class Start(TypedDict):
     instance_name: str
 
 
-class Order(TypedDict):
-    action: Literal["complete", "load"]
-    config: dict[str, Any]
-
-
-class Reply(TypedDict, total=False):
-    config: dict[str, Any]
+class Message(TypedDict, total=False):
+    id: int
+    method: str
+    arguments: dict[str, Any]
+    result: Any
     error: str
+    traceback: str  # of the error, if that is worth showing
 
 
-def encode(message: Start | Order | Reply) -> bytes:
+class CallError(Exception):
+    """A call failed on the other side, or nobody is there to answer it."""
+
+    def __init__(self, why: str, traceback: str = "") -> None:
+        super().__init__(why)
+        self.traceback = traceback
+
+
+def encode(message: Message) -> bytes:
     return json.dumps(message).encode() + b"\n"
+
+
+def result_of(reply: Message) -> Any:
+    if "error" in reply:
+        raise CallError(reply["error"], reply.get("traceback", ""))
+    return reply["result"]
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        """The messages that these bytes complete."""
+        self._unfinished += data
+        if b"\n" not in data:
+            return []
+        *lines, self._unfinished = self._unfinished.split(b"\n")
+        return [json.loads(line) for line in lines]

@@ -3,37 +3,29 @@
 from __future__ import annotations
 
 import gc
-import json
 import logging
-import os
 import pkgutil
-import socket
 import sys
+import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import cast
 
 from pyruntime import _worker
 from pyruntime.backends.base import Backend, Instance, LoadError
-from pyruntime.worker import control, lifetime
+from pyruntime.worker import control, lifetime, logs
+from pyruntime.worker.server import Server, connect
 
-log = logging.getLogger("pyruntime")
 
-
-def run(server: socket.socket, channel_fds: list[int]) -> None:
+def run(control_fd: int, board_fd: int, *channel_fds: int) -> None:
     lifetime.restore_signals_in_children()
     sys.dont_write_bytecode = True  # the repository is the user's
-    with server, server.makefile("rb") as orders:
-        server.sendall(b"%d\n" % os.getpid())
-        start: control.Start = json.loads(orders.readline())
-        lifetime.set_title(start["instance_name"])
-        _log_as(start["instance_name"])
-        try:
-            backend = _load(start, orders, server)
-        except Exception as error:
-            why = str(error) if isinstance(error, LoadError) else _report("loading", error)
-            server.sendall(control.encode(control.Reply(error=why)))
-            sys.exit(1)
+    server = connect(control_fd, board_fd)
+    logs.configure()
+    start = cast(control.Start, server.orders.get()["arguments"])
+    lifetime.set_title(start["instance_name"])
+    backend = _load(start, server)
     gc.freeze()
 
     def describe(error: BaseException) -> str:
@@ -46,30 +38,53 @@ def run(server: socket.socket, channel_fds: list[int]) -> None:
         _report("unloading", error)
 
 
-def _load(start: control.Start, orders: BinaryIO, server: socket.socket) -> Backend:
+def _load(start: control.Start, server: Server) -> Backend:
     folder = Path(start["model_folder"])
     instance = Instance(start["model_name"], start["version"], folder, start["instance_name"])
-    backend: Backend = pkgutil.resolve_name(start["backend"])(instance)
-    order: control.Order = json.loads(orders.readline())
-    if order["action"] == "complete":
-        completed = backend.complete_config(order["config"])
-        server.sendall(control.encode(control.Reply(config=completed)))
-        order = json.loads(orders.readline())
-    backend.load(order["config"])
-    server.sendall(control.encode(control.Reply()))
+    order = server.orders.get()
+    try:
+        backend: Backend = pkgutil.resolve_name(start["backend"])(instance)
+        if order["method"] == "complete":
+            completed = backend.complete_config(order["arguments"]["config"])
+            server.send(control.Message(id=order["id"], result=completed))
+            order = server.orders.get()
+        backend.load(order["arguments"]["config"])
+    except LoadError as error:
+        server.send(control.Message(id=order["id"], error=str(error)))
+        sys.exit(1)
+    except Exception as error:
+        # The server logs it, because sibling instances will fail in the same way.
+        why, whole = _last_line(error), _whole(error)
+        server.send(control.Message(id=order["id"], error=why, traceback=whole))
+        sys.exit(1)
+    if check := getattr(backend, "is_ready", None):
+        threading.Thread(target=_answer_checks, args=(server, check), daemon=True).start()
+    server.send(control.Message(id=order["id"], result={"checks_readiness": bool(check)}))
     return backend
+
+
+def _answer_checks(server: Server, is_ready: Callable[[], bool]) -> None:
+    """On a thread of its own, so that an answer waits for no request."""
+    while True:
+        order = server.orders.get()
+        try:
+            answer = is_ready()
+        except Exception as error:
+            _report("is_ready", error)
+            answer = False
+        server.send(control.Message(id=order["id"], result=answer))
 
 
 def _report(doing: str, error: BaseException) -> str:
     """Log the whole traceback, and return its last line."""
-    log.error("%s raised an exception", doing, exc_info=error)
+    # Not through `logging`, which a model's own configuration may have switched off.
+    logs.write(logging.ERROR, f"{doing} raised an exception\n{_whole(error)}", depth=1)
+    return _last_line(error)
+
+
+def _whole(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _last_line(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
-
-
-def _log_as(instance_name: str) -> None:
-    handler = logging.StreamHandler()
-    layout = "%(asctime)s %(levelname)s [%(instance)s] %(message)s"
-    handler.setFormatter(logging.Formatter(layout, defaults={"instance": instance_name}))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False  # the root logger is the model's to configure

@@ -39,5 +39,4 @@ def run(server_pid: int, requests: socket.socket) -> list[int]:
 
 
 if __name__ == "__main__":
-    control_fd, *channel_fds = run(int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
-    main.run(socket.socket(fileno=control_fd), channel_fds)
+    main.run(*run(int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))))

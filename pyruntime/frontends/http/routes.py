@@ -59,9 +59,13 @@ def inference_routes(service: Service) -> Routes:
 
 def metrics_routes(service: Service) -> Routes:
     def scrape(_: Request) -> Reply:
-        from pyruntime.telemetry import metrics  # prometheus_client is slow to import
+        from pyruntime.telemetry import (
+            metrics,
+            model_metrics,
+        )  # prometheus_client is slow to import
 
         text = metrics.scrape(service.engine, service.catalog)
+        text += model_metrics.exposition(service.model_metrics)
         return Reply(200, text, b"Content-Type: %b\r\n" % metrics.CONTENT_TYPE)
 
     return Routes((b"GET", b"/metrics/?", scrape))

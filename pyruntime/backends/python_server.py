@@ -1,0 +1,54 @@
+"""What a Python model asks of the server: to log, and to load and unload other models."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from pyruntime._worker import TritonModelException
+from pyruntime.worker import logs, server
+from pyruntime.worker.control import CallError
+
+
+class Logger:
+    INFO = logging.INFO
+    WARNING = logging.WARNING
+    ERROR = logging.ERROR
+    VERBOSE = logging.DEBUG
+
+    @staticmethod
+    def log(message: str, level: int = INFO) -> None:
+        if level not in (Logger.INFO, Logger.WARNING, Logger.ERROR, Logger.VERBOSE):
+            raise TypeError(f"level is {level!r}; use Logger.INFO, WARNING, ERROR or VERBOSE")
+        logs.write(level, message, depth=1)
+
+    @staticmethod
+    def log_info(message: str) -> None:
+        logs.write(Logger.INFO, message, depth=1)
+
+    @staticmethod
+    def log_warn(message: str) -> None:
+        logs.write(Logger.WARNING, message, depth=1)
+
+    @staticmethod
+    def log_error(message: str) -> None:
+        logs.write(Logger.ERROR, message, depth=1)
+
+    @staticmethod
+    def log_verbose(message: str) -> None:
+        logs.write(Logger.VERBOSE, message, depth=1)
+
+
+def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    return bool(
+        _call("check model readiness", "is_model_ready", model_name, version=str(model_version))
+    )
+
+
+def _call(doing: str, method: str, model_name: str, **arguments: Any) -> Any:
+    if not isinstance(model_name, str):
+        raise TypeError(f"model_name must be a str, not {model_name!r}")
+    try:
+        return server.current().call(method, name=model_name, **arguments)
+    except CallError as error:
+        raise TritonModelException(f"Failed to {doing}: {error}") from None

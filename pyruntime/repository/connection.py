@@ -1,0 +1,122 @@
+"""The server's end of a worker's control socket. `worker.control` describes the messages."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from pyruntime.worker import control
+
+log = logging.getLogger("pyruntime")
+
+
+class Connection:
+    """`answer(method, arguments)` returns a result or a coroutine, and may raise `CallError`."""
+
+    def __init__(
+        self,
+        connected: socket.socket,
+        answer: Callable[[str, dict[str, Any]], Any],
+        on_corrupt: Callable[[str], None],
+    ) -> None:
+        self._socket = connected
+        self._answer = answer
+        self._on_corrupt = on_corrupt
+        self._decoder = control.Decoder()
+        self._unsent = bytearray()
+        self._ids = itertools.count()
+        self._waiting: dict[int, asyncio.Future[control.Message]] = {}
+        self._answering: set[asyncio.Task[None]] = set()
+        self._last_word: control.Message | None = None  # once closed, the reply to every call
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(connected.fileno(), self._read)
+
+    async def call(self, method: str, **arguments: Any) -> Any:
+        number = next(self._ids)
+        reply = self._waiting[number] = self._loop.create_future()
+        self._send(control.Message(id=number, method=method, arguments=arguments))
+        try:
+            return control.result_of(self._last_word or await reply)
+        finally:
+            del self._waiting[number]
+
+    def notify(self, method: str, **arguments: Any) -> None:
+        self._send(control.Message(method=method, arguments=arguments))
+
+    def close(self, why: str) -> None:
+        """Take in what the worker sent before it ended, and fail the calls that it left."""
+        while self._read():
+            pass
+        self._last_word = control.Message(error=why)
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
+        self._socket.close()
+        for reply in self._waiting.values():
+            if not reply.done():
+                reply.set_result(self._last_word)
+
+    def _read(self) -> bool:
+        """Whether there may be more to read at once."""
+        try:
+            data = self._socket.recv(control.READ_BYTES)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._loop.remove_reader(self._socket.fileno())
+            return False
+        try:
+            for message in self._decoder.feed(data):
+                self._take(message)
+        except (ValueError, TypeError, LookupError) as error:
+            self._on_corrupt(f"it wrote to its control socket what is not a message ({error!r})")
+        return True
+
+    def _take(self, message: control.Message) -> None:
+        if "method" not in message:
+            reply = self._waiting.get(message["id"])
+            if reply and not reply.done():
+                reply.set_result(message)
+        elif "id" not in message:
+            self._answer(message["method"], message["arguments"])
+        else:
+            # Not cancelled if the worker ends: a model that it asked for goes on loading.
+            task = self._loop.create_task(self._reply(message))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.remove)
+
+    async def _reply(self, call: control.Message) -> None:
+        if self._last_word:
+            return
+        reply = control.Message(id=call["id"])
+        try:
+            result = self._answer(call["method"], call["arguments"])
+            reply["result"] = await result if asyncio.iscoroutine(result) else result
+        except control.CallError as error:
+            reply["error"] = str(error)
+        except Exception as error:  # the model is waiting, and must hear something
+            log.exception("a worker's call of %s failed", call["method"])
+            reply["error"] = repr(error)
+        self._send(reply)
+
+    def _send(self, message: control.Message) -> None:
+        if not self._last_word:
+            self._unsent += control.encode(message)
+            self._write()
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._socket.fileno(), self._write)
+        else:
+            self._loop.remove_writer(self._socket.fileno())

@@ -1,0 +1,52 @@
+"""Asks the models that define `is_ready` whether they are."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+from pyruntime import _core
+from pyruntime.repository.connection import Connection
+from pyruntime.worker.control import CallError
+
+_WAIT_S = 0.8  # within the second that a Kubernetes probe allows by default
+_HUNG_AFTER_S = 5.0
+
+
+class Probe:
+    """One instance's `is_ready`. Checks that overlap share one call of it."""
+
+    def __init__(self, model: _core.Model, connection: Connection) -> None:
+        self.model = model
+        self._connection = connection
+        self._asking: asyncio.Task[None] | None = None
+        self._asked_at = 0.0
+        self._answer = False
+
+    async def check(self) -> bool:
+        """A slow instance's last answer stands, until it has been silent for too long."""
+        if self._asking is None or self._asking.done():
+            self._asking, self._asked_at = asyncio.create_task(self._ask()), time.monotonic()
+        elif time.monotonic() - self._asked_at > _HUNG_AFTER_S:
+            return False
+        await asyncio.wait([self._asking], timeout=_WAIT_S)
+        return self._answer
+
+    async def _ask(self) -> None:
+        try:
+            answer = await self._connection.call("is_ready")
+        except CallError:
+            answer = False
+        self._answer = answer and time.monotonic() - self._asked_at <= _HUNG_AFTER_S
+
+
+class Readiness:
+    def __init__(self) -> None:
+        self.probes: set[Probe] = set()
+
+    async def check(self, models: Iterable[_core.Model]) -> bool:
+        """Whether no instance of any of these models says that it is not ready."""
+        wanted = set(models) if self.probes else ()
+        checks = [probe.check() for probe in self.probes if probe.model in wanted]
+        return not checks or all(await asyncio.gather(*checks))

@@ -1,0 +1,66 @@
+"""What a worker may ask of the server."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from typing import Any
+
+from pyruntime import _core
+from pyruntime.repository.model_metrics import Holding
+from pyruntime.repository.runtime import Runtime
+from pyruntime.worker.control import CallError
+
+model_log = logging.getLogger("pyruntime.model")
+
+
+class WorkerCalls:
+    """The methods that start with `on_` are the calls, for one worker."""
+
+    def __init__(self, runtime: Runtime, instance_name: str) -> None:
+        self._runtime = runtime
+        self._instance_name = instance_name
+        self._holdings: dict[int, Holding] = {}
+        self._handles = itertools.count()
+
+    def answer(self, method: str, arguments: dict[str, Any]) -> Any:
+        return getattr(self, f"on_{method}")(**arguments)
+
+    def close(self) -> None:
+        for handle in list(self._holdings):
+            self.on_drop_family(handle)
+
+    def on_log(self, level: int, text: str, path: str, line: int) -> None:
+        if model_log.isEnabledFor(level):
+            words = (self._instance_name, text)
+            model_log.handle(
+                model_log.makeRecord(model_log.name, level, path, line, "[%s] %s", words, None)
+            )
+
+    def on_add_family(self, name: str, description: str, kind: str) -> int:
+        handle = next(self._handles)
+        self._holdings[handle] = self._runtime.model_metrics.hold(name, description, kind)
+        return handle
+
+    def on_drop_family(self, family: int) -> None:
+        self._runtime.model_metrics.release(self._holdings.pop(family))
+
+    def on_add_metric(
+        self, family: int, labels: dict[str, str], bounds: list[float]
+    ) -> tuple[int, int, list[float]]:
+        key = tuple(sorted(labels.items()))
+        series, share = self._runtime.model_metrics.join(self._holdings[family], key, bounds)
+        return series.head, share, series.bounds
+
+    def on_read_metric(self, family: int, share: int) -> float:
+        holding = self._holdings[family]
+        return self._runtime.model_metrics.read(holding.family.series[holding.shares[share]])[0]
+
+    async def on_is_model_ready(self, name: str, version: str) -> bool:
+        try:
+            model = self._runtime.engine.find(name, version)
+        except _core.Error as error:
+            if error.args[0] is _core.Code.INVALID_ARGUMENT:
+                raise CallError(error.args[1]) from None
+            return False
+        return model.is_ready and await self._runtime.readiness.check([model])

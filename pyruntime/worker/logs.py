@@ -1,0 +1,41 @@
+"""A worker's records go to the server, which writes them as its own."""
+
+from __future__ import annotations
+
+import logging
+import sys
+
+from pyruntime.worker import board, server
+
+
+def write(level: int, message: object, depth: int) -> None:
+    """Log in the name of the line that is `depth` calls above this one's caller."""
+    if _is_shown(level):
+        frame = sys._getframe()
+        for _ in range(depth + 1):
+            frame = frame.f_back or frame  # a thread may have been started on the logger itself
+        _send(level, str(message), frame.f_code.co_filename, frame.f_lineno)
+
+
+def _is_shown(level: int) -> bool:
+    return level >= server.current().cells[board.LOG_LEVEL]
+
+
+def _send(level: int, text: str, path: str, line: int) -> None:
+    if server.current().is_reachable:
+        server.current().notify("log", level=level, text=text, path=path, line=line)
+    else:
+        print(logging.getLevelName(level), text, file=sys.stderr)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if _is_shown(record.levelno):
+            _send(record.levelno, self.format(record), record.pathname, record.lineno)
+
+
+def configure() -> None:
+    log = logging.getLogger("pyruntime")
+    log.addHandler(_Handler())
+    log.setLevel(logging.DEBUG)
+    log.propagate = False  # the root logger is the model's to configure

@@ -1,0 +1,76 @@
+"""The server, as a worker sees it. Any thread may use it, but not a child that the model forked."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import queue
+import socket
+import threading
+from typing import Any
+
+from pyruntime.worker import board, control
+
+_current: Server
+
+
+def current() -> Server:
+    return _current
+
+
+def connect(control_fd: int, board_fd: int) -> Server:
+    global _current
+    _current = Server(socket.socket(fileno=control_fd), board.cells_of(board_fd))
+    os.close(board_fd)
+    return _current
+
+
+class Server:
+    def __init__(self, connection: socket.socket, cells: memoryview[float]) -> None:
+        self.cells = cells
+        self.is_reachable = True
+        self.orders: queue.SimpleQueue[control.Message] = queue.SimpleQueue()
+        self._connection = connection
+        self._sending = threading.RLock()  # a finalizer may send in the middle of anything
+        self._ids = itertools.count()
+        self._waiting: dict[int, queue.SimpleQueue[control.Message]] = {}
+        connection.sendall(b"%d" % os.getpid())
+        os.register_at_fork(after_in_child=self._leave)
+        threading.Thread(target=self._read, name="pyruntime-control", daemon=True).start()
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        if not self.is_reachable:
+            raise control.CallError("a process that the model forked cannot call the server")
+        number = next(self._ids)
+        reply = self._waiting[number] = queue.SimpleQueue()
+        self.send(control.Message(id=number, method=method, arguments=arguments))
+        return control.result_of(reply.get())
+
+    def notify(self, method: str, **arguments: Any) -> None:
+        self.send(control.Message(method=method, arguments=arguments))
+
+    def send(self, message: control.Message) -> None:
+        if self.is_reachable:
+            line = control.encode(message)
+            # The server hangs up only on a worker that it is killing.
+            with self._sending, contextlib.suppress(ConnectionError):
+                self._connection.sendall(line)
+
+    def _read(self) -> None:
+        decoder = control.Decoder()
+        with contextlib.suppress(ConnectionError):
+            while data := self._connection.recv(control.READ_BYTES):
+                for message in decoder.feed(data):
+                    if "method" in message:
+                        self.orders.put(message)
+                    else:
+                        self._waiting.pop(message["id"]).put(message)
+
+    def _leave(self) -> None:
+        if self.is_reachable:
+            self.is_reachable = False
+            self._connection.close()
+            level = self.cells[board.LOG_LEVEL]
+            self.cells = board.unshared_cells()
+            self.cells[board.LOG_LEVEL] = level
