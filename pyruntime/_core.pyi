@@ -57,13 +57,19 @@ class TensorSpec:
 
 class Signature:
     def __init__(
-        self, max_batch_size: int, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+        self,
+        max_batch_size: int,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        is_decoupled: bool,
     ) -> None: ...
 
 class Model:
     name: str
     version: int
     is_ready: bool  # some instance is up; for a graph, every step's model is ready
+    is_decoupled: bool
+    open_calls: int  # requests that have started and not ended
     waiting: int  # requests that are not yet with a worker
     statistics: Statistics  # a snapshot
 
@@ -95,7 +101,7 @@ class Scheduler(Model):
     def give_up(self, reason: str) -> None: ...
 
 class Graph:
-    def __init__(self, kind: str) -> None: ...
+    def __init__(self, kind: str, max_calls_per_step: int) -> None: ...
     def add_call(self, label: str, model: str, version: int, outputs: Sequence[str]) -> int: ...
     def add_output(self) -> int: ...
     def connect(self, source: int, target: int, tensors: Sequence[tuple[str, str]]) -> None: ...

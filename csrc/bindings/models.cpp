@@ -46,8 +46,8 @@ void bind_signature(py::module_& module) {
            }),
            "name"_a, "datatype"_a, "dims"_a, "reshape"_a, "optional"_a = false, "ragged"_a = false);
   py::class_<Signature>(module, "Signature")
-      .def(py::init<std::uint32_t, std::vector<TensorSpec>, std::vector<TensorSpec>>(),
-           "max_batch_size"_a, "inputs"_a, "outputs"_a);
+      .def(py::init<std::uint32_t, std::vector<TensorSpec>, std::vector<TensorSpec>, bool>(),
+           "max_batch_size"_a, "inputs"_a, "outputs"_a, "is_decoupled"_a);
 }
 
 void bind_scheduler(py::module_& module) {
@@ -76,7 +76,7 @@ void bind_scheduler(py::module_& module) {
 
 void bind_router(py::module_& module) {
   py::class_<Graph>(module, "Graph")
-      .def(py::init<std::string>())
+      .def(py::init<std::string, std::uint32_t>())
       .def("add_call",
            [](Graph& self, std::string label, std::string model, std::int64_t version,
               std::vector<std::string> outputs) {
@@ -109,6 +109,9 @@ void bind_models(py::module_& module) {
       .def_property_readonly("name", &Model::name)
       .def_property_readonly("version", &Model::version)
       .def_property_readonly("is_ready", &Model::is_ready)
+      .def_property_readonly("is_decoupled",
+                             [](Model& self) { return self.signature().is_decoupled; })
+      .def_property_readonly("open_calls", &Model::open_calls)
       .def_property_readonly("waiting", &Model::waiting)
       .def_property_readonly("statistics", [](Model& self) { return self.statistics(); });
   bind_scheduler(module);

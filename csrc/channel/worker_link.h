@@ -45,6 +45,8 @@ class WorkerLink final : public Worker {
 
   void offer(JobId job, std::span<Call* const> calls) override;
   bool revoke(JobId job) override;
+  void cancel(CallId) override {}
+  void credit(CallId, std::size_t) override {}
 
  private:
   struct Offer {

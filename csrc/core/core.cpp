@@ -1,6 +1,7 @@
 #include "core/core.h"
 
 #include "core/text.h"
+#include "core/trace.h"
 
 namespace pyruntime {
 
@@ -13,10 +14,11 @@ CallId Core::submit(std::shared_ptr<Model> model, Request request, Caller& calle
   call.arrived = now_;
   call.caller_ = &caller;
   call.tag_ = tag;
+  ++call.model->open_calls_;
   try {
     call.rows = call.model->signature().admit(call.request, call.model->name());
   } catch (const Error& error) {
-    finish(call, {.status = error.status()});
+    respond(call, {.status = error.status()});
     return call.id;
   }
   call.deadline_.set(timers_, deadline, [this, &call] { expire(call); });
@@ -41,16 +43,43 @@ void Core::expire(Call& call) {
   caller.on_response(call.tag_, {.status = {Code::deadline_exceeded, why}});
 }
 
-void Core::finish(Call& call, Response response) {
+void Core::set_paused(CallId id, bool is_paused) {
+  const auto found = calls_.find(id);
+  if (found == calls_.end() || found->second.is_finished_) return;
+  Call& call = found->second;
+  if (std::exchange(call.is_paused, is_paused) != is_paused) call.model->regulate(call);
+}
+
+const Call* Core::find(CallId id) const {
+  const auto found = calls_.find(id);
+  return found == calls_.end() ? nullptr : &found->second;
+}
+
+bool Core::is_stuck(CallId id, Visited& visited) const {
+  const Call* call = find(id);
+  return call != nullptr && !call->is_finished_ && call->caller_ != nullptr &&
+         call->model->is_stuck(*call, visited);
+}
+
+void Core::respond(Call& call, Response response) {
   invariant(!call.is_finished_);
-  call.is_finished_ = true;
-  call.deadline_.clear();
-  call.request.inputs.clear();
   if (!response.status.ok()) response.outputs.clear();
+  if (call.first_failure_ == Code::ok) call.first_failure_ = response.status.code;
   response.rows = call.rows;
   present(*call.model, response.outputs);
-  call.model->statistics().add_request(response, call.arrived, now_);
-  finished_.emplace_back(&call, std::move(response));
+  if (response.is_final) end(call, response);
+  responses_.emplace_back(&call, std::move(response));
+}
+
+void Core::end(Call& call, const Response& last) {
+  call.is_finished_ = true;
+  call.deadline_.clear();
+  --call.model->open_calls_;
+  const Response outcome{
+      .status = {call.first_failure_, {}}, .timing = last.timing, .rows = call.rows};
+  call.model->statistics().add_request(outcome, call.arrived, now_);
+  if (call.request.trace) call.request.trace->on_end(call, last, now_);
+  call.request.inputs.clear();
 }
 
 void Core::present(Model& model, Tensors& outputs) {
@@ -72,12 +101,18 @@ void Core::settle() {
 }
 
 bool Core::deliver_one() {
-  if (finished_.empty()) return false;
-  auto [finished, response] = std::move(finished_.front());
-  finished_.pop_front();
-  const auto node = calls_.extract(finished->id);
-  const Call& call = node.mapped();
-  if (call.caller_ != nullptr) call.caller_->on_response(call.tag_, std::move(response));
+  if (responses_.empty()) return false;
+  auto [call, response] = std::move(responses_.front());
+  responses_.pop_front();
+  const bool is_final = response.is_final;
+  if (Caller* caller = is_final ? std::exchange(call->caller_, nullptr) : call->caller_) {
+    caller->on_response(call->tag_, std::move(response));
+  }
+  if (is_final) {
+    calls_.erase(call->id);
+  } else if (!call->is_finished_) {
+    call->model->regulate(*call);
+  }
   return true;
 }
 

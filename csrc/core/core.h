@@ -32,17 +32,24 @@ class Core {
 
   CallId submit(std::shared_ptr<Model> model, Request request, Caller& caller, std::uint64_t tag,
                 Instant deadline = never);
-  // The caller hears no more of this call. Does nothing after the response.
+  // The caller hears no more of this call. Does nothing after the final response.
   void cancel(CallId id);
+  // A paused call's sender blocks after a few more responses, which are still delivered.
+  void set_paused(CallId id, bool is_paused);
   void settle();
 
-  // For models: ends a call, which the model must then leave alone.
-  void finish(Call& call, Response response);
+  // Null once the call's final response has been delivered.
+  const Call* find(CallId id) const;
+  bool is_stuck(CallId id, Visited& visited) const;
+
+  // For models. After a final response, the model must leave the call alone.
+  void respond(Call& call, Response response);
   // For models: asks for a `dispatch`.
   void wake(Model& model);
 
  private:
   void expire(Call& call);
+  void end(Call& call, const Response& last);
   void present(Model& model, Tensors& outputs);
   bool deliver_one();
   bool dispatch_one();
@@ -53,7 +60,7 @@ class Core {
   Registry registry_;
   CallId last_id_ = 0;
   std::unordered_map<CallId, Call> calls_;
-  std::deque<std::pair<Call*, Response>> finished_;
+  std::deque<std::pair<Call*, Response>> responses_;
   std::deque<std::shared_ptr<Model>> awake_;
 };
 

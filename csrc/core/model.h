@@ -22,6 +22,7 @@ struct Call {
   Request request;
   std::uint32_t rows = 0;  // zero for a model that does not batch
   Instant arrived;
+  bool is_paused = false;  // its caller has no room for more responses
 
   // What the call counts for in a batch.
   std::uint32_t weight() const { return std::max(rows, 1U); }
@@ -31,8 +32,12 @@ struct Call {
   Caller* caller_ = nullptr;  // null once nobody waits
   std::uint64_t tag_ = 0;
   Timer deadline_;
+  Code first_failure_ = Code::ok;
   bool is_finished_ = false;
 };
+
+// The instances on the path of a search for a deadlock.
+using Visited = std::set<const void*>;
 
 // One version of a model.
 class Model : public std::enable_shared_from_this<Model> {
@@ -48,6 +53,9 @@ class Model : public std::enable_shared_from_this<Model> {
   const Signature& signature() const { return signature_; }
   Statistics& statistics() { return statistics_; }
 
+  // Calls that have started and not ended.
+  std::size_t open_calls() const { return open_calls_; }
+
   virtual bool is_ready() const = 0;
   // Requests that are not yet with a worker.
   virtual std::size_t waiting() const { return 0; }
@@ -58,10 +66,14 @@ class Model : public std::enable_shared_from_this<Model> {
  private:
   friend class Core;
 
-  // Takes a call that fits the signature, and owes it one `Core::finish`.
+  // Takes a call that fits the signature, and owes it a final response.
   virtual void start(Call& call) = 0;
   // Nobody waits for the call any more: finish it as soon as that is safe.
   virtual void cancel(Call& call) = 0;
+  // The call was paused or resumed, or one of its earlier responses was delivered.
+  virtual void regulate(Call& call) = 0;
+  // Whether the call waits for instances that all wait, in the end, for those in `visited`.
+  virtual bool is_stuck(const Call& call, Visited& visited) const = 0;
   // Follows `Core::wake`, once every other ready event has been handled.
   virtual void dispatch() {}
 
@@ -71,6 +83,7 @@ class Model : public std::enable_shared_from_this<Model> {
   Signature signature_;
   Statistics statistics_;
   std::set<std::string> reported_outputs_;
+  std::size_t open_calls_ = 0;
   bool is_awake_ = false;
 };
 

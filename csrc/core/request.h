@@ -12,6 +12,10 @@
 
 namespace pyruntime {
 
+class Trace;
+
+using CallId = std::uint64_t;  // never zero, never reused, and rising with arrival
+
 // 42 and "42" are different sequences. Zero means none.
 using SequenceId = std::variant<std::uint64_t, std::string>;
 
@@ -30,6 +34,9 @@ struct Request {
   std::shared_ptr<const Context> context;  // never null
   Tensors inputs;
   std::vector<std::string> outputs;  // empty asks for all
+  std::shared_ptr<Trace> trace{};    // null unless it is sampled
+  CallId parent = 0;                 // the graph's or the model's call that made this one
+  bool blocks_worker = false;        // some model instance can do nothing else until it is answered
 };
 
 // Where a request's time went. A graph's is the sum of its steps'.
@@ -54,15 +61,16 @@ struct Response {
   Parameters parameters{};
   Timing timing{};
   std::uint32_t rows = 0;  // the request's batch size; zero from a model that does not batch
+  // A decoupled model gives any number of responses, errors among them, and then a final one.
+  bool is_final = true;
+  bool is_empty = false;  // it says only that the call has ended
 };
-
-using CallId = std::uint64_t;  // never zero, never reused, and rising with arrival
 
 // Whoever waits for a response: a connection, or a graph's run.
 class Caller {
  public:
-  // Comes exactly once for each call, unless it was cancelled, and never from inside `submit` or
-  // `cancel`. `tag` is the number given to `submit`.
+  // Each call gets exactly one final response, unless it was cancelled. None comes from inside
+  // `submit` or `cancel`. `tag` is the number given to `submit`.
   virtual void on_response(std::uint64_t tag, Response response) = 0;
 
  protected:

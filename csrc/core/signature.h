@@ -23,6 +23,7 @@ struct Signature {
   std::uint32_t max_batch_size = 0;  // zero: tensors have no batch dimension
   std::vector<TensorSpec> inputs;
   std::vector<TensorSpec> outputs;
+  bool is_decoupled = false;  // a request may get any number of responses
 
   bool batches() const { return max_batch_size != 0; }
   const TensorSpec* input(std::string_view name) const;

@@ -42,6 +42,9 @@ class Engine {
                 Instant deadline = never);
   // The caller hears no more of this call, and may be destroyed. Does nothing after the response.
   void cancel(CallId call) { core_.cancel(call); }
+  // For a caller whose client reads slowly: the model's sender blocks after a few more responses.
+  void pause(CallId call) { core_.set_paused(call, true); }
+  void resume(CallId call) { core_.set_paused(call, false); }
 
   // Calls `flush` once, when this turn ends. Ask once for each turn, and withdraw before dying.
   void flush_later(Flushable& connection) { unflushed_.push_back(&connection); }

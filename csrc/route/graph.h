@@ -50,8 +50,10 @@ class Graph {
  public:
   static constexpr NodeIndex input = 0;
 
-  // `kind` is the dialect's word for a graph, for errors.
-  explicit Graph(std::string kind) : kind_(std::move(kind)), nodes_{{InputNode{}}} {}
+  // `kind` is the dialect's word for a graph, for errors. A step has at most `max_calls_per_step`
+  // calls open at a time, across all requests; zero is any number.
+  explicit Graph(std::string kind, std::uint32_t max_calls_per_step = 0)
+      : kind_(std::move(kind)), max_calls_per_step_(max_calls_per_step), nodes_{{InputNode{}}} {}
 
   NodeIndex add(decltype(Node::action) action) {
     nodes_.push_back({std::move(action)});
@@ -59,7 +61,7 @@ class Graph {
   }
 
   void connect(NodeIndex source, NodeIndex target, std::vector<Rename> tensors) {
-    invariant(source < nodes_.size() && target < nodes_.size() && target != input);
+    invariant(source < target && target < nodes_.size());
     const auto index = static_cast<EdgeIndex>(edges_.size());
     nodes_[source].outgoing.push_back(index);
     nodes_[target].incoming.push_back(index);
@@ -67,11 +69,13 @@ class Graph {
   }
 
   const std::string& kind() const { return kind_; }
+  std::uint32_t max_calls_per_step() const { return max_calls_per_step_; }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<Edge>& edges() const { return edges_; }
 
  private:
   std::string kind_;
+  std::uint32_t max_calls_per_step_;
   std::vector<Node> nodes_;
   std::vector<Edge> edges_;
 };

@@ -1,6 +1,7 @@
 // A graph as a model: any frontend or other graph can call it.
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "route/graph.h"
@@ -10,30 +11,36 @@ namespace pyruntime {
 
 class Router final : public Model {
  public:
-  Router(Core& core, std::string name, std::int64_t version, Signature signature, Graph graph)
-      : Model(core, std::move(name), version, std::move(signature)), graph_(std::move(graph)) {}
+  Router(Core& core, std::string name, std::int64_t version, Signature signature, Graph graph);
 
   const Graph& graph() const { return graph_; }
-
-  bool is_ready() const override {
-    return std::ranges::all_of(graph_.nodes(), [&](const Node& node) {
-      const auto* step = std::get_if<CallNode>(&node.action);
-      if (step == nullptr) return true;
-      const auto model = core().registry().find(step->model, step->version);
-      return model != nullptr && model->is_ready();
-    });
-  }
+  bool is_ready() const override;
 
  private:
   friend class Run;
 
-  void start(Call& call) override {
-    runs_.try_emplace(call.id, *this, core(), call).first->second.start();
-  }
+  // One step's share of the graph's `max_calls_per_step`.
+  struct Room {
+    std::uint32_t taken = 0;
+    std::deque<CallId> waiting;  // runs, of which some may have ended
+  };
+
+  void start(Call& call) override;
   void cancel(Call& call) override { runs_.at(call.id).cancel(); }
-  void forget(CallId call) { runs_.erase(call); }
+  void regulate(Call& call) override { runs_.at(call.id).regulate(); }
+  bool is_stuck(const Call& call, Visited& visited) const override {
+    return runs_.at(call.id).is_stuck(visited);
+  }
+  void dispatch() override;
+
+  void forget(CallId run) { runs_.erase(run); }
+  bool has_room(NodeIndex step) const;
+  void wait_for_room(NodeIndex step, CallId run) { rooms_[step].waiting.push_back(run); }
+  void take_room(NodeIndex step) { ++rooms_[step].taken; }
+  void free_room(NodeIndex step);
 
   Graph graph_;
+  std::vector<Room> rooms_;
   std::unordered_map<CallId, Run> runs_;
 };
 

@@ -20,6 +20,11 @@ void fit_batch(Shape& shape, std::uint32_t rows, const Shape& dims, bool batches
 
 bool is_output(const Node& node) { return std::holds_alternative<OutputNode>(node.action); }
 
+constexpr int tag_shift = 40;
+
+std::uint64_t first_tag(NodeIndex node) { return std::uint64_t{node} << tag_shift; }
+NodeIndex node_of(std::uint64_t tag) { return static_cast<NodeIndex>(tag >> tag_shift); }
+
 }  // namespace
 
 Run::Run(Router& router, Core& core, Call& call)
@@ -28,17 +33,14 @@ Run::Run(Router& router, Core& core, Call& call)
       core_(core),
       id_(call.id),
       call_(&call),
-      context_(call.request.context),
-      edges_(graph_.edges().size()) {
-  steps_.reserve(graph_.nodes().size());
-}
+      edges_(graph_.edges().size()) {}
 
 void Run::start() {
   for (NodeIndex index = 0; index < graph_.nodes().size(); ++index) {
     if (is_output(graph_.nodes()[index])) mark_needed(index);
   }
   yield(Graph::input, std::move(call_->request.inputs), call_->rows);
-  end_if_done();
+  conclude();
 }
 
 // Walks back from the requested outputs. A step that leads to none of them never fires.
@@ -72,10 +74,7 @@ void Run::yield(NodeIndex source, Tensors tensors, std::uint32_t rows) {
   }
   tensors.clear();  // so that a tensor with one reader is that reader's alone
   for (const EdgeIndex index : outgoing) {
-    const NodeIndex target = graph_.edges()[index].target;
-    if (call_ != nullptr && edges_[index].is_needed && can_fire(graph_.nodes()[target])) {
-      fire(target);
-    }
+    if (edges_[index].is_needed) fire(graph_.edges()[index].target);
   }
 }
 
@@ -101,10 +100,41 @@ Tensors Run::take_inputs(const Node& node, Fit fit) {
   return joined;
 }
 
-void Run::fire(NodeIndex index) {
+void Run::fire(NodeIndex index, bool has_turn) {
   const Node& node = graph_.nodes()[index];
-  if (const auto* step = std::get_if<CallNode>(&node.action)) return call_step(index, *step);
-  answer(node);
+  while (call_ != nullptr && can_fire(node) && !blocked_.contains(index)) {
+    const auto* step = std::get_if<CallNode>(&node.action);
+    if (step == nullptr) {
+      answer(node);
+    } else if (std::exchange(has_turn, false) || router_.has_room(index)) {
+      call_step(index, *step);
+    } else {
+      blocked_.insert(index);
+      router_.wait_for_room(index, id_);
+      regulate();
+    }
+  }
+}
+
+void Run::retry(NodeIndex node) {
+  blocked_.erase(node);
+  fire(node, true);
+  regulate();
+  conclude();
+}
+
+// A stream is paused if our caller has no room, or if a step after it is full.
+void Run::regulate() {
+  for (const auto& [tag, step] : steps_) {
+    if (!step.is_decoupled) continue;
+    const bool feeds_full_step = !blocked_.empty() && node_of(tag) < *blocked_.rbegin();
+    core_.set_paused(step.call, call_->is_paused || feeds_full_step);
+  }
+}
+
+bool Run::is_stuck(Visited& visited) const {
+  return std::ranges::any_of(steps_,
+                             [&](auto& open) { return core_.is_stuck(open.second.call, visited); });
 }
 
 void Run::call_step(NodeIndex index, const CallNode& step) {
@@ -116,10 +146,14 @@ void Run::call_step(NodeIndex index, const CallNode& step) {
       fit_batch(tensor.shape, rows, spec->dims, signature.batches());
     }
   });
-  Request request{context_, std::move(inputs), step.outputs};
-  steps_.push_back(
-      {index, core_.submit(std::move(model), std::move(request), *this, steps_.size())});
-  ++open_steps_;
+  const Request& own = call_->request;
+  Request request{own.context, std::move(inputs), step.outputs, own.trace, id_, own.blocks_worker};
+  const bool is_decoupled = signature.is_decoupled;
+  const std::uint64_t tag = first_tag(index) + calls_made_++;
+  router_.take_room(index);
+  steps_.emplace(
+      tag, Step{core_.submit(std::move(model), std::move(request), *this, tag), is_decoupled});
+  if (is_decoupled) regulate();
 }
 
 void Run::answer(const Node& node) {
@@ -130,27 +164,51 @@ void Run::answer(const Node& node) {
   });
   // In the order declared, whichever step ended first.
   std::ranges::sort(outputs, {}, [&](auto& tensor) { return signature.output(tensor.name); });
-  router_.statistics().add_execution(call_->weight(), timing_);
-  finish({.outputs = std::move(outputs), .timing = timing_});
+  Response response{.outputs = std::move(outputs), .timing = timing_};
+  if (!signature.is_decoupled) return finish(std::move(response));
+  if (answer_) core_.respond(*call_, std::move(*answer_));
+  response.is_final = false;
+  answer_ = std::move(response);
 }
 
 void Run::on_response(std::uint64_t tag, Response response) {
-  const NodeIndex node = steps_[tag].node;
-  steps_[tag].call = 0;
-  --open_steps_;
-  if (response.status.ok()) {
+  const NodeIndex node = node_of(tag);
+  Step& step = steps_.at(tag);
+  if (!response.status.ok()) {
+    fail(std::get<CallNode>(graph_.nodes()[node].action), response.status);
+  } else if (step.is_decoupled) {
+    if (response.is_final) {
+      steps_.erase(tag);
+      router_.free_room(node);
+    }
+    pass_on(node, std::move(response));
+  } else {
+    // A step after a stream keeps the stream's order, so that a join pairs what belongs together.
+    step.held = std::move(response);
+    for (;;) {
+      const auto oldest = steps_.lower_bound(first_tag(node));
+      if (oldest == steps_.end() || node_of(oldest->first) != node) break;
+      std::optional<Response> ready = std::move(oldest->second.held);
+      if (!ready) break;
+      steps_.erase(oldest);
+      router_.free_room(node);
+      pass_on(node, std::move(*ready));
+    }
+  }
+  conclude();
+}
+
+void Run::pass_on(NodeIndex node, Response response) {
+  if (response.is_final) {
     timing_ += response.timing;
     timing_.queue = {};  // a graph has no queue of its own
-    yield(node, std::move(response.outputs), response.rows);
-  } else {
-    fail(std::get<CallNode>(graph_.nodes()[node].action), response.status);
   }
-  end_if_done();
+  if (!response.is_empty) yield(node, std::move(response.outputs), response.rows);
 }
 
 void Run::cancel() {
   finish({.status = {Code::cancelled, "the request was cancelled"}});
-  end_if_done();
+  conclude();
 }
 
 void Run::fail(const CallNode& step, const Status& status) {
@@ -159,16 +217,27 @@ void Run::fail(const CallNode& step, const Status& status) {
 }
 
 void Run::finish(Response response) {
-  for (const Step& step : steps_) {
-    if (step.call != 0) core_.cancel(step.call);
+  for (const auto& [tag, step] : std::exchange(steps_, {})) {
+    core_.cancel(step.call);
+    router_.free_room(node_of(tag));
   }
-  open_steps_ = 0;
-  core_.finish(*std::exchange(call_, nullptr), std::move(response));
+  blocked_.clear();
+  if (answer_) core_.respond(*call_, *std::exchange(answer_, {}));
+  if (response.status.ok()) router_.statistics().add_execution(call_->weight(), timing_);
+  response.is_final = true;
+  response.timing = timing_;
+  core_.respond(*std::exchange(call_, nullptr), std::move(response));
 }
 
-void Run::end_if_done() {
-  if (open_steps_ != 0) return;
-  if (call_ != nullptr) {
+// Follows every event.
+void Run::conclude() {
+  if (!steps_.empty() || !blocked_.empty()) {
+    if (answer_) core_.respond(*call_, *std::exchange(answer_, {}));
+    return;
+  }
+  if (call_ != nullptr && router_.signature().is_decoupled) {
+    finish(std::exchange(answer_, {}).value_or(Response{.is_empty = true}));
+  } else if (call_ != nullptr) {
     finish({.status = {Code::internal, text("in ", graph_.kind(), " '", router_.name(),
                                             "', no step is left that could produce an output")}});
   }

@@ -1,6 +1,9 @@
 // One request's way through a graph. Only leases move: no tensor's bytes are read.
 #pragma once
 
+#include <map>
+#include <optional>
+#include <set>
 #include <vector>
 
 #include "core/core.h"
@@ -17,10 +20,14 @@ class Run final : public Caller {
   Run& operator=(const Run&) = delete;
   ~Run() = default;
 
-  // Each of these three may end the run, which destroys it.
+  // Each of these four may end the run, which destroys it.
   void start();
   void cancel();
   void on_response(std::uint64_t tag, Response response) override;
+  void retry(NodeIndex node);  // its turn has come at a step that was full
+
+  void regulate();
+  bool is_stuck(Visited& visited) const;
 
  private:
   // What an edge delivers.
@@ -33,8 +40,9 @@ class Run final : public Caller {
     std::vector<Packet> waiting;
   };
   struct Step {
-    NodeIndex node;
-    CallId call;  // zero once answered
+    CallId call;
+    bool is_decoupled;
+    std::optional<Response> held{};  // until the node's earlier calls are answered
   };
 
   void mark_needed(NodeIndex target);
@@ -43,22 +51,24 @@ class Run final : public Caller {
   bool can_fire(const Node& node) const;
   template <typename Fit>
   Tensors take_inputs(const Node& node, Fit fit);
-  void fire(NodeIndex index);
+  void fire(NodeIndex index, bool has_turn = false);
   void call_step(NodeIndex index, const CallNode& step);
+  void pass_on(NodeIndex node, Response response);
   void answer(const Node& node);
   void fail(const CallNode& step, const Status& status);
   void finish(Response response);
-  void end_if_done();
+  void conclude();
 
   Router& router_;
   const Graph& graph_;
   Core& core_;
   CallId id_;
   Call* call_;  // null once answered
-  std::shared_ptr<const Context> context_;
   std::vector<EdgeState> edges_;
-  std::vector<Step> steps_;
-  std::size_t open_steps_ = 0;
+  std::map<std::uint64_t, Step> steps_;  // open calls by tag: by node, and then in order
+  std::uint64_t calls_made_ = 0;
+  std::set<NodeIndex> blocked_;     // steps that could fire, if they were not full
+  std::optional<Response> answer_;  // unsent, until we know whether it is the last
   Timing timing_;
 };
 

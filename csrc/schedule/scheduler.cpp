@@ -59,8 +59,8 @@ void Scheduler::start(Call& call) {
                        [this, &ticket] { time_out(ticket); });
   }
   for (Instance& instance : instances_) {
-    const bool overtakes = instance.jobs.size() > 1 &&
-                           ticket.place < ticket_of(*instance.jobs.back().calls.back()).place;
+    const bool overtakes =
+        instance.jobs.size() > 1 && ticket.place < instance.jobs.back().last_place;
     if (overtakes) recall(instance, 1);
   }
   queue_.insert(ticket.place, call);
@@ -76,7 +76,20 @@ bool Scheduler::has_room(std::uint64_t level) {
 
 void Scheduler::cancel(Call& call) {
   Ticket& ticket = ticket_of(call);
-  if (withdraw(ticket)) fail(ticket, Code::cancelled, "the request was cancelled");
+  if (withdraw(ticket)) return fail(ticket, Code::cancelled, "the request was cancelled");
+  if (ticket.instance != nullptr) ticket.instance->worker->cancel(call.id);
+}
+
+void Scheduler::regulate(Call& call) {
+  Ticket& ticket = ticket_of(call);
+  if (call.is_paused || ticket.instance == nullptr || ticket.uncredited < stream_credit / 2) return;
+  ticket.instance->worker->credit(call.id, std::exchange(ticket.uncredited, 0));
+}
+
+void Scheduler::assign(Ticket& ticket, Instance* instance) {
+  if (ticket.instance != nullptr) --ticket.instance->open_calls;
+  if (instance != nullptr) ++instance->open_calls;
+  ticket.instance = instance;
 }
 
 void Scheduler::time_out(Ticket& ticket) {
@@ -99,10 +112,12 @@ bool Scheduler::withdraw(Ticket& ticket) {
 // Returns an instance's unclaimed jobs to the queue, except for its oldest `keep`.
 void Scheduler::recall(Instance& instance, std::size_t keep) {
   while (instance.jobs.size() > keep && instance.worker->revoke(instance.jobs.back().id)) {
-    for (Call* call : instance.jobs.back().calls) {
-      Ticket& ticket = ticket_of(*call);
-      ticket.instance = nullptr;
-      queue_.insert(ticket.place, *call);
+    for (const CallId call : instance.jobs.back().calls) {
+      const auto found = tickets_.find(call);
+      // Only a corrupt worker answers a call that it has not claimed.
+      if (found == tickets_.end() || found->second.instance == nullptr) continue;
+      assign(found->second, nullptr);
+      queue_.insert(found->second.place, *found->second.call);
     }
     instance.jobs.pop_back();
   }
@@ -111,6 +126,7 @@ void Scheduler::recall(Instance& instance, std::size_t keep) {
 void Scheduler::dispatch() {
   batch_delay_.clear();
   rebalance();
+  break_deadlock();
   while (!queue_.empty()) {
     Instance* instance = next_instance();
     if (instance == nullptr) return;
@@ -127,16 +143,19 @@ void Scheduler::rebalance() {
   for (Instance& instance : instances_) recall(instance, 1);
 }
 
-// An idle instance, or else the least busy of those that may be offered a job ahead.
+// The least busy of the instances that are idle, or may be offered a job ahead.
 Scheduler::Instance* Scheduler::next_instance() {
   Instance* best = nullptr;
   for (Instance& instance : instances_) {
     const std::size_t jobs = instance.jobs.size();
-    if (jobs == 0) return &instance;
     const bool takes_more = offers_ahead_ && typical_job_ && jobs < max_jobs_per_worker &&
-                            *typical_job_ * jobs < work_ahead &&
+                            *typical_job_ * jobs < work_ahead && instance.awaited.empty() &&
                             core().now() - instance.busy_since < stalled;
-    if (takes_more && (best == nullptr || jobs < best->jobs.size())) best = &instance;
+    if (jobs != 0 && !takes_more) continue;
+    if (best == nullptr ||
+        std::pair(jobs, instance.open_calls) < std::pair(best->jobs.size(), best->open_calls)) {
+      best = &instance;
+    }
   }
   return best;
 }
@@ -145,54 +164,76 @@ void Scheduler::offer(Instance& instance, std::size_t count) {
   if (instance.jobs.empty()) instance.busy_since = core().now();
   Job& job = instance.jobs.emplace_back(Job{++last_job_, {}});
   job.calls.reserve(count);
-  while (job.calls.size() < count) {
+  batch_.clear();
+  while (batch_.size() < count) {
     const auto [place, call] = *queue_.begin();
     queue_.erase(place);
-    ticket_of(*call).instance = &instance;
-    job.calls.push_back(call);
+    assign(ticket_of(*call), &instance);
+    job.calls.push_back(call->id);
+    job.last_place = place;
+    job.rows += call->weight();
+    batch_.push_back(call);
   }
-  instance.worker->offer(job.id, job.calls);
+  instance.worker->offer(job.id, batch_);
 }
 
 void Scheduler::on_result(Worker& worker, JobResult result) {
   Instance& instance = *instance_of(worker);
-  if (instance.jobs.empty() || instance.jobs.front().id != result.job ||
-      instance.jobs.front().calls.size() != result.responses.size()) {
-    throw Error(Code::internal, "its result matches no job");
+  bool fits_job = !instance.jobs.empty() && instance.jobs.front().id == result.job &&
+                  instance.jobs.front().calls.size() == result.responses.size();
+  for (std::size_t i = 0; fits_job && i < result.responses.size(); ++i) {
+    fits_job =
+        !result.responses[i] || ticket_at(instance, instance.jobs.front().calls[i]) != nullptr;
   }
+  if (!fits_job) throw Error(Code::internal, "its result matches no job");
   const Job job = std::move(instance.jobs.front());
   instance.jobs.pop_front();
   instance.busy_since = core().now();
+  instance.awaited.clear();
 
   const Timing& timing = result.timing;
   const Duration took = timing.compute_input + timing.compute_infer + timing.compute_output;
   typical_job_ = typical_job_ ? (*typical_job_ * 3 + took) / 4 : took;
 
-  std::uint32_t rows = 0;
-  bool any_succeeded = false;
+  bool all_failed = true;
   for (std::size_t i = 0; i < job.calls.size(); ++i) {
-    const Call& call = *job.calls[i];
-    Response& response = result.responses[i];
-    rows += call.weight();
-    any_succeeded |= response.status.ok();
-    response.timing = timing;
-    response.timing.queue = std::max(result.started - call.arrived, Duration{});
-    answer(ticket_of(call), std::move(response));
+    std::optional<Response>& response = result.responses[i];
+    all_failed = all_failed && response && !response->status.ok();
+    if (!response) continue;
+    response->timing = timing;
+    response->is_final = true;
+    answer(tickets_.at(job.calls[i]), result.started, std::move(*response));
   }
-  if (any_succeeded) statistics().add_execution(rows, timing);
+  if (!all_failed) statistics().add_execution(job.rows, timing);
   statistics().copied_bytes += result.copied_bytes;
   core().wake(*this);
+}
+
+void Scheduler::on_response(Worker& worker, CallId call, Instant started, Response response) {
+  Ticket* ticket = ticket_at(*instance_of(worker), call);
+  if (ticket == nullptr ||
+      !(signature().is_decoupled || (response.is_final && !response.is_empty))) {
+    throw Error(Code::internal, "its response matches no request");
+  }
+  answer(*ticket, started, std::move(response));
+}
+
+Scheduler::Ticket* Scheduler::ticket_at(const Instance& instance, CallId call) {
+  const auto found = tickets_.find(call);
+  return found != tickets_.end() && found->second.instance == &instance ? &found->second : nullptr;
 }
 
 void Scheduler::on_worker_lost(Worker& worker, const std::string& cause) {
   const auto instance = instance_of(worker);
   recall(*instance);
   // A claimed call may have had its inputs overwritten, so it cannot run again.
-  for (const Job& job : instance->jobs) {
-    for (const Call* call : job.calls) {
-      fail(ticket_of(*call), Code::internal,
-           text("a worker of model '", name(), "' ", cause, " while it ran this request"));
-    }
+  std::vector<CallId> claimed;
+  for (const auto& [call, ticket] : tickets_) {
+    if (ticket.instance == &*instance) claimed.push_back(call);
+  }
+  for (const CallId call : claimed) {
+    fail(tickets_.at(call), Code::internal,
+         text("a worker of model '", name(), "' ", cause, " while it ran this request"));
   }
   instances_.erase(instance);
   core().wake(*this);
@@ -216,29 +257,36 @@ std::list<Scheduler::Instance>::iterator Scheduler::instance_of(const Worker& wo
 
 // The scheduler's own refusals do not wait their turn.
 void Scheduler::fail(Ticket& ticket, Code code, std::string message) {
-  Call& call = *ticket.call;
-  tickets_.erase(call.id);
-  core().finish(call, {.status = {code, std::move(message)}});
+  assign(ticket, nullptr);
+  for (Response& response : std::exchange(ticket.held, {})) respond(ticket, std::move(response));
+  respond(ticket, {.status = {code, std::move(message)}});
   release_held();
 }
 
-void Scheduler::answer(Ticket& ticket, Response response) {
-  if (options_.preserves_order) {
-    ticket.instance = nullptr;
-    ticket.held = std::move(response);
-    return release_held();
+void Scheduler::answer(Ticket& ticket, Instant started, Response response) {
+  response.timing.queue = std::max(started - ticket.call->arrived, Duration{});
+  if (response.is_final) {
+    assign(ticket, nullptr);
+  } else {
+    ticket.uncredited += stream_cost(response);
   }
+  if (!options_.preserves_order) return respond(ticket, std::move(response));
+  ticket.held.push_back(std::move(response));
+  // Blocking this sender could block the earlier call that it waits for.
+  if (&ticket != &tickets_.begin()->second) regulate(*ticket.call);
+  release_held();
+}
+
+void Scheduler::respond(Ticket& ticket, Response response) {
   Call& call = *ticket.call;
-  tickets_.erase(call.id);
-  core().finish(call, std::move(response));
+  if (response.is_final) tickets_.erase(call.id);
+  core().respond(call, std::move(response));
 }
 
 void Scheduler::release_held() {
-  while (!tickets_.empty()) {
+  while (!tickets_.empty() && !tickets_.begin()->second.held.empty()) {
     Ticket& oldest = tickets_.begin()->second;
-    if (!oldest.held) return;
-    core().finish(*oldest.call, std::move(*oldest.held));
-    tickets_.erase(tickets_.begin());
+    for (Response& response : std::exchange(oldest.held, {})) respond(oldest, std::move(response));
   }
 }
 

@@ -27,6 +27,10 @@ class Scheduler final : public Model {
   void add_worker(Worker& worker);
   // Throws Error, and changes nothing, if this does not answer the worker's oldest job.
   void on_result(Worker& worker, JobResult result);
+  // A response apart from a job's result: one of a stream, say. Throws Error as `on_result` does.
+  void on_response(Worker& worker, CallId call, Instant started, Response response);
+  // The worker's job cannot end before `call`, which its model made, is answered.
+  void on_wait(Worker& worker, CallId call);
   // The calls it had claimed fail. The others wait, for a sibling or a replacement.
   void on_worker_lost(Worker& worker, const std::string& cause);
   // No replacement is coming soon. If no worker is left, calls fail until one is added.
@@ -39,25 +43,37 @@ class Scheduler final : public Model {
     Place place;
     Instance* instance = nullptr;  // while it is offered or running
     Timer timeout;
-    std::optional<Response> held;  // until earlier calls are answered, to preserve order
+    std::vector<Response> held;  // until earlier calls are answered, to preserve order
+    std::size_t uncredited = 0;
   };
   struct Job {
     JobId id;
-    std::vector<Call*> calls;
+    std::vector<CallId> calls;  // of which some may have ended, once it is claimed
+    Place last_place{};
+    std::uint32_t rows = 0;
   };
   struct Instance {
     Worker* worker;
     std::deque<Job> jobs{};
-    Instant busy_since{};  // when its oldest job became the oldest
+    Instant busy_since{};           // when its oldest job became the oldest
+    std::size_t open_calls = 0;     // a stream's call may outlast its job
+    std::vector<CallId> awaited{};  // by its oldest job
   };
 
   void start(Call& call) override;
   void cancel(Call& call) override;
+  void regulate(Call& call) override;
+  bool is_stuck(const Call& call, Visited& visited) const override;
   void dispatch() override;
 
   Ticket& ticket_of(const Call& call) { return tickets_.at(call.id); }
+  Ticket* ticket_at(const Instance& instance, CallId call);
   std::list<Instance>::iterator instance_of(const Worker& worker);
   bool has_room(std::uint64_t level);
+  bool is_blocked(const Instance& instance, Visited& visited) const;
+  bool are_all_blocked(Visited& visited) const;
+  void break_deadlock();
+  static void assign(Ticket& ticket, Instance* instance);
   Instance* next_instance();
   void offer(Instance& instance, std::size_t count);
   void recall(Instance& instance, std::size_t keep = 0);
@@ -65,7 +81,8 @@ class Scheduler final : public Model {
   bool withdraw(Ticket& ticket);
   void time_out(Ticket& ticket);
   void fail(Ticket& ticket, Code code, std::string message);
-  void answer(Ticket& ticket, Response response);
+  void answer(Ticket& ticket, Instant started, Response response);
+  void respond(Ticket& ticket, Response response);
   void release_held();
 
   SchedulerOptions options_;
@@ -73,6 +90,7 @@ class Scheduler final : public Model {
   std::map<CallId, Ticket> tickets_;
   Queue queue_;
   std::list<Instance> instances_;
+  std::vector<Call*> batch_;  // the one being offered
   JobId last_job_ = 0;
   std::optional<Duration> typical_job_;
   Timer batch_delay_;

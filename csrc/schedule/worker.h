@@ -1,6 +1,7 @@
 // What a scheduler needs of a model instance. A channel stands behind it, or a simulation.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,12 +14,25 @@ using JobId = std::uint64_t;  // never zero
 // The most jobs that one worker is offered at a time.
 inline constexpr std::size_t max_jobs_per_worker = 32;
 
+// A sender blocks while the responses that it has sent for a call, and has not been credited for,
+// cost this much. It is credited by halves, so a caller that keeps up never blocks it.
+inline constexpr std::size_t stream_credit = 32;
+
+inline std::size_t stream_cost(const Response& response) {
+  std::size_t bytes = 0;
+  for (const Tensor& output : response.outputs) bytes += output.data.size();
+  return 1 + bytes / (std::size_t{256} << 10);
+}
+
 class Worker {
  public:
   // The worker claims its jobs, and answers them, in the order offered.
   virtual void offer(JobId job, std::span<Call* const> calls) = 0;
   // Takes back a job and returns true, unless the worker has claimed it.
   virtual bool revoke(JobId job) = 0;
+  // These two are about a call that the worker has claimed.
+  virtual void cancel(CallId call) = 0;
+  virtual void credit(CallId call, std::size_t cost) = 0;
 
  protected:
   ~Worker() = default;
@@ -29,7 +43,8 @@ struct JobResult {
   Instant started{};
   Timing timing{};
   std::uint64_t copied_bytes = 0;
-  std::vector<Response> responses{};  // one for each call, in order
+  // One for each call, in order. None if the model answers it apart from the job.
+  std::vector<std::optional<Response>> responses{};
 };
 
 }  // namespace pyruntime

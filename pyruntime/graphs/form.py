@@ -43,4 +43,5 @@ class Edge:
 class Graph:
     kind: str  # the dialect's word for a graph, for errors: "ensemble"
     nodes: tuple[Node, ...]
-    edges: tuple[Edge, ...]
+    edges: tuple[Edge, ...]  # each goes to a later node
+    max_calls_per_step: int = 0  # at a time, across requests; zero is any number

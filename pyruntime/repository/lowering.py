@@ -14,7 +14,7 @@ def scheduler(engine: _core.Engine, config: ModelConfig, version: int) -> _core.
 def router(
     engine: _core.Engine, config: ModelConfig, version: int, graph: form.Graph
 ) -> _core.Router:
-    native = _core.Graph(graph.kind)
+    native = _core.Graph(graph.kind, graph.max_calls_per_step)
     for node in graph.nodes:
         if isinstance(node, form.Call):
             native.add_call(node.label, node.model, node.version, node.outputs)
@@ -27,7 +27,9 @@ def router(
 
 def _signature(config: ModelConfig) -> _core.Signature:
     inputs = [_spec(one, one.optional, one.allow_ragged_batch) for one in config.input]
-    return _core.Signature(config.max_batch_size, inputs, [_spec(one) for one in config.output])
+    outputs = [_spec(one) for one in config.output]
+    is_decoupled = config.model_transaction_policy.decoupled
+    return _core.Signature(config.max_batch_size, inputs, outputs, is_decoupled)
 
 
 def _spec(tensor: Message, optional: bool = False, ragged: bool = False) -> _core.TensorSpec:

@@ -56,6 +56,9 @@ class FakeWorker final : public Worker {
     return true;
   }
 
+  void cancel(CallId call) override { cancelled.push_back(call); }
+  void credit(CallId, std::size_t cost) override { credited += cost; }
+
   // The calls of each job that it holds.
   std::vector<Ids> jobs() const {
     std::vector<Ids> all;
@@ -75,7 +78,7 @@ class FakeWorker final : public Worker {
     JobResult result{.job = jobs_.front().id, .started = core_.now()};
     result.timing.compute_infer = took;
     for (const Call* call : jobs_.front().calls) {
-      Response& response = result.responses.emplace_back(Response{.status = status});
+      Response& response = result.responses.emplace_back().emplace(Response{.status = status});
       std::int32_t sum = 1;
       for (const Tensor& input : call->request.inputs) sum += first_value(input);
       for (const std::string& name : call->request.outputs) {
@@ -88,6 +91,22 @@ class FakeWorker final : public Worker {
     core_.settle();
   }
 
+  // Ends the job, and leaves its calls open for `send`.
+  void leave_open() {
+    JobResult result{.job = jobs_.front().id};
+    result.responses.resize(jobs_.front().calls.size());
+    jobs_.pop_front();
+    scheduler_->on_result(*this, std::move(result));
+    core_.settle();
+  }
+  // With no value, the empty final response.
+  void send(CallId call, std::optional<std::int32_t> value, bool is_final = false) {
+    Response response{.is_final = is_final || !value, .is_empty = !value};
+    if (value) response.outputs.push_back(filled("Y", {1}, *value));
+    scheduler_->on_response(*this, call, core_.now(), std::move(response));
+    core_.settle();
+  }
+
   void die() {
     scheduler_->on_worker_lost(*this, "crashed");
     jobs_.clear();
@@ -97,6 +116,9 @@ class FakeWorker final : public Worker {
     scheduler_->add_worker(*this);
     core_.settle();
   }
+
+  Ids cancelled;
+  std::size_t credited = 0;
 
  private:
   struct Job {
@@ -153,6 +175,10 @@ class Simulation final : public Caller {
   }
 
   void on_response(std::uint64_t tag, Response response) override {
+    if (!response.outputs.empty() && response.outputs[0].data.size() != 0) {
+      values[ids_.at(tag)].push_back(first_value(response.outputs[0]));
+    }
+    if (!response.is_final) return;
     order.push_back(ids_.at(tag));
     CHECK(responses.emplace(ids_.at(tag), std::move(response)).second);
   }
@@ -161,8 +187,9 @@ class Simulation final : public Caller {
   std::vector<std::string> warnings;
   Core core{[this](const std::string& warning) { warnings.push_back(warning); }};
   std::list<FakeWorker> workers;
-  std::map<CallId, Response> responses;
-  Ids order;  // of the responses
+  std::map<CallId, std::vector<std::int32_t>> values;  // of every response
+  std::map<CallId, Response> responses;                // the final ones
+  Ids order;                                           // of the responses
 
  private:
   Ids ids_;

@@ -98,7 +98,7 @@ class World {
   }
 
   void add_graph() {
-    Graph graph("ensemble");
+    Graph graph("ensemble", below(4));
     std::vector<Line> lines{{1, 0}};
     const auto feed = [&](NodeIndex source, NodeIndex target, const char* name) {
       graph.connect(source, target, {{source == Graph::input ? "X" : "Y", name}});

@@ -1,0 +1,25 @@
+// Follows one client request through every model that works on it.
+#pragma once
+
+#include <string>
+
+#include "core/request.h"
+
+namespace pyruntime {
+
+struct Call;
+
+class Trace {
+ public:
+  Trace() = default;
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+  virtual ~Trace() = default;
+
+  // The request's own call has ended, or one under it: `call.request.parent` says which.
+  virtual void on_end(const Call& call, const Response& last, Instant now) = 0;
+  // What the model that runs the call gets from `request.trace().get_context()`; empty for None.
+  virtual std::string context(CallId call) = 0;
+};
+
+}  // namespace pyruntime
