@@ -181,7 +181,10 @@ def launch(repository, *flags, env=None):
 def serve(repository, *flags, env=None, keeps_tensors=False):
     """A live server. On the way out it must have leaked no block, and must exit cleanly."""
     with launch(repository, *flags, env=env) as server:
-        wait_until(lambda: server.process.poll() is not None or server.answers("/v2/health/live"))
+        wait_until(
+            lambda: server.process.poll() is not None or server.answers("/v2/health/live"),
+            seconds=100,  # each PyTorch worker spends seconds on its imports
+        )
         assert server.process.poll() is None, server.log()
         yield server
         if not keeps_tensors:

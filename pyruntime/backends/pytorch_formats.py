@@ -81,7 +81,7 @@ def _open_script(path: Path, config: Config) -> Program:
         )
 
     arguments = []
-    absent = {}
+    absent: dict[str, None] = {}
     for formal in formals:
         takes = formal.type.annotation_str
         if takes.startswith("Optional[") and not formal.has_default_value():
