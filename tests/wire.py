@@ -61,13 +61,13 @@ class HttpReply:
 class Http:
     def __init__(self, address):
         self.socket = connect(address)
-        self._input = self.socket.makefile("rb")
+        self.input = self.socket.makefile("rb")
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._input.close()
+        self.input.close()
         self.socket.close()
 
     def send(self, data):
@@ -75,13 +75,25 @@ class Http:
         return self
 
     def reply(self, has_body=True):
-        status = int(self._input.readline().split()[1])
-        headers = http.client.parse_headers(self._input)
+        status = int(self.input.readline().split()[1])
+        headers = http.client.parse_headers(self.input)
+        if has_body and headers["Transfer-Encoding"] == "chunked":
+            return HttpReply(status, headers, b"".join(iter(self._chunk, b"")))
         size = int(headers.get("Content-Length", 0)) if has_body else 0
-        return HttpReply(status, headers, self._input.read(size))
+        return HttpReply(status, headers, self.input.read(size))
+
+    def _chunk(self):
+        data = self.input.read(int(self.input.readline(), 16))
+        assert self.input.readline() == b"\r\n"
+        return data
 
     def is_closed(self):
-        return self._input.read() == b""
+        return self.input.read() == b""
+
+    def leave(self):
+        """Returns once the server has seen us go."""
+        self.socket.shutdown(socket.SHUT_WR)
+        assert self.is_closed()
 
 
 def fetch(address, path, body=None):

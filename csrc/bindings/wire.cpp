@@ -3,15 +3,18 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <deque>
 #include <optional>
 #include <utility>
 
 #include "bindings/bindings.h"
 #include "engine/engine.h"
 #include "wire/exchange.h"
+#include "wire/generate_codec.h"
 #include "wire/grpc_framing.h"
 #include "wire/json_codec.h"
 #include "wire/proto_codec.h"
+#include "wire/request_rules.h"
 
 namespace py = pybind11;
 
@@ -31,7 +34,7 @@ auto without_gil_if(bool is_off_loop, Work work) {
   return work();
 }
 
-// One call, from its decoded request to its encoded reply.
+// One call, from its decoded request to its encoded replies. `response_` is the one in hand.
 class Inference final : Caller, Flushable {
  public:
   Inference(py::object engine, DecodedRequest decoded)
@@ -56,6 +59,21 @@ class Inference final : Caller, Flushable {
     return std::make_unique<Inference>(std::move(owner), std::move(decoded));
   }
 
+  static std::unique_ptr<Inference> from_generate(py::object owner, std::string model,
+                                                  std::string version, const py::bytearray& body,
+                                                  bool is_off_loop) {
+    auto& engine = owner.cast<Engine&>();
+    const Signature signature = engine.find(model, version)->signature();  // it may be unloaded
+    const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
+    Storage heap;
+    Storage& storage = is_off_loop ? heap : engine.pool();
+    DecodedRequest decoded =
+        without_gil_if(is_off_loop, [&] { return decode_generate(bytes, signature, storage); });
+    decoded.model = std::move(model);
+    decoded.version = std::move(version);
+    return std::make_unique<Inference>(std::move(owner), std::move(decoded));
+  }
+
   static std::unique_ptr<Inference> from_proto(py::object owner, std::string_view message) {
     Storage& pool = owner.cast<Engine&>().pool();
     Lease copy = allocate_message(message.size(), pool);
@@ -63,17 +81,63 @@ class Inference final : Caller, Flushable {
     return std::make_unique<Inference>(std::move(owner), decode_infer_proto(std::move(copy), pool));
   }
 
+  void forward(const py::iterable& headers) {
+    invariant(!exchange_);
+    Parameters parameters;
+    for (const py::handle header : headers) {
+      auto [name, value] = header.cast<std::pair<std::string, std::string>>();
+      add_parameter(parameters, std::move(name), std::move(value));
+    }
+    forward_headers(decoded_.request, parameters);
+  }
+
+  void start_stream(py::object on_responses, std::optional<std::uint64_t> timeout_us) {
+    stream_.emplace();
+    start(std::move(on_responses), timeout_us);
+  }
+
   void start(py::object on_done, std::optional<std::uint64_t> timeout_us) {
     invariant(!exchange_);
     exchange_.emplace(engine_, std::move(decoded_));
+    if (!stream_ && exchange_->model().signature().is_decoupled) {
+      throw Error(Code::unsupported,
+                  text("this end point doesn't support models with decoupled transaction policy; ",
+                       "call model '", exchange_->model().name(),
+                       "' through generate_stream or ModelStreamInfer"));
+    }
     const Instant deadline = timeout_us ? after(Engine::now(), microseconds(*timeout_us)) : never;
     call_ = exchange_->submit(*this, 0, deadline);
     on_done_ = std::move(on_done);
     engine_.turn();
   }
 
+  bool next_response() {
+    response_ = {};
+    if (stream_->empty()) return false;
+    response_ = std::move(stream_->front());
+    stream_->pop_front();
+    if (!response_.is_empty) exchange_->prepare(response_);
+    return true;
+  }
+
+  bool is_final() const { return response_.is_final; }
+  bool is_empty() const { return response_.is_empty && response_.status.ok(); }
+
+  void pause() { engine_.pause(call_); }
+
+  void resume() {
+    engine_.resume(call_);
+    engine_.turn();
+  }
+
+  void cancel() {
+    abandon();
+    engine_.turn();
+  }
+
   void close() {
-    const bool has_news = call_ != 0 || std::ranges::any_of(response_.outputs, is_pooled);
+    const bool has_news =
+        call_ != 0 || stream_ || std::ranges::any_of(response_.outputs, is_pooled);
     abandon();
     response_ = {};
     if (has_news) engine_.turn();
@@ -99,6 +163,13 @@ class Inference final : Caller, Flushable {
     return py::make_tuple(py::memoryview(py::cast(std::move(body))), json_size);
   }
 
+  py::bytes generate_reply(bool is_off_loop) const {
+    const ReplyHeader header = reply_header();
+    std::string line;
+    without_gil_if(is_off_loop, [&] { encode_generate(header, response_, line); });
+    return line;
+  }
+
   py::bytes proto_reply() const {
     const ReplyHeader header = reply_header();
     std::string message;
@@ -110,23 +181,27 @@ class Inference final : Caller, Flushable {
   static bool is_pooled(const Tensor& tensor) { return tensor.data.arena() != nullptr; }
 
   ReplyHeader reply_header() const {
-    invariant(exchange_ && call_ == 0);
+    invariant(exchange_ && (stream_ || call_ == 0));
     if (!response_.status.ok()) throw Error(response_.status.code, response_.status.message);
     return exchange_->header();
   }
 
   // Python hears when the turn ends, so that it never runs in the middle of the core's work.
   void on_response(std::uint64_t, Response response) override {
-    call_ = 0;
-    exchange_->prepare(response);
-    response_ = std::move(response);
-    is_flush_due_ = true;
-    engine_.flush_later(*this);
+    if (response.is_final) call_ = 0;
+    if (stream_) {
+      stream_->push_back(std::move(response));
+    } else {
+      exchange_->prepare(response);
+      response_ = std::move(response);
+    }
+    if (!std::exchange(is_flush_due_, true)) engine_.flush_later(*this);
   }
 
   void flush() override {
     is_flush_due_ = false;
-    const py::object on_done = std::move(on_done_);  // the call may destroy `this`
+    // The call may destroy `this`.
+    const py::object on_done = call_ == 0 ? std::move(on_done_) : py::object(on_done_);
     try {
       on_done();
     } catch (py::error_already_set& error) {
@@ -138,6 +213,7 @@ class Inference final : Caller, Flushable {
     if (call_ != 0) engine_.cancel(std::exchange(call_, 0));
     if (std::exchange(is_flush_due_, false)) engine_.withdraw(*this);
     on_done_ = {};
+    if (stream_) stream_->clear();
   }
 
   py::object owner_;  // keeps the engine, and so the pool, for as long as the leases below
@@ -145,6 +221,7 @@ class Inference final : Caller, Flushable {
   DecodedRequest decoded_;  // until `start`
   std::optional<Exchange> exchange_;
   Response response_;
+  std::optional<std::deque<Response>> stream_;  // the responses after it
   py::object on_done_;
   CallId call_ = 0;
   bool is_flush_due_ = false;
@@ -161,10 +238,20 @@ void bind_wire(py::module_& module) {
   py::class_<Inference>(module, "Inference")
       .def_static("from_json", &Inference::from_json)
       .def_static("from_proto", &Inference::from_proto)
+      .def_static("from_generate", &Inference::from_generate)
+      .def("forward_headers", &Inference::forward)
       .def("start", &Inference::start)
+      .def("start_stream", &Inference::start_stream)
+      .def("next_response", &Inference::next_response)
+      .def_property_readonly("is_final", &Inference::is_final)
+      .def_property_readonly("is_empty", &Inference::is_empty)
+      .def("pause", &Inference::pause)
+      .def("resume", &Inference::resume)
+      .def("cancel", &Inference::cancel)
       .def("close", &Inference::close)
       .def("printed_bytes", &Inference::printed_bytes)
       .def("json_reply", &Inference::json_reply)
+      .def("generate_reply", &Inference::generate_reply)
       .def("proto_reply", &Inference::proto_reply);
 
   module.def("grpc_status", [](Code code, std::string_view message) {

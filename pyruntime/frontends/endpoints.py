@@ -81,5 +81,7 @@ def _metrics(port: Port, options: Options, service: Service) -> Endpoint:
 
 def _http_listener(port: Port, options: Options, routes: Routes) -> Endpoint:
     from pyruntime.frontends.http.connection import HttpConnection
+    from pyruntime.frontends.http.messages import Intake
 
-    return Listener(port, partial(HttpConnection, routes))
+    intake = Intake(options.http_max_input_bytes, options.http_forward_pattern)
+    return Listener(port, partial(HttpConnection, routes, intake=intake))

@@ -144,7 +144,7 @@ def test_a_body_of_exactly_the_limit_is_served(client):
         ("Inference-Header-Content-Length: 9999", 400),
         ("Inference-Header-Content-Length: -1", 400),
         ("Inference-Header-Content-Length: " + "9" * 5000, 400),
-        ("Content-Encoding: gzip", 415),
+        ("Content-Encoding: br", 415),
     ],
     ids=lambda value: str(value)[:50],
 )

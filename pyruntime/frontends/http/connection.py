@@ -6,23 +6,30 @@ import asyncio
 from collections import deque
 from http import HTTPStatus
 
-from pyruntime.frontends.http.messages import Pending, Reply, Request
+from pyruntime.frontends.http.inflating import handle_encoded
+from pyruntime.frontends.http.messages import Intake, Pending, Reply, Request, Source
 from pyruntime.frontends.http.reader import RequestReader
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.listener import Connection, Listener
 
 _STATUS_LINES = {one.value: f"HTTP/1.1 {one.value} {one.phrase}".encode() for one in HTTPStatus}
 _HEAD = b"%b\r\nContent-Length: %d\r\nConnection: %b\r\n%b\r\n"
+_STREAM_HEAD = b"%b\r\n%bConnection: %b\r\n%b\r\n"
+_DEFAULT_INTAKE = Intake()
 _MAX_JOINED_BYTES = 64 << 10  # a larger body is written after its head, rather than copied to it
 
 
 class HttpConnection(Connection, asyncio.Protocol):
-    def __init__(self, routes: Routes, listener: Listener) -> None:
+    def __init__(
+        self, routes: Routes, listener: Listener, intake: Intake = _DEFAULT_INTAKE
+    ) -> None:
         super().__init__(listener)
         self._routes = routes
         self._requests: deque[Request] = deque()  # the first is the one being answered
-        self._reader = RequestReader(self._requests)
+        self._reader = RequestReader(self._requests, intake)
+        self._max_body_bytes = intake.max_body_bytes
         self._pending: Pending | None = None
+        self._source: Source | None = None  # of the streamed body that is under way
         self._is_reading = True
         self._is_socket_full = False
 
@@ -39,15 +46,17 @@ class HttpConnection(Connection, asyncio.Protocol):
         self._requests.clear()
         if self._pending is not None:
             self._pending.cancel()
-            self._pending = None
+            self._pending = self._source = None
 
     def pause_writing(self) -> None:
         self._is_socket_full = True
+        if self._source is not None:
+            self._source.pause()
 
     def resume_writing(self) -> None:
         self._is_socket_full = False
         # The transport may be in the middle of one of our own writes.
-        asyncio.get_running_loop().call_soon(self._advance)
+        asyncio.get_running_loop().call_soon(self._resume)
 
     def drain(self) -> None:
         self._reader.stop()
@@ -56,10 +65,19 @@ class HttpConnection(Connection, asyncio.Protocol):
         elif self._reader.is_done and not self.is_finished:
             self.finish()
 
+    def _resume(self) -> None:
+        if self._source is not None and not self._is_socket_full:
+            self._source.resume()
+        self._advance()
+
     def _advance(self) -> None:
         requests = self._requests
         while requests and self._pending is None and not self._is_socket_full:
-            outcome = requests[0].refusal or self._routes.handle(requests[0])
+            request = requests[0]
+            if b"content-encoding" in request.headers:
+                outcome = handle_encoded(request, self._max_body_bytes, self._routes.handle)
+            else:
+                outcome = request.refusal or self._routes.handle(request)
             if isinstance(outcome, Reply):
                 self._send(outcome)
             else:
@@ -77,9 +95,31 @@ class HttpConnection(Connection, asyncio.Protocol):
                 self.transport.pause_reading()
 
     def _respond(self, reply: Reply) -> None:
-        self._pending = None
-        self._send(reply)
-        self._advance()
+        if reply.more is None and self._source is None:
+            self._send(reply)
+        else:
+            self._stream(reply)
+        if reply.more is None:
+            self._pending = None
+            self._advance()
+
+    def _stream(self, reply: Reply) -> None:
+        request = self._requests[0]
+        pieces = [_stream_head(request, reply)] if self._source is None else []
+        self._source = reply.more
+        if not request.takes_chunks:
+            pieces.append(bytes(reply.body))
+        elif reply.body:
+            pieces.append(b"%x\r\n%b\r\n" % (len(reply.body), reply.body))
+        if request.takes_chunks and reply.more is None:
+            pieces.append(b"0\r\n\r\n")
+        self.write(b"".join(pieces))
+        if reply.more is None:
+            self._requests.popleft()
+            if not (request.keeps_alive and request.takes_chunks):
+                self._reader.is_done = True
+                self._requests.clear()
+                self.finish()
 
     def _send(self, reply: Reply) -> None:
         request = self._requests.popleft()
@@ -94,3 +134,10 @@ class HttpConnection(Connection, asyncio.Protocol):
             self.write(reply.body)
         if not request.keeps_alive:
             self.finish()
+
+
+def _stream_head(request: Request, reply: Reply) -> bytes:
+    """Without chunks, the body ends when the connection does."""
+    framing = b"Transfer-Encoding: chunked\r\n" if request.takes_chunks else b""
+    connection = b"keep-alive" if request.keeps_alive and request.takes_chunks else b"close"
+    return _STREAM_HEAD % (_STATUS_LINES[reply.status], framing, connection, reply.headers)

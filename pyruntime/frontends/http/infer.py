@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from pyruntime._core import Code, Engine, Error, Inference
+from pyruntime.frontends.http.compression import compressed, preferred_coding
+from pyruntime.frontends.http.jobs import Job
 from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply, quoted
 
 # Beyond these sizes the work would hold the loop up for longer than a hop to a thread takes.
-_MAX_JSON_READ_ON_LOOP = 128 << 10
-_MAX_TENSOR_BYTES_PRINTED_ON_LOOP = 32 << 10
+MAX_JSON_READ_ON_LOOP = 128 << 10
+MAX_TENSOR_BYTES_PRINTED_ON_LOOP = 32 << 10
+_MAX_COMPRESSED_ON_LOOP = 8 << 10
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
 
 class InferCall:
-    __slots__ = ("_decode", "_inference", "_job", "_respond")
+    __slots__ = ("_decode", "_inference", "_job", "_request", "_respond")
 
     _respond: Callable[[Reply], None]
 
     def __init__(self, engine: Engine, request: Request, model: str, version: str) -> None:
         body, json_size = request.body, _json_size(request)
         request.body = bytearray()  # it can go as soon as it is decoded
-        self._job: asyncio.Future[Any] | None = None
+        self._request = request
+        self._job: Job | None = None
         self._inference: Inference | None = None
         self._decode: Callable[[], Inference] | None = None
-        if (len(body) if json_size is None else json_size) <= _MAX_JSON_READ_ON_LOOP:
+        if (len(body) if json_size is None else json_size) <= MAX_JSON_READ_ON_LOOP:
             self._inference = Inference.from_json(engine, model, version, body, json_size, False)
         else:
             self._decode = partial(
@@ -38,52 +40,51 @@ class InferCall:
     def start(self, respond: Callable[[Reply], None]) -> None:
         self._respond = respond
         if self._decode is not None:
-            self._off_loop(self._decode, self._submit)
+            self._job = Job(self._decode, self._submit, self._fail)
             self._decode = None
         elif self._inference is not None:
             self._submit(self._inference)
 
     def cancel(self) -> None:
-        if self._job is not None:
-            self._job.cancel()  # its thread may be reading the outputs, and will let them go
-        elif self._inference is not None:
-            self._inference.close()
+        if self._job is None:
+            if self._inference is not None:
+                self._inference.close()
+        elif self._inference is None:
+            self._job.cancel()
+        else:
+            self._job.cancel(self._inference.close)  # its thread may be reading the outputs
         self._job = self._inference = None
 
     def _submit(self, inference: Inference) -> None:
-        self._inference = inference
+        self._job, self._inference = None, inference
         try:
+            if self._request.forwarded:
+                inference.forward_headers(self._request.forwarded)
             inference.start(self._on_response, None)
         except Error as error:
-            self._end(failure_reply(error))
+            self._fail(error)
 
     def _on_response(self) -> None:
         assert self._inference is not None
-        if self._inference.printed_bytes() > _MAX_TENSOR_BYTES_PRINTED_ON_LOOP:
-            self._off_loop(partial(_encode, self._inference, True), self._end)
+        if self._inference.printed_bytes() > MAX_TENSOR_BYTES_PRINTED_ON_LOOP:
+            self._job = Job(partial(_encode, self._inference, True), self._end, self._fail)
         else:
             self._end(_encode(self._inference, False))
 
     def _end(self, reply: Reply) -> None:
         if self._inference is not None:
             self._inference.close()
-            self._inference = None
-        self._respond(reply)
+        self._job = self._inference = None
+        accepted = self._request.headers.get(b"accept-encoding")
+        if accepted is None or reply.status != 200 or not (coding := preferred_coding(accepted)):
+            self._respond(reply)
+        elif len(reply.body) <= _MAX_COMPRESSED_ON_LOOP:
+            self._respond(compressed(reply, coding))
+        else:
+            self._job = Job(partial(compressed, reply, coding), self._respond, self._fail)
 
-    def _off_loop(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
-        def on_done(job: asyncio.Future[Any]) -> None:
-            if job.cancelled():
-                return
-            error = job.exception()
-            if job is self._job:  # or else we were cancelled just after it ended
-                self._job = None
-                if error is None:
-                    then(job.result())
-                else:
-                    self._end(failure_reply(error))
-
-        self._job = asyncio.get_running_loop().run_in_executor(None, work)
-        self._job.add_done_callback(on_done)
+    def _fail(self, error: BaseException) -> None:
+        self._end(failure_reply(error))
 
 
 def _json_size(request: Request) -> int | None:

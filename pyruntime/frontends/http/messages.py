@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -28,11 +29,28 @@ _STATUSES = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class Intake:
+    """How an endpoint takes its requests."""
+
+    max_body_bytes: int = 64 << 20  # as sent, and again once it is decompressed
+    forward_pattern: re.Pattern[str] | None = None  # finds the headers that become parameters
+
+
+class Source(Protocol):
+    """What makes a streamed body, and can wait for a slow reader."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
 @dataclass(slots=True)
 class Reply:
     status: int
     body: bytes | memoryview = b""
     headers: bytes = b""  # whole lines, and never a client's text
+    more: Source | None = None  # the body goes on in that of the next Reply
 
 
 @dataclass(slots=True)
@@ -41,7 +59,9 @@ class Request:
     url: bytes = b""
     headers: dict[bytes, bytes] = field(default_factory=dict)  # names are in lower case
     body: bytearray = field(default_factory=bytearray)
+    forwarded: tuple[tuple[bytes, bytes], ...] = ()  # names are as the client wrote them
     keeps_alive: bool = False
+    takes_chunks: bool = True  # HTTP/1.0 has none
     refusal: Reply | None = None  # the answer to a request that could not be read
 
 
@@ -49,7 +69,7 @@ class Pending(Protocol):
     """A reply that takes time."""
 
     def start(self, respond: Callable[[Reply], None]) -> None:
-        """Calls `respond` once, perhaps before returning, unless it is cancelled first."""
+        """Calls `respond`, perhaps before returning, until a reply has no `more` or a cancel."""
 
     def cancel(self) -> None: ...
 
@@ -60,6 +80,14 @@ def json_reply(value: object) -> Reply:
 
 def error_reply(status: int, message: str, headers: bytes = b"") -> Reply:
     return Reply(status, msgspec.json.encode({"error": message}), JSON + headers)
+
+
+def too_large_reply(what: str, limit: int) -> Reply:
+    return error_reply(
+        413,
+        f"{what} exceeds the maximum allowed input size of {limit} bytes; "
+        "use --http-max-input-size to increase the limit",
+    )
 
 
 def failure_reply(error: BaseException) -> Reply:

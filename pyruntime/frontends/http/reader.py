@@ -7,12 +7,20 @@ from typing import NoReturn
 
 import httptools
 
-from pyruntime.frontends.http.messages import Request, error_reply, quoted
+from pyruntime.frontends.http.messages import (
+    Intake,
+    Reply,
+    Request,
+    error_reply,
+    quoted,
+    too_large_reply,
+)
 
-MAX_BODY_BYTES = 64 << 20
 MAX_HEAD_BYTES = 64 << 10  # the URL and the headers together
 
-_HEAD_TOO_LARGE = f"the URL and headers are longer than the limit of {MAX_HEAD_BYTES} bytes"
+_HEAD_TOO_LARGE = error_reply(
+    431, f"the URL and headers are longer than the limit of {MAX_HEAD_BYTES} bytes"
+)
 
 
 class _StopParsing(Exception):  # httptools has no other way to stop in the middle of its input
@@ -22,10 +30,12 @@ class _StopParsing(Exception):  # httptools has no other way to stop in the midd
 class RequestReader:
     """The `on_` methods are httptools' callbacks."""
 
-    def __init__(self, requests: deque[Request]) -> None:
+    def __init__(self, requests: deque[Request], intake: Intake) -> None:
         self.expects_continue = False  # the client waits for a go-ahead to send its body
         self.is_done = False  # the last request has been read
         self._requests = requests
+        self._max_body_bytes = intake.max_body_bytes
+        self._forward_pattern = intake.forward_pattern
         self._parser = httptools.HttpRequestParser(self)
         self._request = Request()
         self._has_begun = False
@@ -40,7 +50,7 @@ class RequestReader:
         while data and not self.is_done:
             data = self._parse(data)
         if self._bytes_without_progress > MAX_HEAD_BYTES:
-            self._refuse(431, _HEAD_TOO_LARGE)
+            self._refuse(_HEAD_TOO_LARGE)
 
     def stop(self) -> None:
         """Reads no request after the one that has begun."""
@@ -61,7 +71,7 @@ class RequestReader:
             if not self.is_done:
                 raise
         except httptools.HttpParserError as error:
-            self._refuse(400, f"the request is not valid HTTP/1.1: {error}")
+            self._refuse(error_reply(400, f"the request is not valid HTTP/1.1: {error}"))
         return b""
 
     def _decline_upgrade(self) -> bytes:
@@ -71,9 +81,9 @@ class RequestReader:
         """
         request = self._request
         if request.headers.pop(b"upgrade", None) is None:
-            self._refuse(405, f"method {quoted(request.method)} is not allowed")
+            self._refuse(error_reply(405, f"method {quoted(request.method)} is not allowed"))
         self._parser = httptools.HttpRequestParser(self)
-        self._request = Request()
+        self._request = Request(request.method, forwarded=request.forwarded)
         lines = [b"%b: %b\r\n" % header for header in request.headers.items()]
         return b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.url, b"".join(lines))
 
@@ -91,24 +101,29 @@ class RequestReader:
         self._request.headers[name.lower()] = value
         self._head_bytes += len(name) + len(value) + len(b": \r\n")
         if self._head_bytes > MAX_HEAD_BYTES:
-            self._abandon(431, _HEAD_TOO_LARGE)
+            self._abandon(_HEAD_TOO_LARGE)
+        if self._forward_pattern is not None:
+            is_in_head = not self._request.method  # a proxy that filters headers may pass trailers
+            if is_in_head and self._forward_pattern.search(name.decode()):
+                self._request.forwarded += ((name, value.rstrip()),)
 
     def on_headers_complete(self) -> None:
         self._bytes_without_progress = 0
         self._request.method = self._parser.get_method()
+        self._request.takes_chunks = self._parser.get_http_version() == "1.1"
         headers = self._request.headers
         if self._head_bytes > MAX_HEAD_BYTES:
-            self._abandon(431, _HEAD_TOO_LARGE)
-        if (size := _declared_size(headers)) > MAX_BODY_BYTES:
-            self._abandon(413, f"the body has {size} bytes; the limit is {MAX_BODY_BYTES}")
+            self._abandon(_HEAD_TOO_LARGE)
+        if (size := _declared_size(headers)) > self._max_body_bytes:
+            self._abandon(too_large_reply(f"the body of {size} bytes", self._max_body_bytes))
         if b"expect" in headers:
             self.expects_continue = headers[b"expect"].strip().lower() == b"100-continue"
 
     def on_body(self, piece: bytes) -> None:
         self._bytes_without_progress = 0
         body = self._request.body
-        if len(body) + len(piece) > MAX_BODY_BYTES:
-            self._abandon(413, f"the body is longer than the limit of {MAX_BODY_BYTES} bytes")
+        if len(body) + len(piece) > self._max_body_bytes:
+            self._abandon(too_large_reply("the body", self._max_body_bytes))
         body += piece
 
     def on_message_complete(self) -> None:
@@ -124,12 +139,12 @@ class RequestReader:
         self.expects_continue = False
         self.is_done = not request.keeps_alive
 
-    def _refuse(self, status: int, message: str) -> None:
+    def _refuse(self, reply: Reply) -> None:
         if not self.is_done:
-            self._hand_over(Request(refusal=error_reply(status, message)))
+            self._hand_over(Request(refusal=reply))
 
-    def _abandon(self, status: int, message: str) -> NoReturn:
-        self._refuse(status, message)
+    def _abandon(self, reply: Reply) -> NoReturn:
+        self._refuse(reply)
         raise _StopParsing
 
 

@@ -38,10 +38,6 @@ class Routes:
         found = self._resolve(request.method, request.url)
         if isinstance(found, Reply):
             return found
-        encoding = request.headers.get(b"content-encoding")
-        if encoding is not None and encoding.strip().lower() not in (b"", b"identity"):
-            problem = f"Content-Encoding {quoted(encoding)} is not supported; turn compression off"
-            return error_reply(415, problem)
         handler, arguments = found
         try:
             outcome: Any = handler(request, *arguments)

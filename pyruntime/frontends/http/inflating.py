@@ -1,0 +1,71 @@
+"""A request whose body is compressed, on its way to its handler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from pyruntime.frontends.http.compression import CODINGS, inflated
+from pyruntime.frontends.http.jobs import Job
+from pyruntime.frontends.http.messages import (
+    Pending,
+    Reply,
+    Request,
+    error_reply,
+    failure_reply,
+    quoted,
+    too_large_reply,
+)
+
+_MAX_INFLATED_ON_LOOP = 32 << 10
+
+Handle = Callable[[Request], Reply | Pending]
+
+
+def handle_encoded(request: Request, limit: int, handle: Handle) -> Reply | Pending:
+    """`limit` bounds the body once it is inflated."""
+    coding = request.headers[b"content-encoding"].strip().lower()
+    if coding in (b"", b"identity"):
+        return handle(request)
+    if coding not in CODINGS:
+        problem = f"Content-Encoding {quoted(coding)} is not supported; use gzip or deflate"
+        return error_reply(415, problem, b"Accept-Encoding: gzip, deflate\r\n")
+    if len(request.body) <= _MAX_INFLATED_ON_LOOP:
+        try:
+            body = inflated(request.body, min(limit, _MAX_INFLATED_ON_LOOP))
+        except Exception as error:
+            return failure_reply(error)
+        if body is not None:
+            request.body = body
+            return handle(request)
+    return _Inflating(request, limit, handle)
+
+
+class _Inflating:
+    _respond: Callable[[Reply], None]
+    _stage: Job | Pending
+
+    def __init__(self, request: Request, limit: int, handle: Handle) -> None:
+        self._request = request
+        self._limit = limit
+        self._handle = handle
+
+    def start(self, respond: Callable[[Reply], None]) -> None:
+        self._respond = respond
+        work = partial(inflated, self._request.body, self._limit)
+        self._stage = Job(work, self._on_body, lambda error: respond(failure_reply(error)))
+
+    def cancel(self) -> None:
+        self._stage.cancel()
+
+    def _on_body(self, body: bytearray | None) -> None:
+        if body is None:
+            self._respond(too_large_reply("the decompressed body", self._limit))
+            return
+        self._request.body = body
+        outcome = self._handle(self._request)
+        if isinstance(outcome, Reply):
+            self._respond(outcome)
+        else:
+            self._stage = outcome
+            outcome.start(self._respond)
