@@ -7,7 +7,9 @@ from pyruntime.options.fields import (
     MetricsOptions,
     Options,
     RepositoryOptions,
+    SageMakerOptions,
     TraceOptions,
+    VertexAiOptions,
 )
 from pyruntime.options.parse import parse_options
 
@@ -18,6 +20,8 @@ __all__ = [
     "MetricsOptions",
     "Options",
     "RepositoryOptions",
+    "SageMakerOptions",
     "TraceOptions",
+    "VertexAiOptions",
     "parse_options",
 ]

@@ -76,6 +76,21 @@ class TraceOptions:
 
 
 @dataclass(frozen=True)
+class SageMakerOptions:
+    default_model: str = ""  # empty means the only model that is not a step of another
+    needs_default_model: bool = False  # the server does not start without it
+    ping_mode: str = "ready"  # or "live"
+    inference_type: str = "infer"  # or "generate" or "generate_stream"
+
+
+@dataclass(frozen=True)
+class VertexAiOptions:
+    predict_route: str = ""
+    health_route: str = ""
+    default_model: str = ""  # as SageMaker's
+
+
+@dataclass(frozen=True)
 class Options:
     repository: RepositoryOptions
     # An endpoint that is off has no address.
@@ -86,6 +101,8 @@ class Options:
     vertex_ai: Address | None
     log: LogOptions = LogOptions()
     metrics_config: MetricsOptions = MetricsOptions()
+    sagemaker_config: SageMakerOptions = SageMakerOptions()
+    vertex_ai_config: VertexAiOptions = VertexAiOptions()
     trace: TraceOptions = field(default_factory=TraceOptions)
     server_id: str = "pyruntime"
     exits_on_error: bool = True
@@ -99,7 +116,6 @@ class Options:
     http_max_input_bytes: int = 64 << 20
     grpc_compression_level: str = "none"  # or "low", "medium" or "high"
     grpc_transport: str = "native"  # or "grpcio"
-    vertex_ai_default_model: str = ""
     pool_bytes: int = 2 << 30
     hands_off: bool = True
     without_effect: tuple[str, ...] = ()  # the flags and settings given that change nothing here

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyruntime.options import values
@@ -19,15 +19,26 @@ class Given:
 
     def __init__(self, argv: Sequence[str]) -> None:
         self.parser = _parser()
-        self._values: dict[str, list[Any]] = vars(self.parser.parse_args(argv))
-        self.without_effect = [
-            f"--{flag.name}"
-            for flag in FLAGS
-            if flag.status is Status.NO_EFFECT and self.all(flag.name)
-        ]
+        self.unknown_settings: list[str] = []  # of the --*-config flags
+        self._values: dict[str, list[Any]] = {flag.name: [] for flag in FLAGS}
+        self.extend(argv)
+
+    def extend(self, argv: Sequence[str]) -> None:
+        for name, found in vars(self.parser.parse_args(argv)).items():
+            self._values[name] += found or []
+
+    def imply(self, name: str, value: object) -> None:
+        """Gives the flag this value, unless it has one."""
+        if not self._values[name]:
+            self._values[name].append(value)
+
+    def imply_from(self, name: str, variable: str, environment: Mapping[str, str]) -> None:
+        if not self._values[name] and (text := environment.get(variable)):
+            read = next(flag.read for flag in FLAGS if flag.name == name and flag.read)
+            self.imply(name, read_as(variable, read, text))
 
     def all(self, name: str) -> list[Any]:
-        return self._values[name] or []
+        return self._values[name]
 
     def last(self, name: str, default: Any = None) -> Any:
         return self.all(name)[-1] if self.all(name) else default

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from pyruntime.options import settings
+from pyruntime.options import platforms, settings
 from pyruntime.options.fields import (
     LOOPBACK,
     Address,
@@ -28,19 +29,20 @@ _ENDPOINTS = {
 }
 
 
-def parse_options(argv: Sequence[str] | None = None) -> Options:
+def parse_options(
+    argv: Sequence[str] | None = None, environment: Mapping[str, str] = os.environ
+) -> Options:
     """Exits with a usage message if the flags are wrong."""
     given = Given(sys.argv[1:] if argv is None else argv)
     try:
-        return _options(given)
+        return _options(given, environment)
     except UsageError as error:
         given.parser.error(str(error))
 
 
-def _options(given: Given) -> Options:
-    for flag in FLAGS:
-        if flag.status is Status.REFUSED and given.last(flag.name):
-            raise UsageError(f"--{flag.name} is refused: {flag.note}")
+def _options(given: Given, environment: Mapping[str, str]) -> Options:
+    sagemaker = platforms.sagemaker_options(given, environment)
+    vertex_ai = platforms.vertex_ai_options(given, environment)
     addresses = _addresses(given)
     return Options(
         repository=_repository(given),
@@ -60,9 +62,11 @@ def _options(given: Given) -> Options:
             )
         ),
         metrics_config=settings.metrics_options(given),
+        sagemaker_config=sagemaker,
+        vertex_ai_config=vertex_ai,
         trace=settings.trace_options(given),
         cache_bytes=settings.cache_bytes(given),
-        without_effect=tuple(dict.fromkeys(given.without_effect)),  # those above add to it
+        without_effect=_without_effect(given),  # after the settings above have been read
         **given.fields(
             server_id="id",
             exits_on_error="exit-on-error",
@@ -74,15 +78,30 @@ def _options(given: Given) -> Options:
             http_max_input_bytes="http-max-input-size",
             grpc_compression_level="grpc-infer-response-compression-level",
             grpc_transport="grpc-transport",
-            vertex_ai_default_model="vertex-ai-default-model",
             pool_bytes="pool-byte-size",
             hands_off="cpu-handoff",
         ),
     )
 
 
+def _without_effect(given: Given) -> tuple[str, ...]:
+    """Refuses the flags that cannot be passed over."""
+    # Triton's SageMaker script always asks for namespaces, and one repository is one namespace.
+    is_one_namespace = given.last("allow-sagemaker") and len(given.all("model-repository")) <= 1
+    names = []
+    for flag in FLAGS:
+        if flag.status is Status.REFUSED and given.last(flag.name):
+            if not (flag.name == "model-namespacing" and is_one_namespace):
+                raise UsageError(f"--{flag.name} is refused: {flag.note}")
+            names.append(f"--{flag.name}")
+        elif flag.status is Status.NO_EFFECT and given.all(flag.name):
+            names.append(f"--{flag.name}")
+    return tuple(dict.fromkeys(names + given.unknown_settings))
+
+
 def _repository(given: Given) -> RepositoryOptions:
-    if not given.all("model-repository"):
+    # SageMaker's multi-model API brings its own models.
+    if not (given.all("model-repository") or given.last("allow-sagemaker")):
         raise UsageError("--model-repository is required")
     mode = ControlMode(given.last("model-control-mode", "none"))
     models = tuple(dict.fromkeys(given.all("load-model")))
@@ -90,15 +109,14 @@ def _repository(given: Given) -> RepositoryOptions:
         raise UsageError("--load-model needs --model-control-mode=explicit")
     if "*" in models and len(models) > 1:
         raise UsageError("--load-model=* loads every model, so it must be the only --load-model")
+    loads = given.last("model-load-thread-count")
     is_strict = given.last("disable-auto-complete-config") or given.last("strict-model-config")
     return RepositoryOptions(
         locations=tuple(dict.fromkeys(given.all("model-repository"))),
         control_mode=mode,
         startup_models=models,
         completes_configs=not is_strict,
-        load_concurrency=max(1, given.last("model-load-thread-count"))
-        if given.all("model-load-thread-count")
-        else None,
+        load_concurrency=None if loads is None else max(1, loads),
         default_max_batch_sizes=settings.default_max_batch_sizes(given),
         **given.fields(
             poll_s="repository-poll-secs",

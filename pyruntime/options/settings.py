@@ -85,4 +85,4 @@ def _settings(given: Given, flag: str, table: _Table) -> Iterator[tuple[str, Any
             field, read = table[setting.key]
             yield field, read_as(source, read, setting.value)
         else:
-            given.without_effect.append(source)
+            given.unknown_settings.append(source)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyruntime._core import Code, Error
+from pyruntime.repository.runtime import share_log_level
 from pyruntime.telemetry import logs
 
 _PREFIX = "log_"
@@ -23,6 +24,7 @@ def update(changes: Mapping[str, object]) -> dict[str, Any]:
             _check(name, value)
             fields[name.removeprefix(_PREFIX)] = value
     logs.change(dataclasses.replace(logs.settings(), **fields))
+    share_log_level()
     return _current()
 
 

@@ -185,3 +185,50 @@ def test_a_stuck_model_cannot_keep_the_server_up(tmp_path, flags, signals):
         assert "--exit-timeout-secs" in server.log()
         assert isinstance(stuck.exception(), InferenceServerException)
         wait_until(lambda: not any(map(is_running, family)))
+
+
+def test_a_slow_model_is_reported_and_cannot_delay_a_failure(tmp_path):
+    (write_model(tmp_path, "held", X_TO_Y, HELD) / "hold").touch()
+    write_model(tmp_path, "broken", "max_batch_size: many")
+    with launch(tmp_path) as strict, launch(tmp_path, "--exit-on-error=false") as patient:
+        wait_until(lambda: re.search(r"still loading after \d+ s: held", patient.log()))
+        assert strict.process.wait(30) == 1
+        assert "failed to load 'broken'" in strict.log()
+        assert "failed to load 'held'" not in strict.log()
+
+
+def test_without_strict_readiness_a_failed_model_leaves_the_server_ready(tmp_path):
+    write_model(tmp_path, "broken", "max_batch_size: many")
+    with serve(tmp_path, "--exit-on-error=false", "--strict-readiness=false") as server:
+        assert server.answers("/v2/health/ready")
+        assert not server.answers("/v2/models/broken/ready")
+
+
+@pytest.mark.parametrize(
+    ("on", "absent"), [("http", "pyruntime.frontends.grpc"), ("grpc", "pyruntime.frontends.http")]
+)
+def test_an_endpoint_that_is_off_is_never_imported(tmp_path, on, absent):
+    endpoints = ("http", "grpc", "metrics")
+    flags = [f"--allow-{name}={name == on}" for name in endpoints]
+    with launch(tmp_path, *flags, env={"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+        wait_until(lambda: "Started " in server.log())
+        assert [name for name in endpoints if not is_refused(getattr(server, name))] == [on]
+        imported = " ".join(re.findall(r"^import time:.*\| +(\S+)$", server.log(), re.M))
+    assert f"pyruntime.frontends.{on}" in imported
+    for name in (absent, "sagemaker", "vertex_ai", "prometheus_client"):
+        assert name not in imported
+
+
+@pytest.mark.parametrize("transport", ["native", "grpcio"])
+def test_servers_share_a_port_only_when_all_of_them_ask(tmp_path, transport):
+    shared = ["--reuse-http-port=true", "--reuse-grpc-port=true", f"--grpc-transport={transport}"]
+    with launch(tmp_path, *shared) as first:
+        wait_until(lambda: "Started " in first.log())
+        ports = [f"--{name}-port={getattr(first, name).split(':')[1]}" for name in ("http", "grpc")]
+        assert "--http-port" in refusal(tmp_path, *ports)
+        with launch(tmp_path, *shared, *ports) as second:
+            wait_until(lambda: "Started " in second.log())
+            first.process.terminate()
+            assert first.process.wait(30) == 0
+            assert first.answers("/v2/health/live")
+            assert first.grpc_client().is_server_live()

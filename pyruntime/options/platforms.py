@@ -1,0 +1,98 @@
+"""What SageMaker and Vertex AI say through environment variables. A typed flag outranks them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pyruntime.options import values
+from pyruntime.options.fields import SageMakerOptions, VertexAiOptions
+from pyruntime.options.given import Given, UsageError, read_as
+
+_EVERY_INTERFACE = "0.0.0.0"
+_SAGEMAKER_REPOSITORY = "/opt/ml/model"
+# SageMaker sets these itself, where the SAGEMAKER_TRITON_ ones come from the user.
+_SAGEMAKER_OWN = ("SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_SAFE_PORT_RANGE")
+# Each of these flags has a variable: SAGEMAKER_TRITON_, then its name in capitals.
+_SAGEMAKER_FLAGS = (
+    "allow-grpc",
+    "allow-metrics",
+    "grpc-port",
+    "metrics-port",
+    "log-verbose",
+    "log-info",
+    "log-warning",
+    "log-error",
+)
+
+
+def sagemaker_options(given: Given, environment: Mapping[str, str]) -> SageMakerOptions:
+    """With no --model-repository, this also does the work of Triton's `serve` script."""
+    if not given.last("allow-sagemaker"):
+        return SageMakerOptions()
+
+    def variable(name: str, *choices: str) -> str:
+        text = environment.get(name, "")
+        return read_as(name, values.choice(*choices), text) if text else ""
+
+    is_multi_model = environment.get("SAGEMAKER_MULTI_MODEL") == "true"
+    model = environment.get("SAGEMAKER_TRITON_DEFAULT_MODEL_NAME", "")
+    is_entry_point = not given.all("model-repository")
+    if is_entry_point:
+        _imply_container(given, environment, is_multi_model, model)
+    given.imply_from("sagemaker-port", "SAGEMAKER_BIND_TO_PORT", environment)
+    for flag in _SAGEMAKER_FLAGS:
+        given.imply_from(flag, f"SAGEMAKER_TRITON_{flag.upper().replace('-', '_')}", environment)
+    if is_entry_point:
+        for flag in ("allow-http", "allow-grpc", "allow-metrics"):
+            given.imply(flag, False)
+    if is_multi_model:
+        given.imply("model-control-mode", "explicit")
+    if any(map(environment.get, _SAGEMAKER_OWN)):
+        given.imply("sagemaker-address", _EVERY_INTERFACE)
+    return SageMakerOptions(
+        default_model=model,
+        needs_default_model=is_entry_point and not is_multi_model,
+        ping_mode=variable("SAGEMAKER_TRITON_OVERRIDE_PING_MODE", "ready", "live")
+        or variable("SAGEMAKER_TRITON_PING_MODE", "ready", "live")
+        or ("live" if is_multi_model else "ready"),
+        inference_type=variable(
+            "SAGEMAKER_TRITON_INFERENCE_TYPE", "infer", "generate", "generate_stream"
+        )
+        or "infer",
+    )
+
+
+def _imply_container(
+    given: Given, environment: Mapping[str, str], is_multi_model: bool, model: str
+) -> None:
+    given.extend(environment.get("SAGEMAKER_TRITON_ADDITIONAL_ARGS", "").split())
+    given.imply_from("sagemaker-safe-port-range", "SAGEMAKER_SAFE_PORT_RANGE", environment)
+    given.imply("model-control-mode", "explicit")
+    if not is_multi_model:
+        given.all("model-repository").append(_SAGEMAKER_REPOSITORY)
+        if given.last("model-control-mode") == "explicit" and "*" not in given.all("load-model"):
+            given.all("load-model").append(model or "*")
+
+
+def vertex_ai_options(given: Given, environment: Mapping[str, str]) -> VertexAiOptions:
+    if environment.get("AIP_MODE") == "PREDICTION":
+        given.imply("allow-vertex-ai", True)
+        given.imply("allow-http", False)
+        given.imply("allow-grpc", False)
+        given.imply("vertex-ai-address", _EVERY_INTERFACE)
+    given.imply_from("model-repository", "AIP_STORAGE_URI", environment)
+    if not given.last("allow-vertex-ai"):
+        return VertexAiOptions()
+    given.imply_from("vertex-ai-port", "AIP_HTTP_PORT", environment)
+
+    def route(name: str) -> str:
+        path = environment.get(name, "")
+        if not path.startswith("/"):
+            raise UsageError(f"--allow-vertex-ai needs {name} to be a path, and found {path!r}")
+        return path
+
+    return VertexAiOptions(
+        predict_route=route("AIP_PREDICT_ROUTE"),
+        health_route=route("AIP_HEALTH_ROUTE"),
+        default_model=given.last("vertex-ai-default-model", ""),
+    )
