@@ -9,7 +9,6 @@ import logging
 import signal
 import sys
 from collections.abc import Coroutine, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -67,7 +66,7 @@ async def serve(options: Options) -> int:
         from pyruntime.repository.repository import Repository
         from pyruntime.service import Service
 
-        repository = Repository(runtime, Path(options.repository.locations[0]))
+        repository = Repository(runtime, options.repository)
         endpoints: list[Endpoint] = []
         status = 0
         try:

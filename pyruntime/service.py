@@ -7,15 +7,16 @@ refusal is a `_core.Error`. Inference needs nothing from here but `engine`.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 from importlib import metadata
-from typing import Any, NoReturn
+from typing import Any
 
 from pyruntime import _core
 from pyruntime._core import Code, Error
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.options import Options
 from pyruntime.repository.catalog import Catalog, Entry, State, Version
+from pyruntime.repository.overrides import FILE_PREFIX
 from pyruntime.repository.repository import Repository
 from pyruntime.repository.runtime import Runtime
 
@@ -26,6 +27,7 @@ _EXTENSIONS = (
     "logging",
     "model_configuration",
     "model_repository",
+    "model_repository(unload_dependents)",
     "parameters",
     "schedule_policy",
     "statistics",
@@ -97,15 +99,31 @@ class Service:
                 )
         return {"model_stats": [_model_statistics(model) for model in models]}
 
-    def repository_index(self, only_ready: bool) -> list[Json]:
-        rows = [row for entry in self._entries() for row in _index_rows(entry)]
-        return [row for row in rows if not only_ready or row["state"] == State.READY.value]
+    async def repository_index(self, only_ready: bool) -> list[Json]:
+        rows = await self._repository.index()
+        return [row for row in rows if not only_ready or row.get("state") == State.READY.value]
 
-    def refuse_model_control(self) -> NoReturn:
-        raise Error(
-            Code.UNAVAILABLE,
-            "explicit model load / unload is not allowed: models are loaded once, at start-up",
-        )
+    async def load_model(self, name: str, parameters: Mapping[str, object]) -> None:
+        self._repository.require_control()
+        config, files = None, {}
+        for key, value in parameters.items():
+            if key == "config" and isinstance(value, str):
+                config = value
+            elif key.startswith(FILE_PREFIX) and isinstance(value, bytes):
+                files[key] = value
+            else:
+                raise Error(
+                    Code.INVALID_ARGUMENT,
+                    f"failed to load {name[:200]!r}: found the parameter {key[:200]!r}, of type "
+                    f"{type(value).__name__}; expected 'config' as a string, "
+                    f"or '{FILE_PREFIX}PATH' as bytes",
+                )
+        await self._repository.load_model(name, config, files)
+
+    async def unload_model(self, name: str, parameters: Mapping[str, object]) -> None:
+        if not isinstance(dependents := parameters.get("unload_dependents", False), bool):
+            raise Error(Code.INVALID_ARGUMENT, "unload_dependents must be true or false")
+        await self._repository.unload_model(name, dependents)
 
     def _entries(self) -> list[Entry]:
         return [self.catalog[name] for name in sorted(self.catalog)]
@@ -123,20 +141,6 @@ def _tensor_metadata(tensor: Message, config: ModelConfig) -> Json:
         "datatype": "BYTES" if datatype == "STRING" else datatype,
         "shape": [-1, *tensor.dims] if config.max_batch_size else [*tensor.dims],
     }
-
-
-def _index_rows(entry: Entry) -> Iterator[Json]:
-    if not entry.versions:
-        yield {"name": entry.name, "state": entry.state.value, "reason": entry.reason}
-    for version in _versions(entry):
-        row = {"name": entry.name, "version": str(version.model.version)}
-        if version.model.is_ready:
-            yield row | {"state": State.READY.value}
-        else:
-            yield row | {
-                "state": State.UNAVAILABLE.value,
-                "reason": "a worker that it needs is down",
-            }
 
 
 def _model_statistics(model: _core.Model) -> Json:

@@ -32,7 +32,7 @@ def parameter(key, value):
 
 
 def instance(folder):
-    return Instance(folder.name, 1, folder, f"{folder.name}_0")
+    return Instance(folder.name, 1, folder, f"{folder.name}_0", 4)
 
 
 def load(folder):

@@ -160,7 +160,8 @@ def test_ensembles_that_call_each_other_are_refused(tmp_path):
     write_chain(tmp_path, "above", ["a"])
     log = refusal(tmp_path)
     assert (
-        f"{tmp_path}/a/config.pbtxt: ensembles call each other in a cycle: 'a' -> 'b' -> 'a'" in log
+        f"{tmp_path}/a/config.pbtxt:7: ensembles call each other in a cycle: 'a' -> 'b' -> 'a'"
+        in log
     )
     assert "the model of step 'a' failed to load" in log
 

@@ -56,6 +56,10 @@ void bind_engine(py::module_& module) {
            [](Engine& self, const std::string& name, std::vector<std::shared_ptr<Model>> versions) {
              self.core().registry().publish(name, std::move(versions));
            })
+      .def("explain_absence",
+           [](Engine& self, const std::string& name, std::string why) {
+             self.core().registry().explain_absence(name, std::move(why));
+           })
       .def("turn", &Engine::turn)
       .def("on_doorbell", &Engine::on_doorbell)
       .def("on_timer", &Engine::on_timer)

@@ -97,7 +97,8 @@ void bind_router(py::module_& module) {
              return std::make_shared<Router>(engine.core(), std::move(name), version,
                                              std::move(signature), std::move(graph));
            }),
-           py::keep_alive<1, 2>());
+           py::keep_alive<1, 2>())
+      .def("bind_steps", &Router::bind_steps);
 }
 
 }  // namespace

@@ -21,7 +21,17 @@ class Registry {
       models_.erase(name);
     } else {
       models_[name] = std::move(versions);
+      absences_.erase(name);
     }
+  }
+
+  // `why` ends a sentence that begins with the name, until the name is published again.
+  void explain_absence(const std::string& name, std::string why) {
+    absences_[name] = std::move(why);
+  }
+  std::string_view absence(std::string_view name) const {
+    const auto entry = absences_.find(name);
+    return entry == absences_.end() ? "is not found" : std::string_view(entry->second);
   }
 
   // Null if there is none.
@@ -36,6 +46,7 @@ class Registry {
 
  private:
   std::map<std::string, std::vector<std::shared_ptr<Model>>, std::less<>> models_;
+  std::map<std::string, std::string, std::less<>> absences_;
 };
 
 }  // namespace pyruntime

@@ -36,9 +36,9 @@ std::shared_ptr<Model> Engine::find(std::string_view name, std::string_view vers
     }
   }
   if (auto model = core_.registry().find(name, number)) return model;
-  throw Error(Code::not_found,
-              text("Request for unknown model: '", name, "' ",
-                   version.empty() ? "" : text("version ", version, " "), "is not found"));
+  throw Error(Code::not_found, text("Request for unknown model: '", name, "' ",
+                                    version.empty() ? "" : text("version ", version, " "),
+                                    core_.registry().absence(name)));
 }
 
 CallId Engine::submit(std::shared_ptr<Model> model, Request request, Caller& caller,

@@ -20,7 +20,7 @@ struct InputNode {};
 // Sends what arrives to a model, which may be a graph, and yields its response.
 struct CallNode {
   std::string label;  // names the step in errors
-  std::string model;  // looked up for each call, so that a graph follows its steps' reloads
+  std::string model;  // looked up for each call, until `Router::bind_steps`
   std::int64_t version;
   std::vector<std::string> outputs;
 };

@@ -1,19 +1,38 @@
 #include "route/router.h"
 
 namespace pyruntime {
+namespace {
+
+bool is_call(const Node& node) { return std::holds_alternative<CallNode>(node.action); }
+
+}  // namespace
 
 Router::Router(Core& core, std::string name, std::int64_t version, Signature signature, Graph graph)
     : Model(core, std::move(name), version, std::move(signature)),
       graph_(std::move(graph)),
       rooms_(graph_.nodes().size()) {}
 
+void Router::bind_steps() {
+  std::vector<std::shared_ptr<Model>> bound(graph_.nodes().size());
+  for (NodeIndex index = 0; index < bound.size(); ++index) {
+    if (is_call(graph_.nodes()[index])) bound[index] = callee(index);
+  }
+  bound_ = std::move(bound);
+}
+
+std::shared_ptr<Model> Router::callee(NodeIndex step) const {
+  if (!bound_.empty()) return bound_[step];
+  const auto& call = std::get<CallNode>(graph_.nodes()[step].action);
+  return core().registry().find(call.model, call.version);
+}
+
 bool Router::is_ready() const {
-  return std::ranges::all_of(graph_.nodes(), [&](const Node& node) {
-    const auto* step = std::get_if<CallNode>(&node.action);
-    if (step == nullptr) return true;
-    const auto model = core().registry().find(step->model, step->version);
-    return model != nullptr && model->is_ready();
-  });
+  for (NodeIndex index = 0; index < graph_.nodes().size(); ++index) {
+    if (!is_call(graph_.nodes()[index])) continue;
+    const auto model = callee(index);
+    if (model == nullptr || !model->is_ready()) return false;
+  }
+  return true;
 }
 
 void Router::start(Call& call) {

@@ -15,6 +15,8 @@ class Router final : public Model {
 
   const Graph& graph() const { return graph_; }
   bool is_ready() const override;
+  // From now on, calls the models that the steps name now, whatever is published later.
+  void bind_steps();
 
  private:
   friend class Run;
@@ -33,6 +35,8 @@ class Router final : public Model {
   }
   void dispatch() override;
 
+  // Null if the step's model is not loaded.
+  std::shared_ptr<Model> callee(NodeIndex step) const;
   void forget(CallId run) { runs_.erase(run); }
   bool has_room(NodeIndex step) const;
   void wait_for_room(NodeIndex step, CallId run) { rooms_[step].waiting.push_back(run); }
@@ -40,6 +44,7 @@ class Router final : public Model {
   void free_room(NodeIndex step);
 
   Graph graph_;
+  std::vector<std::shared_ptr<Model>> bound_;  // by node; empty until `bind_steps`
   std::vector<Room> rooms_;
   std::unordered_map<CallId, Run> runs_;
 };

@@ -138,7 +138,7 @@ bool Run::is_stuck(Visited& visited) const {
 }
 
 void Run::call_step(NodeIndex index, const CallNode& step) {
-  std::shared_ptr<Model> model = core_.registry().find(step.model, step.version);
+  std::shared_ptr<Model> model = router_.callee(index);
   if (model == nullptr) return fail(step, {Code::unavailable, "its model is not loaded"});
   const Signature& signature = model->signature();
   Tensors inputs = take_inputs(graph_.nodes()[index], [&](Tensor& tensor, std::uint32_t rows) {

@@ -24,6 +24,7 @@ class Instance:
     version: int
     model_folder: Path
     name: str
+    default_max_batch_size: int  # for a configuration that leaves it to the backend
 
     @property
     def version_folder(self) -> Path:

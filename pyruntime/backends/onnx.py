@@ -35,7 +35,9 @@ class OnnxBackend:
         warn_of_others(config, PARAMETERS)
         if config["input"] and config["output"]:
             return config
-        return completed(config, self._open(config).signature)
+        return completed(
+            config, self._open(config).signature, self._instance.default_max_batch_size
+        )
 
     def load(self, config: Config) -> None:
         session = self._open(config)

@@ -12,7 +12,6 @@ from pyruntime.backends.ragged import model_inputs, scattered_outputs
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MAX_BATCH_SIZE = 4
 
 # ONNX's name for an element type: the configuration's, and that of the array that carries it.
 _ELEMENT_TYPES = {
@@ -99,7 +98,7 @@ class Signature:
         return self.inputs | self.initializers if side == "input" else self.outputs
 
 
-def completed(config: Config, signature: Signature) -> Config:
+def completed(config: Config, signature: Signature, default_max_batch_size: int) -> Config:
     """Fill in the inputs or the outputs where none are listed, and batch if the model can."""
     made = {name for entry in config["batch_input"] for name in entry["target_name"]}
     sent = [port for port in signature.inputs.values() if port.name not in made]
@@ -109,7 +108,7 @@ def completed(config: Config, signature: Signature) -> Config:
     }
     config = dict(config)
     if config["max_batch_size"] == 0 and _may_batch(config, signature, sides):
-        config["max_batch_size"] = DEFAULT_MAX_BATCH_SIZE
+        config["max_batch_size"] = default_max_batch_size
     if config["max_batch_size"] > 1 and "sequence_batching" not in config:
         config.setdefault("dynamic_batching", {})
     for side, ports in sides.items():

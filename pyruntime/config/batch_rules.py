@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from pyruntime.config.errors import choices
+from pyruntime.config.errors import at, choices, within
 from pyruntime.config.schema import Message, ModelConfig
 
 
@@ -13,22 +13,30 @@ def problems(config: ModelConfig) -> Iterator[str]:
     inputs = {tensor.name: tensor for tensor in config.input}
     for field in ("batch_input", "batch_output"):
         entries = getattr(config, field)
-        for entry in entries:
-            for problem in _entry_problems(entry, inputs):
-                yield f"{field} {problem}"
+        for index, entry in enumerate(entries):
+            yield from within(_entry_problems(entry, inputs), f"{field} ", field, index)
         for name, count in Counter(name for one in entries for name in one.target_name).items():
             if count > 1:
-                yield f"{field} has target_name {name!r} {count} times; keep one"
-    for entry in config.batch_input:
+                yield at(f"{field} has target_name {name!r} {count} times; keep one", field)
+    for index, entry in enumerate(config.batch_input):
         types = entry.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_name
         if entry.data_type not in (types["TYPE_INT32"].number, types["TYPE_FP32"].number):
-            yield "batch_input needs a data_type of TYPE_INT32 or TYPE_FP32"
+            yield at(
+                "batch_input needs a data_type of TYPE_INT32 or TYPE_FP32",
+                "batch_input",
+                index,
+                "data_type",
+            )
         for name in sorted(inputs.keys() & entry.target_name):
-            yield f"batch_input makes {name!r}, so clients cannot send it; remove it from input"
+            yield at(
+                f"batch_input makes {name!r}, so clients cannot send it; remove it from input",
+                "batch_input",
+                index,
+            )
     if config.output:  # or else the backend has yet to list them
-        for entry in config.batch_output:
-            for problem in _scatter_problems(entry, config, inputs):
-                yield f"batch_output {problem}"
+        for index, entry in enumerate(config.batch_output):
+            found = _scatter_problems(entry, config, inputs)
+            yield from within(found, "batch_output ", "batch_output", index)
 
 
 def _entry_problems(entry: Message, inputs: dict[str, Message]) -> Iterator[str]:

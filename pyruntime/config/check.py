@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from pyruntime.config import rules, support
-from pyruntime.config.errors import refuse
-from pyruntime.config.files import config_path, version_numbers
+from pyruntime.config.errors import Excuse, at, refuse
+from pyruntime.config.files import version_numbers
 from pyruntime.config.formats import ENSEMBLE
 from pyruntime.config.schema import ModelConfig
 
@@ -15,17 +16,24 @@ from pyruntime.config.schema import ModelConfig
 _DEFAULT_COUNTS = {"onnxruntime": 2, "tensorflow": 2}
 
 
-def finish_config(config: ModelConfig, folder: Path) -> list[str]:
+def finish_config(config: ModelConfig, folder: Path, excuses: Collection[Excuse] = ()) -> list[str]:
     """Fill in the defaults, refuse what is invalid or unsupported, and return any warnings.
 
     It may be called again, once a backend has added to the configuration.
     """
-    refuse(folder, rules.backend_problems(config))
+    warnings: list[str] = []
+
+    def unexcused(problems: Iterable[str]) -> Iterator[str]:
+        for problem in map(at, problems):
+            if problem.excuse not in excuses:
+                yield problem
+            elif problem.excuse is Excuse.MACHINE:
+                warnings.append(problem)
+
+    refuse(folder, unexcused(rules.backend_problems(config)))
     _fill_defaults(config)
-    refuse(folder, support.refusals(config))
-    refuse(folder, rules.problems(config, folder))
-    warnings = [*support.warnings(config), *_version_warnings(config, folder)]
-    return [f"{config_path(folder)}: {warning}" for warning in warnings]
+    refuse(folder, unexcused(chain(support.refusals(config), rules.problems(config, folder))))
+    return [*warnings, *support.warnings(config), *_version_warnings(config, folder)]
 
 
 def _fill_defaults(config: ModelConfig) -> None:
@@ -58,7 +66,8 @@ def _fill_defaults(config: ModelConfig) -> None:
 def _version_warnings(config: ModelConfig, folder: Path) -> Iterator[str]:
     present = version_numbers(folder)
     if present and (missing := set(config.version_policy.specific.versions) - set(present)):
-        yield f"version_policy lists versions that have no folder: {sorted(missing)}"
+        problem = f"version_policy lists versions that have no folder: {sorted(missing)}"
+        yield at(problem, "version_policy")
     for path in sorted(folder.glob("0[0-9]*")):
         if path.is_dir():
             yield f"the folder {path.name!r} is ignored: a version's number has no leading zero"

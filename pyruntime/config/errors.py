@@ -2,35 +2,79 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pyruntime.config.files import config_path
 
-_MOST_PROBLEMS = 10
+_MOST_PROBLEMS = 100  # of one model
 _MOST_CHOICES = 20
+
+# Leads to a field: a name, then an index if the field repeats, or `(key,)` if it is a map.
+FieldPath = tuple[str | int | tuple[str], ...]
+
+
+class Excuse(enum.Enum):
+    """What would make a problem go away, with no change to the configuration."""
+
+    COMPLETION = enum.auto()  # the model's `auto_complete_config`
+    MACHINE = enum.auto()  # files, a backend or a GPU that another machine may have
+
+
+class Problem(str):
+    """A sentence about a configuration that knows which part of it is at fault."""
+
+    field: FieldPath = ()
+    position: str = ""  # ":LINE:COLUMN", from the parser
+    excuse: Excuse | None = None
+
+
+def at(text: str, *field: str | int | tuple[str], excuse: Excuse | None = None) -> Problem:
+    """`text` as a problem with `field`. If it is one already, its own field lies within that."""
+    inner = text if isinstance(text, Problem) else Problem()
+    problem = Problem(text)
+    problem.field = (*field, *inner.field)
+    problem.position = inner.position
+    problem.excuse = excuse or inner.excuse
+    return problem
+
+
+def within(problems: Iterable[str], prefix: str, *field: str | int) -> Iterator[Problem]:
+    """The problems of a part, as problems of the whole."""
+    for inner in map(at, problems):
+        yield at(prefix + inner, *field, *inner.field, excuse=inner.excuse)
 
 
 class ConfigError(Exception):
     """A model's configuration or layout is wrong. Each line names a file and one problem."""
 
+    def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
+        super().__init__(message)
+        self.problems = problems  # for `Origin.explain`, if they are in the configuration
+
 
 def refuse(folder: Path, problems: Iterable[str]) -> None:
     """Raise if there are any problems with the configuration of the model in `folder`."""
-    path = config_path(folder)
-    if lines := [f"{path}: {problem}" for problem in itertools.islice(problems, _MOST_PROBLEMS)]:
-        raise ConfigError("\n".join(lines))
+    if found := [at(problem) for problem in itertools.islice(problems, _MOST_PROBLEMS)]:
+        path = config_path(folder)
+        raise ConfigError("\n".join(f"{path}{one.position}: {one}" for one in found), found)
+
+
+def closest(wrong: str, names: Iterable[str], likeness: float = 0.6) -> str | None:
+    import difflib  # slow to import, and only errors need it
+
+    by_folded = {name.casefold(): name for name in sorted(names)}
+    close = difflib.get_close_matches(wrong.casefold(), by_folded, n=1, cutoff=likeness)
+    return by_folded[close[0]] if close else None
 
 
 def choices(wrong: str, names: Iterable[str]) -> str:
     """What would work in place of `wrong`, as the end of a message."""
-    import difflib  # slow to import, and only errors need it
-
     known = sorted(names)
-    by_folded = {name.casefold(): name for name in known}
-    if close := difflib.get_close_matches(wrong.casefold(), by_folded, n=1):
-        return f"did you mean {by_folded[close[0]]!r}?"
+    if close := closest(wrong, known):
+        return f"did you mean {close!r}?"
     if not known:
         return "there are none"
     listed = ", ".join(map(repr, known[:_MOST_CHOICES]))

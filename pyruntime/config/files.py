@@ -8,7 +8,10 @@ from pathlib import Path
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")  # fits an int64
 
 
-def config_path(folder: Path) -> Path:
+def config_path(folder: Path, config_name: str = "") -> Path:
+    """`config_name` is that of --model-config-name."""
+    if config_name and (chosen := folder / "configs" / f"{config_name}.pbtxt").exists():
+        return chosen
     return folder / "config.pbtxt"
 
 

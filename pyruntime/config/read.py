@@ -2,67 +2,55 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from collections.abc import Mapping, MutableSequence
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import json_format, text_format
+from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor
 
-from pyruntime.config.errors import ConfigError, choices, refuse
+from pyruntime.config.errors import ConfigError, at, refuse
 from pyruntime.config.files import config_path
 from pyruntime.config.formats import fill_backend
 from pyruntime.config.schema import Message, ModelConfig
+from pyruntime.config.syntax import parse
 
 MAX_CONFIG_BYTES = 1 << 20
 
 
 def read_config(folder: Path) -> ModelConfig:
     """The configuration of the model in `folder`, with what its name and file names imply."""
-    path = config_path(folder)
-    try:
-        # A broken link is an error, not an absent file.
-        config = _parse(path) if path.exists() or path.is_symlink() else ModelConfig()
-        fill_backend(config, folder)
-    except OSError as error:
-        raise ConfigError(f"{error.filename}: {error.strerror}") from None
-    config.name = config.name or folder.name
-    if config.name != folder.name:
-        found = f"name is {config.name!r}, but the model's folder is {folder.name!r}"
-        refuse(folder, [f"{found}; make them equal, or leave name out"])
+    config, mistakes = parse(read_text(config_path(folder)) or "")
+    refuse(folder, mistakes)
+    refuse(folder, identify(config, folder))
     return config
 
 
-def _parse(path: Path) -> ModelConfig:
-    if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
-        raise ConfigError(f"{path}: {size} bytes is over the limit of {MAX_CONFIG_BYTES}")
-    # Comments may be in any encoding. Elsewhere the parser refuses bytes that are not UTF-8.
-    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+def read_text(path: Path) -> str | None:
+    """None if there is no such file. A broken link is an error."""
     try:
-        return text_format.Parse(text, ModelConfig())
-    except text_format.ParseError as error:
-        line, column = error.GetLine(), error.GetColumn()
-        problem = str(error).removeprefix(f"{line}:{column} : ")
-        source = text.split("\n")[(line or 1) - 1]
-        problem = _explain(problem.removeprefix(f"'{source}': "))
-        raise ConfigError(f"{path}:{line}:{column}: {problem}") from None
+        if not path.exists() and not path.is_symlink():
+            return None
+        if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path}: {size} bytes is over the limit of {MAX_CONFIG_BYTES}")
+        # Comments may be in any encoding. Elsewhere the parser refuses bytes that are not UTF-8.
+        return path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
 
 
-def _explain(problem: str) -> str:
-    """The parser's complaint, with what would work where that is known."""
-    pool = ModelConfig.DESCRIPTOR.file.pool
-    if found := re.fullmatch(r'Message type "(.+)" has no field named "(.+)"\.', problem):
-        message = pool.FindMessageTypeByName(found[1])
-        hint = choices(found[2], message.fields_by_name)
-        return f"{message.name} has no field {found[2]!r}; {hint}"
-    if found := re.fullmatch(r'Enum type "(.+)" has no value named (.+)\.', problem):
-        enum = pool.FindEnumTypeByName(found[1])
-        return f"{found[2]} is not a {enum.name}; {choices(found[2], enum.values_by_name)}"
-    if re.search("[\0\udc80-\udcff]|surrogates not allowed", problem):
-        return "this is not UTF-8 text; save the file as UTF-8"
-    return problem
+def identify(config: ModelConfig, folder: Path) -> list[str]:
+    """Fill in the name and the backend from the folder, and return any problems."""
+    try:
+        fill_backend(config, folder)
+    except OSError as error:
+        raise ConfigError(f"{error.filename}: {error.strerror}") from None
+    written, config.name = config.name, folder.name
+    if written in ("", folder.name):
+        return []
+    found = f"name is {written!r}, but the model's folder is {folder.name!r}"
+    return [at(f"{found}; make them equal, or leave name out", "name")]
 
 
 def to_dict(config: ModelConfig) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pyruntime.config import batch_rules
-from pyruntime.config.errors import choices
+from pyruntime.config.errors import Excuse, at, choices, within
 from pyruntime.config.formats import ENSEMBLE, FORMATS
 from pyruntime.config.schema import Message, ModelConfig
 
@@ -21,64 +21,88 @@ def backend_problems(config: ModelConfig) -> Iterator[str]:
     if config.platform == ENSEMBLE:
         yield from _ensemble_problems(config)
     elif config.HasField("ensemble_scheduling"):
-        yield f'ensemble_scheduling needs platform: "{ENSEMBLE}", and no backend'
+        yield at(
+            f'ensemble_scheduling needs platform: "{ENSEMBLE}", and no backend',
+            "ensemble_scheduling",
+        )
     elif config.backend:
         platforms = [one.platform for one in FORMATS if one.backend == config.backend]
         if any(platforms) and config.platform not in platforms:
-            yield (
+            yield at(
                 f"platform {config.platform!r} does not go with backend {config.backend!r}; "
-                f"use {platforms[0]!r}, or leave platform out"
+                f"use {platforms[0]!r}, or leave platform out",
+                "platform",
             )
     elif any(one.backend == config.platform for one in FORMATS):
-        yield f'{config.platform!r} is not a platform; write backend: "{config.platform}"'
+        yield at(
+            f'{config.platform!r} is not a platform; write backend: "{config.platform}"', "platform"
+        )
     elif config.platform:
         known = [ENSEMBLE, *(one.platform for one in FORMATS if one.platform)]
-        yield f"unknown platform {config.platform!r}; {choices(config.platform, known)}"
+        yield at(
+            f"unknown platform {config.platform!r}; {choices(config.platform, known)}", "platform"
+        )
     else:
-        yield (
+        yield at(
             'nothing says which backend runs this model; set backend (such as "python" or '
-            '"onnxruntime"), or put model.py or model.onnx in a version folder such as 1/'
+            '"onnxruntime"), or put model.py or model.onnx in a version folder such as 1/',
+            excuse=Excuse.MACHINE,
         )
 
 
 def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
     if config.max_batch_size < 0:
-        yield f"max_batch_size is {config.max_batch_size}; use 0 for no batching, or more"
-        return
+        yield at(
+            f"max_batch_size is {config.max_batch_size}; use 0 for no batching, or more",
+            "max_batch_size",
+        )
     for role, tensors in (("input", config.input), ("output", config.output)):
-        for name, count in Counter(tensor.name for tensor in tensors).items():
-            if not name:
-                yield f"an {role} has no name"
-            elif count > 1:
-                yield f"{role} {name!r} is declared {count} times; keep one"
-        for tensor in tensors:
-            for problem in _tensor_problems(tensor, config.max_batch_size > 0):
-                yield f"{role} {tensor.name!r} {problem}"
+        counts = Counter(tensor.name for tensor in tensors)
+        lasts = {tensor.name: index for index, tensor in enumerate(tensors)}
+        for index, tensor in enumerate(tensors):
+            subject = f"{role} {tensor.name!r} "
+            if not tensor.name:
+                yield at(f"an {role} has no name", role, index)
+            elif (count := counts[tensor.name]) > 1 and index == lasts[tensor.name]:
+                yield at(f"{subject}is declared {count} times; keep one", role, index, "name")
+            yield from within(
+                _tensor_problems(tensor, config.max_batch_size != 0), subject, role, index
+            )
     yield from _image_problems(config)
     yield from _label_problems(config, folder)
     yield from _metrics_problems(config)
     yield from batch_rules.problems(config)
     if config.HasField("dynamic_batching"):
-        for problem in _batching_problems(config.dynamic_batching, config.max_batch_size):
-            yield f"dynamic_batching: {problem}"
+        found = _batching_problems(config.dynamic_batching, config.max_batch_size)
+        yield from within(found, "dynamic_batching: ", "dynamic_batching")
 
 
 def _tensor_problems(tensor: Message, batches: bool) -> Iterator[str]:
     datatypes = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
     if not tensor.data_type or tensor.data_type not in datatypes:
-        yield "needs a data_type, such as TYPE_FP32"
+        yield at("needs a data_type, such as TYPE_FP32", excuse=Excuse.COMPLETION)
     dims, reshape = list(tensor.dims), list(tensor.reshape.shape)
     if not dims:
-        yield "needs dims; for one value to a row, write dims: [1] and reshape { shape: [] }"
+        yield at(
+            "needs dims; for one value to a row, write dims: [1] and reshape { shape: [] }",
+            excuse=Excuse.COMPLETION,
+        )
         return
     for field, shape in (("dims", dims), ("reshape", reshape)):
         if any(size < 1 and size != -1 for size in shape):
-            yield f"has {field} {shape}; each size must be at least 1, or -1 for any size"
+            yield at(
+                f"has {field} {shape}; each size must be at least 1, or -1 for any size", field
+            )
             return
-    if not tensor.HasField("reshape"):
-        return
+    if tensor.HasField("reshape"):
+        yield from within(_reshape_problems(dims, reshape, batches), "", "reshape")
+
+
+def _reshape_problems(dims: list[int], reshape: list[int], batches: bool) -> Iterator[str]:
     if not reshape and not batches:
-        yield "has an empty reshape, which needs a max_batch_size above 0"
+        yield at(
+            "has an empty reshape, which needs a max_batch_size above 0", excuse=Excuse.COMPLETION
+        )
     elif dims.count(-1) != reshape.count(-1):
         yield f"has dims {dims} and reshape {reshape}; they need the same number of -1s"
     elif _fixed_runs(dims) != _fixed_runs(reshape):
@@ -100,65 +124,95 @@ def _fixed_runs(shape: Sequence[int]) -> list[int]:
 
 
 def _image_problems(config: ModelConfig) -> Iterator[str]:
-    for tensor in config.input:
+    for index, tensor in enumerate(config.input):
         if tensor.format in (tensor.FORMAT_NHWC, tensor.FORMAT_NCHW) and len(tensor.dims) != 3:
-            yield (
+            yield at(
                 f"input {tensor.name!r} has {tensor.Format.Name(tensor.format)}, "
-                f"which needs 3 dims, not {list(tensor.dims)}"
+                f"which needs 3 dims, not {list(tensor.dims)}",
+                "input",
+                index,
+                "format",
+                excuse=None if tensor.dims else Excuse.COMPLETION,
             )
 
 
 def _label_problems(config: ModelConfig, folder: Path) -> Iterator[str]:
-    for tensor in config.output:
+    for index, tensor in enumerate(config.output):
         if not (name := tensor.label_filename):
             continue
         relative = Path(os.path.normpath(name))
-        if relative.is_absolute() or ".." in relative.parts or not (folder / name).is_file():
-            yield (
+        is_outside = relative.is_absolute() or ".." in relative.parts
+        if is_outside or not (folder / name).is_file():
+            yield at(
                 f"output {tensor.name!r} has label_filename {name!r}, "
-                "which is not a file in the model's folder"
+                "which is not a file in the model's folder",
+                "output",
+                index,
+                "label_filename",
+                excuse=None if is_outside else Excuse.MACHINE,
             )
 
 
 def _metrics_problems(config: ModelConfig) -> Iterator[str]:
-    for control in config.model_metrics.metric_control:
+    for index, control in enumerate(config.model_metrics.metric_control):
         if not control.metric_identifier.family or not control.histogram_options.buckets:
-            yield (
+            yield at(
                 "model_metrics: a metric_control needs metric_identifier.family "
-                "and histogram_options.buckets"
+                "and histogram_options.buckets",
+                "model_metrics",
+                "metric_control",
+                index,
             )
 
 
 def _batching_problems(batching: Message, max_batch_size: int) -> Iterator[str]:
     for size in batching.preferred_batch_size:
         if not 1 <= size <= max_batch_size:
-            yield f"preferred_batch_size {size} must be from 1 to max_batch_size ({max_batch_size})"
+            yield at(
+                f"preferred_batch_size {size} must be from 1 to max_batch_size ({max_batch_size})",
+                "preferred_batch_size",
+                excuse=None if max_batch_size else Excuse.COMPLETION,
+            )
 
     if levels := batching.priority_levels:
         allowed = f"must be from 1 to priority_levels ({levels})"
         if not 1 <= batching.default_priority_level <= levels:
-            yield f"default_priority_level {batching.default_priority_level} {allowed}"
+            yield at(
+                f"default_priority_level {batching.default_priority_level} {allowed}",
+                "default_priority_level",
+            )
         for level in sorted(batching.priority_queue_policy):
             if not 1 <= level <= levels:
-                yield f"priority_queue_policy's key {level} {allowed}"
+                yield at(
+                    f"priority_queue_policy's key {level} {allowed}",
+                    "priority_queue_policy",
+                    (str(level),),
+                )
 
     if batching.preserve_ordering:
         if levels > 1:
-            yield f"preserve_ordering allows one priority level, not {levels}"
+            yield at(
+                f"preserve_ordering allows one priority level, not {levels}", "preserve_ordering"
+            )
         policies = [batching.default_queue_policy, *batching.priority_queue_policy.values()]
         if any(p.default_timeout_microseconds and p.timeout_action == p.DELAY for p in policies):
-            yield "preserve_ordering does not allow timeout_action DELAY; use REJECT"
+            yield at(
+                "preserve_ordering does not allow timeout_action DELAY; use REJECT",
+                "preserve_ordering",
+            )
 
 
 def _ensemble_problems(config: ModelConfig) -> Iterator[str]:
     """What needs no look at the wiring, which `pyruntime.graphs` checks."""
     if config.backend:
-        yield f"an ensemble has no backend; remove backend {config.backend!r}"
+        yield at(f"an ensemble has no backend; remove backend {config.backend!r}", "backend")
     for field, _ in config.ListFields():
         if field.name in ("instance_group", "optimization", "model_warmup"):
-            yield f"an ensemble cannot have {field.name}; set it on the steps' models"
+            yield at(
+                f"an ensemble cannot have {field.name}; set it on the steps' models", field.name
+            )
     if not config.ensemble_scheduling.step:
-        yield "an ensemble needs ensemble_scheduling, with at least one step"
+        yield at("an ensemble needs ensemble_scheduling, with at least one step", "platform")
     for number, step in enumerate(config.ensemble_scheduling.step, 1):
         if not step.model_name:
-            yield f"step {number} needs a model_name"
+            yield at(f"step {number} needs a model_name", "ensemble_scheduling", "step", number - 1)

@@ -10,6 +10,7 @@ import enum
 from collections.abc import Iterator, MutableSequence
 from typing import NamedTuple
 
+from pyruntime.config.errors import Excuse, FieldPath, at
 from pyruntime.config.schema import Message, ModelConfig
 
 
@@ -105,52 +106,59 @@ TABLE: dict[str, Support] = {
 
 
 def refusals(config: ModelConfig) -> Iterator[str]:
-    for path, reason in _unhonoured(config, Status.REFUSED).items():
-        yield f"{path} is not supported: {reason}"
+    for path, field in _unhonoured(config, Status.REFUSED).items():
+        support = TABLE[path]
+        excuse = Excuse.MACHINE if support == _TENSORRT or support.reason == _NO_GPU else None
+        yield at(f"{path} is not supported: {support.reason}", *field, excuse=excuse)
     yield from _refused_values(config)
 
 
 def warnings(config: ModelConfig) -> Iterator[str]:
-    for path, reason in _unhonoured(config, Status.WARNED).items():
-        yield f"{path} has no effect: {reason}"
+    for path, field in _unhonoured(config, Status.WARNED).items():
+        yield at(f"{path} has no effect: {TABLE[path].reason}", *field)
 
 
-def _unhonoured(config: ModelConfig, status: Status) -> dict[str, str]:
+def _unhonoured(config: ModelConfig, status: Status) -> dict[str, FieldPath]:
+    """Each of the table's paths with this status that is set, and the first field to set it."""
     runner = config.backend or config.platform
-    return {
-        path: support.reason
-        for path in _settings(config, "")
-        if (support := TABLE[path]).status is status and runner not in support.honoured_by
-    }
+    found: dict[str, FieldPath] = {}
+    for path, field in _settings(config, "", ()):
+        if (support := TABLE[path]).status is status and runner not in support.honoured_by:
+            found.setdefault(path, field)
+    return found
 
 
-def _settings(message: Message, prefix: str) -> Iterator[str]:
-    """The table's paths that `message` sets."""
+def _settings(message: Message, prefix: str, parent: FieldPath) -> Iterator[tuple[str, FieldPath]]:
+    """The table's paths that `message` sets, and where."""
     for field, value in message.ListFields():
         path = prefix + field.name
         if path not in TABLE:
-            for item in value if isinstance(value, MutableSequence) else [value]:
-                yield from _settings(item, f"{path}.")
+            for index, item in enumerate(value if isinstance(value, MutableSequence) else [value]):
+                yield from _settings(item, f"{path}.", (*parent, field.name, index))
         # An empty block, such as `cuda {}`, sets nothing unless it makes a choice.
         elif field.containing_oneof or not hasattr(value, "ListFields") or value.ListFields():
-            yield path
+            yield path, (*parent, field.name)
 
 
 def _refused_values(config: ModelConfig) -> Iterator[str]:
-    for group in config.instance_group:
+    for index, group in enumerate(config.instance_group):
+        field: FieldPath = ("instance_group", index, "kind")
         if group.kind == group.KIND_CPU:
             continue
         if group.kind == group.KIND_MODEL:
             if config.backend not in ("python", "pytorch"):
-                yield "instance_group.kind KIND_MODEL is for python and pytorch; use KIND_CPU"
+                problem = "instance_group.kind KIND_MODEL is for python and pytorch; use KIND_CPU"
+                yield at(problem, *field, excuse=Excuse.MACHINE)
         else:
             kind = "KIND_GPU" if group.kind == group.KIND_GPU else group.kind
-            yield f"instance_group.kind {kind} is not supported: {_NO_GPU}; use KIND_CPU"
+            problem = f"instance_group.kind {kind} is not supported: {_NO_GPU}; use KIND_CPU"
+            yield at(problem, *field, excuse=Excuse.MACHINE)
     runtimes = ["", f"libtriton_{config.backend}.so"]
     if config.backend == "pytorch":
         runtimes.append("model.py")
     if config.runtime not in runtimes:
-        yield f"runtime {config.runtime!r} is not supported by this backend; remove it"
+        problem = f"runtime {config.runtime!r} is not supported by this backend; remove it"
+        yield at(problem, "runtime", excuse=Excuse.MACHINE)
     if config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
         yield (
             "the parameter EXECUTION_ENV_PATH is not supported: models run in the server's Python "

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pyruntime.config.errors import choices, refuse
@@ -22,25 +21,63 @@ def step_models(config: ModelConfig) -> list[str]:
 
 def compile_ensemble(config: ModelConfig, folder: Path, models: Models) -> form.Graph:
     """The graph of a finished configuration. Every edge goes to a later node."""
+    refuse(folder, problems(config, models))
     wiring = Wiring(config)
-    refuse(folder, itertools.chain(_missing_models(wiring.steps, models), wiring.problems()))
     callees = {step: _callee(step, models) for step in wiring.steps}
-    refuse(folder, ensemble_fit.problems(config, callees))
     return _build_graph(config, wiring.run_order(), callees)
 
 
-def _missing_models(steps: Iterable[Step], models: Models) -> Iterator[str]:
-    for step in steps:
-        if not (versions := models.get(step.model)):
-            others = [name for name in models if models[name]]
-            hint = choices(step.model, others) if others else "add it to the repository"
-            yield f"{step}: there is no such model; {hint}"
-        elif step.version != form.LATEST and step.version not in versions:
-            unset = " (the default, when model_version is left out)" if step.version == 0 else ""
-            yield (
-                f"{step}: version {step.version}{unset} is not loaded; "
-                f"set model_version to one of {sorted(versions)}, or to -1 for the latest"
-            )
+def problems(config: ModelConfig, models: Models, unknown: Collection[str] = ()) -> Iterator[str]:
+    """All that is wrong with an ensemble. The `unknown` models exist, but cannot be judged."""
+    wiring = Wiring(config)
+    callees = {}
+    for step in wiring.steps:
+        if step.model in unknown:
+            continue
+        if problem := _missing_model(step, models, unknown):
+            yield problem
+        else:
+            callees[step] = _callee(step, models)
+    yield from wiring.problems()
+    yield from ensemble_fit.problems(config, callees)
+
+
+def cycle_problems(config: ModelConfig, steps_of: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Whether the ensemble is a step of itself, however deep."""
+    paths = [[config.name]]
+    seen = set()
+    for path in paths:
+        for name in steps_of[path[-1]] if len(path) > 1 else step_models(config):
+            if name == config.name:
+                cycle = [*path, name]
+                step = next(one for one in Wiring(config).steps if one.model == cycle[1])
+                text = f"ensembles call each other in a cycle: {' -> '.join(map(repr, cycle))}"
+                yield step.problem(text, "model_name")
+                return
+            if name in steps_of and name not in seen:
+                seen.add(name)
+                paths.append([*path, name])
+
+
+def failed_steps(config: ModelConfig, failed: Collection[str]) -> Iterator[str]:
+    for name, step in {step.model: step for step in Wiring(config).steps}.items():
+        if name in failed:
+            yield step.problem(f"the model of step {name!r} failed to load", "model_name")
+
+
+def _missing_model(step: Step, models: Models, unknown: Collection[str]) -> str | None:
+    if not (versions := models.get(step.model)):
+        others = [*(name for name in models if models[name]), *unknown]
+        hint = choices(step.model, others) if others else "add it to the repository"
+        return step.problem(f"{step}: there is no such model; {hint}", "model_name")
+    if step.version != form.LATEST and step.version not in versions:
+        unset = " (the default, when model_version is left out)" if step.version == 0 else ""
+        return step.problem(
+            f"{step}: version {step.version}{unset} is not loaded; "
+            f"set model_version to one of {sorted(versions)}, or to -1 for the latest",
+            "model_version",
+        )
+    return None
 
 
 def _callee(step: Step, models: Models) -> ModelConfig:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from pyruntime.config.errors import choices
+from pyruntime.config.errors import FieldPath, at, choices
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.graphs.ensemble_wiring import Step
 
@@ -18,6 +18,7 @@ class _Use(NamedTuple):
     datatype: str
     dims: list[int]
     batches: bool
+    field: FieldPath
 
     @property
     def shape(self) -> list[int]:
@@ -27,7 +28,7 @@ class _Use(NamedTuple):
 def problems(config: ModelConfig, callees: Mapping[Step, ModelConfig]) -> Iterator[str]:
     for step, callee in callees.items():
         if 0 < callee.max_batch_size < config.max_batch_size:
-            yield (
+            yield step.problem(
                 f"{step} has max_batch_size {callee.max_batch_size}, below the ensemble's "
                 f"{config.max_batch_size}; raise the model's, or lower the ensemble's"
             )
@@ -38,15 +39,17 @@ def problems(config: ModelConfig, callees: Mapping[Step, ModelConfig]) -> Iterat
     for use in _uses(config, callees):
         first = firsts.setdefault(use.tensor, use)
         if use.datatype != first.datatype:
-            yield (
+            yield at(
                 f"tensor {use.tensor!r} is {first.datatype} as {first.place}, "
-                f"but {use.datatype} as {use.place}; the data types must be equal"
+                f"but {use.datatype} as {use.place}; the data types must be equal",
+                *use.field,
             )
         elif not _agree(use.dims, first.dims) and not _agree(use.shape, first.shape):
             batch = " (the first -1 is the batch)" if use.batches or first.batches else ""
-            yield (
+            yield at(
                 f"tensor {use.tensor!r} has shape {first.shape} as {first.place}, "
-                f"but {use.shape} as {use.place}{batch}; each size must be equal, or -1"
+                f"but {use.shape} as {use.place}{batch}; each size must be equal, or -1",
+                *use.field,
             )
 
 
@@ -55,34 +58,42 @@ def _mapping_problems(step: Step, callee: ModelConfig) -> Iterator[str]:
         declared = {tensor.name for tensor in getattr(callee, role)}
         for name, tensor in mapping.items():
             if name not in declared:
-                yield (
+                yield step.problem(
                     f"{step}: {role}_map pairs tensor {tensor!r} with {name!r}, "
-                    f"but the model has no such {role}; {choices(name, declared)}"
+                    f"but the model has no such {role}; {choices(name, declared)}",
+                    f"{role}_map",
+                    (name,),
                 )
     for wanted in callee.input:
         if wanted.name not in step.inputs and not wanted.optional:
-            yield f"{step}: the model's input {wanted.name!r} is not mapped; add it to input_map"
+            yield step.problem(
+                f"{step}: the model's input {wanted.name!r} is not mapped; add it to input_map"
+            )
 
 
 def _uses(config: ModelConfig, callees: Mapping[Step, ModelConfig]) -> Iterator[_Use]:
     for role in ("input", "output"):
-        for spec in getattr(config, role):
+        for index, spec in enumerate(getattr(config, role)):
             # Steps are on the inner side of the ensemble's reshape, and the outer side of theirs.
             dims = spec.reshape.shape if spec.HasField("reshape") else spec.dims
             place = f"the ensemble's {role}"
-            yield _Use(spec.name, place, _datatype(spec), list(dims), config.max_batch_size > 0)
+            batches = config.max_batch_size > 0
+            yield _Use(spec.name, place, _datatype(spec), list(dims), batches, (role, index))
     for step, callee in callees.items():
         batches = callee.max_batch_size > 0
         for role, mapping in (("input", step.inputs), ("output", step.outputs)):
             for spec in getattr(callee, role):
                 if spec.name in mapping:
                     place = f"{role} {spec.name!r} of {step}"
-                    yield _Use(mapping[spec.name], place, _datatype(spec), list(spec.dims), batches)
+                    field = step.problem("", f"{role}_map", (spec.name,)).field
+                    yield _Use(
+                        mapping[spec.name], place, _datatype(spec), list(spec.dims), batches, field
+                    )
 
 
 def _datatype(spec: Message) -> str:
     datatypes = spec.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
-    return str(datatypes[spec.data_type].name)
+    return str(datatypes[spec.data_type].name if spec.data_type in datatypes else spec.data_type)
 
 
 def _agree(one: Sequence[int], other: Sequence[int]) -> bool:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pyruntime.config.errors import choices
+from pyruntime.config.errors import Problem, at, choices, closest
 from pyruntime.config.schema import ModelConfig
 
 
@@ -24,6 +24,14 @@ class Step:
     def __str__(self) -> str:
         return f"step {self.number} (model {self.model!r})"
 
+    def problem(self, text: str, *field: str | tuple[str]) -> Problem:
+        """A problem with this step, or with one of its fields."""
+        return at(text, "ensemble_scheduling", "step", self.number - 1, *field)
+
+    def output_problem(self, text: str, tensor: str) -> Problem:
+        name = next(name for name, written in self.outputs.items() if written == tensor)
+        return self.problem(text, "output_map", (name,))
+
 
 class Wiring:
     def __init__(self, config: ModelConfig) -> None:
@@ -37,8 +45,9 @@ class Wiring:
             )
             for number, step in enumerate(config.ensemble_scheduling.step, 1)
         ]
-        self._inputs = {tensor.name for tensor in config.input}
-        self._outputs = {tensor.name for tensor in config.output}
+        # Each with its place in the file.
+        self._inputs = {tensor.name: index for index, tensor in enumerate(config.input)}
+        self._outputs = {tensor.name: index for index, tensor in enumerate(config.output)}
         self._read = {tensor for step in self.steps for tensor in step.inputs.values()}
         self._writers: dict[str, list[Step]] = defaultdict(list)
         for step in self.steps:
@@ -56,9 +65,9 @@ class Wiring:
     def problems(self) -> Iterator[str]:
         for step in self.steps:
             if not step.inputs:
-                yield f"{step} needs an input_map"
+                yield step.problem(f"{step} needs an input_map")
             if not step.outputs:
-                yield f"{step} needs an output_map"
+                yield step.problem(f"{step} needs an output_map")
         yield from self._written_twice()
         yield from self._never_written()
         yield from self._cycle()
@@ -67,30 +76,37 @@ class Wiring:
     def _written_twice(self) -> Iterator[str]:
         for tensor, (first, *others) in self._writers.items():
             if tensor in self._inputs:
-                yield (
+                yield first.output_problem(
                     f"{first} writes tensor {tensor!r}, which is an input of the ensemble; "
-                    "give it another name in output_map"
+                    "give it another name in output_map",
+                    tensor,
                 )
             elif others:
                 second = "" if others[0] is first else f" and by {others[0]}"
-                yield (
+                yield others[0].output_problem(
                     f"tensor {tensor!r} is written twice, by {first}{second}; "
-                    "give each its own name in output_map"
+                    "give each its own name in output_map",
+                    tensor,
                 )
 
     def _never_written(self) -> Iterator[str]:
-        available = self._inputs | self._writers.keys()
+        available = self._inputs.keys() | self._writers.keys()
         for step in self.steps:
             for name, tensor in step.inputs.items():
                 if tensor not in available:
                     hint = choices(tensor, available - set(step.outputs.values()))
                     if name in available:  # the pair may be the wrong way round
                         hint += " (a key is the model's name, and a value is the ensemble's)"
-                    yield f"{step}: nothing produces tensor {tensor!r}, for input {name!r}; {hint}"
-        for tensor in sorted(self._outputs - available):
-            yield (
+                    text = f"{step}: nothing produces tensor {tensor!r}, for input {name!r}; {hint}"
+                    yield step.problem(text, "input_map", (name,))
+        for tensor in sorted(self._outputs.keys() - available):
+            close = closest(tensor, self._writers.keys() - self._outputs.keys())
+            yield at(
                 f"nothing produces the ensemble's output {tensor!r}; "
                 "make it a value in a step's output_map"
+                + (f" (did you mean {close!r}?)" if close else ""),
+                "output",
+                self._outputs[tensor],
             )
 
     def _cycle(self) -> Iterator[str]:
@@ -103,17 +119,22 @@ class Wiring:
                 f"from step {writer.number}"
                 for writer, reader in itertools.pairwise(ring)
             )
-            yield f"the steps form a cycle, so none of them can start: {', '.join(links)}"
+            yield ring[0].problem(
+                f"the steps form a cycle, so none of them can start: {', '.join(links)}"
+            )
 
     def _never_read(self) -> Iterator[str]:
-        for tensor in sorted(self._inputs - self._read):
-            yield (
+        for tensor in sorted(self._inputs.keys() - self._read):
+            yield at(
                 f"the ensemble's input {tensor!r} is unused; "
-                "make it a value in a step's input_map, or remove it"
+                "make it a value in a step's input_map, or remove it",
+                "input",
+                self._inputs[tensor],
             )
         for tensor, (step, *_) in self._writers.items():
             if tensor not in self._read and tensor not in self._outputs:
-                yield (
+                yield step.output_problem(
                     f"{step}: tensor {tensor!r} is unused; pass it to another step, "
-                    "declare it as an output of the ensemble, or remove it from output_map"
+                    "declare it as an output of the ensemble, or remove it from output_map",
+                    tensor,
                 )

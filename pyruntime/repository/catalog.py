@@ -12,6 +12,7 @@ from pyruntime.config.schema import ModelConfig
 class State(enum.Enum):
     LOADING = "LOADING"
     READY = "READY"
+    UNLOADING = "UNLOADING"  # only in the index
     UNAVAILABLE = "UNAVAILABLE"
 
 
@@ -26,7 +27,7 @@ class Version:
 
 @dataclass
 class Entry:
-    """One folder of the repository."""
+    """A model that is meant to be serving. One that was unloaded has no entry."""
 
     name: str
     state: State = State.LOADING

@@ -7,15 +7,17 @@ import functools
 import importlib.metadata
 import logging
 import time
-from pathlib import Path
+from collections.abc import Iterator
 
 from pyruntime import _core
 from pyruntime.config.check import finish_config
-from pyruntime.config.errors import choices, refuse
+from pyruntime.config.errors import Excuse, at, choices, closest, refuse
 from pyruntime.config.read import from_dict, to_dict
 from pyruntime.config.schema import ModelConfig
+from pyruntime.options import RepositoryOptions
 from pyruntime.repository import lowering
 from pyruntime.repository.catalog import Version
+from pyruntime.repository.drafts import Draft, copy_of
 from pyruntime.repository.runtime import Runtime
 from pyruntime.repository.tasks import all_or_none
 from pyruntime.repository.worker import Worker, WorkerError
@@ -23,6 +25,7 @@ from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
 
+_DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
 _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 5.0
 _STEADY_AFTER_S = 10.0  # a worker that lived this long is replaced at once
@@ -32,11 +35,16 @@ class Instances:
     version: Version  # once loaded
     _scheduler: _core.Scheduler
 
-    def __init__(self, runtime: Runtime, folder: Path, number: int, backend: str) -> None:
+    def __init__(
+        self, runtime: Runtime, options: RepositoryOptions, draft: Draft, number: int
+    ) -> None:
         self._runtime = runtime
-        self._folder = folder
+        self._options = options
+        self._name = draft.name
+        self._folder = draft.files.folder
         self._number = number
-        self._backend = _backend_class(backend, folder)
+        self._backend = copy_of(draft.config).backend
+        refuse(self._folder, backend_problems(self._backend))
         self._serving: set[Worker] = set()
         self._keepers: list[asyncio.Task[None]] = []
 
@@ -44,7 +52,8 @@ class Instances:
         """Complete the configuration on a first worker, then load every instance."""
         first = await self._start(_instance_names(config)[0])
         try:
-            config = from_dict(await first.complete(to_dict(config)))
+            if self._options.completes_configs:
+                config = from_dict(await first.complete(to_dict(config)))
             finish_config(config, self._folder)
             self._scheduler = lowering.scheduler(self._runtime.engine, config, self._number)
             self.version = Version(config, self._scheduler)
@@ -67,12 +76,14 @@ class Instances:
             self._give_up("it has been unloaded")
 
     async def _start(self, name: str) -> Worker:
+        sizes = self._options.default_max_batch_sizes
         start = control.Start(
-            backend=self._backend,
-            model_name=self._folder.name,
+            backend=_installed_backends()[self._backend],
+            model_name=self._name,
             version=self._number,
             model_folder=str(self._folder),
             instance_name=name,
+            default_max_batch_size=sizes.get(self._backend, sizes.get("", _DEFAULT_MAX_BATCH_SIZE)),
         )
         return await Worker.start(self._runtime, start)
 
@@ -124,8 +135,9 @@ def _installed_backends() -> dict[str, str]:
     return {entry.name: entry.value for entry in entries}
 
 
-def _backend_class(name: str, folder: Path) -> str:
+def backend_problems(name: str) -> Iterator[str]:
     installed = _installed_backends()
-    if name not in installed:
-        refuse(folder, [f"there is no backend {name!r} in pyruntime; {choices(name, installed)}"])
-    return installed[name]
+    if name and name not in installed:
+        is_misspelt = closest(name, installed, likeness=0.8)
+        problem = f"there is no backend {name!r} in pyruntime; {choices(name, installed)}"
+        yield at(problem, "backend", excuse=None if is_misspelt else Excuse.MACHINE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pyruntime.config.errors import ConfigError
+from pyruntime.config.errors import ConfigError, at, refuse
 from pyruntime.config.files import config_path, version_numbers
 from pyruntime.config.formats import ENSEMBLE
 from pyruntime.config.schema import ModelConfig
@@ -13,14 +13,14 @@ from pyruntime.config.schema import ModelConfig
 _NOT_MODELS = ("__pycache__", "__MACOSX", "lost+found")
 
 
+def is_model_name(folder_name: str) -> bool:
+    return not folder_name.startswith(".") and folder_name not in ("", *_NOT_MODELS)
+
+
 def model_folders(root: Path) -> list[Path]:
     """The folders of a repository's models, by name."""
     try:
-        folders = sorted(
-            path
-            for path in root.iterdir()
-            if not path.name.startswith(".") and path.name not in _NOT_MODELS and path.is_dir()
-        )
+        folders = sorted(one for one in root.iterdir() if is_model_name(one.name) and one.is_dir())
         is_a_model = config_path(root).exists() and not any(
             config_path(folder).exists() for folder in folders
         )
@@ -33,9 +33,16 @@ def model_folders(root: Path) -> list[Path]:
     return folders
 
 
-def select_versions(config: ModelConfig, folder: Path) -> list[int]:
-    """The versions that the model's policy serves, ascending. There is at least one."""
+def select_versions(config: ModelConfig, folder: Path, may_lack_folders: bool = False) -> list[int]:
+    """The versions that the model's policy serves, ascending.
+
+    There is at least one, unless `may_lack_folders`: then none means that they cannot be told.
+    """
     present = version_numbers(folder)
+    if may_lack_folders and config.version_policy.specific.versions:
+        return sorted(set(config.version_policy.specific.versions))
+    if may_lack_folders and not present:
+        return []
     if not present and config.platform == ENSEMBLE:
         present = [1]  # it has no files, and git cannot hold an empty folder
     if not present:
@@ -52,8 +59,6 @@ def select_versions(config: ModelConfig, folder: Path) -> list[int]:
     else:
         chosen = present
     if not chosen:
-        raise ConfigError(
-            f"{config_path(folder)}: version_policy selects none of the model's versions, "
-            f"which are {present}"
-        )
+        problem = f"version_policy selects none of the model's versions, which are {present}"
+        refuse(folder, [at(problem, "version_policy")])
     return chosen

@@ -1,114 +1,283 @@
-"""Loads a repository's models, all at once, except that an ensemble waits for its steps."""
+"""The models of a server: those it starts with, and those that polls and requests change."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any, NoReturn
 
-from pyruntime.config.check import finish_config
-from pyruntime.config.errors import ConfigError, refuse
-from pyruntime.config.read import read_config
-from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs.ensemble import compile_ensemble, step_models
-from pyruntime.repository import lowering
-from pyruntime.repository.catalog import Catalog, Entry, State, Version
-from pyruntime.repository.instances import Instances
-from pyruntime.repository.layout import model_folders, select_versions
+from pyruntime._core import Code, Error
+from pyruntime.config.errors import ConfigError, choices
+from pyruntime.options import ControlMode, RepositoryOptions
+from pyruntime.repository import overrides
+from pyruntime.repository.drafts import Draft, Reader
+from pyruntime.repository.index import Row, index_rows
+from pyruntime.repository.loading import Batch, NameLocks
+from pyruntime.repository.places import Folder, Scratch
+from pyruntime.repository.polling import Poller, look_at
+from pyruntime.repository.roster import Roster
 from pyruntime.repository.runtime import Runtime
-from pyruntime.repository.tasks import all_or_none
-from pyruntime.repository.worker import WorkerError
+from pyruntime.repository.stores import Listing, LocalStore, Stores
+from pyruntime.repository.tasks import all_or_none, off_loop
 
 log = logging.getLogger("pyruntime")
 
+_MOST_READS_AT_ONCE = 8
+
 
 class Repository:
-    def __init__(self, runtime: Runtime, root: Path) -> None:
-        self.catalog: Catalog = {}
+    def __init__(self, runtime: Runtime, options: RepositoryOptions) -> None:
         self._runtime = runtime
-        self._root = root.absolute()
-        self._instances: dict[str, list[Instances]] = {}
+        self._options = options
+        self._scratch = Scratch()
+        self._stores = Stores(options.locations, self._scratch)
+        self._reader = Reader(options, self._scratch)
+        self._roster = Roster(runtime.engine)
+        self._locks = NameLocks()
+        self._asked_for: set[str] = set()  # as against loaded only for an ensemble's sake
+        self._being_updated: set[str] = set()  # by a poll
+        # Ensembles whose new files did not fit their steps. A change to a step may mend that.
+        self._misfits: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_closed = False
+        self.catalog = self._roster.catalog
 
     async def load(self) -> None:
-        """A model that fails is marked so in the catalog, and the others still load."""
-        configs = {}
-        for folder in model_folders(self._root):
-            entry = self.catalog[folder.name] = Entry(folder.name)
-            try:
-                configs[folder.name] = _read(folder)
-            except ConfigError as error:
-                entry.state, entry.reason = State.UNAVAILABLE, str(error)
-        settled = {name: asyncio.Event() for name in configs}
-
-        async def load_one(name: str) -> None:
-            entry = self.catalog[name]
-            try:
-                _refuse_cycle(self._root / name, configs)
-                for step in step_models(configs[name]):
-                    if step in settled:
-                        await settled[step].wait()
-                entry.versions = await self._load_versions(configs[name], self._root / name)
-            except (ConfigError, WorkerError) as error:
-                entry.state, entry.reason = State.UNAVAILABLE, str(error)
-                await self._stop_workers(name)
-            else:
-                self._runtime.engine.publish(name, [one.model for one in entry.versions.values()])
-                entry.state = State.READY
-            settled[name].set()
-
-        await all_or_none(map(load_one, configs))
+        """Start-up. A model that fails is marked so in the catalog, and the others still load."""
+        options, poller = self._options, None
+        if options.control_mode is ControlMode.POLL and options.poll_s:
+            look = await off_loop(partial(look_at, self._stores))
+            listing, poller = look.listing, Poller(self._stores, options.poll_s, look)
+        else:
+            listing = await off_loop(self._stores.listing)
+        names = list(listing)
+        if options.control_mode is ControlMode.EXPLICIT and options.startup_models != ("*",):
+            names = list(options.startup_models)
+        self._asked_for.update(names)
+        for name in names:
+            self._roster.begin(name)
+        await self._run(await self._read(names, listing, {}))
+        if poller:
+            self._spawn(poller.run(self._being_updated, self._on_poll))
 
     async def unload(self) -> None:
-        for entry in self.catalog.values():
-            if entry.state is State.READY:
-                self._runtime.engine.publish(entry.name, [])
-                entry.state, entry.reason, entry.versions = State.UNAVAILABLE, "unloaded", {}
-        await all_or_none(map(self._stop_workers, list(self._instances)))
+        """Shutdown. Requests that have begun are answered first."""
+        self._is_closed = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._roster.clear()
+        await asyncio.gather(*self._roster.retiring.values())
+        self._scratch.close()
 
-    async def _load_versions(self, config: ModelConfig, folder: Path) -> dict[int, Version]:
-        numbers = select_versions(config, folder)
-        if config.HasField("ensemble_scheduling"):
-            return self._load_ensemble(config, folder, numbers)
-        groups = [Instances(self._runtime, folder, number, config.backend) for number in numbers]
-        self._instances[config.name] = groups
-        await all_or_none(group.load(config) for group in groups)
-        return {number: group.version for number, group in zip(numbers, groups, strict=True)}
+    async def index(self) -> list[Row]:
+        try:
+            listing = await off_loop(self._stores.listing)
+        except ConfigError as error:
+            log.warning("the index lists only the models that the server knows: %s", error)
+            listing = {}
+        return list(index_rows(self._roster, listing))
 
-    def _load_ensemble(
-        self, config: ModelConfig, folder: Path, numbers: list[int]
-    ) -> dict[int, Version]:
-        steps = (self.catalog.get(name) for name in step_models(config))
-        failed = [step.name for step in steps if step and step.state is not State.READY]
-        refuse(folder, (f"the model of step {name!r} failed to load" for name in failed))
-        loaded = {
-            entry.name: {number: version.config for number, version in entry.versions.items()}
-            for entry in self.catalog.values()
-        }
-        graph = compile_ensemble(config, folder, loaded)
-        engine = self._runtime.engine
-        return {n: Version(config, lowering.router(engine, config, n, graph)) for n in numbers}
+    async def load_model(
+        self,
+        name: str,
+        config: str | None = None,
+        files: Mapping[str, bytes] | None = None,
+        folder: Path | str | None = None,
+    ) -> None:
+        """Load a model and its steps, or reload whatever has changed in them. Raises Error.
 
-    async def _stop_workers(self, name: str) -> None:
-        await all_or_none(group.unload() for group in self._instances.pop(name, ()))
+        `config` is JSON that replaces the model's configuration. `files` replace its folder, and
+        have keys such as "file:1/model.py". `folder` holds the model, whatever its own name, in
+        place of the repository; an ensemble's steps may then be the folders beside it.
+        The load goes on if the caller is cancelled.
+        """
+        self.require_control()
+        task = self._spawn(self._load_model(name, config or None, files, folder))
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise Error(Code.UNAVAILABLE, f"failed to load '{name}': the server is stopping")
+        task.result()
+
+    async def unload_model(self, name: str, dependents: bool = False) -> None:
+        """Stop serving a model, and with `dependents` the steps that only it needed. Raises Error.
+
+        It does not wait for the model's open requests, one of which may be the caller.
+        """
+        self.require_control()
+        async with self._locks.hold(name):
+            self._asked_for.discard(name)
+            names = [name]
+            for one in names if dependents else ():
+                draft = self._roster.draft_of(one)
+                for step in draft.steps if draft else ():
+                    is_needed = set(self._roster.callers_of(step)).difference(names)
+                    if not is_needed and step not in self._asked_for and step not in names:
+                        names.append(step)
+            self._log_unloading(names)
+            self._roster.commit(dict.fromkeys(names))
+
+    async def wait_unloaded(self, name: str) -> None:
+        """Wait until the versions of `name` that are no longer served have stopped."""
+        retiring = self._roster.retiring
+        if tasks := [task for one, task in retiring.items() if one.draft.name == name]:
+            await asyncio.wait(tasks)
+
+    def require_control(self) -> None:
+        if self._options.control_mode is not ControlMode.EXPLICIT:
+            raise Error(
+                Code.UNAVAILABLE,
+                "explicit model load / unload is not allowed with --model-control-mode="
+                f"{self._options.control_mode.value}; it needs --model-control-mode=explicit",
+            )
+        if self._is_closed:
+            raise Error(Code.UNAVAILABLE, "the server is stopping")
+
+    async def _load_model(
+        self,
+        name: str,
+        config: str | None,
+        files: Mapping[str, bytes] | None,
+        folder: Path | str | None,
+    ) -> None:
+        try:
+            if folder is None:
+                overrides.check_name(name)
+            listing = await off_loop(self._stores.listing)
+            if files:
+                draft = await off_loop(self._upload_reader(name, config, files))
+            elif folder is not None:
+                path = Path(folder).absolute()
+                draft = await off_loop(partial(self._reader.read, name, [Folder(path)], config))
+                draft.is_overridden = True
+                if draft.is_ensemble:
+                    listing |= await self._neighbours(draft)
+            elif name in listing:
+                draft = await off_loop(partial(self._reader.read, name, listing[name], config))
+            else:
+                # Triton's code, although the fault is the client's.
+                _refuse_load(name, _not_in(listing, name), Code.INTERNAL)
+        except ConfigError as error:
+            _refuse_load(name, str(error))
+        if draft.errors:
+            _refuse_load(name, "\n".join(draft.errors))
+        self._asked_for.add(name)
+        failures = await self._run(await self._read(draft.steps, listing, {name: draft}))
+        if name in failures:
+            steps = (f"'{one}': {why}" for one, why in failures.items() if one != name)
+            _refuse_load(name, "\n".join((failures[name], *steps)))
+
+    def _upload_reader(
+        self, name: str, config: str | None, files: Mapping[str, bytes]
+    ) -> Callable[[], Draft]:
+        if not self._options.allows_upload:
+            raise ConfigError(f"loading a model's files needs {overrides.UPLOAD_FLAG}")
+        if config is None:
+            raise ConfigError("a model's files must come with the parameter 'config'")
+        return partial(self._reader.read_upload, name, config, files)
+
+    async def _neighbours(self, draft: Draft) -> Listing:
+        """The models beside an ensemble that is outside the repositories."""
+        places = await off_loop(LocalStore(draft.files.folder.parent).models)
+        for name, place in places.items():
+            other = self._roster.draft_of(name)
+            if other and name != draft.name and other.files.label != place.label:
+                raise ConfigError(
+                    f"{place.label}: another model named {name!r} is loaded, from "
+                    f"{other.files.label}; give one of them another name"
+                )
+        return {name: [place] for name, place in places.items()}
+
+    async def _read(
+        self, names: Iterable[str], listing: Listing, drafts: dict[str, Draft]
+    ) -> dict[str, Draft]:
+        """Add the drafts of `names` that can be loaded, and in explicit mode of their steps."""
+        seen = set(drafts)
+        reads = asyncio.Semaphore(_MOST_READS_AT_ONCE)
+        is_explicit = self._options.control_mode is ControlMode.EXPLICIT
+
+        async def read(name: str, is_step: bool) -> None:
+            loaded = self._roster.draft_of(name)
+            if name in seen or (is_step and loaded and loaded.is_overridden):
+                return
+            if name not in listing:
+                if not is_step:
+                    self._roster.fail(name, _not_in(listing, name))
+                return
+            seen.add(name)
+            try:
+                async with reads:
+                    draft = await off_loop(partial(self._reader.read, name, listing[name]))
+            except ConfigError as error:
+                self._roster.fail(name, str(error))
+                return
+            if draft.errors:
+                self._roster.fail(name, "\n".join(draft.errors))
+                return
+            drafts[name] = draft
+            if is_explicit:
+                await all_or_none(read(step, True) for step in draft.steps)
+
+        are_steps = bool(drafts)
+        await all_or_none(read(name, are_steps) for name in names)
+        return drafts
+
+    async def _run(self, drafts: dict[str, Draft], removed: Iterable[str] = ()) -> dict[str, str]:
+        for draft in drafts.values():
+            for warning in draft.warnings:
+                log.warning("%s", warning)
+        batch = Batch(self._runtime, self._options, self._roster, self._locks, drafts)
+        await batch.run(removed)
+        return batch.failures
+
+    def _on_poll(self, listing: Listing, changed: set[str]) -> None:
+        async def update() -> None:
+            try:
+                removed = changed - listing.keys()
+                self._log_unloading(removed)
+                drafts = await self._read(sorted(changed - removed), listing, {})
+                failures = await self._run(drafts, removed)
+                self._log_failures(changed)
+                self._misfits -= changed
+                self._misfits |= {name for name in failures if drafts[name].is_ensemble}
+            finally:
+                self._being_updated.difference_update(changed)
+
+        changed |= self._misfits - self._being_updated
+        self._being_updated.update(changed)
+        self._spawn(update())
+
+    def _log_unloading(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self._roster.served:
+                log.info("unloading %r", name)
+
+    def _log_failures(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (entry := self.catalog.get(name)) and entry.reason:
+                log.error("failed to load %r: %s", name, entry.reason)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_end)
+        return task
+
+    def _on_task_end(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and not isinstance(error := task.exception(), Error | None):
+            log.error("a change to the models failed", exc_info=error)
 
 
-def _read(folder: Path) -> ModelConfig:
-    config = read_config(folder)
-    for warning in finish_config(config, folder):
-        log.warning("%s", warning)
-    return config
+def _not_in(listing: Listing, name: str) -> str:
+    hint = choices(name, listing) if listing else "it has no models"
+    return f"there is no such model in the repository; {hint}"
 
 
-def _refuse_cycle(folder: Path, configs: Mapping[str, ModelConfig]) -> None:
-    """Raise if the ensemble in `folder` is a step of itself, however deep."""
-    paths = [[folder.name]]
-    seen = set()
-    for path in paths:
-        for step in step_models(configs[path[-1]]):
-            if step == folder.name:
-                cycle = " -> ".join(map(repr, [*path, step]))
-                refuse(folder, [f"ensembles call each other in a cycle: {cycle}"])
-            if step in configs and step not in seen:
-                seen.add(step)
-                paths.append([*path, step])
+def _refuse_load(name: str, reason: str, code: Code = Code.INVALID_ARGUMENT) -> NoReturn:
+    reason = reason.encode(errors="backslashreplace").decode()
+    log.error("failed to load %r: %s", name[:300], reason)
+    raise Error(code, f"failed to load {name[:300]!r}: {reason}") from None

@@ -22,6 +22,7 @@ class Start(TypedDict):
     version: int
     model_folder: str
     instance_name: str
+    default_max_batch_size: int
 
 
 class Message(TypedDict, total=False):

@@ -40,7 +40,13 @@ def run(control_fd: int, board_fd: int, *channel_fds: int) -> None:
 
 def _load(start: control.Start, server: Server) -> Backend:
     folder = Path(start["model_folder"])
-    instance = Instance(start["model_name"], start["version"], folder, start["instance_name"])
+    instance = Instance(
+        start["model_name"],
+        start["version"],
+        folder,
+        start["instance_name"],
+        start["default_max_batch_size"],
+    )
     order = server.orders.get()
     try:
         backend: Backend = pkgutil.resolve_name(start["backend"])(instance)

@@ -170,7 +170,7 @@ def test_a_refusal_names_the_file_and_the_setting(tmp_path, text, message):
 )
 def test_a_setting_that_only_tunes_is_warned_about_once(tmp_path, text, path):
     (warning,) = finish(tmp_path, text)[1]
-    assert re.search(rf"/m/config\.pbtxt: \S*{path} has no effect", warning)
+    assert re.search(rf"^\S*{path} has no effect", warning)
 
 
 def test_versions_that_will_not_be_served_are_warned_about(tmp_path):

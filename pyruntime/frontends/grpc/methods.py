@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from pyruntime._core import Code, Error
 from pyruntime.config.schema import SERVICE, Message, message_class
+from pyruntime.frontends.grpc import model_control
 from pyruntime.frontends.grpc.log_settings import update_log_settings
 from pyruntime.service import Json, Service
 
@@ -29,9 +30,9 @@ _HANDLERS: dict[str, Callable[[Service, Message], Json | Awaitable[Json]]] = {
     "ModelConfig": lambda service, ask: {"config": service.model_config(ask.name, ask.version)},
     "ModelStatistics": lambda service, ask: service.statistics(ask.name, ask.version),
     "LogSettings": lambda _, ask: update_log_settings(ask),
-    "RepositoryIndex": lambda service, ask: {"models": service.repository_index(ask.ready)},
-    "RepositoryModelLoad": lambda service, _: service.refuse_model_control(),
-    "RepositoryModelUnload": lambda service, _: service.refuse_model_control(),
+    "RepositoryIndex": model_control.index,
+    "RepositoryModelLoad": model_control.load,
+    "RepositoryModelUnload": model_control.unload,
 }
 
 

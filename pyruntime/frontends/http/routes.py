@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-import msgspec
-
-from pyruntime._core import Code, Error
 from pyruntime.config.read import to_dict
+from pyruntime.frontends.http import model_control
 from pyruntime.frontends.http.infer import InferCall
 from pyruntime.frontends.http.log_settings import LOG_ROUTES
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
@@ -16,7 +14,6 @@ from pyruntime.service import Service
 
 _MODEL = rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?"
 _REPOSITORY = rb"/v2/repository(?:/[^/?]+)?"
-_MAX_INDEX_QUERY_BYTES = 64 << 10
 
 
 def inference_routes(service: Service) -> Routes:
@@ -34,9 +31,6 @@ def inference_routes(service: Service) -> Routes:
     def statistics(_: Request, name: str = "", version: str = "") -> Reply:
         return json_reply(service.statistics(name, version))
 
-    def index(request: Request) -> Reply:
-        return json_reply(service.repository_index(_wants_only_ready(request.body)))
-
     return Routes(
         (b"POST", _MODEL + b"/infer", partial(InferCall, service.engine)),
         (b"GET", b"/v2/health/live", lambda _: Reply(200)),
@@ -48,12 +42,9 @@ def inference_routes(service: Service) -> Routes:
         (b"GET", _MODEL + b"/config", model_config),
         (b"GET", _MODEL + b"/stats", statistics),
         *LOG_ROUTES,
-        (b"POST", _REPOSITORY + b"/index", index),
-        (
-            b"POST",
-            _REPOSITORY + b"/models/[^/?]+/(?:load|unload)",
-            lambda _: service.refuse_model_control(),
-        ),
+        (b"POST", _REPOSITORY + b"/index", partial(model_control.index, service)),
+        (b"POST", _REPOSITORY + b"/models/([^/?]+)/load", partial(model_control.load, service)),
+        (b"POST", _REPOSITORY + b"/models/([^/?]+)/unload", partial(model_control.unload, service)),
     )
 
 
@@ -69,17 +60,3 @@ def metrics_routes(service: Service) -> Routes:
         return Reply(200, text, b"Content-Type: %b\r\n" % metrics.CONTENT_TYPE)
 
     return Routes((b"GET", b"/metrics/?", scrape))
-
-
-class _IndexQuery(msgspec.Struct):
-    ready: bool = False
-
-
-def _wants_only_ready(body: bytearray) -> bool:
-    expected = 'the index takes no body, or one like {"ready": true}'
-    if len(body) > _MAX_INDEX_QUERY_BYTES:
-        raise Error(Code.INVALID_ARGUMENT, f"{expected}; found {len(body)} bytes")
-    try:
-        return msgspec.json.decode(body or b"{}", type=_IndexQuery).ready
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Error(Code.INVALID_ARGUMENT, f"{expected}: {error}") from error

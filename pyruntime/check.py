@@ -1,0 +1,185 @@
+"""Validates a model repository without serving it: `python -m pyruntime.check`."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import uvloop
+
+from pyruntime.config.errors import ConfigError, Excuse, at
+from pyruntime.config.schema import ModelConfig
+from pyruntime.graphs import ensemble
+from pyruntime.options import Options, RepositoryOptions, values
+from pyruntime.repository.catalog import Catalog
+from pyruntime.repository.drafts import Draft, Reader
+from pyruntime.repository.instances import backend_problems
+from pyruntime.repository.places import Scratch
+from pyruntime.repository.repository import Repository
+from pyruntime.repository.runtime import Runtime
+from pyruntime.repository.stores import Stores
+
+
+@dataclass
+class Findings:
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check(options: RepositoryOptions, configs_only: bool) -> dict[str, Findings]:
+    """What is wrong with each model. Raises ConfigError if a repository cannot be listed."""
+    scratch = Scratch()
+    reader = Reader(options, scratch, _defines_auto_complete)
+    excuses = [Excuse.MACHINE] if configs_only else []
+    report: dict[str, Findings] = {}
+    drafts: dict[str, Draft] = {}
+    for name, places in sorted(Stores(options.locations, scratch).listing().items()):
+        try:
+            draft = drafts[name] = reader.read(name, places, excuses=excuses)
+        except ConfigError as error:
+            report[name] = Findings([str(error)])
+            continue
+        findings = report[name] = Findings(draft.errors, draft.warnings)
+        for problem in map(at, backend_problems(draft.config.backend) if draft.config else ()):
+            lines = findings.warnings if problem.excuse in excuses else findings.errors
+            lines += draft.origin.locate([problem])
+
+    catalog = {} if configs_only else uvloop.run(_load(options))
+    models = _known_models(drafts, catalog, options.completes_configs)
+    steps_of = {name: draft.steps for name, draft in drafts.items() if draft.steps}
+    for name, draft in drafts.items():
+        if draft.steps:
+            problems = [
+                *ensemble.cycle_problems(draft.config, steps_of),
+                *ensemble.problems(draft.config, models, report.keys() - models.keys()),
+            ]
+            report[name].errors += draft.origin.locate(problems)
+        elif name in catalog and catalog[name].versions:
+            report[name].errors.clear()  # it completed its configuration in a way of its own
+        elif name in catalog and not report[name].errors:
+            reason, label = catalog[name].reason.rstrip(), draft.files.label
+            report[name].errors += (
+                reason.split("\n") if reason.startswith(label) else [f"{label}: {reason}"]
+            )
+    scratch.close()
+    return report
+
+
+async def _load(options: RepositoryOptions) -> Catalog:
+    """Load every model as the server would, and unload them again."""
+    runtime = Runtime(Options.pool_bytes, hands_off=False)
+    try:
+        repository = Repository(runtime, options)
+        await repository.load()
+        catalog = dict(repository.catalog)
+        await repository.unload()
+    finally:
+        await runtime.close()
+    return catalog
+
+
+def _defines_auto_complete(folder: Path) -> bool:
+    """Told from the model's source, which may not be possible to run here."""
+    sources = (path for path in folder.glob("*/*.py") if path.is_file())
+    return any(b"auto_complete_config" in path.read_bytes() for path in sources)
+
+
+def _known_models(
+    drafts: Mapping[str, Draft], catalog: Catalog, completes: bool
+) -> dict[str, dict[int, ModelConfig]]:
+    """The models whose inputs and outputs are known, so that ensembles can be held to them."""
+    models = {}
+    for name, draft in drafts.items():
+        if name in catalog and catalog[name].versions:
+            models[name] = {n: one.config for n, one in catalog[name].versions.items()}
+        elif _is_declared(draft) and not (completes and _defines_auto_complete(draft.files.folder)):
+            numbers = draft.versions or {1, *_versions_called(name, drafts)}
+            models[name] = dict.fromkeys(numbers, draft.config)
+    return models
+
+
+def _is_declared(draft: Draft) -> bool:
+    config = draft.config
+    if config is None or not config.input or not config.output:
+        return False
+    return all(tensor.data_type and tensor.dims for tensor in (*config.input, *config.output))
+
+
+def _versions_called(name: str, drafts: Mapping[str, Draft]) -> Iterator[int]:
+    for draft in drafts.values():
+        for step in draft.config.ensemble_scheduling.step if draft.config else ():
+            if step.model_name == name and step.model_version > 0:
+                yield step.model_version
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m pyruntime.check",
+        description="Validate a model repository, and load its models, without serving them.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--model-repository",
+        action="append",
+        required=True,
+        metavar="DIR",
+        help="a folder or URL that holds a folder for each model; repeatable",
+    )
+    parser.add_argument(
+        "--configs-only",
+        action="store_true",
+        help="load nothing, and allow weights, version folders, backends and GPUs to be absent",
+    )
+    parser.add_argument(
+        "--model-config-name",
+        type=values.config_name,
+        metavar="NAME",
+        help="prefer each model's configs/NAME.pbtxt",
+    )
+    parser.add_argument(
+        "--disable-auto-complete-config",
+        action="store_true",
+        help="require every model to have a complete configuration",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = _parser().parse_args(argv)
+    options = RepositoryOptions(
+        tuple(dict.fromkeys(flags.model_repository)),
+        config_name=flags.model_config_name or "",
+        completes_configs=not flags.disable_auto_complete_config,
+    )
+    logging.getLogger("pyruntime").addHandler(logging.NullHandler())  # the report says it all
+    try:
+        report = check(options, flags.configs_only)
+    except ConfigError as error:
+        _print("error", [str(error)])
+        return 1
+    if not report:
+        _print("error", [f"{', '.join(options.locations)}: there are no models here"])
+        return 1
+    for findings in report.values():
+        _print("error", findings.errors)
+        _print("warning", findings.warnings)
+    errors = sum(len(findings.errors) for findings in report.values())
+    warnings = sum(len(findings.warnings) for findings in report.values())
+    counts = ((len(report), "model"), (errors, "error"), (warnings, "warning"))
+    print(", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for count, noun in counts))
+    return 1 if errors else 0
+
+
+def _print(severity: str, lines: Sequence[str]) -> None:
+    """In the form of a compiler's messages, which editors and CI services make into links."""
+    for line in lines:
+        place, _, problem = line.encode(errors="backslashreplace").decode().partition(": ")
+        print(f"{place}: {severity}: {problem}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

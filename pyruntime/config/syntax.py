@@ -1,0 +1,75 @@
+"""Parses the text of a configuration, going on past the mistakes that it can."""
+
+from __future__ import annotations
+
+import re
+
+from google.protobuf import text_format
+
+from pyruntime.config.errors import Problem, choices, closest
+from pyruntime.config.outline import outline
+from pyruntime.config.schema import ModelConfig
+
+_MOST_TEXT_TO_PARSE = 1 << 20  # each mistake means parsing the text again
+_MOST_MISTAKES = 100
+
+
+def parse(text: str) -> tuple[ModelConfig | None, list[Problem]]:
+    """The text's mistakes, and what it would say without them, if that can be told."""
+    mistakes: list[Problem] = []
+    while len(mistakes) < _MOST_MISTAKES and len(mistakes) * len(text) <= _MOST_TEXT_TO_PARSE:
+        try:
+            return text_format.Parse(text, ModelConfig()), mistakes
+        except text_format.ParseError as error:
+            line, column = error.GetLine() or 1, error.GetColumn() or 1
+            lines = text.split("\n")
+            complaint = str(error).removeprefix(f"{line}:{column} : ")
+            complaint = complaint.removeprefix(f"'{lines[line - 1]}': ")
+        offset = sum(len(one) + 1 for one in lines[: line - 1]) + column - 1
+        sentence, mended = _explain(complaint, text, offset)
+        mistakes.append(Problem(sentence))
+        mistakes[-1].position = f":{line}:{column}"
+        if mended is None:
+            break
+        text = mended
+    return None, mistakes
+
+
+def _explain(complaint: str, text: str, offset: int) -> tuple[str, str | None]:
+    """The parser's complaint with what would work, and the text without the mistake."""
+    pool = ModelConfig.DESCRIPTOR.file.pool
+    if found := re.fullmatch(r'Message type "(.+)" has no field named "(.+)"\.', complaint):
+        message = pool.FindMessageTypeByName(found[1])
+        names = message.fields_by_name
+        sentence = f"{message.name} has no field {found[2]!r}; {choices(found[2], names)}"
+        return sentence, _respell(text, offset, found[2], names) or _drop_field(text, offset)
+    if found := re.fullmatch(r'Enum type "(.+)" has no value named (.+)\.', complaint):
+        enum = pool.FindEnumTypeByName(found[1])
+        names = enum.values_by_name
+        sentence = f"{found[2]} is not a {enum.name}; {choices(found[2], names)}"
+        return sentence, _respell(text, offset, found[2], names)
+    if re.search("[\0\udc80-\udcff]|surrogates not allowed", complaint):
+        return "this is not UTF-8 text; save the file as UTF-8", None
+    return complaint, None
+
+
+def _respell(text: str, offset: int, wrong: str, names: list[str]) -> str | None:
+    if not text.startswith(wrong, offset) or not (right := closest(wrong, names)):
+        return None
+    mended = text[:offset] + right + text[offset + len(wrong) :]
+    # A guess that the parser refuses on the same line, for its type say, was a bad guess.
+    try:
+        text_format.Parse(mended, ModelConfig())
+    except text_format.ParseError as error:
+        is_another = re.search("has no (field|value) named", str(error))
+        if error.GetLine() == text.count("\n", 0, offset) + 1 and not is_another:
+            return None
+    return mended
+
+
+def _drop_field(text: str, offset: int) -> str | None:
+    for node in outline(text).walk():
+        if node.start == offset and node.end < len(text) and (node.name or node.value):
+            rest = re.sub(r"^(\s*)[,;]", r"\1 ", text[node.end :])
+            return text[:offset] + re.sub(".", " ", text[offset : node.end]) + rest
+    return None

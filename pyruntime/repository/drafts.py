@@ -1,0 +1,159 @@
+"""Reads a model as far as can be done without running it. Everything here blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pyruntime.config.check import finish_config
+from pyruntime.config.errors import ConfigError, Excuse
+from pyruntime.config.files import config_path
+from pyruntime.config.origin import Origin
+from pyruntime.config.read import identify, read_text
+from pyruntime.config.schema import ModelConfig
+from pyruntime.config.syntax import parse
+from pyruntime.graphs.ensemble import step_models
+from pyruntime.options import ControlMode, RepositoryOptions
+from pyruntime.repository import overrides
+from pyruntime.repository.layout import select_versions
+from pyruntime.repository.places import Files, Place, Scratch
+from pyruntime.repository.stores import DUPLICATE
+
+
+@dataclass(eq=False)
+class Draft:
+    """A model as it is written. It can be loaded only if it has no `errors`."""
+
+    name: str
+    files: Files
+    origin: Origin
+    config: ModelConfig | None = None  # None if it cannot be read
+    versions: list[int] = field(default_factory=list)
+    is_overridden: bool = False  # a load request supplied its configuration, files or folder
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def is_ensemble(self) -> bool:
+        return self.config is not None and self.config.HasField("ensemble_scheduling")
+
+    @functools.cached_property
+    def steps(self) -> list[str]:
+        return step_models(self.config) if self.is_ensemble else []
+
+    def explain(self, error: Exception) -> str:
+        """The error's message, naming files as the user knows them."""
+        return self.origin.explain(error).replace(str(self.files.folder), self.files.label)
+
+    def identity(self, version: int) -> object:
+        """Equal for two drafts if loading this version from either would come to the same."""
+        config = copy_of(self.config)
+        config.ClearField("version_policy")
+        return config, self.files.label, dict(self._stamps_of(version))
+
+    def _stamps_of(self, version: int) -> Iterator[tuple[str, object]]:
+        for path, stamp in self.files.stamps.items():
+            top = path.partition("/")[0]
+            is_anothers = top.isdecimal() and top != str(version)
+            if not is_anothers and top not in ("config.pbtxt", "configs"):
+                yield path, stamp
+
+
+def copy_of(config: ModelConfig) -> ModelConfig:
+    copy = ModelConfig()
+    copy.CopyFrom(config)
+    return copy
+
+
+class Reader:
+    def __init__(
+        self,
+        options: RepositoryOptions,
+        scratch: Scratch,
+        may_complete: Callable[[Path], bool] = lambda _: True,
+    ) -> None:
+        """`may_complete` says whether the Python model in a folder may add to its configuration."""
+        self._may_complete = may_complete
+        self._options = options
+        self._scratch = scratch
+
+    def read(
+        self,
+        name: str,
+        places: Sequence[Place],
+        override: str | None = None,
+        excuses: Collection[Excuse] = (),
+    ) -> Draft:
+        """Raises ConfigError only if the model's files cannot be had."""
+        place, *others = places
+        if others:
+            raise ConfigError(f"{DUPLICATE}: {', '.join(one.label for one in places)}")
+        try:
+            reloads = self._options.control_mode is not ControlMode.NONE
+            files = place.fetch(place.stamps() if reloads else None)
+        except OSError as error:
+            raise ConfigError(f"{place.label}: cannot read the model: {error}") from None
+        return self._draft(name, files, override, excuses)
+
+    def read_upload(self, name: str, override: str, uploads: Mapping[str, bytes]) -> Draft:
+        try:
+            # No stamp is equal to another upload's.
+            files = self._scratch.new_files(name, f"<upload>/{name}", {"": object()})
+            overrides.write_uploads(uploads, files.folder)
+        except OSError as error:
+            raise ConfigError(f"cannot store the uploaded files: {error.strerror}") from None
+        return self._draft(name, files, override, ())
+
+    def _draft(
+        self, name: str, files: Files, override: str | None, excuses: Collection[Excuse]
+    ) -> Draft:
+        draft = Draft(name, files, Origin(overrides.LABEL), is_overridden=override is not None)
+        with _noting_errors(draft):
+            if override is None:
+                self._read_file(draft)
+            else:
+                draft.config = overrides.parse_config(override)
+            if draft.config is not None:
+                self._finish(draft, draft.config, set(excuses))
+        return draft
+
+    def _read_file(self, draft: Draft) -> None:
+        path = config_path(draft.files.folder, self._options.config_name)
+        text = read_text(path)
+        draft.origin = Origin(f"{draft.files.label}/{path.relative_to(draft.files.folder)}", text)
+        if text is None and not self._options.completes_configs:
+            raise ConfigError(f"{path}: no such file; --disable-auto-complete-config requires it")
+        draft.config, mistakes = parse(text or "")
+        draft.errors += draft.origin.locate(mistakes)
+
+    def _finish(self, draft: Draft, config: ModelConfig, excuses: set[Excuse]) -> None:
+        folder = draft.files.folder
+        misnamed = identify(config, folder)
+        if draft.name == folder.name:
+            draft.errors += draft.origin.locate(misnamed)
+        config.name = draft.name
+        if draft.is_overridden and not self._options.allows_upload:
+            overrides.refuse_other_code(config, folder, self._options.config_name)
+        if (
+            self._options.completes_configs
+            and config.backend == "python"
+            and self._may_complete(folder)
+        ):
+            excuses.add(Excuse.COMPLETION)
+        with _noting_errors(draft):
+            draft.warnings += draft.origin.locate(finish_config(config, folder, excuses))
+        if config.backend or config.platform:
+            draft.versions = select_versions(config, folder, Excuse.MACHINE in excuses)
+
+
+@contextlib.contextmanager
+def _noting_errors(draft: Draft) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        draft.errors += draft.explain(error).split("\n")
+    except OSError as error:
+        draft.errors.append(draft.explain(ConfigError(f"{error.filename}: {error.strerror}")))

@@ -1,0 +1,127 @@
+"""A repository at an fsspec URL. A model is copied to this machine when it is loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pyruntime.config.errors import ConfigError
+from pyruntime.repository.layout import is_model_name
+from pyruntime.repository.places import Files, Place, Scratch, Stamps, contained, is_incidental
+
+# Of what file systems say about a file, whatever changes with its contents.
+_CHANGING = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
+
+
+class RemoteStore:
+    def __init__(self, url: str, scratch: Scratch) -> None:
+        self.label = re.sub(r"://[^/]*:[^/]*@", "://", url).rstrip("/")  # with no password
+        self.scratch = scratch
+        self.copies: weakref.WeakValueDictionary[str, Files] = weakref.WeakValueDictionary()
+        self._url = url
+
+    def models(self) -> dict[str, Place]:
+        try:
+            with _as_os_error():
+                system, root = self._opened
+                system.invalidate_cache()
+                listed = system.ls(root, detail=True)
+        except OSError as error:
+            raise ConfigError(f"{self.label}: cannot read the model repository: {error}") from None
+        paths = (one["name"].rstrip("/") for one in listed if one["type"] == "directory")
+        named = {path.rpartition("/")[2]: path for path in paths if path != root.rstrip("/")}
+        return {
+            name: _RemoteFolder(self, system, path, name)
+            for name, path in sorted(named.items())
+            if is_model_name(name)
+        }
+
+    @functools.cached_property
+    def _opened(self) -> tuple[Any, str]:
+        try:
+            import fsspec
+        except ImportError:
+            raise OSError(
+                "a URL needs fsspec, from the extra 'remote' (or 's3', which adds s3fs): "
+                "run pip install '.[remote]' in pyruntime's source folder"
+            ) from None
+        url, options = fsspec_form(self._url)
+        system, root = fsspec.core.url_to_fs(url, **options)
+        return system, root
+
+
+def fsspec_form(url: str) -> tuple[str, dict[str, str]]:
+    """A URL and options for fsspec, from the forms that only Triton has."""
+    if found := re.fullmatch(r"s3://(https?://)?([\w.-]+:\d+)/(.+)", url):
+        return f"s3://{found[3]}", {"endpoint_url": (found[1] or "http://") + found[2]}
+    if found := re.fullmatch(r"as://([^/]+)/(.+)", url):
+        return f"abfs://{found[2]}", {"account_name": found[1]}
+    return url, {}
+
+
+@dataclass(frozen=True)
+class _RemoteFolder:
+    store: RemoteStore
+    system: Any
+    path: str
+    name: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.store.label}/{self.name}"
+
+    def stamps(self) -> Stamps:
+        return {
+            path: None if _is_folder(about) else tuple(about.get(key) for key in _CHANGING)
+            for path, about in self._contents().items()
+            if not any(map(is_incidental, path.split("/")))
+        }
+
+    def is_writing(self, paths: Iterable[str]) -> bool:
+        return False  # an object appears whole
+
+    def fetch(self, stamps: Stamps | None) -> Files:
+        files = self.store.copies.get(self.name)
+        if files is not None and files.stamps == stamps:
+            return files
+        files = self.store.scratch.new_files(self.name, self.label, stamps or {})
+        for path, about in self._contents().items():
+            target = files.folder / path
+            (target if _is_folder(about) else target.parent).mkdir(parents=True, exist_ok=True)
+            if not _is_folder(about):
+                with _as_os_error():
+                    self.system.get_file(about["name"], str(target))
+        self.store.copies[self.name] = files
+        return files
+
+    def _contents(self) -> dict[str, dict[str, Any]]:
+        with _as_os_error():
+            found = self.system.find(self.path, withdirs=True, detail=True)
+        contents = {}
+        for name, about in found.items():
+            if path := name.removeprefix(self.path).strip("/"):
+                if not contained(path):
+                    raise OSError(f"{name!r} is not a path within the model's folder")
+                contents[path] = about
+        return contents
+
+
+def _is_folder(about: dict[str, Any]) -> bool:
+    """An object store marks an empty folder with an object whose name ends in a slash."""
+    return bool(about["type"] == "directory" or about["name"].endswith("/"))
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    """Each file system has exceptions of its own."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise OSError(f"not found: {error}") from error
+    except Exception as error:
+        raise OSError(str(error) or type(error).__name__) from error

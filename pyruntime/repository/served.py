@@ -1,0 +1,41 @@
+"""One loaded version of a model, and how it goes without dropping a request."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, field
+
+from pyruntime.repository.catalog import Version
+from pyruntime.repository.drafts import Draft
+from pyruntime.repository.instances import Instances
+
+_FIRST_PAUSE_S = 0.002
+_LONGEST_PAUSE_S = 0.1
+
+
+@dataclass(eq=False)
+class Served:
+    version: Version
+    draft: Draft  # which keeps a copy of its files in being
+    instances: Instances | None = None  # a graph has none
+    steps: set[Served] = field(default_factory=set)  # what a graph is bound to
+    callers: set[Served] = field(default_factory=set)  # the graphs that are bound to this
+    is_retired: bool = False
+
+    def __post_init__(self) -> None:
+        for step in self.steps:
+            step.callers.add(self)
+
+    async def drain_and_stop(self) -> None:
+        """For a version that new requests no longer find. A graph's open runs still call it."""
+        pause = _FIRST_PAUSE_S
+        while self.callers or self.version.model.open_calls:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
+        for step in self.steps:
+            step.callers.remove(self)
+        if self.instances is not None:
+            await self.instances.unload()
+
+
+Versions = dict[int, Served]

@@ -1,0 +1,49 @@
+"""The model repositories that the server was given, as one listing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from pyruntime.repository.layout import model_folders
+from pyruntime.repository.places import Folder, Place, Scratch
+
+# By name. A model with more than one place cannot be loaded.
+Listing = dict[str, list[Place]]
+
+DUPLICATE = "model appears in two or more repositories"  # Triton's words
+
+
+class Store(Protocol):
+    def models(self) -> dict[str, Place]:
+        """Blocks, and raises ConfigError."""
+
+
+class LocalStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root.absolute()
+
+    def models(self) -> dict[str, Place]:
+        return {folder.name: Folder(folder) for folder in model_folders(self._root)}
+
+
+class Stores:
+    def __init__(self, locations: Sequence[str], scratch: Scratch) -> None:
+        self._stores = [_open(location, scratch) for location in locations]
+
+    def listing(self) -> Listing:
+        """Blocks, and raises ConfigError."""
+        listing: Listing = {}
+        for store in self._stores:
+            for name, place in store.models().items():
+                listing.setdefault(name, []).append(place)
+        return listing
+
+
+def _open(location: str, scratch: Scratch) -> Store:
+    if "://" not in location:
+        return LocalStore(Path(location))
+    from pyruntime.repository.remote import RemoteStore
+
+    return RemoteStore(location, scratch)
