@@ -105,12 +105,14 @@ class HttpConnection(Connection, asyncio.Protocol):
 
     def _stream(self, reply: Reply) -> None:
         request = self._requests[0]
-        pieces = [_stream_head(request, reply)] if self._source is None else []
+        pieces: list[bytes | memoryview] = []
+        if self._source is None:
+            pieces.append(_stream_head(request, reply))
         self._source = reply.more
         if not request.takes_chunks:
-            pieces.append(bytes(reply.body))
+            pieces.append(reply.body)
         elif reply.body:
-            pieces.append(b"%x\r\n%b\r\n" % (len(reply.body), reply.body))
+            pieces += (b"%x\r\n" % len(reply.body), reply.body, b"\r\n")
         if request.takes_chunks and reply.more is None:
             pieces.append(b"0\r\n\r\n")
         self.write(b"".join(pieces))

@@ -6,6 +6,7 @@ from functools import partial
 
 from pyruntime.config.read import to_dict
 from pyruntime.frontends.http import model_control
+from pyruntime.frontends.http.generate import GenerateCall, GenerateStreamCall
 from pyruntime.frontends.http.infer import InferCall
 from pyruntime.frontends.http.log_settings import LOG_ROUTES
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
@@ -33,6 +34,8 @@ def inference_routes(service: Service) -> Routes:
 
     return Routes(
         (b"POST", _MODEL + b"/infer", partial(InferCall, service.engine)),
+        (b"POST", _MODEL + b"/generate", partial(GenerateCall, service.engine)),
+        (b"POST", _MODEL + b"/generate_stream", partial(GenerateStreamCall, service.engine)),
         (b"GET", b"/v2/health/live", lambda _: Reply(200)),
         (b"GET", b"/v2/health/ready", lambda _: Reply(200 if service.is_ready() else 400)),
         (b"GET", b"/v2", lambda _: json_reply(service.server_metadata())),

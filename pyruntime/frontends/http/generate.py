@@ -1,0 +1,168 @@
+"""The generate extension: a flat JSON object in, and one out or a stream of Server-Sent Events."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from pyruntime._core import Code, Engine, Error, Inference
+from pyruntime.frontends.http.infer import MAX_JSON_READ_ON_LOOP, MAX_TENSOR_BYTES_PRINTED_ON_LOOP
+from pyruntime.frontends.http.jobs import Job
+from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply
+
+# The last line stops nginx from holding events back.
+_EVENT_STREAM = (
+    b"Content-Type: text/event-stream; charset=utf-8\r\n"
+    b"Cache-Control: no-cache\r\n"
+    b"X-Accel-Buffering: no\r\n"
+)
+
+
+class _Generation(abc.ABC):
+    """Runs the call, and encodes its responses in order."""
+
+    _respond: Callable[[Reply], None]
+
+    def __init__(self, engine: Engine, request: Request, model: str, version: str) -> None:
+        self._request = request
+        self._target = engine, model, version
+        self._inference: Inference | None = None  # while the call is open
+        self._job: Job | None = None
+        self._soon: asyncio.Handle | None = None
+        self._is_admitted = False
+        self._is_paused = False
+
+    @abc.abstractmethod
+    def _deliver(self, replies: list[Reply], is_last: bool) -> None:
+        """Takes a reply for each new response. With `is_last`, the call is closed."""
+
+    def start(self, respond: Callable[[Reply], None]) -> None:
+        self._respond = respond
+        body, self._request.body = self._request.body, bytearray()
+        decode = partial(Inference.from_generate, *self._target, body)
+        if len(body) > MAX_JSON_READ_ON_LOOP:
+            self._job = Job(partial(decode, True), self._submit, self._fail)
+            return
+        try:
+            inference = decode(False)
+        except Error as error:
+            self._fail(error)
+        else:
+            # Outside the engine's turn, so that `_submit` hears of a refusal before it returns.
+            self._soon = asyncio.get_running_loop().call_soon(self._submit, inference)
+
+    def cancel(self) -> None:
+        inference, job = self._inference, self._job
+        if self._soon is not None:
+            self._soon.cancel()
+        self._inference = self._job = self._soon = None
+        if job is None:
+            if inference is not None:
+                inference.close()
+        elif inference is None:
+            job.cancel()
+        else:
+            inference.cancel()
+            job.cancel(inference.close)  # its thread may be reading the outputs
+
+    def _submit(self, inference: Inference) -> None:
+        self._inference, self._job, self._soon = inference, None, None
+        try:
+            if self._request.forwarded:
+                inference.forward_headers(self._request.forwarded)
+            inference.start_stream(self._pump, None)
+        except Error as error:
+            self._fail(error)
+        self._is_admitted = True
+
+    def _fail(self, error: BaseException) -> None:
+        self._job = None
+        self.cancel()
+        self._respond(failure_reply(error))
+
+    def _pump(self) -> None:
+        """Delivers the responses that have come, in runs that are worth one write."""
+        while (inference := self._inference) and self._job is None and not self._is_paused:
+            replies, size, is_last = [], 0, False
+            while size < MAX_TENSOR_BYTES_PRINTED_ON_LOOP and inference.next_response():
+                if inference.printed_bytes() > MAX_TENSOR_BYTES_PRINTED_ON_LOOP:
+                    inference.pause()
+                    self._job = Job(partial(_encode, inference, True), self._on_encoded, self._fail)
+                    break
+                is_last = inference.is_final
+                if not inference.is_empty:
+                    replies.append(_encode(inference, False))
+                    size += len(replies[-1].body)
+            if is_last:
+                self.cancel()
+            elif not replies:
+                return
+            self._deliver(replies, is_last)
+
+    def _on_encoded(self, reply: Reply) -> None:
+        assert self._inference is not None
+        self._job = None
+        if is_last := self._inference.is_final:
+            self.cancel()
+        self._deliver([reply], is_last)
+        self._go_on()
+
+    def _go_on(self) -> None:
+        self._pump()
+        if self._inference is not None and self._job is None and not self._is_paused:
+            self._inference.resume()
+
+
+class GenerateCall(_Generation):
+    _reply: Reply | None = None
+
+    def _deliver(self, replies: list[Reply], is_last: bool) -> None:
+        if self._reply is not None:
+            replies = [self._reply, *replies]
+        failure = next((reply for reply in replies if reply.status != 200), None)
+        if failure is not None:
+            self.cancel()
+            self._respond(failure)
+        elif len(replies) != 1:
+            self.cancel()
+            self._respond(failure_reply(_wrong_count("more" if replies else "none")))
+        elif is_last:
+            self._respond(replies[0])
+        else:
+            self._reply = replies[0]
+
+
+class GenerateStreamCall(_Generation):
+    def pause(self) -> None:
+        self._is_paused = True
+        if self._inference is not None:
+            self._inference.pause()
+
+    def resume(self) -> None:
+        self._is_paused = False
+        self._go_on()
+
+    def _deliver(self, replies: list[Reply], is_last: bool) -> None:
+        status = replies[0].status if replies else 200  # only the stream's first one is sent
+        if status != 200 and is_last and not self._is_admitted:
+            self._respond(replies[0])
+        else:
+            events = b"".join([b"data: %b\n\n" % bytes(reply.body) for reply in replies])
+            self._respond(Reply(status, events, _EVENT_STREAM, None if is_last else self))
+
+
+def _encode(inference: Inference, is_off_loop: bool) -> Reply:
+    try:
+        return Reply(200, inference.generate_reply(is_off_loop), JSON)
+    except Exception as error:
+        return failure_reply(error)
+
+
+def _wrong_count(found: str) -> Error:
+    return Error(
+        Code.INVALID_ARGUMENT,
+        f"generate expects model to produce exactly 1 response, but it produced {found}; "
+        "use generate_stream",
+    )
