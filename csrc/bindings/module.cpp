@@ -44,4 +44,5 @@ PYBIND11_MODULE(_core, module) {
   bind_models(module);
   bind_engine(module);
   bind_wire(module);
+  bind_grpc_stream(module);
 }

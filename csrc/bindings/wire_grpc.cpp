@@ -12,14 +12,15 @@ namespace py = pybind11;
 namespace pyruntime {
 namespace {
 
-class BoundSession final : GrpcSession::Host {
+class BoundSession final : GrpcHost {
  public:
-  BoundSession(py::object engine, py::object host)
+  BoundSession(py::object engine, py::object host, bool forwards_metadata, bool compresses)
       : owner_(std::move(engine)),
         engine_(owner_.cast<Engine&>()),
         host_(std::move(host)),
         write_(host_.attr("write")) {
-    session_.emplace(engine_, static_cast<GrpcSession::Host&>(*this));
+    session_.emplace(engine_, static_cast<GrpcHost&>(*this),
+                     GrpcSettings{forwards_metadata, compresses});
   }
 
   py::memoryview read_buffer() {
@@ -36,8 +37,17 @@ class BoundSession final : GrpcSession::Host {
     engine_.turn();
   }
 
-  void fail(GrpcSession::StreamId stream, Code code, std::string message) {
-    drive<&GrpcSession::fail>(stream, Status{code, std::move(message)});
+  // The same for one of its calls, unless the client has left that.
+  template <auto method, typename... Arguments>
+  void drive_call(StreamId id, const Arguments&... arguments) {
+    GrpcCall* call = session_ ? session_->find(id) : nullptr;
+    if (call == nullptr) return;
+    (call->*method)(arguments...);
+    engine_.turn();
+  }
+
+  void end(StreamId id, Code code, std::string message) {
+    drive_call<&GrpcCall::end>(id, Status{code, std::move(message)});
   }
 
   void close() {
@@ -57,15 +67,34 @@ class BoundSession final : GrpcSession::Host {
     }
   }
 
-  bool serves(std::string_view path) override {
+  bool on_open(StreamId call, std::string_view path) override {
     bool is_served = false;
-    guarded([&] { is_served = host_.attr("serves")(py::bytes(path)).cast<bool>(); });
+    guarded([&] { is_served = host_.attr("on_open")(call, lossy_str(path)).cast<bool>(); });
     return is_served;
   }
 
-  void on_call(GrpcSession::StreamId stream, std::string_view path,
-               std::string_view message) override {
-    guarded([&] { host_.attr("on_call")(stream, py::bytes(path), py::bytes(message)); });
+  void on_message(StreamId call, std::optional<std::string_view> message) override {
+    guarded([&] {
+      host_.attr("on_message")(call, message ? py::object(py::bytes(*message)) : py::none());
+    });
+  }
+
+  void on_close(StreamId call) override {
+    guarded([&] { host_.attr("on_close")(call); });
+  }
+
+  void inflate(StreamId call, std::string_view encoding, std::string_view message) override {
+    guarded([&] { host_.attr("inflate")(call, encoding, py::bytes(message)); });
+  }
+
+  void deflate(StreamId call, std::string_view encoding, std::string_view message) override {
+    guarded([&] { host_.attr("deflate")(call, encoding, py::bytes(message)); });
+  }
+
+  bool forwards(std::string_view name) override {
+    bool is_forwarded = false;
+    guarded([&] { is_forwarded = host_.attr("forwards")(lossy_str(name)).cast<bool>(); });
+    return is_forwarded;
   }
 
   void write(std::string_view bytes) override {
@@ -88,11 +117,14 @@ class BoundSession final : GrpcSession::Host {
 void bind_grpc_session(py::module_& module) {
   using Session = BoundSession;
   py::class_<Session>(module, "GrpcSession")
-      .def(py::init<py::object, py::object>())
+      .def(py::init<py::object, py::object, bool, bool>())
       .def("read_buffer", &Session::read_buffer)
       .def("receive", &Session::drive<&GrpcSession::receive, std::size_t>)
-      .def("answer", &Session::drive<&GrpcSession::answer, GrpcSession::StreamId, std::string_view>)
-      .def("fail", &Session::fail)
+      .def("read", &Session::drive_call<&GrpcCall::read>)
+      .def("write", &Session::drive_call<&GrpcCall::write, std::string_view>)
+      .def("end", &Session::end)
+      .def("on_inflated", &Session::drive_call<&GrpcCall::on_inflated, std::string_view>)
+      .def("on_deflated", &Session::drive_call<&GrpcCall::on_deflated, std::string_view>)
       .def("pause_writing", &Session::drive<&GrpcSession::pause_writing>)
       .def("resume_writing", &Session::drive<&GrpcSession::resume_writing>)
       .def("drain", &Session::drive<&GrpcSession::drain>)

@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::size_t max_status_bytes = 2048;  // percent-encoding may triple it
 constexpr std::size_t end_alignment = 16;
+constexpr std::array<std::string_view, 2> encodings{"gzip", "deflate"};
 
 std::optional<Duration> timeout_unit(char letter) {
   switch (letter) {
@@ -95,13 +96,33 @@ std::optional<Duration> parse_grpc_timeout(std::string_view value) {
   return *unit * static_cast<std::int64_t>(count);
 }
 
-void write_grpc_prefix(std::string& framed) {
+void check_encoding(std::string_view encoding) {
+  if (std::ranges::count(encodings, encoding) != 0) return;
+  if (encoding.empty() || encoding == "identity") {
+    throw Error(Code::internal,
+                "the message is marked as compressed, but no grpc-encoding says how");
+  }
+  throw Error(Code::unsupported,
+              text("grpc-encoding '", encoding, "' is not supported; use gzip or deflate"));
+}
+
+std::string_view choose_encoding(std::string_view accepted) {
+  for (const std::string_view encoding : encodings) {
+    for (std::size_t start = 0, end = 0; start < accepted.size(); start = end + 1) {
+      end = std::min(accepted.find_first_of(", \t", start), accepted.size());
+      if (accepted.substr(start, end - start) == encoding) return encoding;
+    }
+  }
+  return {};
+}
+
+void write_grpc_prefix(std::span<char> framed, bool is_compressed) {
   const std::size_t size = framed.size() - grpc_prefix_bytes;
   if (size > max_grpc_message_bytes) {
     throw Error(Code::internal, text("the reply has ", size, " bytes, and a gRPC message holds ",
                                      max_grpc_message_bytes, "; ask for fewer outputs or rows"));
   }
-  framed[0] = 0;
+  framed[0] = is_compressed ? 1 : 0;
   for (std::size_t i = 1; i < grpc_prefix_bytes; ++i) {
     framed[i] = static_cast<char>(size >> (8 * (grpc_prefix_bytes - 1 - i)));
   }
@@ -110,6 +131,12 @@ void write_grpc_prefix(std::string& framed) {
 Lease allocate_message(std::size_t size, Storage& storage) {
   const std::size_t padding = (end_alignment - size % end_alignment) % end_alignment;
   return storage.allocate(padding + size).slice(padding, size);
+}
+
+Lease copy_message(std::string_view message, Storage& storage) {
+  Lease copy = allocate_message(message.size(), storage);
+  message.copy(reinterpret_cast<char*>(copy.data()), message.size());
+  return copy;
 }
 
 std::string_view MessageReader::read(std::string_view bytes, Storage& storage) {
@@ -128,9 +155,6 @@ std::string_view MessageReader::read(std::string_view bytes, Storage& storage) {
 }
 
 void MessageReader::allocate(Storage& storage) {
-  if (prefix_[0] != 0) {
-    throw Error(Code::unsupported, "compressed messages are not supported; turn compression off");
-  }
   std::size_t size = 0;
   for (std::size_t i = 1; i < prefix_.size(); ++i) {
     size = size << 8 | static_cast<unsigned char>(prefix_[i]);
@@ -143,15 +167,17 @@ void MessageReader::allocate(Storage& storage) {
 }
 
 Lease MessageReader::take() {
+  if (!is_whole()) refuse_unfinished();
+  prefix_filled_ = filled_ = 0;
+  return std::move(message_);
+}
+
+void MessageReader::refuse_unfinished() const {
   if (prefix_filled_ < prefix_.size()) {
     throw Error(Code::invalid_argument, "the request ended before its message began");
   }
-  if (filled_ < message_.size()) {
-    throw Error(Code::invalid_argument, text("the request ended after ", filled_,
-                                             " of its message's ", message_.size(), " bytes"));
-  }
-  prefix_filled_ = filled_ = 0;
-  return std::move(message_);
+  throw Error(Code::invalid_argument, text("the request ended after ", filled_,
+                                           " of its message's ", message_.size(), " bytes"));
 }
 
 }  // namespace pyruntime

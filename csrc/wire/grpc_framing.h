@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -29,11 +30,17 @@ std::string percent_encode(std::string_view message);
 // Reads `grpc-timeout`, such as "250m". Nothing if it is malformed.
 std::optional<Duration> parse_grpc_timeout(std::string_view value);
 
+// Throws Error unless this `grpc-encoding` is one in which we read a compressed message.
+void check_encoding(std::string_view encoding);
+// Our choice from a `grpc-accept-encoding`. Empty if it lists none that we write.
+std::string_view choose_encoding(std::string_view accepted);
+
 // Fills in the prefix, for which the first bytes of `framed` were left free.
-void write_grpc_prefix(std::string& framed);
+void write_grpc_prefix(std::span<char> framed, bool is_compressed);
 
 // Room that ends on a 16-byte boundary, so that a message's last raw tensor can stay where it lies.
 Lease allocate_message(std::size_t size, Storage& storage);
+Lease copy_message(std::string_view message, Storage& storage);
 
 // Gathers one message from the pieces in which it arrives.
 class MessageReader {
@@ -44,8 +51,13 @@ class MessageReader {
   // The part of the message still to come. Bytes put there need no copy when they are `read`.
   Lease unfilled() const { return message_.slice(filled_, message_.size() - filled_); }
 
+  bool is_empty() const { return prefix_filled_ == 0; }
+  bool is_whole() const { return prefix_filled_ == prefix_.size() && filled_ == message_.size(); }
+  bool is_compressed() const { return prefix_[0] != 0; }
+
   // Leaves the reader ready for another message. Throws Error if this one is not whole.
   Lease take();
+  [[noreturn]] void refuse_unfinished() const;
 
  private:
   void allocate(Storage& storage);

@@ -6,16 +6,15 @@
 #include <array>
 #include <new>
 
-#include "core/text.h"
-#include "wire/proto_codec.h"
-
 namespace pyruntime {
 namespace {
 
-constexpr std::string_view infer_path = "/inference.GRPCInferenceService/ModelInfer";
-
 constexpr std::uint32_t max_streams = 1024;
-constexpr std::int32_t window_bytes = 1 << 30;  // no client waits for a WINDOW_UPDATE
+// What a client may send ahead of what its call has taken. That is more than a socket holds, so a
+// call that keeps up never makes it wait. The connection's own window is given back at once.
+constexpr std::int32_t stream_window_bytes = 8 << 20;
+constexpr std::int32_t connection_window_bytes = 1 << 30;
+constexpr std::size_t max_remembered_names = 256;
 constexpr std::uint32_t max_frame_bytes = (1 << 24) - 1;
 constexpr std::size_t frame_header_bytes = 9;
 constexpr std::size_t piece_bytes = 256 << 10;      // read or written at once, and still in cache
@@ -33,6 +32,23 @@ nghttp2_nv header(std::string_view name, std::string_view value) {
   return {bytes(name), bytes(value), name.size(), value.size(), NGHTTP2_NV_FLAG_NONE};
 }
 
+nghttp2_nv accepted_encodings() { return header("grpc-accept-encoding", "identity,gzip,deflate"); }
+
+// A status as headers, which point into this object.
+class StatusFields {
+ public:
+  explicit StatusFields(const Status& status)
+      : code_(std::to_string(grpc_code(status.code))),
+        message_(percent_encode(shorten_status(status.message))) {}
+
+  nghttp2_nv code() const { return header("grpc-status", code_); }
+  nghttp2_nv message() const { return header("grpc-message", message_); }
+
+ private:
+  std::string code_;
+  std::string message_;
+};
+
 bool ends_stream(const nghttp2_frame& frame) {
   return (frame.hd.type == NGHTTP2_HEADERS || frame.hd.type == NGHTTP2_DATA) &&
          (frame.hd.flags & NGHTTP2_FLAG_END_STREAM) != 0;
@@ -48,11 +64,6 @@ bool opens_stream(const nghttp2_frame& frame) {
 struct GrpcSession::Callbacks {
   static GrpcSession& self(void* user) { return *static_cast<GrpcSession*>(user); }
 
-  static Stream* reading(void* user, StreamId id) {
-    Stream* stream = self(user).find(id);
-    return stream != nullptr && stream->phase == Stream::Phase::reading ? stream : nullptr;
-  }
-
   static int begin_frame(nghttp2_session*, const nghttp2_frame_hd* frame, void* user) noexcept {
     const bool is_bare = frame->type == NGHTTP2_DATA && (frame->flags & NGHTTP2_FLAG_PADDED) == 0;
     self(user).frame_stream_ = frame->stream_id;
@@ -61,8 +72,12 @@ struct GrpcSession::Callbacks {
   }
 
   static int begin_headers(nghttp2_session*, const nghttp2_frame* frame, void* user) noexcept {
-    if (opens_stream(*frame) && !self(user).is_draining_) {
-      self(user).streams_[frame->hd.stream_id].id = frame->hd.stream_id;
+    GrpcSession& owner = self(user);
+    if (opens_stream(*frame) && !owner.is_draining_) {
+      const StreamId id = frame->hd.stream_id;
+      GrpcCall::Connection& connection = owner;
+      owner.calls_.try_emplace(id, id, owner.engine_, owner.host_, connection,
+                               owner.settings_.compresses);
     }
     return 0;
   }
@@ -70,23 +85,29 @@ struct GrpcSession::Callbacks {
   static int header_field(nghttp2_session*, const nghttp2_frame* frame, const std::uint8_t* name,
                           std::size_t name_size, const std::uint8_t* value, std::size_t value_size,
                           std::uint8_t, void* user) noexcept {
-    if (Stream* stream = reading(user, frame->hd.stream_id)) {
-      self(user).on_header(*stream, view(name, name_size), view(value, value_size));
+    if (GrpcCall* call = opens_stream(*frame) ? self(user).find(frame->hd.stream_id) : nullptr) {
+      call->on_header(view(name, name_size), view(value, value_size));
     }
     return 0;
   }
 
-  static int data_chunk(nghttp2_session*, std::uint8_t, StreamId id, const std::uint8_t* bytes,
-                        std::size_t size, void* user) noexcept {
+  static int data_chunk(nghttp2_session* session, std::uint8_t, StreamId id,
+                        const std::uint8_t* bytes, std::size_t size, void* user) noexcept {
     self(user).frame_unread_ -= std::min(size, self(user).frame_unread_);
-    if (Stream* stream = reading(user, id)) self(user).on_data(*stream, view(bytes, size));
-    return 0;
+    if (GrpcCall* call = self(user).find(id)) {
+      call->on_data(view(bytes, size));
+      if (!call->is_unary()) self(user).wake(id);
+    }
+    return nghttp2_session_consume_connection(session, size);
   }
 
   static int frame_received(nghttp2_session*, const nghttp2_frame* frame, void* user) noexcept {
-    if (Stream* stream = reading(user, frame->hd.stream_id)) {
-      if (opens_stream(*frame)) self(user).on_headers_end(*stream);
-      if (ends_stream(*frame)) self(user).arrived_.push_back(stream->id);
+    if (GrpcCall* call = self(user).find(frame->hd.stream_id)) {
+      if (opens_stream(*frame)) call->on_headers_end();
+      if (ends_stream(*frame)) {
+        call->on_half_close();
+        self(user).wake(call->id());
+      }
     }
     return 0;
   }
@@ -108,22 +129,34 @@ struct GrpcSession::Callbacks {
   static ssize_t measure_data(nghttp2_session* session, StreamId id, std::uint8_t*,
                               std::size_t room, std::uint32_t* flags, nghttp2_data_source* source,
                               void*) noexcept {
-    const Stream& stream = *static_cast<Stream*>(source->ptr);
-    const std::size_t unsent = stream.reply.size() - stream.sent;
+    const GrpcCall& call = *static_cast<GrpcCall*>(source->ptr);
+    const std::size_t unsent = call.unsent().size();
+    const std::optional<Status>& status = call.status();
+    if (unsent == 0 && !status) return NGHTTP2_ERR_DEFERRED;
     *flags |= NGHTTP2_DATA_FLAG_NO_COPY;
-    if (unsent > room) return static_cast<ssize_t>(room);
+    if (unsent > room || !status) return static_cast<ssize_t>(std::min(unsent, room));
     *flags |= NGHTTP2_DATA_FLAG_EOF | NGHTTP2_DATA_FLAG_NO_END_STREAM;
-    const nghttp2_nv trailer = header("grpc-status", "0");
-    if (nghttp2_submit_trailer(session, id, &trailer, 1) != 0) return NGHTTP2_ERR_CALLBACK_FAILURE;
+    if (submit_status(session, id, *status) != 0) return NGHTTP2_ERR_CALLBACK_FAILURE;
     return static_cast<ssize_t>(unsent);
+  }
+
+  static int submit_status(nghttp2_session* session, StreamId id, const Status& status) {
+    if (status.ok()) {
+      const nghttp2_nv trailer = header("grpc-status", "0");
+      return nghttp2_submit_trailer(session, id, &trailer, 1);
+    }
+    const StatusFields fields(status);
+    const std::array trailers{fields.code(), fields.message()};
+    return nghttp2_submit_trailer(session, id, trailers.data(), trailers.size());
   }
 
   static int send_data(nghttp2_session*, nghttp2_frame*, const std::uint8_t* frame_header,
                        std::size_t size, nghttp2_data_source* source, void* user) noexcept {
-    Stream& stream = *static_cast<Stream*>(source->ptr);
+    GrpcCall& call = *static_cast<GrpcCall*>(source->ptr);
     std::string& out = self(user).out_;
-    out.append(view(frame_header, frame_header_bytes)).append(stream.reply, stream.sent, size);
-    stream.sent += size;
+    out.append(view(frame_header, frame_header_bytes)).append(call.unsent().substr(0, size));
+    call.on_sent(size);
+    if (!call.status()) self(user).wake(call.id());  // it has room again
     return out.size() < piece_bytes ? 0 : NGHTTP2_ERR_PAUSE;
   }
 
@@ -141,6 +174,7 @@ struct GrpcSession::Callbacks {
       nghttp2_session_callbacks_set_on_stream_close_callback(callbacks, stream_closed);
       nghttp2_session_callbacks_set_send_data_callback(callbacks, send_data);
       nghttp2_option_set_no_closed_streams(option, 1);
+      nghttp2_option_set_no_auto_window_update(option, 1);
       if (nghttp2_session_server_new2(&session, callbacks, &user, option) != 0) session = nullptr;
     }
     nghttp2_option_del(option);
@@ -150,37 +184,38 @@ struct GrpcSession::Callbacks {
   }
 };
 
-GrpcSession::GrpcSession(Engine& engine, Host& host)
-    : engine_(engine), host_(host), session_(Callbacks::open(*this), nghttp2_session_del) {
-  const std::array<nghttp2_settings_entry, 3> settings{{
+GrpcSession::GrpcSession(Engine& engine, GrpcHost& host, GrpcSettings settings)
+    : engine_(engine),
+      host_(host),
+      settings_(settings),
+      session_(Callbacks::open(*this), nghttp2_session_del) {
+  const std::array<nghttp2_settings_entry, 3> limits{{
       {NGHTTP2_SETTINGS_MAX_CONCURRENT_STREAMS, max_streams},
-      {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, window_bytes},
+      {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, stream_window_bytes},
       {NGHTTP2_SETTINGS_MAX_FRAME_SIZE, max_frame_bytes},
   }};
   nghttp2_session* session = session_.get();
   is_broken_ =
-      nghttp2_submit_settings(session, NGHTTP2_FLAG_NONE, settings.data(), settings.size()) != 0 ||
-      nghttp2_session_set_local_window_size(session, NGHTTP2_FLAG_NONE, 0, window_bytes) != 0;
+      nghttp2_submit_settings(session, NGHTTP2_FLAG_NONE, limits.data(), limits.size()) != 0 ||
+      nghttp2_session_set_local_window_size(session, NGHTTP2_FLAG_NONE, 0,
+                                            connection_window_bytes) != 0;
   want_flush();
 }
 
 GrpcSession::~GrpcSession() {
-  for (const auto& [id, stream] : streams_) {
-    if (stream.call != 0) engine_.cancel(stream.call);
-  }
   if (is_flush_due_) engine_.withdraw(*this);
 }
 
-GrpcSession::Stream* GrpcSession::find(StreamId id) {
-  const auto found = streams_.find(id);
-  return found == streams_.end() ? nullptr : &found->second;
+GrpcCall* GrpcSession::find(StreamId id) {
+  const auto found = calls_.find(id);
+  return found == calls_.end() ? nullptr : &found->second;
 }
 
 // The middle of a large DATA frame goes from the socket straight to its place in the message.
 Lease GrpcSession::direct_target() {
-  const Stream* stream = frame_unread_ < min_direct_bytes ? nullptr : find(frame_stream_);
-  if (stream == nullptr || is_broken_ || is_finished_) return {};
-  const Lease unfilled = stream->reader.unfilled();
+  const GrpcCall* call = frame_unread_ < min_direct_bytes ? nullptr : find(frame_stream_);
+  if (call == nullptr || is_broken_ || is_finished_) return {};
+  const Lease unfilled = call->unfilled();
   return unfilled.slice(0, std::min(unfilled.size(), frame_unread_));
 }
 
@@ -202,130 +237,68 @@ void GrpcSession::receive(std::size_t count) {
     if (nghttp2_session_mem_recv(session_.get(), bytes, count) < 0) is_broken_ = true;
   }
   want_flush();
-  for (const StreamId id : arrived_) {
-    if (Stream* stream = Callbacks::reading(this, id)) dispatch(*stream);
-  }
-  arrived_.clear();
+  advance_calls();
 }
 
-// Runs one step of a call, and ends the call if the step throws.
-template <typename Step>
-void GrpcSession::attempt(Stream& stream, Step step) {
-  try {
-    step();
-  } catch (const Error& error) {
-    send_failure(stream, error.status());
-  } catch (const std::bad_alloc&) {
-    send_failure(stream, {Code::unavailable, "the server has no memory for this request"});
-  }
+void GrpcSession::wake(StreamId id) {
+  if (awake_.empty() || awake_.back() != id) awake_.push_back(id);
 }
 
-void GrpcSession::on_header(Stream& stream, std::string_view name, std::string_view value) {
-  if (name == ":path") {
-    stream.path = value;
-  } else if (name == "content-type") {
-    stream.has_grpc_content = value.starts_with("application/grpc");
-  } else if (name == "grpc-timeout") {
-    if (const std::optional<Duration> timeout = parse_grpc_timeout(value)) {
-      stream.deadline = after(Engine::now(), *timeout);
-    } else {
-      send_failure(stream, {Code::invalid_argument,
-                            text("grpc-timeout is '", value, "'; expected the like of '250m'")});
-    }
+bool GrpcSession::advance_calls() {
+  bool has_moved = false;
+  for (const StreamId id : awake_) {
+    if (GrpcCall* call = find(id)) has_moved |= call->advance();
   }
-}
-
-void GrpcSession::on_headers_end(Stream& stream) {
-  if (!stream.has_grpc_content) {
-    send_failure(stream, {Code::invalid_argument, "expected content-type application/grpc"}, "415");
-  } else if (stream.path != infer_path && !host_.serves(stream.path)) {
-    send_failure(stream, {Code::unsupported, text("method ", stream.path, " is not supported")});
-  }
-}
-
-void GrpcSession::on_data(Stream& stream, std::string_view bytes) {
-  attempt(stream, [&] {
-    if (!stream.reader.read(bytes, engine_.pool()).empty()) {
-      throw Error(Code::invalid_argument, text(stream.path, " takes one message, and got more"));
-    }
-  });
+  awake_.clear();
+  return has_moved;
 }
 
 void GrpcSession::on_close(StreamId id) {
-  const auto closed = streams_.extract(id);
-  if (closed && closed.mapped().call != 0) engine_.cancel(closed.mapped().call);
+  const auto closed = calls_.extract(id);
+  if (closed && closed.mapped().is_hosted()) host_.on_close(id);
 }
 
-void GrpcSession::dispatch(Stream& stream) {
-  stream.phase = Stream::Phase::running;
-  attempt(stream, [&] {
-    Lease message = stream.reader.take();
-    if (stream.path != infer_path) {
-      host_.on_call(stream.id, stream.path, message.view());
-      return;
+void GrpcSession::on_consumed(StreamId id, std::size_t bytes) {
+  if (nghttp2_session_consume_stream(session_.get(), id, bytes) != 0) is_broken_ = true;
+  want_flush();
+}
+
+bool GrpcSession::forwards(std::string_view name) {
+  if (!settings_.forwards_metadata) return false;
+  if (const auto known = is_forwarded_.find(name); known != is_forwarded_.end())
+    return known->second;
+  if (is_forwarded_.size() == max_remembered_names) is_forwarded_.clear();
+  return is_forwarded_.emplace(name, host_.forwards(name)).first->second;
+}
+
+void GrpcSession::on_output(GrpcCall& call) {
+  if (call.begin_reply()) {
+    begin_reply(call);
+  } else if (nghttp2_session_resume_data(session_.get(), call.id()) == NGHTTP2_ERR_NOMEM) {
+    is_broken_ = true;  // its other error only says that the stream was not waiting
+  }
+  want_flush();
+}
+
+void GrpcSession::begin_reply(GrpcCall& call) {
+  std::array<nghttp2_nv, 5> headers{header(":status", call.http_status()),
+                                    header("content-type", "application/grpc"),
+                                    accepted_encodings()};
+  const auto submit = [&](std::size_t count, const nghttp2_data_provider* body) {
+    if (nghttp2_submit_response(session_.get(), call.id(), headers.data(), count, body) != 0) {
+      is_broken_ = true;
     }
-    Exchange& exchange =
-        stream.exchange.emplace(engine_, decode_infer_proto(std::move(message), engine_.pool()));
-    stream.call = exchange.submit(*this, static_cast<std::uint64_t>(stream.id), stream.deadline);
-  });
-}
-
-void GrpcSession::on_response(std::uint64_t tag, Response response) {
-  Stream& stream = streams_.at(static_cast<StreamId>(tag));
-  stream.call = 0;
-  stream.exchange->prepare(response);
-  if (!response.status.ok()) {
-    send_failure(stream, response.status);
-    return;
-  }
-  attempt(stream, [&] {
-    stream.reply.resize(grpc_prefix_bytes);
-    encode_infer_proto(stream.exchange->header(), stream.exchange->format(), response,
-                       stream.reply);
-    send_reply(stream);
-  });
-}
-
-void GrpcSession::answer(StreamId id, std::string_view message) {
-  Stream* stream = find(id);
-  if (stream == nullptr) return;
-  attempt(*stream, [&] {
-    stream->reply.assign(grpc_prefix_bytes, '\0').append(message);
-    send_reply(*stream);
-  });
-}
-
-void GrpcSession::fail(StreamId id, const Status& status) {
-  if (Stream* stream = find(id)) send_failure(*stream, status);
-}
-
-void GrpcSession::send_reply(Stream& stream) {
-  write_grpc_prefix(stream.reply);
-  stream.phase = Stream::Phase::answered;
-  const std::array headers{header(":status", "200"), header("content-type", "application/grpc")};
-  const nghttp2_data_provider body{{.ptr = &stream}, Callbacks::measure_data};
-  if (nghttp2_submit_response(session_.get(), stream.id, headers.data(), headers.size(), &body)) {
-    is_broken_ = true;
-  }
-  want_flush();
-}
-
-void GrpcSession::send_failure(Stream& stream, const Status& status, std::string_view http_status) {
-  stream.phase = Stream::Phase::answered;
-  stream.reader = {};
-  const std::string code = std::to_string(grpc_code(status.code));
-  const std::string message = percent_encode(shorten_status(status.message));
-  const std::array headers{
-      header(":status", http_status),
-      header("content-type", "application/grpc"),
-      header("grpc-accept-encoding", "identity"),
-      header("grpc-status", code),
-      header("grpc-message", message),
   };
-  if (nghttp2_submit_response(session_.get(), stream.id, headers.data(), headers.size(), nullptr)) {
-    is_broken_ = true;
+  if (const std::optional<Status>& status = call.status(); status && call.unsent().empty()) {
+    const StatusFields fields(*status);
+    headers[3] = fields.code();
+    headers[4] = fields.message();
+    submit(status->ok() ? 4 : 5, nullptr);
+  } else {
+    const nghttp2_data_provider body{{.ptr = &call}, Callbacks::measure_data};
+    headers[3] = header("grpc-encoding", call.reply_encoding());
+    submit(call.reply_encoding().empty() ? 2 : 4, &body);
   }
-  want_flush();
 }
 
 void GrpcSession::resume_writing() {
@@ -340,6 +313,7 @@ void GrpcSession::drain() {
                             0)) {
     is_broken_ = true;
   }
+  for (auto& [id, call] : calls_) call.drain();
   want_flush();
 }
 
@@ -350,6 +324,17 @@ void GrpcSession::want_flush() {
 void GrpcSession::flush() {
   is_flush_due_ = false;
   if (is_finished_) return;
+  send();
+  nghttp2_session* session = session_.get();
+  if (is_broken_ || (!nghttp2_session_want_read(session) && !nghttp2_session_want_write(session))) {
+    is_finished_ = true;
+    host_.finish();
+  } else if (advance_calls()) {
+    engine_.turn();
+  }
+}
+
+void GrpcSession::send() {
   nghttp2_session* session = session_.get();
   while (!is_paused_ && !is_broken_) {
     const std::uint8_t* bytes = nullptr;
@@ -364,10 +349,6 @@ void GrpcSession::flush() {
   }
   write_out();
   if (out_.capacity() > piece_bytes) out_.shrink_to_fit();  // an idle connection holds little
-  if (is_broken_ || (!nghttp2_session_want_read(session) && !nghttp2_session_want_write(session))) {
-    is_finished_ = true;
-    host_.finish();
-  }
 }
 
 void GrpcSession::write_out() {

@@ -29,15 +29,15 @@ def _load_pool() -> Any:
     return pool
 
 
-_POOL = _load_pool()
+POOL = _load_pool()
 
 
 def message_class(name: str) -> Any:
     """The class of a message, such as "ModelMetadataResponse"."""
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"inference.{name}"))
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"inference.{name}"))
 
 
-SERVICE: ServiceDescriptor = _POOL.FindServiceByName("inference.GRPCInferenceService")
+SERVICE: ServiceDescriptor = POOL.FindServiceByName("inference.GRPCInferenceService")
 
 # The classes are made at run time, so a type checker cannot know their fields.
 Message: TypeAlias = Any

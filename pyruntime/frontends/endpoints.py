@@ -63,14 +63,14 @@ def _grpc(port: Port, options: Options, service: Service) -> Endpoint:
         if hasattr(_core, "GrpcSession"):
             from pyruntime.frontends.grpc.native import GrpcConnection
 
-            return Listener(port, partial(GrpcConnection, service.engine, methods))
+            return Listener(port, partial(GrpcConnection, service.engine, methods, options))
         log.warning(
             "pyruntime was built without libnghttp2, so the slower grpcio serves gRPC; install "
             "libnghttp2-dev (libnghttp2-devel on Fedora) and then reinstall pyruntime"
         )
     from pyruntime.frontends.grpc.aio import AioEndpoint
 
-    return AioEndpoint(port, service.engine, methods)
+    return AioEndpoint(port, service.engine, methods, options)
 
 
 def _metrics(port: Port, options: Options, service: Service) -> Endpoint:

@@ -3,13 +3,10 @@
 import random
 import struct
 
-import grpc
 import numpy as np
 import pytest
 from h2.settings import SettingCodes
-from harness import infer_inputs, wait_until
-from tritonclient import grpc as triton
-from tritonclient.utils import InferenceServerException
+from harness import wait_until
 from wire import SERVICE, Http2, connect, framed, infer_message
 
 INVALID_ARGUMENT, DEADLINE_EXCEEDED, UNIMPLEMENTED = 3, 4, 12
@@ -117,11 +114,10 @@ def test_a_client_that_leaves_mid_message_leaks_nothing(native_server):
     wait_until(lambda: native_server.metric("pyruntime_pool_leased_bytes") == 0)
 
 
-@pytest.mark.parametrize("method", ["ModelStreamInfer", "TraceSetting", "Invented"])
-def test_an_unsupported_method_is_refused_before_any_message(grpc_server, method):
+def test_an_unsupported_method_is_refused_before_any_message(grpc_server):
     with Http2(grpc_server.grpc) as client:
-        reply = client.reply(client.open(method))
-    assert reply.status() == (UNIMPLEMENTED, f"method {SERVICE}{method} is not supported")
+        reply = client.reply(client.open("Invented"))
+    assert reply.status() == (UNIMPLEMENTED, f"method {SERVICE}Invented is not supported")
 
 
 @pytest.mark.parametrize("method", ["ModelInfer", "ModelMetadata"])
@@ -147,14 +143,6 @@ def test_bad_framing_fails_only_its_own_call(native_server, data, headers, expla
         assert code == INVALID_ARGUMENT
         assert explanation in message
         assert client.reply(client.call(infer_message("add_one", [1]))).y() == [2]
-
-
-def test_a_compressed_message_is_refused_by_name(native_server):
-    inputs = infer_inputs(triton, {"X": np.zeros(1000, np.float32)})
-    with native_server.grpc_client() as client, pytest.raises(InferenceServerException) as caught:
-        client.infer("add_one", inputs, compression_algorithm="gzip")
-    assert caught.value.status() == str(grpc.StatusCode.UNIMPLEMENTED)
-    assert "compress" in caught.value.message()
 
 
 def test_http_1_on_the_grpc_port_is_disconnected(native_server):

@@ -26,7 +26,7 @@ TEST(grpc_message_is_whole_and_ends_aligned_however_it_is_cut) {
   for (std::size_t size = 0; size < 600; ++size) {
     std::string framed(grpc_prefix_bytes + size, '\0');
     for (char& byte : framed) byte = static_cast<char>(random());
-    write_grpc_prefix(framed);
+    write_grpc_prefix(framed, false);
     const std::string sent = framed + "next";
 
     std::string left_over;
@@ -46,4 +46,11 @@ TEST(grpc_status_text_is_cut_between_characters_and_fits_a_header) {
   for (int i = 0; i < 2000; ++i) message += "é";
   CHECK(shorten_status(message).ends_with("é..."));
   CHECK(percent_encode(" 5% é\n ") == "%205%25 %C3%A9%0A%20");
+}
+
+TEST(grpc_reply_encoding_is_one_that_the_client_lists) {
+  CHECK(choose_encoding("identity, deflate, gzip") == "gzip");
+  CHECK(choose_encoding("deflate,identity") == "deflate");
+  for (const char* none : {"", "identity", "x-gzip,gzipped", ", ,"})
+    CHECK(choose_encoding(none).empty());
 }

@@ -9,18 +9,26 @@ from typing import Any
 import grpc
 
 from pyruntime import _core
-from pyruntime.frontends.grpc.methods import INFER_PATH, Methods
+from pyruntime.frontends.grpc.aio_stream import StreamInfer
+from pyruntime.frontends.grpc.metadata import is_forwarded
+from pyruntime.frontends.grpc.methods import INFER_PATH, STREAM_INFER_PATH, Methods, only_message
 from pyruntime.frontends.port import Port, PortError
+from pyruntime.options import Options
 
+_COMPRESSION_LEVELS = ("none", "low", "medium", "high")  # in grpcio's order
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 _UNTIL_CLOSED_S = 2**31  # the server bounds the wait, with `close`
 
 
 class AioEndpoint:
-    def __init__(self, port: Port, engine: _core.Engine, methods: Methods) -> None:
+    def __init__(
+        self, port: Port, engine: _core.Engine, methods: Methods, options: Options
+    ) -> None:
         self.port = port
         self._engine = engine
         self._methods = methods
+        self._forward_pattern = options.grpc_forward_pattern
+        self._compression_level = _COMPRESSION_LEVELS.index(options.grpc_compression_level)
         self._server: Any = None
 
     async def start(self) -> None:
@@ -29,6 +37,8 @@ class AioEndpoint:
             "grpc.max_receive_message_length": _core.MAX_GRPC_MESSAGE_BYTES,
             "grpc.max_send_message_length": _core.MAX_GRPC_MESSAGE_BYTES,
         }
+        if self._compression_level:
+            options["grpc.default_compression_level"] = self._compression_level
         server = grpc.aio.server(options=list(options.items()))
         server.add_generic_rpc_handlers([self])
         self.port.release()  # grpcio cannot take a socket over
@@ -40,6 +50,7 @@ class AioEndpoint:
         self._server = server
 
     async def drain(self) -> None:
+        self._methods.draining.set()
         if self._server is not None:
             await asyncio.shield(self._server.stop(_UNTIL_CLOSED_S))
 
@@ -50,36 +61,70 @@ class AioEndpoint:
 
     def service(self, call: Any) -> Any:
         """grpcio asks this for the handler of each call."""
-        if call.method == INFER_PATH or self._methods.serves(call.method):
-            # As a unary handler, it would never hear of a call that ends with no message.
-            return grpc.stream_unary_rpc_method_handler(partial(self._answer, call.method))
-        return grpc.stream_stream_rpc_method_handler(partial(_refuse, call.method))
+        # As a unary handler, it would never hear of a call that ends with no message.
+        if call.method == INFER_PATH:
+            return grpc.stream_unary_rpc_method_handler(self._answer_infer)
+        return grpc.stream_stream_rpc_method_handler(partial(self._answer, call.method))
 
-    async def _answer(self, path: str, _: object, context: Any) -> bytes | None:
+    async def _answer(self, path: str, _: object, context: Any) -> None:
         try:
-            if (message := await context.read()) is grpc.aio.EOF:
-                problem = "the request ended before its message was whole"
-                raise _core.Error(_core.Code.INVALID_ARGUMENT, problem)
-            if path == INFER_PATH:
-                return await self._infer(message, context.time_remaining())
-            return await self._methods.call(path, message)
+            if path == STREAM_INFER_PATH:
+                metadata = _text_metadata(context)
+                stream = StreamInfer(
+                    self._engine, _Call(context), metadata, self._forwarded(context)
+                )
+                await stream.serve(self._methods.draining)
+            elif self._methods.serves(path):
+                await self._methods.serve(path, _Call(context))
+            else:
+                raise _core.Error(_core.Code.UNSUPPORTED, f"method {path} is not supported")
+        except _core.Error as error:
+            await _abort(context, *error.args)
+
+    async def _answer_infer(self, _: object, context: Any) -> bytes | None:
+        try:
+            return await self._infer(await only_message(_Call(context)), context)
         except _core.Error as error:
             await _abort(context, *error.args)
             return None
 
-    async def _infer(self, message: bytes, timeout_s: float | None) -> bytes:
+    async def _infer(self, message: bytes, context: Any) -> bytes:
         inference = _core.Inference.from_proto(self._engine, message)
         try:
+            if forwarded := self._forwarded(context):
+                inference.forward_headers(list(forwarded.items()))
             done = asyncio.Event()
+            timeout_s = context.time_remaining()
             inference.start(done.set, None if timeout_s is None else int(timeout_s * 1e6))
             await done.wait()
             return inference.proto_reply()
         finally:
             inference.close()
 
+    def _forwarded(self, context: Any) -> dict[str, str]:
+        if (pattern := self._forward_pattern) is None:
+            return {}
+        entries = context.invocation_metadata()
+        return {name: value for name, value in entries if is_forwarded(pattern, name)}
 
-async def _refuse(path: str, _: object, context: Any) -> None:
-    await _abort(context, _core.Code.UNSUPPORTED, f"method {path} is not supported")
+
+class _Call:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    async def read(self) -> bytes | None:
+        message = await self._context.read()
+        return None if message is grpc.aio.EOF else bytes(message)
+
+    async def write(self, message: bytes) -> None:
+        try:
+            await self._context.write(message)
+        except grpc.aio.BaseError as error:
+            raise asyncio.CancelledError from error  # the client has left
+
+
+def _text_metadata(context: Any) -> dict[str, str]:
+    return {name: value for name, value in context.invocation_metadata() if isinstance(value, str)}
 
 
 async def _abort(context: Any, code: _core.Code, message: str) -> None:

@@ -1,16 +1,18 @@
-"""The unary methods of GRPCInferenceService, but for ModelInfer, which the core reads itself."""
+"""The gRPC methods that Python serves: all but the two for inference, which the core reads."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 
 from pyruntime._core import Code, Error
-from pyruntime.config.schema import SERVICE, Message, message_class
-from pyruntime.frontends.grpc import model_control
+from pyruntime.config.schema import POOL, SERVICE, Message
+from pyruntime.frontends.grpc import health, model_control, reflection
 from pyruntime.frontends.grpc.log_settings import update_log_settings
 from pyruntime.service import Json, Service
 
@@ -18,6 +20,7 @@ log = logging.getLogger("pyruntime")
 
 _PREFIX = f"/{SERVICE.full_name}/"
 INFER_PATH = f"{_PREFIX}ModelInfer"
+STREAM_INFER_PATH = f"{_PREFIX}ModelStreamInfer"
 
 # Each takes the request, and returns the fields of the response. One that is `async` runs to its
 # end even if the client leaves.
@@ -35,24 +38,43 @@ _HANDLERS: dict[str, Callable[[Service, Message], Json | Awaitable[Json]]] = {
     "RepositoryModelUnload": model_control.unload,
 }
 
+# Each takes the requests, and yields the fields of each response. It is cancelled when the client
+# leaves or the server stops.
+_STREAMS: dict[str, Callable[[Service, AsyncIterator[Message]], AsyncIterator[Json]]] = {
+    "/grpc.health.v1.Health/Watch": health.watch,
+    "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": reflection.reflect,
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": reflection.reflect,
+}
+
+_UNARY = {_PREFIX + name: handler for name, handler in _HANDLERS.items()}
+_UNARY["/grpc.health.v1.Health/Check"] = health.check
+
+
+class Call(Protocol):
+    """A transport's side of one call."""
+
+    async def read(self) -> bytes | None:
+        """The client's next message, or None after its last."""
+
+    async def write(self, message: bytes) -> None: ...
+
 
 class Methods:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._by_path = {_PREFIX + name: SERVICE.methods_by_name[name] for name in _HANDLERS}
+        self.draining = asyncio.Event()  # a transport sets it, to end the streams
 
     def serves(self, path: str) -> bool:
-        return path in self._by_path
+        return path in _UNARY or path in _STREAMS
 
-    async def call(self, path: str, message: bytes) -> bytes:
-        """From one serialized message to another. Raises only Error."""
-        method = self._by_path[path]
+    async def serve(self, path: str, call: Call) -> None:
+        """Raises only Error, which is then the call's status."""
+        method = POOL.FindMethodByName(path[1:].replace("/", "."))
         try:
-            request = message_class(method.input_type.name).FromString(message)
-            fields = _HANDLERS[method.name](self._service, request)
-            if isinstance(fields, Awaitable):
-                fields = await asyncio.shield(fields)
-            reply: bytes = message_class(method.output_type.name)(**fields).SerializeToString()
+            if path in _UNARY:
+                await self._answer(path, method, call)
+            else:
+                await self._until_draining(self._stream(path, method, call))
         except Error:
             raise
         except DecodeError as error:
@@ -61,4 +83,40 @@ class Methods:
         except Exception as error:
             log.exception("%s failed", method.name)
             raise Error(Code.INTERNAL, f"{method.name} failed; see the server's log") from error
-        return reply
+
+    async def _answer(self, path: str, method: Any, call: Call) -> None:
+        request = GetMessageClass(method.input_type).FromString(await only_message(call))
+        fields = _UNARY[path](self._service, request)
+        if isinstance(fields, Awaitable):
+            fields = await asyncio.shield(fields)
+        await call.write(GetMessageClass(method.output_type)(**fields).SerializeToString())
+
+    async def _stream(self, path: str, method: Any, call: Call) -> None:
+        async def requests() -> AsyncIterator[Message]:
+            while (message := await call.read()) is not None:
+                yield GetMessageClass(method.input_type).FromString(message)
+
+        async for fields in _STREAMS[path](self._service, requests()):
+            await call.write(GetMessageClass(method.output_type)(**fields).SerializeToString())
+
+    async def _until_draining(self, work: Awaitable[None]) -> None:
+        working = asyncio.ensure_future(work)
+        stopping = asyncio.create_task(self.draining.wait())
+        try:
+            await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise shutting_down()
+            working.result()
+        finally:
+            working.cancel()
+            stopping.cancel()
+
+
+async def only_message(call: Call) -> bytes:
+    if (message := await call.read()) is None:
+        raise Error(Code.INVALID_ARGUMENT, "the request ended before its message was whole")
+    return message
+
+
+def shutting_down() -> Error:
+    return Error(Code.UNAVAILABLE, "the server is shutting down")

@@ -3,31 +3,53 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 from pyruntime import _core
+from pyruntime._core import Code
+from pyruntime.frontends.grpc import compression
+from pyruntime.frontends.grpc.metadata import is_forwarded
 from pyruntime.frontends.grpc.methods import Methods
 from pyruntime.frontends.listener import Connection, Listener
+from pyruntime.options import Options
+
+_Result = TypeVar("_Result")
 
 
 class GrpcConnection(Connection, asyncio.BufferedProtocol):
-    """Python runs once for each read and each write here, however many requests they hold."""
+    """Python runs once for each read and each write here, however many requests they hold.
+
+    It is the session's host, whose methods csrc/wire/grpc_host.h describes.
+    """
 
     _session: _core.GrpcSession
 
-    def __init__(self, engine: _core.Engine, methods: Methods, listener: Listener) -> None:
+    def __init__(
+        self, engine: _core.Engine, methods: Methods, options: Options, listener: Listener
+    ) -> None:
         super().__init__(listener)
         self._engine = engine
         self._methods = methods
-        self._calls: set[asyncio.Task[None]] = set()
+        self._forward_pattern = options.grpc_forward_pattern
+        self._compression_level = compression.LEVELS.get(options.grpc_compression_level, 0)
+        self._calls: dict[int, _HostedCall] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._session = _core.GrpcSession(self._engine, self)
+        self._session = _core.GrpcSession(
+            self._engine, self, self._forward_pattern is not None, self._compression_level != 0
+        )
         self._engine.turn()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._session.close()
+        self._calls.clear()
+        for task in self._tasks:
+            task.cancel()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._session.read_buffer()
@@ -45,18 +67,71 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
         self._session.resume_writing()
 
     def drain(self) -> None:
+        self._methods.draining.set()
         self._session.drain()
 
-    def serves(self, path: bytes) -> bool:
-        return self._methods.serves(path.decode("latin-1"))
+    def on_open(self, stream: int, path: str) -> bool:
+        if not self._methods.serves(path):
+            return False
+        call = self._calls[stream] = _HostedCall(self._session, stream)
+        work = partial(self._methods.serve, path, call)
+        call.task = self._start(stream, work, lambda *_: self._session.end(stream, Code.OK, ""))
+        return True
 
-    def on_call(self, stream: int, path: bytes, message: bytes) -> None:
-        call = asyncio.create_task(self._answer(stream, path.decode("latin-1"), message))
-        self._calls.add(call)
-        call.add_done_callback(self._calls.discard)
+    def on_message(self, stream: int, message: bytes | None) -> None:
+        self._calls[stream].messages.put_nowait(message)
 
-    async def _answer(self, stream: int, path: str, message: bytes) -> None:
-        try:
-            self._session.answer(stream, await self._methods.call(path, message))
-        except _core.Error as error:
-            self._session.fail(stream, *error.args)
+    def on_close(self, stream: int) -> None:
+        self._calls.pop(stream).task.cancel()
+
+    def inflate(self, stream: int, encoding: str, message: bytes) -> None:
+        work = partial(compression.inflate, message, encoding)
+        self._start(stream, work, self._session.on_inflated)
+
+    def deflate(self, stream: int, encoding: str, message: bytes) -> None:
+        work = partial(compression.deflate, message, encoding, self._compression_level)
+        self._start(stream, work, self._session.on_deflated)
+
+    def forwards(self, name: str) -> bool:
+        return is_forwarded(self._forward_pattern, name)
+
+    def _start(
+        self,
+        stream: int,
+        work: Callable[[], Awaitable[_Result]],
+        then: Callable[[int, _Result], None],
+    ) -> asyncio.Task[None]:
+        """Works for a call once the session has returned, and ends the call if that fails."""
+
+        async def run() -> None:
+            try:
+                then(stream, await work())
+            except _core.Error as error:
+                self._session.end(stream, *error.args)
+            except MemoryError:
+                self._session.end(
+                    stream, Code.UNAVAILABLE, "the server has no memory for this call"
+                )
+
+        task = asyncio.create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+class _HostedCall:
+    task: asyncio.Task[None]
+
+    def __init__(self, session: _core.GrpcSession, stream: int) -> None:
+        self._session = session
+        self._stream = stream
+        self.messages: asyncio.Queue[bytes | None] = asyncio.Queue()
+
+    async def read(self) -> bytes | None:
+        self._session.read(self._stream)
+        # Even if the message is there already: a client with many must not keep the loop to itself.
+        await asyncio.sleep(0)
+        return await self.messages.get()
+
+    async def write(self, message: bytes) -> None:
+        self._session.write(self._stream, message)

@@ -1,0 +1,96 @@
+// ModelStreamInfer, for the grpcio transport.
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <utility>
+
+#include "bindings/bindings.h"
+#include "engine/engine.h"
+#include "wire/grpc_framing.h"
+#include "wire/grpc_infer_stream.h"
+
+namespace py = pybind11;
+
+namespace pyruntime {
+namespace {
+
+CallMetadata read_metadata(const py::dict& entries, const py::dict& forwarded) {
+  CallMetadata metadata;
+  for (const auto& [name, value] : entries) {
+    metadata.read(name.cast<std::string>(), value.cast<std::string>());
+  }
+  for (const auto& [name, value] : forwarded) {
+    metadata.forward(name.cast<std::string>(), value.cast<std::string>());
+  }
+  return metadata;
+}
+
+class BoundStream final : InferStream::Transport, Flushable {
+ public:
+  BoundStream(py::object engine, const py::dict& metadata, const py::dict& forwarded,
+              py::object on_responses)
+      : owner_(std::move(engine)),
+        engine_(owner_.cast<Engine&>()),
+        on_responses_(std::move(on_responses)),
+        stream_(engine_, read_metadata(metadata, forwarded), *this) {}
+  BoundStream(const BoundStream&) = delete;
+  BoundStream& operator=(const BoundStream&) = delete;
+  ~BoundStream() {
+    if (is_flush_due_) engine_.withdraw(*this);
+  }
+
+  bool takes_request() const { return stream_.takes_request(); }
+  bool is_idle() const { return stream_.is_idle(); }
+
+  void submit(std::string_view message) {
+    stream_.submit(copy_message(message, engine_.pool()));
+    engine_.turn();
+  }
+
+  py::object next() {
+    std::string message;
+    const bool has_message = stream_.next(message);
+    engine_.turn();
+    return has_message ? py::object(py::bytes(message)) : py::none();
+  }
+
+  void close() {
+    stream_.cancel();
+    engine_.turn();
+  }
+
+ private:
+  // Python hears when the turn ends, so that it never runs in the middle of the core's work.
+  void on_responses() override {
+    if (!std::exchange(is_flush_due_, true)) engine_.flush_later(*this);
+  }
+
+  void flush() override {
+    is_flush_due_ = false;
+    try {
+      on_responses_();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable(on_responses_);
+    }
+  }
+
+  py::object owner_;  // keeps the engine for as long as the stream
+  Engine& engine_;
+  py::object on_responses_;
+  InferStream stream_;
+  bool is_flush_due_ = false;
+};
+
+}  // namespace
+
+void bind_grpc_stream(py::module_& module) {
+  py::class_<BoundStream>(module, "InferStream")
+      .def(py::init<py::object, const py::dict&, const py::dict&, py::object>())
+      .def_property_readonly("takes_request", &BoundStream::takes_request)
+      .def_property_readonly("is_idle", &BoundStream::is_idle)
+      .def("submit", &BoundStream::submit)
+      .def("next", &BoundStream::next)
+      .def("close", &BoundStream::close);
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,43 @@
+// What the native gRPC transport leaves to Python: the socket, zlib, and the methods that are not
+// inference.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace pyruntime {
+
+using StreamId = std::int32_t;
+
+// None of these may throw or destroy the session, and only `write` may call it.
+class GrpcHost {
+ public:
+  // Whether it serves this method. If so, it goes on with the call's `read`, `write` and `end`.
+  virtual bool on_open(StreamId call, std::string_view path) = 0;
+  // Answers one `read`, with nothing once the client has sent its last message.
+  virtual void on_message(StreamId call, std::optional<std::string_view> message) = 0;
+  // One of its calls has gone, ended or not.
+  virtual void on_close(StreamId call) = 0;
+
+  // To be met with the call's `on_inflated` or `on_deflated`, or else with `end`.
+  virtual void inflate(StreamId call, std::string_view encoding, std::string_view message) = 0;
+  virtual void deflate(StreamId call, std::string_view encoding, std::string_view message) = 0;
+
+  // Whether metadata of this name becomes a request parameter.
+  virtual bool forwards(std::string_view name) = 0;
+
+  virtual void write(std::string_view bytes) = 0;
+  // Nothing more will be written or read.
+  virtual void finish() = 0;
+
+ protected:
+  ~GrpcHost() = default;
+};
+
+struct GrpcSettings {
+  bool forwards_metadata = false;  // if not, the host is never asked
+  bool compresses = false;         // inference responses, for a client that accepts that
+};
+
+}  // namespace pyruntime

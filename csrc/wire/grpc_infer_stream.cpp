@@ -1,0 +1,194 @@
+#include "wire/grpc_infer_stream.h"
+
+#include <utility>
+
+#include "engine/engine.h"
+#include "wire/grpc_framing.h"
+#include "wire/proto_codec.h"
+#include "wire/protobuf.h"
+#include "wire/utf8.h"
+
+namespace pyruntime {
+namespace {
+
+constexpr std::size_t max_open_requests = 1024;
+constexpr std::size_t max_ready_bytes = 1 << 20;
+
+// ModelStreamInferResponse.
+constexpr protobuf::Tag error_message_field = protobuf::tag(1);
+constexpr protobuf::Tag infer_response_field = protobuf::tag(2);
+
+// Roughly the memory that a waiting response holds.
+std::size_t weight(const Response& response) {
+  std::size_t bytes = sizeof response + response.status.message.size();
+  for (const Tensor& output : response.outputs) bytes += sizeof output + output.data.size();
+  return bytes;
+}
+
+// Read apart from the rest, so that the error for a bad request can still say whose it is.
+std::string request_id(std::string_view message) {
+  std::string_view id;
+  for (protobuf::Reader reader(message); reader.has_more();) {
+    const protobuf::Field field = reader.field();
+    if (field.tag == protobuf::infer::id) id = field.bytes;
+  }
+  return checked_text(id, "id");
+}
+
+// Clients take an empty message for success, and drop the stream at one that is not UTF-8.
+std::string error_text(const Status& status) {
+  if (status.message.empty()) return "the request failed with no message";
+  return is_utf8(status.message) ? status.message : percent_encode(status.message);
+}
+
+// The length is a varint padded to five bytes, so that the tensors after it need not be moved.
+template <typename PutBody>
+void put_infer_response(std::string& out, PutBody put_body) {
+  constexpr std::size_t length_bytes = 5;
+  protobuf::put_varint(out, infer_response_field);
+  const std::size_t start = out.size();
+  out.append(length_bytes, '\0');
+  put_body();
+  std::size_t length = out.size() - start - length_bytes;
+  for (std::size_t i = 0; i < length_bytes; ++i, length >>= 7) {
+    out[start + i] = static_cast<char>((length & 0x7F) | (i + 1 < length_bytes ? 0x80 : 0));
+  }
+}
+
+void put_final_flag(std::string& out, bool is_final) {
+  protobuf::put_nested(out, protobuf::infer::parameters, [&] {
+    protobuf::put_bytes(out, protobuf::map_entry::key, "triton_final_response");
+    protobuf::put_nested(out, protobuf::map_entry::value, [&] {
+      protobuf::put_varint(out, protobuf::parameter::bool_param, is_final ? 1 : 0);
+    });
+  });
+}
+
+}  // namespace
+
+InferStream::InferStream(Engine& engine, CallMetadata metadata, Transport& transport)
+    : engine_(engine), metadata_(std::move(metadata)), transport_(transport) {}
+
+bool InferStream::takes_request() const {
+  return open_.size() < max_open_requests && ready_bytes_ < max_ready_bytes;
+}
+
+void InferStream::submit(Lease message) {
+  const Tag tag = ++last_tag_;
+  Open& open = open_[tag];
+  Status refusal;
+  try {
+    open.id = request_id(message.view());
+    Exchange& exchange =
+        open.exchange.emplace(engine_, decode_infer_proto(std::move(message), engine_.pool()));
+    open.is_decoupled = exchange.model().signature().is_decoupled;
+    metadata_.apply(exchange);
+    open.call = exchange.submit(*this, tag);
+  } catch (const Error& error) {
+    open.exchange.reset();
+    refusal = error.status();
+  }
+  if (!open.is_decoupled) ordered_.push_back(tag);
+  if (!refusal.ok()) accept(tag, {.status = std::move(refusal)});
+}
+
+void InferStream::on_response(Tag tag, Response response) {
+  accept(tag, std::move(response));
+  transport_.on_responses();
+}
+
+void InferStream::accept(Tag tag, Response response) {
+  Open& open = open_.at(tag);
+  if (response.is_final) open.call = 0;
+  if (!open.is_decoupled) {
+    open.early = std::move(response);
+    for (; !ordered_.empty(); ordered_.pop_front()) {
+      std::optional<Response>& first = open_.at(ordered_.front()).early;
+      if (!first) break;
+      push(ordered_.front(), std::move(*first));
+    }
+    return;
+  }
+  // A transport that keeps up takes each response at once, however large, and pauses nobody.
+  if (open.call != 0 && ready_bytes_ >= max_ready_bytes && !std::exchange(open.is_paused, true)) {
+    engine_.pause(open.call);
+    paused_.push_back(tag);
+  }
+  push(tag, std::move(response));
+}
+
+void InferStream::push(Tag tag, Response response) {
+  ready_bytes_ += weight(response);
+  ready_.push_back({tag, std::move(response)});
+}
+
+void InferStream::resume_senders() {
+  for (const Tag tag : paused_) {
+    const auto found = open_.find(tag);
+    if (found == open_.end() || found->second.call == 0) continue;
+    found->second.is_paused = false;
+    engine_.resume(found->second.call);
+  }
+  paused_.clear();
+}
+
+bool InferStream::next(std::string& out) {
+  const std::size_t start = out.size();
+  while (!ready_.empty() && out.size() == start) {
+    auto [tag, response] = std::move(ready_.front());
+    ready_.pop_front();
+    ready_bytes_ -= weight(response);
+    if (ready_.empty()) resume_senders();
+    const bool is_final = response.is_final;
+    write(open_.at(tag), std::move(response), out);
+    if (is_final) open_.erase(tag);
+  }
+  return out.size() > start;
+}
+
+void InferStream::write(const Open& open, Response response, std::string& out) const {
+  const bool is_final = response.is_final;
+  if (response.status.ok() && open.exchange) {
+    if (!response.is_empty) {
+      open.exchange->prepare(response);
+    } else if (!open.exchange->format().wants_empty_final) {
+      return;
+    }
+  }
+  if (response.status.ok() && open.exchange) {
+    const std::size_t start = out.size();
+    try {
+      put_infer_response(out, [&] {
+        encode_infer_proto(open.exchange->header(), open.exchange->format(), response, out);
+        put_final_flag(out, is_final);
+      });
+      return;
+    } catch (const Error& error) {
+      out.resize(start);
+      response.status = error.status();
+    }
+  }
+  if (metadata_.ends_on_error) throw Error(response.status.code, response.status.message);
+  protobuf::put_bytes(out, error_message_field, error_text(response.status));
+  put_infer_response(out, [&] {
+    if (open.exchange) {
+      encode_infer_proto(open.exchange->header(), open.exchange->format(), {}, out);
+    } else {
+      protobuf::put_bytes(out, protobuf::infer::id, open.id);
+    }
+    put_final_flag(out, is_final);
+  });
+}
+
+void InferStream::cancel() {
+  for (const auto& [tag, open] : open_) {
+    if (open.call != 0) engine_.cancel(open.call);
+  }
+  open_.clear();
+  ordered_.clear();
+  ready_.clear();
+  ready_bytes_ = 0;
+  paused_.clear();
+}
+
+}  // namespace pyruntime

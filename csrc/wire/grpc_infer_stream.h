@@ -1,0 +1,84 @@
+// The requests of one ModelStreamInfer call, and the order of their responses, on either transport.
+//
+// A decoupled model's responses go out as they come. All others keep the order of their requests.
+// Responses wait here until the transport takes them. When too many do, the models that send them
+// are paused, and no more requests are taken.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "wire/exchange.h"
+#include "wire/grpc_metadata.h"
+
+namespace pyruntime {
+
+// Follow `submit`, `next` and destruction with `Engine::turn`.
+class InferStream final : Caller {
+ public:
+  class Transport {
+   public:
+    // `next` has something to give. This comes in the middle of a turn, and may call any method
+    // of the stream, but not destroy it.
+    virtual void on_responses() = 0;
+
+   protected:
+    ~Transport() = default;
+  };
+
+  InferStream(Engine& engine, CallMetadata metadata, Transport& transport);
+  InferStream(const InferStream&) = delete;
+  InferStream& operator=(const InferStream&) = delete;
+  ~InferStream() { cancel(); }
+
+  bool takes_request() const;
+  // Whether every request has had its last response taken.
+  bool is_idle() const { return open_.empty(); }
+
+  // Starts a ModelInferRequest. A bad one is answered like any other, so look at `next`.
+  void submit(Lease message);
+  // Appends a ModelStreamInferResponse, if one is ready. Throws the Error that ends the call, if
+  // the client asked for that, and then leaves `out` as it was.
+  bool next(std::string& out);
+  // Drops every request and response.
+  void cancel();
+
+ private:
+  using Tag = std::uint64_t;
+
+  struct Open {
+    std::string id;
+    std::optional<Exchange> exchange;  // none if the request named no model, or was malformed
+    CallId call = 0;                   // zero unless the engine owes a response
+    bool is_decoupled = false;
+    bool is_paused = false;
+    std::optional<Response> early;  // waits for those of earlier requests
+  };
+
+  struct Ready {
+    Tag tag = 0;
+    Response response;
+  };
+
+  void on_response(Tag tag, Response response) override;
+  void accept(Tag tag, Response response);
+  void push(Tag tag, Response response);
+  void resume_senders();
+  void write(const Open& open, Response response, std::string& out) const;
+
+  Engine& engine_;
+  CallMetadata metadata_;
+  Transport& transport_;
+  Tag last_tag_ = 0;
+  std::unordered_map<Tag, Open> open_;
+  std::deque<Tag> ordered_;
+  std::deque<Ready> ready_;
+  std::size_t ready_bytes_ = 0;
+  std::vector<Tag> paused_;
+};
+
+}  // namespace pyruntime

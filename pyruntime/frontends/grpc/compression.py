@@ -1,0 +1,57 @@
+"""gzip and deflate messages for the native transport. zlib works without the GIL."""
+
+from __future__ import annotations
+
+import asyncio
+import zlib
+
+from pyruntime._core import MAX_GRPC_MESSAGE_BYTES, Code, Error
+
+# By --grpc-infer-response-compression-level.
+LEVELS = {"low": 1, "medium": 6, "high": 9}
+
+_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_MAX_INFLATED_ON_LOOP = 32 << 10
+_MAX_DEFLATED_ON_LOOP = 8 << 10
+
+
+async def inflate(message: bytes, encoding: str, limit: int = MAX_GRPC_MESSAGE_BYTES) -> bytes:
+    """Raises Error, as soon as the result passes `limit` if it does."""
+    result = None
+    if len(message) <= _MAX_INFLATED_ON_LOOP:
+        result = _inflate(message, encoding, min(limit, _MAX_INFLATED_ON_LOOP))
+    if result is None:
+        result = await asyncio.to_thread(_inflate, message, encoding, limit)
+    if result is None:
+        raise Error(Code.INVALID_ARGUMENT, f"the message inflates past the limit of {limit} bytes")
+    return result
+
+
+async def deflate(message: bytes, encoding: str, level: int) -> bytes:
+    if len(message) <= _MAX_DEFLATED_ON_LOOP:
+        return _deflate(message, encoding, level)
+    return await asyncio.to_thread(_deflate, message, encoding, level)
+
+
+def _inflate(message: bytes, encoding: str, limit: int) -> bytes | None:
+    unpacker = zlib.decompressobj(_WINDOW_BITS[encoding])
+    try:
+        result = unpacker.decompress(message, limit + 1)
+    except zlib.error as error:
+        raise _refusal(encoding, str(error)) from error
+    if len(result) > limit:
+        return None
+    if not unpacker.eof:
+        raise _refusal(encoding, "it is cut short")
+    if unpacker.unused_data:
+        raise _refusal(encoding, f"{len(unpacker.unused_data)} bytes follow its end")
+    return result
+
+
+def _deflate(message: bytes, encoding: str, level: int) -> bytes:
+    packer = zlib.compressobj(level, wbits=_WINDOW_BITS[encoding])
+    return packer.compress(message) + packer.flush()
+
+
+def _refusal(encoding: str, problem: str) -> Error:
+    return Error(Code.INVALID_ARGUMENT, f"the message is not valid {encoding}: {problem}")

@@ -1,0 +1,27 @@
+"""gRPC's standard health service: serving means ready."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from pyruntime._core import Code, Error
+from pyruntime.config.schema import Message
+from pyruntime.service import Json, Service
+
+_WATCH_PERIOD_S = 0.2
+
+
+def check(service: Service, _: Message) -> Json:
+    """Whatever service is named, as in Triton."""
+    return {"status": "SERVING" if service.is_ready() else "NOT_SERVING"}
+
+
+async def watch(service: Service, requests: AsyncIterator[Message]) -> AsyncIterator[Json]:
+    if (request := await anext(requests, None)) is None:
+        raise Error(Code.INVALID_ARGUMENT, "the request ended before its message began")
+    reported = None
+    while True:
+        if (status := check(service, request)) != reported:
+            yield (reported := status)
+        await asyncio.sleep(_WATCH_PERIOD_S)
