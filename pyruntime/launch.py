@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Sequence
 
+from pyruntime._core import Error
 from pyruntime.frontends.endpoints import Endpoint
 from pyruntime.options import Options
 from pyruntime.repository.catalog import Entry, State
@@ -20,7 +21,7 @@ _PROGRESS_INTERVAL_S = 5.0
 
 
 class StartError(Exception):
-    """Some model did not load, and --exit-on-error is on."""
+    """A model that the server needs did not load."""
 
 
 async def load_models(repository: Repository, options: Options) -> None:
@@ -45,7 +46,10 @@ async def load_models(repository: Repository, options: Options) -> None:
 
 async def start_endpoints(endpoints: Sequence[Endpoint], repository: Repository) -> None:
     for endpoint in endpoints:
-        await endpoint.start()
+        try:
+            await endpoint.start()
+        except Error as error:
+            raise StartError(f"cannot serve {endpoint.port.endpoint}: {error.args[1]}") from None
     ports = [endpoint.port for endpoint in endpoints]
     log.info("%s", startup.summary(repository.catalog, ports))
     for port in ports:

@@ -45,6 +45,10 @@ class Service:
         self._repository = repository
 
     @property
+    def repository(self) -> Repository:
+        return self._repository
+
+    @property
     def catalog(self) -> Catalog:
         return self._repository.catalog
 

@@ -23,7 +23,7 @@ class Endpoint(Protocol):
     port: Port
 
     async def start(self) -> None:
-        """Begins to answer. Raises PortError."""
+        """Begins to answer. Raises PortError, or Error if it needs a model that is not loaded."""
 
     async def drain(self) -> None:
         """Stops accepting, and returns once every admitted request has its answer."""
@@ -40,6 +40,8 @@ def reserve_endpoints(options: Options, service: Service) -> list[Endpoint]:
             (options.http, _http),
             (options.grpc, _grpc),
             (options.metrics, _metrics),
+            (options.sagemaker, _sagemaker),
+            (options.vertex_ai, _vertex_ai),
         ):
             if address is not None:
                 port = Port(address)
@@ -77,6 +79,29 @@ def _metrics(port: Port, options: Options, service: Service) -> Endpoint:
     from pyruntime.frontends.http.routes import metrics_routes
 
     return _http_listener(port, options, metrics_routes(service))
+
+
+def _sagemaker(port: Port, options: Options, service: Service) -> Endpoint:
+    from pyruntime.frontends.http.hosted import HostedListener
+    from pyruntime.frontends.http.routes import inference_routes
+    from pyruntime.frontends.http.sagemaker import SageMaker
+    from pyruntime.repository.archives import SAGEMAKER_ROOT, Archives
+
+    # Loading a folder runs its code, so other hosts may name only what SageMaker unpacked.
+    is_trusted = port.is_loopback or options.repository.allows_upload
+    archives = Archives(service.repository, None if is_trusted else SAGEMAKER_ROOT)
+    platform = SageMaker(options.sagemaker_config, service, inference_routes(service), archives)
+    return HostedListener(port, platform, options.http_max_input_bytes)
+
+
+def _vertex_ai(port: Port, options: Options, service: Service) -> Endpoint:
+    from pyruntime.frontends.http.hosted import HostedListener
+    from pyruntime.frontends.http.routes import inference_routes, metrics_routes
+    from pyruntime.frontends.http.vertex_ai import VertexAi
+
+    protocol, metrics = inference_routes(service), metrics_routes(service)
+    platform = VertexAi(options.vertex_ai_config, service, protocol, metrics)
+    return HostedListener(port, platform, options.http_max_input_bytes)
 
 
 def _http_listener(port: Port, options: Options, routes: Routes) -> Endpoint:

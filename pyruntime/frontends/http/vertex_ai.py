@@ -1,0 +1,67 @@
+"""Vertex AI's two routes. It forwards only POSTs to one path, so a header names any other."""
+
+from __future__ import annotations
+
+import re
+
+from pyruntime.frontends.http import hosted
+from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, quoted
+from pyruntime.frontends.http.routing import Routes
+from pyruntime.options import VertexAiOptions
+from pyruntime.service import Service
+
+_BINARY_TYPE = b"application/vnd.vertex-ai-triton.binary+json;json-header-size="
+_MODEL = rb"/v2/models/[^/?]+(?:/versions/[^/?]+)?"
+
+# The method that each redirect stands for. None of them changes the server.
+_REDIRECTS = {
+    b"POST": re.compile(_MODEL + rb"/(?:infer|generate|generate_stream)|/v2/repository/index"),
+    b"GET": re.compile(
+        _MODEL + rb"(?:/ready|/config|/stats)?|/v2|/v2/health/(?:live|ready)"
+        rb"|/v2/(?:system|cuda)sharedmemory(?:/region/[^/?]+)?/status"
+    ),
+}
+_FORBIDDEN = re.compile(rb"/v2/(?:repository|systemsharedmemory|cudasharedmemory)/.*")
+
+
+class VertexAi:
+    def __init__(
+        self, options: VertexAiOptions, service: Service, protocol: Routes, metrics: Routes
+    ) -> None:
+        self._options = options
+        self._service = service
+        self._protocol = protocol
+        self._metrics = metrics
+        self._default_path = b""
+        self.routes = Routes(
+            (b"POST", re.escape(options.predict_route.encode()), self._predict),
+            (b"GET", re.escape(options.health_route.encode()), self._health),
+        )
+
+    def choose_default_model(self) -> None:
+        name = hosted.default_model(
+            self._service.catalog, self._options.default_model, "--vertex-ai-default-model"
+        )
+        self._default_path = hosted.model_path(name, "infer")
+
+    def _health(self, request: Request) -> Reply | Pending:
+        return _pass_on(self._protocol, request, b"GET", b"/v2/health/ready")
+
+    def _predict(self, request: Request) -> Reply | Pending:
+        redirect = request.headers.get(b"x-vertex-ai-triton-redirect")
+        if redirect is None:
+            return _pass_on(self._protocol, request, b"POST", self._default_path)
+        path = b"/" + redirect.strip()
+        if path == b"/metrics":
+            return _pass_on(self._metrics, request, b"GET", path)
+        for method, pattern in _REDIRECTS.items():
+            if pattern.fullmatch(path):
+                return _pass_on(self._protocol, request, method, path)
+        found = f"X-Vertex-Ai-Triton-Redirect is {quoted(redirect)}"
+        if _FORBIDDEN.fullmatch(path):
+            return error_reply(403, f"{found}; only the HTTP and gRPC endpoints change the server")
+        return error_reply(400, f"{found}; expected a path such as v2/models/NAME/infer")
+
+
+def _pass_on(routes: Routes, request: Request, method: bytes, path: bytes) -> Reply | Pending:
+    return hosted.pass_on(routes, request, method, path, _BINARY_TYPE)
