@@ -1,6 +1,6 @@
 """A worker's native half: the objects that a model handles for each request, and the loop."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -35,7 +35,41 @@ class Tensor:
     def __dlpack__(self, stream: object = None, **options: object) -> object: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
+class InferenceTrace:
+    def get_context(self) -> str | None: ...
+
+class ResponseIterator:
+    def __iter__(self) -> ResponseIterator: ...
+    def __next__(self) -> InferenceResponse: ...
+    def cancel(self) -> None: ...
+
+class InferenceResponseSender:
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None: ...
+    def is_cancelled(self) -> bool: ...
+
 class InferenceRequest:
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] = ...,
+        requested_output_names: Iterable[str] = ...,
+        model_name: str = ...,
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: object = None,
+        trace: InferenceTrace | None = None,
+        parameters: Mapping[str, bool | int | float | str] | None = None,
+    ) -> None: ...
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator: ...
+    def async_exec(
+        self, decoupled: bool = False
+    ) -> Awaitable[InferenceResponse | ResponseIterator]: ...
+    def get_response_sender(self) -> InferenceResponseSender: ...
+    def is_cancelled(self) -> bool: ...
+    def trace(self) -> InferenceTrace: ...
+    def set_flags(self, flags: int) -> None: ...
     def inputs(self) -> list[Tensor]: ...
     def requested_output_names(self) -> set[str]: ...
     def request_id(self) -> str: ...
@@ -67,10 +101,20 @@ def array_of(tensor: Tensor) -> NDArray[Any]: ...
 def count_copy(byte_count: int) -> None:
     """Add a backend's own copy of tensor bytes, such as a gather, to the copy metric."""
 
+def fail_request(request: InferenceRequest, message: str) -> None:
+    """End a request with an error, unless it has ended."""
+
+class Rehearsal:
+    def wait(self) -> str | None:
+        """Wait until the request has ended or been dropped, and return its first error."""
+
+def rehearsal(request: InferenceRequest, is_decoupled: bool = True) -> Rehearsal:
+    """Give a request that no client sent a sender, which discards the responses."""
+
 def serve(
     fds: Sequence[int],
     execute: Callable[[list[InferenceRequest]], object],
-    writes_inputs: bool,
+    model_writes_inputs: bool,
     describe: Callable[[BaseException], str],
 ) -> None:
     """Run jobs until the server says to stop. `describe` words a failure of `execute`."""

@@ -76,5 +76,8 @@ class Gate:
         wait_until(lambda: self.waiting(server) > before)
         return future
 
+    def submit(self, function, *arguments):
+        return self._clients.submit(function, *arguments)
+
     def waiting(self, server):
         return server.metric("nv_inference_pending_request_count", model=self.name)

@@ -202,9 +202,10 @@ def test_undeclared_and_unrequested_outputs_are_dropped(run):
     ("code", "error"),
     [
         ("1 / 0", r"INTERNAL.*model 'scripted' failed: ZeroDivisionError"),
-        ("None", "must return a list of InferenceResponse, not NoneType"),
+        ("3", "must return a list of InferenceResponse, not int"),
+        ("None", "dropped the request without a response"),
         ("[]", "one response for each of its 1 requests, not 0"),
-        ("[None]", "but it holds NoneType"),
+        ("[3]", "but it holds int"),
         ("[InferenceResponse([np.ones(1)])]", "expected a list of Tensor"),
         ("give(np.ones(1, complex))", "complex128 is not a datatype"),
         ("Tensor('Y', None)", "needs a NumPy array, not NoneType"),

@@ -30,6 +30,10 @@ class Outbox {
     std::memcpy(&bytes_[start], &size, sizeof size);
   }
 
+  void post_values(Plain auto... values) {
+    post([&] { (put(values), ...); });
+  }
+
   template <Plain T>
   void put(const T& value) {
     bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
@@ -70,6 +74,7 @@ class Message {
   }
   bool take_flag() { return take<std::uint8_t>() != 0; }
   std::string_view take_text() { return take_bytes(take<std::size_t>()); }
+  std::string_view take_rest() { return take_bytes(rest_.size()); }
   // The length of a list, each item of which takes a byte at least.
   std::size_t take_count() {
     const auto count = take<std::size_t>();

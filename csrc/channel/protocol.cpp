@@ -79,6 +79,9 @@ Tensors take_tensors(Message& in, const TakeBytes& take_bytes) {
                   take_list(in, [&] { return in.take<std::int64_t>(); }), take_bytes(in),
                   take_parameters(in)};
     Message::expect(datatype_numbered(static_cast<std::size_t>(tensor.type)).has_value());
+    const std::size_t alignment = std::max<std::size_t>(element_size(tensor.type), 1);
+    Message::expect(tensor.shape.size() <= max_rank &&
+                    reinterpret_cast<std::uintptr_t>(tensor.data.data()) % alignment == 0);
     return tensor;
   });
 }
@@ -116,18 +119,18 @@ void put_response(Outbox& out, const Response& response, const PutBytes& put_byt
   out.put_text(response.status.message);
   put_tensors(out, response.outputs, put_bytes);
   put_parameters(out, response.parameters);
+  out.put_flag(response.is_final);
+  out.put_flag(response.is_empty);
 }
 
 Response take_response(Message& in, const TakeBytes& take_bytes) {
   Response response{.status = {in.take<Code>(), std::string(in.take_text())},
                     .outputs = take_tensors(in, take_bytes),
-                    .parameters = take_parameters(in)};
+                    .parameters = take_parameters(in),
+                    .is_final = in.take_flag(),
+                    .is_empty = in.take_flag()};
   Message::expect(response.status.code <= Code::deadline_exceeded);
-  for (const Tensor& tensor : response.outputs) {
-    const std::size_t alignment = std::max<std::size_t>(element_size(tensor.type), 1);
-    Message::expect(tensor.shape.size() <= max_rank && !size_problem(tensor) &&
-                    reinterpret_cast<std::uintptr_t>(tensor.data.data()) % alignment == 0);
-  }
+  for (const Tensor& tensor : response.outputs) Message::expect(!size_problem(tensor));
   return response;
 }
 

@@ -15,8 +15,7 @@
 namespace pyruntime {
 
 using LoanId = std::uint64_t;  // never zero
-
-enum class Sleep : std::uint8_t { awake, until_message, until_room };
+using ModelCallId = std::uint64_t;
 
 // A doorbell costs a system call and a wake-up, so each side rings only when these flags say that
 // the other would not look otherwise. A side sets its flag first and checks the ring after.
@@ -24,7 +23,9 @@ struct ChannelPage {
   ArenaId arena;
   Account account;
   pid_t server_thread;
-  alignas(64) std::atomic<Sleep> worker_sleep;
+  alignas(64) std::atomic<bool> worker_is_asleep;
+  std::atomic<bool> sleeper_is_main_thread;
+  std::atomic<bool> worker_needs_room;
   alignas(64) std::atomic<bool> server_was_rung;
   std::atomic<bool> server_needs_room;
   std::atomic<bool> server_is_idle;  // it waits for this worker's one job, and for no other
@@ -51,16 +52,24 @@ enum WorkerFd : std::uint8_t {
 };
 
 enum class ToWorker : std::uint8_t {
-  job,     // id, slot, requests
-  free,    // an extent of the worker's arena, which it may use again
-  detach,  // an arena that is gone
+  job,
+  cancel,     // a claimed call
+  credit,     // for a claimed call's responses
+  answer,     // a response to a call that the model made
+  free,       // an extent of the worker's arena, which it may use again
+  give_back,  // bytes that the worker had lent
+  detach,     // an arena that is gone
   trim,
   stop,
 };
 
+// Each ends with the bytes copied and the loans repaid since the one before.
 enum class ToServer : std::uint8_t {
-  result,  // job, responses, start, timing, copied bytes, then as `repay`
-  repay,   // loans that the model no longer refers to
+  result,    // of a job
+  response,  // from a sender
+  call,      // to another model
+  cancel,    // such a call
+  repay,     // nothing else
 };
 
 // Where a tensor's bytes are.
@@ -68,6 +77,14 @@ enum class Placement : std::uint8_t {
   here,      // in the message
   loan,      // to a worker: a new loan; from a worker: part of a loan that it has
   handover,  // from a worker: part of a block of its arena, which the server now counts
+  lent,      // from a worker: bytes that its model keeps, for a call that it makes
+};
+
+// Who else can see a loan's bytes.
+enum class Sharing : std::uint8_t {
+  exclusive,
+  shared,    // others read them
+  borrowed,  // they are a calling model's, which may change them once the call has ended
 };
 
 // Each end has its own way to write and read a placement.

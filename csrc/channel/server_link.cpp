@@ -13,95 +13,208 @@ ServerLink::ServerLink(const std::vector<int>& fds, bool writes_inputs)
       memory_(page().arena, page().account, Descriptor(fds.at(arena_fd)),
               Descriptor(fds.at(ledger_fd)), Descriptor(fds.at(arena_socket_fd)), writes_inputs) {}
 
+void ServerLink::post(ToServer kind, auto write) {
+  outbox_.post([&] {
+    outbox_.put(kind);
+    write();
+    outbox_.put<std::uint64_t>(memory_.take_copied_bytes());
+    memory_.put_repayments(outbox_);
+  });
+}
+
 void ServerLink::ring_server() {
   if (!page().server_was_rung.exchange(true)) server_doorbell_.ring();
 }
 
-ServerLink::Event ServerLink::poll() {
-  for (;;) {
-    // A result leaves whole before the next job starts, which might crash or take long.
-    if (!outbox_.empty()) {
-      if (page().server_is_idle.exchange(false)) page().server_handoff.pull(page().server_thread);
-      outbox_.push();
-      ring_server();
-      if (!outbox_.empty()) return Event::none;
-    }
-    if (auto message = inbox_.next()) {
-      if (const Event event = handle(*message); event != Event::none) return event;
-    } else if (!inbox_.pull()) {
-      return Event::none;
-    } else if (page().server_needs_room && page().server_needs_room.exchange(false)) {
-      ring_server();
-    }
-  }
+void ServerLink::push() {
+  if (outbox_.empty() || !outbox_.has_room()) return;
+  outbox_.push();
+  ring_server();
 }
 
-void ServerLink::sleep() {
-  const bool is_sending = !outbox_.empty();
-  page().worker_sleep = is_sending ? Sleep::until_room : Sleep::until_message;
-  const bool has_work = is_sending ? outbox_.has_room() : inbox_.has_news();
-  const bool was_rung = !has_work && doorbell_.answer();
+void ServerLink::pump() {
+  if (inbox_.pull()) {
+    if (page().server_needs_room && page().server_needs_room.exchange(false)) ring_server();
+    while (auto message = inbox_.next()) handle(*message);
+  }
+  push();
+  if (outbox_.empty()) return;
+  page().worker_needs_room = true;
+  push();
+  ring_server();
+}
+
+ServerLink::Nap ServerLink::prepare_sleep() {
+  if (std::exchange(has_sleeper_, true)) {
+    ++followers_;
+    return {.round = round_};
+  }
+  page().sleeper_is_main_thread = std::this_thread::get_id() == main_thread_;
+  page().worker_is_asleep = true;
+  return {.is_on_doorbell = true,
+          .is_needless = inbox_.has_news() || (!outbox_.empty() && outbox_.has_room())};
+}
+
+void ServerLink::sleep(const Nap& nap) {
+  if (!nap.is_on_doorbell) return round_.wait(nap.round);
+  const bool was_rung = !nap.is_needless && doorbell_.answer();
   // The server may have begun to wake us. Its ring tells us that the handoff is whole.
-  if (page().worker_sleep.exchange(Sleep::awake) == Sleep::awake && !was_rung) {
+  if (!page().worker_is_asleep.exchange(false) && !was_rung) {
     while (!doorbell_.answer() && errno == EINTR) {
     }
   }
   page().worker_handoff.restore();
 }
 
-ServerLink::Event ServerLink::handle(Message& message) {
+void ServerLink::end_sleep(const Nap& nap) {
+  if (!nap.is_on_doorbell) {
+    --followers_;
+    return;
+  }
+  has_sleeper_ = false;
+  ++round_;
+  if (followers_ != 0) round_.notify_all();
+}
+
+void ServerLink::handle(Message& message) {
   switch (message.take<ToWorker>()) {
     case ToWorker::job:
-      return claim(message) ? Event::job : Event::none;
+      offers_.emplace_back(message.take_rest());
+      break;
     case ToWorker::stop:
-      return Event::stop;
+      is_stopping_ = true;
+      break;
+    case ToWorker::cancel:
+      if (const auto call = open_calls_.find(message.take<CallId>()); call != open_calls_.end()) {
+        call->second.is_cancelled = true;
+      }
+      break;
+    case ToWorker::credit:
+      if (const auto call = open_calls_.find(message.take<CallId>()); call != open_calls_.end()) {
+        call->second.uncredited -= message.take<std::size_t>();
+      }
+      break;
+    case ToWorker::answer: {
+      const auto answers = answers_.find(message.take<ModelCallId>());
+      Response response =
+          take_response(message, [&](Message& in) { return memory_.take_bytes(in); });
+      if (answers != answers_.end()) answers->second.push_back(std::move(response));
+      break;
+    }
     case ToWorker::free:
       memory_.on_free(message.take<Extent>());
+      break;
+    case ToWorker::give_back:
+      memory_.on_given_back(message.take<LoanId>());
       break;
     case ToWorker::detach:
       memory_.detach(message.take<ArenaId>());
       break;
     case ToWorker::trim:
       memory_.trim();
-      if (!memory_.owes_repayments()) break;
-      outbox_.post([&] {
-        outbox_.put(ToServer::repay);
-        memory_.put_repayments(outbox_);
-      });
+      if (memory_.owes_repayments()) post(ToServer::repay, [] {});
       break;
   }
-  return Event::none;
 }
 
-bool ServerLink::claim(Message& message) {
-  job_ = message.take<JobId>();
-  if (!page().take_job(message.take<std::size_t>(), job_)) return false;
-  started_ = now();
-  for (std::size_t left = message.take_count(); left != 0; --left) {
-    requests_.push_back(take_request(message, [&](Message& in) { return memory_.take_bytes(in); }));
+bool ServerLink::claim_job() {
+  // A result leaves whole before the next job starts, which might crash or take long.
+  while (!offers_.empty() && is_flushed()) {
+    const std::string offer = std::move(offers_.front());
+    offers_.pop_front();
+    Message message(offer);
+    job_id_ = message.take<JobId>();
+    if (!page().take_job(message.take<std::size_t>(), job_id_)) continue;
+    started_ = now();
+    is_decoupled_ = message.take_flag();
+    for (std::size_t left = message.take_count(); left != 0; --left) {
+      job_.push_back({message.take<CallId>(), std::string(message.take_text()),
+                      take_request(message, [&](Message& in) { return memory_.take_bytes(in); })});
+      open_calls_[job_.back().call].started = started_;
+    }
+    return true;
   }
-  responses_.resize(requests_.size());
-  return true;
+  return false;
 }
 
 void ServerLink::finish_job() {
-  requests_.clear();
-  outbox_.post([&] {
-    outbox_.put(ToServer::result);
-    outbox_.put(job_);
-    outbox_.put(responses_.size());
-    for (const Response& response : responses_) {
-      put_response(outbox_, response,
+  for (Assignment& one : job_) one.request.inputs.clear();
+  memory_.detach_from_lenders();
+  post(ToServer::result, [&] {
+    outbox_.put(job_id_);
+    outbox_.put(job_.size());
+    for (const Assignment& one : job_) {
+      outbox_.put_flag(one.has_response);
+      if (!one.has_response) continue;
+      put_response(outbox_, one.response,
                    [&](const Lease& bytes) { memory_.put_bytes(outbox_, bytes); });
     }
-    responses_.clear();
+    job_.clear();
     outbox_.put(started_);
     outbox_.put(Timing{.compute_input = compute_began_ - started_,
                        .compute_infer = compute_ended_ - compute_began_,
                        .compute_output = now() - compute_ended_});
-    outbox_.put<std::uint64_t>(memory_.take_copied_bytes());
-    memory_.put_repayments(outbox_);
   });
+  // Threads of a decoupled model go on working, so its core is not free.
+  if (page().server_is_idle.exchange(false) && open_calls_.empty()) {
+    page().server_handoff.pull(page().server_thread);
+    outbox_.push();
+    ring_server();
+  }
+}
+
+bool ServerLink::is_cancelled(CallId call) const {
+  const auto open = open_calls_.find(call);
+  return open != open_calls_.end() && open->second.is_cancelled;
+}
+
+bool ServerLink::has_credit(CallId call) const {
+  const auto open = open_calls_.find(call);
+  return open == open_calls_.end() || open->second.is_cancelled ||
+         open->second.uncredited < stream_credit;
+}
+
+void ServerLink::send(CallId call, const Response& response) {
+  const auto open = open_calls_.find(call);
+  if (open == open_calls_.end() || (open->second.is_cancelled && !response.is_final)) return;
+  if (response.is_final) memory_.detach_from_lenders();
+  post(ToServer::response, [&] {
+    outbox_.put(call);
+    put_response(outbox_, response, [&](const Lease& bytes) { memory_.put_bytes(outbox_, bytes); });
+    outbox_.put(open->second.started);
+    outbox_.put(Timing{.compute_infer = now() - open->second.started});
+  });
+  open->second.uncredited += stream_cost(response);
+  if (response.is_final) open_calls_.erase(open);
+}
+
+ModelCallId ServerLink::call_model(const ModelCall& call) {
+  answers_[++last_model_call_];
+  post(ToServer::call, [&] {
+    outbox_.put(last_model_call_);
+    outbox_.put_text(call.model);
+    outbox_.put(call.version);
+    outbox_.put_flag(call.takes_stream);
+    outbox_.put(call.request.parent);
+    outbox_.put_flag(call.request.blocks_worker);
+    std::size_t input = 0;
+    put_request(outbox_, call.request, [&](const Lease& bytes) {
+      if (!call.may_lend[input++] || !memory_.lend(outbox_, bytes))
+        memory_.put_bytes(outbox_, bytes);
+    });
+  });
+  return last_model_call_;
+}
+
+Response ServerLink::take_answer(ModelCallId id) {
+  std::deque<Response>& answers = answers_.at(id);
+  Response response = std::move(answers.front());
+  answers.pop_front();
+  return response;
+}
+
+void ServerLink::cancel_model_call(ModelCallId id) {
+  post(ToServer::cancel, [&] { outbox_.put(id); });
 }
 
 }  // namespace pyruntime

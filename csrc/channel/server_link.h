@@ -1,6 +1,14 @@
-// A worker's end of its channel. Only `sleep` blocks.
+// A worker's end of its channel.
+//
+// Any of the model's threads may use it, one at a time: under the GIL. Only `sleep` is called
+// without it. A thread that waits for something goes round `pump`, `prepare_sleep`, `sleep` and
+// `end_sleep`. The first to wait sleeps on the doorbell, and the others until that one wakes.
 #pragma once
 
+#include <atomic>
+#include <deque>
+#include <thread>
+#include <unordered_map>
 #include <vector>
 
 #include "channel/doorbell.h"
@@ -9,34 +17,84 @@
 
 namespace pyruntime {
 
+// A request of a job.
+struct Assignment {
+  CallId call;
+  std::string trace_context;
+  Request request;
+  Response response{};
+  bool has_response = false;  // false if the model answers through a sender
+};
+
+// A request that the model makes.
+struct ModelCall {
+  std::string model;
+  std::int64_t version = -1;
+  bool takes_stream = false;
+  Request request;
+  std::vector<bool> may_lend;  // for each input: it will not change until the call has ended
+};
+
 class ServerLink {
  public:
-  enum class Event : std::uint8_t { none, job, stop };
-
   // Takes over the descriptors, which are in the order of WorkerFd.
   ServerLink(const std::vector<int>& fds, bool writes_inputs);
 
   WorkerMemory& memory() { return memory_; }
+  bool is_decoupled() const { return is_decoupled_; }
+  // Whether the job that is running could not end while this thread waits.
+  bool would_block_job() const {
+    return !job_.empty() && (!is_decoupled_ || std::this_thread::get_id() == main_thread_);
+  }
 
-  // Sends what is waiting, and claims the next job if there is one. A job's life is: take its
-  // `requests`, `begin_compute`, `end_compute`, fill its `responses`, `finish_job`.
-  Event poll();
-  // Returns when `poll` may have more to do, or on a signal.
-  void sleep();
+  // Sends and receives what it can without blocking.
+  void pump();
+  bool is_flushed() const { return outbox_.empty(); }
 
-  std::vector<Request>& requests() { return requests_; }
-  std::vector<Response>& responses() { return responses_; }
+  struct Nap {
+    bool is_on_doorbell = false;
+    bool is_needless = false;
+    std::uint32_t round = 0;
+  };
+  Nap prepare_sleep();
+  void sleep(const Nap& nap);  // ends early on a signal
+  void end_sleep(const Nap& nap);
+
+  // A job's life: `claim_job`, take its requests, `begin_compute`, `end_compute`, fill in the
+  // responses, drop the model's objects (what is still referred to has to be copied), `finish_job`.
+  bool claim_job();
+  bool must_stop() const { return is_stopping_ && offers_.empty(); }
+  std::vector<Assignment>& job() { return job_; }
   void begin_compute() { compute_began_ = now(); }
   void end_compute() { compute_ended_ = now(); }
-  // Call it after dropping the model's objects: what is still referred to has to be copied.
   void finish_job();
 
+  // Answering apart from the job. A call is open from its claim to its final response.
+  void close_call(CallId call) { open_calls_.erase(call); }  // the job answers it
+  bool is_cancelled(CallId call) const;
+  bool has_credit(CallId call) const;
+  void send(CallId call, const Response& response);
+
+  // Calling other models.
+  ModelCallId call_model(const ModelCall& call);
+  bool has_answer(ModelCallId id) const { return !answers_.at(id).empty(); }
+  Response take_answer(ModelCallId id);
+  void cancel_model_call(ModelCallId id);
+  void forget_model_call(ModelCallId id) { answers_.erase(id); }
+
  private:
+  struct OpenCall {
+    Instant started;
+    std::size_t uncredited = 0;
+    bool is_cancelled = false;
+  };
+
   static Instant now() { return std::chrono::steady_clock::now(); }
   ChannelPage& page() const { return *reinterpret_cast<ChannelPage*>(channel_.data()); }
+  void post(ToServer kind, auto write);
+  void push();
   void ring_server();
-  Event handle(Message& message);
-  bool claim(Message& message);
+  void handle(Message& message);
 
   SharedMemory channel_;
   Inbox inbox_;
@@ -45,12 +103,23 @@ class ServerLink {
   Doorbell server_doorbell_;
   WorkerMemory memory_;
 
-  JobId job_ = 0;
-  std::vector<Request> requests_;
-  std::vector<Response> responses_;
+  std::thread::id main_thread_ = std::this_thread::get_id();
+  bool has_sleeper_ = false;
+  std::atomic<std::uint32_t> round_ = 0;  // counts the sleeper's wakings
+  std::size_t followers_ = 0;
+
+  std::deque<std::string> offers_;  // jobs' messages, not yet claimed
+  bool is_stopping_ = false;
+  bool is_decoupled_ = false;
+  JobId job_id_ = 0;
+  std::vector<Assignment> job_;
   Instant started_;
   Instant compute_began_;
   Instant compute_ended_;
+
+  std::unordered_map<CallId, OpenCall> open_calls_;
+  ModelCallId last_model_call_ = 0;
+  std::unordered_map<ModelCallId, std::deque<Response>> answers_;
 };
 
 }  // namespace pyruntime

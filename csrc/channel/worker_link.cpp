@@ -2,9 +2,8 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "channel/arena_socket.h"
+#include "core/trace.h"
 
 namespace pyruntime {
 namespace {
@@ -13,14 +12,6 @@ namespace {
 constexpr Duration longest_job_for_handoff = std::chrono::microseconds(500);
 
 }  // namespace
-
-// Posting alone does not wake the worker: it reads the message before its next job.
-void WorkerLink::post(ToWorker kind, auto... parts) {
-  outbox_.post([&] {
-    outbox_.put(kind);
-    (outbox_.put(parts), ...);
-  });
-}
 
 void WorkerLink::guard(auto action) {
   if (!is_heard_) return;
@@ -32,42 +23,42 @@ void WorkerLink::guard(auto action) {
   }
 }
 
-WorkerLink::WorkerLink(Pool& pool, const Doorbell& server_doorbell)
-    : pool_(pool),
-      memory_("pyruntime-channel", sizeof(ChannelPage)),
+WorkerLink::WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell)
+    : memory_("pyruntime-channel", sizeof(ChannelPage)),
       outbox_(page().to_worker),
       inbox_(page().to_server),
       doorbell_(Doorbell::Kind::slept_on),
-      arena_(pool.add_worker_arena()),
-      worker_fds_(worker_fd_count) {
-  std::tie(arena_socket_, worker_fds_[arena_socket_fd]) = make_arena_socket();
+      worker_fds_(worker_fd_count),
+      loans_(pool, outbox_, open_arena_socket()),
+      put_bytes_([this](const Lease& bytes) {
+        scheduler_->statistics().copied_bytes += loans_.put_bytes(bytes);
+      }),
+      take_bytes_([this](Message& message) { return loans_.take_bytes(message); }),
+      model_calls_(core,
+                   [this](ModelCallId id, const Response& response) { answer(id, response); }) {
   worker_fds_[channel_fd] = memory_.file().duplicate();
   worker_fds_[ledger_fd] = pool.ledger().file().duplicate();
-  worker_fds_[arena_fd] = arena_->file().duplicate();
+  worker_fds_[arena_fd] = loans_.arena().file().duplicate();
   worker_fds_[worker_doorbell_fd] = doorbell_.file().duplicate();
   worker_fds_[server_doorbell_fd] = server_doorbell.file().duplicate();
-  page().arena = arena_->id();
-  page().account = arena_->account();
+  page().arena = loans_.arena().id();
+  page().account = loans_.arena().account();
   page().server_thread = gettid();
-  attached_.emplace(arena_->id(), arena_);
-  arena_->set_owner([this](Extent extent) { post(ToWorker::free, extent); });
 }
 
-WorkerLink::~WorkerLink() {
-  if (arena_) arena_->orphan();
+Descriptor WorkerLink::open_arena_socket() {
+  auto [ours, theirs] = make_arena_socket();
+  worker_fds_[arena_socket_fd] = std::move(theirs);
+  return std::move(ours);
 }
 
 void WorkerLink::serve(std::shared_ptr<Scheduler> scheduler, pid_t pid, OnCorrupt on_corrupt) {
-  invariant(arena_ != nullptr && scheduler_ == nullptr);
+  invariant(is_heard_ && scheduler_ == nullptr);
   scheduler_ = std::move(scheduler);
   pid_ = pid;
   on_corrupt_ = std::move(on_corrupt);
   scheduler_->add_worker(*this);
-}
-
-void WorkerLink::stop() {
-  post(ToWorker::stop);
-  must_wake_ = true;
+  receive();
 }
 
 void WorkerLink::close(const std::string& cause) {
@@ -75,25 +66,17 @@ void WorkerLink::close(const std::string& cause) {
   on_corrupt_ = nullptr;
   if (scheduler_) {
     guard([&] { read_messages(); });
+    model_calls_.close();
     std::exchange(scheduler_, nullptr)->on_worker_lost(*this, cause);
   }
   is_heard_ = false;
   worker_fds_.clear();
-  handed_over_.clear();
-  loans_.clear();
-  if (arena_) std::exchange(arena_, nullptr)->orphan();
+  loans_.close();
 }
 
 void WorkerLink::trim() {
   if (!scheduler_) return;
-  std::erase_if(attached_, [&](const auto& entry) {
-    if (!entry.second.expired()) return false;
-    post(ToWorker::detach, entry.first);
-    return true;
-  });
-  // A worker that is running a job has its turn after it.
-  const bool holds_memory = pool_.ledger().balance(arena_->account()) != 0 || !loans_.empty();
-  if (holds_memory) post(ToWorker::trim);
+  loans_.trim();
   must_wake_ = !outbox_.empty();
 }
 
@@ -103,17 +86,20 @@ void WorkerLink::offer(JobId job, std::span<Call* const> calls) {
   while (slot + 1 < page().slots.size() && page().slots[slot] != 0) ++slot;
   page().slots[slot] = job;
 
-  const LoanId first_loan = next_loan_;
+  const LoanId first_loan = loans_.next_loan();
   outbox_.post([&] {
     outbox_.put(ToWorker::job);
     outbox_.put(job);
     outbox_.put(slot);
+    outbox_.put_flag(scheduler_->signature().is_decoupled);
     outbox_.put(calls.size());
     for (const Call* call : calls) {
-      put_request(outbox_, call->request, [this](const Lease& bytes) { put_bytes(bytes); });
+      outbox_.put(call->id);
+      outbox_.put_text(call->request.trace ? call->request.trace->context(call->id) : "");
+      put_request(outbox_, call->request, put_bytes_);
     }
   });
-  offers_.push_back({job, slot, first_loan, next_loan_});
+  offers_.push_back({job, slot, first_loan, loans_.next_loan()});
   must_wake_ = true;
 }
 
@@ -121,60 +107,18 @@ bool WorkerLink::revoke(JobId job) {
   const Offer offer = offers_.back();
   invariant(offer.job == job);
   if (!page().take_job(offer.slot, job)) return false;
-  for (LoanId loan = offer.first_loan; loan != offer.end_loan; ++loan) loans_.erase(loan);
+  loans_.withdraw(offer.first_loan, offer.end_loan);
   offers_.pop_back();
   return true;
 }
 
-bool WorkerLink::attach(const Arena& arena) {
-  if (attached_.contains(arena.id())) return true;
-  if (!send_arena(arena_socket_, arena)) return false;
-  attached_.emplace(arena.id(), arena.weak_from_this());
-  return true;
-}
-
-void WorkerLink::put_bytes(const Lease& bytes) {
-  if (bytes.size() >= smallest_pooled_tensor) {
-    const bool is_pooled = bytes.arena() != nullptr;
-    const bool is_exclusive = !is_pooled || bytes.is_exclusive();
-    Lease loan = is_pooled ? bytes.share() : pool_.allocate(bytes.size());
-    if (loan.arena() != nullptr && attach(*loan.arena())) {
-      if (!is_pooled) {
-        std::memcpy(loan.data(), bytes.data(), bytes.size());
-        scheduler_->statistics().copied_bytes += bytes.size();
-      }
-      outbox_.put(Placement::loan);
-      outbox_.put(next_loan_);
-      outbox_.put(loan.arena()->id());
-      outbox_.put(Extent{loan.arena()->offset_of(loan.data()), loan.size()});
-      outbox_.put_flag(is_exclusive);
-      loans_.emplace(next_loan_++, std::move(loan));
-      return;
-    }
-  }
-  outbox_.put(Placement::here);
-  outbox_.put_text(bytes.view());
-}
-
-Lease WorkerLink::take_bytes(Message& message) {
-  const auto placement = message.take<Placement>();
-  if (placement == Placement::here) return pool_.copy(message.take_text());
-
-  const Lease* whole = nullptr;
-  if (placement == Placement::loan) {
-    const auto loan = loans_.find(message.take<LoanId>());
-    Message::expect(loan != loans_.end());
-    whole = &loan->second;
-  } else {
-    Message::expect(placement == Placement::handover);
-    const auto block = message.take<Extent>();
-    Lease& adopted = handed_over_[block.offset];
-    if (adopted.size() == 0) adopted = arena_->adopt(block);
-    whole = &adopted;
-  }
-  const auto part = message.take<Extent>();
-  Message::expect(part.offset <= whole->size() && part.size <= whole->size() - part.offset);
-  return whole->slice(part.offset, part.size);
+void WorkerLink::answer(ModelCallId id, const Response& response) {
+  outbox_.post([&] {
+    outbox_.put(ToWorker::answer);
+    outbox_.put(id);
+    put_response(outbox_, response, put_bytes_);
+  });
+  must_wake_ = true;
 }
 
 void WorkerLink::receive() {
@@ -183,40 +127,57 @@ void WorkerLink::receive() {
   page().server_handoff.restore();
   guard([&] {
     read_messages();
-    Sleep blocked = Sleep::until_room;
-    if (page().worker_sleep.compare_exchange_strong(blocked, Sleep::awake)) doorbell_.ring();
+    if (page().worker_needs_room && page().worker_needs_room.exchange(false)) wake(false);
   });
 }
 
 void WorkerLink::read_messages() {
   inbox_.pull();
   while (auto message = inbox_.next()) {
-    const auto kind = message->take<ToServer>();
-    Message::expect(kind == ToServer::result || kind == ToServer::repay);
-    if (kind == ToServer::result) on_result(*message);
-    on_repay(*message);
+    handle(*message);
+    loans_.end_message();
+    scheduler_->statistics().copied_bytes += message->take<std::uint64_t>();
+    loans_.on_repayments(*message);
   }
+}
+
+void WorkerLink::handle(Message& message) {
+  switch (message.take<ToServer>()) {
+    case ToServer::result:
+      return on_result(message);
+    case ToServer::response:
+      return on_response(message);
+    case ToServer::call:
+      if (const auto call = model_calls_.start(message, take_bytes_))
+        scheduler_->on_wait(*this, *call);
+      return;
+    case ToServer::cancel:
+      return model_calls_.cancel(message.take<ModelCallId>());
+    case ToServer::repay:
+      return;
+  }
+  Message::expect(false);
 }
 
 void WorkerLink::on_result(Message& message) {
   JobResult result{.job = message.take<JobId>()};
   for (std::size_t left = message.take_count(); left != 0; --left) {
-    result.responses.push_back(
-        take_response(message, [this](Message& in) { return take_bytes(in); }));
+    std::optional<Response>& response = result.responses.emplace_back();
+    if (message.take_flag()) response = take_response(message, take_bytes_);
   }
-  handed_over_.clear();
   result.started = message.take<Instant>();
   result.timing = message.take<Timing>();
   last_job_ = result.timing.compute_infer;
-  result.copied_bytes = message.take<std::uint64_t>();
   scheduler_->on_result(*this, std::move(result));
   offers_.pop_front();
 }
 
-void WorkerLink::on_repay(Message& message) {
-  for (std::size_t left = message.take_count(); left != 0; --left) {
-    Message::expect(loans_.erase(message.take<LoanId>()) == 1);
-  }
+void WorkerLink::on_response(Message& message) {
+  const auto call = message.take<CallId>();
+  Response response = take_response(message, take_bytes_);
+  const auto started = message.take<Instant>();
+  response.timing = message.take<Timing>();
+  scheduler_->on_response(*this, call, started, std::move(response));
 }
 
 void WorkerLink::flush(bool is_idle) {
@@ -233,13 +194,15 @@ void WorkerLink::flush(bool is_idle) {
       outbox_.push();
       must_wake_ = true;
     }
-    Sleep idle = Sleep::until_message;
-    if (must_wake_ && page().worker_sleep.compare_exchange_strong(idle, Sleep::awake)) {
-      if (is_idle && last_job_ < longest_job_for_handoff) page().worker_handoff.pull(pid_);
-      doorbell_.ring();
-    }
+    if (must_wake_) wake(is_idle && last_job_ < longest_job_for_handoff);
     must_wake_ = must_wake_ && !outbox_.empty();
   });
+}
+
+void WorkerLink::wake(bool hands_off) {
+  if (!page().worker_is_asleep.exchange(false)) return;
+  if (hands_off && page().sleeper_is_main_thread) page().worker_handoff.pull(pid_);
+  doorbell_.ring();
 }
 
 }  // namespace pyruntime

@@ -3,13 +3,11 @@
 
 #include <deque>
 #include <functional>
-#include <map>
 #include <memory>
-#include <unordered_map>
 
 #include "channel/doorbell.h"
-#include "channel/protocol.h"
-#include "pool/pool.h"
+#include "channel/loans.h"
+#include "channel/model_calls.h"
 #include "schedule/scheduler.h"
 
 namespace pyruntime {
@@ -18,10 +16,7 @@ class WorkerLink final : public Worker {
  public:
   using OnCorrupt = std::function<void(const std::string&)>;
 
-  WorkerLink(Pool& pool, const Doorbell& server_doorbell);
-  WorkerLink(const WorkerLink&) = delete;
-  WorkerLink& operator=(const WorkerLink&) = delete;
-  ~WorkerLink();
+  WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell);
 
   // In the order of WorkerFd.
   std::vector<Descriptor> take_worker_fds() { return std::move(worker_fds_); }
@@ -30,23 +25,22 @@ class WorkerLink final : public Worker {
   // `on_corrupt` should kill it.
   void serve(std::shared_ptr<Scheduler> scheduler, pid_t pid, OnCorrupt on_corrupt);
   // Asks the worker to leave its loop, after the jobs that it has been offered.
-  void stop();
+  void stop() { tell(ToWorker::stop); }
   // The worker is dead. What it had finished still counts.
   void close(const std::string& cause);
 
-  // Hands the worker's results, if it has rung, to the scheduler.
+  // Acts on the worker's messages, if it has rung.
   void receive();
   // Sends what has been posted, and wakes the worker if it should know. `is_idle` says that the
   // server has nothing to do but wait for one job, so it can hand its core to the worker and back.
   void flush(bool is_idle);
   std::size_t jobs() const { return offers_.size(); }
-  // Has the worker give back the memory and the mappings that it no longer needs.
   void trim();
 
   void offer(JobId job, std::span<Call* const> calls) override;
   bool revoke(JobId job) override;
-  void cancel(CallId) override {}
-  void credit(CallId, std::size_t) override {}
+  void cancel(CallId call) override { tell(ToWorker::cancel, call); }
+  void credit(CallId call, std::size_t cost) override { tell(ToWorker::credit, call, cost); }
 
  private:
   struct Offer {
@@ -57,37 +51,36 @@ class WorkerLink final : public Worker {
   };
 
   ChannelPage& page() const { return *reinterpret_cast<ChannelPage*>(memory_.data()); }
+  void tell(ToWorker kind, auto... values) {
+    outbox_.post_values(kind, values...);
+    must_wake_ = true;
+  }
   void guard(auto action);
-  void post(ToWorker kind, auto... parts);
-  bool attach(const Arena& arena);
-  void put_bytes(const Lease& bytes);
-  Lease take_bytes(Message& message);
+  Descriptor open_arena_socket();
+  void wake(bool hands_off);
+  void answer(ModelCallId id, const Response& response);
   void read_messages();
+  void handle(Message& message);
   void on_result(Message& message);
-  void on_repay(Message& message);
+  void on_response(Message& message);
 
-  Pool& pool_;
   SharedMemory memory_;
   Outbox outbox_;
   Inbox inbox_;
   Doorbell doorbell_;
-  Descriptor arena_socket_;
-  std::shared_ptr<WorkerArena> arena_;
   std::vector<Descriptor> worker_fds_;
+  Loans loans_;
+  PutBytes put_bytes_;
+  TakeBytes take_bytes_;
 
   std::shared_ptr<Scheduler> scheduler_;
   pid_t pid_ = 0;
   OnCorrupt on_corrupt_;
   Duration last_job_ = Duration::max();
   bool is_heard_ = true;
-  bool must_wake_ = false;
+  bool must_wake_ = false;  // what only frees memory can wait for the worker's next job
   std::deque<Offer> offers_;
-  std::map<ArenaId, std::weak_ptr<const Arena>> attached_;
-  // Inputs that the worker may still read. A cancel or a timeout does not end a loan: only the
-  // worker's word, or its death, does.
-  std::unordered_map<LoanId, Lease> loans_;
-  LoanId next_loan_ = 1;
-  std::map<std::size_t, Lease> handed_over_;  // by offset, within the message being read
+  ModelCalls model_calls_;
 };
 
 }  // namespace pyruntime

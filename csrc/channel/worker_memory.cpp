@@ -10,25 +10,29 @@ namespace pyruntime {
 
 class WorkerMemory::Holding final : public Block {
  public:
-  Holding(WorkerMemory& owner, const Arena& arena, Extent part, LoanId loan_id, bool is_ours)
+  Holding(WorkerMemory& owner, const Arena& arena, Extent part, LoanId loan_id, Sharing how)
       : Block(arena.data() + part.offset, part.size, &arena),
         memory(owner),
         start(arena.data() + part.offset),
         extent(part),
         loan(loan_id),
-        is_exclusive(is_ours),
+        sharing(how),
         entry(owner.holdings_.emplace(start, this)) {}
 
   WorkerMemory& memory;
   std::byte* start;
   Extent extent;
   LoanId loan;  // zero for a block of our arena
-  bool is_exclusive;
+  Sharing sharing;
+  std::size_t times_lent = 0;
+  std::byte* private_pages = nullptr;  // a copy-on-write view of `pages()`
   bool is_handed_over = false;
   Lease models_lease;  // set while an array of the model's refers to the bytes
   decltype(WorkerMemory::holdings_)::iterator entry;
 
-  bool is_with_model() const { return models_lease.block() != nullptr; }
+  bool is_in_use() const { return models_lease.block() != nullptr || times_lent != 0; }
+  std::size_t lead() const { return extent.offset % page_size(); }
+  Extent pages() const { return {extent.offset - lead(), round_up_to_pages(lead() + extent.size)}; }
 
  private:
   void destroy() noexcept override {
@@ -38,6 +42,9 @@ class WorkerMemory::Holding final : public Block {
 };
 
 namespace {
+
+// Below this, copying a borrowed input is cheaper than mapping it.
+constexpr std::size_t smallest_mapped_input = std::size_t{256} * 1024;
 
 // In a worker, every lease into an arena is a Holding's.
 WorkerMemory::Holding* holding_of(const Lease& lease) {
@@ -57,12 +64,16 @@ WorkerMemory::WorkerMemory(ArenaId id, Account account, Descriptor arena, Descri
 WorkerMemory::Holding* WorkerMemory::hold_new_block(std::size_t size) {
   if (is_in_child_) return nullptr;
   const auto extent = allocator_.allocate(size);
-  return extent ? new Holding(*this, arena_, *extent, 0, true) : nullptr;
+  return extent ? new Holding(*this, arena_, *extent, 0, Sharing::exclusive) : nullptr;
 }
 
 void WorkerMemory::forget(Holding& holding) {
   const std::scoped_lock lock(mutex_);
   holdings_.erase(holding.entry);
+  if (holding.private_pages != nullptr) {
+    following_.erase(&holding);
+    munmap(holding.private_pages, holding.pages().size);
+  }
   if (is_in_child_) return;
   if (holding.loan != 0) {
     repayments_.push_back(holding.loan);
@@ -89,11 +100,59 @@ void WorkerMemory::free_array(void* address) {
   release(holdings_.find(static_cast<std::byte*>(address))->second);
 }
 
-WorkerMemory::Holding* WorkerMemory::show(const Lease& input) {
+WorkerMemory::Holding* WorkerMemory::show(const Lease& input, bool is_of_job) {
   Holding* holding = holding_of(input);
-  if (holding == nullptr || (writes_inputs_ && !holding->is_exclusive)) return nullptr;
+  if (holding == nullptr) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  if (holding->sharing == Sharing::shared && writes_inputs_) return nullptr;
+  if (holding->sharing == Sharing::borrowed && writes_inputs_) {
+    if (!is_of_job || input.size() < smallest_mapped_input) return nullptr;
+    const Extent pages = holding->pages();
+    void* view = mmap(nullptr, pages.size, PROT_READ | PROT_WRITE, MAP_PRIVATE,
+                      input.arena()->file().get(), static_cast<off_t>(pages.offset));
+    if (view == MAP_FAILED) return nullptr;
+    holding->private_pages = static_cast<std::byte*>(view);
+    following_.insert(holding);
+  }
   holding->models_lease = input.share();
   return holding;
+}
+
+void* WorkerMemory::shown_address(const Holding* holding) {
+  return holding->private_pages == nullptr ? holding->start
+                                           : holding->private_pages + holding->lead();
+}
+
+void WorkerMemory::detach_from_lenders() {
+  const std::scoped_lock lock(mutex_);
+  for (const Holding* holding : std::exchange(following_, {})) {
+    // A write makes the kernel copy the page. This one changes nothing, whatever other threads do.
+    for (std::size_t at = 0; at < holding->pages().size; at += page_size()) {
+      __atomic_fetch_add(reinterpret_cast<volatile char*>(holding->private_pages + at), 0,
+                         __ATOMIC_RELAXED);
+    }
+    count_copy(holding->extent.size);
+  }
+}
+
+bool WorkerMemory::lend(Outbox& out, const Lease& bytes) {
+  const std::scoped_lock lock(mutex_);
+  Holding* holding = holding_of(bytes);
+  if (holding == nullptr || !holding->is_in_use()) return false;
+  ++holding->times_lent;
+  lent_.emplace(++last_lent_, bytes.share());
+  const std::byte* origin = holding->loan == 0 ? arena_.data() : holding->start;
+  out.put(Placement::lent);
+  out.put(last_lent_);
+  out.put(holding->loan);
+  out.put(Extent{static_cast<std::size_t>(bytes.data() - origin), bytes.size()});
+  return true;
+}
+
+void WorkerMemory::on_given_back(LoanId id) {
+  const std::scoped_lock lock(mutex_);
+  const auto lent = lent_.extract(id);
+  --holding_of(lent.mapped())->times_lent;
 }
 
 void WorkerMemory::release(Holding* holding) {
@@ -108,7 +167,7 @@ Lease WorkerMemory::capture(const void* address, std::size_t size, std::size_t a
     if (const auto next = holdings_.upper_bound(start); next != holdings_.begin()) {
       Holding& holding = *std::prev(next)->second;
       const auto offset = static_cast<std::size_t>(start - holding.start);
-      if (holding.is_exclusive && offset + size <= holding.extent.size) {
+      if (holding.sharing == Sharing::exclusive && offset + size <= holding.extent.size) {
         return Lease(holding).slice(offset, size);
       }
     }
@@ -132,11 +191,11 @@ Lease WorkerMemory::take_bytes(Message& message) {
   const auto loan = message.take<LoanId>();
   const auto id = message.take<ArenaId>();
   const auto extent = message.take<Extent>();
-  const bool is_exclusive = message.take_flag();
+  const auto sharing = message.take<Sharing>();
   const std::scoped_lock lock(mutex_);
   if (id != arena_.id() && !others_.contains(id)) receive_arenas();
   const Arena& arena = id == arena_.id() ? arena_ : others_.at(id);
-  return Lease(*new Holding(*this, arena, extent, loan, is_exclusive));
+  return Lease(*new Holding(*this, arena, extent, loan, sharing));
 }
 
 void WorkerMemory::put_bytes(Outbox& out, const Lease& bytes) {
@@ -146,7 +205,7 @@ void WorkerMemory::put_bytes(Outbox& out, const Lease& bytes) {
     out.put(Placement::here);
     return out.put_text(bytes.view());
   }
-  if (holding->is_with_model()) {
+  if (holding->is_in_use()) {
     count_copy(bytes.size());
     return put_bytes(out, copy(bytes.view()));
   }
@@ -199,13 +258,13 @@ void WorkerMemory::detach(ArenaId id) {
 void WorkerMemory::before_fork() {
   mutex_.lock();
   if (is_in_child_) return;
+  detach_from_lenders();
   for (const auto& [start, holding] : holdings_) {
-    const std::size_t lead = holding->extent.offset % page_size();
-    const std::size_t size = round_up_to_pages(lead + holding->extent.size);
+    const std::size_t size = holding->pages().size;
     void* copy = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-    if (copy != MAP_FAILED) std::memcpy(copy, start - lead, size);
-    snapshots_.push_back({holding->start - lead, copy, size});
+    if (copy != MAP_FAILED) std::memcpy(copy, start - holding->lead(), size);
+    snapshots_.push_back({holding->start - holding->lead(), copy, size});
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "channel/protocol.h"
@@ -29,7 +30,8 @@ class WorkerMemory final : public Storage {
   void free_array(void* address);
 
   // Lets the model see an input in place, until `release`. Null if it must be given a copy.
-  Holding* show(const Lease& input);
+  Holding* show(const Lease& input, bool is_of_job);
+  static void* shown_address(const Holding* holding);
   void release(Holding* holding);
 
   // An output's bytes, safe from being freed when the model's objects go.
@@ -42,6 +44,11 @@ class WorkerMemory final : public Storage {
   // The channel's side.
   Lease take_bytes(Message& message);
   void put_bytes(Outbox& out, const Lease& bytes);
+  // Puts bytes that the model keeps, with no copy, if that is possible.
+  bool lend(Outbox& out, const Lease& bytes);
+  void on_given_back(LoanId id);
+  // Before a call ends: borrowed inputs that the model still has must stop following their owner's.
+  void detach_from_lenders();
   void put_repayments(Outbox& out);
   bool owes_repayments();
   void on_free(Extent extent);
@@ -74,6 +81,9 @@ class WorkerMemory final : public Storage {
   bool writes_inputs_;
   std::map<ArenaId, Arena> others_;
   std::multimap<const std::byte*, Holding*> holdings_;  // only shared loans can overlap
+  std::set<Holding*> following_;  // borrowed inputs that the model sees through a private mapping
+  std::map<LoanId, Lease> lent_;
+  LoanId last_lent_ = 0;
   std::vector<LoanId> repayments_;
   std::size_t copied_bytes_ = 0;
   std::vector<Snapshot> snapshots_;

@@ -24,6 +24,9 @@ class Block {
       : data_(data), size_(size), arena_(arena) {}
   virtual ~Block() = default;
 
+  // Whether a model still has these bytes, and has only lent them for a call.
+  virtual bool is_borrowed() const { return false; }
+
   // The last lease has gone.
   virtual void destroy() noexcept = 0;
 
@@ -61,7 +64,11 @@ class [[nodiscard]] Lease {
   }
 
   // Whether writing to these bytes could be seen by nobody else.
-  bool is_exclusive() const { return block_ == nullptr || block_->references_ == 1; }
+  bool is_exclusive() const {
+    return block_ == nullptr || (block_->references_ == 1 && !is_borrowed());
+  }
+  // If so, the bytes may change once the call that they came with has ended.
+  bool is_borrowed() const { return block_ != nullptr && block_->is_borrowed(); }
   Block* block() const { return block_; }
   // Null for bytes on the heap.
   const Arena* arena() const { return block_ == nullptr ? nullptr : block_->arena_; }

@@ -56,8 +56,55 @@ Lease WorkerArena::adopt(Extent extent) {
   return lease(extent);
 }
 
+class WorkerArena::BorrowedBlock final : public Block {
+ public:
+  BorrowedBlock(WorkerArena& lender, std::uint64_t id, const Arena& arena, Extent extent,
+                Lease loan)
+      : Block(arena.data() + extent.offset, extent.size, &arena),
+        lender_(std::static_pointer_cast<WorkerArena>(lender.shared_from_this())),
+        id_(id),
+        loan_(std::move(loan)) {
+    ++lender_->borrowed_;
+  }
+
+ private:
+  bool is_borrowed() const override { return true; }
+  void destroy() noexcept override {
+    lender_->on_return(id_);
+    delete this;
+  }
+
+  std::shared_ptr<WorkerArena> lender_;
+  std::uint64_t id_;
+  Lease loan_;
+};
+
+Lease WorkerArena::borrow(std::uint64_t id, Extent extent) {
+  if (!contains(extent.offset, extent.size)) {
+    throw Error(Code::internal, "it lent memory outside its arena");
+  }
+  return Lease(*new BorrowedBlock(*this, id, *this, extent, {}));
+}
+
+Lease WorkerArena::borrow(std::uint64_t id, Lease loan) {
+  const Arena& arena = *loan.arena();
+  const Extent extent{arena.offset_of(loan.data()), loan.size()};
+  return Lease(*new BorrowedBlock(*this, id, arena, extent, std::move(loan)));
+}
+
+void WorkerArena::on_return(std::uint64_t id) {
+  --borrowed_;
+  if (owner_) return owner_->on_return(id);
+  punch_unleased();
+}
+
 void WorkerArena::orphan() {
-  tell_owner_ = nullptr;
+  owner_.reset();
+  punch_unleased();
+}
+
+void WorkerArena::punch_unleased() {
+  if (borrowed_ != 0) return;
   std::size_t gap = 0;
   std::size_t kept = 0;
   for (const auto& [offset, length] : leased_) {
@@ -71,7 +118,7 @@ void WorkerArena::orphan() {
 
 void WorkerArena::on_free(Extent extent) {
   leased_.erase(extent.offset);
-  if (tell_owner_) return tell_owner_(extent);
+  if (owner_) return owner_->on_free(extent);
   punch(extent.offset, extent.size);
   ledger().set(account(), ledger().balance(account()) - extent.size);
 }

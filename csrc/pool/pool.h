@@ -45,18 +45,29 @@ class WorkerArena final : public CountedArena {
  public:
   using CountedArena::CountedArena;
 
-  // Says whom to tell when a block can be used again.
-  void set_owner(std::function<void(Extent)> tell) { tell_owner_ = std::move(tell); }
+  struct Owner {
+    std::function<void(Extent)> on_free;           // a block can be used again
+    std::function<void(std::uint64_t)> on_return;  // nobody refers to what it lent any more
+  };
+  void set_owner(Owner owner) { owner_ = std::move(owner); }
   // Takes a block that the worker hands over. Throws Error unless it is whole pages of this arena
   // that no lease refers to.
   Lease adopt(Extent extent);
+  // Bytes that the worker lends under `id`: of its arena, or ones that it has on loan itself.
+  Lease borrow(std::uint64_t id, Extent extent);
+  Lease borrow(std::uint64_t id, Lease loan);
   // The worker is dead. Its memory goes back to the system, each leased block when it is free.
   void orphan();
 
  private:
-  void on_free(Extent extent) override;
+  class BorrowedBlock;
 
-  std::function<void(Extent)> tell_owner_;
+  void on_free(Extent extent) override;
+  void on_return(std::uint64_t id);
+  void punch_unleased();
+
+  std::optional<Owner> owner_;
+  std::size_t borrowed_ = 0;
   std::map<std::size_t, std::size_t> leased_;  // sizes by offset
 };
 

@@ -202,10 +202,10 @@ void Scheduler::on_result(Worker& worker, JobResult result) {
     if (!response) continue;
     response->timing = timing;
     response->is_final = true;
+    response->is_empty = false;
     answer(tickets_.at(job.calls[i]), result.started, std::move(*response));
   }
   if (!all_failed) statistics().add_execution(job.rows, timing);
-  statistics().copied_bytes += result.copied_bytes;
   core().wake(*this);
 }
 

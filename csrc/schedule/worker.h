@@ -42,7 +42,6 @@ struct JobResult {
   JobId job = 0;
   Instant started{};
   Timing timing{};
-  std::uint64_t copied_bytes = 0;
   // One for each call, in order. None if the model answers it apart from the job.
   std::vector<std::optional<Response>> responses{};
 };

@@ -15,7 +15,8 @@ namespace {
 
 struct Rig {
   explicit Rig(std::size_t pool_bytes = std::size_t{1} << 24) : pool(pool_bytes) {
-    link.serve(model, getpid(), [this](const std::string& problem) { complaints.push_back(problem); });
+    link.serve(model, getpid(),
+               [this](const std::string& problem) { complaints.push_back(problem); });
   }
 
   std::vector<int> take_fds() {
@@ -33,13 +34,16 @@ struct Rig {
 
   // The model answers with its input.
   void work() {
-    if (worker.poll() != ServerLink::Event::job) return;
+    worker.pump();
+    if (!worker.claim_job()) return;
     worker.begin_compute();
     worker.end_compute();
-    for (std::size_t i = 0; i < worker.requests().size(); ++i) {
-      Tensor& input = worker.requests()[i].inputs[0];
+    for (Assignment& one : worker.job()) {
+      Tensor& input = one.request.inputs[0];
       input.data = worker.memory().capture(input.data.data(), input.data.size(), 4);
-      worker.responses()[i].outputs.emplace_back(std::move(input)).name = "Y";
+      one.response.outputs.emplace_back(std::move(input)).name = "Y";
+      one.has_response = true;
+      worker.close_call(one.call);
     }
     worker.finish_job();
   }
@@ -48,7 +52,7 @@ struct Rig {
   Simulation sim;
   std::shared_ptr<Scheduler> model = sim.add_model("m", x_to_y());
   Doorbell doorbell{Doorbell::Kind::polled};
-  WorkerLink link{pool, doorbell};
+  WorkerLink link{sim.core, pool, doorbell};
   Descriptor channel;
   ServerLink worker{take_fds(), true};
   std::vector<std::string> complaints;

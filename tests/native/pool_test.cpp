@@ -89,7 +89,7 @@ TEST(full_pool_falls_back_to_the_heap) {
 TEST(worker_cannot_hand_over_memory_that_is_not_its_to_give) {
   Pool pool(8 * megabyte);
   const auto arena = pool.add_worker_arena();
-  arena->set_owner([](Extent) {});
+  arena->set_owner({[](Extent) {}, nullptr});
   const Lease held = arena->adopt({2 * megabyte, 2 * megabyte});
   CHECK(is_refused(*arena, {megabyte, 2 * megabyte}));
   CHECK(is_refused(*arena, {3 * megabyte, 2 * megabyte}));

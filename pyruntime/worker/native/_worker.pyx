@@ -6,7 +6,7 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from libcpp cimport bool as cbool
-from libcpp.memory cimport shared_ptr
+from libcpp.memory cimport make_shared, shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -23,5 +23,9 @@ include "memory.pxi"
 include "strings.pxi"
 include "dlpack.pxi"
 include "tensor.pxi"
+include "link.pxi"
 include "request.pxi"
+include "response.pxi"
+include "sender.pxi"
+include "calls.pxi"
 include "loop.pxi"

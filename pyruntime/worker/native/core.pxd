@@ -7,6 +7,7 @@ from libcpp.vector cimport vector
 
 cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
     const size_t max_rank
+    const size_t smallest_pooled_tensor
 
     cdef enum class Code(uint8_t):
         ok
@@ -42,7 +43,9 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
         Value(string)
 
     cdef cppclass SequenceId:
-        pass
+        SequenceId()
+        SequenceId(uint64_t)
+        SequenceId(string)
 
     cdef cppclass Parameter:
         string name
@@ -66,11 +69,29 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
         shared_ptr[const Context] context
         vector[NativeTensor] inputs
         vector[string] outputs
+        uint64_t parent
+        cbool blocks_worker
 
     cdef cppclass Response:
         Status status
         vector[NativeTensor] outputs
         vector[Parameter] parameters
+        cbool is_final
+        cbool is_empty
+
+    cdef cppclass Assignment:
+        uint64_t call
+        string trace_context
+        Request request
+        Response response
+        cbool has_response
+
+    cdef cppclass ModelCall:
+        string model
+        int64_t version
+        cbool takes_stream
+        Request request
+        vector[cbool] may_lend
 
     cdef cppclass Holding "pyruntime::WorkerMemory::Holding"
 
@@ -79,7 +100,8 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
         cbool owns(const void*)
         size_t array_size(void*)
         void free_array(void*)
-        Holding* show(const Lease&)
+        Holding* show(const Lease&, cbool)
+        void* shown_address(const Holding*)
         void release(Holding*)
         Lease capture(const void*, size_t, size_t) except +
         void count_copy(size_t)
@@ -88,21 +110,34 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
         void after_fork_in_child()
         cbool is_in_child()
 
-    cdef enum class Event "pyruntime::ServerLink::Event"(uint8_t):
-        none
-        job
-        stop
+    cdef cppclass Nap "pyruntime::ServerLink::Nap":
+        pass
 
     cdef cppclass ServerLink:
         ServerLink(const vector[int]&, cbool) except +
         WorkerMemory& memory()
-        Event poll() except +
-        void sleep() except +
-        vector[Request]& requests()
-        vector[Response]& responses()
+        cbool is_decoupled()
+        cbool would_block_job()
+        void pump() except +
+        cbool is_flushed()
+        Nap prepare_sleep() except +
+        void sleep(const Nap&)
+        void end_sleep(const Nap&)
+        cbool claim_job() except +
+        cbool must_stop()
+        vector[Assignment]& job()
         void begin_compute()
         void end_compute()
         void finish_job() except +
+        void close_call(uint64_t)
+        cbool is_cancelled(uint64_t)
+        cbool has_credit(uint64_t)
+        void send(uint64_t, const Response&) except +
+        uint64_t call_model(const ModelCall&) except +
+        cbool has_answer(uint64_t)
+        Response take_answer(uint64_t)
+        void cancel_model_call(uint64_t) except +
+        void forget_model_call(uint64_t)
 
 cdef extern from "<variant>" namespace "std" nogil:
     const T* get_if[T](const Value*)

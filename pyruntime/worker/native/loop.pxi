@@ -1,10 +1,13 @@
 # A worker's life: claim a job, execute it, answer.
 
-from cpython.exc cimport PyErr_CheckSignals
 from posix.unistd cimport _exit
 
 
 cdef list checked_responses(result, size_t expected):
+    if result is None:
+        return [None] * expected
+    if link.is_decoupled():
+        raise TritonModelException("a decoupled model's execute must return None, and use senders")
     if not isinstance(result, (list, tuple)):
         raise TritonModelException(
             f"execute must return a list of InferenceResponse, not {type(result).__name__}"
@@ -17,16 +20,16 @@ cdef list checked_responses(result, size_t expected):
     return list(result)
 
 
-cdef list execute_job(ServerLink* link, execute, bint writes_inputs):
+cdef list execute_job(execute, list requests):
     global is_executing
-    cdef size_t count = link.requests().size()
     is_executing = True
     try:
         try:
-            requests = [take_request(link.requests()[i], writes_inputs) for i in range(count)]
+            for i in range(link.job().size()):
+                requests.append(take_request(link.job()[i]))
         finally:
             link.begin_compute()
-        return checked_responses(execute(requests), count)
+        return checked_responses(execute(requests[:]), len(requests))
     finally:
         if memory.is_in_child():  # the model forked, and its child came back here
             _exit(0)
@@ -34,39 +37,65 @@ cdef list execute_job(ServerLink* link, execute, bint writes_inputs):
         link.end_compute()
 
 
+cdef answer(InferenceRequest request, response, Assignment& native):
+    if response is None:
+        request.get_response_sender()  # which ends the request if the model drops it
+        return
+    if not isinstance(response, InferenceResponse):
+        raise TritonModelException(
+            f"execute must return a list of InferenceResponse, "
+            f"but it holds {type(response).__name__}"
+        )
+    if request._sender is not None and request._sender._has_ended:
+        raise TritonModelException("execute returned a response to a request that it had answered")
+    put_response(response, native.request.outputs, native.response)
+    close(request, native)
+
+
+cdef fail(InferenceRequest request, str message, Assignment& native):
+    if request is None or request._sender is None or not request._sender._has_ended:
+        put_error(Code.internal, message, native.response)
+        close(request, native)
+
+
+cdef close(InferenceRequest request, Assignment& native):
+    """The job's result answers this request, so no sender may."""
+    native.has_response = True
+    link.close_call(native.call)
+    if request is not None and request._sender is not None:
+        request._sender._has_ended = request._sender._is_closed = True
+
+
 # On return, only the model still refers to the job's arrays.
-cdef run_job(ServerLink* link, execute, bint writes_inputs, describe):
+cdef run_job(execute, describe):
+    cdef list requests = []
     cdef size_t i
     try:
-        responses = execute_job(link, execute, writes_inputs)
+        responses = execute_job(execute, requests)
     except Exception as error:
         message = describe(error)
-        for i in range(link.responses().size()):
-            put_error(Code.internal, message, link.responses()[i])
+        for i in range(link.job().size()):
+            fail(requests[i] if i < <size_t>len(requests) else None, message, link.job()[i])
         return
-    for i in range(link.responses().size()):
+    for i in range(link.job().size()):
         try:
-            response = responses[i]
-            if not isinstance(response, InferenceResponse):
-                raise TritonModelException(
-                    f"execute must return a list of InferenceResponse, "
-                    f"but it holds {type(response).__name__}"
-                )
-            put_response(response, link.requests()[i].outputs, link.responses()[i])
+            answer(requests[i], responses[i], link.job()[i])
         except Exception as error:
-            put_error(Code.internal, describe(error), link.responses()[i])
+            fail(requests[i], describe(error), link.job()[i])
 
 
-def serve(fds, execute, bint writes_inputs, describe):
-    cdef ServerLink* link = new ServerLink(fds, writes_inputs)
-    join_pool(&link.memory())
-    cdef Event event = link.poll()
-    while event != Event.stop:
-        if event == Event.job:
-            run_job(link, execute, writes_inputs, describe)
+def serve(fds, execute, bint model_writes_inputs, describe):
+    global link, writes_inputs
+    writes_inputs = model_writes_inputs
+    cdef ServerLink* opened = new ServerLink(fds, writes_inputs)
+    join_pool(&opened.memory())
+    link = opened
+    link.pump()
+    while not link.must_stop():
+        if link.claim_job():
+            run_job(execute, describe)
             link.finish_job()
-        else:
-            with nogil:
-                link.sleep()
-            PyErr_CheckSignals()
-        event = link.poll()
+            link.pump()
+        elif not link.must_stop():
+            await_news()
+    flush()

@@ -26,6 +26,7 @@ from libc.string cimport strcpy
 cdef size_t SMALLEST_POOLED_ARRAY = 64 * 1024
 
 cdef WorkerMemory* memory = NULL  # lives as long as the process, because arrays may
+cdef bint writes_inputs = True
 cdef bint is_executing = False  # what a model allocates at other times is not an output
 cdef PyDataMemAllocator heap
 cdef PyDataMem_Handler pool_handler

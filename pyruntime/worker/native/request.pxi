@@ -1,4 +1,4 @@
-# Requests and responses as a model sees them.
+# A request as a model sees it: one that it is given, or one that it makes.
 
 cdef value_of(const Value* value):
     if get_if[cbool](value):
@@ -30,6 +30,16 @@ cdef put_parameter(name, value, Parameter& native):
         )
 
 
+cdef put_parameters(dict parameters, vector[Parameter]& native):
+    for name, value in parameters.items():
+        native.resize(native.size() + 1)
+        put_parameter(name, value, native.back())
+
+
+cdef dict take_parameters(const vector[Parameter]& native):
+    return {native[i].name.decode(): value_of(&native[i].value) for i in range(native.size())}
+
+
 cdef str parameters_json(dict parameters):
     return json.dumps(parameters, separators=(",", ":"), ensure_ascii=False)
 
@@ -49,16 +59,59 @@ cdef Tensor find_tensor(list tensors, name):
     return None
 
 
+cdef class InferenceTrace:
+    cdef uint64_t _call
+    cdef str _context
+
+    def get_context(self):
+        return self._context or None
+
+
 @cython.freelist(16)
 cdef class InferenceRequest:
     cdef shared_ptr[const Context] _context
     cdef list _inputs
     cdef vector[string] _outputs
+    # Of a request that the model is given.
+    cdef uint64_t _call
+    cdef string _trace_context
+    cdef InferenceResponseSender _sender
+    # Of one that it makes.
+    cdef str _model
+    cdef int64_t _version
+    cdef uint64_t _parent
 
-    def __init__(self, *args, **kwargs):
-        raise TritonModelException(
-            "a model cannot call another model (BLS) in pyruntime: join them in an ensemble"
-        )
+    def __init__(
+        self,
+        str request_id not None="",
+        correlation_id=0,
+        inputs=None,
+        requested_output_names=None,
+        str model_name=None,
+        int64_t model_version=-1,
+        uint32_t flags=0,
+        uint64_t timeout=0,
+        preferred_memory=None,  # every tensor is on the CPU
+        InferenceTrace trace=None,
+        parameters=None,
+    ):
+        if inputs is None or requested_output_names is None or model_name is None:
+            raise TypeError("InferenceRequest needs model_name, inputs and requested_output_names")
+        cdef shared_ptr[Context] context = make_shared[Context]()
+        context.get().id = request_id.encode()
+        if isinstance(correlation_id, str):
+            context.get().sequence_id = SequenceId(<string>correlation_id.encode())
+        else:
+            context.get().sequence_id = SequenceId(<uint64_t>correlation_id)
+        context.get().timeout_us = timeout
+        put_parameters(dict(parameters or {}), context.get().parameters)
+        self._context = <shared_ptr[const Context]>context
+        self.set_flags(flags)
+        self._inputs = tensor_list(inputs)
+        self._outputs = [name.encode() for name in requested_output_names]
+        self._model = model_name
+        self._version = model_version
+        self._parent = 0 if trace is None else trace._call
 
     def inputs(self):
         return list(self._inputs)
@@ -81,81 +134,53 @@ cdef class InferenceRequest:
     def timeout(self):
         return self._context.get().timeout_us
 
-    def parameters(self):
-        cdef const vector[Parameter]* native = &self._context.get().parameters
-        cdef dict parameters = {}
-        cdef size_t i
-        for i in range(native.size()):
-            parameters[native[0][i].name.decode()] = value_of(&native[0][i].value)
-        return parameters_json(parameters)
-
-
-@cython.freelist(16)
-cdef class InferenceResponse:
-    cdef list _outputs
-    cdef TritonError _error
-    cdef dict _parameters
-
-    def __init__(self, output_tensors=None, TritonError error=None, parameters=None):
-        self._outputs = [] if output_tensors is None else tensor_list(output_tensors)
-        self._error = error
-        self._parameters = dict(parameters) if parameters else None
-
-    def output_tensors(self):
-        return list(self._outputs)
-
-    def has_error(self):
-        return self._error is not None
-
-    def error(self):
-        return self._error
+    def set_flags(self, uint32_t flags):
+        cdef shared_ptr[Context] context = make_shared[Context](self._context.get()[0])
+        context.get().sequence_start = flags & 1
+        context.get().sequence_end = flags & 2
+        self._context = <shared_ptr[const Context]>context
 
     def parameters(self):
-        return parameters_json(self._parameters or {})
+        return parameters_json(take_parameters(self._context.get().parameters))
+
+    def trace(self):
+        cdef InferenceTrace trace = InferenceTrace()
+        trace._call = self._call
+        trace._context = self._trace_context.decode()
+        return trace
+
+    def is_cancelled(self):
+        return is_cancelled(self._call)
+
+    cpdef InferenceResponseSender get_response_sender(self):
+        if self._sender is None:
+            if self._call == 0:
+                raise TritonModelException("only a request given to execute has a response sender")
+            self._sender = new_sender(self._call, self._outputs, link.is_decoupled())
+        return self._sender
+
+    def exec(self, bint decoupled=False):
+        return start_call(self, decoupled, not decoupled).result()
+
+    def async_exec(self, bint decoupled=False):
+        return await_call(self, decoupled)
 
 
 def get_input_tensor_by_name(InferenceRequest inference_request not None, name):
     return find_tensor(inference_request._inputs, name)
 
 
-def get_output_tensor_by_name(InferenceResponse inference_response not None, name):
-    return find_tensor(inference_response._outputs, name)
+cdef list take_tensors(vector[NativeTensor]& native, bint is_of_job):
+    cdef list tensors = [take_tensor(native[i], is_of_job) for i in range(native.size())]
+    native.clear()
+    return tensors
 
 
-cdef InferenceRequest take_request(Request& native, bint is_writable):
+cdef InferenceRequest take_request(Assignment& native):
     cdef InferenceRequest request = InferenceRequest.__new__(InferenceRequest)
-    request._context = native.context
-    request._outputs = native.outputs
-    request._inputs = [take_tensor(native.inputs[i], is_writable) for i in range(native.inputs.size())]
-    native.inputs.clear()
+    request._call = native.call
+    request._trace_context = native.trace_context
+    request._context = native.request.context
+    request._outputs = native.request.outputs
+    request._inputs = take_tensors(native.request.inputs, True)
     return request
-
-
-cdef put_error(Code code, str message, Response& native):
-    native.outputs.clear()
-    native.parameters.clear()
-    native.status.code = code
-    native.status.message = message.encode(errors="backslashreplace")
-
-
-cdef bint is_among(string& name, vector[string]& names) noexcept:
-    for i in range(names.size()):
-        if names[i] == name:
-            return True
-    return False
-
-
-cdef put_response(InferenceResponse response, vector[string]& requested, Response& native):
-    if response._error is not None:
-        return put_error(<Code>response._error._code, response._error._message, native)
-    cdef string name
-    for tensor in response._outputs:
-        name = (<Tensor>tensor)._name.encode()
-        if is_among(name, requested):
-            native.outputs.resize(native.outputs.size() + 1)
-            native.outputs.back().name = name
-            put_tensor(<Tensor>tensor, native.outputs.back())
-    if response._parameters is not None:
-        for key, value in response._parameters.items():
-            native.parameters.resize(native.parameters.size() + 1)
-            put_parameter(key, value, native.parameters.back())

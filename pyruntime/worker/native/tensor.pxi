@@ -1,5 +1,10 @@
 # A tensor as a model sees it, and its way from and to the channel.
 
+from cpython.ref cimport PyObject
+
+cdef extern from "Python.h":
+    Py_ssize_t Py_REFCNT(PyObject*)
+
 # By DataType's number. BF16 is carried as its bits.
 cdef int[15] NUMPY_TYPES = [
     cnp.NPY_NOTYPE, cnp.NPY_BOOL, cnp.NPY_UINT8, cnp.NPY_UINT16, cnp.NPY_UINT32, cnp.NPY_UINT64,
@@ -40,6 +45,22 @@ cdef class Tensor:
     cdef DataType _type
     cdef cnp.ndarray _array
     cdef bytes _strings  # a BYTES output's elements, as they were when it was made
+    cdef bint _is_lent  # another model may be reading `_array`, which only we refer to
+
+    cdef cnp.ndarray own_array(self):
+        """For the model, which may write to it."""
+        if self._is_lent:
+            count_copy(cnp.PyArray_NBYTES(self._array))
+            self._array = self._array.copy()
+            self._is_lent = False
+        return self._array
+
+    cdef bint is_sole_owner(self) noexcept:
+        """Whether the model has no way to the array's bytes but through this tensor."""
+        if Py_REFCNT(<PyObject*>self._array) != 1:
+            return False
+        cdef PyObject* base = cnp.PyArray_BASE(self._array)
+        return base == NULL or (Py_REFCNT(base) == 1 and type(<object>base) is ShownInput)
 
     def __init__(self, name, array):
         if not isinstance(name, str) or not name:
@@ -77,14 +98,14 @@ cdef class Tensor:
             raise TritonModelException(
                 f"tensor {self._name!r} is BF16, which NumPy lacks: use to_dlpack()"
             )
-        return self._array
+        return self.own_array()
 
     def to_dlpack(self):
         if self._type == DataType.bytes:
             raise TritonModelException(
                 f"tensor {self._name!r} is BYTES, which DLPack lacks: use as_numpy()"
             )
-        return export_array(self._array, self._type == DataType.bf16)
+        return export_array(self.own_array(), self._type == DataType.bf16)
 
     def __dlpack__(self, stream=None, *, max_version=None, dl_device=None, copy=None):
         if dl_device is not None and tuple(dl_device) != (DL_CPU, 0):
@@ -95,7 +116,7 @@ cdef class Tensor:
             if self._type != DataType.bytes:
                 return export_array(self._array.copy(), self._type == DataType.bf16)
         # NumPy 1 raises TypeError for these, which tells the consumer to ask again without them.
-        return self._array.__dlpack__(max_version=max_version, copy=copy)
+        return self.own_array().__dlpack__(max_version=max_version, copy=copy)
 
     def __dlpack_device__(self):
         return (DL_CPU, 0)
@@ -113,10 +134,10 @@ def bf16_tensor(name, bits):
 
 
 def array_of(Tensor tensor not None):
-    return tensor._array
+    return tensor.own_array()
 
 
-cdef Tensor take_tensor(NativeTensor& native, bint is_writable):
+cdef Tensor take_tensor(NativeTensor& native, bint is_of_job):
     cdef Tensor tensor = Tensor.__new__(Tensor)
     tensor._name = native.name.decode()
     tensor._type = native.type
@@ -125,13 +146,13 @@ cdef Tensor take_tensor(NativeTensor& native, bint is_writable):
     cdef ShownInput shown
     cdef Holding* holding = NULL
     if native.type != DataType.bytes:
-        holding = memory.show(native.data)
+        holding = memory.show(native.data, is_of_job)
     if holding != NULL:
         shown = ShownInput.__new__(ShownInput)
         shown.holding = holding
         tensor._array = cnp.PyArray_New(
-            cnp.ndarray, native.shape.size(), shape, kind, NULL, native.data.data(), 0,
-            cnp.NPY_ARRAY_CARRAY if is_writable else cnp.NPY_ARRAY_CARRAY_RO, None,
+            cnp.ndarray, native.shape.size(), shape, kind, NULL, memory.shown_address(holding), 0,
+            cnp.NPY_ARRAY_CARRAY if writes_inputs else cnp.NPY_ARRAY_CARRAY_RO, None,
         )
         cnp.set_array_base(tensor._array, shown)
         return tensor

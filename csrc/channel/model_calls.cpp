@@ -1,0 +1,57 @@
+#include "channel/model_calls.h"
+
+#include "core/text.h"
+
+namespace pyruntime {
+
+std::optional<CallId> ModelCalls::start(Message& message, const TakeBytes& take_bytes) {
+  const auto id = message.take<ModelCallId>();
+  const std::string_view name = message.take_text();
+  const auto version = message.take<std::int64_t>();
+  const bool takes_stream = message.take_flag();
+  const Call* parent = core_.find(message.take<CallId>());
+  const bool blocks_worker = message.take_flag();
+  Request request = take_request(message, take_bytes);
+  Message::expect(!open_.contains(id));
+
+  std::shared_ptr<Model> model = core_.registry().find(name, version);
+  Status refusal;
+  if (model == nullptr) {
+    refusal = {
+        Code::not_found,
+        text("Request for unknown model: '", name, "' ",
+             version == latest_version ? "" : text("version ", version, " "), "is not ready")};
+  } else if (model->signature().is_decoupled && !takes_stream) {
+    refusal = {Code::unsupported, text("model '", name, "' is decoupled: pass decoupled=True")};
+  }
+  if (!refusal.ok()) {
+    answer_(id, {.status = refusal});
+    return std::nullopt;
+  }
+
+  request.blocks_worker = blocks_worker;
+  if (parent != nullptr) {
+    request.parent = parent->id;
+    request.trace = parent->request.trace;
+  }
+  const CallId call = open_[id] = core_.submit(std::move(model), std::move(request), *this, id);
+  return blocks_worker ? std::optional(call) : std::nullopt;
+}
+
+void ModelCalls::cancel(ModelCallId id) {
+  const auto call = open_.extract(id);
+  if (!call) return;
+  core_.cancel(call.mapped());
+  answer_(id, {.status = {Code::cancelled, "the request was cancelled"}});
+}
+
+void ModelCalls::close() {
+  for (const auto& [id, call] : std::exchange(open_, {})) core_.cancel(call);
+}
+
+void ModelCalls::on_response(std::uint64_t id, Response response) {
+  if (response.is_final) open_.erase(id);
+  answer_(id, response);
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,35 @@
+// The calls that one worker's model makes to other models: Triton's "business logic scripting".
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+
+#include "channel/protocol.h"
+#include "core/core.h"
+
+namespace pyruntime {
+
+class ModelCalls final : Caller {
+ public:
+  using Answer = std::function<void(ModelCallId, const Response&)>;
+
+  ModelCalls(Core& core, Answer answer) : core_(core), answer_(std::move(answer)) {}
+  ModelCalls(const ModelCalls&) = delete;
+  ModelCalls& operator=(const ModelCalls&) = delete;
+  ~ModelCalls() { close(); }
+
+  // Starts the call that the message describes. Returns it if the worker's job waits for it.
+  std::optional<CallId> start(Message& message, const TakeBytes& take_bytes);
+  void cancel(ModelCallId id);
+  // Cancels every call, and answers none.
+  void close();
+
+ private:
+  void on_response(std::uint64_t id, Response response) override;
+
+  Core& core_;
+  Answer answer_;
+  std::unordered_map<ModelCallId, CallId> open_;
+};
+
+}  // namespace pyruntime

@@ -1,0 +1,54 @@
+"""Runs a Python model's `async def execute` on an event loop in a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+import traceback
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+from pyruntime._worker import InferenceRequest, TritonModelException, fail_request
+
+log = logging.getLogger("pyruntime")
+
+Execution = Coroutine[Any, Any, Any]
+
+
+class ModelLoop:
+    def __init__(self, model_name: str, is_decoupled: bool) -> None:
+        self._model_name = model_name
+        self._is_decoupled = is_decoupled
+        self._background: set[Future[None]] = set()  # the loop holds its tasks only weakly
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="pyruntime-loop", daemon=True).start()
+
+    def run(self, execution: Execution, requests: list[InferenceRequest]) -> Any:
+        """A decoupled model's execution goes on behind the next ones. Any other is waited for."""
+        if self._is_decoupled:
+            future = asyncio.run_coroutine_threadsafe(self._stream(execution, requests), self._loop)
+            self._background.add(future)
+            future.add_done_callback(self._background.discard)
+            return None
+        # The task outlives this call by a moment. If it held the outputs, they would be copied.
+        result: list[Any] = []
+        asyncio.run_coroutine_threadsafe(_collect(execution, result), self._loop).result()
+        return result.pop()
+
+    async def _stream(self, execution: Execution, requests: list[InferenceRequest]) -> None:
+        try:
+            if await execution is not None:
+                raise TritonModelException(
+                    "a decoupled model's execute must return None, and use senders"
+                )
+        except Exception as error:
+            log.exception("execute raised an exception")
+            cause = "".join(traceback.format_exception_only(error)).strip()
+            for request in requests:
+                fail_request(request, f"model {self._model_name!r} failed: {cause}")
+
+
+async def _collect(execution: Execution, result: list[Any]) -> None:
+    result.append(await execution)

@@ -1,0 +1,132 @@
+# A model's calls to other models: Triton's "business logic scripting".
+
+@cython.final
+cdef class ResponseIterator:
+    """The responses to one call, as they come."""
+
+    cdef uint64_t _id
+    cdef bint _is_stream
+    cdef bint _has_ended
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self._has_ended or not has_link():
+            raise StopIteration
+        link.pump()
+        while not link.has_answer(self._id):
+            await_news()
+        cdef Response native = link.take_answer(self._id)
+        self._has_ended = native.is_final
+        return take_response(native)
+
+    def cancel(self):
+        if not self._has_ended and has_link():
+            link.cancel_model_call(self._id)
+            flush()
+
+    cdef result(self):
+        if self._is_stream:
+            return self
+        try:
+            return next(self)
+        except BaseException:  # a signal's handler raised, and the inputs are the model's again
+            self.cancel()
+            raise
+
+    def __dealloc__(self):
+        if has_link():
+            link.forget_model_call(self._id)
+
+
+cdef ResponseIterator start_call(InferenceRequest request, bint is_stream, bint waits):
+    """`waits` says that this thread does nothing else until the call has ended."""
+    if not has_link():
+        raise TritonModelException(
+            "a model can call others only once it has loaded, and not from a forked process"
+        )
+    if request._model is None:
+        raise TritonModelException("make a new InferenceRequest, with a model_name, to execute")
+    cdef ModelCall call
+    call.model = request._model.encode()
+    call.version = request._version
+    call.takes_stream = is_stream
+    call.request.context = request._context
+    call.request.outputs = request._outputs
+    call.request.blocks_worker = link.would_block_job()
+    call.request.parent = request._parent
+    if call.request.parent == 0 and call.request.blocks_worker and link.job().size() == 1:
+        call.request.parent = link.job()[0].call
+    cdef Tensor tensor
+    for tensor in request._inputs:
+        call.request.inputs.resize(call.request.inputs.size() + 1)
+        call.request.inputs.back().name = tensor._name.encode()
+        put_tensor(tensor, call.request.inputs.back())
+        if not waits and tensor._type != DataType.bytes and tensor.is_sole_owner():
+            tensor._is_lent = call.request.inputs.back().data.size() >= smallest_pooled_tensor
+        call.may_lend.push_back(waits | tensor._is_lent)
+
+    cdef ResponseIterator responses = ResponseIterator.__new__(ResponseIterator)
+    responses._is_stream = is_stream
+    responses._id = link.call_model(call)
+    flush()
+    return responses
+
+
+@cython.final
+@cython.internal
+cdef class Courier:
+    """One thread that waits on the channel for every `async_exec`."""
+
+    cdef dict _futures  # by ResponseIterator
+    cdef object _has_work
+
+    def __cinit__(self):
+        self._futures = {}
+        self._has_work = threading.Event()
+        threading.Thread(target=self.run, name="pyruntime-courier", daemon=True).start()
+
+    cdef add(self, ResponseIterator responses, future):
+        self._futures[responses] = future
+        self._has_work.set()
+        self.hand_out()  # its answer may have come while the call was being sent
+
+    cdef hand_out(self):
+        for responses in [one for one in self._futures if link.has_answer((<ResponseIterator>one)._id)]:
+            future = self._futures.pop(responses, None)
+            if future is not None and not future.get_loop().is_closed():
+                future.get_loop().call_soon_threadsafe(settle, future, responses)
+
+    cdef bint has_answers(self):
+        return any([link.has_answer((<ResponseIterator>one)._id) for one in self._futures])
+
+    def run(self):
+        while self._has_work.wait():
+            self._has_work.clear()
+            while self._futures:
+                # Other threads run during `hand_out`, and may take in answers for us.
+                if not self.has_answers():
+                    await_news()
+                self.hand_out()
+
+
+def settle(future, ResponseIterator responses):
+    if not future.done():
+        future.set_result(responses.result())
+
+
+cdef Courier courier = None
+
+
+cdef await_call(InferenceRequest request, bint is_stream):
+    import asyncio  # slow to import, and most models never need it
+
+    global courier
+    future = asyncio.get_running_loop().create_future()
+    cdef ResponseIterator responses = start_call(request, is_stream, False)
+    future.add_done_callback(lambda done: done.cancelled() and responses.cancel())
+    if courier is None:
+        courier = Courier()
+    courier.add(responses, future)
+    return future
