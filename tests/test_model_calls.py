@@ -87,7 +87,11 @@ def repository(tmp_path_factory):
     write_model(root, "facts", X_TO_Y, FACTS)
     write_expression(root, "add", "x + 1")
     write_expression(root, "in_place", "np.add(x, 1, out=x)")
-    write_expression(root, "previous", "(setattr(self, 'x', [*getattr(self, 'x', [])[-1:], x]) or self.x[0].copy())")
+    write_expression(
+        root,
+        "previous",
+        "(setattr(self, 'x', [*getattr(self, 'x', [])[-1:], x]) or self.x[0].copy())",
+    )
     write_chain(root, "add_two", ["add", "add"])
     Gate(root, "gated").write("max_batch_size: 64 dynamic_batching {}")
     return root

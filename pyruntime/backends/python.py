@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends import python_config, python_utils
 from pyruntime.backends.base import Config, Instance, LoadError
+
+if TYPE_CHECKING:
+    from pyruntime.backends.python_async import ModelLoop
 
 
 class PythonBackend:
@@ -21,6 +26,7 @@ class PythonBackend:
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
         self._model: Any = None
+        self._is_decoupled = False
         self.is_ready: Callable[[], bool] | None = None
         python_utils.set_model_dir(instance.version_folder)
         sys.modules["triton_python_backend_utils"] = python_utils
@@ -40,6 +46,7 @@ class PythonBackend:
 
     def load(self, config: Config) -> None:
         instance = self._instance
+        self._is_decoupled = python_utils.using_decoupled_model_transaction_policy(config)
         self._model = self._import_class(config)()
         if hasattr(self._model, "initialize"):
             self._model.initialize(
@@ -57,8 +64,16 @@ class PythonBackend:
             self.is_ready = self._ask_if_ready
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
-        responses: list[InferenceResponse] = self._model.execute(requests)
-        return responses
+        responses: Any = self._model.execute(requests)
+        if isinstance(responses, CoroutineType):
+            responses = self._loop.run(responses, requests)
+        return cast("list[InferenceResponse]", responses)
+
+    @functools.cached_property
+    def _loop(self) -> ModelLoop:
+        from pyruntime.backends.python_async import ModelLoop  # asyncio is slow to import
+
+        return ModelLoop(self._instance.model_name, self._is_decoupled)
 
     def unload(self) -> None:
         if hasattr(self._model, "finalize"):
