@@ -117,6 +117,11 @@ def test_a_bad_flag_is_refused_by_name(flags, capsys):
     assert flags.split("=")[0] in complaint(capsys, ["--model-store=m", *flags.split()])
 
 
+def test_flags_that_turn_tls_on_indirectly_are_refused_too(capsys):
+    flags = ["--model-store=m", "--grpc-use-ssl-mutual=false", "--grpc-server-cert=c"]
+    assert "no TLS" in complaint(capsys, flags)
+
+
 def test_a_repository_is_required(capsys):
     assert "--model-repository" in complaint(capsys, [])
 

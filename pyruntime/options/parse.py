@@ -86,6 +86,9 @@ def _options(given: Given, environment: Mapping[str, str]) -> Options:
 
 def _without_effect(given: Given) -> tuple[str, ...]:
     """Refuses the flags that cannot be passed over."""
+    if given.all("grpc-server-cert") and not given.all("grpc-use-ssl"):
+        # In Triton even --grpc-use-ssl-mutual=false turns TLS on.
+        given.imply("grpc-use-ssl", bool(given.all("grpc-use-ssl-mutual")))
     # Triton's SageMaker script always asks for namespaces, and one repository is one namespace.
     is_one_namespace = given.last("allow-sagemaker") and len(given.all("model-repository")) <= 1
     names = []
