@@ -30,11 +30,12 @@ def compile_ensemble(config: ModelConfig, folder: Path, models: Models) -> form.
 def problems(config: ModelConfig, models: Models, unknown: Collection[str] = ()) -> Iterator[str]:
     """All that is wrong with an ensemble. The `unknown` models exist, but cannot be judged."""
     wiring = Wiring(config)
+    others = {*(name for name in models if models[name]), *unknown} - {config.name}
     callees = {}
     for step in wiring.steps:
-        if step.model in unknown:
+        if step.model in unknown or not step.model:
             continue
-        if problem := _missing_model(step, models, unknown):
+        if problem := _missing_model(step, models, others):
             yield problem
         else:
             callees[step] = _callee(step, models)
@@ -65,9 +66,8 @@ def failed_steps(config: ModelConfig, failed: Collection[str]) -> Iterator[str]:
             yield step.problem(f"the model of step {name!r} failed to load", "model_name")
 
 
-def _missing_model(step: Step, models: Models, unknown: Collection[str]) -> str | None:
+def _missing_model(step: Step, models: Models, others: Collection[str]) -> str | None:
     if not (versions := models.get(step.model)):
-        others = [*(name for name in models if models[name]), *unknown]
         hint = choices(step.model, others) if others else "add it to the repository"
         return step.problem(f"{step}: there is no such model; {hint}", "model_name")
     if step.version != form.LATEST and step.version not in versions:
