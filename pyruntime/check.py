@@ -58,15 +58,23 @@ def check(options: RepositoryOptions, configs_only: bool) -> dict[str, Findings]
                 *ensemble.problems(draft.config, models, report.keys() - models.keys()),
             ]
             report[name].errors += draft.origin.locate(problems)
-        elif name in catalog and catalog[name].versions:
-            report[name].errors.clear()  # it completed its configuration in a way of its own
-        elif name in catalog and not report[name].errors:
-            reason, label = catalog[name].reason.rstrip(), draft.files.label
-            report[name].errors += (
-                reason.split("\n") if reason.startswith(label) else [f"{label}: {reason}"]
-            )
+        if name in catalog:
+            _add_outcome(report[name], draft, catalog)
     scratch.close()
     return report
+
+
+def _add_outcome(findings: Findings, draft: Draft, catalog: Catalog) -> None:
+    """Loading has the last word, though it stops at fewer problems than the checks before it."""
+    entry = catalog[draft.name]
+    blames_step = any(step in catalog and not catalog[step].versions for step in draft.steps)
+    if entry.versions:
+        findings.errors.clear()  # the model completed its configuration through imported code
+    elif not findings.errors and not blames_step:
+        reason, label = entry.reason.rstrip(), draft.files.label
+        findings.errors += (
+            reason.split("\n") if reason.startswith(draft.origin.label) else [f"{label}: {reason}"]
+        )
 
 
 async def _load(options: RepositoryOptions) -> Catalog:

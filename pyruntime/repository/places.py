@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import fcntl
+import gc
 import os
 import shutil
 import signal
@@ -15,6 +17,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+_TIDY_AFTER_S = 0.1
 
 # For each path within a model's folder, something that changes whenever the file does.
 Stamps = dict[str, object]
@@ -128,6 +132,11 @@ class Scratch:
         weakref.finalize(files, _remove_later, holder).atexit = False
         files.folder.mkdir()
         return files
+
+    def tidy(self) -> None:
+        """Soon, remove the copies that only garbage refers to, such as a failure's traceback."""
+        if self._root is not None:
+            asyncio.get_running_loop().call_later(_TIDY_AFTER_S, gc.collect)
 
     def close(self) -> None:
         if self._root is not None:

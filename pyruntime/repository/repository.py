@@ -59,7 +59,8 @@ class Repository:
         self._asked_for.update(names)
         for name in names:
             self._roster.begin(name)
-        await self._run(await self._read(names, listing, {}))
+        drafts, _ = await self._read(names, listing)
+        await self._run(drafts)
         if poller:
             self._spawn(poller.run(self._being_updated, self._on_poll))
 
@@ -96,10 +97,13 @@ class Repository:
         The load goes on if the caller is cancelled.
         """
         self.require_control()
+        stopping = Error(Code.UNAVAILABLE, f"failed to load '{name}': the server is stopping")
+        if self._is_closed:
+            raise stopping
         task = self._spawn(self._load_model(name, config or None, files, folder))
         await asyncio.wait([task])
         if task.cancelled():
-            raise Error(Code.UNAVAILABLE, f"failed to load '{name}': the server is stopping")
+            raise stopping
         task.result()
 
     async def unload_model(self, name: str, dependents: bool = False) -> None:
@@ -133,8 +137,6 @@ class Repository:
                 "explicit model load / unload is not allowed with --model-control-mode="
                 f"{self._options.control_mode.value}; it needs --model-control-mode=explicit",
             )
-        if self._is_closed:
-            raise Error(Code.UNAVAILABLE, "the server is stopping")
 
     async def _load_model(
         self,
@@ -165,10 +167,11 @@ class Repository:
         if draft.errors:
             _refuse_load(name, "\n".join(draft.errors))
         self._asked_for.add(name)
-        failures = await self._run(await self._read(draft.steps, listing, {name: draft}))
-        if name in failures:
-            steps = (f"'{one}': {why}" for one, why in failures.items() if one != name)
-            _refuse_load(name, "\n".join((failures[name], *steps)))
+        drafts, failures = await self._read(draft.steps, listing, root=draft)
+        failures |= await self._run(drafts)
+        if failures:
+            steps = [f"its step '{one}': {why}" for one, why in failures.items() if one != name]
+            _refuse_load(name, "\n".join(steps or failures.values()))
 
     def _upload_reader(
         self, name: str, config: str | None, files: Mapping[str, bytes]
@@ -192,12 +195,21 @@ class Repository:
         return {name: [place] for name, place in places.items()}
 
     async def _read(
-        self, names: Iterable[str], listing: Listing, drafts: dict[str, Draft]
-    ) -> dict[str, Draft]:
-        """Add the drafts of `names` that can be loaded, and in explicit mode of their steps."""
+        self, names: Iterable[str], listing: Listing, root: Draft | None = None
+    ) -> tuple[dict[str, Draft], dict[str, str]]:
+        """The drafts of `names`, and in explicit mode of their steps; and those that failed.
+
+        If `names` are the steps of `root`, it is among the drafts.
+        """
+        drafts = {root.name: root} if root else {}
+        failures = {}
         seen = set(drafts)
         reads = asyncio.Semaphore(_MOST_READS_AT_ONCE)
         is_explicit = self._options.control_mode is ControlMode.EXPLICIT
+
+        def fail(name: str, reason: str) -> None:
+            failures[name] = reason
+            self._roster.fail(name, reason)
 
         async def read(name: str, is_step: bool) -> None:
             loaded = self._roster.draft_of(name)
@@ -205,25 +217,24 @@ class Repository:
                 return
             if name not in listing:
                 if not is_step:
-                    self._roster.fail(name, _not_in(listing, name))
+                    fail(name, _not_in(listing, name))
                 return
             seen.add(name)
             try:
                 async with reads:
                     draft = await off_loop(partial(self._reader.read, name, listing[name]))
             except ConfigError as error:
-                self._roster.fail(name, str(error))
+                fail(name, str(error))
                 return
             if draft.errors:
-                self._roster.fail(name, "\n".join(draft.errors))
+                fail(name, "\n".join(draft.errors))
                 return
             drafts[name] = draft
             if is_explicit:
                 await all_or_none(read(step, True) for step in draft.steps)
 
-        are_steps = bool(drafts)
-        await all_or_none(read(name, are_steps) for name in names)
-        return drafts
+        await all_or_none(read(name, root is not None) for name in names)
+        return drafts, failures
 
     async def _run(self, drafts: dict[str, Draft], removed: Iterable[str] = ()) -> dict[str, str]:
         for draft in drafts.values():
@@ -238,7 +249,7 @@ class Repository:
             try:
                 removed = changed - listing.keys()
                 self._log_unloading(removed)
-                drafts = await self._read(sorted(changed - removed), listing, {})
+                drafts, _ = await self._read(sorted(changed - removed), listing)
                 failures = await self._run(drafts, removed)
                 self._log_failures(changed)
                 self._misfits -= changed
@@ -268,6 +279,7 @@ class Repository:
 
     def _on_task_end(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
+        self._scratch.tidy()
         if not task.cancelled() and not isinstance(error := task.exception(), Error | None):
             log.error("a change to the models failed", exc_info=error)
 

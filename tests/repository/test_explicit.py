@@ -200,6 +200,15 @@ def test_an_ensemble_follows_its_steps(root, server, control, name):
     assert answer(server, outer) == 3
 
 
+def test_loading_an_ensemble_reports_a_step_that_did_not_reload(root, server, control, name):
+    write_expression(root, name, "x + 1")
+    write_chain(root, f"{name}s", [name])
+    control.load_model(f"{name}s")
+    write_model(root, name, X_TO_Y, "1 / 0")
+    assert f"its step '{name}': " in failure(control.load_model, f"{name}s")
+    assert answer(server, f"{name}s") == 2
+
+
 def test_a_reload_that_would_close_a_cycle_is_refused(root, server, control, name):
     write_expression(root, name, "x + 1")
     write_chain(root, f"{name}s", [name])
