@@ -17,6 +17,7 @@ file(GLOB native_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 list(FILTER native_sources EXCLUDE REGEX "/csrc/bindings/")
 add_library(native STATIC ${native_sources})
 target_include_directories(native PUBLIC csrc)
+target_link_libraries(native PUBLIC rt)  # shm_open, before glibc 2.34
 target_compile_options(native PRIVATE ${warnings})
 
 if(PYRUNTIME_TESTS)

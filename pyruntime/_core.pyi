@@ -34,6 +34,8 @@ class Statistics:
     success: Tally
     fail: Tally
     queue: Tally
+    cache_hit: Tally
+    cache_miss: Tally
     compute_input: Tally
     compute_infer: Tally
     compute_output: Tally
@@ -72,6 +74,8 @@ class Model:
     open_calls: int  # requests that have started and not ended
     waiting: int  # requests that are not yet with a worker
     statistics: Statistics  # a snapshot
+    def set_labels(self, output: str, labels: Sequence[bytes], /) -> None: ...
+    def enable_cache(self) -> None: ...
 
 class QueuePolicy:
     def __init__(
@@ -121,6 +125,7 @@ class Engine:
     doorbell_fd: int
     timer_fd: int
     open_calls: int  # calls, steps included, that have not ended
+    has_cache: bool
     pool_limit_bytes: int
     pool_resident_bytes: int  # memory that the arenas hold, warm free blocks included
     pool_leased_bytes: int  # blocks that a request, a response or a model refers to
@@ -128,11 +133,22 @@ class Engine:
     def find(self, name: str, version: str) -> Model: ...
     def publish(self, name: str, versions: Sequence[Model]) -> None: ...
     def explain_absence(self, name: str, why: str) -> None: ...
+    def open_cache(self, capacity_bytes: int, /) -> None: ...
     def turn(self) -> None: ...
     def on_doorbell(self) -> None: ...
     def on_timer(self) -> None: ...
     def open_link(self) -> WorkerLink: ...
     def close_link(self, link: WorkerLink, cause: str) -> None: ...
+
+SHARED_MEMORY_IS_OFF: str  # the refusal
+
+class SharedRegions:
+    """The shared memory that clients have registered."""
+
+    def add(self, name: str, key: str, offset: int, byte_size: int, /) -> None: ...
+    def remove(self, name: str, /) -> None: ...
+    def clear(self) -> None: ...
+    def describe(self) -> list[tuple[str, str, int, int]]: ...  # as given to `add`
 
 class Inference:
     """One call, from its decoded request to its encoded reply. Any step may raise Error.
@@ -147,11 +163,14 @@ class Inference:
         version: str,
         body: bytearray,
         json_size: int | None,
+        regions: SharedRegions | None,
         is_off_loop: bool,
         /,
     ) -> Inference: ...
     @staticmethod
-    def from_proto(engine: Engine, message: bytes, /) -> Inference: ...
+    def from_proto(
+        engine: Engine, message: bytes, regions: SharedRegions | None, /
+    ) -> Inference: ...
     @staticmethod
     def from_generate(
         engine: Engine, model: str, version: str, body: bytearray, is_off_loop: bool, /
@@ -190,6 +209,7 @@ class InferStream:
         engine: Engine,
         metadata: dict[str, str],
         forwarded: dict[str, str],
+        regions: SharedRegions | None,
         on_responses: Callable[[], None],
         /,
     ) -> None: ...
@@ -211,7 +231,13 @@ class GrpcSession:
     """See csrc/wire/grpc_session.h. Absent from a build without libnghttp2."""
 
     def __init__(
-        self, engine: Engine, host: _GrpcHost, forwards_metadata: bool, compresses: bool, /
+        self,
+        engine: Engine,
+        host: _GrpcHost,
+        forwards_metadata: bool,
+        compresses: bool,
+        regions: SharedRegions | None,
+        /,
     ) -> None: ...
     def read_buffer(self) -> memoryview: ...
     def receive(self, count: int, /) -> None: ...

@@ -57,6 +57,8 @@ async def serve(options: Options) -> int:
     async with contextlib.AsyncExitStack() as at_exit:
         runtime = Runtime(options.pool_bytes, options.hands_off)
         at_exit.push_async_callback(runtime.close)
+        if options.cache_bytes:
+            runtime.engine.open_cache(options.cache_bytes)
 
         # The workers' template process is now importing NumPy, and these overlap with it.
         from pyruntime.config.errors import ConfigError

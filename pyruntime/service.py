@@ -6,6 +6,7 @@ refusal is a `_core.Error`. Inference needs nothing from here but `engine`.
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Mapping
 from importlib import metadata
@@ -24,6 +25,7 @@ Json = dict[str, Any]
 
 _EXTENSIONS = (
     "binary_tensor_data",
+    "classification",
     "logging",
     "model_configuration",
     "model_repository",
@@ -43,10 +45,20 @@ class Service:
         self.model_metrics = runtime.model_metrics
         self._options = options
         self._repository = repository
+        self.regions: _core.SharedRegions | None = _core.SharedRegions()  # None if not allowed
 
     @property
     def repository(self) -> Repository:
         return self._repository
+
+    def for_endpoint(self, is_loopback: bool) -> Service:
+        """The same service, but without clients' shared memory if the endpoint may not offer it."""
+        is_allowed = self._options.allows_client_shm
+        if is_loopback if is_allowed is None else is_allowed:
+            return self
+        restricted = copy.copy(self)
+        restricted.regions = None
+        return restricted
 
     @property
     def catalog(self) -> Catalog:
@@ -69,7 +81,8 @@ class Service:
 
     def server_metadata(self) -> Json:
         version = metadata.version("pyruntime")
-        return {"name": self._options.server_id, "version": version, "extensions": _EXTENSIONS}
+        extensions = _EXTENSIONS + (() if self.regions is None else ("system_shared_memory",))
+        return {"name": self._options.server_id, "version": version, "extensions": extensions}
 
     def model_config(self, name: str, version: str) -> ModelConfig:
         number = self.engine.find(name, version).version
@@ -159,9 +172,7 @@ def _model_statistics(model: _core.Model) -> Json:
         "execution_count": counts.execution_count,
         "inference_stats": {
             **_tallies(counts, "success", "fail", "queue", *_COMPUTE_PHASES),
-            # There is no response cache, but perf_analyzer reads these two.
-            "cache_hit": {"count": 0, "ns": 0},
-            "cache_miss": {"count": 0, "ns": 0},
+            **_tallies(counts, "cache_hit", "cache_miss"),
         },
         "response_stats": {},
         "batch_stats": [

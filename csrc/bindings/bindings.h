@@ -9,6 +9,7 @@ namespace pyruntime {
 
 void bind_models(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
+void bind_shared_regions(pybind11::module_& module);
 void bind_wire(pybind11::module_& module);
 void bind_grpc_stream(pybind11::module_& module);
 void bind_grpc_session(pybind11::module_& module);  // only in a build with libnghttp2

@@ -54,12 +54,16 @@ void bind_engine(py::module_& module) {
       .def("find", &Engine::find)
       .def("publish",
            [](Engine& self, const std::string& name, std::vector<std::shared_ptr<Model>> versions) {
-             self.core().registry().publish(name, std::move(versions));
+             self.core().publish(name, std::move(versions));
            })
       .def("explain_absence",
            [](Engine& self, const std::string& name, std::string why) {
              self.core().registry().explain_absence(name, std::move(why));
            })
+      .def("open_cache",
+           [](Engine& self, std::size_t bytes) { self.core().open_cache(bytes, Engine::now); })
+      .def_property_readonly("has_cache",
+                             [](Engine& self) { return self.core().cache() != nullptr; })
       .def("turn", &Engine::turn)
       .def("on_doorbell", &Engine::on_doorbell)
       .def("on_timer", &Engine::on_timer)

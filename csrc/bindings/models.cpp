@@ -24,6 +24,8 @@ void bind_statistics(py::module_& module) {
       .def_readonly("success", &Statistics::success)
       .def_readonly("fail", &Statistics::fail)
       .def_readonly("queue", &Statistics::queue)
+      .def_readonly("cache_hit", &Statistics::cache_hit)
+      .def_readonly("cache_miss", &Statistics::cache_miss)
       .def_readonly("inference_count", &Statistics::inference_count)
       .def_readonly("execution_count", &Statistics::execution_count)
       .def_property_readonly("last_inference_ns",
@@ -113,6 +115,8 @@ void bind_models(py::module_& module) {
       .def_property_readonly("is_decoupled",
                              [](Model& self) { return self.signature().is_decoupled; })
       .def_property_readonly("open_calls", &Model::open_calls)
+      .def("set_labels", &Model::set_labels)
+      .def("enable_cache", &Model::enable_cache)
       .def_property_readonly("waiting", &Model::waiting)
       .def_property_readonly("statistics", [](Model& self) { return self.statistics(); });
   bind_scheduler(module);

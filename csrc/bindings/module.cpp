@@ -43,6 +43,7 @@ PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   bind_models(module);
   bind_engine(module);
+  bind_shared_regions(module);
   bind_wire(module);
   bind_grpc_stream(module);
 }

@@ -15,6 +15,7 @@
 #include "wire/json_codec.h"
 #include "wire/proto_codec.h"
 #include "wire/request_rules.h"
+#include "wire/shared_regions.h"
 
 namespace py = pybind11;
 
@@ -37,8 +38,11 @@ auto without_gil_if(bool is_off_loop, Work work) {
 // One call, from its decoded request to its encoded replies. `response_` is the one in hand.
 class Inference final : Caller, Flushable {
  public:
-  Inference(py::object engine, DecodedRequest decoded)
-      : owner_(std::move(engine)), engine_(owner_.cast<Engine&>()), decoded_(std::move(decoded)) {}
+  Inference(py::object engine, DecodedRequest decoded, const SharedRegions* regions = nullptr)
+      : owner_(std::move(engine)),
+        engine_(owner_.cast<Engine&>()),
+        decoded_(std::move(decoded)),
+        regions_(regions) {}
   Inference(const Inference&) = delete;
   Inference& operator=(const Inference&) = delete;
   ~Inference() { abandon(); }
@@ -46,7 +50,7 @@ class Inference final : Caller, Flushable {
   static std::unique_ptr<Inference> from_json(py::object owner, std::string model,
                                               std::string version, const py::bytearray& body,
                                               std::optional<std::size_t> header_length,
-                                              bool is_off_loop) {
+                                              const SharedRegions* regions, bool is_off_loop) {
     auto& engine = owner.cast<Engine&>();
     (void)engine.find(model, version);  // an unknown model outranks a bad body
     const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
@@ -56,7 +60,7 @@ class Inference final : Caller, Flushable {
         is_off_loop, [&] { return decode_infer_json(bytes, header_length, storage); });
     decoded.model = std::move(model);
     decoded.version = std::move(version);
-    return std::make_unique<Inference>(std::move(owner), std::move(decoded));
+    return std::make_unique<Inference>(std::move(owner), std::move(decoded), regions);
   }
 
   static std::unique_ptr<Inference> from_generate(py::object owner, std::string model,
@@ -74,11 +78,13 @@ class Inference final : Caller, Flushable {
     return std::make_unique<Inference>(std::move(owner), std::move(decoded));
   }
 
-  static std::unique_ptr<Inference> from_proto(py::object owner, std::string_view message) {
+  static std::unique_ptr<Inference> from_proto(py::object owner, std::string_view message,
+                                               const SharedRegions* regions) {
     Storage& pool = owner.cast<Engine&>().pool();
     Lease copy = allocate_message(message.size(), pool);
     message.copy(reinterpret_cast<char*>(copy.data()), message.size());
-    return std::make_unique<Inference>(std::move(owner), decode_infer_proto(std::move(copy), pool));
+    return std::make_unique<Inference>(std::move(owner), decode_infer_proto(std::move(copy), pool),
+                                       regions);
   }
 
   void forward(const py::iterable& headers) {
@@ -98,7 +104,7 @@ class Inference final : Caller, Flushable {
 
   void start(py::object on_done, std::optional<std::uint64_t> timeout_us) {
     invariant(!exchange_);
-    exchange_.emplace(engine_, std::move(decoded_));
+    exchange_.emplace(engine_, std::move(decoded_), regions_);
     if (!stream_ && exchange_->model().signature().is_decoupled) {
       throw Error(Code::unsupported,
                   text("this end point doesn't support models with decoupled transaction policy; ",
@@ -218,7 +224,8 @@ class Inference final : Caller, Flushable {
 
   py::object owner_;  // keeps the engine, and so the pool, for as long as the leases below
   Engine& engine_;
-  DecodedRequest decoded_;  // until `start`
+  DecodedRequest decoded_;        // until `start`
+  const SharedRegions* regions_;  // likewise; its endpoint keeps it alive
   std::optional<Exchange> exchange_;
   Response response_;
   std::optional<std::deque<Response>> stream_;  // the responses after it

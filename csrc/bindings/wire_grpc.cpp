@@ -6,6 +6,7 @@
 
 #include "bindings/bindings.h"
 #include "wire/grpc_session.h"
+#include "wire/shared_regions.h"
 
 namespace py = pybind11;
 
@@ -14,13 +15,14 @@ namespace {
 
 class BoundSession final : GrpcHost {
  public:
-  BoundSession(py::object engine, py::object host, bool forwards_metadata, bool compresses)
+  BoundSession(py::object engine, py::object host, bool forwards_metadata, bool compresses,
+               const SharedRegions* regions)
       : owner_(std::move(engine)),
         engine_(owner_.cast<Engine&>()),
         host_(std::move(host)),
         write_(host_.attr("write")) {
     session_.emplace(engine_, static_cast<GrpcHost&>(*this),
-                     GrpcSettings{forwards_metadata, compresses});
+                     GrpcSettings{forwards_metadata, compresses, regions});
   }
 
   py::memoryview read_buffer() {
@@ -117,7 +119,8 @@ class BoundSession final : GrpcHost {
 void bind_grpc_session(py::module_& module) {
   using Session = BoundSession;
   py::class_<Session>(module, "GrpcSession")
-      .def(py::init<py::object, py::object, bool, bool>())
+      .def(py::init<py::object, py::object, bool, bool, const SharedRegions*>(),
+           py::keep_alive<1, 6>())
       .def("read_buffer", &Session::read_buffer)
       .def("receive", &Session::drive<&GrpcSession::receive, std::size_t>)
       .def("read", &Session::drive_call<&GrpcCall::read>)

@@ -8,6 +8,7 @@
 #include "engine/engine.h"
 #include "wire/grpc_framing.h"
 #include "wire/grpc_infer_stream.h"
+#include "wire/shared_regions.h"
 
 namespace py = pybind11;
 
@@ -28,11 +29,11 @@ CallMetadata read_metadata(const py::dict& entries, const py::dict& forwarded) {
 class BoundStream final : InferStream::Transport, Flushable {
  public:
   BoundStream(py::object engine, const py::dict& metadata, const py::dict& forwarded,
-              py::object on_responses)
+              const SharedRegions* regions, py::object on_responses)
       : owner_(std::move(engine)),
         engine_(owner_.cast<Engine&>()),
         on_responses_(std::move(on_responses)),
-        stream_(engine_, read_metadata(metadata, forwarded), *this) {}
+        stream_(engine_, read_metadata(metadata, forwarded), regions, *this) {}
   BoundStream(const BoundStream&) = delete;
   BoundStream& operator=(const BoundStream&) = delete;
   ~BoundStream() {
@@ -85,7 +86,9 @@ class BoundStream final : InferStream::Transport, Flushable {
 
 void bind_grpc_stream(py::module_& module) {
   py::class_<BoundStream>(module, "InferStream")
-      .def(py::init<py::object, const py::dict&, const py::dict&, py::object>())
+      .def(py::init<py::object, const py::dict&, const py::dict&, const SharedRegions*,
+                    py::object>(),
+           py::keep_alive<1, 5>())
       .def_property_readonly("takes_request", &BoundStream::takes_request)
       .def_property_readonly("is_idle", &BoundStream::is_idle)
       .def("submit", &BoundStream::submit)

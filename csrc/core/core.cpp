@@ -21,9 +21,27 @@ CallId Core::submit(std::shared_ptr<Model> model, Request request, Caller& calle
     respond(call, {.status = error.status()});
     return call.id;
   }
+  if (call.model->is_cached_ && answer_from_cache(call)) return call.id;
   call.deadline_.set(timers_, deadline, [this, &call] { expire(call); });
   call.model->start(call);
   return call.id;
+}
+
+bool Core::answer_from_cache(Call& call) {
+  // A model that is warming up, or has been replaced, must neither read the cache nor fill it.
+  if (!cache_ || registry_.find(call.model->name(), call.model->version()) != call.model) {
+    return false;
+  }
+  std::optional<Response> hit = cache_->find(call);
+  if (!hit) return false;
+  call.is_cache_hit_ = true;
+  respond(call, std::move(*hit));
+  return true;
+}
+
+void Core::publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions) {
+  if (cache_) cache_->forget(name);
+  registry_.publish(name, std::move(versions));
 }
 
 void Core::cancel(CallId id) {
@@ -66,6 +84,7 @@ void Core::respond(Call& call, Response response) {
   if (!response.status.ok()) response.outputs.clear();
   if (call.first_failure_ == Code::ok) call.first_failure_ = response.status.code;
   response.rows = call.rows;
+  if (call.model->is_cached_ && cache_) cache_->finish(call, response, call.caller_ != nullptr);
   present(*call.model, response.outputs);
   if (response.is_final) end(call, response);
   responses_.emplace_back(&call, std::move(response));
@@ -77,7 +96,7 @@ void Core::end(Call& call, const Response& last) {
   --call.model->open_calls_;
   const Response outcome{
       .status = {call.first_failure_, {}}, .timing = last.timing, .rows = call.rows};
-  call.model->statistics().add_request(outcome, call.arrived, now_);
+  if (!call.is_cache_hit_) call.model->statistics().add_request(outcome, call.arrived, now_);
   if (call.request.trace) call.request.trace->on_end(call, last, now_);
   call.request.inputs.clear();
 }

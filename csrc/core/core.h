@@ -8,8 +8,10 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 
+#include "cache/response_cache.h"
 #include "core/model.h"
 #include "core/registry.h"
 #include "core/timer.h"
@@ -26,6 +28,14 @@ class Core {
   const Registry& registry() const { return registry_; }
   Timers& timers() { return timers_; }
   std::size_t open_calls() const { return calls_.size(); }
+
+  // Call it once, before any `submit`.
+  void open_cache(std::size_t capacity, ResponseCache::Clock clock) {
+    cache_.emplace(capacity, clock);
+  }
+  const ResponseCache* cache() const { return cache_ ? &*cache_ : nullptr; }
+  // `Registry::publish`, which also drops the cached answers that it makes stale.
+  void publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions);
 
   Instant now() const { return now_; }
   void set_time(Instant now) { now_ = std::max(now_, now); }
@@ -48,6 +58,7 @@ class Core {
   void wake(Model& model);
 
  private:
+  bool answer_from_cache(Call& call);
   void expire(Call& call);
   void end(Call& call, const Response& last);
   void present(Model& model, Tensors& outputs);
@@ -58,6 +69,7 @@ class Core {
   Instant now_;
   Timers timers_;
   Registry registry_;
+  std::optional<ResponseCache> cache_;
   CallId last_id_ = 0;
   std::unordered_map<CallId, Call> calls_;
   std::deque<std::pair<Call*, Response>> responses_;

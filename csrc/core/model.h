@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -33,6 +34,7 @@ struct Call {
   std::uint64_t tag_ = 0;
   Timer deadline_;
   Code first_failure_ = Code::ok;
+  bool is_cache_hit_ = false;
   bool is_finished_ = false;
 };
 
@@ -60,6 +62,18 @@ class Model : public std::enable_shared_from_this<Model> {
   // Requests that are not yet with a worker.
   virtual std::size_t waiting() const { return 0; }
 
+  void set_labels(const std::string& output, Labels labels) {
+    labels_[output] = std::make_shared<const Labels>(std::move(labels));
+  }
+  // Null if the output has none.
+  virtual std::shared_ptr<const Labels> labels(std::string_view output) const {
+    const auto found = labels_.find(output);
+    return found == labels_.end() ? nullptr : found->second;
+  }
+
+  // Has no effect on a decoupled model, or before `Core::open_cache`.
+  void enable_cache() { is_cached_ = !signature_.is_decoupled; }
+
  protected:
   Core& core() const { return core_; }
 
@@ -84,6 +98,8 @@ class Model : public std::enable_shared_from_this<Model> {
   Statistics statistics_;
   std::set<std::string> reported_outputs_;
   std::size_t open_calls_ = 0;
+  std::map<std::string, std::shared_ptr<const Labels>, std::less<>> labels_;
+  bool is_cached_ = false;
   bool is_awake_ = false;
 };
 

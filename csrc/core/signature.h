@@ -10,6 +10,9 @@
 
 namespace pyruntime {
 
+// The names of an output's classes, by index. An empty one is none.
+using Labels = std::vector<std::string>;
+
 struct TensorSpec {
   std::string name;
   DataType type = DataType::fp32;

@@ -35,6 +35,8 @@ struct Statistics : BatchStatistics {
   Tally success;
   Tally fail;
   Tally queue;
+  Tally cache_hit;
+  Tally cache_miss;
   std::uint64_t inference_count = 0;  // rows
   std::uint64_t execution_count = 0;
   Instant last_inference;
@@ -53,6 +55,14 @@ struct Statistics : BatchStatistics {
     queue.add(response.timing.queue);
     add(response.timing);
     inference_count += std::max(response.rows, 1U);
+  }
+
+  // In place of `add_request`: a success, but no inference.
+  void add_cache_hit(Duration lookup, Instant now) {
+    last_inference = now;
+    success.add(lookup);
+    queue.add({});
+    cache_hit.add(lookup);
   }
 
   void add_execution(std::uint32_t rows, const Timing& timing) {

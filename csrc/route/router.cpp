@@ -35,6 +35,19 @@ bool Router::is_ready() const {
   return true;
 }
 
+std::shared_ptr<const Labels> Router::labels(std::string_view output) const {
+  if (auto own = Model::labels(output)) return own;
+  const std::vector<Node>& nodes = graph_.nodes();
+  for (const Edge& edge : graph_.edges()) {
+    if (!std::holds_alternative<OutputNode>(nodes[edge.target].action)) continue;
+    const auto tensor = std::ranges::find(edge.tensors, output, &Rename::to);
+    if (tensor == edge.tensors.end() || !is_call(nodes[edge.source])) continue;
+    const auto model = callee(edge.source);
+    return model == nullptr ? nullptr : model->labels(tensor->from);
+  }
+  return nullptr;
+}
+
 void Router::start(Call& call) {
   runs_.try_emplace(call.id, *this, core(), call).first->second.start();
 }

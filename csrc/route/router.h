@@ -15,6 +15,8 @@ class Router final : public Model {
 
   const Graph& graph() const { return graph_; }
   bool is_ready() const override;
+  // Its own, or else those of the step that makes the output.
+  std::shared_ptr<const Labels> labels(std::string_view output) const override;
   // From now on, calls the models that the steps name now, whatever is published later.
   void bind_steps();
 

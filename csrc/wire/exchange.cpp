@@ -1,16 +1,61 @@
 #include "wire/exchange.h"
 
+#include <new>
 #include <utility>
 
 #include "engine/engine.h"
+#include "wire/classification.h"
+#include "wire/raw_input.h"
+#include "wire/request_rules.h"
+#include "wire/shared_regions.h"
 
 namespace pyruntime {
 
-Exchange::Exchange(Engine& engine, DecodedRequest decoded)
+Exchange::Exchange(Engine& engine, DecodedRequest decoded, const SharedRegions* regions)
     : engine_(&engine),
       model_(engine.find(decoded.model, decoded.version)),
       request_(std::move(decoded.request)),
-      format_(std::move(decoded.format)) {}
+      format_(std::move(decoded.format)) {
+  if (decoded.is_raw) describe_raw_input(request_.inputs.front(), *model_, engine.pool());
+  if (!decoded.shared_inputs.empty() || !format_.shared_outputs.empty()) {
+    if (regions == nullptr) refuse(shared_memory_is_off);
+    open_regions(*regions, decoded.shared_inputs);
+  }
+  for (const ClassifiedOutput& output : format_.classified_outputs) {
+    labels_.push_back(model_->labels(output.name));
+  }
+}
+
+// Reads the inputs, and holds the outputs' regions.
+void Exchange::open_regions(const SharedRegions& regions, const std::vector<SharedInput>& inputs) {
+  Pool& pool = engine_->pool();
+  // A sparse object costs the client nothing, however large it is.
+  std::uint64_t room = pool.ledger().limit();
+  for (const auto& [index, range] : inputs) {
+    Tensor& input = request_.inputs[index];
+    try {
+      const auto region = regions.find(range.region);
+      region->check_range(range.offset, range.size);
+      if (range.size > room) {
+        refuse("a request may have ", pool.ledger().limit(),
+               " bytes of inputs in shared memory; raise --pool-byte-size");
+      }
+      room -= range.size;
+      input.data = region->read(range.offset, range.size, pool);
+    } catch (const Error& error) {
+      throw about_tensor(error, "input", index, input.name);
+    }
+  }
+  for (const auto& [name, range] : format_.shared_outputs) {
+    try {
+      auto region = regions.find(range.region);
+      region->check_range(range.offset, range.size);
+      regions_.push_back(std::move(region));
+    } catch (const Error& error) {
+      throw about_tensor(error, "output", regions_.size(), name);
+    }
+  }
+}
 
 CallId Exchange::submit(Caller& caller, std::uint64_t tag, Instant deadline) {
   invariant(context_ == nullptr);
@@ -18,6 +63,39 @@ CallId Exchange::submit(Caller& caller, std::uint64_t tag, Instant deadline) {
   return engine_->submit(model_, std::move(request_), caller, tag, deadline);
 }
 
-void Exchange::prepare(Response& /*response*/) const {}
+void Exchange::prepare(Response& response) const {
+  if (regions_.empty() && labels_.empty()) return;
+  for (std::size_t index = 0; index < response.outputs.size() && response.status.ok(); ++index) {
+    Tensor& output = response.outputs[index];
+    try {
+      prepare_output(output);
+    } catch (const Error& error) {
+      response.status = about_tensor(error, "output", index, output.name).status();
+    } catch (const std::bad_alloc&) {
+      response.status = {Code::unavailable, "the server has no memory for this response"};
+    }
+  }
+  if (!response.status.ok()) response.outputs.clear();
+}
+
+void Exchange::prepare_output(Tensor& output) const {
+  for (std::size_t index = 0; index < regions_.size(); ++index) {
+    const auto& [name, range] = format_.shared_outputs[index];
+    if (name != output.name) continue;
+    if (output.data.size() > range.size) {
+      refuse("shared memory size specified with the request (", range.size,
+             " bytes) should be at least ", output.data.size(), " bytes to hold the results");
+    }
+    regions_[index]->write(range.offset, output.data.view());
+    output.data = {};
+    return;
+  }
+  for (std::size_t index = 0; index < labels_.size(); ++index) {
+    const auto& [name, classes] = format_.classified_outputs[index];
+    if (name != output.name) continue;
+    classify(output, model_->signature().batches(), classes, labels_[index].get());
+    return;
+  }
+}
 
 }  // namespace pyruntime

@@ -2,7 +2,7 @@
 //
 // Every transport goes through here, so that the protocol's extensions are written once:
 //
-//   Exchange exchange(engine, decode_infer_proto(...));
+//   Exchange exchange(engine, decode_infer_proto(...), regions);
 //   const CallId call = exchange.submit(caller, tag, deadline);
 //   ...and for each response that comes:
 //   exchange.prepare(response);
@@ -12,6 +12,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "core/model.h"
 #include "wire/infer.h"
@@ -19,11 +20,14 @@
 namespace pyruntime {
 
 class Engine;
+class SharedRegion;
+class SharedRegions;
 
 class Exchange {
  public:
-  // Throws Error if no model serves the request.
-  Exchange(Engine& engine, DecodedRequest decoded);
+  // Throws Error if no model serves the request, or if its shared memory is not as it says.
+  // `regions` is null on an endpoint that does not allow shared memory.
+  Exchange(Engine& engine, DecodedRequest decoded, const SharedRegions* regions);
 
   const Model& model() const { return *model_; }
   // For a transport that has something to add before `submit`.
@@ -41,11 +45,16 @@ class Exchange {
   const ReplyFormat& format() const { return format_; }
 
  private:
+  void open_regions(const SharedRegions& regions, const std::vector<SharedInput>& inputs);
+  void prepare_output(Tensor& output) const;
+
   Engine* engine_;
   std::shared_ptr<Model> model_;
   Request request_;
   ReplyFormat format_;
   std::shared_ptr<const Context> context_;
+  std::vector<std::shared_ptr<const SharedRegion>> regions_;  // of `format_.shared_outputs`
+  std::vector<std::shared_ptr<const Labels>> labels_;         // of `format_.classified_outputs`
 };
 
 }  // namespace pyruntime

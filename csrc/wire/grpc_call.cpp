@@ -27,8 +27,8 @@ auto append(std::string& out, std::string_view message) {
 }  // namespace
 
 GrpcCall::GrpcCall(StreamId id, Engine& engine, GrpcHost& host, Connection& connection,
-                   bool compresses)
-    : id_(id), engine_(engine), host_(host), connection_(connection), compresses_(compresses) {}
+                   const GrpcSettings& settings)
+    : id_(id), engine_(engine), host_(host), connection_(connection), settings_(settings) {}
 
 GrpcCall::~GrpcCall() {
   if (call_ != 0) engine_.cancel(call_);
@@ -66,7 +66,7 @@ void GrpcCall::read_header(std::string_view name, std::string_view value) {
   } else if (name == "grpc-encoding") {
     request_encoding_ = value;
   } else if (name == "grpc-accept-encoding") {
-    if (compresses_ && reply_encoding_.empty()) reply_encoding_ = choose_encoding(value);
+    if (settings_.compresses && reply_encoding_.empty()) reply_encoding_ = choose_encoding(value);
   } else if (!name.starts_with(':') && name != "te") {
     metadata_.read(name, value);
     if (connection_.forwards(name)) metadata_.forward(name, value);
@@ -84,7 +84,7 @@ void GrpcCall::on_headers_end() {
       return;
     }
     if (path_ == stream_infer_path) {
-      stream_ = std::make_unique<InferStream>(engine_, std::move(metadata_),
+      stream_ = std::make_unique<InferStream>(engine_, std::move(metadata_), settings_.regions,
                                               static_cast<InferStream::Transport&>(*this));
       method_ = Method::stream_infer;
     } else if (host_.on_open(id_, path_)) {
@@ -205,8 +205,8 @@ void GrpcCall::deliver(Lease message) {
 }
 
 void GrpcCall::infer(Lease message) {
-  Exchange& exchange =
-      exchange_.emplace(engine_, decode_infer_proto(std::move(message), engine_.pool()));
+  Exchange& exchange = exchange_.emplace(
+      engine_, decode_infer_proto(std::move(message), engine_.pool()), settings_.regions);
   if (exchange.model().signature().is_decoupled) {
     throw Error(Code::unsupported,
                 text("ModelInfer RPC doesn't support models with decoupled transaction policy; "

@@ -34,7 +34,8 @@ class GrpcCall final : Caller, InferStream::Transport {
     ~Connection() = default;
   };
 
-  GrpcCall(StreamId id, Engine& engine, GrpcHost& host, Connection& connection, bool compresses);
+  GrpcCall(StreamId id, Engine& engine, GrpcHost& host, Connection& connection,
+           const GrpcSettings& settings);
   GrpcCall(const GrpcCall&) = delete;
   GrpcCall& operator=(const GrpcCall&) = delete;
   ~GrpcCall();  // cancels what it has submitted
@@ -97,7 +98,7 @@ class GrpcCall final : Caller, InferStream::Transport {
   Engine& engine_;
   GrpcHost& host_;
   Connection& connection_;
-  bool compresses_;
+  const GrpcSettings& settings_;
 
   Method method_ = Method::unknown;
   std::string path_;

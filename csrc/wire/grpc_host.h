@@ -8,6 +8,8 @@
 
 namespace pyruntime {
 
+class SharedRegions;
+
 using StreamId = std::int32_t;
 
 // None of these may throw or destroy the session, and only `write` may call it.
@@ -36,8 +38,9 @@ class GrpcHost {
 };
 
 struct GrpcSettings {
-  bool forwards_metadata = false;  // if not, the host is never asked
-  bool compresses = false;         // inference responses, for a client that accepts that
+  bool forwards_metadata = false;          // if not, the host is never asked
+  bool compresses = false;                 // inference responses, for a client that accepts that
+  const SharedRegions* regions = nullptr;  // null unless the endpoint allows shared memory
 };
 
 }  // namespace pyruntime

@@ -66,8 +66,9 @@ void put_final_flag(std::string& out, bool is_final) {
 
 }  // namespace
 
-InferStream::InferStream(Engine& engine, CallMetadata metadata, Transport& transport)
-    : engine_(engine), metadata_(std::move(metadata)), transport_(transport) {}
+InferStream::InferStream(Engine& engine, CallMetadata metadata, const SharedRegions* regions,
+                         Transport& transport)
+    : engine_(engine), metadata_(std::move(metadata)), regions_(regions), transport_(transport) {}
 
 bool InferStream::takes_request() const {
   return open_.size() < max_open_requests && ready_bytes_ < max_ready_bytes;
@@ -79,8 +80,8 @@ void InferStream::submit(Lease message) {
   Status refusal;
   try {
     open.id = request_id(message.view());
-    Exchange& exchange =
-        open.exchange.emplace(engine_, decode_infer_proto(std::move(message), engine_.pool()));
+    Exchange& exchange = open.exchange.emplace(
+        engine_, decode_infer_proto(std::move(message), engine_.pool()), regions_);
     open.is_decoupled = exchange.model().signature().is_decoupled;
     metadata_.apply(exchange);
     open.call = exchange.submit(*this, tag);

@@ -30,7 +30,8 @@ class InferStream final : Caller {
     ~Transport() = default;
   };
 
-  InferStream(Engine& engine, CallMetadata metadata, Transport& transport);
+  InferStream(Engine& engine, CallMetadata metadata, const SharedRegions* regions,
+              Transport& transport);
   InferStream(const InferStream&) = delete;
   InferStream& operator=(const InferStream&) = delete;
   ~InferStream() { cancel(); }
@@ -72,6 +73,7 @@ class InferStream final : Caller {
 
   Engine& engine_;
   CallMetadata metadata_;
+  const SharedRegions* regions_;
   Transport& transport_;
   Tag last_tag_ = 0;
   std::unordered_map<Tag, Open> open_;

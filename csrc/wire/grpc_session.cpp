@@ -76,8 +76,7 @@ struct GrpcSession::Callbacks {
     if (opens_stream(*frame) && !owner.is_draining_) {
       const StreamId id = frame->hd.stream_id;
       GrpcCall::Connection& connection = owner;
-      owner.calls_.try_emplace(id, id, owner.engine_, owner.host_, connection,
-                               owner.settings_.compresses);
+      owner.calls_.try_emplace(id, id, owner.engine_, owner.host_, connection, owner.settings_);
     }
     return 0;
   }

@@ -4,6 +4,7 @@
 // Error for a message that cannot be served. An encoder only reads its Response: it takes no lease.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -13,6 +14,28 @@
 
 namespace pyruntime {
 
+// Where a tensor's bytes are, or go, in a region of shared memory that the client has registered.
+struct SharedRange {
+  std::string region;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+};
+
+struct SharedInput {
+  std::size_t index = 0;  // among the request's inputs
+  SharedRange range;
+};
+
+struct SharedOutput {
+  std::string name;
+  SharedRange range;
+};
+
+struct ClassifiedOutput {
+  std::string name;
+  std::uint64_t classes = 0;
+};
+
 // How the client wants its reply written.
 struct ReplyFormat {
   // HTTP: the outputs whose bytes follow the JSON, rather than being printed in it.
@@ -20,6 +43,12 @@ struct ReplyFormat {
   std::vector<std::string> binary_outputs;
   // A stream: whether to send a final response that has nothing but its flag.
   bool wants_empty_final = false;
+  std::vector<SharedOutput> shared_outputs{};
+  std::vector<ClassifiedOutput> classified_outputs{};
+
+  bool is_shared(std::string_view output) const {
+    return std::ranges::find(shared_outputs, output, &SharedOutput::name) != shared_outputs.end();
+  }
 };
 
 // Every string in it is UTF-8, and every input has a block to itself.
@@ -28,6 +57,9 @@ struct DecodedRequest {
   std::string version;  // likewise
   Request request;
   ReplyFormat format;
+  // What a decoder leaves for the Exchange: inputs without their bytes, or one with nothing else.
+  std::vector<SharedInput> shared_inputs{};
+  bool is_raw = false;
 };
 
 struct ReplyHeader {

@@ -11,7 +11,8 @@
 
 namespace pyruntime {
 
-// `header_length` is the request's Inference-Header-Content-Length: the size of its JSON part.
+// `header_length` is the request's Inference-Header-Content-Length: the size of its JSON part. Zero
+// makes it a raw binary request.
 DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_t> header_length,
                                  Storage& storage);
 

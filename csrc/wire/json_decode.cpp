@@ -168,7 +168,13 @@ class Decoder {
     }
 
     const auto binary_size = take_unsigned(input.parameters, "binary_data_size");
-    settle_input_parameters(input.parameters);
+    if (settle_input_parameters(decoded_, decoded_.request.inputs.size() - 1)) {
+      if (seen.data || binary_size) {
+        refuse("an input in shared memory takes neither 'data' nor 'binary_data_size'");
+      }
+      checked_count(input.shape);
+      return;
+    }
     if (seen.data == binary_size.has_value()) {
       refuse("expected either 'data' or the parameter 'binary_data_size', got ",
              seen.data ? "both" : "neither");
@@ -218,10 +224,13 @@ class Decoder {
       }
     });
     require(has_name, "name");
-    if (take_flag(parameters, "binary_data").value_or(false)) {
-      decoded_.format.binary_outputs.push_back(name);
+    const bool is_binary = take_flag(parameters, "binary_data").value_or(false);
+    settle_output_parameters(decoded_.format, name, std::move(parameters));
+    if (!is_binary) return;
+    if (decoded_.format.is_shared(name)) {
+      refuse("Output can't set both 'shared_memory_region' and 'binary_data'");
     }
-    check_output_parameters(std::move(parameters));
+    decoded_.format.binary_outputs.push_back(name);
   }
 
   JsonReader reader_;
@@ -231,17 +240,22 @@ class Decoder {
   DecodedRequest decoded_;
 };
 
+DecodedRequest decode_raw(std::string_view body, Storage& storage) {
+  DecodedRequest decoded;
+  settle_request_parameters(decoded, {}, {});
+  decoded.request.inputs.emplace_back().data = storage.copy(body);
+  decoded.is_raw = true;
+  decoded.format.is_all_binary = true;
+  return decoded;
+}
+
 }  // namespace
 
 DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_t> header_length,
                                  Storage& storage) {
   std::optional<std::string_view> binary;
   if (header_length) {
-    if (*header_length == 0) {
-      throw Error(Code::unsupported,
-                  "a raw binary request (Inference-Header-Content-Length: 0) is not supported; put "
-                  "JSON that describes the input before its bytes");
-    }
+    if (*header_length == 0) return decode_raw(body, storage);
     if (*header_length > body.size()) {
       refuse("Inference-Header-Content-Length is ", *header_length, ", but the body has ",
              body.size(), " bytes");

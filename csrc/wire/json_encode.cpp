@@ -27,7 +27,7 @@ void put_parameter(std::string& out, const Parameter& parameter) {
   out += ',';
 }
 
-void put_output(std::string& out, const Tensor& output, bool as_binary) {
+void put_output(std::string& out, const Tensor& output, bool as_binary, bool is_shared) {
   out += R"({"name":)";
   put_json(out, output.name);
   out += R"(,"datatype":")";
@@ -50,7 +50,7 @@ void put_output(std::string& out, const Tensor& output, bool as_binary) {
     }
     close_list(out, '}');
   }
-  if (!as_binary) {
+  if (!as_binary && !is_shared) {
     out += R"(,"data":)";
     put_json_data(out, output);
   }
@@ -89,7 +89,7 @@ std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const Re
     const bool as_binary = is_binary(format, output);
     if (as_binary) binary_size += output.data.size();
     try {
-      put_output(out, output, as_binary);
+      put_output(out, output, as_binary, format.is_shared(output.name));
     } catch (const Error& error) {
       out.resize(start);
       throw about_tensor(error, "output", index, output.name);

@@ -89,11 +89,11 @@ bool describe_input(std::string_view message, Tensor& input) {
   }
   input.type = checked_datatype(datatype);
   checked_count(input.shape);
-  settle_input_parameters(input.parameters);
   return has_contents;
 }
 
-void read_requested_output(std::string_view message, std::vector<std::string>& outputs) {
+void read_requested_output(std::string_view message, DecodedRequest& decoded) {
+  std::vector<std::string>& outputs = decoded.request.outputs;
   check_room_for_tensor(outputs.size(), "output");
   std::string& name = outputs.emplace_back();
   try {
@@ -106,7 +106,7 @@ void read_requested_output(std::string_view message, std::vector<std::string>& o
         read_parameter(field.bytes, parameters);
       }
     }
-    check_output_parameters(std::move(parameters));
+    settle_output_parameters(decoded.format, name, std::move(parameters));
   } catch (const Error& error) {
     throw about_tensor(error, "output", outputs.size() - 1, name);
   }
@@ -128,7 +128,11 @@ void read_inputs(std::string_view message, bool is_raw, DecodedRequest& decoded,
     bool has_contents = false;
     try {
       has_contents = describe_input(entry, input);
-      if (!is_raw) input.data = read_typed_contents(entry, input.type, input.shape, storage);
+      if (settle_input_parameters(decoded, index)) {
+        if (has_contents) refuse("an input in shared memory takes no contents");
+      } else if (!is_raw) {
+        input.data = read_typed_contents(entry, input.type, input.shape, storage);
+      }
     } catch (const Error& error) {
       throw about_tensor(error, "input", index, input.name);
     }
@@ -147,10 +151,16 @@ bool is_worth_slicing(std::string_view raw, DataType type) {
 }
 
 // Only one input may stay in the message, since a block that two share is exclusive to neither.
-void place_raw_contents(Lease message, Tensors& inputs, Storage& storage) {
+void place_raw_contents(Lease message, DecodedRequest& decoded, Storage& storage) {
+  Tensors& inputs = decoded.request.inputs;
+  const std::vector<SharedInput>& shared = decoded.shared_inputs;  // which have no entry
   const std::string_view bytes = message.view();
   const auto for_each_raw = [&](auto visit) {
-    for_each_entry(bytes, protobuf::infer::raw_input_contents, visit);
+    std::size_t skipped = 0;
+    for_each_entry(bytes, protobuf::infer::raw_input_contents, [&](std::size_t entry, auto raw) {
+      while (skipped < shared.size() && shared[skipped].index == entry + skipped) ++skipped;
+      visit(entry + skipped, raw);
+    });
   };
   std::string_view sliced;
   if (bytes.size() >= least_sliced_size && message.is_exclusive()) {
@@ -192,7 +202,7 @@ DecodedRequest decode_infer_proto(Lease message, Storage& storage) {
         check_room_for_tensor(input_count++, "input");
         break;
       case protobuf::infer::requested_outputs:
-        read_requested_output(field.bytes, decoded.request.outputs);
+        read_requested_output(field.bytes, decoded);
         break;
       case protobuf::infer::raw_input_contents:
         ++raw_count;
@@ -207,11 +217,12 @@ DecodedRequest decode_infer_proto(Lease message, Storage& storage) {
   decoded.request.inputs.resize(input_count);
   read_inputs(message.view(), raw_count != 0, decoded, storage);
   if (raw_count == 0) return decoded;
-  if (raw_count != input_count) {
-    refuse("expected one entry of raw_input_contents for each of the ", input_count,
-           " inputs, got ", raw_count);
+  if (const std::size_t carried = input_count - decoded.shared_inputs.size();
+      raw_count != carried) {
+    refuse("expected one entry of raw_input_contents for each of the ", carried, " inputs",
+           carried == input_count ? "" : " outside shared memory", ", got ", raw_count);
   }
-  place_raw_contents(std::move(message), decoded.request.inputs, storage);
+  place_raw_contents(std::move(message), decoded, storage);
   return decoded;
 }
 

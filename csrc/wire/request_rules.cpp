@@ -59,12 +59,19 @@ SequenceId take_sequence_id(Parameters& parameters) {
   return string->empty() ? SequenceId{} : SequenceId{std::move(*string)};
 }
 
-void refuse_shared_memory(const Parameters& parameters) {
-  for (const Parameter& parameter : parameters) {
-    if (!parameter.name.starts_with("shared_memory_")) continue;
-    throw Error(Code::unsupported, text("parameter ", quoted_text(parameter.name),
-                                        " is not supported; carry the tensor in the message"));
+std::optional<SharedRange> take_shared_range(Parameters& parameters) {
+  if (parameters.empty()) return std::nullopt;
+  auto region = take(parameters, "shared_memory_region");
+  const auto offset = take_unsigned(parameters, "shared_memory_offset");
+  const auto size = take_unsigned(parameters, "shared_memory_byte_size");
+  if (!region && !offset && !size) return std::nullopt;
+  if (!region || !size) {
+    refuse("a tensor in shared memory needs the parameter 'shared_memory_",
+           region ? "byte_size'" : "region'");
   }
+  auto* name = std::get_if<std::string>(&*region);
+  if (name == nullptr) refuse_value("shared_memory_region", "a string", *region);
+  return SharedRange{std::move(*name), offset.value_or(0), *size};
 }
 
 }  // namespace
@@ -186,17 +193,22 @@ void settle_request_parameters(DecodedRequest& decoded, std::string id, Paramete
   context->parameters = std::move(parameters);
 }
 
-void settle_input_parameters(Parameters& parameters) {
-  refuse_shared_memory(parameters);
+bool settle_input_parameters(DecodedRequest& decoded, std::size_t index) {
+  Parameters& parameters = decoded.request.inputs[index].parameters;
+  std::optional<SharedRange> range = take_shared_range(parameters);
   take(parameters, "binary_data_size");
   drop_overridden(parameters);
+  if (range) decoded.shared_inputs.push_back({index, std::move(*range)});
+  return range.has_value();
 }
 
-void check_output_parameters(Parameters parameters) {
-  refuse_shared_memory(parameters);
-  if (take_unsigned(parameters, "classification").value_or(0) != 0) {
-    throw Error(Code::unsupported,
-                "parameter 'classification' is not supported; ask for the tensor itself");
+void settle_output_parameters(ReplyFormat& format, const std::string& name, Parameters parameters) {
+  const std::uint64_t classes = take_unsigned(parameters, "classification").value_or(0);
+  if (std::optional<SharedRange> range = take_shared_range(parameters)) {
+    if (classes != 0) refuse("Output can't set both 'shared_memory_region' and 'classification'");
+    format.shared_outputs.push_back({name, std::move(*range)});
+  } else if (classes != 0) {
+    format.classified_outputs.push_back({name, classes});
   }
 }
 

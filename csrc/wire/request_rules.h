@@ -55,8 +55,9 @@ std::optional<std::uint64_t> take_unsigned(Parameters& parameters, std::string_v
 
 // Moves the protocol's own parameters to their fields, and keeps the rest for the model.
 void settle_request_parameters(DecodedRequest& decoded, std::string id, Parameters parameters);
-// Leaves the parameters that travel with an input.
-void settle_input_parameters(Parameters& parameters);
-void check_output_parameters(Parameters parameters);
+// Leaves the parameters that travel with an input. Returns whether its bytes are in shared memory.
+bool settle_input_parameters(DecodedRequest& decoded, std::size_t index);
+// Notes in `format` what a requested output's parameters ask for.
+void settle_output_parameters(ReplyFormat& format, const std::string& name, Parameters parameters);
 
 }  // namespace pyruntime

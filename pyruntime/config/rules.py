@@ -71,6 +71,10 @@ def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
     yield from _image_problems(config)
     yield from _label_problems(config, folder)
     yield from _metrics_problems(config)
+    if config.response_cache.enable and config.model_transaction_policy.decoupled:
+        yield at(
+            "response_cache cannot hold a decoupled model's responses; remove it", "response_cache"
+        )
     yield from batch_rules.problems(config)
     if config.HasField("dynamic_batching"):
         found = _batching_problems(config.dynamic_batching, config.max_batch_size)

@@ -46,7 +46,7 @@ def reserve_endpoints(options: Options, service: Service) -> list[Endpoint]:
             if address is not None:
                 port = Port(address)
                 on_error.callback(port.release)
-                endpoints.append(create(port, options, service))
+                endpoints.append(create(port, options, service.for_endpoint(port.is_loopback)))
         on_error.pop_all()
     return endpoints
 

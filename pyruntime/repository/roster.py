@@ -17,6 +17,7 @@ from pyruntime.graphs.ensemble import compile_ensemble, cycle_problems, failed_s
 from pyruntime.repository import lowering
 from pyruntime.repository.catalog import Catalog, Entry, State, Version
 from pyruntime.repository.drafts import Draft, copy_of
+from pyruntime.repository.equipment import equip
 from pyruntime.repository.served import Served, Versions
 
 log = logging.getLogger("pyruntime")
@@ -184,6 +185,7 @@ class Roster:
         for number in draft.versions:
             router = lowering.router(self._engine, config, number, graph)
             router.bind_steps()
+            equip(self._engine, router, config, folder)
             versions[number] = Served(Version(config, router), draft, steps=steps)
         return versions
 

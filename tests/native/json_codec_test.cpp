@@ -254,7 +254,6 @@ TEST(json_binary_sizes_must_add_up_to_the_body) {
   check_refused([&] { decode(json + "abc", json.size()); }, "1 bytes follow the JSON");
   check_refused([&] { decode(json + "ab"); }, "needs the header Inference-Header-Content-Length");
   check_refused([&] { decode(json, json.size() + 1); }, "but the body has");
-  check_refused([&] { decode("ab", 0); }, "a raw binary request", Code::unsupported);
 }
 
 TEST(json_reply_prints_floats_as_doubles) {

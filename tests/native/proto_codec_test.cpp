@@ -241,11 +241,11 @@ TEST(proto_mistakes_are_named) {
   for (const auto& [message, words] : mistakes) check_message_refused(message, words);
 }
 
-TEST(proto_refuses_extensions_by_name) {
+TEST(proto_refuses_incomplete_extensions) {
   check_message_refused(input("FP32", {1}, entry(4, "shared_memory_region", field(3, "r"))),
-                        "input 'X': parameter 'shared_memory_region'", Code::unsupported);
-  check_message_refused(field(6, field(1, "Y") + entry(2, "classification", number_field(2, 3))),
-                        "output 'Y': parameter 'classification'", Code::unsupported);
+                        "needs the parameter 'shared_memory_byte_size'");
+  check_message_refused(field(6, field(1, "Y") + entry(2, "classification", field(3, "3"))),
+                        "output 'Y': parameter 'classification'");
 }
 
 TEST(proto_limits_tensors_and_parameters) {

@@ -71,7 +71,11 @@ class AioEndpoint:
             if path == STREAM_INFER_PATH:
                 metadata = _text_metadata(context)
                 stream = StreamInfer(
-                    self._engine, _Call(context), metadata, self._forwarded(context)
+                    self._engine,
+                    _Call(context),
+                    metadata,
+                    self._forwarded(context),
+                    self._methods.regions,
                 )
                 await stream.serve(self._methods.draining)
             elif self._methods.serves(path):
@@ -89,7 +93,7 @@ class AioEndpoint:
             return None
 
     async def _infer(self, message: bytes, context: Any) -> bytes:
-        inference = _core.Inference.from_proto(self._engine, message)
+        inference = _core.Inference.from_proto(self._engine, message, self._methods.regions)
         try:
             if forwarded := self._forwarded(context):
                 inference.forward_headers(list(forwarded.items()))

@@ -10,12 +10,17 @@ from pyruntime.frontends.grpc.methods import Call, shutting_down
 
 class StreamInfer:
     def __init__(
-        self, engine: _core.Engine, call: Call, metadata: dict[str, str], forwarded: dict[str, str]
+        self,
+        engine: _core.Engine,
+        call: Call,
+        metadata: dict[str, str],
+        forwarded: dict[str, str],
+        regions: _core.SharedRegions | None,
     ) -> None:
         self._call = call
         self._has_news = asyncio.Event()
         self._has_room = asyncio.Event()
-        self._stream = _core.InferStream(engine, metadata, forwarded, self._has_news.set)
+        self._stream = _core.InferStream(engine, metadata, forwarded, regions, self._has_news.set)
 
     async def serve(self, draining: asyncio.Event) -> None:
         """Raises the Error that is the call's status."""

@@ -14,6 +14,7 @@ from pyruntime._core import Code, Error
 from pyruntime.config.schema import POOL, SERVICE, Message
 from pyruntime.frontends.grpc import health, model_control, reflection
 from pyruntime.frontends.grpc.log_settings import update_log_settings
+from pyruntime.frontends.grpc.shared_memory import SHARED_MEMORY_METHODS
 from pyruntime.service import Json, Service
 
 log = logging.getLogger("pyruntime")
@@ -32,6 +33,7 @@ _HANDLERS: dict[str, Callable[[Service, Message], Json | Awaitable[Json]]] = {
     "ModelMetadata": lambda service, ask: service.model_metadata(ask.name, ask.version),
     "ModelConfig": lambda service, ask: {"config": service.model_config(ask.name, ask.version)},
     "ModelStatistics": lambda service, ask: service.statistics(ask.name, ask.version),
+    **SHARED_MEMORY_METHODS,
     "LogSettings": lambda _, ask: update_log_settings(ask),
     "RepositoryIndex": model_control.index,
     "RepositoryModelLoad": model_control.load,
@@ -62,6 +64,7 @@ class Call(Protocol):
 class Methods:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self.regions = service.regions
         self.draining = asyncio.Event()  # a transport sets it, to end the streams
 
     def serves(self, path: str) -> bool:

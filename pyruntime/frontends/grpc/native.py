@@ -40,7 +40,11 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._session = _core.GrpcSession(
-            self._engine, self, self._forward_pattern is not None, self._compression_level != 0
+            self._engine,
+            self,
+            self._forward_pattern is not None,
+            self._compression_level != 0,
+            self._methods.regions,
         )
         self._engine.turn()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from pyruntime._core import Code, Engine, Error, Inference
+from pyruntime._core import Code, Engine, Error, Inference, SharedRegions
 from pyruntime.frontends.http.compression import compressed, preferred_coding
 from pyruntime.frontends.http.jobs import Job
 from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply, quoted
@@ -23,7 +23,14 @@ class InferCall:
 
     _respond: Callable[[Reply], None]
 
-    def __init__(self, engine: Engine, request: Request, model: str, version: str) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        regions: SharedRegions | None,
+        request: Request,
+        model: str,
+        version: str,
+    ) -> None:
         body, json_size = request.body, _json_size(request)
         request.body = bytearray()  # it can go as soon as it is decoded
         self._request = request
@@ -31,10 +38,12 @@ class InferCall:
         self._inference: Inference | None = None
         self._decode: Callable[[], Inference] | None = None
         if (len(body) if json_size is None else json_size) <= MAX_JSON_READ_ON_LOOP:
-            self._inference = Inference.from_json(engine, model, version, body, json_size, False)
+            self._inference = Inference.from_json(
+                engine, model, version, body, json_size, regions, False
+            )
         else:
             self._decode = partial(
-                Inference.from_json, engine, model, version, body, json_size, True
+                Inference.from_json, engine, model, version, body, json_size, regions, True
             )
 
     def start(self, respond: Callable[[Reply], None]) -> None:

@@ -11,6 +11,7 @@ from pyruntime.frontends.http.infer import InferCall
 from pyruntime.frontends.http.log_settings import LOG_ROUTES
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Routes
+from pyruntime.frontends.http.shared_memory import shared_memory_routes
 from pyruntime.service import Service
 
 _MODEL = rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?"
@@ -33,7 +34,7 @@ def inference_routes(service: Service) -> Routes:
         return json_reply(service.statistics(name, version))
 
     return Routes(
-        (b"POST", _MODEL + b"/infer", partial(InferCall, service.engine)),
+        (b"POST", _MODEL + b"/infer", partial(InferCall, service.engine, service.regions)),
         (b"POST", _MODEL + b"/generate", partial(GenerateCall, service.engine)),
         (b"POST", _MODEL + b"/generate_stream", partial(GenerateStreamCall, service.engine)),
         (b"GET", b"/v2/health/live", lambda _: Reply(200)),
@@ -45,6 +46,7 @@ def inference_routes(service: Service) -> Routes:
         (b"GET", _MODEL + b"/config", model_config),
         (b"GET", _MODEL + b"/stats", statistics),
         *LOG_ROUTES,
+        *shared_memory_routes(service.regions),
         (b"POST", _REPOSITORY + b"/index", partial(model_control.index, service)),
         (b"POST", _REPOSITORY + b"/models/([^/?]+)/load", partial(model_control.load, service)),
         (b"POST", _REPOSITORY + b"/models/([^/?]+)/unload", partial(model_control.unload, service)),

@@ -1,0 +1,66 @@
+// The POSIX shared memory that clients have registered.
+//
+// A client can truncate its object at any moment, and touching a mapping of it would then raise
+// SIGBUS. So nothing here is mapped: bytes move by `pread` and `pwrite`.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "pool/lease.h"
+#include "pool/system.h"
+
+namespace pyruntime {
+
+inline constexpr std::string_view shared_memory_is_off =
+    "client shared memory is disabled on this endpoint. It is on by default only where the "
+    "endpoint listens on loopback; start the server with --allow-client-shm=true";
+
+// A range of one object. Every method throws Error for what the client got wrong.
+class SharedRegion {
+ public:
+  SharedRegion(std::string name, std::string key, std::uint64_t offset, std::uint64_t size);
+
+  const std::string& name() const { return name_; }
+  const std::string& key() const { return key_; }
+  std::uint64_t offset() const { return offset_; }
+  std::uint64_t size() const { return size_; }
+
+  // These offsets count from the start of the region.
+  void check_range(std::uint64_t offset, std::uint64_t size) const;
+  Lease read(std::uint64_t offset, std::uint64_t size, Storage& storage) const;
+  void write(std::uint64_t offset, std::string_view bytes) const;
+
+ private:
+  template <typename Move>
+  void transfer(std::uint64_t offset, std::uint64_t size, Move move) const;
+  [[noreturn]] void refuse_truncated() const;
+
+  std::string name_;
+  std::string key_;
+  std::uint64_t offset_;
+  std::uint64_t size_;
+  Descriptor file_;
+};
+
+// A call under way keeps the regions that it names, even if they are removed meanwhile.
+class SharedRegions {
+ public:
+  using ByName = std::map<std::string, std::shared_ptr<const SharedRegion>, std::less<>>;
+
+  // These two throw Error.
+  void add(const std::string& name, std::string key, std::uint64_t offset, std::uint64_t size);
+  std::shared_ptr<const SharedRegion> find(std::string_view name) const;
+
+  void remove(const std::string& name) { regions_.erase(name); }
+  void clear() { regions_.clear(); }
+  const ByName& by_name() const { return regions_; }
+
+ private:
+  ByName regions_;
+};
+
+}  // namespace pyruntime

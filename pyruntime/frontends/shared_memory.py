@@ -1,0 +1,57 @@
+"""The shared-memory extensions, as one endpoint offers them. An empty name means every region."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from pyruntime._core import SHARED_MEMORY_IS_OFF, Code, Error, SharedRegions
+
+_STATUS_KEYS = ("name", "key", "offset", "byte_size")
+
+
+class SharedMemory:
+    """Without `regions`, the endpoint neither shows nor changes what other endpoints registered.
+
+    Asking for all regions, or to unregister them, then still succeeds: clients do both routinely.
+    """
+
+    def __init__(self, regions: SharedRegions | None) -> None:
+        self._regions = regions
+
+    def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
+        if self._regions is None:
+            raise Error(Code.INVALID_ARGUMENT, SHARED_MEMORY_IS_OFF)
+        self._regions.add(name, key, offset, byte_size)
+
+    def unregister(self, name: str) -> None:
+        if self._regions is None:
+            return
+        if name:
+            self._regions.remove(name)
+        else:
+            self._regions.clear()
+
+    def status(self, name: str) -> list[dict[str, Any]]:
+        rows = [] if self._regions is None else self._regions.describe()
+        found = [dict(zip(_STATUS_KEYS, row, strict=True)) for row in rows if name in ("", row[0])]
+        if name and not found:
+            raise _unknown("system", name)
+        return found
+
+
+def cuda_status(name: str) -> list[dict[str, Any]]:
+    if name:
+        raise _unknown("cuda", name)
+    return []
+
+
+def refuse_cuda_region() -> NoReturn:
+    raise Error(
+        Code.INVALID_ARGUMENT,
+        "failed to register CUDA shared memory region: this server keeps tensors on the CPU; "
+        "use system shared memory",
+    )
+
+
+def _unknown(kind: str, name: str) -> Error:
+    return Error(Code.NOT_FOUND, f"Unable to find {kind} shared memory region: {name[:200]!r}")

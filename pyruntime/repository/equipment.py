@@ -1,0 +1,38 @@
+"""What a model needs beyond its signature, whether it is a scheduler or a graph."""
+
+from __future__ import annotations
+
+import codecs
+import logging
+from pathlib import Path
+
+from pyruntime import _core
+from pyruntime.config.errors import ConfigError
+from pyruntime.config.schema import ModelConfig
+
+log = logging.getLogger("pyruntime")
+
+
+def equip(engine: _core.Engine, model: _core.Model, config: ModelConfig, folder: Path) -> None:
+    """Gives the model its outputs' labels and the response cache. Raises ConfigError."""
+    for output in config.output:
+        if output.label_filename:
+            model.set_labels(output.name, _read_labels(folder / output.label_filename))
+    if config.response_cache.enable:
+        if engine.has_cache:
+            model.enable_cache()
+        else:
+            log.warning(
+                "model %r version %d enables response_cache, but the server has none; "
+                "start it with --cache-config local,size=BYTES",
+                model.name,
+                model.version,
+            )
+
+
+def _read_labels(path: Path) -> list[bytes]:
+    """A line's place in the file is its class, so a blank line counts too."""
+    try:
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read the labels: {error.strerror}") from error
