@@ -40,7 +40,7 @@ def _fill_defaults(config: ModelConfig) -> None:
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1
     if config.platform == ENSEMBLE:
-        # Whatever the file says, an ensemble is decoupled only if a step is, and none can be.
+        # Whatever the file says, an ensemble is decoupled only if a step is.
         config.model_transaction_policy.decoupled = False
         return
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pyruntime.config.errors import choices, refuse
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs import ensemble_fit, form
+from pyruntime.graphs import ensemble_fit, ensemble_streams, form
 from pyruntime.graphs.ensemble_wiring import Step, Wiring
 
 Models = Mapping[str, Mapping[int, ModelConfig]]  # by name, then by loaded version
@@ -20,10 +20,14 @@ def step_models(config: ModelConfig) -> list[str]:
 
 
 def compile_ensemble(config: ModelConfig, folder: Path, models: Models) -> form.Graph:
-    """The graph of a finished configuration. Every edge goes to a later node."""
+    """The graph of a finished configuration. Every edge goes to a later node.
+
+    The configuration becomes decoupled if a step is.
+    """
     refuse(folder, problems(config, models))
     wiring = Wiring(config)
     callees = {step: _callee(step, models) for step in wiring.steps}
+    config.model_transaction_policy.decoupled = ensemble_streams.is_decoupled(callees.values())
     return _build_graph(config, wiring.run_order(), callees)
 
 
@@ -39,8 +43,11 @@ def problems(config: ModelConfig, models: Models, unknown: Collection[str] = ())
             yield problem
         else:
             callees[step] = _callee(step, models)
-    yield from wiring.problems()
+    miswired = list(wiring.problems())
+    yield from miswired
     yield from ensemble_fit.problems(config, callees)
+    if not miswired and len(callees) == len(wiring.steps):
+        yield from ensemble_streams.problems(config, wiring.run_order(), callees)
 
 
 def cycle_problems(config: ModelConfig, steps_of: Mapping[str, Sequence[str]]) -> Iterator[str]:
@@ -112,4 +119,5 @@ def _build_graph(
     add(form.Output(), ((tensor.name, tensor.name) for tensor in config.output))
 
     edges = (form.Edge(*ends, tuple(tensors)) for ends, tensors in carried.items())
-    return form.Graph("ensemble", tuple(nodes), tuple(edges))
+    most = config.ensemble_scheduling.max_inflight_requests
+    return form.Graph("ensemble", tuple(nodes), tuple(edges), most)
