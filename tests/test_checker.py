@@ -80,6 +80,11 @@ def test_every_mistake_in_a_file_is_listed_with_its_line(tmp_path, configs_only,
     )
 
 
+def test_a_lost_bracket_is_one_mistake(tmp_path, configs_only):
+    write_model(tmp_path, "e", MISWIRED.replace("[-1] }", "[-1]", 1))
+    assert_lines(configs_only()[1], ("e/config.pbtxt:3:1: error: ", "no field 'output'"))
+
+
 def test_wiring_mistakes_are_listed_with_their_lines(tmp_path, configs_only):
     write_model(tmp_path, "tokenizer", 'backend: "python"' + X_TO_Y)
     write_model(tmp_path, "e", MISWIRED)

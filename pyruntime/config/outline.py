@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -42,6 +43,12 @@ class Node:
         for node in nodes:
             yield node
             nodes += node.children
+
+
+def is_balanced(text: str) -> bool:
+    """Whether it closes as many brackets as it opens."""
+    counts = Counter(_TOKEN.findall(text))
+    return all(counts[opening] == counts[closing] for opening, closing in ("{}", "[]", "<>"))
 
 
 def outline(text: str) -> Node:

@@ -7,7 +7,7 @@ import re
 from google.protobuf import text_format
 
 from pyruntime.config.errors import Problem, choices, closest
-from pyruntime.config.outline import outline
+from pyruntime.config.outline import is_balanced, outline
 from pyruntime.config.schema import ModelConfig
 
 _MOST_TEXT_TO_PARSE = 1 << 20  # each mistake means parsing the text again
@@ -29,7 +29,8 @@ def parse(text: str) -> tuple[ModelConfig | None, list[Problem]]:
         sentence, mended = _explain(complaint, text, offset)
         mistakes.append(Problem(sentence))
         mistakes[-1].position = f":{line}:{column}"
-        if mended is None:
+        # Past a stray word or a lost bracket, every field would look like a mistake.
+        if mended is None or not is_balanced(mended):
             break
         text = mended
     return None, mistakes
@@ -68,6 +69,8 @@ def _respell(text: str, offset: int, wrong: str, names: list[str]) -> str | None
 
 
 def _drop_field(text: str, offset: int) -> str | None:
+    if not re.match(r"\w+\s*[:{<]", text[offset:]):
+        return None
     for node in outline(text).walk():
         if node.start == offset and node.end < len(text) and (node.name or node.value):
             rest = re.sub(r"^(\s*)[,;]", r"\1 ", text[node.end :])
