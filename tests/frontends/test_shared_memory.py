@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import json
 import os
+import queue
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -219,7 +220,7 @@ def test_a_bad_key_or_range_is_not_registered(client):
     for size, offset in ((65, 0), (0, 0), (1, 64), (33, 32), (2**63 - 1, 2**63 - 1)):
         with refused("within the 64 bytes"):
             client.api.register_system_shared_memory("r", region.key, size, offset)
-    with refused(""):
+    with refused("offset"):
         client.api.register_system_shared_memory("r", region.key, 2, 2**64 - 1)
     assert client.status() == []
 
@@ -278,6 +279,21 @@ def test_a_call_keeps_a_region_that_is_unregistered_and_unlinked(client, reposit
     answer.result()
     assert region.get(4).tolist() == [5, 6, 5, 6]
     assert region.path.read_bytes() == bytes(16)
+
+
+@pytest.mark.parametrize("client", ["grpc", "grpcio"], indirect=True)
+def test_a_stream_uses_regions_and_outlives_a_bad_one(client):
+    region = client.region(8)
+    region.put(np.float32([1]))
+    errors = queue.Queue()
+    client.api.start_stream(lambda result, error: errors.put(error))
+    for room in (3, 4):
+        outputs = [client.output(region, room, offset=4)]
+        client.api.async_stream_infer("add_one", [client.input(region, 1)], outputs=outputs)
+    assert "should be at least 4 bytes" in errors.get(timeout=30).message()
+    assert errors.get(timeout=30) is None
+    client.api.stop_stream()
+    assert region.get(2).tolist() == [1, 2]
 
 
 def test_there_are_no_cuda_regions(client):
