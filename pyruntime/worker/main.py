@@ -54,7 +54,12 @@ def _load(start: control.Start, server: Server) -> Backend:
             completed = backend.complete_config(order["arguments"]["config"])
             server.send(control.Message(id=order["id"], result=completed))
             order = server.orders.get()
-        backend.load(order["arguments"]["config"])
+        config = order["arguments"]["config"]
+        backend.load(config)
+        if config["model_warmup"]:
+            from pyruntime.worker.warmup import warm_up  # few models need it
+
+            warm_up(backend, config, instance)
     except LoadError as error:
         server.send(control.Message(id=order["id"], error=str(error)))
         sys.exit(1)

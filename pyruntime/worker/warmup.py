@@ -1,0 +1,116 @@
+"""Runs the `model_warmup` samples, which the server has validated, on one instance."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyruntime import _worker
+from pyruntime.backends.base import Backend, Config, Instance, LoadError
+from pyruntime.backends.python_utils import triton_string_to_numpy
+
+_RANDOM_INTEGERS = 128  # below this, which fits every type, and most tables of embeddings
+
+
+def warm_up(backend: Backend, config: Config, instance: Instance) -> None:
+    for sample in config["model_warmup"]:
+        if not sample["batch_size"]:
+            continue
+        try:
+            _run(backend, config, sample, instance.model_folder / "warmup")
+        except LoadError as error:
+            raise LoadError(f"failed to run warmup sample {sample['name']!r}: {error}") from None
+        except Exception as error:
+            raise RuntimeError(
+                f"failed to run warmup sample {sample['name']!r}: {type(error).__name__}: {error}"
+            ) from error
+
+
+def _run(backend: Backend, config: Config, sample: Config, data_folder: Path) -> None:
+    """As in Triton, a batch is `batch_size` requests of one row each."""
+    declared = {tensor["name"]: tensor for tensor in config["input"]}
+    batch_axis = [1] if config["max_batch_size"] > 0 else []
+    arrays = {
+        name: _elements(name, given, data_folder).reshape(
+            batch_axis + _reshaped(given["dims"], declared.get(name, {}))
+        )
+        for name, given in sample["inputs"].items()
+    }
+
+    def request() -> _worker.InferenceRequest:
+        inputs = []
+        for name, array in arrays.items():
+            is_bf16 = sample["inputs"][name]["data_type"] == "TYPE_BF16"
+            make = _worker.bf16_tensor if is_bf16 else _worker.Tensor
+            inputs.append(make(name, array.copy()))  # the model may overwrite it
+        outputs = [tensor["name"] for tensor in config["output"]]
+        return _worker.InferenceRequest(
+            model_name=config["name"], inputs=inputs, requested_output_names=outputs
+        )
+
+    is_decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+    for _ in range(max(1, sample["count"])):
+        _execute(backend, [request() for _ in range(sample["batch_size"])], is_decoupled)
+
+
+def _execute(
+    backend: Backend, requests: list[_worker.InferenceRequest], is_decoupled: bool
+) -> None:
+    rehearsals = [_worker.rehearsal(request, is_decoupled) for request in requests]
+    responses: object = backend.execute(requests[:])
+    requests.clear()  # a rehearsal also ends when nothing refers to its request
+    if responses is None:
+        responses = [None] * len(rehearsals)
+    if not isinstance(responses, list | tuple) or len(responses) != len(rehearsals):
+        raise LoadError(f"execute must return a list of {len(rehearsals)} InferenceResponse")
+    for response, rehearsal in zip(responses, rehearsals, strict=True):
+        if response is None:  # it goes through the request's sender
+            if (message := rehearsal.wait()) is not None:
+                raise LoadError(message)
+        elif error := response.error():
+            raise LoadError(error.message())
+
+
+def _reshaped(shape: list[int], declared: Config) -> list[int]:
+    if "reshape" not in declared:
+        return shape
+    variable = (size for size, dim in zip(shape, declared["dims"], strict=True) if dim == -1)
+    return [next(variable) if dim == -1 else dim for dim in declared["reshape"]["shape"]]
+
+
+def _elements(name: str, given: Config, data_folder: Path) -> NDArray[Any]:
+    count, data_type = math.prod(given["dims"]), given["data_type"]
+    dtype = np.dtype(np.uint16 if data_type == "TYPE_BF16" else triton_string_to_numpy(data_type))
+    if "input_data_file" in given:
+        path = data_folder / given["input_data_file"]
+        try:
+            elements = _read(path, dtype, count)
+        except (OSError, _worker.TritonModelException) as error:
+            raise LoadError(f"cannot read input {name!r} from {path}: {error}") from None
+        if len(elements) != count:
+            raise LoadError(
+                f"input {name!r} needs {count} elements of {data_type}, "
+                f"but {path} holds {len(elements)}"
+            )
+        return elements
+    if dtype.hasobject:
+        return np.full(count, b"", object)
+    if "zero_data" in given:
+        return np.zeros(count, dtype)
+
+    random = np.random.default_rng()  # the global generator is the model's
+    if data_type == "TYPE_BF16":
+        return (random.random(count, np.float32).view(np.uint32) >> 16).astype(dtype)
+    if dtype.kind == "f":
+        return random.random(count).astype(dtype)
+    return random.integers(2 if dtype.kind == "b" else _RANDOM_INTEGERS, size=count).astype(dtype)
+
+
+def _read(path: Path, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+    if dtype.hasobject:
+        return _worker.deserialize_strings(path.read_bytes())
+    return np.fromfile(path, dtype, count)
