@@ -13,6 +13,7 @@ from pyruntime.config.errors import ConfigError, refuse
 from pyruntime.graphs.ensemble import cycle_problems
 from pyruntime.options import RepositoryOptions
 from pyruntime.repository.drafts import Draft, copy_of
+from pyruntime.repository.equipment import equip
 from pyruntime.repository.instances import Instances
 from pyruntime.repository.roster import Change, Roster
 from pyruntime.repository.runtime import Runtime
@@ -139,6 +140,9 @@ class Batch:
             groups = {n: Instances(self._runtime, self._options, draft, n) for n in numbers}
             try:
                 await all_or_none(group.load(copy_of(draft.config)) for group in groups.values())
+                for group in groups.values():
+                    model, config = group.version.model, group.version.config
+                    equip(self._runtime.engine, model, config, draft.files.folder)
             except BaseException:
                 await all_or_none(group.unload() for group in groups.values())
                 raise
