@@ -35,7 +35,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     write_scripted(folder, "scripted")
     (write_model(folder, "bare", "", COMPLETING) / "config.pbtxt").unlink()
-    write_model(folder, "partial", X_TO_Y + "instance_group { count: 2 }", COMPLETING)
+    write_model(folder, "partial", 'input { name: "X" } instance_group { count: 2 }', COMPLETING)
     return folder
 
 

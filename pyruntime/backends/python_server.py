@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from pyruntime._worker import TritonModelException
@@ -37,6 +40,28 @@ class Logger:
     @staticmethod
     def log_verbose(message: str) -> None:
         logs.write(Logger.VERBOSE, message, depth=1)
+
+
+def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+    if not isinstance(config, str):
+        raise TypeError(f"config must be JSON in a str, not {type(config).__name__}")
+    if not isinstance(files, Mapping | None):
+        raise TritonModelException(
+            f"failed to load model {model_name!r}: files should be a dictionary of file paths and "
+            f"file contents, not {type(files).__name__}"
+        )
+    with contextlib.ExitStack() as held:
+        fds = {}
+        for key, content in (files or {}).items():
+            file = held.enter_context(os.fdopen(os.memfd_create("pyruntime-upload"), "wb"))
+            file.write(content)
+            file.flush()
+            fds[key] = file.fileno()
+        _call("load model", "load_model", model_name, config=config, files=fds)
+
+
+def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    _call("unload model", "unload_model", model_name, dependents=bool(unload_dependents))
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:

@@ -25,6 +25,8 @@ from pyruntime.backends.python_metrics import MetricFamily as MetricFamily
 from pyruntime.backends.python_metrics import MetricKind as MetricKind
 from pyruntime.backends.python_server import Logger as Logger
 from pyruntime.backends.python_server import is_model_ready as is_model_ready
+from pyruntime.backends.python_server import load_model as load_model
+from pyruntime.backends.python_server import unload_model as unload_model
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2

@@ -159,8 +159,3 @@ def _refused_values(config: ModelConfig) -> Iterator[str]:
     if config.runtime not in runtimes:
         problem = f"runtime {config.runtime!r} is not supported by this backend; remove it"
         yield at(problem, "runtime", excuse=Excuse.MACHINE)
-    if config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
-        yield (
-            "the parameter EXECUTION_ENV_PATH is not supported: models run in the server's Python "
-            "environment; install the model's packages there, and remove the parameter"
-        )

@@ -9,13 +9,14 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from pyruntime import _core
 from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
 
 
 class Connection:
-    """`answer(method, arguments)` returns a result or a coroutine, and may raise `CallError`."""
+    """`answer` returns a result or a coroutine. It refuses with `CallError` or `_core.Error`."""
 
     def __init__(
         self,
@@ -99,6 +100,8 @@ class Connection:
             reply["result"] = await result if asyncio.iscoroutine(result) else result
         except control.CallError as error:
             reply["error"] = str(error)
+        except _core.Error as error:
+            reply["error"] = error.args[1]
         except Exception as error:  # the model is waiting, and must hear something
             log.exception("a worker's call of %s failed", call["method"])
             reply["error"] = repr(error)

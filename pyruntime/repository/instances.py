@@ -15,7 +15,7 @@ from pyruntime.config.errors import Excuse, at, choices, closest, refuse
 from pyruntime.config.read import from_dict, to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.options import RepositoryOptions
-from pyruntime.repository import lowering
+from pyruntime.repository import environments, lowering
 from pyruntime.repository.catalog import Version
 from pyruntime.repository.drafts import Draft, copy_of
 from pyruntime.repository.runtime import Runtime
@@ -43,7 +43,9 @@ class Instances:
         self._name = draft.name
         self._folder = draft.files.folder
         self._number = number
-        self._backend = copy_of(draft.config).backend
+        config = copy_of(draft.config)
+        self._backend = config.backend
+        self._environment = environments.named_by(config)
         refuse(self._folder, backend_problems(self._backend))
         self._serving: set[Worker] = set()
         self._keepers: list[asyncio.Task[None]] = []
@@ -85,7 +87,7 @@ class Instances:
             instance_name=name,
             default_max_batch_size=sizes.get(self._backend, sizes.get("", _DEFAULT_MAX_BATCH_SIZE)),
         )
-        return await Worker.start(self._runtime, start)
+        return await Worker.start(self._runtime, start, self._environment)
 
     async def _add(self, name: str, worker: Worker | None = None) -> None:
         worker = await self._load(worker or await self._start(name))

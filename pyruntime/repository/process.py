@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+import pyruntime
 from pyruntime.worker import lifetime
+
+PYTHON = "python{}.{}".format(*sys.version_info)
 
 # OpenBLAS and OpenMP spin after their work, which starves the next step of a core.
 _QUIET_THREADS = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "PASSIVE"}
@@ -20,8 +25,9 @@ _QUIET_THREADS = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "PASSIVE"}
 class Template:
     """The server's handle on `pyruntime.worker.template`, which it starts again if need be."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Path | None = None) -> None:
         lifetime.adopt_orphans()
+        self._environment = environment
         self._start()
 
     def _start(self) -> None:
@@ -29,11 +35,13 @@ class Template:
         self._requests.setblocking(False)
         with theirs:
             arguments = [str(os.getpid()), str(theirs.fileno())]
+            command = [sys.executable, "-u", "-m", "pyruntime.worker.template", *arguments]
+            variables = _QUIET_THREADS | dict(os.environ)
+            if self._environment:
+                command = _command_in(self._environment, arguments)
+                variables = _variables_in(self._environment, variables)
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "pyruntime.worker.template", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=_QUIET_THREADS | dict(os.environ),
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=variables
             )
 
     async def fork(self, fds: Sequence[int]) -> None:
@@ -52,6 +60,34 @@ class Template:
         self._requests.close()
         self._process.kill()
         self._process.wait()
+
+
+def packages_of(environment: Path) -> Path:
+    return environment / "lib" / PYTHON / "site-packages"
+
+
+def _command_in(environment: Path, arguments: list[str]) -> list[str]:
+    """On the environment's interpreter if it has one, because that finds conda's libraries."""
+    own = environment / "bin" / PYTHON
+    standard = Path(os.__file__).parent
+    setting = {
+        "packages": str(packages_of(environment)),
+        "servers_packages": [
+            one
+            for one in sys.path
+            if Path(one) not in (standard, standard / "lib-dynload", Path.cwd())
+            and Path(one).is_dir()
+        ],
+        "pyruntime_folders": list(pyruntime.__path__),
+    }
+    python = str(own) if os.access(own, os.X_OK) else sys.executable
+    script = str(Path(lifetime.__file__).with_name("enter.py"))
+    return [python, "-u", "-B", "-s", script, *arguments, json.dumps(setting)]
+
+
+def _variables_in(environment: Path, variables: dict[str, str]) -> dict[str, str]:
+    programs = os.pathsep.join([str(environment / "bin"), *os.get_exec_path()])
+    return {key: variables[key] for key in variables.keys() - {"PYTHONHOME"}} | {"PATH": programs}
 
 
 class Process:

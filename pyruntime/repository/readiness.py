@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from pyruntime import _core
 from pyruntime.repository.connection import Connection
@@ -42,11 +42,23 @@ class Probe:
 
 
 class Readiness:
-    def __init__(self) -> None:
+    def __init__(self, engine: _core.Engine) -> None:
         self.probes: set[Probe] = set()
+        self._engine = engine
 
-    async def check(self, models: Iterable[_core.Model]) -> bool:
-        """Whether no instance of any of these models says that it is not ready."""
-        wanted = set(models) if self.probes else ()
-        checks = [probe.check() for probe in self.probes if probe.model in wanted]
+    async def check_model(self, name: str, version: str) -> bool:
+        """False for an unknown model. Raises `_core.Error` if `version` is not a number."""
+        try:
+            model = self._engine.find(name, version)
+        except _core.Error as error:
+            if error.args[0] is _core.Code.INVALID_ARGUMENT:
+                raise
+            return False
+        return await self.check([model])
+
+    async def check(self, models: Collection[_core.Model]) -> bool:
+        """Whether these models have their workers, and none of those says that it is not ready."""
+        if not all(model.is_ready for model in models):
+            return False
+        checks = [probe.check() for probe in self.probes if probe.model in models]
         return not checks or all(await asyncio.gather(*checks))

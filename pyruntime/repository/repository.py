@@ -31,6 +31,7 @@ _MOST_READS_AT_ONCE = 8
 class Repository:
     def __init__(self, runtime: Runtime, options: RepositoryOptions) -> None:
         self._runtime = runtime
+        runtime.model_control = self
         self._options = options
         self._scratch = Scratch()
         self._stores = Stores(options.locations, self._scratch)

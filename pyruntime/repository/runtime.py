@@ -6,8 +6,11 @@ import asyncio
 import logging
 import os
 import resource
+from collections.abc import Mapping
+from typing import Protocol
 
 from pyruntime import _core
+from pyruntime.repository.environments import Environments
 from pyruntime.repository.model_metrics import ModelMetrics
 from pyruntime.repository.process import Process, Template
 from pyruntime.repository.readiness import Readiness
@@ -24,20 +27,33 @@ def share_log_level() -> None:
         runtime.cells[board.LOG_LEVEL] = logging.getLogger("pyruntime.model").getEffectiveLevel()
 
 
+class ModelControl(Protocol):
+    """What models may ask of the repository. Both raise `_core.Error`."""
+
+    async def load_model(
+        self, name: str, config: str | None, files: Mapping[str, bytes] | None
+    ) -> None: ...
+
+    async def unload_model(self, name: str, dependents: bool) -> None: ...
+
+
 class Runtime:
+    model_control: ModelControl  # set by the repository, before it starts any worker
+
     def __init__(self, pool_bytes: int, hands_off: bool) -> None:
         _allow_more_files()
         self.template = Template()
+        self.environments = Environments()
         self.processes: set[Process] = set()
         self.board_fd = board.create()
         self.cells = board.cells_of(self.board_fd)
         self.model_metrics = ModelMetrics(self.cells)
-        self.readiness = Readiness()
         _open.add(self)
         share_log_level()
         self.engine = _core.Engine(
             pool_bytes, hands_off, lambda message: log.warning("%s", message)
         )
+        self.readiness = Readiness(self.engine)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.engine.doorbell_fd, self.engine.on_doorbell)
         self._loop.add_reader(self.engine.timer_fd, self.engine.on_timer)
@@ -55,6 +71,7 @@ class Runtime:
             process.kill()
         if self.processes:
             await asyncio.wait([process.ending for process in self.processes])
+        await self.environments.close()
         self._loop.remove_reader(self.engine.doorbell_fd)
         self._loop.remove_reader(self.engine.timer_fd)
         _open.remove(self)

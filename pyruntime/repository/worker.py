@@ -8,11 +8,13 @@ import logging
 import os
 import socket
 import weakref
+from pathlib import Path
 from typing import Any, ClassVar
 
 from pyruntime import _core
 from pyruntime.repository.connection import Connection
-from pyruntime.repository.process import Process
+from pyruntime.repository.environments import PARAMETER, UnusableEnvironmentError
+from pyruntime.repository.process import Process, Template
 from pyruntime.repository.readiness import Probe
 from pyruntime.repository.runtime import Runtime
 from pyruntime.repository.worker_calls import WorkerCalls, model_log
@@ -41,7 +43,7 @@ class Worker:
         self._start = start
         self._link = link
         self._process = process
-        self._calls = WorkerCalls(runtime, start["instance_name"])
+        self._calls = WorkerCalls(runtime, start, process.pid)
         self._connection = Connection(connected, self._calls.answer, self._on_corrupt)
         self._probe: Probe | None = None
         self._logged_traceback = ""
@@ -50,9 +52,27 @@ class Worker:
         self._connection.notify("start", **start)
 
     @classmethod
-    async def start(cls, runtime: Runtime, start: control.Start) -> Worker:
+    async def start(cls, runtime: Runtime, start: control.Start, environment: str) -> Worker:
+        """`environment` is the model's EXECUTION_ENV_PATH, if it has one."""
+        if not environment:
+            return await cls._start_from(runtime.template, runtime, start)
+        try:
+            with contextlib.ExitStack() as held:
+                taken = runtime.environments.take(environment, Path(start["model_folder"]))
+                held.callback(runtime.environments.release, taken)
+                worker = await cls._start_from(await taken.template(), runtime, start)
+                release = held.pop_all().close
+        except (OSError, UnusableEnvironmentError, WorkerError) as error:
+            raise WorkerError(f"{PARAMETER} is {environment!r}: {error}") from None
+        worker._process.ending.add_done_callback(lambda _: release())
+        return worker
+
+    @classmethod
+    async def _start_from(
+        cls, template: Template, runtime: Runtime, start: control.Start
+    ) -> Worker:
         # Shielded, because once the fork is asked for, somebody has to look after the process.
-        forking = asyncio.ensure_future(cls._fork(runtime, start))
+        forking = asyncio.ensure_future(cls._fork(template, runtime, start))
         try:
             return await asyncio.shield(forking)
         except asyncio.CancelledError:
@@ -63,13 +83,13 @@ class Worker:
             raise WorkerError(f"cannot start a worker: {error.args[-1]}") from None
 
     @classmethod
-    async def _fork(cls, runtime: Runtime, start: control.Start) -> Worker:
+    async def _fork(cls, template: Template, runtime: Runtime, start: control.Start) -> Worker:
         with contextlib.suppress(ConnectionError):  # a template that died is started again
-            return await cls._fork_once(runtime, start)
-        return await cls._fork_once(runtime, start)
+            return await cls._fork_once(template, runtime, start)
+        return await cls._fork_once(template, runtime, start)
 
     @classmethod
-    async def _fork_once(cls, runtime: Runtime, start: control.Start) -> Worker:
+    async def _fork_once(cls, template: Template, runtime: Runtime, start: control.Start) -> Worker:
         link = runtime.engine.open_link()
         fds = link.take_worker_fds()
         with contextlib.ExitStack() as on_failure:
@@ -78,7 +98,7 @@ class Worker:
                 ours, theirs = socket.socketpair()
                 on_failure.enter_context(ours).setblocking(False)
                 with theirs:
-                    await runtime.template.fork([theirs.fileno(), runtime.board_fd, *fds])
+                    await template.fork([theirs.fileno(), runtime.board_fd, *fds])
             finally:
                 for fd in fds:
                     os.close(fd)
@@ -96,6 +116,7 @@ class Worker:
         if (await self._ask("load", config))["checks_readiness"]:
             self._probe = Probe(scheduler, self._connection)
             self._runtime.readiness.probes.add(self._probe)
+        self._calls.is_loading = False
         self._link.serve(scheduler, self._process.pid, self._on_corrupt)
         self._engine.turn()
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import logging
+from pathlib import Path
 from typing import Any
 
-from pyruntime import _core
 from pyruntime.repository.model_metrics import Holding
 from pyruntime.repository.runtime import Runtime
-from pyruntime.worker.control import CallError
+from pyruntime.worker.control import CallError, Start
 
 model_log = logging.getLogger("pyruntime.model")
 
@@ -17,9 +18,11 @@ model_log = logging.getLogger("pyruntime.model")
 class WorkerCalls:
     """The methods that start with `on_` are the calls, for one worker."""
 
-    def __init__(self, runtime: Runtime, instance_name: str) -> None:
+    def __init__(self, runtime: Runtime, start: Start, pid: int) -> None:
+        self.is_loading = True
         self._runtime = runtime
-        self._instance_name = instance_name
+        self._start = start
+        self._pid = pid
         self._holdings: dict[int, Holding] = {}
         self._handles = itertools.count()
 
@@ -32,7 +35,7 @@ class WorkerCalls:
 
     def on_log(self, level: int, text: str, path: str, line: int) -> None:
         if model_log.isEnabledFor(level):
-            words = (self._instance_name, text)
+            words = (self._start["instance_name"], text)
             model_log.handle(
                 model_log.makeRecord(model_log.name, level, path, line, "[%s] %s", words, None)
             )
@@ -56,11 +59,22 @@ class WorkerCalls:
         holding = self._holdings[family]
         return self._runtime.model_metrics.read(holding.family.series[holding.shares[share]])[0]
 
+    async def on_load_model(self, name: str, config: str, files: dict[str, int]) -> None:
+        """Each file is a descriptor of the worker's, so that no large message holds up the loop."""
+        self._refuse_own_model(name)
+        contents = {
+            key: await asyncio.to_thread(Path(f"/proc/{self._pid}/fd/{fd:d}").read_bytes)
+            for key, fd in files.items()
+        }
+        await self._runtime.model_control.load_model(name, config, contents)
+
+    async def on_unload_model(self, name: str, dependents: bool) -> None:
+        self._refuse_own_model(name)
+        await self._runtime.model_control.unload_model(name, dependents)
+
     async def on_is_model_ready(self, name: str, version: str) -> bool:
-        try:
-            model = self._runtime.engine.find(name, version)
-        except _core.Error as error:
-            if error.args[0] is _core.Code.INVALID_ARGUMENT:
-                raise CallError(error.args[1]) from None
-            return False
-        return model.is_ready and await self._runtime.readiness.check([model])
+        return await self._runtime.readiness.check_model(name, version)
+
+    def _refuse_own_model(self, name: str) -> None:
+        if self.is_loading and name == self._start["model_name"]:
+            raise CallError(f"model {name!r} is still loading, and would wait for itself")

@@ -140,7 +140,6 @@ UNSUPPORTED = [
     (PYTHON + "sequence_batching {}", "sequence_batching is not supported"),
     (PYTHON + "model_transaction_policy { decoupled: true }", "decoupled is not supported"),
     (PYTHON + 'model_repository_agents { agents { name: "checksum" } }', "agents is not"),
-    (PYTHON + 'parameters { key: "EXECUTION_ENV_PATH" value {} }', "EXECUTION_ENV_PATH"),
     (PYTHON + 'runtime: "model.py"', "runtime 'model.py'"),
     (PYTHON + tensor("dims: 1 is_shape_tensor: true"), "input.is_shape_tensor"),
     (PYTHON + "instance_group { kind: KIND_GPU }", "KIND_GPU is not supported"),

@@ -1,0 +1,114 @@
+"""Python models that load other models, and that say whether they are ready."""
+
+import json
+
+import pytest
+from harness import EXPRESSION_MODEL, serve, wait_until, write_chain, write_expression
+from python_scripts import run_in, write_scripted
+from tritonclient.utils import InferenceServerException
+
+ASKED = """
+    answer = staticmethod(lambda: True)
+    {}def is_ready(self):
+        return self.answer()
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    repository = tmp_path_factory.mktemp("models")
+    write_scripted(repository, "scripted", methods=ASKED.format(""))
+    write_scripted(repository, "awaited", methods=ASKED.format("async "))
+    for name in ("plus", "step", "needed"):
+        write_expression(repository, name, "x + 1")
+    write_chain(repository, "chain", ["step"])
+    for name, other in (("needy", "needed"), ("circular", "circular")):
+        initialize = f"def initialize(self, args): pb_utils.load_model({other!r})\n"
+        write_scripted(repository, name, methods=initialize)
+    flags = ["--model-control-mode=explicit", "--allow-model-upload=true"]
+    flags += [f"--load-model={name}" for name in ("scripted", "awaited", "needy")]
+    with serve(repository, *flags) as server:
+        yield server
+
+
+def test_model_loads_and_unloads_another(server):
+    code = """
+        result = [pb_utils.is_model_ready("plus")]
+        pb_utils.load_model(model_name="plus")
+        result += [pb_utils.is_model_ready("plus", version) for version in ("", "1", "2")]
+        pb_utils.unload_model("plus")
+        result += [pb_utils.is_model_ready("plus")]
+    """
+    assert run_in(server, code) == [False, True, True, False, False]
+
+
+def test_model_loads_another_while_it_initializes(server):
+    assert server.infer("needed", [1])["Y"].tolist() == [2]
+
+
+def test_unloading_dependents_takes_an_ensembles_steps(server):
+    code = """
+        pb_utils.load_model("chain")
+        result = [pb_utils.is_model_ready("step")]
+        pb_utils.unload_model("chain", unload_dependents=True)
+        result += [pb_utils.is_model_ready("step")]
+    """
+    assert run_in(server, code) == [True, False]
+
+
+def test_model_loads_another_from_a_config_and_files(server):
+    tensor = {"data_type": "TYPE_FP32", "dims": [-1]}
+    config = {"backend": "python", "input": [{"name": "X", **tensor}]}
+    config["output"] = [{"name": "Y", **tensor}]
+    source = EXPRESSION_MODEL.format("x * os.path.getsize(pb_utils.get_model_dir() + '/data')")
+    files = f"{{'file:1/model.py': {source.encode()}, 'file:1/data': bytes(1 << 20)}}"
+    run_in(server, f"pb_utils.load_model('made', {json.dumps(config)!r}, {files})")
+    assert server.infer("made", [1])["Y"].tolist() == [1 << 20]
+
+
+def test_failed_load_is_an_exception_in_the_model(server):
+    with pytest.raises(InferenceServerException, match=r"Exception: .*failed to load 'absent'"):
+        run_in(server, "pb_utils.load_model('absent')")
+    with pytest.raises(InferenceServerException, match="would wait for itself"):
+        run_in(server, "pb_utils.load_model('circular')")
+    run_in(server, "pb_utils.unload_model('circular'); pb_utils.unload_model('absent')")
+
+
+def readiness(server, model):
+    with server.grpc_client() as grpc, server.http_client() as http:
+        answers = {one.is_model_ready(model) for one in (grpc, http)}
+        answers |= {one.is_server_ready() for one in (grpc, http)}
+    (answer,) = answers
+    return answer
+
+
+@pytest.mark.parametrize("model", ["scripted", "awaited"])
+@pytest.mark.parametrize("answer", ["False", "'yes'", "1 / 0"])
+def test_only_true_from_is_ready_makes_model_and_server_ready(server, model, answer):
+    run_in(server, f"self.answer = lambda: {answer}", model)
+    assert not readiness(server, model)
+    assert run_in(server, f"result = pb_utils.is_model_ready({model!r})") is False
+    run_in(server, "del self.answer", model)
+    assert readiness(server, model)
+
+
+def test_is_ready_is_asked_while_the_model_executes(server):
+    code = """
+        self.answer = lambda: False
+        result = [pb_utils.is_model_ready("scripted")]
+        del self.answer
+        result += [pb_utils.is_model_ready("scripted")]
+    """
+    assert run_in(server, code) == [False, True]
+
+
+def test_hung_is_ready_is_called_once_and_ends_readiness_but_not_serving(server):
+    code = """
+        import threading
+        self.calls, self.gate = [], threading.Event()
+        self.answer = lambda: self.calls.append(1) or self.gate.wait()
+    """
+    run_in(server, code)
+    wait_until(lambda: not server.answers("/v2/models/scripted/ready"))
+    assert run_in(server, "result = self.calls; del self.answer; self.gate.set()") == [1]
+    wait_until(lambda: server.answers("/v2/models/scripted/ready"))
