@@ -58,7 +58,7 @@ TABLE: dict[str, Support] = {
     "input.allow_ragged_batch": _HONOURED,
     **_fields("input.", "is_shape_tensor is_non_linear_format_io", _TENSORRT),
     **_fields("output.", "name data_type dims reshape.shape", _HONOURED),
-    "output.label_filename": _ACCEPTED,
+    "output.label_filename": _HONOURED,
     **_fields("output.", "is_shape_tensor is_non_linear_format_io", _TENSORRT),
     **_fields("batch_input.", "kind target_name data_type source_input", _HONOURED),
     **_fields("batch_output.", "kind target_name source_input", _HONOURED),
@@ -78,7 +78,7 @@ TABLE: dict[str, Support] = {
     ),
     "ensemble_scheduling.step.model_namespace": _ACCEPTED,  # Triton overwrites it
     "ensemble_scheduling.max_inflight_requests": _warned("steps are not throttled"),
-    "response_cache.enable": _warned("every request runs the model"),
+    "response_cache.enable": _HONOURED,
     # Instances.
     **_fields("instance_group.", "name count", _HONOURED),
     "instance_group.kind": _HONOURED,  # but see _refused_values

@@ -160,7 +160,6 @@ def test_a_refusal_names_the_file_and_the_setting(tmp_path, text, message):
     ("text", "path"),
     [
         (PYTHON + "model_warmup [{}, {}]", "model_warmup"),
-        (ENSEMBLE + "response_cache { enable: true }", "response_cache.enable"),
         (PYTHON + "optimization { graph { level: 1 } }", "optimization.graph.level"),
         (ONNX + "optimization { cuda { graphs: true } }", "optimization.cuda"),
         (PYTHON + 'metric_tags { key: "a" value: "b" }', "metric_tags"),
