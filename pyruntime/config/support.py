@@ -62,7 +62,7 @@ TABLE: dict[str, Support] = {
     **_fields("output.", "is_shape_tensor is_non_linear_format_io", _TENSORRT),
     **_fields("batch_input.", "kind target_name data_type source_input", _HONOURED),
     **_fields("batch_output.", "kind target_name source_input", _HONOURED),
-    "model_transaction_policy.decoupled": _refused("each request gets exactly one response"),
+    "model_transaction_policy.decoupled": _refused("it gives each request one response", "python"),
     # Schedulers.
     **_fields(
         "dynamic_batching.",
@@ -77,7 +77,7 @@ TABLE: dict[str, Support] = {
         "ensemble_scheduling.step.", "model_name model_version input_map output_map", _HONOURED
     ),
     "ensemble_scheduling.step.model_namespace": _ACCEPTED,  # Triton overwrites it
-    "ensemble_scheduling.max_inflight_requests": _warned("steps are not throttled"),
+    "ensemble_scheduling.max_inflight_requests": _HONOURED,
     "response_cache.enable": _HONOURED,
     # Instances.
     **_fields("instance_group.", "name count", _HONOURED),

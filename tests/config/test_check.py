@@ -138,7 +138,7 @@ INVALID = [
 
 UNSUPPORTED = [
     (PYTHON + "sequence_batching {}", "sequence_batching is not supported"),
-    (PYTHON + "model_transaction_policy { decoupled: true }", "decoupled is not supported"),
+    (ONNX + "model_transaction_policy { decoupled: true }", "decoupled is not supported"),
     (PYTHON + 'model_repository_agents { agents { name: "checksum" } }', "agents is not"),
     (PYTHON + 'runtime: "model.py"', "runtime 'model.py'"),
     (PYTHON + tensor("dims: 1 is_shape_tensor: true"), "input.is_shape_tensor"),
