@@ -28,8 +28,7 @@ Shape shape_for(std::size_t count, const TensorSpec& spec, bool batches) {
         static_cast<std::int64_t>(count / fixed);
   }
   if (checked_count(shape) != count) {
-    refuse("The schema can not convert input '", spec.name,
-           "' to tensor with proper shape: ", count, " elements do not fill ", shape_text(dims));
+    refuse(count, " elements do not fill ", shape_text(dims), ", where -1 is any size");
   }
   return shape;
 }
