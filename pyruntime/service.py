@@ -43,6 +43,7 @@ class Service:
     def __init__(self, options: Options, runtime: Runtime, repository: Repository) -> None:
         self.engine = runtime.engine
         self.model_metrics = runtime.model_metrics
+        self._readiness = runtime.readiness
         self._options = options
         self._repository = repository
         self.regions: _core.SharedRegions | None = _core.SharedRegions()  # None if not allowed
@@ -64,20 +65,16 @@ class Service:
     def catalog(self) -> Catalog:
         return self._repository.catalog
 
-    def is_ready(self) -> bool:
-        return not self._options.has_strict_readiness or all(
-            entry.state is State.READY
-            and all(one.model.is_ready for one in entry.versions.values())
-            for entry in self.catalog.values()
+    async def is_ready(self) -> bool:
+        if not self._options.has_strict_readiness:
+            return True
+        entries = self.catalog.values()
+        return all(entry.state is State.READY for entry in entries) and await self._readiness.check(
+            {one.model for entry in entries for one in entry.versions.values()}
         )
 
-    def is_model_ready(self, name: str, version: str) -> bool:
-        try:
-            return self.engine.find(name, version).is_ready
-        except Error as error:
-            if error.args[0] is Code.INVALID_ARGUMENT:
-                raise
-            return False
+    async def is_model_ready(self, name: str, version: str) -> bool:
+        return await self._readiness.check_model(name, version)
 
     def server_metadata(self) -> Json:
         version = metadata.version("pyruntime")

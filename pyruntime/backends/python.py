@@ -62,6 +62,8 @@ class PythonBackend:
             )
         if hasattr(self._model, "is_ready"):
             self.is_ready = self._ask_if_ready
+            if inspect.iscoroutinefunction(self._model.is_ready):
+                _ = self._loop  # made now, or two threads might each make one
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         responses: Any = self._model.execute(requests)
@@ -81,10 +83,8 @@ class PythonBackend:
 
     def _ask_if_ready(self) -> bool:
         answer = self._model.is_ready()
-        if inspect.iscoroutine(answer):
-            import asyncio  # slow to import, and few models need it
-
-            answer = asyncio.run(answer)
+        if isinstance(answer, CoroutineType):
+            answer = self._loop.wait_for(answer)
         if not isinstance(answer, bool):
             raise TypeError(f"is_ready must return True or False, not {answer!r}")
         return answer

@@ -32,6 +32,9 @@ class ModelLoop:
             self._background.add(future)
             future.add_done_callback(self._background.discard)
             return None
+        return self.wait_for(execution)
+
+    def wait_for(self, execution: Execution) -> Any:
         # The task outlives this call by a moment. If it held the outputs, they would be copied.
         result: list[Any] = []
         asyncio.run_coroutine_threadsafe(_collect(execution, result), self._loop).result()

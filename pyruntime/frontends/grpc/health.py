@@ -12,9 +12,9 @@ from pyruntime.service import Json, Service
 _WATCH_PERIOD_S = 0.2
 
 
-def check(service: Service, _: Message) -> Json:
+async def check(service: Service, _: Message) -> Json:
     """Whatever service is named, as in Triton."""
-    return {"status": "SERVING" if service.is_ready() else "NOT_SERVING"}
+    return {"status": "SERVING" if await service.is_ready() else "NOT_SERVING"}
 
 
 async def watch(service: Service, requests: AsyncIterator[Message]) -> AsyncIterator[Json]:
@@ -22,6 +22,6 @@ async def watch(service: Service, requests: AsyncIterator[Message]) -> AsyncIter
         raise Error(Code.INVALID_ARGUMENT, "the request ended before its message began")
     reported = None
     while True:
-        if (status := check(service, request)) != reported:
+        if (status := await check(service, request)) != reported:
             yield (reported := status)
         await asyncio.sleep(_WATCH_PERIOD_S)

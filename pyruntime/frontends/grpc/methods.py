@@ -23,13 +23,18 @@ _PREFIX = f"/{SERVICE.full_name}/"
 INFER_PATH = f"{_PREFIX}ModelInfer"
 STREAM_INFER_PATH = f"{_PREFIX}ModelStreamInfer"
 
+
+async def _ready(check: Awaitable[bool]) -> Json:
+    return {"ready": await check}
+
+
 # Each takes the request, and returns the fields of the response. One that is `async` runs to its
 # end even if the client leaves.
 _HANDLERS: dict[str, Callable[[Service, Message], Json | Awaitable[Json]]] = {
     "ServerLive": lambda service, _: {"live": True},
-    "ServerReady": lambda service, _: {"ready": service.is_ready()},
+    "ServerReady": lambda service, _: _ready(service.is_ready()),
     "ServerMetadata": lambda service, _: service.server_metadata(),
-    "ModelReady": lambda service, ask: {"ready": service.is_model_ready(ask.name, ask.version)},
+    "ModelReady": lambda service, ask: _ready(service.is_model_ready(ask.name, ask.version)),
     "ModelMetadata": lambda service, ask: service.model_metadata(ask.name, ask.version),
     "ModelConfig": lambda service, ask: {"config": service.model_config(ask.name, ask.version)},
     "ModelStatistics": lambda service, ask: service.statistics(ask.name, ask.version),

@@ -19,8 +19,11 @@ _REPOSITORY = rb"/v2/repository(?:/[^/?]+)?"
 
 
 def inference_routes(service: Service) -> Routes:
-    def model_ready(_: Request, name: str, version: str) -> Reply:
-        if service.is_model_ready(name, version):
+    async def server_ready(_: Request) -> Reply:
+        return Reply(200 if await service.is_ready() else 400)
+
+    async def model_ready(_: Request, name: str, version: str) -> Reply:
+        if await service.is_model_ready(name, version):
             return Reply(200)
         return error_reply(400, "Model version not ready")
 
@@ -38,7 +41,7 @@ def inference_routes(service: Service) -> Routes:
         (b"POST", _MODEL + b"/generate", partial(GenerateCall, service.engine)),
         (b"POST", _MODEL + b"/generate_stream", partial(GenerateStreamCall, service.engine)),
         (b"GET", b"/v2/health/live", lambda _: Reply(200)),
-        (b"GET", b"/v2/health/ready", lambda _: Reply(200 if service.is_ready() else 400)),
+        (b"GET", b"/v2/health/ready", server_ready),
         (b"GET", b"/v2", lambda _: json_reply(service.server_metadata())),
         (b"GET", b"/v2/models/stats", statistics),
         (b"GET", _MODEL, model_metadata),
