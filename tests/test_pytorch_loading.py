@@ -46,7 +46,7 @@ def _shared_process(monkeypatch):
 def loading(folder):
     config = read_config(folder)
     finish_config(config, folder)
-    return to_dict(config), Instance(folder.name, 1, folder, "m_0")
+    return to_dict(config), Instance(folder.name, 1, folder, "m_0", 4)
 
 
 def run(folder, **values):
@@ -239,4 +239,4 @@ def test_a_model_needs_a_configuration(tmp_path):
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(LoadError, match=re.escape("pip install '.[torch]'")):
-        PyTorchBackend(Instance("m", 1, tmp_path, "m_0"))
+        PyTorchBackend(Instance("m", 1, tmp_path, "m_0", 4))
