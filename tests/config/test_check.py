@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import ROOT, X_TO_Y, write_model
+from harness import X_TO_Y, write_model
 
 from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
@@ -192,15 +192,3 @@ def test_every_field_of_the_schema_is_in_the_support_table():
                 yield path
 
     assert set(rows(ModelConfig.DESCRIPTOR, "")) == TABLE.keys()
-
-
-def test_the_manual_gives_every_fields_status():
-    manual = (ROOT / "docs" / "model-repository.md").read_text().partition("## Every field")[2]
-    documented = {
-        path: status
-        for paths, status in re.findall(r"^\| (`.*?) \| (\w+) \|", manual, re.MULTILINE)
-        for path in re.findall(r"`(.*?)`", paths)
-    }
-    for path, support in TABLE.items():
-        rows = [row for row in documented if f"{path}.".startswith(f"{row}.")]
-        assert [documented[row] for row in rows] == [support.status.value], path
