@@ -97,7 +97,7 @@ TABLE: dict[str, Support] = {
     "optimization.eager_batching": _warned("the scheduler decides when to form a batch"),
     **_fields("optimization.", "input_pinned_memory output_pinned_memory", _ACCEPTED),
     "model_operations.op_library_filename": _ONNX_ONLY,
-    "model_warmup": _warned("the first requests may be slower"),
+    **_fields("model_warmup.", "name batch_size inputs count", _HONOURED),
     "model_repository_agents.agents": _refused("the model's files would not be checked or changed"),
     # Metrics.
     "metric_tags": _warned("metrics are labelled by model and version only"),

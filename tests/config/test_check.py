@@ -159,7 +159,6 @@ def test_a_refusal_names_the_file_and_the_setting(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("text", "path"),
     [
-        (PYTHON + "model_warmup [{}, {}]", "model_warmup"),
         (PYTHON + "optimization { graph { level: 1 } }", "optimization.graph.level"),
         (ONNX + "optimization { cuda { graphs: true } }", "optimization.cuda"),
         (PYTHON + 'metric_tags { key: "a" value: "b" }', "metric_tags"),
