@@ -25,26 +25,78 @@ class Tally:
     count: int
     ns: int
 
+class Latency(Tally):
+    def quantile_ns(self, fraction: float, /) -> int | None:
+        """Over the last minute. None if that had no request, or quantiles are not kept."""
+
+class Histogram:
+    bounds: list[float]
+    counts: list[int]  # for each bound, and then beyond them all
+    sum: float
+
 class BatchStatistics:
     compute_input: Tally
     compute_infer: Tally
     compute_output: Tally
 
-class Statistics:
+class ResponseStatistics:
     success: Tally
     fail: Tally
-    queue: Tally
-    cache_hit: Tally
-    cache_miss: Tally
-    compute_input: Tally
-    compute_infer: Tally
-    compute_output: Tally
+    empty_response: Tally
+    cancel: Tally
+
+class Statistics:
+    fail: Tally
+    success: Latency
+    queue: Latency
+    compute_input: Latency
+    compute_infer: Latency
+    compute_output: Latency
+    cache_hit: Latency
+    cache_miss: Latency
     inference_count: int
     execution_count: int
     last_inference_ns: int  # on the clock of `time.monotonic_ns`; zero before the first
     failures: dict[Code, int]
     batches: dict[int, BatchStatistics]
     copied_bytes: int  # tensor bytes copied on their way into or out of this model's workers
+    responses: list[ResponseStatistics]  # by their place in a stream
+    first_response_ms: Histogram | None
+    def keep_quantiles(self) -> None: ...
+    def keep_histogram(self, bounds: Sequence[float], /) -> None: ...
+
+class TraceSeries:
+    """The traces that were taken under one setting."""
+
+    id: int
+    log_frequency: int
+    is_counted: bool  # it ends after a set number of traces
+    is_complete: bool  # and all of them have been taken
+
+class TraceBatch:
+    def triton_texts(self) -> list[tuple[TraceSeries, bytes | None]]: ...  # None ends a series
+    def spans_text(self) -> bytes: ...
+
+class Tracer:
+    """An empty model name stands for every model that has no setting of its own."""
+
+    dropped: int
+    def configure(
+        self,
+        model: str,
+        timestamps: bool,
+        tensors: bool,
+        spans: bool,
+        rate: int,
+        count: int,
+        log_frequency: int,
+    ) -> None: ...
+    def forget(self, model: str, /) -> None: ...
+    def remaining(self, model: str, /) -> int: ...
+    def take(self) -> TraceBatch | None:
+        """Waits for finished traces, on another thread. None once it is closed and drained."""
+
+    def close(self) -> None: ...
 
 class TensorSpec:
     def __init__(
@@ -73,7 +125,7 @@ class Model:
     is_decoupled: bool
     open_calls: int  # requests that have started and not ended
     waiting: int  # requests that are not yet with a worker
-    statistics: Statistics  # a snapshot
+    statistics: Statistics  # a live view
     def set_labels(self, output: str, labels: Sequence[bytes], /) -> None: ...
     def enable_cache(self) -> None: ...
 
@@ -124,6 +176,7 @@ class WorkerLink:
 class Engine:
     doorbell_fd: int
     timer_fd: int
+    tracer: Tracer
     open_calls: int  # calls, steps included, that have not ended
     has_cache: bool
     pool_limit_bytes: int
@@ -175,6 +228,7 @@ class Inference:
     def from_generate(
         engine: Engine, model: str, version: str, body: bytearray, is_off_loop: bool, /
     ) -> Inference: ...
+    def join_trace(self, traceparent: bytes | str, tracestate: bytes | str, /) -> None: ...
     def forward_headers(self, headers: Sequence[tuple[str | bytes, str | bytes]], /) -> None:
         """Before the start: each name and value becomes a request parameter."""
     def start(self, on_done: Callable[[], None], timeout_us: int | None, /) -> None:

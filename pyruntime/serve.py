@@ -67,20 +67,25 @@ async def serve(options: Options) -> int:
         from pyruntime.launch import StartError, load_models, start_endpoints
         from pyruntime.repository.repository import Repository
         from pyruntime.service import Service
+        from pyruntime.telemetry.tracing import TracingError
 
         repository = Repository(runtime, options.repository)
         endpoints: list[Endpoint] = []
         status = 0
         try:
-            endpoints = reserve_endpoints(options, Service(options, runtime, repository))
+            service = Service(options, runtime, repository)
+            service.tracing.check()
+            at_exit.push_async_callback(service.tracing.close)
+            endpoints = reserve_endpoints(options, service)
             for endpoint in endpoints:
                 at_exit.push_async_callback(endpoint.close)
             if await signals.race(load_models(repository, options)):
+                service.tracing.start()
                 _tune_interpreter()
                 await start_endpoints(endpoints, repository)
                 await signals.wait()
             log.info("stopping; a second signal stops at once")
-        except (ConfigError, PortError, StartError) as error:
+        except (ConfigError, PortError, StartError, TracingError) as error:
             log.critical("%s", error)
             status = 1
         if not await signals.race(_stop(endpoints, repository), options.exit_timeout_s):

@@ -7,7 +7,6 @@ refusal is a `_core.Error`. Inference needs nothing from here but `engine`.
 from __future__ import annotations
 
 import copy
-import time
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
@@ -16,10 +15,15 @@ from pyruntime import _core
 from pyruntime._core import Code, Error
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.options import Options
-from pyruntime.repository.catalog import Catalog, Entry, State, Version
+from pyruntime.repository.catalog import Catalog, State
 from pyruntime.repository.overrides import FILE_PREFIX
 from pyruntime.repository.repository import Repository
 from pyruntime.repository.runtime import Runtime
+from pyruntime.telemetry import model_metrics
+from pyruntime.telemetry.metrics import Metrics
+from pyruntime.telemetry.statistics import statistics
+from pyruntime.telemetry.trace_settings import Settings
+from pyruntime.telemetry.tracing import Tracing
 
 Json = dict[str, Any]
 
@@ -33,8 +37,8 @@ _EXTENSIONS = (
     "parameters",
     "schedule_policy",
     "statistics",
+    "trace",
 )
-_COMPUTE_PHASES = ("compute_input", "compute_infer", "compute_output")
 
 
 class Service:
@@ -42,8 +46,11 @@ class Service:
 
     def __init__(self, options: Options, runtime: Runtime, repository: Repository) -> None:
         self.engine = runtime.engine
-        self.model_metrics = runtime.model_metrics
         self._readiness = runtime.readiness
+        self.tracing = Tracing(runtime.engine, options.trace)
+        self._metrics = Metrics(runtime.engine, options.metrics_config)
+        repository.on_publish(self._metrics.watch)
+        self._model_metrics = runtime.model_metrics
         self._options = options
         self._repository = repository
         self.regions: _core.SharedRegions | None = _core.SharedRegions()  # None if not allowed
@@ -97,21 +104,17 @@ class Service:
         }
 
     def statistics(self, name: str, version: str) -> Json:
-        """An empty name means every model, and an empty version every version."""
-        if not name:
-            models = [one.model for entry in self._entries() for one in _versions(entry)]
-        elif name not in self.catalog or not self.catalog[name].versions:
-            raise Error(Code.INVALID_ARGUMENT, f"requested model '{name}' is not available")
-        else:
-            served = [one.model for one in _versions(self.catalog[name])]
-            models = [model for model in served if version in ("", str(model.version))]
-            if not models:
-                raise Error(
-                    Code.INVALID_ARGUMENT,
-                    f"requested model version is not available for model '{name}': "
-                    f"found '{version}', expected one of {[model.version for model in served]}",
-                )
-        return {"model_stats": [_model_statistics(model) for model in models]}
+        return statistics(self.catalog, name, version)
+
+    def metrics(self) -> bytes:
+        return self._metrics.scrape(self.catalog) + model_metrics.exposition(self._model_metrics)
+
+    def trace_settings(self, name: str, changes: Mapping[str, object]) -> Settings:
+        """Makes the changes, and returns every setting. An empty name means the global ones."""
+        if name and name not in self.catalog:
+            raise Error(Code.INVALID_ARGUMENT, f"Request for unknown model : {name[:200]}")
+        self.tracing.update(name, changes)
+        return self.tracing.settings(name)
 
     async def repository_index(self, only_ready: bool) -> list[Json]:
         rows = await self._repository.index()
@@ -139,13 +142,6 @@ class Service:
             raise Error(Code.INVALID_ARGUMENT, "unload_dependents must be true or false")
         await self._repository.unload_model(name, dependents)
 
-    def _entries(self) -> list[Entry]:
-        return [self.catalog[name] for name in sorted(self.catalog)]
-
-
-def _versions(entry: Entry) -> list[Version]:
-    return [entry.versions[number] for number in sorted(entry.versions)]
-
 
 def _tensor_metadata(tensor: Message, config: ModelConfig) -> Json:
     datatypes = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
@@ -155,31 +151,3 @@ def _tensor_metadata(tensor: Message, config: ModelConfig) -> Json:
         "datatype": "BYTES" if datatype == "STRING" else datatype,
         "shape": [-1, *tensor.dims] if config.max_batch_size else [*tensor.dims],
     }
-
-
-def _model_statistics(model: _core.Model) -> Json:
-    counts = model.statistics
-    last_ns = counts.last_inference_ns
-    epoch_ns = last_ns and last_ns + time.time_ns() - time.monotonic_ns()
-    return {
-        "name": model.name,
-        "version": str(model.version),
-        "last_inference": epoch_ns // 1_000_000,
-        "inference_count": counts.inference_count,
-        "execution_count": counts.execution_count,
-        "inference_stats": {
-            **_tallies(counts, "success", "fail", "queue", *_COMPUTE_PHASES),
-            **_tallies(counts, "cache_hit", "cache_miss"),
-        },
-        "response_stats": {},
-        "batch_stats": [
-            {"batch_size": size, **_tallies(batch, *_COMPUTE_PHASES)}
-            for size, batch in sorted(counts.batches.items())
-        ],
-        "memory_usage": [],
-    }
-
-
-def _tallies(counts: _core.Statistics | _core.BatchStatistics, *names: str) -> Json:
-    tallies: dict[str, _core.Tally] = {name: getattr(counts, name) for name in names}
-    return {name: {"count": tally.count, "ns": tally.ns} for name, tally in tallies.items()}

@@ -7,6 +7,7 @@
 
 namespace pyruntime {
 
+void bind_telemetry(pybind11::module_& module);
 void bind_models(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_shared_regions(pybind11::module_& module);

@@ -51,6 +51,7 @@ void bind_engine(py::module_& module) {
                              [](Engine& self) { return self.pool().ledger().total(); })
       .def_property_readonly("pool_leased_bytes",
                              [](Engine& self) { return self.pool().leased_bytes(); })
+      .def_property_readonly("tracer", &Engine::tracer)
       .def("find", &Engine::find)
       .def("publish",
            [](Engine& self, const std::string& name, std::vector<std::shared_ptr<Model>> versions) {

@@ -1,4 +1,4 @@
-// Describing models to the core, and reading their statistics.
+// Describing models to the core.
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
@@ -11,31 +11,6 @@ using namespace py::literals;
 
 namespace pyruntime {
 namespace {
-
-void bind_statistics(py::module_& module) {
-  py::class_<Tally>(module, "Tally")
-      .def_readonly("count", &Tally::count)
-      .def_readonly("ns", &Tally::ns);
-  py::class_<BatchStatistics>(module, "BatchStatistics")
-      .def_readonly("compute_input", &BatchStatistics::compute_input)
-      .def_readonly("compute_infer", &BatchStatistics::compute_infer)
-      .def_readonly("compute_output", &BatchStatistics::compute_output);
-  py::class_<Statistics, BatchStatistics>(module, "Statistics")
-      .def_readonly("success", &Statistics::success)
-      .def_readonly("fail", &Statistics::fail)
-      .def_readonly("queue", &Statistics::queue)
-      .def_readonly("cache_hit", &Statistics::cache_hit)
-      .def_readonly("cache_miss", &Statistics::cache_miss)
-      .def_readonly("inference_count", &Statistics::inference_count)
-      .def_readonly("execution_count", &Statistics::execution_count)
-      .def_property_readonly("last_inference_ns",
-                             [](const Statistics& self) {
-                               return Duration(self.last_inference.time_since_epoch()).count();
-                             })
-      .def_readonly("failures", &Statistics::failures)
-      .def_readonly("batches", &Statistics::batches)
-      .def_readonly("copied_bytes", &Statistics::copied_bytes);
-}
 
 void bind_signature(py::module_& module) {
   py::class_<TensorSpec>(module, "TensorSpec")
@@ -106,7 +81,6 @@ void bind_router(py::module_& module) {
 }  // namespace
 
 void bind_models(py::module_& module) {
-  bind_statistics(module);
   bind_signature(module);
   py::class_<Model, std::shared_ptr<Model>>(module, "Model")
       .def_property_readonly("name", &Model::name)
@@ -118,7 +92,7 @@ void bind_models(py::module_& module) {
       .def("set_labels", &Model::set_labels)
       .def("enable_cache", &Model::enable_cache)
       .def_property_readonly("waiting", &Model::waiting)
-      .def_property_readonly("statistics", [](Model& self) { return self.statistics(); });
+      .def_property_readonly("statistics", &Model::statistics);
   bind_scheduler(module);
   bind_router(module);
 }

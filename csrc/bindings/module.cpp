@@ -41,6 +41,7 @@ void bind_errors(py::module_& module) {
 
 PYBIND11_MODULE(_core, module) {
   bind_errors(module);
+  bind_telemetry(module);
   bind_models(module);
   bind_engine(module);
   bind_shared_regions(module);

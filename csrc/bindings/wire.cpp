@@ -38,11 +38,13 @@ auto without_gil_if(bool is_off_loop, Work work) {
 // One call, from its decoded request to its encoded replies. `response_` is the one in hand.
 class Inference final : Caller, Flushable {
  public:
-  Inference(py::object engine, DecodedRequest decoded, const SharedRegions* regions = nullptr)
+  Inference(py::object engine, DecodedRequest decoded, const SharedRegions* regions,
+            Arrival arrival = {})
       : owner_(std::move(engine)),
         engine_(owner_.cast<Engine&>()),
         decoded_(std::move(decoded)),
-        regions_(regions) {}
+        regions_(regions),
+        arrival_(std::move(arrival)) {}
   Inference(const Inference&) = delete;
   Inference& operator=(const Inference&) = delete;
   ~Inference() { abandon(); }
@@ -52,6 +54,7 @@ class Inference final : Caller, Flushable {
                                               std::optional<std::size_t> header_length,
                                               const SharedRegions* regions, bool is_off_loop) {
     auto& engine = owner.cast<Engine&>();
+    const Instant received = engine.tracer().now_if_on();
     (void)engine.find(model, version);  // an unknown model outranks a bad body
     const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
     Storage heap;
@@ -60,13 +63,15 @@ class Inference final : Caller, Flushable {
         is_off_loop, [&] { return decode_infer_json(bytes, header_length, storage); });
     decoded.model = std::move(model);
     decoded.version = std::move(version);
-    return std::make_unique<Inference>(std::move(owner), std::move(decoded), regions);
+    return std::make_unique<Inference>(std::move(owner), std::move(decoded), regions,
+                                       Arrival{Protocol::http, received});
   }
 
   static std::unique_ptr<Inference> from_generate(py::object owner, std::string model,
                                                   std::string version, const py::bytearray& body,
                                                   bool is_off_loop) {
     auto& engine = owner.cast<Engine&>();
+    const Instant received = engine.tracer().now_if_on();
     const Signature signature = engine.find(model, version)->signature();  // it may be unloaded
     const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
     Storage heap;
@@ -75,7 +80,8 @@ class Inference final : Caller, Flushable {
         without_gil_if(is_off_loop, [&] { return decode_generate(bytes, signature, storage); });
     decoded.model = std::move(model);
     decoded.version = std::move(version);
-    return std::make_unique<Inference>(std::move(owner), std::move(decoded));
+    return std::make_unique<Inference>(std::move(owner), std::move(decoded), nullptr,
+                                       Arrival{Protocol::http, received});
   }
 
   static std::unique_ptr<Inference> from_proto(py::object owner, std::string_view message,
@@ -97,6 +103,11 @@ class Inference final : Caller, Flushable {
     forward_headers(decoded_.request, parameters);
   }
 
+  void join_trace(std::string traceparent, std::string tracestate) {
+    arrival_.traceparent = std::move(traceparent);
+    arrival_.tracestate = std::move(tracestate);
+  }
+
   void start_stream(py::object on_responses, std::optional<std::uint64_t> timeout_us) {
     stream_.emplace();
     start(std::move(on_responses), timeout_us);
@@ -111,6 +122,7 @@ class Inference final : Caller, Flushable {
                        "call model '", exchange_->model().name(),
                        "' through generate_stream or ModelStreamInfer"));
     }
+    if (engine_.tracer().is_on()) exchange_->arrival() = std::move(arrival_);
     const Instant deadline = timeout_us ? after(Engine::now(), microseconds(*timeout_us)) : never;
     call_ = exchange_->submit(*this, 0, deadline);
     on_done_ = std::move(on_done);
@@ -226,6 +238,7 @@ class Inference final : Caller, Flushable {
   Engine& engine_;
   DecodedRequest decoded_;        // until `start`
   const SharedRegions* regions_;  // likewise; its endpoint keeps it alive
+  Arrival arrival_;               // likewise
   std::optional<Exchange> exchange_;
   Response response_;
   std::optional<std::deque<Response>> stream_;  // the responses after it
@@ -247,6 +260,7 @@ void bind_wire(py::module_& module) {
       .def_static("from_proto", &Inference::from_proto)
       .def_static("from_generate", &Inference::from_generate)
       .def("forward_headers", &Inference::forward)
+      .def("join_trace", &Inference::join_trace)
       .def("start", &Inference::start)
       .def("start_stream", &Inference::start_stream)
       .def("next_response", &Inference::next_response)

@@ -58,7 +58,7 @@ void ResponseCache::finish(const Call& call, const Response& response, bool is_w
   Miss& miss = node.mapped();
   const Instant began = clock_();
   if (miss.key && is_whole) insert(std::move(*miss.key), response);
-  call.model->statistics().cache_miss.add(miss.lookup + (clock_() - began));
+  call.model->statistics().cache_miss.observe(miss.lookup + (clock_() - began), began);
 }
 
 void ResponseCache::insert(CacheKey key, const Response& response) {

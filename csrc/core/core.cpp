@@ -14,7 +14,9 @@ CallId Core::submit(std::shared_ptr<Model> model, Request request, Caller& calle
   call.arrived = now_;
   call.caller_ = &caller;
   call.tag_ = tag;
+  call.progress_.since = now_;
   ++call.model->open_calls_;
+  if (call.request.trace) call.request.trace->on_start(call);
   try {
     call.rows = call.model->signature().admit(call.request, call.model->name());
   } catch (const Error& error) {
@@ -86,6 +88,9 @@ void Core::respond(Call& call, Response response) {
   response.rows = call.rows;
   if (call.model->is_cached_ && cache_) cache_->finish(call, response, call.caller_ != nullptr);
   present(*call.model, response.outputs);
+  call.model->statistics().add_response(response, call.model->signature().is_decoupled,
+                                        call.progress_, now_);
+  if (call.request.trace) call.request.trace->on_response(call, response, now_);
   if (response.is_final) end(call, response);
   responses_.emplace_back(&call, std::move(response));
 }
@@ -97,7 +102,6 @@ void Core::end(Call& call, const Response& last) {
   const Response outcome{
       .status = {call.first_failure_, {}}, .timing = last.timing, .rows = call.rows};
   if (!call.is_cache_hit_) call.model->statistics().add_request(outcome, call.arrived, now_);
-  if (call.request.trace) call.request.trace->on_end(call, last, now_);
   call.request.inputs.clear();
 }
 

@@ -33,6 +33,7 @@ struct Call {
   Caller* caller_ = nullptr;  // null once nobody waits
   std::uint64_t tag_ = 0;
   Timer deadline_;
+  Progress progress_;
   Code first_failure_ = Code::ok;
   bool is_cache_hit_ = false;
   bool is_finished_ = false;

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 
+#include "core/distribution.h"
 #include "core/request.h"
 
 namespace pyruntime {
@@ -18,57 +20,64 @@ struct Tally {
   }
 };
 
+// A tally that can also give quantiles.
+struct Latency : Tally {
+  std::unique_ptr<Window> recent;  // null unless summaries were asked for
+
+  void observe(Duration time, Instant now) {
+    add(time);
+    if (recent) recent->add(time, now);
+  }
+};
+
 struct BatchStatistics {
   Tally compute_input;
   Tally compute_infer;
   Tally compute_output;
-
-  void add(const Timing& timing) {
-    compute_input.add(timing.compute_input);
-    compute_infer.add(timing.compute_infer);
-    compute_output.add(timing.compute_output);
-  }
 };
 
-// The inherited tallies count each successful request; those in `batches`, each execution.
-struct Statistics : BatchStatistics {
+// The responses at one place in their streams, each timed from the one before.
+struct ResponseStatistics {
   Tally success;
   Tally fail;
-  Tally queue;
-  Tally cache_hit;
-  Tally cache_miss;
+  Tally empty;
+  Tally cancel;
+};
+
+// How far a call's responses have got.
+struct Progress {
+  std::uint64_t responses = 0;
+  Instant since;  // the last response, or the call's arrival
+};
+
+struct Statistics {
+  static constexpr std::size_t max_response_places = 1024;
+
+  Tally fail;
+  // These count each successful request; the tallies in `batches`, each execution.
+  Latency success;
+  Latency queue;
+  Latency compute_input;
+  Latency compute_infer;
+  Latency compute_output;
+  Latency cache_hit;
+  Latency cache_miss;
   std::uint64_t inference_count = 0;  // rows
   std::uint64_t execution_count = 0;
   Instant last_inference;
   std::map<Code, std::uint64_t> failures;
   std::map<std::uint32_t, BatchStatistics> batches;  // by rows
+  std::vector<ResponseStatistics> responses;         // of a decoupled model
+  std::optional<Histogram> first_response_ms;
   std::uint64_t copied_bytes = 0;
 
-  void add_request(const Response& response, Instant arrived, Instant now) {
-    last_inference = now;
-    if (!response.status.ok()) {
-      fail.add(now - arrived);
-      ++failures[response.status.code];
-      return;
-    }
-    success.add(now - arrived);
-    queue.add(response.timing.queue);
-    add(response.timing);
-    inference_count += std::max(response.rows, 1U);
-  }
+  void keep_quantiles();
 
+  void add_response(const Response& response, bool is_decoupled, Progress& progress, Instant now);
+  void add_request(const Response& response, Instant arrived, Instant now);
   // In place of `add_request`: a success, but no inference.
-  void add_cache_hit(Duration lookup, Instant now) {
-    last_inference = now;
-    success.add(lookup);
-    queue.add({});
-    cache_hit.add(lookup);
-  }
-
-  void add_execution(std::uint32_t rows, const Timing& timing) {
-    ++execution_count;
-    batches[rows].add(timing);
-  }
+  void add_cache_hit(Duration lookup, Instant now);
+  void add_execution(std::uint32_t rows, const Timing& timing);
 };
 
 }  // namespace pyruntime

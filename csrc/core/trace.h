@@ -16,8 +16,9 @@ class Trace {
   Trace& operator=(const Trace&) = delete;
   virtual ~Trace() = default;
 
-  // The request's own call has ended, or one under it: `call.request.parent` says which.
-  virtual void on_end(const Call& call, const Response& last, Instant now) = 0;
+  // The request's own call has arrived, or one under it: `call.request.parent` says which.
+  virtual void on_start(const Call& call) = 0;
+  virtual void on_response(const Call& call, const Response& response, Instant now) = 0;
   // What the model that runs the call gets from `request.trace().get_context()`; empty for None.
   virtual std::string context(CallId call) = 0;
 };

@@ -10,6 +10,7 @@
 #include "core/core.h"
 #include "core/model.h"
 #include "pool/pool.h"
+#include "trace/tracer.h"
 
 namespace pyruntime {
 
@@ -32,6 +33,7 @@ class Engine {
 
   Core& core() { return core_; }
   Pool& pool() { return pool_; }
+  Tracer& tracer() { return tracer_; }
 
   // The model that serves `name` and `version` ("" for the latest). Throws Error if none does.
   std::shared_ptr<Model> find(std::string_view name, std::string_view version) const;
@@ -75,6 +77,7 @@ class Engine {
 
   bool hands_off_;
   Pool pool_;
+  Tracer tracer_;
   Core core_;
   Doorbell doorbell_;
   Descriptor timer_;

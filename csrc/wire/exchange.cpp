@@ -60,10 +60,15 @@ void Exchange::open_regions(const SharedRegions& regions, const std::vector<Shar
 CallId Exchange::submit(Caller& caller, std::uint64_t tag, Instant deadline) {
   invariant(context_ == nullptr);
   context_ = request_.context;
+  if (engine_->tracer().is_on()) {
+    trace_ = engine_->tracer().sample(model_->name(), arrival_);
+    if (trace_) request_.trace = trace_.trace();
+  }
   return engine_->submit(model_, std::move(request_), caller, tag, deadline);
 }
 
 void Exchange::prepare(Response& response) const {
+  if (trace_) trace_.on_send();
   if (regions_.empty() && labels_.empty()) return;
   for (std::size_t index = 0; index < response.outputs.size() && response.status.ok(); ++index) {
     Tensor& output = response.outputs[index];

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "core/model.h"
+#include "trace/tracer.h"
 #include "wire/infer.h"
 
 namespace pyruntime {
@@ -32,6 +33,7 @@ class Exchange {
   const Model& model() const { return *model_; }
   // For a transport that has something to add before `submit`.
   Request& request() { return request_; }
+  Arrival& arrival() { return arrival_; }
 
   // Call it once. See `Engine::submit`. If it throws Error, there is no call.
   CallId submit(Caller& caller, std::uint64_t tag, Instant deadline = never);
@@ -52,6 +54,8 @@ class Exchange {
   std::shared_ptr<Model> model_;
   Request request_;
   ReplyFormat format_;
+  Arrival arrival_;
+  TransportTrace trace_;
   std::shared_ptr<const Context> context_;
   std::vector<std::shared_ptr<const SharedRegion>> regions_;  // of `format_.shared_outputs`
   std::vector<std::shared_ptr<const Labels>> labels_;         // of `format_.classified_outputs`

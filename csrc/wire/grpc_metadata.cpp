@@ -20,6 +20,8 @@ void CallMetadata::forward(std::string_view name, std::string_view value) {
 
 void CallMetadata::apply(Exchange& exchange) const {
   if (!forwarded.empty()) forward_headers(exchange.request(), forwarded);
+  if (!traceparent.empty())
+    exchange.arrival() = {.traceparent = traceparent, .tracestate = tracestate};
 }
 
 }  // namespace pyruntime

@@ -100,8 +100,9 @@ TABLE: dict[str, Support] = {
     **_fields("model_warmup.", "name batch_size inputs count", _HONOURED),
     "model_repository_agents.agents": _refused("the model's files would not be checked or changed"),
     # Metrics.
-    "metric_tags": _warned("metrics are labelled by model and version only"),
-    "model_metrics": _warned("metrics cannot be set for one model"),
+    "metric_tags": _HONOURED,
+    "model_metrics.metric_control.metric_identifier.family": _HONOURED,
+    "model_metrics.metric_control.histogram_options.buckets": _HONOURED,
 }
 
 

@@ -22,6 +22,8 @@ class Version:
 
     config: ModelConfig  # completed and validated
     model: _core.Model
+    load_seconds: float = 0.0
+    memory_bytes: int = 0  # the heap of its workers, when they had loaded
     restarts: int = 0  # workers that died and were replaced
 
 

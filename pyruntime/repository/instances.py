@@ -52,6 +52,7 @@ class Instances:
 
     async def load(self, config: ModelConfig) -> None:
         """Complete the configuration on a first worker, then load every instance."""
+        began = time.monotonic()
         first = await self._start(_instance_names(config)[0])
         try:
             if self._options.completes_configs:
@@ -65,6 +66,8 @@ class Instances:
             if first not in self._serving:
                 first.kill()
             raise
+        self.version.load_seconds = time.monotonic() - began
+        self.version.memory_bytes = sum(worker.heap_bytes() for worker in self._serving)
 
     async def unload(self) -> None:
         for keeper in self._keepers:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import mmap
 import os
 import signal
 import socket
@@ -100,6 +101,13 @@ class Process:
         self.ending: asyncio.Future[str] = self._loop.create_future()
         self._pidfd = os.pidfd_open(pid)
         self._loop.add_reader(self._pidfd, self._reap)
+
+    def heap_bytes(self) -> int:
+        """Its resident memory that is in no file and not in the pool."""
+        if self.ending.done():
+            return 0
+        _, resident, shared, *_ = Path(f"/proc/{self.pid}/statm").read_text().split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
 
     def kill(self) -> None:
         if not self.ending.done():

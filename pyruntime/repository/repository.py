@@ -13,6 +13,7 @@ from pyruntime._core import Code, Error
 from pyruntime.config.errors import ConfigError, choices
 from pyruntime.options import ControlMode, RepositoryOptions
 from pyruntime.repository import overrides
+from pyruntime.repository.catalog import Version
 from pyruntime.repository.drafts import Draft, Reader
 from pyruntime.repository.index import Row, index_rows
 from pyruntime.repository.loading import Batch, NameLocks
@@ -45,6 +46,10 @@ class Repository:
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_closed = False
         self.catalog = self._roster.catalog
+
+    def on_publish(self, watch: Callable[[Version], None]) -> None:
+        """`watch` sees each version before it serves, and perhaps again later."""
+        self._roster.watchers.append(watch)
 
     async def load(self) -> None:
         """Start-up. A model that fails is marked so in the catalog, and the others still load."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from pyruntime import _core
@@ -42,6 +42,7 @@ class Roster:
         self.served: dict[str, Versions] = {}
         self.absent: dict[str, dict[int, str]] = {}  # versions that went or failed, and why
         self.retiring: dict[Served, asyncio.Task[None]] = {}
+        self.watchers: list[Callable[[Version], None]] = []  # told of each version before it serves
         self._ensembles: dict[str, _Ensemble] = {}
         self._engine = engine
 
@@ -96,6 +97,9 @@ class Roster:
             self.retiring[one].add_done_callback(lambda _: self.retiring.pop(one))
 
     def _publish(self, name: str, versions: Versions) -> None:
+        for one in versions.values():
+            for watch in self.watchers:
+                watch(one.version)
         self._engine.publish(name, [one.version.model for one in versions.values()])
         self._forget_failures(name)
         absent = self.absent.setdefault(name, {})

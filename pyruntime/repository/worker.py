@@ -148,6 +148,9 @@ class Worker:
         self._link.stop()
         self._engine.turn()
 
+    def heap_bytes(self) -> int:
+        return self._process.heap_bytes()
+
     def kill(self) -> None:
         self._process.kill()
 

@@ -1,45 +1,74 @@
-"""Prometheus metrics, read from the core when they are scraped."""
+"""The server's Prometheus metrics, read from the core when they are scraped."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from prometheus_client import generate_latest
-from prometheus_client.core import CollectorRegistry, Metric
-from prometheus_client.registry import Collector
+from pyruntime._core import Code, Engine, Latency, Statistics
+from pyruntime.options import MetricsOptions
+from pyruntime.repository.catalog import Catalog, Version
+from pyruntime.telemetry import host
+from pyruntime.telemetry.exposition import Labels, family, histogram, number, sample
 
-from pyruntime._core import Code, Engine, Statistics
-from pyruntime.repository.catalog import Catalog
+_FIRST_RESPONSE = "nv_inference_first_response_histogram_ms"
+_FIRST_RESPONSE_BOUNDS = (100, 500, 2000, 5000)
 
-CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+_Models = list[tuple[Labels, Version]]
 
-_COUNTERS: dict[str, tuple[str, Callable[[Statistics], int]]] = {
-    "nv_inference_request_success": ("Requests that succeeded", lambda s: s.success.count),
-    "nv_inference_count": ("Rows in the requests that succeeded", lambda s: s.inference_count),
-    "nv_inference_exec_count": ("Batches that ran", lambda s: s.execution_count),
-    "nv_inference_request_duration_us": (
-        "Time from arrival to answer",
-        lambda s: s.success.ns // 1000,
+_COUNTERS: dict[str, tuple[str, Callable[[Version], float]]] = {
+    "nv_inference_request_success": (
+        "Requests that succeeded",
+        lambda one: one.model.statistics.success.count,
     ),
-    "nv_inference_queue_duration_us": ("Time waiting for a worker", lambda s: s.queue.ns // 1000),
-    "nv_inference_compute_input_duration_us": (
-        "Time preparing inputs",
-        lambda s: s.compute_input.ns // 1000,
+    "nv_inference_count": (
+        "Rows that the model answered",
+        lambda one: one.model.statistics.inference_count,
     ),
-    "nv_inference_compute_infer_duration_us": (
-        "Time running the model",
-        lambda s: s.compute_infer.ns // 1000,
-    ),
-    "nv_inference_compute_output_duration_us": (
-        "Time handing over outputs",
-        lambda s: s.compute_output.ns // 1000,
+    "nv_inference_exec_count": (
+        "Batches that ran",
+        lambda one: one.model.statistics.execution_count,
     ),
     "pyruntime_copied_bytes_total": (
         "Tensor bytes copied into or out of the model's workers",
-        lambda s: s.copied_bytes,
+        lambda one: one.model.statistics.copied_bytes,
+    ),
+    "pyruntime_worker_restarts_total": (
+        "Workers that died and were replaced",
+        lambda one: one.restarts,
     ),
 }
+_GAUGES: dict[str, tuple[str, Callable[[Version], float]]] = {
+    "nv_inference_pending_request_count": (
+        "Requests that are not yet with a worker",
+        lambda one: one.model.waiting,
+    ),
+    "nv_model_load_duration_secs": ("Time that loading took", lambda one: one.load_seconds),
+}
+
+
+class _Phase(NamedTuple):
+    field: str  # of Statistics
+    pattern: str  # the name, around "duration" or "summary"
+    meaning: str
+    count_name: str = ""  # only the cache's phases have one, and only cached models have them
+
+    def of(self, version: Version) -> Latency:
+        latency: Latency = getattr(version.model.statistics, self.field)
+        return latency
+
+
+_PHASES = (
+    _Phase("success", "nv_inference_request_{}_us", "from arrival to answer"),
+    _Phase("queue", "nv_inference_queue_{}_us", "waiting for a worker"),
+    _Phase("compute_input", "nv_inference_compute_input_{}_us", "preparing inputs"),
+    _Phase("compute_infer", "nv_inference_compute_infer_{}_us", "running the model"),
+    _Phase("compute_output", "nv_inference_compute_output_{}_us", "handing over outputs"),
+    _Phase("cache_hit", "nv_cache_hit_{}_per_model", "on cache hits", "hits"),
+    _Phase("cache_miss", "nv_cache_miss_{}_per_model", "on cache misses", "misses"),
+)
 
 _FAILURE_REASONS = {
     Code.UNAVAILABLE: "REJECTED",
@@ -50,56 +79,98 @@ _FAILURE_REASONS = {
 }
 
 
-def scrape(engine: Engine, catalog: Catalog) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Snapshot(engine, catalog))
-    # The library declares every counter as NAME_total, and Triton's names have no such ending.
-    return re.sub(rb"(?m)^(# \w+ nv_\w+)_total ", rb"\1 ", generate_latest(registry))
-
-
-class _Snapshot(Collector):
-    def __init__(self, engine: Engine, catalog: Catalog) -> None:
+class Metrics:
+    def __init__(self, engine: Engine, options: MetricsOptions) -> None:
         self._engine = engine
-        self._models = [
-            ({"model": name, "version": str(number)}, version, version.model.statistics)
-            for name, entry in sorted(catalog.items())
-            for number, version in sorted(entry.versions.items())
-        ]
+        self._options = options
+        self._cpu = host.CpuMeter() if options.has_cpu else None
 
-    def collect(self) -> Iterator[Metric]:
-        models, engine = self._models, self._engine
-        for name, (meaning, read) in _COUNTERS.items():
-            yield _family(
-                "counter", name, meaning, [(at, read(counts)) for at, _, counts in models]
-            )
-        yield _family(
-            "counter",
-            "nv_inference_request_failure",
-            "Requests that failed",
-            [
-                (at | {"reason": reason}, count)
-                for at, _, counts in models
-                for reason, count in _failures(counts).items()
-            ],
-        )
-        yield _family(
-            "gauge",
-            "nv_inference_pending_request_count",
-            "Requests that are not yet with a worker",
-            [(at, version.model.waiting) for at, version, _ in models],
-        )
-        yield _family(
-            "counter",
-            "pyruntime_worker_restarts_total",
-            "Workers that died and were replaced",
-            [(at, version.restarts) for at, version, _ in models],
-        )
-        for part, meaning, size in (
-            ("limit", "The most that the pool may hold", engine.pool_limit_bytes),
-            ("resident", "Memory that the pool holds, free or not", engine.pool_resident_bytes),
-            ("leased", "Pool memory that tensors are using", engine.pool_leased_bytes),
-        ):
-            yield _family("gauge", f"pyruntime_pool_{part}_bytes", meaning, [({}, size)])
+    def watch(self, version: Version) -> None:
+        """Has the core keep what the options ask for. Call it before the model serves."""
+        statistics = version.model.statistics
+        if self._options.summary_latencies:
+            statistics.keep_quantiles()
+        if self._options.histogram_latencies:
+            buckets = {
+                control.metric_identifier.family: control.histogram_options.buckets
+                for control in version.config.model_metrics.metric_control
+            }.get(_FIRST_RESPONSE, _FIRST_RESPONSE_BOUNDS)
+            statistics.keep_histogram(sorted(set(filter(math.isfinite, buckets))))
+
+    def scrape(self, catalog: Catalog) -> bytes:
+        models = [
+            (_labels(version), version)
+            for _, entry in sorted(catalog.items())
+            for _, version in sorted(entry.versions.items())
+        ]
+        return "".join([*_counts(models), *self._latencies(models), *self._server()]).encode()
+
+    def _latencies(self, models: _Models) -> Iterator[str]:
+        cached = [(at, one) for at, one in models if one.config.response_cache.enable]
+        for phase in _PHASES:
+            timed = [(at, phase.of(one)) for at, one in (cached if phase.count_name else models)]
+            meaning = f"Microseconds {phase.meaning}"
+            if phase.count_name:
+                name = f"nv_cache_num_{phase.count_name}_per_model"
+                counts = (sample(name, at, latency.count) for at, latency in timed)
+                yield family("counter", name, f"Cache {phase.count_name}", counts)
+            if self._options.counter_latencies:
+                name = phase.pattern.format("duration")
+                sums = (sample(name, at, latency.ns // 1000) for at, latency in timed)
+                yield family("counter", name, meaning, sums)
+            if self._options.summary_latencies:
+                name = phase.pattern.format("summary")
+                lines = (line for at, latency in timed for line in self._summary(name, at, latency))
+                yield family("summary", name, meaning, lines)
+        meaning = "Milliseconds from arrival to the first response"
+        yield family("histogram", _FIRST_RESPONSE, meaning, _first_responses(models))
+
+    def _summary(self, name: str, labels: Labels, latency: Latency) -> Iterator[str]:
+        yield sample(f"{name}_count", labels, latency.count)
+        yield sample(f"{name}_sum", labels, latency.ns // 1000)
+        for quantile in self._options.summary_quantiles:
+            ns = latency.quantile_ns(quantile)
+            at = (*labels, ("quantile", number(quantile)))
+            yield sample(name, at, math.nan if ns is None else ns / 1000)
+
+    def _server(self) -> Iterator[str]:
+        engine = self._engine
+        gauges: dict[str, tuple[str, float]] = {
+            "pyruntime_pool_limit_bytes": ("The most the pool may hold", engine.pool_limit_bytes),
+            "pyruntime_pool_resident_bytes": ("What the pool holds", engine.pool_resident_bytes),
+            "pyruntime_pool_leased_bytes": ("What tensors are using", engine.pool_leased_bytes),
+        }
+        if self._cpu is not None:
+            total, used = host.memory_bytes()
+            gauges["nv_cpu_utilization"] = "The host's load, from 0 to 1", self._cpu.utilization()
+            gauges["nv_cpu_memory_total_bytes"] = "The host's memory", total
+            gauges["nv_cpu_memory_used_bytes"] = "The host's memory that is in use", used
+        for name, (meaning, value) in gauges.items():
+            yield family("gauge", name, meaning, [sample(name, (), value)])
+        name = "pyruntime_traces_dropped_total"
+        dropped = sample(name, (), engine.tracer.dropped)
+        yield family("counter", name, "Traces that came faster than they were written", [dropped])
+
+
+def _labels(version: Version) -> Labels:
+    tags = {
+        "_" + re.sub(r"\W", "_", key, flags=re.ASCII): value
+        for key, value in sorted(version.config.metric_tags.items())
+    }
+    return [*tags.items(), ("model", version.model.name), ("version", str(version.model.version))]
+
+
+def _counts(models: _Models) -> Iterator[str]:
+    for kind, table in (("counter", _COUNTERS), ("gauge", _GAUGES)):
+        for name, (meaning, read) in table.items():
+            yield family(kind, name, meaning, (sample(name, at, read(one)) for at, one in models))
+    name = "nv_inference_request_failure"
+    failures = (
+        sample(name, sorted([*at, ("reason", reason)]), count)
+        for at, one in models
+        for reason, count in _failures(one.model.statistics).items()
+    )
+    yield family("counter", name, "Requests that failed", failures)
 
 
 def _failures(counts: Statistics) -> dict[str, int]:
@@ -109,10 +180,8 @@ def _failures(counts: Statistics) -> dict[str, int]:
     return by_reason
 
 
-def _family(
-    kind: str, name: str, meaning: str, samples: list[tuple[dict[str, str], int]]
-) -> Metric:
-    family = Metric(name.removesuffix("_total"), meaning, kind)
-    for labels, value in samples:
-        family.add_sample(name, labels, value)
-    return family
+def _first_responses(models: _Models) -> Iterator[str]:
+    for at, one in models:
+        if (kept := one.model.statistics.first_response_ms) is not None:
+            bounds = [*kept.bounds, math.inf]
+            yield from histogram(_FIRST_RESPONSE, at, bounds, kept.counts, kept.sum)

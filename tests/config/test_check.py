@@ -161,7 +161,6 @@ def test_a_refusal_names_the_file_and_the_setting(tmp_path, text, message):
     [
         (PYTHON + "optimization { graph { level: 1 } }", "optimization.graph.level"),
         (ONNX + "optimization { cuda { graphs: true } }", "optimization.cuda"),
-        (PYTHON + 'metric_tags { key: "a" value: "b" }', "metric_tags"),
         (PYTHON + "instance_group { rate_limiter { priority: 1 } }" * 2, "rate_limiter"),
     ],
 )

@@ -97,6 +97,9 @@ class AioEndpoint:
         try:
             if forwarded := self._forwarded(context):
                 inference.forward_headers(list(forwarded.items()))
+            metadata = _text_metadata(context)
+            if parent := metadata.get("traceparent"):
+                inference.join_trace(parent, metadata.get("tracestate", ""))
             done = asyncio.Event()
             timeout_s = context.time_remaining()
             inference.start(done.set, None if timeout_s is None else int(timeout_s * 1e6))

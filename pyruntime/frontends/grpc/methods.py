@@ -15,6 +15,7 @@ from pyruntime.config.schema import POOL, SERVICE, Message
 from pyruntime.frontends.grpc import health, model_control, reflection
 from pyruntime.frontends.grpc.log_settings import update_log_settings
 from pyruntime.frontends.grpc.shared_memory import SHARED_MEMORY_METHODS
+from pyruntime.frontends.grpc.trace_settings import update_trace_settings
 from pyruntime.service import Json, Service
 
 log = logging.getLogger("pyruntime")
@@ -39,6 +40,7 @@ _HANDLERS: dict[str, Callable[[Service, Message], Json | Awaitable[Json]]] = {
     "ModelConfig": lambda service, ask: {"config": service.model_config(ask.name, ask.version)},
     "ModelStatistics": lambda service, ask: service.statistics(ask.name, ask.version),
     **SHARED_MEMORY_METHODS,
+    "TraceSetting": update_trace_settings,
     "LogSettings": lambda _, ask: update_log_settings(ask),
     "RepositoryIndex": model_control.index,
     "RepositoryModelLoad": model_control.load,

@@ -8,7 +8,11 @@ from collections.abc import Callable
 from functools import partial
 
 from pyruntime._core import Code, Engine, Error, Inference
-from pyruntime.frontends.http.infer import MAX_JSON_READ_ON_LOOP, MAX_TENSOR_BYTES_PRINTED_ON_LOOP
+from pyruntime.frontends.http.infer import (
+    MAX_JSON_READ_ON_LOOP,
+    MAX_TENSOR_BYTES_PRINTED_ON_LOOP,
+    pass_headers,
+)
 from pyruntime.frontends.http.jobs import Job
 from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply
 
@@ -70,8 +74,7 @@ class _Generation(abc.ABC):
     def _submit(self, inference: Inference) -> None:
         self._inference, self._job, self._soon = inference, None, None
         try:
-            if self._request.forwarded:
-                inference.forward_headers(self._request.forwarded)
+            pass_headers(self._request, inference)
             inference.start_stream(self._pump, None)
         except Error as error:
             self._fail(error)

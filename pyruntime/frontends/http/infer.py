@@ -67,8 +67,7 @@ class InferCall:
     def _submit(self, inference: Inference) -> None:
         self._job, self._inference = None, inference
         try:
-            if self._request.forwarded:
-                inference.forward_headers(self._request.forwarded)
+            pass_headers(self._request, inference)
             inference.start(self._on_response, None)
         except Error as error:
             self._fail(error)
@@ -94,6 +93,13 @@ class InferCall:
 
     def _fail(self, error: BaseException) -> None:
         self._end(failure_reply(error))
+
+
+def pass_headers(request: Request, inference: Inference) -> None:
+    if request.forwarded:
+        inference.forward_headers(request.forwarded)
+    if parent := request.headers.get(b"traceparent"):
+        inference.join_trace(parent, request.headers.get(b"tracestate", b""))
 
 
 def _json_size(request: Request) -> int | None:

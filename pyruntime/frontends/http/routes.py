@@ -12,7 +12,9 @@ from pyruntime.frontends.http.log_settings import LOG_ROUTES
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.http.shared_memory import shared_memory_routes
+from pyruntime.frontends.http.trace_settings import trace_routes
 from pyruntime.service import Service
+from pyruntime.telemetry.exposition import CONTENT_TYPE
 
 _MODEL = rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?"
 _REPOSITORY = rb"/v2/repository(?:/[^/?]+)?"
@@ -49,6 +51,7 @@ def inference_routes(service: Service) -> Routes:
         (b"GET", _MODEL + b"/config", model_config),
         (b"GET", _MODEL + b"/stats", statistics),
         *LOG_ROUTES,
+        *trace_routes(service),
         *shared_memory_routes(service.regions),
         (b"POST", _REPOSITORY + b"/index", partial(model_control.index, service)),
         (b"POST", _REPOSITORY + b"/models/([^/?]+)/load", partial(model_control.load, service)),
@@ -58,13 +61,6 @@ def inference_routes(service: Service) -> Routes:
 
 def metrics_routes(service: Service) -> Routes:
     def scrape(_: Request) -> Reply:
-        from pyruntime.telemetry import (
-            metrics,
-            model_metrics,
-        )  # prometheus_client is slow to import
-
-        text = metrics.scrape(service.engine, service.catalog)
-        text += model_metrics.exposition(service.model_metrics)
-        return Reply(200, text, b"Content-Type: %b\r\n" % metrics.CONTENT_TYPE)
+        return Reply(200, service.metrics(), b"Content-Type: %b\r\n" % CONTENT_TYPE)
 
     return Routes((b"GET", b"/metrics/?", scrape))

@@ -1,0 +1,137 @@
+// Reading statistics, and setting up and collecting traces.
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+#include "core/statistics.h"
+#include "trace/outbox.h"
+#include "trace/tracer.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace pyruntime {
+namespace {
+
+void bind_tallies(py::module_& module) {
+  py::class_<Tally>(module, "Tally")
+      .def_readonly("count", &Tally::count)
+      .def_readonly("ns", &Tally::ns);
+  py::class_<Latency, Tally>(module, "Latency")
+      .def("quantile_ns", [](const Latency& self, double fraction) -> std::optional<std::int64_t> {
+        const auto time =
+            self.recent ? self.recent->quantile(fraction, Instant::clock::now()) : std::nullopt;
+        return time ? std::optional(time->count()) : std::nullopt;
+      });
+  py::class_<Histogram>(module, "Histogram")
+      .def_property_readonly("bounds", &Histogram::bounds)
+      .def_property_readonly("counts", &Histogram::counts)
+      .def_property_readonly("sum", &Histogram::sum);
+  py::class_<BatchStatistics>(module, "BatchStatistics")
+      .def_readonly("compute_input", &BatchStatistics::compute_input)
+      .def_readonly("compute_infer", &BatchStatistics::compute_infer)
+      .def_readonly("compute_output", &BatchStatistics::compute_output);
+  py::class_<ResponseStatistics>(module, "ResponseStatistics")
+      .def_readonly("success", &ResponseStatistics::success)
+      .def_readonly("fail", &ResponseStatistics::fail)
+      .def_readonly("empty_response", &ResponseStatistics::empty)
+      .def_readonly("cancel", &ResponseStatistics::cancel);
+}
+
+void bind_statistics(py::module_& module) {
+  py::class_<Statistics>(module, "Statistics")
+      .def_readonly("success", &Statistics::success)
+      .def_readonly("fail", &Statistics::fail)
+      .def_readonly("queue", &Statistics::queue)
+      .def_readonly("compute_input", &Statistics::compute_input)
+      .def_readonly("compute_infer", &Statistics::compute_infer)
+      .def_readonly("compute_output", &Statistics::compute_output)
+      .def_readonly("cache_hit", &Statistics::cache_hit)
+      .def_readonly("cache_miss", &Statistics::cache_miss)
+      .def_readonly("inference_count", &Statistics::inference_count)
+      .def_readonly("execution_count", &Statistics::execution_count)
+      .def_property_readonly("last_inference_ns",
+                             [](const Statistics& self) {
+                               return Duration(self.last_inference.time_since_epoch()).count();
+                             })
+      .def_readonly("failures", &Statistics::failures)
+      .def_readonly("batches", &Statistics::batches)
+      .def_property_readonly("responses", [](const Statistics& self) { return self.responses; })
+      .def_readonly("first_response_ms", &Statistics::first_response_ms)
+      .def_readonly("copied_bytes", &Statistics::copied_bytes)
+      .def("keep_quantiles", &Statistics::keep_quantiles)
+      .def("keep_histogram", [](Statistics& self, std::vector<double> bounds) {
+        if (!self.first_response_ms) self.first_response_ms.emplace(std::move(bounds));
+      });
+}
+
+// Its methods print without the GIL.
+struct TraceBatch {
+  explicit TraceBatch(std::vector<Letter> taken) : letters(std::move(taken)) {}
+  TraceBatch(TraceBatch&&) = default;
+
+  py::list triton_texts() const {
+    std::vector<std::string> texts;
+    {
+      const py::gil_scoped_release unlocked;
+      for (const Letter& one : letters) texts.push_back(one.record ? triton_text(*one.record) : "");
+    }
+    py::list pairs;
+    for (std::size_t i = 0; i < letters.size(); ++i) {
+      const py::object text = letters[i].record ? py::bytes(texts[i]) : py::object(py::none());
+      pairs.append(py::make_tuple(letters[i].series, text));
+    }
+    return pairs;
+  }
+
+  py::bytes spans_text() const {
+    std::string lines;
+    {
+      const py::gil_scoped_release unlocked;
+      for (const Letter& one : letters)
+        lines += one.record ? pyruntime::spans_text(*one.record) : "";
+    }
+    return lines;
+  }
+
+  std::vector<Letter> letters;
+};
+
+void bind_tracer(py::module_& module) {
+  py::class_<Series>(module, "TraceSeries")
+      .def_readonly("id", &Series::id)
+      .def_readonly("log_frequency", &Series::log_frequency)
+      .def_readonly("is_counted", &Series::is_counted)
+      .def_readonly("is_complete", &Series::is_complete);
+  py::class_<TraceBatch>(module, "TraceBatch")
+      .def("triton_texts", &TraceBatch::triton_texts)
+      .def("spans_text", &TraceBatch::spans_text);
+  py::class_<Tracer>(module, "Tracer")
+      .def(
+          "configure",
+          [](Tracer& self, const std::string& model, bool timestamps, bool tensors, bool spans,
+             std::uint32_t rate, std::int64_t count, std::uint32_t log_frequency) {
+            self.configure(model, {timestamps, tensors, spans, rate, count, log_frequency});
+          },
+          "model"_a, "timestamps"_a, "tensors"_a, "spans"_a, "rate"_a, "count"_a, "log_frequency"_a)
+      .def("forget", &Tracer::forget)
+      .def("remaining", &Tracer::remaining)
+      .def_property_readonly("dropped", [](Tracer& self) { return self.outbox().dropped(); })
+      .def("take",
+           [](Tracer& self) -> std::optional<TraceBatch> {
+             const py::gil_scoped_release unlocked;
+             std::vector<Letter> letters = self.outbox().take();
+             if (letters.empty()) return std::nullopt;
+             return TraceBatch(std::move(letters));
+           })
+      .def("close", &Tracer::close);
+}
+
+}  // namespace
+
+void bind_telemetry(py::module_& module) {
+  bind_tallies(module);
+  bind_statistics(module);
+  bind_tracer(module);
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,59 @@
+// Fills the record of one sampled request, on the loop's thread.
+#pragma once
+
+#include <memory>
+
+#include "core/trace.h"
+#include "trace/outbox.h"
+
+namespace pyruntime {
+
+// Shared by a sampler and its unfinished traces. When the last lets go, the series has ended.
+class OpenSeries {
+ public:
+  OpenSeries(std::shared_ptr<Outbox> outbox, Series series)
+      : outbox_(std::move(outbox)), series_(series) {}
+  OpenSeries(const OpenSeries&) = delete;
+  OpenSeries& operator=(const OpenSeries&) = delete;
+  ~OpenSeries() {
+    if (has_posted_) outbox_->post({series_, std::nullopt});
+  }
+
+  void complete() { series_.is_complete = true; }
+  void post(TraceRecord record) {
+    has_posted_ = true;
+    outbox_->post({series_, std::move(record)});
+  }
+
+ private:
+  std::shared_ptr<Outbox> outbox_;
+  Series series_;
+  bool has_posted_ = false;
+};
+
+// It posts its record when the transport and every call under it have let go.
+class Recorder final : public Trace {
+ public:
+  // Past this a record gains no more tensors, responses or calls.
+  static constexpr std::size_t max_bytes = 64 << 20;
+
+  Recorder(TraceRecord record, std::shared_ptr<OpenSeries> series)
+      : record_(std::move(record)), series_(std::move(series)) {}
+  ~Recorder() override;
+
+  void stamp_transport(std::string_view name, Instant at);
+
+  void on_start(const Call& call) override;
+  void on_response(const Call& call, const Response& response, Instant now) override;
+  std::string context(CallId call) override;
+
+ private:
+  CallRecord* find(CallId call);
+  bool make_room(std::size_t bytes);
+  void snapshot(CallRecord& call, std::string_view activity, const Tensors& tensors);
+
+  TraceRecord record_;
+  std::shared_ptr<OpenSeries> series_;
+};
+
+}  // namespace pyruntime

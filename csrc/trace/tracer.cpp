@@ -1,0 +1,121 @@
+#include "trace/tracer.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "trace/recorder.h"
+
+namespace pyruntime {
+namespace {
+
+struct StampNames {
+  std::string_view receive_start, receive_end, send_start, send_end;
+};
+
+StampNames stamp_names(Protocol protocol) {
+  if (protocol == Protocol::http) {
+    return {"HTTP_RECV_START", "HTTP_RECV_END", "HTTP_SEND_START", "HTTP_SEND_END"};
+  }
+  return {"GRPC_WAITREAD_START", "GRPC_WAITREAD_END", "GRPC_SEND_START", "GRPC_SEND_END"};
+}
+
+// The standard asks that 512 characters be passed on, and allows only printable ones.
+bool is_fit_to_pass_on(std::string_view state) {
+  return state.size() <= 512 &&
+         std::ranges::all_of(state, [](char one) { return one >= ' ' && one <= '~'; });
+}
+
+void place(TraceRecord& record, const std::optional<TraceParent>& client, std::string_view state) {
+  std::array<std::uint64_t, 3> random{};
+  invariant(getentropy(random.data(), sizeof random) == 0);
+  record.client = client.value_or(TraceParent{.trace = {random[0], random[1]}});
+  if (client && is_fit_to_pass_on(state)) record.state = state;
+  record.root_span = (random[2] / 2) + 1;  // so that no span's id wraps to zero
+}
+
+}  // namespace
+
+struct TransportTrace::State {
+  State(std::shared_ptr<Recorder> own, Protocol protocol)
+      : recorder(std::move(own)), names(stamp_names(protocol)) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() {
+    const Instant now = Instant::clock::now();
+    recorder->stamp_transport(names.send_start, std::min(last_send, now));
+    recorder->stamp_transport(names.send_end, now);
+  }
+
+  std::shared_ptr<Recorder> recorder;
+  StampNames names;
+  Instant last_send = never;
+};
+
+TransportTrace::TransportTrace(std::shared_ptr<Recorder> recorder, const Arrival& arrival)
+    : state_(std::make_shared<State>(std::move(recorder), arrival.protocol)) {
+  const Instant now = Instant::clock::now();
+  const Instant received = arrival.received == Instant{} ? now : arrival.received;
+  state_->recorder->stamp_transport(state_->names.receive_start, received);
+  state_->recorder->stamp_transport(state_->names.receive_end, now);
+}
+
+std::shared_ptr<Trace> TransportTrace::trace() const { return state_->recorder; }
+
+void TransportTrace::on_send() const { state_->last_send = Instant::clock::now(); }
+
+Tracer::Tracer() : outbox_(std::make_shared<Outbox>()), samplers_{{"", Sampler{}}} {}
+
+void Tracer::configure(const std::string& model, const TraceSetting& setting) {
+  Sampler& sampler = samplers_[model] = {setting, nullptr};
+  if ((setting.timestamps || setting.tensors) && (setting.count != 0 || setting.spans)) {
+    sampler.series = std::make_shared<OpenSeries>(
+        outbox_, Series{++last_series_, setting.log_frequency, setting.count >= 0});
+  }
+  refresh();
+}
+
+void Tracer::forget(const std::string& model) {
+  if (!model.empty()) samplers_.erase(model);
+  refresh();
+}
+
+bool Tracer::Sampler::is_due() {
+  if (setting.rate == 0 || setting.count == 0 || ++requests % setting.rate != 0) return false;
+  if (setting.count > 0) --setting.count;
+  return true;
+}
+
+TransportTrace Tracer::sample(const std::string& model, const Arrival& arrival) {
+  Sampler& sampler = sampler_for(model);
+  const TraceSetting& setting = sampler.setting;
+  if (sampler.series == nullptr) return {};
+  const auto client = setting.spans ? parse_traceparent(arrival.traceparent) : std::nullopt;
+  if (!sampler.is_due() && !client) return {};
+
+  TraceRecord record{.has_timestamps = setting.timestamps, .has_tensors = setting.tensors};
+  if (setting.spans) place(record, client, arrival.tracestate);
+  auto recorder = std::make_shared<Recorder>(std::move(record), sampler.series);
+  if (setting.count == 0 && !setting.spans) {
+    std::exchange(sampler.series, nullptr)->complete();
+    refresh();
+  }
+  return {std::move(recorder), arrival};
+}
+
+void Tracer::close() {
+  for (auto& [model, sampler] : samplers_) sampler.series = nullptr;
+  refresh();
+  outbox_->close();
+}
+
+Tracer::Sampler& Tracer::sampler_for(const std::string& model) {
+  const auto own = samplers_.find(model);
+  return own != samplers_.end() ? own->second : samplers_.at("");
+}
+
+void Tracer::refresh() {
+  is_on_ = std::ranges::any_of(samplers_, [](auto& one) { return one.second.series != nullptr; });
+}
+
+}  // namespace pyruntime

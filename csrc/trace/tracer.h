@@ -1,0 +1,91 @@
+// Chooses the requests to trace.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+#include "core/time.h"
+
+namespace pyruntime {
+
+class OpenSeries;
+class Outbox;
+class Recorder;
+class Trace;
+
+enum class Protocol : std::uint8_t { grpc, http };
+
+// How a request came.
+struct Arrival {
+  Protocol protocol = Protocol::grpc;
+  Instant received{};  // before it was decoded: see `Tracer::now_if_on`
+  std::string traceparent{};
+  std::string tracestate{};
+};
+
+struct TraceSetting {
+  bool timestamps = false;
+  bool tensors = false;
+  bool spans = false;       // for OpenTelemetry, which also traces each request with a traceparent
+  std::uint32_t rate = 0;   // every how many requests; zero samples none
+  std::int64_t count = -1;  // how many more; -1 has no end
+  std::uint32_t log_frequency = 0;
+};
+
+// A transport's hold on a trace, if there is one. Letting go marks the reply as sent.
+class TransportTrace {
+ public:
+  TransportTrace() = default;
+  TransportTrace(std::shared_ptr<Recorder> recorder, const Arrival& arrival);
+
+  explicit operator bool() const { return state_ != nullptr; }
+  std::shared_ptr<Trace> trace() const;
+  // A response is about to be encoded.
+  void on_send() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+// An empty model name stands for every model that has no setting of its own.
+class Tracer {
+ public:
+  Tracer();
+
+  // Any thread may ask these two.
+  bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
+  Instant now_if_on() const { return is_on() ? Instant::clock::now() : Instant{}; }
+
+  void configure(const std::string& model, const TraceSetting& setting);
+  void forget(const std::string& model);
+  std::int64_t remaining(const std::string& model) { return sampler_for(model).setting.count; }
+
+  TransportTrace sample(const std::string& model, const Arrival& arrival);
+
+  Outbox& outbox() { return *outbox_; }
+  // Ends every series, and then the outbox.
+  void close();
+
+ private:
+  struct Sampler {
+    TraceSetting setting;
+    std::shared_ptr<OpenSeries> series;  // null if it will take no more traces
+    std::uint64_t requests = 0;
+
+    bool is_due();
+  };
+
+  Sampler& sampler_for(const std::string& model);
+  void refresh();
+
+  std::atomic<bool> is_on_ = false;
+  std::shared_ptr<Outbox> outbox_;
+  std::unordered_map<std::string, Sampler> samplers_;
+  std::uint64_t last_series_ = 0;
+};
+
+}  // namespace pyruntime
