@@ -46,6 +46,17 @@ def test_model_loads_another_while_it_initializes(server):
     assert server.infer("needed", [1])["Y"].tolist() == [2]
 
 
+def test_names_may_be_bytes_as_they_come_from_an_input(server):
+    code = """
+        x = pb_utils.Tensor("X", np.ones(1, np.float32))
+        call = pb_utils.InferenceRequest(
+            model_name=b"needed", inputs=[x], requested_output_names=[b"Y"]
+        )
+        result = [pb_utils.is_model_ready(b"needed"), call.exec().has_error()]
+    """
+    assert run_in(server, code) == [True, False]
+
+
 def test_unloading_dependents_takes_an_ensembles_steps(server):
     code = """
         pb_utils.load_model("chain")

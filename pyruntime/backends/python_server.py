@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import logs, server
+from pyruntime.worker import logs, server, syscalls
 from pyruntime.worker.control import CallError
 
 
@@ -53,7 +53,7 @@ def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | N
     with contextlib.ExitStack() as held:
         fds = {}
         for key, content in (files or {}).items():
-            file = held.enter_context(os.fdopen(os.memfd_create("pyruntime-upload"), "wb"))
+            file = held.enter_context(os.fdopen(syscalls.memfd_create("pyruntime-upload"), "wb"))
             file.write(content)
             file.flush()
             fds[key] = file.fileno()
@@ -70,7 +70,9 @@ def is_model_ready(model_name: str, model_version: str = "") -> bool:
     )
 
 
-def _call(doing: str, method: str, model_name: str, **arguments: Any) -> Any:
+def _call(doing: str, method: str, model_name: str | bytes, **arguments: Any) -> Any:
+    if isinstance(model_name, bytes):  # as it is when it comes from a BYTES input
+        model_name = model_name.decode()
     if not isinstance(model_name, str):
         raise TypeError(f"model_name must be a str, not {model_name!r}")
     try:

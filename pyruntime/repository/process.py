@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pyruntime
-from pyruntime.worker import lifetime
+from pyruntime.worker import lifetime, syscalls
 
 PYTHON = "python{}.{}".format(*sys.version_info)
 
@@ -99,7 +99,7 @@ class Process:
         self._loop = asyncio.get_running_loop()
         # Words for how it ended. Sockets cannot tell: a model's child may hold them open.
         self.ending: asyncio.Future[str] = self._loop.create_future()
-        self._pidfd = os.pidfd_open(pid)
+        self._pidfd = syscalls.pidfd_open(pid)
         self._loop.add_reader(self._pidfd, self._reap)
 
     def heap_bytes(self) -> int:
@@ -111,7 +111,7 @@ class Process:
 
     def kill(self) -> None:
         if not self.ending.done():
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            syscalls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def _reap(self) -> None:
         self._loop.remove_reader(self._pidfd)

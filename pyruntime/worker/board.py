@@ -15,6 +15,8 @@ from __future__ import annotations
 import mmap
 import os
 
+from pyruntime.worker import syscalls
+
 CELL_COUNT = 1 << 23  # 64 MiB of addresses, of which only the cells in use take memory
 LOG_LEVEL = 0
 EPOCH, BASE = 0, 1  # within a head
@@ -25,7 +27,7 @@ _BYTES = 8 * CELL_COUNT
 
 
 def create() -> int:
-    fd = os.memfd_create("pyruntime-board")
+    fd = syscalls.memfd_create("pyruntime-board")
     os.ftruncate(fd, _BYTES)
     return fd
 

@@ -7,6 +7,8 @@ import os
 import select
 import signal
 
+from pyruntime.worker import syscalls
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -38,7 +40,7 @@ def become_child_of(server_pid: int) -> None:
 
     The server can then learn how the worker ended, and kill whatever the model started.
     """
-    middle = os.pidfd_open(os.getpid())
+    middle = syscalls.pidfd_open(os.getpid())
     if os.fork():
         os._exit(0)
     os.setpgid(0, 0)

@@ -52,6 +52,13 @@ cdef list tensor_list(tensors):
     return result
 
 
+# A name that a model takes from a BYTES input is bytes.
+cdef str text_of(name):
+    if not isinstance(name, (str, bytes)):
+        raise TypeError(f"expected a name, as str or bytes, not {name!r}")
+    return name.decode() if isinstance(name, bytes) else str(name)
+
+
 cdef Tensor find_tensor(list tensors, name):
     for tensor in tensors:
         if (<Tensor>tensor)._name == name:
@@ -83,11 +90,11 @@ cdef class InferenceRequest:
 
     def __init__(
         self,
-        str request_id not None="",
+        request_id="",
         correlation_id=0,
         inputs=None,
         requested_output_names=None,
-        str model_name=None,
+        model_name=None,
         int64_t model_version=-1,
         uint32_t flags=0,
         uint64_t timeout=0,
@@ -98,7 +105,7 @@ cdef class InferenceRequest:
         if inputs is None or requested_output_names is None or model_name is None:
             raise TypeError("InferenceRequest needs model_name, inputs and requested_output_names")
         cdef shared_ptr[Context] context = make_shared[Context]()
-        context.get().id = request_id.encode()
+        context.get().id = text_of(request_id).encode()
         if isinstance(correlation_id, str):
             context.get().sequence_id = SequenceId(<string>correlation_id.encode())
         else:
@@ -108,8 +115,8 @@ cdef class InferenceRequest:
         self._context = <shared_ptr[const Context]>context
         self.set_flags(flags)
         self._inputs = tensor_list(inputs)
-        self._outputs = [name.encode() for name in requested_output_names]
-        self._model = model_name
+        self._outputs = [text_of(name).encode() for name in requested_output_names]
+        self._model = text_of(model_name)
         self._version = model_version
         self._parent = 0 if trace is None else trace._call
 

@@ -1,0 +1,35 @@
+"""System calls that `os` lacks in conda's Pythons, which are built against an old C library."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+# These two have the same numbers on x86 and Arm.
+_PIDFD_SEND_SIGNAL = 424
+_PIDFD_OPEN = 434
+_MFD_CLOEXEC = 1
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def pidfd_open(pid: int) -> int:
+    return _syscall(_PIDFD_OPEN, pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _syscall(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def _syscall(*arguments: int) -> int:
+    return _checked(_libc.syscall(*map(ctypes.c_long, arguments)))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
