@@ -83,3 +83,18 @@ def test_a_streams_responses_are_counted_by_their_place(server):
         for place, one in server.statistics("repeater").response_stats.items()
     } == {"0": (2, 0, 0), "1": (1, 1, 0), "2": (1, 0, 1), "3": (0, 0, 1)}
     assert server.metric(f"{FIRST_RESPONSE}_count", model="repeater") == 2
+
+
+def test_only_a_cached_model_has_cache_metrics(tmp_path):
+    write_expression(tmp_path, "cached", "x", X_TO_Y + "response_cache { enable: true }")
+    write_expression(tmp_path, "plain", "x")
+    with serve(tmp_path, "--cache-config=local,size=1048576") as server:
+        for _ in range(3):
+            server.infer("cached", [1])
+        assert server.metric("nv_cache_num_hits_per_model") == 2
+        assert server.metric("nv_cache_num_misses_per_model") == 1
+        assert server.metric("nv_inference_count") == 1
+        assert not [line for line in lines(server) if "nv_cache" in line and "plain" in line]
+        assert server.statistics("cached").inference_stats.cache_hit.count == 2
+        assert server.metric("nv_model_load_duration_secs", model="plain") > 0
+        assert server.metric("nv_cpu_memory_used_bytes") > 0
