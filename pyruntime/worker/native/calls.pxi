@@ -7,6 +7,7 @@ cdef class ResponseIterator:
     cdef uint64_t _id
     cdef bint _is_stream
     cdef bint _has_ended
+    cdef object _future  # while it is awaited
 
     def __iter__(self):
         return self
@@ -79,39 +80,42 @@ cdef ResponseIterator start_call(InferenceRequest request, bint is_stream, bint 
 cdef class Courier:
     """One thread that waits on the channel for every `async_exec`."""
 
-    cdef dict _futures  # by ResponseIterator
+    # The loop of each awaited call. This thread never refers to a future: holding on to one, and so
+    # to its response, for a moment too long would get the response's tensors copied.
+    cdef dict _loops
     cdef object _has_work
 
     def __cinit__(self):
-        self._futures = {}
+        self._loops = {}
         self._has_work = threading.Event()
         threading.Thread(target=self.run, name="pyruntime-courier", daemon=True).start()
 
-    cdef add(self, ResponseIterator responses, future):
-        self._futures[responses] = future
+    cdef add(self, ResponseIterator responses, loop):
+        self._loops[responses] = loop
         self._has_work.set()
         self.hand_out()  # its answer may have come while the call was being sent
 
-    cdef hand_out(self):
-        for responses in [one for one in self._futures if link.has_answer((<ResponseIterator>one)._id)]:
-            future = self._futures.pop(responses, None)
-            if future is not None and not future.get_loop().is_closed():
-                future.get_loop().call_soon_threadsafe(settle, future, responses)
+    cdef list answered(self):
+        return [one for one in self._loops if link.has_answer((<ResponseIterator>one)._id)]
 
-    cdef bint has_answers(self):
-        return any([link.has_answer((<ResponseIterator>one)._id) for one in self._futures])
+    cdef hand_out(self):
+        for responses in self.answered():
+            loop = self._loops.pop(responses, None)
+            if loop is not None and not loop.is_closed():
+                loop.call_soon_threadsafe(settle, responses)
 
     def run(self):
         while self._has_work.wait():
             self._has_work.clear()
-            while self._futures:
+            while self._loops:
                 # Other threads run during `hand_out`, and may take in answers for us.
-                if not self.has_answers():
+                if not self.answered():
                     await_news()
                 self.hand_out()
 
 
-def settle(future, ResponseIterator responses):
+def settle(ResponseIterator responses):
+    future, responses._future = responses._future, None
     if not future.done():
         future.set_result(responses.result())
 
@@ -128,5 +132,6 @@ cdef await_call(InferenceRequest request, bint is_stream):
     future.add_done_callback(lambda done: done.cancelled() and responses.cancel())
     if courier is None:
         courier = Courier()
-    courier.add(responses, future)
+    responses._future = future
+    courier.add(responses, future.get_loop())
     return future
