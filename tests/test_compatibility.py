@@ -39,4 +39,4 @@ def test_the_manual_gives_every_fields_status():
 def test_the_manual_has_every_extension_that_the_server_lists(tmp_path):
     supported = {name for name, status in statuses("Extensions") if status == "supported"}
     with serve(tmp_path) as server:
-        assert set(fetch(server.http, "/v2").json()["extensions"]) <= supported
+        assert set(fetch(server.http, "/v2").json()["extensions"]) == supported - {"generate"}

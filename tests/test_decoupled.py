@@ -43,7 +43,8 @@ class TritonPythonModel:
 """
 DECOUPLED_MODELS = {
     "inline": "def execute(self, requests): count(requests[0])",
-    "threaded": "def execute(self, requests): threading.Thread(target=count, args=requests).start()",
+    "threaded": """def execute(self, requests):
+        threading.Thread(target=count, args=requests).start()""",
     "rendezvous": """async def execute(self, requests):
         self.arrived = getattr(self, "arrived", 0) + 1
         while self.arrived < 3:
@@ -59,15 +60,22 @@ DECOUPLED_MODELS = {
         sender = requests[0].get_response_sender()
         sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError("oops")))
         sender.send(reply(1), FINAL)""",
-    "raises": "def execute(self, requests): requests[0].get_response_sender().send(reply(1)); 1 / 0",
+    "raises": """def execute(self, requests):
+        requests[0].get_response_sender().send(reply(1))
+        1 / 0""",
     "raises_async": "async def execute(self, requests): 1 / 0",
     "returns": "def execute(self, requests): return [reply(1)]",
-    "dies": "def execute(self, requests): requests[0].get_response_sender().send(reply(1)); os._exit(9)",
+    "dies": """def execute(self, requests):
+        requests[0].get_response_sender().send(reply(1))
+        os._exit(9)""",
 }
 PLAIN_MODELS = {
     "plain_sender": """def execute(self, requests):
         sender = requests[0].get_response_sender()
-        threading.Thread(target=lambda: (sender.send(reply(5)), sender.send(flags=FINAL))).start()""",
+        def answer():
+            sender.send(reply(5))
+            sender.send(flags=FINAL)
+        threading.Thread(target=answer).start()""",
     "sends_twice": """def execute(self, requests):
         for i in range(2):
             requests[0].get_response_sender().send(reply(i))""",

@@ -159,7 +159,8 @@ def test_many_threads_call_at_once_with_tensors_of_every_size(run):
 
 def test_stream_is_iterated_to_its_empty_end_however_long_it_goes_unread(run):
     code = """
-        first, second = await asyncio.gather(*(make('count', [n]).async_exec(True) for n in (99, 2)))
+        calls = [make('count', [n]).async_exec(True) for n in (99, 2)]
+        first, second = await asyncio.gather(*calls)
         return [[y(one) for one in stream] for stream in (second, first)]
     """
     assert run(code) == [[[0], [1], None], [*([i] for i in range(99)), None]]

@@ -1,7 +1,7 @@
 """Whether an ensemble's joins make sense when some of its steps are decoupled.
 
-A decoupled step gives any number of responses, and the steps after it run once for each. So all that
-a step reads must come at one pace: the request's, or one decoupled step's.
+A decoupled step gives any number of responses, and the steps after it run once for each. So all
+that a step reads must come at one pace: the request's, or one decoupled step's.
 """
 
 from __future__ import annotations

@@ -99,12 +99,10 @@ class Reader:
         return self._draft(name, files, override, excuses)
 
     def read_upload(self, name: str, override: str, uploads: Mapping[str, bytes]) -> Draft:
-        try:
-            # No stamp is equal to another upload's.
-            files = self._scratch.new_files(name, f"<upload>/{name}", {"": object()})
-            overrides.write_uploads(uploads, files.folder)
-        except OSError as error:
-            raise ConfigError(f"cannot store the uploaded files: {error.strerror}") from None
+        """Raises OSError if the files cannot be stored."""
+        # No stamp is equal to another upload's.
+        files = self._scratch.new_files(name, f"<upload>/{name}", {"": object()})
+        overrides.write_uploads(uploads, files.folder)
         return self._draft(name, files, override, ())
 
     def _draft(

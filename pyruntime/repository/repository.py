@@ -170,6 +170,9 @@ class Repository:
                 _refuse_load(name, _not_in(listing, name), Code.INTERNAL)
         except ConfigError as error:
             _refuse_load(name, str(error))
+        except OSError as error:  # clients match on Triton's code and text
+            reason = f"failed to poll from model repository: {error.strerror}"
+            _refuse_load(name, reason, Code.INTERNAL)
         if draft.errors:
             _refuse_load(name, "\n".join(draft.errors))
         self._asked_for.add(name)

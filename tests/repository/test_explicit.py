@@ -322,6 +322,9 @@ def test_uploaded_files_serve_from_a_private_folder_that_is_cleaned_up(tmp_path)
                 for key in ("file:../model.py", "file:/model.py", "file:1/../../model.py"):
                     message = failure(client.load_model, "sent", config=config, files={key: b""})
                     assert "within the model's folder" in message
+                unstorable = {"file:" + "a" * 256: b""}
+                message = failure(client.load_model, "sent", config=config, files=unstorable)
+                assert "failed to poll from model repository: File name too long" in message
         (private,) = temporary.iterdir()
         assert private.stat().st_mode & 0o077 == 0
         wait_until(lambda: len(list(private.iterdir())) == 1)
