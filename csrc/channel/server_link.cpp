@@ -47,16 +47,26 @@ void ServerLink::pump() {
 ServerLink::Nap ServerLink::prepare_sleep() {
   if (std::exchange(has_sleeper_, true)) {
     ++followers_;
-    return {.round = round_};
+    return {.is_needless = ask_for_room(), .round = round_};
   }
   page().sleeper_is_main_thread = std::this_thread::get_id() == main_thread_;
   page().worker_is_asleep = true;
-  return {.is_on_doorbell = true,
-          .is_needless = inbox_.has_news() || (!outbox_.empty() && outbox_.has_room())};
+  return {.is_on_doorbell = true, .is_needless = ask_for_room() || inbox_.has_news()};
+}
+
+// Says whether there is room already. `pump` has asked too, but the server may have answered that
+// while we were awake, and after a read that made room only for what `pump` then pushed.
+bool ServerLink::ask_for_room() {
+  if (outbox_.empty()) return false;
+  page().worker_needs_room = true;
+  return outbox_.has_room();
 }
 
 void ServerLink::sleep(const Nap& nap) {
-  if (!nap.is_on_doorbell) return round_.wait(nap.round);
+  if (!nap.is_on_doorbell) {
+    if (!nap.is_needless) round_.wait(nap.round);
+    return;
+  }
   const bool was_rung = !nap.is_needless && doorbell_.answer();
   // The server may have begun to wake us. Its ring tells us that the handoff is whole.
   if (!page().worker_is_asleep.exchange(false) && !was_rung) {

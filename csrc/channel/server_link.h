@@ -94,6 +94,7 @@ class ServerLink {
   void post(ToServer kind, auto write);
   void push();
   void ring_server();
+  bool ask_for_room();
   void handle(Message& message);
 
   SharedMemory channel_;

@@ -103,6 +103,24 @@ TEST(input_returned_as_output_is_the_same_memory) {
   CHECK(output.data() == place && output.is_exclusive());
 }
 
+TEST(worker_that_sleeps_on_a_full_ring_is_woken_when_it_has_been_read) {
+  Rig rig(1 << 17);
+  const SharedMemory memory(std::move(rig.channel), Access::read_write);
+  ChannelPage& page = *reinterpret_cast<ChannelPage*>(memory.data());
+  rig.sim.submit(rig.model, filled("X", {100'000}));
+  while (!page.worker_needs_room) {
+    rig.serve();
+    rig.work();
+    rig.worker.pump();
+  }
+  page.worker_needs_room = false;  // as the server does, late, for a read before the ring refilled
+  CHECK(!rig.worker.prepare_sleep().is_needless);
+  rig.serve();
+  CHECK(!page.worker_is_asleep);
+  rig.link.close("was killed");
+  rig.sim.core.settle();
+}
+
 TEST(result_sent_just_before_a_crash_still_counts) {
   Rig rig;
   const CallId call = rig.sim.submit(rig.model);

@@ -71,6 +71,7 @@ cdef ResponseIterator start_call(InferenceRequest request, bint is_stream, bint 
     cdef ResponseIterator responses = ResponseIterator.__new__(ResponseIterator)
     responses._is_stream = is_stream
     responses._id = link.call_model(call)
+    call.request.inputs.clear()  # the server may free their blocks, for reuse, while we wait
     flush()
     return responses
 

@@ -46,6 +46,7 @@ cdef class InferenceResponseSender:
             put_response(response, self._outputs, native)
         self._has_ended = self._has_ended or is_final
         link.send(self._call, native)
+        native.outputs.clear()  # the server may free their blocks, for reuse, while we wait
         flush()
 
     cdef fail(self, str message):
