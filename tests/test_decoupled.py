@@ -64,6 +64,8 @@ DECOUPLED_MODELS = {
         requests[0].get_response_sender().send(reply(1))
         1 / 0""",
     "raises_async": "async def execute(self, requests): 1 / 0",
+    "exits_async": "async def execute(self, requests): raise SystemExit",
+    "cancelled_async": "async def execute(self, requests): raise asyncio.CancelledError",
     "returns": "def execute(self, requests): return [reply(1)]",
     "dies": """def execute(self, requests):
         requests[0].get_response_sender().send(reply(1))
@@ -171,6 +173,8 @@ def test_async_executions_overlap(server):
     [
         ("raises", [1], "ZeroDivisionError"),
         ("raises_async", [], "ZeroDivisionError"),
+        ("exits_async", [], "exited with status 1"),
+        ("cancelled_async", [], "CancelledError"),
         ("returns", [], "must return None"),
         ("dies", [1], "exited with status 9"),
         ("around_stumbles", [], "step 'stumbles': oops"),

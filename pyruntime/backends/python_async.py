@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import threading
 import traceback
 from collections.abc import Coroutine
@@ -23,7 +24,17 @@ class ModelLoop:
         self._is_decoupled = is_decoupled
         self._background: set[Future[None]] = set()  # the loop holds its tasks only weakly
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="pyruntime-loop", daemon=True).start()
+        threading.Thread(target=self._run_loop, name="pyruntime-loop", daemon=True).start()
+
+    def _run_loop(self) -> None:
+        """The worker ends with its loop, as after `sys.exit`, or its requests would hang."""
+        try:
+            self._loop.run_forever()
+            log.error("the model stopped its event loop")
+        except BaseException:
+            log.exception("the model ended its event loop")
+        finally:
+            os._exit(1)
 
     def run(self, execution: Execution, requests: list[InferenceRequest]) -> Any:
         """A decoupled model's execution goes on behind the next ones. Any other is waited for."""
@@ -46,7 +57,7 @@ class ModelLoop:
                 raise TritonModelException(
                     "a decoupled model's execute must return None, and use senders"
                 )
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             log.exception("execute raised an exception")
             cause = "".join(traceback.format_exception_only(error)).strip()
             for request in requests:
