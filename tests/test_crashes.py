@@ -81,6 +81,16 @@ def test_workers_restart_even_if_their_template_has_died(server):
     assert server.infer("chain", [1])["Y"].item() == 3
 
 
+def test_template_started_during_a_handoff_does_not_pin_its_workers(server):
+    usable = os.sched_getaffinity(0)
+    os.sched_setaffinity(server.process.pid, {min(usable)})  # as a worker does, for a moment
+    for process in sorted(server.family(), key=psutil.Process.create_time):  # the template first
+        process.kill()
+        wait_until(lambda process=process: not is_running(process))
+    assert server.infer("chain", [1])["Y"].item() == 3
+    assert all(set(process.cpu_affinity()) == usable for process in server.family())
+
+
 def test_models_child_neither_hides_its_death_nor_outlives_it(tmp_path):
     source = """
         import os, time

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pyruntime
+from pyruntime.repository.cores import unpin
 from pyruntime.worker import lifetime, syscalls
 
 PYTHON = "python{}.{}".format(*sys.version_info)
@@ -44,6 +45,7 @@ class Template:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=variables
             )
+        unpin(self._process.pid)
 
     async def fork(self, fds: Sequence[int]) -> None:
         """Ask for a worker with copies of these descriptors. It reports on the first of them."""

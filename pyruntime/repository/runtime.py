@@ -7,9 +7,11 @@ import logging
 import os
 import resource
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from pyruntime import _core
+from pyruntime.repository.cores import unpin
 from pyruntime.repository.environments import Environments
 from pyruntime.repository.model_metrics import ModelMetrics
 from pyruntime.repository.process import Process, Template
@@ -55,6 +57,7 @@ class Runtime:
         )
         self.readiness = Readiness(self.engine)
         self._loop = asyncio.get_running_loop()
+        self._loop.set_default_executor(ThreadPoolExecutor(initializer=unpin))
         self._loop.add_reader(self.engine.doorbell_fd, self.engine.on_doorbell)
         self._loop.add_reader(self.engine.timer_fd, self.engine.on_timer)
 

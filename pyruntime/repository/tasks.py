@@ -8,6 +8,8 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from pyruntime.repository.cores import unpin
+
 _Result = TypeVar("_Result")
 
 
@@ -27,6 +29,7 @@ async def off_loop(work: Callable[[], _Result]) -> _Result:
     outcome: concurrent.futures.Future[_Result] = concurrent.futures.Future()
 
     def run() -> None:
+        unpin()
         if outcome.set_running_or_notify_cancel():
             try:
                 outcome.set_result(work())

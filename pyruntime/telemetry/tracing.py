@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from pyruntime._core import Code, Engine, Error, TraceBatch
 from pyruntime.options import TraceOptions
+from pyruntime.repository.cores import unpin
 from pyruntime.telemetry.trace_settings import Settings, describe, problem_with, read_changes
 
 log = logging.getLogger("pyruntime")
@@ -114,6 +115,7 @@ class Tracing:
         )
 
     def _write(self) -> None:
+        unpin()
         sink = _open_sink(self._from_flags)
         last_problem = ""
         while True:
