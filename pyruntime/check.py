@@ -6,7 +6,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import uvloop
@@ -14,7 +14,7 @@ import uvloop
 from pyruntime.config.errors import ConfigError, Excuse, at
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ensemble
-from pyruntime.options import Options, RepositoryOptions, values
+from pyruntime.options import Options, RepositoryOptions, parse_options
 from pyruntime.repository.catalog import Catalog
 from pyruntime.repository.drafts import Draft, Reader
 from pyruntime.repository.instances import backend_problems
@@ -22,6 +22,7 @@ from pyruntime.repository.places import Scratch
 from pyruntime.repository.repository import Repository
 from pyruntime.repository.runtime import Runtime
 from pyruntime.repository.stores import Stores
+from pyruntime.repository.worker_calls import model_log
 
 
 @dataclass
@@ -127,43 +128,30 @@ def _versions_called(name: str, drafts: Mapping[str, Draft]) -> Iterator[int]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m pyruntime.check",
+        usage="%(prog)s --model-repository DIR [--configs-only] [the server's other flags]",
         description="Validate a model repository, and load its models, without serving them.",
+        epilog="`python -m pyruntime.serve --help` lists the server's flags.",
         allow_abbrev=False,
-    )
-    parser.add_argument(
-        "--model-repository",
-        action="append",
-        required=True,
-        metavar="DIR",
-        help="a folder or URL that holds a folder for each model; repeatable",
     )
     parser.add_argument(
         "--configs-only",
         action="store_true",
         help="load nothing, and allow weights, version folders, backends and GPUs to be absent",
     )
-    parser.add_argument(
-        "--model-config-name",
-        type=values.config_name,
-        metavar="NAME",
-        help="prefer each model's configs/NAME.pbtxt",
-    )
-    parser.add_argument(
-        "--disable-auto-complete-config",
-        action="store_true",
-        help="require every model to have a complete configuration",
-    )
     return parser
 
 
+def _show_models_records() -> None:
+    """The report has the server's own complaints, but no traceback and no backend's warning."""
+    logging.getLogger("pyruntime").addHandler(logging.NullHandler())
+    model_log.addHandler(logging.StreamHandler())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = _parser().parse_args(argv)
-    options = RepositoryOptions(
-        tuple(dict.fromkeys(flags.model_repository)),
-        config_name=flags.model_config_name or "",
-        completes_configs=not flags.disable_auto_complete_config,
-    )
-    logging.getLogger("pyruntime").addHandler(logging.NullHandler())  # the report says it all
+    flags, servers_flags = _parser().parse_known_args(argv)
+    served = parse_options(servers_flags).repository
+    options = replace(served, startup_models=("*",), poll_s=0)
+    _show_models_records()
     try:
         report = check(options, flags.configs_only)
     except ConfigError as error:

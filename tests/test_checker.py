@@ -6,6 +6,7 @@ import sys
 import pytest
 from harness import ROOT, X_TO_Y, write_chain, write_expression, write_model
 from onnx_models import DOUBLE, write_onnx
+from python_scripts import write_scripted
 
 from pyruntime.check import main
 
@@ -53,9 +54,9 @@ def configs_only(tmp_path, capsys):
     return run
 
 
-def check(repository):
-    argv = [sys.executable, "-m", "pyruntime.check", "--model-repository", repository]
-    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+def check(repository, *flags):
+    argv = [sys.executable, "-m", "pyruntime.check", "--model-repository", repository, *flags]
+    done = subprocess.run(argv, stdout=subprocess.PIPE, text=True, check=False)
     return done.returncode, done.stdout.replace(f"{repository}/", "").splitlines()
 
 
@@ -138,6 +139,21 @@ def test_a_full_check_loads_the_models(tmp_path):
         ("crashes: error: ", "no_such_module"),
         ("e/config.pbtxt:7: error: ", "TYPE_FP64"),  # known only from the ONNX file
     )
+
+
+def test_a_models_traceback_reaches_standard_error(tmp_path, capfd):
+    write_model(tmp_path, "m", X_TO_Y, "def deep(): raise KeyError\ndeep()")
+    assert check(tmp_path)[0] == 1
+    assert "line 1, in deep" in capfd.readouterr().err
+
+
+def test_the_servers_flags_count_as_they_do_for_the_server(tmp_path):
+    write_onnx(tmp_path, "onnx", DOUBLE)  # whose default batch of 4 is too small
+    write_chain(tmp_path, "e", ["onnx"], X_TO_Y + "max_batch_size: 8")
+    write_scripted(tmp_path, "needy", methods="def initialize(*_): pb_utils.load_model('onnx')")
+    assert_lines(check(tmp_path)[1], ("e/config.pbtxt:", "batch"), ("needy: error: ", "explicit"))
+    flags = ["--backend-config=default-max-batch-size=8", "--model-control-mode=explicit"]
+    assert check(tmp_path, *flags, "--http-port=9000") == (0, ["3 models, 0 errors, 0 warnings"])
 
 
 def test_a_sound_repository_passes():
