@@ -79,6 +79,7 @@ class Instances:
             await worker.wait()
         if self._keepers:
             self._give_up("it has been unloaded")
+        self._keepers.clear()  # a cancelled task refers to its worker, and to this
 
     async def _start(self, name: str) -> Worker:
         sizes = self._options.default_max_batch_sizes
@@ -94,7 +95,10 @@ class Instances:
 
     async def _add(self, name: str, worker: Worker | None = None) -> None:
         worker = await self._load(worker or await self._start(name))
-        self._keepers.append(asyncio.create_task(self._keep_alive(name, worker)))
+        keeper = asyncio.create_task(self._keep_alive(name, worker))
+        self._keepers.append(keeper)
+        self._runtime.keepers.add(keeper)
+        keeper.add_done_callback(self._runtime.keepers.remove)
 
     async def _load(self, worker: Worker) -> Worker:
         try:

@@ -47,6 +47,7 @@ class Runtime:
         self.template = Template()
         self.environments = Environments()
         self.processes: set[Process] = set()
+        self.keepers: set[asyncio.Task[None]] = set()  # which replace workers that end
         self.board_fd = board.create()
         self.cells = board.cells_of(self.board_fd)
         self.model_metrics = ModelMetrics(self.cells)
@@ -69,6 +70,8 @@ class Runtime:
 
     async def close(self) -> None:
         """Kill whatever still runs."""
+        for keeper in self.keepers:
+            keeper.cancel()
         self.template.close()
         for process in self.processes:
             process.kill()

@@ -8,6 +8,7 @@ import logging
 import os
 import socket
 import weakref
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -44,6 +45,8 @@ class Worker:
         self._link = link
         self._process = process
         self._calls = WorkerCalls(runtime, start, process.pid)
+        # Not a method: in a cycle, the link's descriptors would outlive the worker.
+        self._on_corrupt = partial(_kill_corrupt, process)
         self._connection = Connection(connected, self._calls.answer, self._on_corrupt)
         self._probe: Probe | None = None
         self._logged_traceback = ""
@@ -154,16 +157,17 @@ class Worker:
     def kill(self) -> None:
         self._process.kill()
 
-    def _on_corrupt(self, problem: str) -> None:
-        log.error("killing worker %d, because %s", self._process.pid, problem)
-        self.kill()
-
     def _on_end(self, ending: asyncio.Future[str]) -> None:
         self._connection.close(_ended_while_loading(ending.result()))
         self._calls.close()
         if self._probe:
             self._runtime.readiness.probes.remove(self._probe)
         self._engine.close_link(self._link, ending.result())
+
+
+def _kill_corrupt(process: Process, problem: str) -> None:
+    log.error("killing worker %d, because %s", process.pid, problem)
+    process.kill()
 
 
 def _ended_while_loading(how: str) -> str:

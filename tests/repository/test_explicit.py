@@ -4,6 +4,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from gates import Gate
 from harness import (
@@ -107,6 +108,21 @@ def test_a_load_restarts_only_the_versions_that_changed(root, server, control, n
     (root / name / "shared.py").touch()
     control.load_model(name)
     assert answer(server, name, model_version="1") != first
+
+
+def test_reloads_leave_no_channel_behind(tmp_path):
+    def channels():
+        return sum("pyruntime-channel" in one.path for one in process.memory_maps(grouped=False))
+
+    write_expression(tmp_path, "m", "x")
+    with serve(tmp_path, EXPLICIT, "--load-model=m") as server, server.grpc_client() as client:
+        process = psutil.Process(server.process.pid)
+        before = channels()
+        assert before
+        for number in range(3):
+            write_expression(tmp_path, "m", f"x + {number}")
+            client.load_model("m")
+        wait_until(lambda: channels() == before, seconds=10)
 
 
 def test_a_failed_reload_keeps_the_old_version(root, server, client, name):
