@@ -33,7 +33,9 @@ def test_the_manual_gives_every_fields_status():
     rows = statuses("Config fields")
     for path, support in TABLE.items():
         found = [status for row, status in rows if f"{path}.".startswith(f"{row}.")]
-        assert found == [support.status.value], path
+        # Python models can be decoupled, and the table must not read as if none could.
+        status = "honoured" if "python" in support.honoured_by else support.status.value
+        assert found == [status], path
 
 
 def test_the_manual_has_every_extension_that_the_server_lists(tmp_path):

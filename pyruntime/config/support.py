@@ -1,7 +1,7 @@
 """What this server does with each setting of the schema.
 
 A setting that is not honoured is refused if its loss would change results, and warned about if it
-only tunes. docs/model-repository.md shows the same table to users.
+only tunes. docs/compatibility.md shows the same table to users.
 """
 
 from __future__ import annotations
