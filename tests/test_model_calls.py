@@ -66,6 +66,17 @@ class TritonPythonModel:
                 sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.float32([i]))]))
             sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
+COUNTDOWN = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        x = requests[0].inputs()[0].as_numpy()
+        if x.item() == 0:
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", x)])]
+        inputs = [pb_utils.Tensor("X", x - 1)]
+        return [pb_utils.InferenceRequest("", 0, inputs, ["Y"], "ordered").exec()]
+"""
 FACTS = """
 import triton_python_backend_utils as pb_utils
 
@@ -83,6 +94,13 @@ def repository(tmp_path_factory):
     for name in ("caller", "other_caller"):
         write_model(root, name, CALLER_CONFIG, CALLER)
     write_model(root, "twins", CALLER_CONFIG + "instance_group { count: 2 }", CALLER)
+    write_model(
+        root,
+        "ordered",
+        X_TO_Y + "max_batch_size: 1 instance_group { count: 2 }"
+        "dynamic_batching { preserve_ordering: true }",
+        COUNTDOWN,
+    )
     write_model(root, "count", X_TO_Y + "model_transaction_policy { decoupled: true }", COUNTER)
     write_model(root, "facts", X_TO_Y, FACTS)
     write_expression(root, "add", "x + 1")
@@ -234,3 +252,7 @@ def test_call_that_could_never_run_fails_at_once(run):
     assert "would never end" in run(itself)[1]
     assert "would never end" in run(f"return y(script('other_caller', {itself!r}).exec())")[0]
     assert run("return y(script('twins', 'return 1').exec())", "twins") == ["1"]
+
+
+def test_preserved_order_does_not_hold_a_call_behind_its_own_caller(server):
+    assert server.infer("ordered", [[1]], client_timeout=30)["Y"].item() == 0

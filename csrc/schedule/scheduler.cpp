@@ -271,6 +271,10 @@ void Scheduler::answer(Ticket& ticket, Instant started, Response response) {
     ticket.uncredited += stream_cost(response);
   }
   if (!options_.preserves_order) return respond(ticket, std::move(response));
+  if (ticket.call->request.blocks_worker) {  // an earlier call may be the one that waits for it
+    respond(ticket, std::move(response));
+    return release_held();
+  }
   ticket.held.push_back(std::move(response));
   // Blocking this sender could block the earlier call that it waits for.
   if (&ticket != &tickets_.begin()->second) regulate(*ticket.call);
