@@ -52,6 +52,7 @@ def check(options: RepositoryOptions, configs_only: bool) -> dict[str, Findings]
     catalog = {} if configs_only else uvloop.run(_load(options))
     models = _known_models(drafts, catalog, options.completes_configs)
     steps_of = {name: draft.steps for name, draft in drafts.items() if draft.steps}
+    _mark_decoupled(steps_of, models)
     for name, draft in drafts.items():
         if draft.steps:
             problems = [
@@ -109,6 +110,21 @@ def _known_models(
             numbers = draft.versions or {1, *_versions_called(name, drafts)}
             models[name] = dict.fromkeys(numbers, draft.config)
     return models
+
+
+def _mark_decoupled(steps_of: Mapping[str, Sequence[str]], models: ensemble.Models) -> None:
+    """As loading does, to each ensemble that has a decoupled step, however deep."""
+    streaming = [
+        name
+        for name, versions in models.items()
+        if all(one.model_transaction_policy.decoupled for one in versions.values())
+    ]
+    for step in streaming:
+        for name, steps in steps_of.items():
+            if step in steps and name not in streaming:
+                streaming.append(name)
+                for config in models.get(name, {}).values():
+                    config.model_transaction_policy.decoupled = True
 
 
 def _is_declared(draft: Draft) -> bool:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, X_TO_Y, write_chain, write_expression, write_model
+from harness import ROOT, X_TO_Y, write_chain, write_ensemble, write_expression, write_model
 from onnx_models import DOUBLE, write_onnx
 from python_scripts import write_scripted
 
@@ -108,6 +108,16 @@ def test_configs_only_needs_no_weights_versions_backends_or_gpus(tmp_path, confi
     status, lines = configs_only()
     assert status == 0 and any("no backend 'tensorrt'" in line for line in lines)
     assert check(tmp_path)[0] == 1
+
+
+def test_configs_only_knows_that_a_nested_ensemble_streams(tmp_path, configs_only):
+    write_expression(tmp_path, "dec", "x", X_TO_Y + "model_transaction_policy { decoupled: true }")
+    write_expression(tmp_path, "plain", "x")
+    write_chain(tmp_path, "inner", ["dec"])
+    write_chain(tmp_path, "deep", ["inner"])
+    steps = [("deep", {"X": "X"}, {"Y": "Y"}), ("plain", {"X": "X"}, {"Y": "Z"})]
+    write_ensemble(tmp_path, "e", steps, X_TO_Y + 'output {name:"Z" data_type:TYPE_FP32 dims:-1}')
+    assert_lines(configs_only()[1], ("e/config.pbtxt:", "different streams"))
 
 
 def test_a_misspelt_backend_is_not_taken_for_an_absent_one(tmp_path, configs_only):
