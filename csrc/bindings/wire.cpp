@@ -109,13 +109,13 @@ class Inference final : Caller, Flushable {
   }
 
   void start_stream(py::object on_responses, std::optional<std::uint64_t> timeout_us) {
-    stream_.emplace();
+    stream_ = std::make_unique<std::deque<Response>>();
     start(std::move(on_responses), timeout_us);
   }
 
   void start(py::object on_done, std::optional<std::uint64_t> timeout_us) {
     invariant(!exchange_);
-    exchange_.emplace(engine_, std::move(decoded_), regions_);
+    exchange_ = std::make_unique<Exchange>(engine_, std::move(decoded_), regions_);
     if (!stream_ && exchange_->model().signature().is_decoupled) {
       throw Error(Code::unsupported,
                   text("this end point doesn't support models with decoupled transaction policy; ",
@@ -239,9 +239,9 @@ class Inference final : Caller, Flushable {
   DecodedRequest decoded_;        // until `start`
   const SharedRegions* regions_;  // likewise; its endpoint keeps it alive
   Arrival arrival_;               // likewise
-  std::optional<Exchange> exchange_;
+  std::unique_ptr<Exchange> exchange_;
   Response response_;
-  std::optional<std::deque<Response>> stream_;  // the responses after it
+  std::unique_ptr<std::deque<Response>> stream_;  // the responses after it
   py::object on_done_;
   CallId call_ = 0;
   bool is_flush_due_ = false;

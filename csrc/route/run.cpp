@@ -166,9 +166,14 @@ void Run::answer(const Node& node) {
   std::ranges::sort(outputs, {}, [&](auto& tensor) { return signature.output(tensor.name); });
   Response response{.outputs = std::move(outputs), .timing = timing_};
   if (!signature.is_decoupled) return finish(std::move(response));
-  if (answer_) core_.respond(*call_, std::move(*answer_));
+  send_answer();
   response.is_final = false;
   answer_ = std::move(response);
+}
+
+void Run::send_answer() {
+  if (answer_) core_.respond(*call_, std::move(*answer_));
+  answer_.reset();
 }
 
 void Run::on_response(std::uint64_t tag, Response response) {
@@ -222,7 +227,7 @@ void Run::finish(Response response) {
     router_.free_room(node_of(tag));
   }
   blocked_.clear();
-  if (answer_) core_.respond(*call_, *std::exchange(answer_, {}));
+  send_answer();
   if (response.status.ok()) router_.statistics().add_execution(call_->weight(), timing_);
   response.is_final = true;
   response.timing = timing_;
@@ -232,7 +237,7 @@ void Run::finish(Response response) {
 // Follows every event.
 void Run::conclude() {
   if (!steps_.empty() || !blocked_.empty()) {
-    if (answer_) core_.respond(*call_, *std::exchange(answer_, {}));
+    send_answer();
     return;
   }
   if (call_ != nullptr && router_.signature().is_decoupled) {

@@ -55,6 +55,7 @@ class Run final : public Caller {
   void call_step(NodeIndex index, const CallNode& step);
   void pass_on(NodeIndex node, Response response);
   void answer(const Node& node);
+  void send_answer();
   void fail(const CallNode& step, const Status& status);
   void finish(Response response);
   void conclude();

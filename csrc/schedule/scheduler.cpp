@@ -211,8 +211,8 @@ void Scheduler::on_result(Worker& worker, JobResult result) {
 
 void Scheduler::on_response(Worker& worker, CallId call, Instant started, Response response) {
   Ticket* ticket = ticket_at(*instance_of(worker), call);
-  if (ticket == nullptr ||
-      !(signature().is_decoupled || (response.is_final && !response.is_empty))) {
+  const bool needs_decoupled = !response.is_final || response.is_empty;
+  if (ticket == nullptr || (needs_decoupled && !signature().is_decoupled)) {
     throw Error(Code::internal, "its response matches no request");
   }
   answer(*ticket, started, std::move(response));

@@ -219,15 +219,16 @@ void GrpcCall::infer(Lease message) {
 
 void GrpcCall::on_response(std::uint64_t, Response response) {
   call_ = 0;
-  invariant(exchange_.has_value());
-  exchange_->prepare(response);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only `infer` submits a call
+  Exchange& exchange = exchange_.value();
+  exchange.prepare(response);
   if (!response.status.ok()) {
     end(response.status);
     return;
   }
   attempt([&] {
     put_message([&] {
-      encode_infer_proto(exchange_->header(), exchange_->format(), response, out_);
+      encode_infer_proto(exchange.header(), exchange.format(), response, out_);
       return true;
     });
   });
