@@ -104,6 +104,9 @@ def count_copy(byte_count: int) -> None:
 def fail_request(request: InferenceRequest, message: str) -> None:
     """End a request with an error, unless it has ended."""
 
+def refused_calls() -> int:
+    """How often the model has tried to call another before it had loaded."""
+
 class Rehearsal:
     def wait(self) -> str | None:
         """Wait until the request has ended or been dropped, and return its first error."""

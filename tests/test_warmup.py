@@ -188,6 +188,17 @@ def test_a_sample_is_followed_to_its_last_response(tmp_path, source, policy):
     assert "failed to run warmup sample 'first': no" in refusal(tmp_path)
 
 
+def test_a_sample_that_calls_another_model_is_skipped_with_a_warning(tmp_path):
+    call = "pb_utils.InferenceRequest('', 0, request.inputs(), [], 'add').exec()"
+    write_expression(tmp_path, "add", "x + 1")
+    write_expression(
+        tmp_path, "m", f"{call}.output_tensors()[0].as_numpy()", X_TO_Y + sample(given())
+    )
+    with serve(tmp_path) as server:
+        assert server.infer("m", [1])["Y"].item() == 2
+        assert "cannot call others before it has loaded" in server.log()
+
+
 def test_an_exception_fails_the_load_with_its_traceback(tmp_path):
     write_expression(tmp_path, "m", "x[5]", X_TO_Y + sample(given()))
     log = refusal(tmp_path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from pyruntime import _worker
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
 from pyruntime.backends.python_utils import triton_string_to_numpy
 
+log = logging.getLogger("pyruntime")
+
 _RANDOM_INTEGERS = 128  # below this, which fits every type, and most tables of embeddings
 
 
@@ -20,14 +23,17 @@ def warm_up(backend: Backend, config: Config, instance: Instance) -> None:
     for sample in config["model_warmup"]:
         if not sample["batch_size"]:
             continue
+        refused_calls = _worker.refused_calls()
+        failed = f"failed to run warmup sample {sample['name']!r}"
         try:
             _run(backend, config, sample, instance.model_folder / "warmup")
-        except LoadError as error:
-            raise LoadError(f"failed to run warmup sample {sample['name']!r}: {error}") from None
         except Exception as error:
-            raise RuntimeError(
-                f"failed to run warmup sample {sample['name']!r}: {type(error).__name__}: {error}"
-            ) from error
+            if _worker.refused_calls() > refused_calls:  # our limit, and no fault of the model's
+                log.warning("%s, as a model cannot call others before it has loaded", failed)
+            elif isinstance(error, LoadError):
+                raise LoadError(f"{failed}: {error}") from None
+            else:
+                raise RuntimeError(f"{failed}: {type(error).__name__}: {error}") from error
 
 
 def _run(backend: Backend, config: Config, sample: Config, data_folder: Path) -> None:

@@ -41,9 +41,18 @@ cdef class ResponseIterator:
             link.forget_model_call(self._id)
 
 
+cdef size_t refusals = 0
+
+
+def refused_calls():
+    return refusals
+
+
 cdef ResponseIterator start_call(InferenceRequest request, bint is_stream, bint waits):
     """`waits` says that this thread does nothing else until the call has ended."""
+    global refusals
     if not has_link():
+        refusals += 1
         raise TritonModelException(
             "a model can call others only once it has loaded, and not from a forked process"
         )
