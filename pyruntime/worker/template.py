@@ -1,7 +1,6 @@
 """The process from which workers are forked, so that none pays for importing NumPy.
 
-It must never touch CUDA or gRPC, which do not survive a fork, nor import `numpy.random`, or sibling
-workers would draw the same numbers.
+It must never touch CUDA or gRPC, which do not survive a fork.
 """
 
 from __future__ import annotations
@@ -35,6 +34,9 @@ def run(server_pid: int, requests: socket.socket) -> list[int]:
             continue
         requests.close()
         lifetime.become_child_of(server_pid)
+        # NumPy 1 imports this with itself. Unseeded, sibling workers would draw the same numbers.
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
         return fds
 
 
