@@ -4,23 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import msgspec
-
-from pyruntime._core import Code, Error
+from pyruntime.frontends.http.json_bodies import decode_small
 from pyruntime.frontends.http.messages import Reply, Request, json_reply
 from pyruntime.telemetry import log_settings
 
-_MAX_BODY_BYTES = 64 << 10
-
 
 def _update(request: Request) -> Reply:
-    expected = 'expected log settings such as {"log_verbose_level": 1}'
-    if len(request.body) > _MAX_BODY_BYTES:
-        raise Error(Code.INVALID_ARGUMENT, f"{expected}; found {len(request.body)} bytes")
-    try:
-        changes = msgspec.json.decode(request.body or b"{}", type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Error(Code.INVALID_ARGUMENT, f"{expected}: {error}") from error
+    expected = 'log settings such as {"log_verbose_level": 1}'
+    changes = decode_small(request.body, dict[str, Any], expected)
     return json_reply(log_settings.update(changes))
 
 

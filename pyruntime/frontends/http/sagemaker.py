@@ -9,6 +9,7 @@ import msgspec
 
 from pyruntime._core import Code, Error
 from pyruntime.frontends.http import hosted
+from pyruntime.frontends.http.json_bodies import decode_small
 from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.options import SageMakerOptions
@@ -19,7 +20,6 @@ _BINARY_TYPE = b"application/vnd.sagemaker-triton.binary+json;json-header-size="
 _PROTOCOL_BINARY_HEADERS = re.compile(
     rb"application/octet-stream\r\nInference-Header-Content-Length: "
 )
-_MAX_LOAD_BYTES = 64 << 10
 _MODEL = rb"/models/([^/?]+)"
 
 # How the frameworks say it. At a 507, SageMaker unloads other models and tries again.
@@ -124,10 +124,5 @@ def _translate(reply: Reply) -> Reply:
 
 
 def _read_load(body: bytearray) -> _Load:
-    expected = 'expected {"model_name": NAME, "url": FOLDER}'
-    if len(body) > _MAX_LOAD_BYTES:
-        raise Error(Code.INVALID_ARGUMENT, f"{expected}; found {len(body)} bytes")
-    try:
-        return msgspec.json.decode(body, type=_Load)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Error(Code.INVALID_ARGUMENT, f"{expected}: {error}") from error
+    expected = '{"model_name": NAME, "url": FOLDER}'
+    return decode_small(body, _Load, expected)

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from pyruntime._core import Code, Error, SharedRegions
+from pyruntime._core import SharedRegions
+from pyruntime.frontends.http.json_bodies import decode_small
 from pyruntime.frontends.http.messages import Reply, Request, json_reply
 from pyruntime.frontends.http.routing import Handler
 from pyruntime.frontends.shared_memory import SharedMemory, cuda_status, refuse_cuda_region
@@ -15,7 +16,6 @@ _SYSTEM = b"/v2/systemsharedmemory"
 _CUDA = b"/v2/cudasharedmemory"
 _REGION = rb"/region/([^/?]+)"
 _ANY_REGION = b"(?:%b)?" % _REGION
-_MAX_BODY_BYTES = 64 << 10
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -52,10 +52,5 @@ def shared_memory_routes(regions: SharedRegions | None) -> list[tuple[bytes, byt
 
 
 def _registration(body: bytearray) -> _Registration:
-    expected = 'expected a region such as {"key": "/input", "offset": 0, "byte_size": 64}'
-    if len(body) > _MAX_BODY_BYTES:
-        raise Error(Code.INVALID_ARGUMENT, f"{expected}; found {len(body)} bytes")
-    try:
-        return msgspec.json.decode(body, type=_Registration)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Error(Code.INVALID_ARGUMENT, f"{expected}: {error}") from error
+    expected = 'a region such as {"key": "/input", "offset": 0, "byte_size": 64}'
+    return decode_small(body, _Registration, expected)
