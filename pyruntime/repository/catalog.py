@@ -44,6 +44,7 @@ class Entry:
     state: State = State.LOADING
     reason: str = ""  # why it is unavailable
     versions: dict[int, Version] = field(default_factory=dict)  # empty unless READY
+    refused_reload: str = ""  # why it goes on as it was, until a later load succeeds
 
 
 Catalog = dict[str, Entry]

@@ -77,6 +77,7 @@ class Roster:
         self._forget_failures(name)
         self.absent.setdefault(name, {}).update({n: reason for n in versions if n not in serving})
         if serving:
+            self.catalog[name].refused_reload = reason
             log.error("failed to reload %r, which goes on as it was: %s", name, reason)
         else:
             self.catalog[name] = Entry(name, State.UNAVAILABLE, reason)
@@ -94,6 +95,8 @@ class Roster:
             self._follow_changes()
             if failure := self._adopt(self._coming.pop(name)):
                 failures[name] = failure
+        for name in changes.keys() & self.served.keys() - failures.keys():
+            self.catalog[name].refused_reload = ""
         self._follow_changes()
         for follow in self.followers:
             follow()
@@ -132,7 +135,8 @@ class Roster:
         if versions:
             self.served[name] = versions
             loaded = {number: one.version for number, one in versions.items()}
-            self.catalog[name] = Entry(name, State.READY, versions=loaded)
+            refused = self.catalog[name].refused_reload if name in self.catalog else ""
+            self.catalog[name] = Entry(name, State.READY, versions=loaded, refused_reload=refused)
         elif self.catalog.pop(name, None):
             self._engine.explain_absence(name, "has no available versions: it was unloaded")
 
