@@ -111,6 +111,34 @@ def test_a_cancel_reaches_the_remote(remote, packet):
     assert uvloop.run(run())
 
 
+def test_a_call_whose_connection_is_lost_is_not_sent_again(remote, packet):
+    async def run():
+        writers = []
+
+        async def pump(reader, writer):
+            writers.append(writer)
+            with contextlib.suppress(OSError):
+                while data := await reader.read(1 << 16):
+                    writer.write(data)
+
+        async def relay(reader, writer):
+            back, onward = await asyncio.open_connection("127.0.0.1", remote.port)
+            await asyncio.gather(pump(reader, onward), pump(back, writer))
+
+        server = await asyncio.start_server(relay, "127.0.0.1", 0)
+        service = service_at(f"grpc://127.0.0.1:{server.sockets[0].getsockname()[1]}/slow")
+        call = asyncio.create_task(service.infer(packet))
+        await asyncio.to_thread(remote.calls.get)
+        for writer in writers:
+            writer.transport.abort()
+        with pytest.raises(Error, match="UNAVAILABLE"):
+            await call
+        server.close()
+
+    uvloop.run(run())
+    assert remote.calls.empty()
+
+
 def test_a_dead_remote_is_a_fault_until_it_is_back(packet, monkeypatch):
     monkeypatch.setattr(grpc_service, "IDLE_S", 0.01)  # so the channel is closed and opened too
     (port,) = free_ports(1)

@@ -188,21 +188,33 @@ async def test_a_bad_reply_is_a_fault_that_is_not_retried_and_does_not_last(prob
 
 
 @on_loop
-async def test_a_call_on_a_stale_connection_is_sent_again_once(monkeypatch):
-    monkeypatch.setattr(http_service, "_STALE_WITHIN_S", 60)
-    async with mock(reply(b"a"), CLOSE, reply(b"b"), CLOSE) as remote:
-        assert [(await remote.service.post(b"")).body for _ in range(2)] == [b"a", b"b"]
-        await fault(remote.service.post(b""))
-    assert len(remote.requests) == 5
-
-
-@on_loop
-async def test_a_call_that_the_service_had_taken_up_is_not_sent_again(monkeypatch):
-    monkeypatch.setattr(http_service, "_STALE_WITHIN_S", 0)
+async def test_a_call_that_may_have_arrived_is_not_sent_again():
     async with mock(reply(), CLOSE, reply()) as remote:
-        await remote.service.post(b"")
-        assert "closed before a reply" in await fault(remote.service.post(b""))
-    assert len(remote.requests) == 2
+        await remote.service.post(b"1")
+        assert "closed before a reply" in await fault(remote.service.post(b"2"))
+    assert [body for _, body in remote.requests] == [b"1", b"2"]
+
+
+@pytest.mark.parametrize("farewell", [b"", reply(b"", 408)])
+@on_loop
+async def test_a_connection_that_the_service_has_just_closed_is_not_used(farewell):
+    """The close reaches the socket while the loop is busy, so no callback has told of it."""
+    loop = asyncio.get_running_loop()
+
+    async def answer(listener):
+        connection, _ = await loop.sock_accept(listener)
+        received = await loop.sock_recv(connection, 1000)
+        connection.sendall(reply(received[-1:]))
+        return connection
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        service = service_at(f"http://127.0.0.1:{listener.getsockname()[1]}/")
+        for body in (b"1", b"2"):
+            answering = asyncio.create_task(answer(listener))
+            assert (await service.post(body)).body == body
+            with await answering as connection:
+                connection.sendall(farewell)
 
 
 @on_loop

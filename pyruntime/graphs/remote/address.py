@@ -11,7 +11,6 @@ from urllib.parse import quote, unquote_to_bytes, urlsplit
 from pyruntime._core import Code, Error
 
 MAX_REPLY_BYTES = 256 << 20  # as sent, and again once it is decompressed
-IDLE_S = 60.0  # then a connection is closed
 
 Headers = Sequence[tuple[bytes, bytes]]
 

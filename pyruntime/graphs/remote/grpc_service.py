@@ -12,7 +12,9 @@ from urllib.parse import unquote
 
 from pyruntime._core import Code, Encoding, Error, Packet
 from pyruntime.graphs import codecs
-from pyruntime.graphs.remote.address import IDLE_S, MAX_REPLY_BYTES, Address, Headers
+from pyruntime.graphs.remote.address import MAX_REPLY_BYTES, Address, Headers
+
+IDLE_S = 60.0  # then a connection is closed
 
 _METHOD = "/inference.GRPCInferenceService/ModelInfer"
 _TARGET = re.compile(r"/([^/?]+)(?:/([^/?]+))?/?")

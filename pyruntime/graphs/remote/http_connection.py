@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import select
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
@@ -26,10 +27,6 @@ class BadReplyError(OSError):
     pass
 
 
-class UnansweredError(OSError):
-    """The connection ended before the first byte of a reply."""
-
-
 class HttpConnection(asyncio.Protocol):
     """The `on_` methods are httptools' callbacks."""
 
@@ -48,13 +45,21 @@ class HttpConnection(asyncio.Protocol):
         self._body_bytes = 0
         self._other_bytes = 0  # since the last piece of the body
 
+    def is_quiet(self) -> bool:
+        """Whether the service has neither closed nor written, which a busy loop learns late."""
+        if self._is_lost or self._transport.is_closing():
+            return False
+        events = select.poll()
+        events.register(self._transport.get_extra_info("socket").fileno(), select.POLLIN)
+        return not events.poll(0)
+
     def send(self, head: bytes, body: bytes) -> asyncio.Future[Reply]:
         """The future fails with OSError."""
         reply = self._reply = asyncio.get_running_loop().create_future()
         self.is_reusable = self._has_begun = False
         self._body_bytes = self._other_bytes = 0
         if self._is_lost or self._transport.is_closing():
-            self._fail(UnansweredError("the connection was closed"))
+            self._fail(OSError("the connection was closed"))
         elif len(body) <= _MAX_JOINED_BYTES:
             self._transport.write(head + body)
         else:
@@ -73,7 +78,7 @@ class HttpConnection(asyncio.Protocol):
         self._is_lost = True
         self.is_reusable = False
         if not self._has_begun:
-            self._fail(UnansweredError("the connection was closed before a reply"))
+            self._fail(OSError("the connection was closed before a reply"))
         elif self._status and exc is None and not self._is_framed():
             self._finish()
         else:

@@ -4,27 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import re
-import time
 from urllib.parse import urljoin
 
 from pyruntime._core import Error
-from pyruntime.graphs.remote.address import IDLE_S, MAX_REPLY_BYTES, Address, Headers, parse_url
+from pyruntime.graphs.remote.address import MAX_REPLY_BYTES, Address, Headers, parse_url
 from pyruntime.graphs.remote.dialer import Dialer
-from pyruntime.graphs.remote.http_connection import (
-    BadReplyError,
-    HttpConnection,
-    Reply,
-    UnansweredError,
-    too_large,
-)
+from pyruntime.graphs.remote.http_connection import BadReplyError, HttpConnection, Reply, too_large
 from pyruntime.inflating import CODINGS, MAX_INFLATED_ON_LOOP, inflated
 
 MAX_CONNECTIONS = 256  # further calls wait their turn
+# Then a connection is closed. Many servers close theirs after 5 s, and a call that crosses such a
+# close must fail, since nothing shows that it did not arrive.
+IDLE_S = 4.0
 
 _MAX_REDIRECTS = 5
-# A call that crosses the close of an idle connection learns so in one round trip. One whose
-# connection lasts longer was taken up by the service, which must not run it twice.
-_STALE_WITHIN_S = 0.25
 _NAME = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-z]+")
 _VALUE = re.compile(rb"[^\x00-\x08\x0a-\x1f\x7f]*")
 _HEAD = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
@@ -64,20 +57,18 @@ class HttpService:
             raise self.address.unreachable(error) from error
         raise self.address.unreachable(f"it redirected more than {_MAX_REDIRECTS} times")
 
-    async def _exchange(self, head: bytes, body: bytes) -> Reply:
-        if self._idle:
+    async def _connection(self) -> HttpConnection:
+        while self._idle:
             connection, timer = self._idle.popitem()
             timer.cancel()
-            sent_at = time.monotonic()
-            try:
-                return await self._send(connection, head, body)
-            except UnansweredError:
-                if time.monotonic() - sent_at > _STALE_WITHIN_S:
-                    raise
-        connection = await self._dialer.connect(lambda: HttpConnection(self._forget))
-        return await self._send(connection, head, body)
+            if connection.is_quiet():
+                return connection
+            connection.close()
+        return await self._dialer.connect(lambda: HttpConnection(self._forget))
 
-    async def _send(self, connection: HttpConnection, head: bytes, body: bytes) -> Reply:
+    async def _exchange(self, head: bytes, body: bytes) -> Reply:
+        """Sends once. The service may have acted on a call that it did not answer."""
+        connection = await self._connection()
         try:
             return await connection.send(head, body)
         finally:
