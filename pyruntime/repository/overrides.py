@@ -87,18 +87,17 @@ def refuse_other_code(override: ModelConfig, folder: Path, config_name: str) -> 
     refuse(
         folder,
         (
-            f"{setting} is {name!r}, which leads outside the place for such files; "
+            f"{setting} is {name!r}, which the repository's configuration does not name; "
             f"naming it in a load request needs {UPLOAD_FLAG}"
             for setting, name in sorted(set(_data_files(override)).difference(_data_files(own)))
-            if _strays(setting, PurePath(name))
+            if name and _strays(setting, PurePath(name))
         ),
     )
 
 
 def _strays(setting: str, path: PurePath) -> bool:
-    """Classification shows labels to clients, and a version's folder holds code and weights."""
-    is_in_version = setting == "label_filename" and "".join(path.parts[:1]).isdecimal()
-    return is_in_version or path.is_absolute() or ".." in path.parts
+    """Classification shows labels to clients. The other files have folders of their own."""
+    return setting == "label_filename" or path.is_absolute() or ".." in path.parts
 
 
 def _data_files(config: ModelConfig) -> Iterator[tuple[str, str]]:

@@ -296,10 +296,19 @@ def test_an_override_cannot_choose_other_code_or_files(root, control, change):
     assert control.is_server_ready() and not control.is_model_ready("guarded")
 
 
-def test_an_override_may_name_labels_in_the_models_folder(root, client):
-    (write_expression(root, "labelled", "x") / "labels.txt").write_text("cat")
-    outputs = [{**CONFIG["output"][0], "label_filename": "labels.txt"}]
-    client.load_model("labelled", config=json.dumps(CONFIG | {"output": outputs}))
+def test_an_override_may_name_only_the_labels_that_the_repository_names(root, client):
+    config = X_TO_Y.replace('name: "Y"', 'name: "Y" label_filename: "labels.txt"')
+    folder = write_expression(root, "labelled", "x", config)
+    (folder / "labels.txt").write_text("cat")
+    (folder / "token.txt").write_text("s3cret")
+
+    def load(labels):
+        outputs = [{**CONFIG["output"][0], "label_filename": labels}]
+        client.load_model("labelled", config=json.dumps(CONFIG | {"output": outputs}))
+
+    for name in ("token.txt", "config.pbtxt"):
+        assert "--allow-model-upload=true" in failure(load, name)
+    load("labels.txt")
     assert client.is_model_ready("labelled")
 
 
