@@ -31,13 +31,16 @@ std::optional<TraceParent> parse_traceparent(std::string_view header) {
   const std::string_view rest = header.substr(layout.size());
   if (!rest.empty() && (header.starts_with("00") || rest.front() != '-')) return std::nullopt;
 
-  const TraceParent parent{{word_at(header, 3), word_at(header, 19)}, word_at(header, 36)};
+  const TraceParent parent{{word_at(header, 3), word_at(header, 19)},
+                           word_at(header, 36),
+                           (hex_digits.find(header[layout.size() - 1]) & 1U) != 0};
   if (parent.trace == TraceId{} || parent.span == 0) return std::nullopt;
   return parent;
 }
 
 std::string traceparent_text(const TraceParent& parent) {
-  return text("00-", hex_text(parent.trace), "-", hex_text(parent.span), "-01");
+  return text("00-", hex_text(parent.trace), "-", hex_text(parent.span),
+              parent.is_sampled ? "-01" : "-00");
 }
 
 std::string hex_text(SpanId id) {

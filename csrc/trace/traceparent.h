@@ -15,11 +15,11 @@ using TraceId = std::array<std::uint64_t, 2>;
 struct TraceParent {
   TraceId trace{};
   SpanId span = 0;
+  bool is_sampled = true;  // the sender may have recorded its own span
 };
 
 // Nothing for a header that is not valid, which the standard says to pass over.
 std::optional<TraceParent> parse_traceparent(std::string_view header);
-// Marked as sampled.
 std::string traceparent_text(const TraceParent& parent);
 
 std::string hex_text(SpanId id);

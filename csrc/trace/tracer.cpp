@@ -91,7 +91,8 @@ TransportTrace Tracer::sample(const std::string& model, const Arrival& arrival) 
   const TraceSetting& setting = sampler.setting;
   if (sampler.series == nullptr) return sample_for_watch(arrival);
   const auto client = setting.spans ? parse_traceparent(arrival.traceparent) : std::nullopt;
-  if (!sampler.is_due() && !client) return sample_for_watch(arrival);
+  // A client that has a trace has decided already, for every service that the trace reaches.
+  if (!(client ? client->is_sampled : sampler.is_due())) return sample_for_watch(arrival);
 
   TraceRecord record{.has_timestamps = setting.timestamps, .has_tensors = setting.tensors};
   if (setting.spans) place(record, client, arrival.tracestate);

@@ -172,6 +172,19 @@ def test_a_bad_traceparent_is_passed_over(server, header):
     assert server.infer("caller", ZEROS, headers={"traceparent": header})["CONTEXT"] == [b""]
 
 
+def test_the_clients_sampled_flag_outranks_the_rate(repository):
+    flags_to_trace = {"00": False, "01": True, "02": False, "03": True, "0b": True, "fe": False}
+    with collecting() as collector:
+        with serve(repository, *flags(collector.server_port, "rate=1")) as server:
+            for flag, is_traced in flags_to_trace.items():
+                headers = {"traceparent": f"00-{'1' * 30}{flag}-{CLIENT_SPAN}-{flag}"}
+                (context,) = server.infer("caller", ZEROS, headers=headers)["CONTEXT"]
+                assert bool(context) == is_traced
+                assert predict(server, "add_one", {"instances": [0]}, headers).status == 200
+        traced = {span.trace_id.hex() for span in collector.spans()}
+    assert traced == {"1" * 30 + flag for flag, is_traced in flags_to_trace.items() if is_traced}
+
+
 def test_a_v1_request_joins_its_clients_trace(server, collector, trace_id, headers):
     assert predict(server, "add_one", {"instances": [0]}, headers).status == 200
     assert tree(collector.trace(trace_id, 3)) == "InferRequest(add_one(compute))"
