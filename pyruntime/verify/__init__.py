@@ -50,11 +50,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--timeout", type=_seconds, default=60, metavar="S", help="for each call (default: 60)")
     add(
         "--header",
-        type=_header,
-        action="append",
+        type=_headers,
+        action="extend",
         default=[],
         metavar="'NAME: VALUE'",
-        help="sent with every call; repeatable",
+        help="sent with every call, or @FILE for one on each of its lines; repeatable",
     )
     return parser
 
@@ -72,6 +72,16 @@ def _seconds(text: str) -> float:
     if not 0 < (seconds := _amount(text)) <= 1e6:
         raise argparse.ArgumentTypeError(f"found {text!r}; expected over 0, and up to 1000000")
     return seconds
+
+
+def _headers(text: str) -> list[tuple[bytes, bytes]]:
+    if not text.startswith("@"):
+        return [_header(text)]
+    try:
+        lines = Path(text[1:]).read_text("utf-8-sig", "surrogateescape").split("\n")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text[1:]}: {error.strerror}") from None
+    return [_header(line) for line in map(str.strip, lines) if line and not line.startswith("#")]
 
 
 def _header(text: str) -> tuple[bytes, bytes]:

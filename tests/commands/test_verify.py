@@ -242,6 +242,11 @@ def test_the_tensors_between_steps_need_the_key_for_traces(verify):
     assert "403" in printed
 
 
+def test_a_key_may_come_from_a_file(verify, tmp_path):
+    (tmp_path / "keys").write_text("# Für uns\nKey: right\n", "utf-8-sig", newline="\r\n")
+    assert verify("line", key=f"--header=@{tmp_path}/keys")[0] == 0
+
+
 def test_a_server_that_is_not_there_is_named(verify):
     url = f"http://127.0.0.1:{free_ports(1)[0]}"
     status, _, printed = verify("line", f"--url={url}")
