@@ -268,7 +268,7 @@ class Inference final : Caller, Flushable {
   py::object owner_;  // keeps the engine, and so the pool, for as long as the leases below
   Engine& engine_;
   DecodedRequest decoded_;                  // until `start`
-  const SharedRegions* regions_;            // likewise; its endpoint keeps it alive
+  const SharedRegions* regions_;            // likewise; our caller keeps it alive
   Arrival arrival_;                         // likewise
   std::unique_ptr<CallMetadata> metadata_;  // likewise; null over HTTP
   std::unique_ptr<Exchange> exchange_;
@@ -312,9 +312,8 @@ void bind_inference(py::module_& module) {
       .def("take_reply", &Inference::take_reply)
       .def("proto_reply", &Inference::proto_reply);
 
-  module.def("choose_model", [](std::string_view header, std::string model, std::string version) {
-    choose_model(header, model, version);
-    return py::make_tuple(lossy_str(model), version);
+  module.def("choose_model", [](std::string_view header, std::string_view model) {
+    return lossy_str(choose_model(header, model));
   });
   module.def("grpc_status", [](Code code, std::string_view message) {
     return py::make_tuple(grpc_code(code), lossy_str(shorten_status(message)));

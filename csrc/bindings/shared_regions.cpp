@@ -8,8 +8,15 @@ namespace py = pybind11;
 namespace pyruntime {
 
 void bind_shared_regions(py::module_& module) {
+  using HostAndPort = std::pair<std::string, std::uint16_t>;
   py::class_<SharedRegions>(module, "SharedRegions")
       .def(py::init())
+      .def("for_client",
+           [](const SharedRegions& self, HostAndPort client, HostAndPort server,
+              bool trusts_unknown) {
+             return self.for_client({std::move(client.first), client.second},
+                                    {std::move(server.first), server.second}, trusts_unknown);
+           })
       .def("add", &SharedRegions::add)
       .def("remove", &SharedRegions::remove)
       .def("check_name", &SharedRegions::check_name)

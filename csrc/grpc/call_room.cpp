@@ -12,9 +12,8 @@ namespace pyruntime {
 
 void GrpcCall::find_room() {
   const RequestHead head(is_hosted() || reader_.is_compressed() ? "" : reader_.head());
-  std::string model(head.model);
-  std::string version(head.version);
-  choose_model(metadata_.model, model, version);
+  const std::string model(head.model.empty() ? model_named_by(metadata_.model) : head.model);
+  const std::string version(head.version);
   try {
     arriving_ = reserve(engine_, model, version, reader_.size());
   } catch (const Error& error) {

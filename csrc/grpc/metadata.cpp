@@ -39,7 +39,7 @@ void CallMetadata::forward(std::string_view name, std::string_view value) {
 
 DecodedRequest CallMetadata::decode(Lease message, Storage& storage) const {
   DecodedRequest decoded = decode_infer_proto(std::move(message), storage);
-  if (!model.empty()) choose_model(model, decoded.model, decoded.version);
+  if (!model.empty()) decoded.model = std::string(choose_model(model, decoded.model));
   return decoded;
 }
 

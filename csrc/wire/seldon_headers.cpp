@@ -2,6 +2,8 @@
 
 #include <random>
 
+#include "wire/request_rules.h"
+
 namespace pyruntime {
 namespace {
 
@@ -25,16 +27,22 @@ std::string new_request_id() {
 
 }  // namespace
 
-void choose_model(std::string_view header, std::string& model, std::string& version) {
+std::string_view model_named_by(std::string_view header) {
   for (const std::string_view kind : {".pipeline", ".model"}) {
     if (header.size() > kind.size() && header.ends_with(kind)) {
-      header.remove_suffix(kind.size());
-      break;
+      return header.substr(0, header.size() - kind.size());
     }
   }
-  if (header.empty() || header == model) return;
-  model = header;
-  version.clear();
+  return header;
+}
+
+std::string_view choose_model(std::string_view header, std::string_view model) {
+  if (model.empty()) return model_named_by(header);
+  if (!header.empty() && header != model && model_named_by(header) != model) {
+    refuse("Seldon-Model is ", quoted_text(header), ", but the request is for ", quoted_text(model),
+           "; name the same model in both");
+  }
+  return model;
 }
 
 std::string_view request_id_in(const Headers& headers) {

@@ -10,8 +10,12 @@ namespace pyruntime {
 
 inline constexpr std::string_view seldon_model_header = "seldon-model";
 
-// Applies a Seldon-Model header, unless it is empty. A version goes with the name that it replaces.
-void choose_model(std::string_view header, std::string& model, std::string& version);
+// A Seldon-Model header without its ".model" or ".pipeline".
+std::string_view model_named_by(std::string_view header);
+
+// `model`, which a path or a message names, or the header's if it is empty. Throws Error if they
+// differ, because a proxy may have let the request in for either name.
+std::string_view choose_model(std::string_view header, std::string_view model);
 
 // The last x-request-id, or nothing.
 std::string_view request_id_in(const Headers& headers);

@@ -29,7 +29,7 @@ std::uint64_t object_size(const Descriptor& file) {
   return static_cast<std::uint64_t>(facts.st_size);
 }
 
-Descriptor open_object(const std::string& key) {
+Descriptor open_object(const std::string& key, uid_t user) {
   const std::size_t start = key.find_first_not_of('/');
   if (start == std::string::npos || key.size() > max_name_bytes ||
       key.find_first_of(std::string_view("/\0", 2), start) != std::string::npos) {
@@ -41,18 +41,22 @@ Descriptor open_object(const std::string& key) {
     refuse("Unable to open shared memory region: ", quoted_text(key), ": ", reason(error),
            "; the client must create it in the server's /dev/shm, writable by the server's user");
   }
+  if (user != geteuid() && !may_read_and_write(user, file)) {
+    refuse("Unable to open shared memory region: ", quoted_text(key), ": the client, user ", user,
+           ", may not read and write it");
+  }
   return file;
 }
 
 }  // namespace
 
 SharedRegion::SharedRegion(std::string name, std::string key, std::uint64_t offset,
-                           std::uint64_t size)
+                           std::uint64_t size, uid_t user)
     : name_(std::move(name)),
       key_(std::move(key)),
       offset_(offset),
       size_(size),
-      file_(open_object(key_)) {
+      file_(open_object(key_, user)) {
   const std::uint64_t whole = object_size(file_);
   if (size == 0 || !holds(whole, offset, size)) {
     refuse("failed to register shared memory region ", quoted_text(name_), ": invalid args: found ",
@@ -106,19 +110,44 @@ void SharedRegion::write(std::uint64_t offset, std::string_view bytes) const {
   });
 }
 
+SharedRegions SharedRegions::for_client(SocketAddress client, SocketAddress server,
+                                        bool trusts_unknown) const {
+  SharedRegions regions(by_user_);
+  regions.client_ = std::move(client);
+  regions.server_ = std::move(server);
+  regions.trusts_unknown_ = trusts_unknown;
+  return regions;
+}
+
+uid_t SharedRegions::user() const {
+  if (!user_) {
+    const std::optional<uid_t> found = user_of_connection(client_, server_);
+    if (!found && !trusts_unknown_) {
+      refuse(
+          "shared memory is only for this host's users, and the kernel cannot tell which user "
+          "made this connection; to trust every client, listen on 0.0.0.0 with "
+          "--allow-client-shm=true");
+    }
+    user_ = found && *found != 0 ? *found : geteuid();
+  }
+  return *user_;
+}
+
 void SharedRegions::check_name(const std::string& name) const {
   if (name.empty() || name.size() > max_name_bytes) {
     refuse("a shared memory region needs a name of 1 to ", max_name_bytes, " bytes, got ",
            name.size());
   }
-  if (regions_.contains(name)) {
+  if (own().contains(name)) {
     throw Error(Code::already_exists, text("shared memory region ", quoted_text(name),
                                            " already in manager; unregister it first"));
   }
   // Each region holds a descriptor, and connections and workers need some too.
-  if (std::cmp_greater_equal(regions_.size(), sysconf(_SC_OPEN_MAX) / 2)) {
+  std::size_t count = 0;
+  for (const auto& [owner, regions] : *by_user_) count += regions.size();
+  if (std::cmp_greater_equal(count, sysconf(_SC_OPEN_MAX) / 2)) {
     throw Error(Code::unavailable,
-                text(regions_.size(),
+                text(count,
                      " shared memory regions are registered, which is half of the "
                      "server's limit on open files; unregister some"));
   }
@@ -127,22 +156,23 @@ void SharedRegions::check_name(const std::string& name) const {
 void SharedRegions::add(const std::string& name, std::string key, std::uint64_t offset,
                         std::uint64_t size) {
   check_name(name);
-  regions_.emplace(name, std::make_shared<SharedRegion>(name, std::move(key), offset, size));
+  own().emplace(name, std::make_shared<SharedRegion>(name, std::move(key), offset, size, user()));
 }
 
 void SharedRegions::add_cuda(const std::string& name, CudaMemory memory, std::uint64_t size) {
   check_name(name);
-  regions_.emplace(name, std::make_shared<SharedRegion>(name, std::move(memory), size));
+  own().emplace(name, std::make_shared<SharedRegion>(name, std::move(memory), size));
 }
 
 void SharedRegions::remove(const std::string& name) {
-  const auto removed = regions_.extract(name);
+  const auto removed = own().extract(name);
   if (removed && removed.mapped()->cuda()) removed.mapped()->cuda()->is_registered = false;
 }
 
 std::shared_ptr<const SharedRegion> SharedRegions::find(std::string_view name) const {
-  const auto found = regions_.find(name);
-  if (found == regions_.end()) {
+  const ByName& regions = own();
+  const auto found = regions.find(name);
+  if (found == regions.end()) {
     refuse("Unable to find shared memory region: ", quoted_text(name), "; register it first");
   }
   return found->second;

@@ -8,12 +8,14 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "core/cuda_ranges.h"
 #include "pool/lease.h"
 #include "pool/system.h"
+#include "wire/local_users.h"
 
 namespace pyruntime {
 
@@ -24,7 +26,9 @@ inline constexpr std::string_view shared_memory_is_off =
 // A range of one object. Every method throws Error for what the client got wrong.
 class SharedRegion {
  public:
-  SharedRegion(std::string name, std::string key, std::uint64_t offset, std::uint64_t size);
+  // `user` must be able to open the object too.
+  SharedRegion(std::string name, std::string key, std::uint64_t offset, std::uint64_t size,
+               uid_t user);
   SharedRegion(std::string name, CudaMemory memory, std::uint64_t size)
       : name_(std::move(name)),
         offset_(0),
@@ -56,22 +60,39 @@ class SharedRegion {
   std::shared_ptr<CudaMemory> cuda_;
 };
 
+// The regions of one of the host's users, by default the server's. No user reaches another's.
 // A call under way keeps the regions that it names, even if they are removed meanwhile.
 class SharedRegions {
  public:
   using ByName = std::map<std::string, std::shared_ptr<const SharedRegion>, std::less<>>;
+
+  SharedRegions() : by_user_(std::make_shared<ByUser>()) {}
+
+  // Those of the user who has connected, who is looked up only if the regions are used. A client
+  // whose user cannot be told is refused, or else stands for the server's user, as root does.
+  SharedRegions for_client(SocketAddress client, SocketAddress server, bool trusts_unknown) const;
 
   // These throw Error. The two kinds of region share their names.
   void check_name(const std::string& name) const;
   void add_cuda(const std::string& name, CudaMemory memory, std::uint64_t size);
   void add(const std::string& name, std::string key, std::uint64_t offset, std::uint64_t size);
   std::shared_ptr<const SharedRegion> find(std::string_view name) const;
-
   void remove(const std::string& name);
-  const ByName& by_name() const { return regions_; }
+  const ByName& by_name() const { return own(); }
 
  private:
-  ByName regions_;
+  using ByUser = std::map<uid_t, ByName>;
+
+  uid_t user() const;
+  ByName& own() const { return (*by_user_)[user()]; }
+
+  explicit SharedRegions(std::shared_ptr<ByUser> by_user) : by_user_(std::move(by_user)) {}
+
+  std::shared_ptr<ByUser> by_user_;
+  SocketAddress client_;
+  SocketAddress server_;
+  bool trusts_unknown_ = true;
+  mutable std::optional<uid_t> user_;
 };
 
 }  // namespace pyruntime

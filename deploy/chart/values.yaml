@@ -48,6 +48,10 @@ kafka:
 
 tls:
   secret: ""  # of the type kubernetes.io/tls, for HTTP and gRPC
+  metrics: true  # and for metrics
+
+keys:
+  secret: ""  # with the key restricted-apis, which has one APIS:KEY=VALUE on each line
 
 service:
   type: ClusterIP

@@ -17,9 +17,9 @@ _STATUS_KEYS = ("name", "device_id", "byte_size")
 class CudaSharedMemory:
     """The server only keeps the handles. The mover, a worker, opens and closes them."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, regions: _core.SharedRegions | None) -> None:
         self._service = service
-        self._regions = service.regions
+        self._regions = regions
 
     async def register(self, name: str, handle: bytes, device: int, byte_size: int) -> None:
         if self._regions is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
@@ -14,6 +15,7 @@ from pyruntime.options import Options
 from pyruntime.service import Service
 
 if TYPE_CHECKING:
+    from pyruntime.frontends.http.messages import Intake
     from pyruntime.frontends.http.routing import Routes
 
 log = logging.getLogger("pyruntime")
@@ -52,15 +54,16 @@ def reserve_endpoints(options: Options, service: Service) -> list[Endpoint]:
 
 
 def _http(port: Port, options: Options, service: Service) -> Endpoint:
-    from pyruntime.frontends.http.guard import Guard
     from pyruntime.frontends.http.routes import inference_routes
 
-    routes = inference_routes(service, Guard(port))
+    routes = inference_routes(service)
     if options.repository.graph_json is None:
         return _http_listener(port, options, service, routes)
-    from pyruntime.frontends.http.graph_router import router_listener
+    from pyruntime.frontends.http.graph_router import router_listener, router_routes
 
-    return router_listener(port, options, service, routes)
+    routes = router_routes(port, service, routes)
+    intake = _intake(port, options, service, routes, options.http_forward_pattern)
+    return router_listener(port, service, routes, intake)
 
 
 def _grpc(port: Port, options: Options, service: Service) -> Endpoint:
@@ -82,14 +85,12 @@ def _grpc(port: Port, options: Options, service: Service) -> Endpoint:
 
 
 def _metrics(port: Port, options: Options, service: Service) -> Endpoint:
-    from pyruntime.frontends.http.guard import Guard
     from pyruntime.frontends.http.routes import metrics_routes
 
-    return _http_listener(port, options, service, metrics_routes(service, Guard(port)))
+    return _http_listener(port, options, service, metrics_routes(service))
 
 
 def _sagemaker(port: Port, options: Options, service: Service) -> Endpoint:
-    from pyruntime.frontends.http.guard import Guard
     from pyruntime.frontends.http.hosted import HostedListener
     from pyruntime.frontends.http.routes import inference_routes
     from pyruntime.frontends.http.sagemaker import SageMaker
@@ -98,27 +99,37 @@ def _sagemaker(port: Port, options: Options, service: Service) -> Endpoint:
     # Loading a folder runs its code, so other hosts may name only what SageMaker unpacked.
     root = None if options.repository.allows_upload else SAGEMAKER_ROOT
     archives = Archives(service.repository, root, takes_own=port.is_loopback)
-    guard = Guard(port)
-    protocol = inference_routes(service, guard)
-    platform = SageMaker(options.sagemaker_config, service, protocol, archives, guard)
-    return HostedListener(port, platform, service.engine, options.http_max_input_bytes)
+    protocol = inference_routes(service)
+    platform = SageMaker(options.sagemaker_config, service, protocol, archives)
+    return HostedListener(port, platform, _intake(port, options, service, platform.routes))
 
 
 def _vertex_ai(port: Port, options: Options, service: Service) -> Endpoint:
-    from pyruntime.frontends.http.guard import Guard
     from pyruntime.frontends.http.hosted import HostedListener
     from pyruntime.frontends.http.routes import inference_routes, metrics_routes
     from pyruntime.frontends.http.vertex_ai import VertexAi
 
-    guard = Guard(port)
-    protocol, metrics = inference_routes(service, guard), metrics_routes(service, guard)
-    platform = VertexAi(options.vertex_ai_config, service, protocol, metrics, guard)
-    return HostedListener(port, platform, service.engine, options.http_max_input_bytes)
+    protocol, metrics = inference_routes(service), metrics_routes(service)
+    platform = VertexAi(options.vertex_ai_config, service, protocol, metrics)
+    return HostedListener(port, platform, _intake(port, options, service, platform.routes))
 
 
 def _http_listener(port: Port, options: Options, service: Service, routes: Routes) -> Endpoint:
     from pyruntime.frontends.http.connection import HttpConnection
+
+    intake = _intake(port, options, service, routes, options.http_forward_pattern)
+    return Listener(port, partial(HttpConnection, routes, intake=intake))
+
+
+def _intake(
+    port: Port,
+    options: Options,
+    service: Service,
+    routes: Routes,
+    forwarded: re.Pattern[str] | None = None,
+) -> Intake:
+    from pyruntime.frontends.http.guard import Guard
     from pyruntime.frontends.http.messages import Intake
 
-    intake = Intake(service.engine, options.http_max_input_bytes, options.http_forward_pattern)
-    return Listener(port, partial(HttpConnection, routes, intake=intake))
+    refusal = Guard(port, routes).refusal
+    return Intake(service.engine, options.http_max_input_bytes, forwarded, refusal, service.regions)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hmac
 from collections.abc import Mapping, Sequence
 
@@ -13,8 +14,9 @@ class Keys:
         self._restrictions = restrictions
         # In lower case. They must be taken out of a request before anything else reads it.
         self.headers = frozenset(map(_name, restrictions))
+        self.needed_for = functools.cache(self._needed_for)
 
-    def needed_for(self, api: Api) -> list[Restriction]:
+    def _needed_for(self, api: Api) -> list[Restriction]:
         return [one for one in self._restrictions if one.apis & api]
 
 

@@ -11,6 +11,7 @@ import termios
 from collections.abc import Callable
 from typing import Any, cast
 
+from pyruntime._core import SharedRegions
 from pyruntime.frontends.port import Port
 from pyruntime.frontends.turns import Turns
 
@@ -95,6 +96,14 @@ class Connection(asyncio.BaseProtocol, abc.ABC):
 
     def eof_received(self) -> None:
         """The client has left, so the transport closes."""
+
+    def clients_regions(self, regions: SharedRegions | None) -> SharedRegions | None:
+        if regions is None:
+            return None
+        # A client that has left already has no address.
+        client = self.transport.get_extra_info("peername") or ("", 0)
+        server = self.transport.get_extra_info("sockname") or ("", 0)
+        return regions.for_client(client[:2], server[:2], not self._listener.port.is_loopback)
 
     def write(self, data: bytes | memoryview) -> None:
         if not self.transport.is_closing():

@@ -29,6 +29,8 @@ class Port:
         except (OSError, UnicodeError) as error:
             raise PortError(address, error) from error
         host, number, *_ = self._socket.getsockname()
+        self.host: str = host
+        self.number: int = number
         self.endpoint = address.endpoint
         self.location = _location(host, number)
         self.is_loopback = ipaddress.ip_address(host).is_loopback

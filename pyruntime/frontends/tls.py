@@ -12,12 +12,13 @@ from pyruntime.options import Tls
 
 def server_context(endpoint: str, tls: Tls) -> ssl.SSLContext:
     """Raises ConfigError, which names the flag at fault."""
+    protocol = "grpc" if endpoint == "grpc" else "http"
     flags = {
         "server-cert": tls.certificate,
         "server-key": tls.key,
         "root-cert": tls.client_authorities,
     }
-    given = {flag: f"--{endpoint}-{flag}={path}" for flag, path in flags.items()}
+    given = {flag: f"--{protocol}-{flag}={path}" for flag, path in flags.items()}
     for flag, path in flags.items():
         try:
             if path is not None:

@@ -21,6 +21,7 @@ class Address:
     is_shared: bool = False  # other servers may listen on the same port
     tls: Tls | None = None
     restrictions: tuple[Restriction, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()  # further names for HTTP's Host and Origin; "*" is any
 
 
 class ControlMode(enum.Enum):

@@ -48,6 +48,7 @@ _PLATFORM_ADDRESS = "where to listen (default: 0.0.0.0 on the platform, else 127
 _REUSE = "let other servers with this flag listen on the same port"
 _FORWARD = "headers whose names match this regular expression become request parameters"
 _MUTUAL = "use TLS, and require a certificate of every client (default: false)"
+_AS_HTTP = "use TLS, with the HTTP port's files (default: if that port does)"
 _CERTIFICATE = "a PEM file: the server's certificate, then any intermediate ones"
 _KEY = "a PEM file: the certificate's key, with no passphrase"
 _AUTHORITIES = "a PEM file: the authorities that sign clients' certificates"
@@ -143,6 +144,11 @@ FLAGS = (
     _honoured("reuse-http-port", boolean, _REUSE),
     _honoured("http-header-forward-pattern", values.header_pattern, _FORWARD),
     _honoured("http-max-input-size", integer(1, 2**63 - 1), "in bytes (default: 64 MiB)"),
+    _own(
+        "http-allowed-host",
+        values.host_name,
+        "a name that Host and Origin may have on the HTTP ports, or *; repeatable",
+    ),
     _own("http-use-ssl", boolean, "use TLS (default: false)"),
     _own("http-use-ssl-mutual", boolean, _MUTUAL),
     _own("http-server-cert", str, _CERTIFICATE),
@@ -152,6 +158,11 @@ FLAGS = (
         "http-restricted-api",
         access.http_restriction,
         "APIS:KEY=VALUE; these APIs need the header KEY: VALUE; repeatable",
+    ),
+    _own(
+        "restricted-api-file",
+        access.restrictions_in_file,
+        "a file with one APIS:KEY=VALUE on each line, for both protocols; repeatable",
     ),
     # gRPC
     _honoured("allow-grpc", boolean, "serve gRPC (default: true)"),
@@ -179,15 +190,18 @@ FLAGS = (
     _honoured("allow-sagemaker", boolean, "serve SageMaker's routes (default: false)"),
     _own("sagemaker-address", nonempty, _PLATFORM_ADDRESS),
     _honoured("sagemaker-port", values.port, "0 picks a free port (default: 8080)"),
+    _own("sagemaker-use-ssl", boolean, _AS_HTTP),
     _honoured("sagemaker-safe-port-range", values.port_range, "LOW-HIGH, for the other endpoints"),
     _honoured("allow-vertex-ai", boolean, "serve Vertex AI's routes (default: on Vertex AI)"),
     _own("vertex-ai-address", nonempty, _PLATFORM_ADDRESS),
     _honoured("vertex-ai-port", values.port, "0 picks a free port (default: 8080)"),
+    _own("vertex-ai-use-ssl", boolean, _AS_HTTP),
     _honoured("vertex-ai-default-model", str, "the model behind the predict route"),
     # Metrics
     _honoured("allow-metrics", boolean, "serve Prometheus metrics (default: true)"),
     _honoured("metrics-address", nonempty, _ADDRESS),
     _honoured("metrics-port", values.port, "0 picks a free port (default: 8002)"),
+    _own("metrics-use-ssl", boolean, _AS_HTTP),
     _honoured("allow-cpu-metrics", boolean, "include the host's CPU and memory (default: true)"),
     _honoured("allow-gpu-metrics", boolean, "include the GPUs' load and memory (default: true)"),
     _honoured("metrics-interval-ms", number, "the time between readings of GPUs (default: 2000)"),

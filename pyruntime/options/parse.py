@@ -186,6 +186,7 @@ def _addresses(given: Given) -> dict[str, Address]:
             name in ("http", "grpc") and given.last(f"reuse-{name}-port", False),
             protection.tls(given, name),
             protection.restrictions(given, name),
+            tuple(given.all("http-allowed-host")),
         )
         for name, (port, is_on) in endpoints.items()
         if given.last(f"allow-{name}", is_on)

@@ -49,6 +49,7 @@ def sagemaker_options(given: Given, environment: Mapping[str, str]) -> SageMaker
         given.imply("model-control-mode", "explicit")
     if any(map(environment.get, _SAGEMAKER_OWN)):
         given.imply("sagemaker-address", _EVERY_INTERFACE)
+        given.imply("sagemaker-use-ssl", False)  # the platform calls in plain text
     return SageMakerOptions(
         default_model=model,
         needs_default_model=is_entry_point and not is_multi_model,
@@ -80,6 +81,7 @@ def vertex_ai_options(given: Given, environment: Mapping[str, str]) -> VertexAiO
         given.imply("allow-http", False)
         given.imply("allow-grpc", False)
         given.imply("vertex-ai-address", _EVERY_INTERFACE)
+        given.imply("vertex-ai-use-ssl", False)  # the platform calls in plain text
     given.imply_from("model-repository", "AIP_STORAGE_URI", environment)
     if not given.last("allow-vertex-ai"):
         return VertexAiOptions()

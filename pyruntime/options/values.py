@@ -14,6 +14,9 @@ _TRACE_LEVELS = {"off": "OFF", "false": "OFF", "tensors": "TENSORS"} | dict.from
     ("timestamps", "true", "on", "min", "max"), "TIMESTAMPS"
 )
 
+# Of a regular expression: flags, a class of characters, an escape, or any other character.
+_PATTERN_TOKEN = re.compile(r"\(\?(?P<flags>[ims-]+)\)|\[\^?\]?(?:\\.|[^\]\\])*\]|\\.|.", re.DOTALL)
+
 
 class Setting(NamedTuple):
     """The value of a --*-config flag."""
@@ -91,11 +94,38 @@ def verbosity(text: str) -> int:
     return int(_BOOLEANS[text.lower()]) if text.lower() in _BOOLEANS else integer()(text)
 
 
+def host_name(text: str) -> str:
+    if not re.fullmatch(r"\*|[\w.-]+|\[[0-9a-fA-F:.]+\]", text, re.ASCII):
+        raise _mismatch(
+            text, "a host's name with no scheme or port, such as models.example.com, or *"
+        )
+    return text
+
+
 def header_pattern(text: str) -> re.Pattern[str]:
     try:
-        return re.compile(text, re.IGNORECASE)
+        return re.compile(_with_scoped_flags(text), re.IGNORECASE)
     except re.error as error:
-        raise _mismatch(text, f"a regular expression ({error})") from None
+        raise _mismatch(text, f"a regular expression ({error.msg})") from None
+
+
+def _with_scoped_flags(pattern: str) -> str:
+    """In Triton's RE2, (?-i) holds to the end of its group. Python has only (?-i:...)."""
+    pieces = []
+    scopes: list[list[str]] = [[]]  # for each open group, the flags that are in force in it
+    for token in _PATTERN_TOKEN.finditer(pattern):
+        piece = token[0]
+        if token["flags"]:
+            piece = f"(?{token['flags']}:"
+            scopes[-1].append(piece)
+        elif piece == "(":
+            scopes.append([])
+        elif piece == ")" and len(scopes) > 1:
+            piece += ")" * len(scopes.pop())
+        elif piece == "|":
+            piece = ")" * len(scopes[-1]) + piece + "".join(scopes[-1])
+        pieces.append(piece)
+    return "".join(pieces) + ")" * len(scopes[0])
 
 
 def port_range(text: str) -> range:

@@ -7,13 +7,14 @@ import types
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
 from harness import free_ports, infer_inputs, launch, wait_until, write_expression
 from inference_graphs import Mock, chain, graph, node, v2_body, write_graphs
 from pipelines import write_pipelines
-from wire import SERVICE, Http, infer_json, post
+from wire import SERVICE, Http, infer_json, post, post_infer
 
 from pyruntime.config.schema import SERVICE as PROTOCOL
 from pyruntime.options import parse_options
@@ -197,6 +198,44 @@ def test_a_key_does_not_outlast_its_request(server):
         assert [client.reply().status for _ in range(3)] == [200, 403, 200]
 
 
+@pytest.mark.parametrize(
+    ("port", "path"),
+    [
+        ("http", "/v2/models/spy/infer"),
+        ("http", "/anywhere"),
+        ("sagemaker", "/invocations"),
+        ("vertex", "/predict"),
+    ],
+)
+def test_a_key_is_checked_before_the_body_comes(server, port, path):
+    head, body = post(path, bytes(100_000)).split(b"\r\n\r\n")
+    with Http(getattr(server, port)) as client:
+        assert client.send(head + b"\r\n\r\n").reply().status == 403
+        assert server.metric("pyruntime_waiting_bytes") == 0
+        client.send(body + head + b"\r\nExpect: 100-continue\r\n\r\n")
+        assert client.reply().status == 403
+
+
+def test_a_body_for_no_route_is_not_taken_in_either(server):
+    with Http(server.sagemaker) as client:
+        client.send(b"POST /models/spy/nothing HTTP/1.1\r\nContent-Length: 100000\r\n\r\n")
+        assert client.reply().status == 404
+
+
+def test_an_offer_of_http_2_changes_nothing_about_keys(server):
+    offer = ["Connection: Upgrade", "Upgrade: h2c"]
+    with Http(server.http) as client:
+        for keys, status in (([], 403), ([": ".join(HTTP_KEYS["inference"])], 200)):
+            reply = client.send(post_infer("spy", [1], *offer, *keys)).reply()
+            assert (reply.status, b"s3cret" in reply.body) == (status, False)
+
+
+def test_a_refusal_of_a_head_request_has_no_body(server):
+    with Http(server.http) as client:
+        client.send(b"HEAD /readyz HTTP/1.1\r\n\r\n" * 2)
+        assert [client.reply(has_body=False).status for _ in range(2)] == [403, 403]
+
+
 def test_the_metrics_port_needs_no_key(server):
     assert fetch(server, "metrics GET /metrics", {}).status == 200
 
@@ -239,6 +278,64 @@ def test_what_is_not_restricted_stays_open_and_still_sees_no_key(tmp_path):
         assert b"s3cret" not in result.as_numpy("Y")[0]
 
 
+def test_a_key_from_either_flag_or_from_a_file_binds_both_protocols(tmp_path):
+    keys = tmp_path / "keys"
+    text = "# Für Admins\n\n model-repository,statistics:filed=s3cret#1 \n"
+    keys.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    flags = [
+        "--http-restricted-api=logging:By-Http=a",
+        "--grpc-restricted-protocol=trace:by-grpc=b",
+    ]
+    with serve_restricted(tmp_path, *flags, f"--restricted-api-file={keys}") as server:
+        for route, method, name, secret in (
+            ("http GET /v2/logging", "LogSettings", "by-http", "a"),
+            ("http GET /v2/trace/setting", "TraceSetting", "by-grpc", "b"),
+            ("sagemaker GET /models", "RepositoryIndex", "filed", "s3cret#1"),
+        ):
+            assert name in fetch(server, route, {}).text.lower()
+            assert fetch(server, route, {name: secret}).status == 200
+            assert "restricted" in call(server, method, {})[1]
+            assert call(server, method, {f"triton-grpc-protocol-{name}": secret}) is None
+        for process in (psutil.Process(server.process.pid), *server.family()):
+            assert "s3cret" not in f"{process.cmdline()}{process.environ()}"
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (None, "No such file"),
+        (b"# nothing\n", "has no key"),
+        (b"\nhealth:s3cret\n", "line 2"),
+        (b"health:key=s3\x0ccret", "control character"),
+        (b"health:key=s3cret\xff", "not UTF-8"),
+    ],
+)
+def test_a_bad_file_of_keys_is_refused_without_showing_them(tmp_path, capsys, text, complaint):
+    if text is not None:
+        (tmp_path / "keys").write_bytes(text)
+    with pytest.raises(SystemExit):
+        parse_options(["--model-store=m", f"--restricted-api-file={tmp_path}/keys"])
+    said = capsys.readouterr().err
+    assert complaint in said
+    assert "s3cret" not in said
+
+
+def test_each_protocol_may_have_a_key_of_its_own_and_apis_may_share_one():
+    flags = ["--http-restricted-api=trace,health:a=1", "--http-restricted-api=logging:A=1"]
+    options = parse_options(["--model-store=m", *flags, "--grpc-restricted-protocol=trace:b=2"])
+
+    def secrets(address):
+        return {
+            api: one.secret
+            for one in address.restrictions
+            for api in API_NAMES
+            if API_NAMES[api] & one.apis
+        }
+
+    assert secrets(options.http) == {"trace": b"1", "health": b"1", "logging": b"1"}
+    assert secrets(options.grpc) == {"trace": b"2", "health": b"1", "logging": b"1"}
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -250,6 +347,12 @@ def test_what_is_not_restricted_stays_open_and_still_sees_no_key(tmp_path):
         "--http-restricted-api=health:k/y=s3cret",
         "--http-restricted-api=health:key=s3cret\r",
         "--http-restricted-api=health:a=s3cret --http-restricted-api=trace,health:b=s3cret",
+        "--http-restricted-api=health:key=s3cret\x01a",
+        "--http-restricted-api=health:key=s3cret\x7f",
+        "--http-restricted-api=health:key=s3cret --http-restricted-api=trace:KEY=s3cret2",
+        "--http-restricted-api=health:key=s3cret --grpc-restricted-protocol=trace:key=s3cret2",
+        "--http-restricted-api=health:key=s3creté",  # gRPC would need it too
+        "--grpc-restricted-protocol=health:k=s3cret --grpc-restricted-protocol=trace:k=s3cret2",
         "--grpc-restricted-protocol=health:key-bin=s3cret",
         "--grpc-restricted-protocol=health:key=s3creté",
     ],

@@ -21,7 +21,7 @@ from wire import connect, infer_json, is_refused, post, post_infer
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.frontends.tls import server_context
-from pyruntime.options import parse_options
+from pyruntime.options import Tls, parse_options
 
 # Each is a transport, and whether clients need a certificate.
 KINDS = [("native", False), ("native", True), ("grpcio", False), ("grpcio", True)]
@@ -156,6 +156,37 @@ def test_the_last_answer_arrives_whole_and_then_the_connection_closes(server, fi
         assert status == 200
         assert json.loads(answer)["outputs"][0]["data"] == list(range(1, 100_001))
         assert connection.recv(1) == b""
+
+
+def test_the_metrics_port_is_as_secure_as_the_http_port(server, files):
+    request = b"GET /metrics HTTP/1.1\r\nHost: models.example\r\n\r\n"
+    with secure(server.metrics, context_of(files, files.client)) as connection:
+        connection.sendall(request)
+        assert b"nv_inference_count" in answer_of(connection)[1]
+    with pytest.raises(ConnectionError), connect(server.metrics) as plain:
+        plain.sendall(request)
+        answer_of(plain)
+
+
+def test_the_other_http_ports_follow_the_http_port_unless_told_otherwise():
+    def secured(*flags, **variables):
+        routes = {"AIP_PREDICT_ROUTE": "/predict", "AIP_HEALTH_ROUTE": "/health"}
+        on = ["--allow-sagemaker=true", "--allow-vertex-ai=true", "--vertex-ai-port=1"]
+        files = ["--http-server-cert=c", "--http-server-key=k", "--http-root-cert=r"]
+        options = parse_options(["--model-store=m", *on, *files, *flags], routes | variables)
+        ports = (options.metrics, options.sagemaker, options.vertex_ai)
+        return {one.endpoint: one.tls for one in ports if one.tls}
+
+    plain, mutual = Tls("c", "k"), Tls("c", "k", "r")
+    assert secured() == {}
+    assert secured("--metrics-use-ssl=true") == {"metrics": plain}
+    assert secured("--http-use-ssl-mutual=true", "--metrics-use-ssl=false") == {
+        "sagemaker": mutual,
+        "vertex-ai": mutual,
+    }
+    # The platforms call a container in plain text.
+    hosted = {"SAGEMAKER_BIND_TO_PORT": "2", "AIP_MODE": "PREDICTION"}
+    assert secured("--http-use-ssl=true", **hosted) == {"metrics": plain}
 
 
 def test_a_stop_answers_what_is_running_and_waits_for_no_idle_client(files, tmp_path):

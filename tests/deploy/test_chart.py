@@ -15,6 +15,7 @@ from containers import DEPLOY, launch_container, passes
 from harness import ROOT, infer_inputs, serving, wait_until
 from kubernetes_api import api_server
 from programs import program
+from tritonclient.utils import InferenceServerException
 
 from pyruntime.options import parse_options
 
@@ -167,7 +168,7 @@ def test_its_pod_serves_the_graph_and_the_metrics_that_scale_it(tmp_path):
         assert server.metric(answered, model="divide") == 1
 
 
-def test_its_pod_serves_tls_and_kafka_from_secrets(tmp_path):
+def test_its_pod_takes_tls_keys_and_kafka_from_secrets(tmp_path):
     certificate, key = self_signed(tmp_path)
     with brokers.cluster(tmp_path) as topics:
         flags = dict(one.split("=") for one in topics.flags(*brokers.topics_of(["is-prime"])))
@@ -177,8 +178,10 @@ def test_its_pod_serves_tls_and_kafka_from_secrets(tmp_path):
             "namespace": flags["--kafka-namespace"],
             "propertiesSecret": "kafka",
         }
-        objects = render(PLAIN | {"kafka": kafka, "tls": {"secret": "certificate"}})
+        secured = {"tls": {"secret": "certificate"}, "keys": {"secret": "keys"}}
+        objects = render(PLAIN | secured | {"kafka": kafka})
         secrets = {
+            "keys": {"restricted-apis": "statistics:key=s3cret\n"},
             "certificate": {"tls.crt": certificate.read_text(), "tls.key": key.read_text()},
             "kafka": {"kafka.properties": "fetch.wait.max.ms=20"},
         }
@@ -189,7 +192,17 @@ def test_its_pod_serves_tls_and_kafka_from_secrets(tmp_path):
                 address, ssl=True, root_certificates=certificate
             ) as client:
                 result = client.infer("is-prime", infer_inputs(tritonclient.grpc, NUMBER))
+                with pytest.raises(InferenceServerException, match="restricted"):
+                    client.get_inference_statistics()
+                client.get_inference_statistics(headers={"triton-grpc-protocol-key": "s3cret"})
             assert result.as_numpy("PRIME") == [True]
+            annotations = objects["Deployment"]["spec"]["template"]["metadata"]["annotations"]
+            scrape = {
+                "scheme": annotations["prometheus.io/scheme"],
+                "port": "metrics",
+                "path": "/metrics",
+            }
+            assert passes(server, {"httpGet": scrape})
 
             tensor = {"name": "NUMBER", "datatype": "INT32", "shape": [1], "data": [7919]}
             sent = topics.ask("is-prime", json.dumps({"inputs": [tensor]}))

@@ -10,7 +10,7 @@ from harness import ECHO_MODEL, X_TO_Y, serve, write_expression, write_model
 from pipelines import write_pipelines
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import shared_memory
-from wire import Http, Http2, infer_message, post, post_infer
+from wire import Http, Http2, infer_json, infer_message, post, post_infer
 
 from pyruntime import _core
 
@@ -90,23 +90,33 @@ def typed(name, value, **fields):
 
 
 @pytest.mark.parametrize("header", ["add.two", "add.two.model", "add.two.pipeline"])
-def test_seldon_model_outranks_the_path(http, header):
-    for path in ("add_one", "dummy/versions/9"):
-        assert http.send(post_infer(path, [1], f"Seldon-Model: {header} ")).reply().y() == [3]
+def test_seldon_model_must_name_the_paths_model(http, header):
+    def replies(name):
+        get = f"GET /v2/models/{name}{{}} HTTP/1.1\r\nseldon-model: {header}\r\n\r\n".format
+        infer = post_infer(name, [1], f"Seldon-Model: {header} ")
+        return [http.send(one).reply() for one in (infer, get("/ready").encode(), get("").encode())]
 
-    get = "GET /v2/models/dummy{} HTTP/1.1\r\nseldon-model: {}\r\n\r\n".format
-    assert http.send(get("/ready", header).encode()).reply().status == 200
-    assert http.send(get("", header).encode()).reply().json()["name"] == "add.two"
+    answer, ready, metadata = replies("add.two")
+    assert (answer.y(), ready.status, metadata.json()["name"]) == ([3], 200, "add.two")
+    for name in ("add_one", "dummy/versions/9", "add"):
+        for reply in replies(name):
+            assert (reply.status, f"Seldon-Model is '{header}'" in reply.json()["error"]) == (
+                400,
+                True,
+            )
 
 
-def test_seldon_model_may_be_empty_unknown_or_the_paths_own(http):
+def test_seldon_model_may_be_empty_and_keeps_the_paths_version(http):
     assert http.send(post_infer("add_one", [1], "Seldon-Model:")).reply().y() == [2]
-
-    unknown = http.send(post_infer("add_one", [1], "Seldon-Model: é.model")).reply()
-    assert (unknown.status, "'é'" in unknown.json()["error"]) == (404, True)
 
     versioned = post_infer("add_one/versions/9", [1], "Seldon-Model: add_one")
     assert http.send(versioned).reply().status == 404
+
+
+def test_a_query_is_not_read_as_the_path(http):
+    reply = http.send(post("http://localhost?/v2/models/add_one/infer", infer_json([1]))).reply()
+
+    assert reply.status == 404
 
 
 def test_a_trailer_does_not_choose_the_model(http):
@@ -199,17 +209,36 @@ def test_too_much_metadata_is_refused_only_by_a_pipeline(native_server):
         assert "longer than the limit" in call("watched", 70).status()[1]
 
 
-def test_seldon_model_outranks_the_messages_name(infer):
-    for name in ("", "dummy", "add_one"):
+def test_seldon_model_names_the_model_of_a_message_that_names_no_other(infer):
+    for name in ("", "add.two"):
         response = infer(ask(name), metadata=[("seldon-model", "add.two.pipeline")])
 
         assert response.model_name == "add.two"
 
 
+def test_seldon_model_must_not_contradict_the_message(stub):
+    metadata = [("seldon-model", "add.two")]
+    for method, message in (
+        (stub.ModelInfer, ask("add_one")),
+        (stub.ModelReady, service_pb2.ModelReadyRequest(name="add_one")),
+        (stub.ModelMetadata, service_pb2.ModelMetadataRequest(name="add_one")),
+    ):
+        with pytest.raises(grpc.RpcError, match=r"Seldon-Model is 'add\.two'") as caught:
+            method(message, metadata=metadata)
+        assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+    large = ask("add_one")
+    large.id = "a" * 100_000
+    messages = iter([ask("add_one"), large, ask("")])
+    *refused, answered = stub.ModelStreamInfer(messages, metadata=metadata)
+    assert ["Seldon-Model" in one.error_message for one in refused] == [True, True]
+    assert answered.infer_response.model_name == "add.two"
+
+
 def test_seldon_model_chooses_whose_readiness_and_metadata(stub):
     metadata = [("seldon-model", "add_one.model")]
 
-    assert stub.ModelReady(service_pb2.ModelReadyRequest(name="x"), metadata=metadata).ready
+    assert stub.ModelReady(service_pb2.ModelReadyRequest(), metadata=metadata).ready
     described = stub.ModelMetadata(service_pb2.ModelMetadataRequest(), metadata=metadata)
     assert described.name == "add_one"
 

@@ -122,9 +122,9 @@ void check_header(std::string_view input) {
   CHECK(input.find(choose_encoding(input)) != std::string_view::npos);
   for (const char symbol : percent_encode(input)) CHECK(symbol >= ' ' && symbol <= '~');
 
-  std::string model = "m", version = "1";
-  choose_model(input, model, version);
-  CHECK(!model.empty() && (model == "m" || (input.starts_with(model) && version.empty())));
+  const std::string_view model = choose_model(input, "");
+  CHECK(input.starts_with(model) && model.empty() == input.empty());
+  CHECK(choose_model(input, model) == model);
   const std::size_t colon = std::min(input.find(':'), input.size());
   Headers headers{{std::string(input.substr(0, colon)), std::string(input.substr(colon))}};
   settle_pipeline_headers(headers);

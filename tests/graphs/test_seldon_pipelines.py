@@ -182,12 +182,13 @@ def test_a_pipeline_is_a_model_to_clients_and_to_other_pipelines(server):
     assert ask(server, "nested", N=1).outputs == [("RESULT", 4)]
 
 
-def test_seldons_header_overrides_the_name_in_a_pipeline_route(server):
+def test_seldons_header_must_name_the_pipeline_of_the_route(server):
     header = {"Seldon-Model": "chain.pipeline"}
-    assert fetch(server, "/v2/pipelines/x/infer", request_of(N=1), header).outputs == [
-        ("RESULT", 4)
-    ]
-    assert fetch(server, "/v2/pipelines/x/ready", headers=header).status == 200
+    own = fetch(server, "/v2/pipelines/chain/infer", request_of(N=1), header)
+    assert own.outputs == [("RESULT", 4)]
+    assert fetch(server, "/v2/pipelines/chain/ready", headers=header).status == 200
+    assert fetch(server, "/v2/pipelines/nested/infer", request_of(N=1), header).status == 400
+    assert fetch(server, "/v2/pipelines/nested/ready", headers=header).status == 400
 
 
 def test_a_join_keeps_repeated_names_in_the_order_listed(server):

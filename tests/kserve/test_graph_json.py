@@ -20,7 +20,9 @@ def server(tmp_path_factory):
         root = node("Switch", step(mock.url("tag/a"), serviceName="inc", condition="go"))
         timeouts = {"serverRead": 2, "serverIdle": 2}
         spec = {"nodes": {"root": root}, "resources": {}, "routerTimeouts": timeouts}
-        with serve(models, "--graph-json", json.dumps(spec)) as server:
+        flags = ["--model-control-mode=explicit", "--load-model=inc"]
+        flags += ["--http-restricted-api=logging:key=s3cret"]
+        with serve(models, "--graph-json", json.dumps(spec), *flags) as server:
             yield server
 
 
@@ -33,10 +35,27 @@ def test_the_graph_is_at_every_path_and_its_url_wins(server, path):
 
 def test_our_own_routes_remain(server):
     assert predict(server, "inc", {"instances": [1]}).body == {"predictions": [2]}
-    assert len(ask(server, "/v2/repository/index", {}).body) == 2
     assert ask(server, "/v2/health/ready").status == 200
     assert ask(server, "/readyz") == (200, b"")
     assert ask(server, "/elsewhere").status == 404
+
+
+def test_the_port_offers_no_control_that_has_no_key(server):
+    for path, body in {
+        "/v2/repository/models/inc/unload": {},
+        "/v2/repository/models/inc/load": {},
+        "/v2/repository/index": {},
+        "/v2/trace/models/inference-graph/infer": BODY,
+        "/v2/trace/setting": None,
+        "/v2/models/inc/trace/setting": {},
+        "/v2/systemsharedmemory/unregister": {},
+        "/ui/state": None,
+    }.items():
+        status, answer = ask(server, path, body)
+        assert (status, "--graph-json" in answer["error"]) == (403, True), path
+    assert server.is_ready("inc")
+    assert ask(server, "/v2/logging").status == 403
+    assert ask(server, "/v2/logging", headers={"key": "s3cret"}).status == 200
 
 
 def test_an_unmatched_switch_is_not_found(server):

@@ -46,6 +46,10 @@ labels:
 - --{{ . }}-server-cert=/etc/pyruntime/tls/tls.crt
 - --{{ . }}-server-key=/etc/pyruntime/tls/tls.key
 {{- end }}
+- --metrics-use-ssl={{ .Values.tls.metrics }}
+{{- end }}
+{{- if .Values.keys.secret }}
+- --restricted-api-file=/etc/pyruntime/keys/restricted-apis
 {{- end }}
 {{- with .Values.kafka }}
 {{- if .bootstrapServers }}
@@ -77,6 +81,9 @@ own-graphs: {path: /etc/pyruntime/own-graphs, source: {configMap: {name: {{ quot
 {{- end }}
 {{- with .Values.tls.secret }}
 tls: {path: /etc/pyruntime/tls, source: {secret: {secretName: {{ quote . }}}}}
+{{- end }}
+{{- with .Values.keys.secret }}
+keys: {path: /etc/pyruntime/keys, source: {secret: {secretName: {{ quote . }}}}}
 {{- end }}
 {{- with .Values.kafka.propertiesSecret }}
 kafka: {path: /etc/pyruntime/kafka, source: {secret: {secretName: {{ quote . }}}}}

@@ -5,6 +5,9 @@
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" .)) }}
 {{- end }}
 {{- $annotations := dict "prometheus.io/scrape" "true" "prometheus.io/port" "8002" }}
+{{- if and .Values.tls.secret .Values.tls.metrics }}
+{{- $_ := set $annotations "prometheus.io/scheme" "https" }}
+{{- end }}
 {{- if eq .Values.models.controlMode "none" }}
 {{- $_ := set $annotations "checksum/graphs" (toJson .Values.graphs.files | sha256sum) }}
 {{- end }}

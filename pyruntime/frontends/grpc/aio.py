@@ -7,6 +7,7 @@ import codecs
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -80,29 +81,31 @@ class AioEndpoint:
         return grpc.stream_stream_rpc_method_handler(partial(self._answer, call.method))
 
     async def _answer(self, path: str, _: object, context: Any) -> None:
+        call = _Call(context, self._regions(context))
         try:
             if path == STREAM_INFER_PATH:
-                stream = StreamInfer(
-                    self._engine, _Call(context), self._metadata(context), self._methods.regions
-                )
+                stream = StreamInfer(self._engine, call, self._metadata(context), call.regions)
                 await stream.serve(self._methods.draining)
             elif self._methods.serves(path):
-                await self._methods.serve(path, _Call(context))
+                await self._methods.serve(path, call)
             else:
                 raise _core.Error(_core.Code.UNSUPPORTED, f"method {path} is not supported")
         except _core.Error as error:
             await _abort(context, *error.args)
 
     async def _answer_infer(self, _: object, context: Any) -> bytes | None:
+        call = _Call(context, self._regions(context))
         try:
-            return await self._infer(await only_message(_Call(context)), context)
+            return await self._infer(await only_message(call), call.regions, context)
         except _core.Error as error:
             await _abort(context, *error.args)
             return None
 
-    async def _infer(self, message: bytes, context: Any) -> bytes:
+    async def _infer(
+        self, message: bytes, regions: _core.SharedRegions | None, context: Any
+    ) -> bytes:
         inference = _core.Inference.from_proto(
-            self._engine, message, self._metadata(context), self._methods.regions
+            self._engine, message, self._metadata(context), regions
         )
         try:
             done = asyncio.Event()
@@ -119,6 +122,17 @@ class AioEndpoint:
             await context.send_initial_metadata(echoed)
         return reply
 
+    def _regions(self, context: Any) -> _core.SharedRegions | None:
+        if self._methods.regions is None:
+            return None
+        # Such as ipv4:127.0.0.1:5000, or ipv6:%5B::1%5D:5000.
+        host, _, number = unquote(context.peer()).partition(":")[2].rpartition(":")
+        client = host.strip("[]"), int(number or 0)
+        # grpcio does not say which address was called. A client on this host sends from that one.
+        server = client[0] if self.port.host in ("0.0.0.0", "::") else self.port.host
+        is_opened = not self.port.is_loopback
+        return self._methods.regions.for_client(client, (server, self.port.number), is_opened)
+
     def _metadata(self, context: Any) -> _core.CallMetadata:
         entries = _text_metadata(context)
         if (guard := self._methods.guard) is not None:
@@ -128,7 +142,8 @@ class AioEndpoint:
 
 
 class _Call:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, regions: _core.SharedRegions | None) -> None:
+        self.regions = regions
         self._context = context
 
     @property

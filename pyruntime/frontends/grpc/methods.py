@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from pyruntime._core import Code, Error, choose_model
+from pyruntime._core import Code, Error, SharedRegions, choose_model
 from pyruntime.config.schema import POOL, SERVICE, Message
 from pyruntime.frontends.grpc import health, model_control, reflection
 from pyruntime.frontends.grpc.guard import Guard
@@ -41,7 +41,6 @@ _HANDLERS: dict[str, Callable[[Service, Message], Json | Awaitable[Json]]] = {
     "ModelMetadata": lambda service, ask: service.model_metadata(ask.name, ask.version),
     "ModelConfig": lambda service, ask: {"config": service.model_config(ask.name, ask.version)},
     "ModelStatistics": lambda service, ask: service.statistics(ask.name, ask.version),
-    **SHARED_MEMORY_METHODS,
     "TraceSetting": update_trace_settings,
     "LogSettings": lambda _, ask: update_log_settings(ask),
     "RepositoryIndex": model_control.index,
@@ -59,6 +58,8 @@ _STREAMS: dict[str, Callable[[Service, AsyncIterator[Message]], AsyncIterator[Js
 
 _UNARY = {_PREFIX + name: handler for name, handler in _HANDLERS.items()}
 _UNARY["/grpc.health.v1.Health/Check"] = health.check
+# These take the client's regions too.
+_WITH_REGIONS = {_PREFIX + name: handler for name, handler in SHARED_MEMORY_METHODS.items()}
 
 # By a method's name. One that is left out stops the server at launch.
 _APIS = {
@@ -76,7 +77,7 @@ _APIS = {
 }
 _API_OF_PATH = {
     path: _APIS[path.rpartition("/")[2]]
-    for path in (INFER_PATH, STREAM_INFER_PATH, *_UNARY, *_STREAMS)
+    for path in (INFER_PATH, STREAM_INFER_PATH, *_UNARY, *_WITH_REGIONS, *_STREAMS)
 }
 
 
@@ -86,6 +87,10 @@ class Call(Protocol):
     @property
     def seldon_model(self) -> str:
         """The metadata of that name, or nothing."""
+
+    @property
+    def regions(self) -> SharedRegions | None:
+        """The shared memory of the client's user."""
 
     async def read(self) -> bytes | None:
         """The client's next message, or None after its last."""
@@ -102,16 +107,16 @@ class Methods:
         self.draining = asyncio.Event()  # a transport sets it, to end the streams
 
     def serves(self, path: str) -> bool:
-        return path in _UNARY or path in _STREAMS
+        return path in _UNARY or path in _WITH_REGIONS or path in _STREAMS
 
     async def serve(self, path: str, call: Call) -> None:
         """Raises only Error, which is then the call's status."""
         method = POOL.FindMethodByName(path[1:].replace("/", "."))
         try:
-            if path in _UNARY:
-                await self._answer(path, method, call)
-            else:
+            if path in _STREAMS:
                 await self._until_draining(self._stream(path, method, call))
+            else:
+                await self._answer(path, method, call)
         except Error:
             raise
         except DecodeError as error:
@@ -124,8 +129,11 @@ class Methods:
     async def _answer(self, path: str, method: Any, call: Call) -> None:
         request: Message = GetMessageClass(method.input_type).FromString(await only_message(call))
         if method.name in ("ModelReady", "ModelMetadata") and (header := call.seldon_model):
-            request.name, request.version = choose_model(header, request.name, request.version)
-        fields = _UNARY[path](self._service, request)
+            request.name = choose_model(header, request.name)
+        if path in _WITH_REGIONS:
+            fields = _WITH_REGIONS[path](self._service, call.regions, request)
+        else:
+            fields = _UNARY[path](self._service, request)
         if isinstance(fields, Awaitable):
             fields = await asyncio.shield(fields)
         await call.write(GetMessageClass(method.output_type)(**fields).SerializeToString())

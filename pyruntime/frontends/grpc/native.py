@@ -43,12 +43,13 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        self._regions = self.clients_regions(self._methods.regions)
         self._session = _core.GrpcSession(
             self._engine,
             self,
             self._forward_pattern is not None,
             self._compression_level != 0,
-            self._methods.regions,
+            self._regions,
         )
         self._shared_buffer = self._session.read_buffer()
         self._engine.turn()
@@ -84,7 +85,7 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
     def on_open(self, stream: int, path: str, model: str) -> bool:
         if not self._methods.serves(path):
             return False
-        call = self._calls[stream] = _HostedCall(self._session, stream, model)
+        call = self._calls[stream] = _HostedCall(self._session, stream, model, self._regions)
         work = partial(self._methods.serve, path, call)
         call.task = self._start(stream, work, lambda *_: self._session.end(stream, Code.OK, ""))
         return True
@@ -133,7 +134,14 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
 class _HostedCall:
     task: asyncio.Task[None]
 
-    def __init__(self, session: _core.GrpcSession, stream: int, seldon_model: str) -> None:
+    def __init__(
+        self,
+        session: _core.GrpcSession,
+        stream: int,
+        seldon_model: str,
+        regions: _core.SharedRegions | None,
+    ) -> None:
+        self.regions = regions
         self.seldon_model = seldon_model
         self._session = session
         self._stream = stream

@@ -39,6 +39,10 @@ class HttpConnection(Connection, asyncio.Protocol):
         self._is_advance_due = False
         self._is_socket_full = False
 
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._regions = self.clients_regions(self._intake.regions)
+
     def data_received(self, data: bytes) -> None:
         size = len(data)
         self.received_bytes += size
@@ -101,6 +105,7 @@ class HttpConnection(Connection, asyncio.Protocol):
             self._parse_more()
         if requests and not (self._pending or self._is_socket_full or self._is_advance_due):
             request = requests[0]
+            request.regions = self._regions
             if request.charge is not None:
                 request.charge.arrive()  # until now, an unread answer could have kept it waiting
             if b"content-encoding" in request.headers:

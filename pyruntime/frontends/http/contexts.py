@@ -20,9 +20,9 @@ def context_of(request: Request, model: Model) -> Context:
     return Context().replace(headers=headers, key=key)
 
 
-def chosen_model(request: Request, name: str, version: str) -> tuple[str, str]:
-    """The path's model and version, unless a Seldon-Model header names another."""
-    return choose_model(request.headers.get(b"seldon-model", b"").rstrip(), name, version)
+def check_seldon_model(request: Request, name: str) -> None:
+    """Raises Error if a Seldon-Model header names another model than the path does."""
+    choose_model(request.headers.get(b"seldon-model", b"").rstrip(), name)
 
 
 def pass_headers(request: Request, inference: Inference) -> None:

@@ -6,7 +6,6 @@ import asyncio
 from functools import partial
 
 from pyruntime.frontends.http.connection import HttpConnection
-from pyruntime.frontends.http.guard import Guard
 from pyruntime.frontends.http.messages import Intake, Pending, Reply, Request, error_reply
 from pyruntime.frontends.http.predict import PredictCall
 from pyruntime.frontends.http.routing import Routes
@@ -14,17 +13,17 @@ from pyruntime.frontends.listener import Listener
 from pyruntime.frontends.port import Port
 from pyruntime.graphs.kserve import InferenceGraph
 from pyruntime.graphs.kserve.spec import Timeouts
-from pyruntime.options import GRAPH_JSON_NAME, Api, Options
+from pyruntime.options import GRAPH_JSON_NAME, Api
+from pyruntime.options.access import API_NAMES
 from pyruntime.service import Service
 
 # KServe's clients address a router as they would a model, by a name that it never learns.
 _MODEL = rb"/v[12]/models/([^/?]+?)(?:/versions/[^/?]+)?(?::predict|:explain|/infer|/generate)"
+# Every caller of the graph reaches the router's port, so these are off until they have a key.
+_CONTROL = Api.MODEL_REPOSITORY | Api.SHARED_MEMORY | Api.TRACE | Api.LOGGING
 
 
-def router_listener(port: Port, options: Options, service: Service, protocol: Routes) -> Listener:
-    intake = Intake(service.engine, options.http_max_input_bytes, options.http_forward_pattern)
-    routes = _router_routes(service, protocol, Guard(port))
-
+def router_listener(port: Port, service: Service, routes: Routes, intake: Intake) -> Listener:
     def connect(listener: Listener) -> HttpConnection:
         graph = service.repository.definition_of(GRAPH_JSON_NAME)
         if isinstance(graph, InferenceGraph):
@@ -34,10 +33,11 @@ def router_listener(port: Port, options: Options, service: Service, protocol: Ro
     return Listener(port, connect)
 
 
-def _router_routes(service: Service, protocol: Routes, guard: Guard) -> Routes:
-    graph = guard.protect(
-        Api.INFERENCE, partial(PredictCall, service, name=GRAPH_JSON_NAME, version="")
-    )
+def router_routes(port: Port, service: Service, protocol: Routes) -> Routes:
+    graph = partial(PredictCall, service, name=GRAPH_JSON_NAME, version="")
+    closed = _CONTROL
+    for restriction in port.address.restrictions:
+        closed &= ~restriction.apis
 
     async def ready(_: Request) -> Reply:
         if await service.is_model_ready(GRAPH_JSON_NAME, ""):
@@ -48,14 +48,24 @@ def _router_routes(service: Service, protocol: Routes, guard: Guard) -> Routes:
         return protocol.handle(request) if name in service.catalog else graph(request)
 
     def to_any(request: Request) -> Reply | Pending:
-        return protocol.handle(request) if protocol.has(request) else graph(request)
+        return to_protocol(request) if protocol.has(request) else graph(request)
+
+    def to_protocol(request: Request) -> Reply | Pending:
+        api = protocol.api_of(request)
+        if isinstance(api, Reply) or not api & closed:
+            return protocol.handle(request)
+        names = ",".join(name for name, one in API_NAMES.items() if one & api & closed)
+        problem = "with --graph-json, this route is off unless it has a key"
+        return error_reply(403, f"{problem}; give --http-restricted-api={names}:KEY=VALUE")
+
+    def api_of_any(request: Request) -> Api | Reply:
+        return protocol.api_of(request) if protocol.has(request) else Api.INFERENCE
 
     return Routes(
-        guard,
         *((method, b"/readyz", Api.HEALTH, ready) for method in (b"GET", b"HEAD", b"POST")),
-        (b"POST", _MODEL, Api.NONE, to_model),
-        (b"POST", b"[^?]*", Api.NONE, to_any),
-        (b"GET", b"[^?]*", Api.NONE, protocol.handle),
+        (b"POST", _MODEL, Api.INFERENCE, to_model),
+        (b"POST", b"[^?]*", api_of_any, to_any),
+        (b"GET", b"[^?]*", protocol.api_of, to_protocol),
     )
 
 

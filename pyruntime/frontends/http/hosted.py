@@ -6,7 +6,7 @@ from functools import partial
 from typing import Protocol
 from urllib.parse import quote
 
-from pyruntime._core import Code, Engine, Error
+from pyruntime._core import Code, Error
 from pyruntime.frontends.http.connection import HttpConnection
 from pyruntime.frontends.http.messages import Intake, Pending, Reply, Request
 from pyruntime.frontends.http.routing import Routes
@@ -24,8 +24,7 @@ class Platform(Protocol):
 
 
 class HostedListener(Listener):
-    def __init__(self, port: Port, platform: Platform, engine: Engine, max_body_bytes: int) -> None:
-        intake = Intake(engine, max_body_bytes)
+    def __init__(self, port: Port, platform: Platform, intake: Intake) -> None:
         super().__init__(port, partial(HttpConnection, platform.routes, intake=intake))
         self._platform = platform
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from pyruntime._core import Engine, Error, Inference, SharedRegions
+from pyruntime._core import Engine, Error, Inference
 from pyruntime.frontends.http.compression import compressed, preferred_coding
-from pyruntime.frontends.http.contexts import chosen_model, json_size_of, pass_headers
+from pyruntime.frontends.http.contexts import check_seldon_model, json_size_of, pass_headers
 from pyruntime.frontends.http.jobs import Job
 from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply
 from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, MAX_TENSOR_BYTES_PRINTED_ON_LOOP
@@ -21,18 +21,11 @@ class InferCall:
 
     _respond: Callable[[Reply], None]
 
-    def __init__(
-        self,
-        engine: Engine,
-        regions: SharedRegions | None,
-        request: Request,
-        model: str,
-        version: str,
-    ) -> None:
-        body, json_size = request.body, json_size_of(request)
+    def __init__(self, engine: Engine, request: Request, model: str, version: str) -> None:
+        body, json_size, regions = request.body, json_size_of(request), request.regions
         request.body = bytearray()  # it can go as soon as it is decoded
         if b"seldon-model" in request.headers:
-            model, version = chosen_model(request, model, version)
+            check_seldon_model(request, model)
         self._request = request
         self._gave_headers = False
         self._job: Job | None = None

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from pyruntime._core import Charge, Code, Engine, Error
+from pyruntime._core import Charge, Code, Engine, Error, SharedRegions
 
 log = logging.getLogger("pyruntime")
 
@@ -47,6 +47,9 @@ class Intake:
     engine: Engine  # which bounds the bytes that wait
     max_body_bytes: int = 64 << 20  # as sent, and again once it is decompressed
     forward_pattern: re.Pattern[str] | None = None  # finds the headers that become parameters
+    # Asked about each new head before its body is read. The same head must get the same verdict.
+    refusal: Callable[[Request], Reply | None] = lambda _: None
+    regions: SharedRegions | None = None  # None where shared memory is off
     known_heads: dict[bytes, KnownHead] = field(default_factory=dict)  # see RequestReader.feed
 
 
@@ -76,9 +79,9 @@ class Request:
     forwarded: tuple[tuple[bytes, bytes], ...] = ()  # names are as the client wrote them
     keeps_alive: bool = False
     takes_chunks: bool = True  # HTTP/1.0 has none
-    refusal: Reply | None = None  # the answer to a request that could not be read
+    refusal: Reply | None = None  # the answer to a request that is not taken in
     replaced: list[tuple[bytes, bytes]] | None = None  # headers whose names came again
-    secrets: dict[bytes, bytes] | None = None  # the headers that the guard has taken out
+    regions: SharedRegions | None = None  # those of the client's user
     charge: Charge | None = None  # for a large body, until its call takes that over
     charged_bytes: int = 0
 

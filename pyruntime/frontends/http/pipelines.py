@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from pyruntime._core import Code, Engine, Error
-from pyruntime.frontends.http.contexts import chosen_model
+from pyruntime.frontends.http.contexts import check_seldon_model
 from pyruntime.frontends.http.infer import InferCall
 from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Route
@@ -32,12 +32,12 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
 
 def pipeline_routes(service: Service) -> list[Route]:
     def chosen(request: Request, name: str) -> str:
-        name, _ = chosen_model(request, name, "")
+        check_seldon_model(request, name)
         service.require_pipeline(name)
         return name
 
     def infer(request: Request, name: str) -> Pending:
-        return InferCall(service.engine, service.regions, request, chosen(request, name), "")
+        return InferCall(service.engine, request, chosen(request, name), "")
 
     async def ready(request: Request, name: str) -> Reply:
         name = chosen(request, name)

@@ -46,6 +46,7 @@ class RequestReader:
         self._engine = intake.engine
         self._max_body_bytes = intake.max_body_bytes
         self._forward_pattern = intake.forward_pattern
+        self._refusal = intake.refusal
         self._known_heads = intake.known_heads
         self._parser = httptools.HttpRequestParser(self)
         self._request = Request()
@@ -110,7 +111,7 @@ class RequestReader:
     def give_up(self, reply: Reply) -> None:
         """Answers the request that has begun, and reads no more."""
         if not self.is_done:
-            self._hand_over(Request(refusal=reply))
+            self._hand_over(Request(self._request.method, refusal=reply))
 
     def close(self) -> None:
         del self._parser  # it refers back to us, which would keep a part-read body until a full GC
@@ -177,8 +178,13 @@ class RequestReader:
             self._abandon(too_large_reply(f"the body of {size} bytes", self._max_body_bytes))
         if b"expect" in headers:
             self.expects_continue = headers[b"expect"].strip().lower() == b"100-continue"
-        if size > MAX_UNCHARGED_BYTES and not self._parser.should_upgrade():
+        if self._parser.should_upgrade():  # the head will be parsed again
+            return
+        if size > MAX_UNCHARGED_BYTES:
             self.body_to_come = size
+        if (refusal := self._refusal(self._request)) is not None:
+            self._refuse(refusal)
+        elif size > MAX_UNCHARGED_BYTES:
             self._charge(size)
 
     def on_body(self, piece: bytes) -> None:
@@ -205,13 +211,15 @@ class RequestReader:
     def _charge(self, size: int) -> None:
         try:
             charge_body(self._engine, self._request, size)
-            return
         except Error as error:
-            reply = failure_reply(error)
+            self._refuse(failure_reply(error))
+
+    def _refuse(self, reply: Reply) -> None:
+        """Answers the request that has begun, and drops the rest of its body as it comes."""
         # A client that waits for a go-ahead may or may not send its body after this.
         if self.expects_continue or self._is_last or not self._parser.should_keep_alive():
             self._abandon(reply)
-        self._hand_over(Request(refusal=reply, keeps_alive=True))
+        self._hand_over(Request(self._request.method, refusal=reply, keeps_alive=True))
         self._is_skipping = True
 
     def _hand_over(self, request: Request) -> None:

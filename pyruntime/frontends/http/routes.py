@@ -5,9 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from pyruntime.config.read import to_dict
-from pyruntime.frontends.http.contexts import chosen_model
+from pyruntime.frontends.http.contexts import check_seldon_model
 from pyruntime.frontends.http.generate import GenerateCall, GenerateStreamCall
-from pyruntime.frontends.http.guard import Guard
 from pyruntime.frontends.http.infer import InferCall
 from pyruntime.frontends.http.log_settings import LOG_ROUTES
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
@@ -26,17 +25,19 @@ from pyruntime.telemetry.exposition import CONTENT_TYPE
 _MODEL = rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?"
 
 
-def inference_routes(service: Service, guard: Guard) -> Routes:
+def inference_routes(service: Service) -> Routes:
     async def server_ready(_: Request) -> Reply:
         return Reply(200 if await service.is_ready() else 400)
 
     async def model_ready(request: Request, name: str, version: str) -> Reply:
-        if await service.is_model_ready(*chosen_model(request, name, version)):
+        check_seldon_model(request, name)
+        if await service.is_model_ready(name, version):
             return Reply(200)
         return error_reply(400, "Model version not ready")
 
     def model_metadata(request: Request, name: str, version: str) -> Reply:
-        return json_reply(service.model_metadata(*chosen_model(request, name, version)))
+        check_seldon_model(request, name)
+        return json_reply(service.model_metadata(name, version))
 
     def model_config(_: Request, name: str, version: str) -> Reply:
         return json_reply(to_dict(service.model_config(name, version)))
@@ -47,10 +48,9 @@ def inference_routes(service: Service, guard: Guard) -> Routes:
     def statistics(_: Request, name: str = "", version: str = "") -> Reply:
         return json_reply(service.statistics(name, version))
 
-    infer = partial(InferCall, service.engine, service.regions)
+    infer = partial(InferCall, service.engine)
     generate_stream = partial(GenerateStreamCall, service.engine)
     return Routes(
-        guard,
         (b"POST", _MODEL + b"/infer", Api.INFERENCE, infer),
         (b"POST", _MODEL + b"/generate", Api.INFERENCE, partial(GenerateCall, service.engine)),
         (b"POST", _MODEL + b"/generate_stream", Api.INFERENCE, generate_stream),
@@ -74,8 +74,8 @@ def inference_routes(service: Service, guard: Guard) -> Routes:
     )
 
 
-def metrics_routes(service: Service, guard: Guard) -> Routes:
+def metrics_routes(service: Service) -> Routes:
     def scrape(_: Request) -> Reply:
         return Reply(200, service.metrics(), b"Content-Type: %b\r\n" % CONTENT_TYPE)
 
-    return Routes(guard, (b"GET", b"/metrics/?", Api.STATISTICS, scrape))
+    return Routes((b"GET", b"/metrics/?", Api.STATISTICS, scrape))

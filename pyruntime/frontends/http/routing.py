@@ -10,7 +10,6 @@ from typing import Any
 from urllib.parse import unquote
 
 from pyruntime.frontends.http.awaited import Awaited
-from pyruntime.frontends.http.guard import Guard
 from pyruntime.frontends.http.messages import (
     Pending,
     Reply,
@@ -24,19 +23,21 @@ from pyruntime.options import Api
 # Takes the request, and then the groups of its route's pattern, percent-decoded. It may be `async`.
 Handler = Callable[..., Reply | Pending | Coroutine[Any, Any, Reply]]
 
-# A method, a pattern for the path, the API whose key a client needs, and a handler.
-Route = tuple[bytes, bytes, Api, Handler]
+# The API whose key a client needs. A route that passes requests on works it out from their heads.
+Access = Api | Callable[[Request], Api | Reply]
+
+# A method, a pattern for the path, and those two.
+Route = tuple[bytes, bytes, Access, Handler]
 
 # A proxy may put the scheme and host before the path.
-_URL = rb"(?:https?://[^/]*)?%b(?:\?.*)?"
+_URL = rb"(?:https?://[^/?#]*)?%b(?:\?.*)?"
 
 
 class Routes:
-    def __init__(self, guard: Guard, *routes: Route) -> None:
+    def __init__(self, *routes: Route) -> None:
         """The first match wins."""
         self._routes = [
-            (method, re.compile(_URL % path), guard.protect(api, handler))
-            for method, path, api, handler in routes
+            (method, re.compile(_URL % path), api, handler) for method, path, api, handler in routes
         ]
         self._resolve = functools.lru_cache(maxsize=256)(self._search)
 
@@ -44,7 +45,7 @@ class Routes:
         found = self._resolve(request.method, request.url)
         if isinstance(found, Reply):
             return found
-        handler, arguments = found
+        _, handler, arguments = found
         try:
             outcome: Any = handler(request, *arguments)
         except Exception as error:
@@ -52,15 +53,23 @@ class Routes:
         answer: Reply | Pending = Awaited(outcome) if type(outcome) is CoroutineType else outcome
         return answer
 
+    def api_of(self, request: Request) -> Api | Reply:
+        """A reply if the head alone shows that no route will take the request."""
+        found = self._resolve(request.method, request.url)
+        if isinstance(found, Reply):
+            return found
+        access = found[0]
+        return access if isinstance(access, Api) else access(request)
+
     def has(self, request: Request) -> bool:
         return not isinstance(self._resolve(request.method, request.url), Reply)
 
-    def _search(self, method: bytes, url: bytes) -> tuple[Handler, list[str]] | Reply:
+    def _search(self, method: bytes, url: bytes) -> tuple[Access, Handler, list[str]] | Reply:
         allowed = set()
-        for own_method, pattern, handler in self._routes:
+        for own_method, pattern, api, handler in self._routes:
             if match := pattern.fullmatch(url):
                 if method == own_method:
-                    return handler, [unquote(group) for group in match.groups(b"")]
+                    return api, handler, [unquote(group) for group in match.groups(b"")]
                 allowed.add(own_method)
         if allowed:
             listed = b", ".join(sorted(allowed))

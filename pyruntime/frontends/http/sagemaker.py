@@ -9,7 +9,6 @@ import msgspec
 
 from pyruntime._core import Code, Error
 from pyruntime.frontends.http import hosted
-from pyruntime.frontends.http.guard import Guard
 from pyruntime.frontends.http.json_bodies import decode_small
 from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Routes
@@ -42,7 +41,6 @@ class SageMaker:
         service: Service,
         protocol: Routes,
         archives: Archives,
-        guard: Guard,
     ) -> None:
         self._options = options
         self._service = service
@@ -51,7 +49,6 @@ class SageMaker:
         self._default_path = b""
         self._why_no_default = ""
         self.routes = Routes(
-            guard,
             (b"POST", b"/invocations", Api.INFERENCE, self._invoke_default),
             (b"POST", _MODEL + b"/invoke", Api.INFERENCE, self._invoke),
             (b"GET", b"/ping", Api.HEALTH, self._ping),

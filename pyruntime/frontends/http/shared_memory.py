@@ -39,43 +39,43 @@ class _CudaRegistration(msgspec.Struct):
 
 
 def shared_memory_routes(service: Service) -> list[Route]:
-    memory = SharedMemory(service.regions)
     expected = 'a region such as {"key": "/input", "offset": 0, "byte_size": 64}'
 
     def register(request: Request, name: str) -> Reply:
         region = decode_small(request.body, _Registration, expected)
-        memory.register(name, region.key, region.offset, region.byte_size)
+        SharedMemory(request.regions).register(name, region.key, region.offset, region.byte_size)
         return Reply(200)
 
-    def unregister(_: Request, name: str) -> Reply:
-        memory.unregister(name)
+    def unregister(request: Request, name: str) -> Reply:
+        SharedMemory(request.regions).unregister(name)
         return Reply(200)
 
-    def status(_: Request, name: str) -> Reply:
-        return json_reply(memory.status(name))
+    def status(request: Request, name: str) -> Reply:
+        return json_reply(SharedMemory(request.regions).status(name))
 
     return [
         (b"POST", _SYSTEM + _REGION + b"/register", Api.SHARED_MEMORY, register),
         (b"POST", _SYSTEM + _ANY_REGION + b"/unregister", Api.SHARED_MEMORY, unregister),
         (b"GET", _SYSTEM + _ANY_REGION + b"/status", Api.SHARED_MEMORY, status),
-        *_cuda_routes(CudaSharedMemory(service)),
+        *_cuda_routes(service),
     ]
 
 
-def _cuda_routes(memory: CudaSharedMemory) -> list[Route]:
+def _cuda_routes(service: Service) -> list[Route]:
     expected = 'a region such as {"raw_handle": {"b64": "..."}, "device_id": 0, "byte_size": 64}'
 
     async def register(request: Request, name: str) -> Reply:
         region = decode_small(request.body, _CudaRegistration, expected)
+        memory = CudaSharedMemory(service, request.regions)
         await memory.register(name, region.raw_handle.b64, region.device_id, region.byte_size)
         return Reply(200)
 
-    async def unregister(_: Request, name: str) -> Reply:
-        await memory.unregister(name)
+    async def unregister(request: Request, name: str) -> Reply:
+        await CudaSharedMemory(service, request.regions).unregister(name)
         return Reply(200)
 
-    def status(_: Request, name: str) -> Reply:
-        return json_reply(memory.status(name))
+    def status(request: Request, name: str) -> Reply:
+        return json_reply(CudaSharedMemory(service, request.regions).status(name))
 
     return [
         (b"POST", _CUDA + _REGION + b"/register", Api.SHARED_MEMORY, register),

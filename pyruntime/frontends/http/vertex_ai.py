@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 
 from pyruntime.frontends.http import hosted
-from pyruntime.frontends.http.guard import Guard
 from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, quoted
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.options import Api, VertexAiOptions
 from pyruntime.service import Service
 
 _BINARY_TYPE = b"application/vnd.vertex-ai-triton.binary+json;json-header-size="
+_REDIRECT = b"x-vertex-ai-triton-redirect"
 _MODEL = rb"/v2/models/[^/?]+(?:/versions/[^/?]+)?"
 
 # The method that each redirect stands for. None of them changes the server.
@@ -32,7 +32,6 @@ class VertexAi:
         service: Service,
         protocol: Routes,
         metrics: Routes,
-        guard: Guard,
     ) -> None:
         self._options = options
         self._service = service
@@ -40,8 +39,7 @@ class VertexAi:
         self._metrics = metrics
         self._default_path = b""
         self.routes = Routes(
-            guard,
-            (b"POST", re.escape(options.predict_route.encode()), Api.NONE, self._predict),
+            (b"POST", re.escape(options.predict_route.encode()), self._api_of, self._predict),
             (b"GET", re.escape(options.health_route.encode()), Api.HEALTH, self._health),
         )
 
@@ -54,16 +52,31 @@ class VertexAi:
     def _health(self, request: Request) -> Reply | Pending:
         return _pass_on(self._protocol, request, b"GET", b"/v2/health/ready")
 
+    def _api_of(self, request: Request) -> Api | Reply:
+        if _REDIRECT not in request.headers:
+            return Api.INFERENCE
+        target = self._redirected(request.headers[_REDIRECT])
+        if isinstance(target, Reply):
+            return target
+        routes, method, path = target
+        return routes.api_of(Request(method, path))
+
     def _predict(self, request: Request) -> Reply | Pending:
-        redirect = request.headers.get(b"x-vertex-ai-triton-redirect")
-        if redirect is None:
+        if _REDIRECT not in request.headers:
             return _pass_on(self._protocol, request, b"POST", self._default_path)
+        target = self._redirected(request.headers[_REDIRECT])
+        if isinstance(target, Reply):
+            return target
+        routes, method, path = target
+        return _pass_on(routes, request, method, path)
+
+    def _redirected(self, redirect: bytes) -> tuple[Routes, bytes, bytes] | Reply:
         path = b"/" + redirect.strip()
         if path == b"/metrics":
-            return _pass_on(self._metrics, request, b"GET", path)
+            return self._metrics, b"GET", path
         for method, pattern in _REDIRECTS.items():
             if pattern.fullmatch(path):
-                return _pass_on(self._protocol, request, method, path)
+                return self._protocol, method, path
         found = f"X-Vertex-Ai-Triton-Redirect is {quoted(redirect)}"
         if _FORBIDDEN.fullmatch(path):
             return error_reply(403, f"{found}; only the HTTP and gRPC endpoints change the server")
