@@ -175,7 +175,7 @@ def test_a_file_that_cannot_be_read_stops_the_server(tmp_path, mode):
 def test_the_graph_json_flag_loads_in_explicit_mode(root):
     spec = json.dumps(sequence("", "inc")["spec"])
     with serve(root / "models", f"--graph-json={spec}", "--model-control-mode=explicit") as server:
-        assert ready(server) == {"inference-graph", "inc"}
+        assert fetch(server.http, "/v1/models").json() == {"models": ["inc", "inference-graph"]}
 
 
 def test_a_server_without_graphs_imports_no_yaml():

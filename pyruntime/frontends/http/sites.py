@@ -23,21 +23,23 @@ class Sites:
         address = port.address
         # A port that was opened to other hosts has names and proxies that only its owner knows.
         is_limited = port.is_loopback or bool(address.allowed_hosts)
-        self.is_limited = is_limited and "*" not in address.allowed_hosts
+        self._is_limited = is_limited and "*" not in address.allowed_hosts
         allowed = _escaped(address.allowed_hosts)
         own = _escaped((address.host, socket.gethostname()))
         # With TLS, a browser has checked the name against the certificate.
         hosts = [rb".*"] if address.tls and not allowed else [*_UNREGISTRABLE, *own, *allowed]
         self._is_own_host = _authority(b"", hosts).fullmatch
         self._is_allowed_origin = _authority(b"https?://", allowed or [rb"(?!)"]).fullmatch
+        self._last_host = b""  # that passed; most requests have the same
 
     def refusal(self, headers: Mapping[bytes, bytes]) -> Reply | None:
-        if not self.is_limited:
+        if not self._is_limited:
             return None
         host = headers.get(b"host", b"").rstrip()
-        if not self._is_own_host(host):
+        if host != self._last_host and not self._is_own_host(host):
             found = f"the request has Host {quoted(host)}"
             return error_reply(403, f"{found}, which is not a name of this server; {_ADVICE}")
+        self._last_host = host
         if b"origin" not in headers:
             return None
         origin = headers[b"origin"].rstrip()
