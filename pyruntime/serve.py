@@ -20,6 +20,8 @@ import uvloop
 from pyruntime import _core
 from pyruntime.options import Options, parse_options
 from pyruntime.repository.runtime import Runtime
+from pyruntime.repository.workers import orphans
+from pyruntime.standard_streams import open_closed_streams
 from pyruntime.stops import Stops
 from pyruntime.telemetry import logs
 
@@ -41,9 +43,16 @@ class _Command:
     def __init__(self, options: Options) -> None:
         self.stops = Stops()
         self._options = options
+        self._is_signalled = False
         self._is_draining = False
 
+    def on_hangup(self) -> None:
+        """It cuts no stop short, because a terminal that closes may send it twice."""
+        if not self._is_signalled:
+            self.on_signal()
+
     def on_signal(self) -> None:
+        self._is_signalled = True
         self.stops.add()
         options = self._options
         _exit_after(0 if self._is_draining else options.exit_delay_s + options.exit_timeout_s)
@@ -77,19 +86,28 @@ def _exit_after(seconds: int) -> None:
 async def serve(options: Options) -> int:
     """Runs the server until it is told to stop, and returns its exit status."""
     command = _Command(options)
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, command.on_signal)
-    _core.keep_one_heap()
-    runtime = Runtime(options.pool_bytes, options.hands_off)
-    runtime.engine.trim_heap_too()
-    # The workers' template process is now importing NumPy, and this overlaps with it.
-    from pyruntime import launch
+        loop.add_signal_handler(number, command.on_signal)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        loop.add_signal_handler(signal.SIGHUP, command.on_hangup)
+    with orphans.reaping():
+        try:
+            runtime = Runtime(options.pool_bytes, options.hands_off, options.exit_timeout_s)
+        except OSError as error:
+            log.critical("cannot start: %s", error.args[-1])
+            return 1
+        runtime.engine.trim_heap_too()
+        # The workers' template process is now importing NumPy, and this overlaps with it.
+        from pyruntime import launch
 
-    return 0 if await launch.run(options, runtime, command.stops, command) else 1
+        return 0 if await launch.run(options, runtime, command.stops, command) else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    open_closed_streams()
     options = parse_options(argv)
+    _core.keep_one_heap()
     try:
         logs.configure(options.log)
     except OSError as error:

@@ -56,7 +56,7 @@ class Service:
         self.engine = runtime.engine
         self.engine.max_waiting_bytes = options.max_waiting_bytes
         self._runtime = runtime
-        self.tracing = Tracing(runtime.engine, options.trace)
+        self.tracing = Tracing(runtime.engine, options.trace, options.exit_timeout_s)
         self._metrics = Metrics(runtime.engine, options.metrics_config)
         repository.on_publish(self._metrics.watch)
         self._options = options

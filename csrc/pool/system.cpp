@@ -42,6 +42,11 @@ SharedMemory::SharedMemory(Descriptor file, Access access) : file_(std::move(fil
   size_ = static_cast<std::size_t>(facts.st_size);
   const int protection = access == Access::read_only ? PROT_READ : PROT_READ | PROT_WRITE;
   void* address = mmap(nullptr, size_, protection, MAP_SHARED | MAP_NORESERVE, file_.get(), 0);
+  if (address == MAP_FAILED && errno == ENOMEM) {
+    checked(-1,
+            "no address space is left for shared memory. The server takes --pool-byte-size of it "
+            "for itself and for each worker, so lower that, or raise ulimit -v");
+  }
   checked(address == MAP_FAILED ? -1 : 0, "mmap");
   data_ = static_cast<std::byte*>(address);
   // Dumping a core would first fill every hole.

@@ -16,13 +16,14 @@ from typing import Any, Protocol, TypeVar
 import uvloop
 
 from pyruntime import _core, launch
-from pyruntime.embedding import forks
+from pyruntime.embedding import forks, logs
 from pyruntime.embedding.errors import Error, StartError, UnavailableError, UnsupportedError, typed
 from pyruntime.frontends.endpoints import Endpoint
 from pyruntime.options import Options
 from pyruntime.repository import cores
 from pyruntime.repository.runtime import Runtime, share_log_level
 from pyruntime.service import Service
+from pyruntime.standard_streams import open_closed_streams
 from pyruntime.stops import Stops
 
 log = logging.getLogger("pyruntime")
@@ -56,6 +57,7 @@ class ServerThread:
         self.is_closing = False
         self._is_stopping = False
         self._stops = Stops()
+        open_closed_streams()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="pyruntime", daemon=True)
         forks.spare_in_children(self)
@@ -148,7 +150,8 @@ class ServerThread:
         # The program's signals are for its own threads.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
         try:
-            self._loop.run_until_complete(self._serve())
+            with logs.handled_in_background():
+                self._loop.run_until_complete(self._serve())
         except Exception as error:
             self._failure = StartError(f"{type(error).__name__}: {error}")
             log.exception("the server failed")
@@ -164,10 +167,13 @@ class ServerThread:
             self.ended.set_result(None)
 
     async def _serve(self) -> None:
-        runtime = Runtime(self._options.pool_bytes, self._options.hands_off, owns_process=False)
+        options = self._options
+        runtime = Runtime(
+            options.pool_bytes, options.hands_off, options.exit_timeout_s, owns_process=False
+        )
         self._loop.set_default_executor(_LastingExecutor(initializer=cores.unpin))
         try:
-            await launch.run(self._options, runtime, self._stops, self)
+            await launch.run(options, runtime, self._stops, self)
         finally:
             rest = asyncio.all_tasks() - {asyncio.current_task()}
             for task in rest:

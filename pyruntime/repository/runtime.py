@@ -6,6 +6,7 @@ import asyncio
 import logging
 import os
 import resource
+import signal
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
@@ -47,10 +48,16 @@ class Runtime:
     gpu_count = 0
     gpu_absence = ""  # why there is none
 
-    def __init__(self, pool_bytes: int, hands_off: bool, owns_process: bool = True) -> None:
+    def __init__(
+        self, pool_bytes: int, hands_off: bool, exit_timeout_s: int = 0, owns_process: bool = True
+    ) -> None:
+        self.exit_timeout_s = exit_timeout_s
         self.owns_process = owns_process  # an embedded server changes nothing that is process-wide
         if owns_process:
             _allow_more_files()
+        self.engine = _core.Engine(  # first, as it is the likeliest to fail
+            pool_bytes, hands_off, lambda message: log.warning("%s", message)
+        )
         self._remains = remains.Register()
         self.template = Template(owns_process, register=self._remains)
         self.environments = Environments(owns_process)
@@ -61,9 +68,6 @@ class Runtime:
         self.model_metrics = ModelMetrics(self.cells)
         _open.add(self)
         share_log_level()
-        self.engine = _core.Engine(
-            pool_bytes, hands_off, lambda message: log.warning("%s", message)
-        )
         self.readiness = Readiness(self.engine)
         self._loop = asyncio.get_running_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(initializer=unpin))
@@ -74,7 +78,11 @@ class Runtime:
         )
 
     def watch(self, pid: int, template: Template) -> Process:
-        process = Process(pid, template)
+        try:
+            process = Process(pid, template)
+        except OSError:  # descriptors are short, and it must not go on unwatched
+            os.kill(pid, signal.SIGKILL)
+            raise
         self.processes.add(process)
         self._remains.note(one.pid for one in self.processes)
         process.ending.add_done_callback(lambda _: self._forget(process))

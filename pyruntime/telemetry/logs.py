@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import os
+import select
+import stat
+import sys
 import time
 
 from pyruntime.options import LogOptions
 from pyruntime.repository.runtime import share_log_level
+from pyruntime.telemetry.log_queue import LogQueue, describe_gap
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029]
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS} | {
     ord("\n"): "\n  ",
     ord("\t"): "\t",
 }
+
+# A file normally takes a record at once, and then has it even if the server is killed.
+_FILE_WAIT_S = 0.1
 
 _settings = LogOptions()
 
@@ -33,22 +42,66 @@ class _Formatter(logging.Formatter):
         return f"{start} {source}] {super().format(record)}".translate(_ESCAPES)
 
 
+class _Handler(logging.Handler):
+    """Writes to a descriptor from a thread of its own."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__()
+        self._fd = fd
+        self._wait_s = _FILE_WAIT_S if stat.S_ISREG(os.fstat(fd).st_mode) else 0
+        self._queue = LogQueue(self._write)
+        self.setFormatter(_Formatter())
+        self.addFilter(_is_wanted)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = self._line(record)
+        self._queue.put(line, len(line), self._wait_s)
+
+    def close(self) -> None:
+        self._queue.close()
+        super().close()
+
+    def _line(self, record: logging.LogRecord) -> bytes:
+        try:
+            text = self.format(record)
+        except Exception as error:  # a caller that logs is ready for none
+            text = f"cannot format a record of {record.filename}:{record.lineno}: {error!r}"
+        return f"{text}\n".encode(errors="backslashreplace")
+
+    def _write(self, lines: list[bytes], left_out: int) -> None:
+        if left_out:
+            gap = describe_gap(left_out)
+            record = logging.LogRecord("pyruntime", logging.WARNING, __file__, 0, gap, (), None)
+            lines.append(self._line(record))
+        rest = memoryview(b"".join(lines))
+        with contextlib.suppress(OSError):  # the reader has gone, or the disk is full
+            while rest:
+                try:
+                    rest = rest[os.write(self._fd, rest) :]
+                except BlockingIOError:  # whoever shares the stream has made it non-blocking
+                    select.select([], [self._fd], [])
+
+
 def configure(options: LogOptions) -> None:
     """Takes the server's records, and other libraries' warnings. Raises OSError for the file.
 
     A critical record says why the server exits, and reaches standard error whatever the settings.
     """
     change(options)
-    console = logging.StreamHandler()
-    _install(console)
+    console = _Handler(2)
+    logging.getLogger().addHandler(console)
+    # Python would write these two kinds to standard error itself.
+    logging.captureWarnings(True)
+    sys.unraisablehook = _log_unraisable
     if options.file:
         console.setLevel(logging.CRITICAL)
-        _install(logging.FileHandler(options.file, encoding="utf-8", errors="backslashreplace"))
+        file = os.open(options.file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        logging.getLogger().addHandler(_Handler(file))
 
 
 def is_configured() -> bool:
     """If not, the server is embedded, and the log is its program's."""
-    return any(isinstance(one.formatter, _Formatter) for one in logging.getLogger().handlers)
+    return any(isinstance(one, _Handler) for one in logging.getLogger().handlers)
 
 
 def settings() -> LogOptions:
@@ -65,10 +118,9 @@ def change(options: LogOptions) -> None:
     share_log_level()
 
 
-def _install(handler: logging.Handler) -> None:
-    handler.setFormatter(_Formatter())
-    handler.addFilter(_is_wanted)
-    logging.getLogger().addHandler(handler)
+def _log_unraisable(event: sys.UnraisableHookArgs) -> None:
+    doing = event.err_msg or "Exception ignored in"
+    logging.getLogger("pyruntime").error("%s: %r", doing, event.object, exc_info=event.exc_value)
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:

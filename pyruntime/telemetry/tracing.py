@@ -34,8 +34,9 @@ class _Sink(Protocol):
 class Tracing:
     """An empty `model` means the global settings, which a model follows where it has none."""
 
-    def __init__(self, engine: Engine, options: TraceOptions) -> None:
+    def __init__(self, engine: Engine, options: TraceOptions, exit_timeout_s: int) -> None:
         self._tracer = engine.tracer
+        self._closing_time_s = max(exit_timeout_s, 1)
         self._from_flags = options
         self._changed: dict[str, dict[str, Any]] = {"": {}}  # fields of TraceOptions, by model
         self._writer: threading.Thread | None = None
@@ -56,10 +57,12 @@ class Tracing:
         self._apply("", self._from_flags)
 
     async def close(self) -> None:
-        """Returns once every finished trace is written."""
+        """Returns once every finished trace is written, or the exit timeout has passed."""
         self._tracer.close()
         if self._writer is not None:
-            await asyncio.to_thread(self._writer.join)
+            await asyncio.to_thread(self._writer.join, self._closing_time_s)
+            if self._writer.is_alive():
+                log.error("the last traces were not written within --exit-timeout-secs")
 
     def settings(self, model: str) -> Settings:
         return describe(self._current(model))

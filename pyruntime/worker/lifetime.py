@@ -14,7 +14,7 @@ FORK = b"f"  # asks the template for a worker; any other message is a pid for it
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def adopt_orphans() -> None:
@@ -89,7 +89,12 @@ def leave_signals_to_server() -> None:
     """Outlast a stop signal sent to every process at once, so that the server can drain."""
     # Not SIG_IGN, which the programs that a model runs would inherit.
     for number in _STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
+        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # nohup's
+            signal.signal(number, _do_nothing)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 def forget_inherited_signals() -> None:
@@ -110,7 +115,9 @@ def restore_signals_in_children() -> None:
 
     def restore() -> None:
         for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+            if signal.getsignal(number) is _do_nothing:  # and not a handler of the model's
+                usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+                signal.signal(number, usual)
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)

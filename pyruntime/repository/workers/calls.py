@@ -21,6 +21,7 @@ class WorkerCalls:
 
     def __init__(self, runtime: Runtime, start: Start, pid: int) -> None:
         self.is_loading = True
+        self.has_unloaded = asyncio.Event()
         self._runtime = runtime
         self._start = start
         self._pid = pid
@@ -40,6 +41,9 @@ class WorkerCalls:
             model_log.handle(
                 model_log.makeRecord(model_log.name, level, path, line, "[%s] %s", words, None)
             )
+
+    def on_unloaded(self) -> None:
+        self.has_unloaded.set()
 
     def on_add_family(self, name: str, description: str, kind: str) -> int:
         handle = next(self._handles)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyruntime.repository.tasks import off_loop
+from pyruntime.repository.workers import orphans
 from pyruntime.repository.workers.process import PYTHON, Template, packages_of
 from pyruntime.worker import remains
 
@@ -122,6 +123,7 @@ async def _unpack(archive: Path, folder: Path) -> None:
     command = (sys.executable, "-m", "pyruntime.worker.unpack", str(os.getpid()), archive, folder)
     # Not asyncio's, for which the loop takes the process's SIGCHLD.
     process = subprocess.Popen(command, stderr=subprocess.PIPE)
+    orphans.note_own(process)
     try:
         _, complaint = await off_loop(process.communicate)
     finally:

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import json
+import logging
 import mmap
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyruntime
 from pyruntime.repository.cores import unpin
+from pyruntime.repository.workers import orphans
 from pyruntime.worker import lifetime, remains, syscalls
+
+log = logging.getLogger("pyruntime")
 
 PYTHON = "python{}.{}".format(*sys.version_info)
 
 # OpenBLAS and OpenMP spin after their work, which starves the next step of a core.
 _QUIET_THREADS = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "PASSIVE"}
+_CHECK_INTERVAL_S = 1  # while the template owes an answer
+_SLOW_AFTER_S = 30
 
 
 class Template:
@@ -46,9 +53,10 @@ class Template:
         self._start()
 
     def _start(self) -> None:
-        self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._requests.setblocking(False)
-        with theirs:
+        """If it fails, as when descriptors are short, the next `fork` tries again."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours).setblocking(False)
             theirs.setblocking(True)  # whatever default timeout the program has set
             arguments = [str(os.getpid()), str(theirs.fileno()), str(int(self.adopts_workers))]
             arguments += map(str, self._register_fds)
@@ -64,20 +72,44 @@ class Template:
                 env=variables,
                 start_new_session=not self.adopts_workers,  # Ctrl-C is for the program
             )
+            on_failure.pop_all()
+        self._requests = ours
+        orphans.note_own(self._process)
         unpin(self._process.pid)
 
     async def fork(self, fds: Sequence[int]) -> None:
         """Ask for a worker with copies of these descriptors. It reports on the first of them."""
         while True:
+            if self._requests.fileno() < 0:
+                self._start()
             try:
                 return await self._send(lifetime.FORK, fds)
             except ConnectionError:
                 self.close()
-                self._start()
+
+    @contextlib.contextmanager
+    def awaited(self) -> Iterator[None]:
+        """Around a wait for its answer, which would never come if it had been stopped."""
+        checking = asyncio.create_task(self._check_until_cancelled())
+        try:
+            yield
+        finally:
+            checking.cancel()
+
+    async def _check_until_cancelled(self) -> None:
+        for seconds in itertools.count(_CHECK_INTERVAL_S, _CHECK_INTERVAL_S):
+            await asyncio.sleep(_CHECK_INTERVAL_S)
+            pid = self._process.pid
+            with contextlib.suppress(ChildProcessError):
+                if os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG):
+                    log.warning("process %d, which forks workers, had been stopped", pid)
+                    self._process.send_signal(signal.SIGCONT)
+            if seconds == _SLOW_AFTER_S:
+                log.warning("process %d, which forks workers, is silent for %d s", pid, seconds)
 
     async def reap(self, pid: int) -> int:
         """The exit code of a worker that has ended, and was not adopted."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), self.awaited():
             ours, theirs = socket.socketpair()
             with ours:
                 ours.setblocking(False)
@@ -88,12 +120,13 @@ class Template:
         return -signal.SIGKILL  # with the template that it came from
 
     async def _send(self, message: bytes, fds: Sequence[int]) -> None:
-        while True:
+        while self._requests.fileno() >= 0:
             try:
                 socket.send_fds(self._requests, [message], fds)
                 return
             except BlockingIOError:
                 await asyncio.sleep(0.01)
+        raise ConnectionError("the template process ended")
 
     def close(self) -> None:
         self._requests.close()
@@ -141,7 +174,8 @@ class Process:
         # Words for how it ended. Sockets cannot tell: a model's child may hold them open.
         self.ending: asyncio.Future[str] = self._loop.create_future()
         self._pidfd = syscalls.pidfd_open(pid)
-        self._loop.add_reader(self._pidfd, self._reap)
+        self._loop.add_reader(self._pidfd, self.wait)
+        orphans.note_own(self)
 
     def heap_bytes(self) -> int:
         """Its resident memory that is in no file and not in the pool."""
@@ -156,7 +190,10 @@ class Process:
             self._killed_as = self._killed_as or ending
             syscalls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
-    def _reap(self) -> None:
+    def wait(self) -> None:
+        """Reaps it, once it has ended."""
+        if self._has_ended:
+            return
         self._has_ended = True
         self._loop.remove_reader(self._pidfd)
         os.close(self._pidfd)
@@ -165,7 +202,6 @@ class Process:
             os.killpg(self.pid, signal.SIGKILL)
         if self._template.adopts_workers:
             self._end(os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1]))
-            self._reap_group()
         else:
             self._reaping = self._loop.create_task(self._reap_by_template())
 
@@ -179,9 +215,3 @@ class Process:
             self.ending.set_result(self._killed_as)
         else:
             self.ending.set_result(f"was killed by signal {-code} ({signal.strsignal(-code)})")
-
-    def _reap_group(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-self.pid, os.WNOHANG)[0]:
-                pass
-            self._loop.call_later(0.1, self._reap_group)

@@ -24,6 +24,9 @@ from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
 
+_LEAST_TIME_TO_UNLOAD_S = 30  # however short the exit timeout is
+_TIME_TO_EXIT_S = 5  # after unloading, for the model's threads and exit handlers
+
 
 class WorkerError(Exception):
     """A worker could not load its model."""
@@ -55,6 +58,7 @@ class Worker:
         self._probe: Probe | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._logged_traceback = ""
+        self._stopping: asyncio.Task[None] | None = None
         self._all.setdefault(runtime, weakref.WeakSet()).add(self)
         process.ending.add_done_callback(self._on_end)
         self._connection.notify("start", **start)
@@ -92,9 +96,10 @@ class Worker:
 
     @classmethod
     async def _fork(cls, template: Template, runtime: Runtime, start: control.Start) -> Worker:
-        with contextlib.suppress(ConnectionError):  # a template that died is started again
+        with template.awaited():
+            with contextlib.suppress(ConnectionError):  # a template that died is started again
+                return await cls._fork_once(template, runtime, start)
             return await cls._fork_once(template, runtime, start)
-        return await cls._fork_once(template, runtime, start)
 
     @classmethod
     async def _fork_once(cls, template: Template, runtime: Runtime, start: control.Start) -> Worker:
@@ -170,6 +175,19 @@ class Worker:
         """Have a loaded worker finish its jobs, unload its model and exit."""
         self._link.stop()
         self._engine.turn()
+        if not self._stopping and not self._process.ending.done():
+            self._stopping = asyncio.create_task(self._kill_if_it_lingers())
+
+    async def _kill_if_it_lingers(self) -> None:
+        seconds = max(self._runtime.exit_timeout_s, _LEAST_TIME_TO_UNLOAD_S)
+        try:
+            await asyncio.wait_for(self._calls.has_unloaded.wait(), seconds)
+            await asyncio.sleep(_TIME_TO_EXIT_S)
+            why = "it has unloaded its model, but did not exit: end its threads in finalize"
+        except asyncio.TimeoutError:
+            why = f"it did not unload its model in {seconds} s"
+        log.warning("killing worker %r, because %s", self._start["instance_name"], why)
+        self._process.kill()
 
     def heap_bytes(self) -> int:
         return self._process.heap_bytes()
@@ -182,6 +200,9 @@ class Worker:
         self._calls.close()
         if self._watchdog:
             self._watchdog.cancel()
+        if self._stopping:
+            self._stopping.cancel()
+            self._stopping = None  # a cancelled task refers to this worker
         if self._probe:
             self._runtime.readiness.probes.remove(self._probe)
         self._engine.close_link(self._link, ending.result())
