@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -24,6 +26,12 @@ struct CudaRange {
 struct CudaRanges {
   std::vector<std::pair<std::size_t, CudaRange>> inputs;   // by index
   std::vector<std::pair<std::string, CudaRange>> outputs;  // by name
+  std::set<std::string> filled{};  // the outputs whose range holds a response
 };
+
+// Nothing tells the server when a client has read its memory, so a range is written only once.
+inline constexpr std::string_view range_is_filled =
+    "its range of shared memory holds an earlier response to this request; ask for a decoupled "
+    "model's output without shared memory if it comes more than once";
 
 }  // namespace pyruntime

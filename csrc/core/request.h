@@ -49,7 +49,7 @@ struct Request {
   // In place of `inputs`, for a model that `takes_packets`. It is answered with a packet.
   std::shared_ptr<Packet> packet{};
   bool takes_device_outputs = false;  // if not, the caller is given host memory alone
-  std::shared_ptr<const CudaRanges> cuda_ranges{};
+  std::shared_ptr<CudaRanges> cuda_ranges{};
   // Answered later than this, it makes the client's deadline pass, so it may be dropped unrun.
   Instant due = never;
   Charge charge{};  // for a client's request; a step's is counted by its graph

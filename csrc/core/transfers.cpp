@@ -83,6 +83,14 @@ void Transfers::plan_request(Transit& transit) {
 
 void Transfers::plan_response(Transit& transit, Response& response) {
   const Request& request = transit.call->request;
+  for (const Tensor& output : response.outputs) {
+    if (range_for(request, output.name) && request.cuda_ranges->filled.contains(output.name)) {
+      response.status = {Code::invalid_argument,
+                         text("output '", output.name, "': ", range_is_filled)};
+      response.outputs.clear();
+      return;
+    }
+  }
   each_on_device(response.outputs, response.packet.get(), [&](Tensor& tensor) {
     const bool may_stay = request.takes_device_outputs || range_for(request, tensor.name);
     if (!may_stay || is_watched(*transit.call)) transit.fetch(tensor, may_stay);
@@ -92,6 +100,7 @@ void Transfers::plan_response(Transit& transit, Response& response) {
     const CudaRange* range = range_for(request, output.name);
     if (range != nullptr && output.data.size() <= range->size) {
       transit.orders.push_back(order("write", output.data, describe(*range)));
+      request.cuda_ranges->filled.insert(output.name);
     }
   }
 }

@@ -249,7 +249,7 @@ void GrpcCall::infer(Lease message) {
 
 void GrpcCall::on_response(std::uint64_t, Response response) {
   call_ = 0;
-  const Exchange& exchange = *exchange_;
+  Exchange& exchange = *exchange_;
   exchange.prepare(response);
   if (!response.status.ok()) {
     end(response.status);

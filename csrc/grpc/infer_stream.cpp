@@ -164,8 +164,11 @@ void InferStream::refuse(std::string_view head, const Status& why) {
 void InferStream::end_sequence(const DecodedRequest& refused) {
   const Context& context = *refused.request.context;
   if (!is_sequence(context.sequence_id)) return;
-  const auto model = engine_.find(refused.model, refused.version, context);
-  engine_.core().abandon(*model, context.sequence_id);
+  try {
+    engine_.core().abandon(*engine_.find(refused.model, refused.version, context),
+                           context.sequence_id);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): no model has the sequence
+  }
 }
 
 const std::shared_ptr<Allowance>& InferStream::allowance(const Open& open) const {
@@ -239,7 +242,7 @@ bool InferStream::next(std::string& out) {
   return out.size() > start;
 }
 
-void InferStream::write(const Open& open, Response response, std::string& out) const {
+void InferStream::write(Open& open, Response response, std::string& out) const {
   const bool is_final = response.is_final;
   if (response.status.ok() && open.exchange) {
     if (!response.is_empty) {

@@ -89,7 +89,7 @@ class InferStream final : Caller {
   void accept(Tag tag, Response response);
   void push(Tag tag, Response response);
   void resume_senders();
-  void write(const Open& open, Response response, std::string& out) const;
+  void write(Open& open, Response response, std::string& out) const;
 
   Engine& engine_;
   CallMetadata metadata_;

@@ -129,7 +129,7 @@ CallId Exchange::submit(Caller& caller, std::uint64_t tag, Instant deadline) {
   return engine_->submit(model_, std::move(request_), caller, tag, deadline);
 }
 
-void Exchange::prepare(Response& response) const {
+void Exchange::prepare(Response& response) {
   if (trace_) trace_.on_send();
   if (regions_.empty() && labels_.empty()) return;
   for (std::size_t index = 0; index < response.outputs.size() && response.status.ok(); ++index) {
@@ -145,7 +145,7 @@ void Exchange::prepare(Response& response) const {
   if (!response.status.ok()) response.outputs.clear();
 }
 
-void Exchange::prepare_output(Tensor& output, const Tensors& all) const {
+void Exchange::prepare_output(Tensor& output, const Tensors& all) {
   for (std::size_t index = 0; index < regions_.size(); ++index) {
     const auto& [name, range] = format_.shared_outputs[index];
     if (name != output.name) continue;
@@ -156,7 +156,9 @@ void Exchange::prepare_output(Tensor& output, const Tensors& all) const {
       refuse("shared memory size specified with the request (", range.size,
              " bytes) should be at least ", output.data.size(), " bytes to hold the results");
     }
+    if (regions_[index] == nullptr) refuse(range_is_filled);
     if (!regions_[index]->cuda()) regions_[index]->write(range.offset, output.data.view());
+    regions_[index].reset();
     output.data = {};
     return;
   }

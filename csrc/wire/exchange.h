@@ -55,7 +55,7 @@ class Exchange {
 
   // Makes a response what the client asked for. One that cannot be so becomes an error, so look at
   // its status afterwards. A decoupled call's responses each come through here, in order.
-  void prepare(Response& response) const;
+  void prepare(Response& response);
 
   // After `submit`. It points into this object's model and context.
   ReplyHeader header() const { return {model_->name(), model_->version(), context_->id}; }
@@ -65,7 +65,7 @@ class Exchange {
   void admit(std::size_t more);
   void open_regions(const SharedRegions& regions, const std::vector<SharedInput>& inputs);
   bool is_pipeline() const { return model_->reads_headers() && !model_->takes_packets(); }
-  void prepare_output(Tensor& output, const Tensors& all) const;
+  void prepare_output(Tensor& output, const Tensors& all);
 
   Engine* engine_;
   std::shared_ptr<Model> model_;
@@ -75,8 +75,9 @@ class Exchange {
   Arrival arrival_;
   TransportTrace trace_;
   std::shared_ptr<const Context> context_;
-  std::vector<std::shared_ptr<const SharedRegion>> regions_;  // of `format_.shared_outputs`
-  std::vector<std::shared_ptr<const Labels>> labels_;         // of `format_.classified_outputs`
+  std::vector<std::shared_ptr<const SharedRegion>>
+      regions_;  // of `format_.shared_outputs`; null once written
+  std::vector<std::shared_ptr<const Labels>> labels_;  // of `format_.classified_outputs`
 };
 
 }  // namespace pyruntime

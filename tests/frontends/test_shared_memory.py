@@ -15,7 +15,8 @@ import tritonclient.grpc
 import tritonclient.http
 import tritonclient.utils.shared_memory as shm
 from gates import Gate
-from harness import serve, wait_until, write_chain, write_expression, write_model
+from harness import X_TO_Y, serve, wait_until, write_chain, write_expression, write_model
+from python_scripts import EACH_NUMBER
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 
 from pyruntime.options import parse_options
@@ -51,6 +52,7 @@ def repository(tmp_path_factory):
     write_expression(root, "shout", "x + b'!'", TEXTS)
     write_model(root, "three", THREE, THREE_MODEL)
     write_chain(root, "chain", ["add_one", "add_one"])
+    write_model(root, "each", X_TO_Y + "model_transaction_policy { decoupled: true }", EACH_NUMBER)
     Gate(root, "gated").write()
     return root
 
@@ -301,6 +303,20 @@ def test_a_stream_uses_regions_and_outlives_a_bad_one(client):
     assert errors.get(timeout=30) is None
     client.api.stop_stream()
     assert region.get(2).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("client", ["grpc", "grpcio"], indirect=True)
+def test_a_later_response_is_refused_rather_than_overwrite_the_first(client):
+    region = client.region(12)
+    region.put(np.float32([5, 6]))
+    errors = queue.Queue()
+    client.api.start_stream(lambda result, error: errors.put(error))
+    outputs = [client.output(region, 4, offset=8)]
+    client.api.async_stream_infer("each", [client.input(region, 2)], outputs=outputs)
+    assert errors.get(timeout=30) is None
+    assert "holds an earlier response" in str(errors.get(timeout=30))
+    client.api.stop_stream()
+    assert region.get(1, offset=8) == [5]
 
 
 def test_there_are_no_cuda_regions(client):

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import queue
 import subprocess
 import sys
 
@@ -25,8 +26,9 @@ from gpu_models import (
     worker_named,
     write_step,
 )
-from harness import X_TO_Y, serve, write_chain, write_expression
+from harness import X_TO_Y, serve, write_chain, write_expression, write_model
 from pipelines import fetch
+from python_scripts import EACH_NUMBER
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 
 # Answers each line, an expression, with a line of JSON.
@@ -80,6 +82,7 @@ def server(tmp_path_factory, gpu_env, driver):
     write_step(root, "where", WHERE)
     write_step(root, "cached", ADD_ONE, X_TO_Y + "response_cache { enable: true }")
     write_chain(root, "chain", ["add_one", "in_place"])
+    write_model(root, "each", X_TO_Y + "model_transaction_policy { decoupled: true }", EACH_NUMBER)
     write_expression(root, "numpy", "x * 2")
     write_expression(root, "strings", "x + b'!'", X_TO_Y.replace("FP32", "STRING"))
     with serve_on_gpus(root, "--cache-config=local,size=100000", env=gpu_env | driver.env) as one:
@@ -129,6 +132,21 @@ def refused(words):
     with pytest.raises(InferenceServerException, match=words) as caught:
         yield
     assert caught.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
+
+
+@pytest.mark.parametrize("client", ["grpc"], indirect=True)
+def test_a_later_response_is_refused_rather_than_overwrite_the_first(client):
+    client.region("out", 4)
+    x, y = client.module.InferInput("X", [2], "FP32"), client.module.InferRequestedOutput("Y")
+    x.set_data_from_numpy(np.float32([5, 6]))
+    y.set_shared_memory("out", 4)
+    errors = queue.Queue()
+    client.api.start_stream(lambda result, error: errors.put(error))
+    client.api.async_stream_infer("each", [x], outputs=[y])
+    assert errors.get(timeout=30) is None
+    assert "holds an earlier response" in str(errors.get(timeout=30))
+    client.api.stop_stream()
+    assert client.floats("out") == [5]
 
 
 def test_regions_are_listed_until_they_are_unregistered(client):

@@ -36,3 +36,17 @@ def run_in(server, code, model="scripted"):
     """Run statements in `execute`, and return what they leave in `result`."""
     outputs = server.infer(model, {"CODE": np.array([textwrap.dedent(code)], object)})
     return json.loads(outputs["RESULT"][0])
+
+
+# A decoupled model that sends each number of X as a response of its own.
+EACH_NUMBER = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        for request in requests:
+            sender = request.get_response_sender()
+            for y in pb_utils.get_input_tensor_by_name(request, "X").as_numpy().reshape(-1, 1):
+                sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("Y", y)]))
+            sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
