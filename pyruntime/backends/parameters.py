@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import logging
-import math
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from pyruntime.backends.base import Config, LoadError
+from pyruntime.cgroups import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -61,16 +59,9 @@ def default_threads(config: Config) -> int:
 
     An ONNX model has two instances by default, and a lone request should still get every core.
     """
-    groups = config["instance_group"]
-    instances: int = sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
-    return max(1, 2 * usable_cores() // max(2, instances))
+    return max(1, 2 * usable_cores() // max(2, instance_count(config)))
 
 
-def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """The cores that this process may run on, or its container's CPU limit if that is fewer."""
-    cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = quota_file.read_text().split()
-    except OSError:
-        return cores
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+def instance_count(config: Config) -> int:
+    groups = config.get("instance_group", ())
+    return max(1, sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups))

@@ -1,6 +1,5 @@
 """How an ONNX model's configuration is completed, checked and applied."""
 
-import os
 import sys
 
 import numpy as np
@@ -14,7 +13,7 @@ from pyruntime.backends.base import Instance, LoadError
 from pyruntime.backends.onnx import OnnxBackend
 from pyruntime.backends.onnx_session import Session
 from pyruntime.backends.onnx_settings import Settings
-from pyruntime.backends.parameters import usable_cores
+from pyruntime.cgroups import usable_cores
 from pyruntime.config.read import from_dict, read_config, to_dict
 
 THREE = "(float[n, 3] X) => (float[n, 3] Y) { Y = Neg(X) }"
@@ -164,15 +163,6 @@ def test_more_than_two_instances_divide_the_cores(tmp_path):
 
     cores = usable_cores()
     assert [threads(count) for count in (1, 2, 4, 4096)] == [cores, cores, max(1, cores // 2), 1]
-
-
-def test_a_containers_limit_bounds_the_cores(tmp_path):
-    quota = tmp_path / "cpu.max"
-    assert usable_cores(quota) == len(os.sched_getaffinity(0))
-    quota.write_text("max 100000\n")
-    assert usable_cores(quota) == len(os.sched_getaffinity(0))
-    quota.write_text("50000 100000\n")
-    assert usable_cores(quota) == 1
 
 
 @pytest.fixture(scope="module")
