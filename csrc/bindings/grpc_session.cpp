@@ -34,6 +34,24 @@ std::optional<GrpcGuard> guard_of(const py::object& guard) {
   return bound;
 }
 
+// From a `KeepaliveOptions` of pyruntime/options/fields.py.
+KeepaliveOptions keepalive_of(const py::object& options) {
+  const auto duration = [&](const char* name) -> Duration {
+    return std::chrono::milliseconds(options.attr(name).cast<std::int64_t>());
+  };
+  const auto unless_zero = [](Duration span) {
+    return span == Duration{} ? Duration::max() : span;
+  };
+  return {.time = duration("time_ms"),
+          .timeout = duration("timeout_ms"),
+          .permits_without_calls = options.attr("permits_without_calls").cast<bool>(),
+          .max_pings_without_data = options.attr("max_pings_without_data").cast<std::uint32_t>(),
+          .min_ping_interval = duration("min_ping_interval_ms"),
+          .max_ping_strikes = options.attr("max_ping_strikes").cast<std::uint32_t>(),
+          .max_age = unless_zero(duration("max_age_ms")),
+          .max_age_grace = unless_zero(duration("max_age_grace_ms"))};
+}
+
 class BoundSession final : GrpcHost {
  public:
   BoundSession(py::object engine, py::object host, bool forwards_metadata, bool compresses,
@@ -45,7 +63,8 @@ class BoundSession final : GrpcHost {
         guard_(guard_of(host_.attr("guard"))) {
     session_.emplace(
         engine_, static_cast<GrpcHost&>(*this),
-        GrpcSettings{forwards_metadata, compresses, regions, guard_ ? &*guard_ : nullptr});
+        GrpcSettings{forwards_metadata, compresses, regions, guard_ ? &*guard_ : nullptr,
+                     keepalive_of(host_.attr("keepalive"))});
   }
 
   py::memoryview read_buffer() {
@@ -127,6 +146,10 @@ class BoundSession final : GrpcHost {
 
   void finish() override {
     guarded(host_, [&] { host_.attr("finish")(); });
+  }
+
+  void abort() override {
+    guarded(host_, [&] { host_.attr("abort")(); });
   }
 
   py::object owner_;  // keeps the engine for as long as the session

@@ -10,6 +10,8 @@
 #include <string>
 #include <string_view>
 
+#include "grpc/keepalive.h"
+
 namespace pyruntime {
 
 class SharedRegions;
@@ -37,6 +39,8 @@ class GrpcHost {
   virtual void write(std::string_view bytes) = 0;
   // Nothing more will be written or read.
   virtual void finish() = 0;
+  // In place of `finish`, for a client that is not to be waited for.
+  virtual void abort() = 0;
 
  protected:
   ~GrpcHost() = default;
@@ -58,6 +62,7 @@ struct GrpcSettings {
   bool compresses = false;                 // inference responses, for a client that accepts that
   const SharedRegions* regions = nullptr;  // null unless the endpoint allows shared memory
   const GrpcGuard* guard = nullptr;        // null unless it restricts an API
+  KeepaliveOptions keepalive{};
 };
 
 }  // namespace pyruntime

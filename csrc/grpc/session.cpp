@@ -116,7 +116,9 @@ struct GrpcSession::Callbacks {
   }
 
   static int frame_received(nghttp2_session*, const nghttp2_frame* frame, void* user) noexcept {
-    if (GrpcCall* call = self(user).find(frame->hd.stream_id)) {
+    if (frame->hd.type == NGHTTP2_PING && (frame->hd.flags & NGHTTP2_FLAG_ACK) == 0) {
+      self(user).on_client_ping();
+    } else if (GrpcCall* call = self(user).find(frame->hd.stream_id)) {
       if (opens_stream(*frame)) call->on_headers_end();
       if (ends_stream(*frame)) {
         call->on_half_close();
@@ -129,6 +131,9 @@ struct GrpcSession::Callbacks {
   // A client that was answered early is told to stop sending.
   static int frame_sent(nghttp2_session* session, const nghttp2_frame* frame, void* user) noexcept {
     const StreamId id = frame->hd.stream_id;
+    if (frame->hd.type == NGHTTP2_HEADERS || frame->hd.type == NGHTTP2_DATA) {
+      self(user).keepalive_.on_sent();
+    }
     if (frame->hd.type == NGHTTP2_RST_STREAM && frame->rst_stream.error_code != NGHTTP2_NO_ERROR) {
       self(user).http2_guard_.on_reset(Engine::now());
     }
@@ -193,6 +198,10 @@ struct GrpcSession::Callbacks {
       nghttp2_option_set_no_closed_streams(option, 1);
       nghttp2_option_set_max_send_header_block_length(option, max_reply_header_bytes);
       nghttp2_option_set_no_auto_window_update(option, 1);
+#if NGHTTP2_VERSION_NUM >= 0x013200  // older versions have no such check
+      // gRPC's clients send values that start or end with a space, and its servers take them.
+      nghttp2_option_set_no_rfc9113_leading_and_trailing_ws_validation(option, 1);
+#endif
       if (nghttp2_session_server_new2(&session, callbacks, &user, option) != 0) session = nullptr;
     }
     nghttp2_option_del(option);
@@ -206,7 +215,8 @@ GrpcSession::GrpcSession(Engine& engine, GrpcHost& host, GrpcSettings settings)
     : engine_(engine),
       host_(host),
       settings_(settings),
-      session_(Callbacks::open(*this), nghttp2_session_del) {
+      session_(Callbacks::open(*this), nghttp2_session_del),
+      keepalive_(settings.keepalive, Engine::now()) {
   const std::array<nghttp2_settings_entry, 4> limits{{
       {NGHTTP2_SETTINGS_MAX_CONCURRENT_STREAMS, max_streams},
       {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, stream_window_bytes},
@@ -218,6 +228,7 @@ GrpcSession::GrpcSession(Engine& engine, GrpcHost& host, GrpcSettings settings)
       nghttp2_submit_settings(session, NGHTTP2_FLAG_NONE, limits.data(), limits.size()) != 0 ||
       nghttp2_session_set_local_window_size(session, NGHTTP2_FLAG_NONE, 0,
                                             connection_window_bytes) != 0;
+  keep_alive();
   want_flush();
 }
 
@@ -253,7 +264,9 @@ void GrpcSession::receive(std::size_t count) {
     const std::span<std::byte> buffer = read_buffer();
     invariant(count <= buffer.size());
     const auto* bytes = reinterpret_cast<const std::uint8_t*>(buffer.data());
-    http2_guard_.on_bytes(buffer.first(count), Engine::now());
+    const Instant now = Engine::now();
+    keepalive_.on_heard(now);
+    http2_guard_.on_bytes(buffer.first(count), now);
     if (http2_guard_.verdict() == Http2Guard::Verdict::close ||
         nghttp2_session_mem_recv(session_.get(), bytes, count) < 0) {
       is_broken_ = true;
@@ -267,12 +280,44 @@ void GrpcSession::receive(std::size_t count) {
 }
 
 // Takes no call after those that it has seen.
-void GrpcSession::go_away(std::uint32_t error_code) {
+void GrpcSession::go_away(std::uint32_t error_code, std::string_view reason) {
   is_draining_ = true;
   const StreamId last = nghttp2_session_get_last_proc_stream_id(session_.get());
-  if (nghttp2_submit_goaway(session_.get(), NGHTTP2_FLAG_NONE, last, error_code, nullptr, 0) != 0) {
+  const auto* bytes = reinterpret_cast<const std::uint8_t*>(reason.data());
+  if (nghttp2_submit_goaway(session_.get(), NGHTTP2_FLAG_NONE, last, error_code, bytes,
+                            reason.size()) != 0) {
     is_broken_ = true;
   }
+}
+
+// A gRPC client that reads this reason pings half as often on its next connection.
+void GrpcSession::on_client_ping() {
+  if (keepalive_.on_client_ping(Engine::now(), !calls_.empty()) || is_given_up_) return;
+  go_away(NGHTTP2_ENHANCE_YOUR_CALM, "too_many_pings");
+  is_given_up_ = true;
+}
+
+void GrpcSession::keep_alive() {
+  keepalive_timer_.set(engine_.core().timers(), keepalive_.next_due(), [this] {
+    switch (keepalive_.next(Engine::now(), !calls_.empty())) {
+      case Keepalive::Action::none:
+        break;
+      case Keepalive::Action::ping:
+        is_broken_ |= nghttp2_submit_ping(session_.get(), NGHTTP2_FLAG_NONE, nullptr) != 0;
+        break;
+      case Keepalive::Action::give_notice:
+        is_broken_ |= nghttp2_submit_shutdown_notice(session_.get()) != 0;
+        break;
+      case Keepalive::Action::retire:
+        go_away(NGHTTP2_NO_ERROR);
+        break;
+      case Keepalive::Action::close:
+        is_given_up_ = true;
+        break;
+    }
+    want_flush();
+    keep_alive();
+  });
 }
 
 void GrpcSession::wake(StreamId id) {
@@ -356,12 +401,15 @@ void GrpcSession::begin_reply(GrpcCall& call) {
 
 void GrpcSession::resume_writing() {
   is_paused_ = false;
+  keepalive_.on_heard(Engine::now());
   want_flush();
 }
 
 void GrpcSession::drain() {
   go_away(NGHTTP2_NO_ERROR);
   for (auto& [id, call] : calls_) call.drain();
+  keepalive_.ping_soon(Engine::now());  // a client that has gone silent must not hold shutdown
+  keep_alive();
   want_flush();
 }
 
@@ -372,7 +420,11 @@ void GrpcSession::flush() {
   send();
   if (!stall_timer_.is_set() && !calls_.empty()) watch_for_stalls();
   nghttp2_session* session = session_.get();
-  if (is_broken_ || (!nghttp2_session_want_read(session) && !nghttp2_session_want_write(session))) {
+  if (is_given_up_) {
+    is_finished_ = true;
+    host_.abort();
+  } else if (is_broken_ ||
+             (!nghttp2_session_want_read(session) && !nghttp2_session_want_write(session))) {
     is_finished_ = true;
     host_.finish();
   } else if (advance_calls()) {

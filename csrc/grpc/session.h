@@ -48,7 +48,9 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   struct Callbacks;
 
   Lease direct_target();
-  void go_away(std::uint32_t error_code);
+  void go_away(std::uint32_t error_code, std::string_view reason = {});
+  void on_client_ping();
+  void keep_alive();
   void wake(StreamId id);
   bool advance_calls();
   void watch_for_stalls();
@@ -76,9 +78,12 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   std::size_t frame_unread_ = 0;  // of the DATA frame that is arriving
   std::string out_;
   Timer stall_timer_;
+  Keepalive keepalive_;
+  Timer keepalive_timer_;
   bool is_paused_ = false;
   bool is_draining_ = false;
   bool is_broken_ = false;
+  bool is_given_up_ = false;  // it closes once what is queued has been written
   bool is_finished_ = false;
 };
 

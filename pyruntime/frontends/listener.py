@@ -12,11 +12,14 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from pyruntime._core import SharedRegions
+from pyruntime.frontends import peers
 from pyruntime.frontends.port import Port
 from pyruntime.frontends.turns import Turns
 
 _LINGER_S = 0.5  # a finished connection closes once it has been quiet for this long
 _MAX_DISCARD_S = 10.0  # or after this long, if the client will not stop sending
+_PEER_CHECK_S = 2.0
+_SILENCE_AT_SHUTDOWN_S = 5.0
 # A connection closes only once its answers have arrived, so the client's goodbye is not needed.
 _TLS_TIMEOUTS: dict[str, Any] = {"ssl_handshake_timeout": 10.0, "ssl_shutdown_timeout": _LINGER_S}
 
@@ -30,6 +33,7 @@ class Listener:
         self._connections: set[Connection] = set()
         self._is_draining = False
         self._emptied = asyncio.Event()
+        self._is_checking_peers = False
 
     async def start(self) -> None:
         tls = {"ssl": self.port.tls, **_TLS_TIMEOUTS} if self.port.tls else {}
@@ -52,6 +56,8 @@ class Listener:
     def add(self, connection: Connection) -> None:
         self._connections.add(connection)
         self.turns.on_accept()
+        if not self._is_checking_peers:
+            self._check_peers_later()
         if self._is_draining:  # it was accepted just before
             connection.transport.abort()
 
@@ -59,6 +65,20 @@ class Listener:
         self._connections.discard(connection)
         if not self._connections:
             self._emptied.set()
+
+    def _check_peers_later(self) -> None:
+        self._is_checking_peers = bool(self._connections)
+        if self._is_checking_peers:
+            asyncio.get_running_loop().call_later(_PEER_CHECK_S, self._check_peers)
+
+    def _check_peers(self) -> None:
+        self._check_peers_later()
+        silence_s = _SILENCE_AT_SHUTDOWN_S if self._is_draining else peers.SILENCE_S
+        for transport in [connection.transport for connection in self._connections]:
+            if not transport.is_closing() and peers.has_vanished(
+                transport.get_extra_info("socket"), silence_s
+            ):
+                transport.abort()
 
     def _stop_accepting(self) -> None:
         self._is_draining = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import socket
 
+from pyruntime.frontends.peers import probe_when_idle
 from pyruntime.frontends.tls import server_context
 from pyruntime.options import Address
 
@@ -55,6 +56,7 @@ def _bind(address: Address) -> socket.socket:
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, address.is_shared)
+        probe_when_idle(bound)
         bound.bind(target)
     except OSError:
         bound.close()

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pyruntime import cgroups
 from pyruntime.options.access import Restriction, Tls
 
 LOOPBACK = "127.0.0.1"
@@ -75,6 +76,21 @@ class KafkaOptions:
 
 
 @dataclass(frozen=True)
+class KeepaliveOptions:
+    """Of gRPC connections. See csrc/grpc/keepalive.h."""
+
+    time_ms: int = 30_000
+    timeout_ms: int = 20_000
+    permits_without_calls: bool = False
+    min_ping_interval_ms: int = 300_000
+    # For the rest, zero is no limit.
+    max_pings_without_data: int = 0
+    max_ping_strikes: int = 0
+    max_age_ms: int = 0
+    max_age_grace_ms: int = 0
+
+
+@dataclass(frozen=True)
 class LogOptions:
     """Named as the log-settings extension names them, less its `log_` prefix."""
 
@@ -128,6 +144,13 @@ class VertexAiOptions:
     default_model: str = ""  # as SageMaker's
 
 
+def _default_waiting_bytes() -> int:
+    """Most of a small container's memory is left to its models."""
+    usual = 512 << 20
+    limit = cgroups.memory_limit()
+    return usual if limit is None else min(usual, limit // 4)
+
+
 @dataclass(frozen=True)
 class Options:
     repository: RepositoryOptions
@@ -157,8 +180,9 @@ class Options:
     http_max_input_bytes: int = 64 << 20
     grpc_compression_level: str = "none"  # or "low", "medium" or "high"
     grpc_transport: str = "native"  # or "grpcio"
+    grpc_keepalive: KeepaliveOptions = KeepaliveOptions()
     pool_bytes: int = 2 << 30
-    max_waiting_bytes: int = 512 << 20
+    max_waiting_bytes: int = field(default_factory=_default_waiting_bytes)
     hands_off: bool = True
     without_effect: tuple[str, ...] = ()  # the flags and settings given that change nothing here
     gpus: GpuOptions = field(default_factory=GpuOptions)

@@ -68,7 +68,8 @@ FLAGS = (
     _own(
         "max-waiting-bytes",
         integer(1 << 20, 1 << 50),
-        "the most that requests and unread answers may hold; more are refused (default: 512 MiB)",
+        "the most that requests and unread answers may hold; more are refused "
+        "(default: 512 MiB, or a quarter of the container's memory if that is less)",
     ),
     _own("cpu-handoff", boolean, "keep a lone request on one core (default: unless spinning)"),
     _own("spin-us", integer(0, 10**6), "how long to poll for work before sleeping (default: 0)"),
@@ -176,6 +177,42 @@ FLAGS = (
         "none (default), low, medium or high",
     ),
     _own("grpc-transport", choice("native", "grpcio"), "native (default), or the slower grpcio"),
+    _honoured(
+        "grpc-keepalive-time", integer(1), "milliseconds of silence before a ping (default: 30000)"
+    ),
+    _honoured(
+        "grpc-keepalive-timeout", integer(1), "milliseconds to wait for its answer (default: 20000)"
+    ),
+    _honoured(
+        "grpc-keepalive-permit-without-calls",
+        boolean,
+        "allow pings while no call is open (default: only with grpcio)",
+    ),
+    _honoured(
+        "grpc-http2-max-pings-without-data",
+        integer(),
+        "the most pings to send in a row (default: 0, any number)",
+    ),
+    _honoured(
+        "grpc-http2-min-recv-ping-interval-without-data",
+        integer(),
+        "milliseconds; a client's ping that comes sooner is a strike (default: 300000)",
+    ),
+    _honoured(
+        "grpc-http2-max-ping-strikes",
+        integer(),
+        "the most strikes (default: 2 if the interval is given, else 0, any number)",
+    ),
+    _honoured(
+        "grpc-max-connection-age",
+        integer(),
+        "milliseconds until a client must reconnect (default: 0, never)",
+    ),
+    _honoured(
+        "grpc-max-connection-age-grace",
+        integer(),
+        "milliseconds more for its open calls (default: 0, no limit)",
+    ),
     _honoured("grpc-use-ssl", boolean, "use TLS (default: false)"),
     _honoured("grpc-use-ssl-mutual", boolean, _MUTUAL),
     _honoured("grpc-server-cert", str, _CERTIFICATE),
@@ -234,25 +271,11 @@ FLAGS = (
         },
     ),
     *_no_effect(
-        "the server sends no pings, and does not limit pings or a connection's age",
-        {
-            "grpc-keepalive-time": _any_integer,
-            "grpc-keepalive-timeout": _any_integer,
-            "grpc-keepalive-permit-without-calls": boolean,
-            "grpc-http2-max-pings-without-data": _any_integer,
-            "grpc-http2-min-recv-ping-interval-without-data": _any_integer,
-            "grpc-http2-max-ping-strikes": _any_integer,
-            "grpc-max-connection-age": _any_integer,
-            "grpc-max-connection-age-grace": _any_integer,
-        },
-    ),
-    *_no_effect(
         "every GPU is used as it is, and copies between two go through pinned memory",
         {
             "enable-peer-access": boolean,
             "cuda-virtual-address-size": str,
             "min-supported-compute-capability": number,
-            "model-load-gpu-limit": str,
         },
     ),
     *_no_effect(
@@ -265,6 +288,11 @@ FLAGS = (
     ),
     *_no_effect("workers are not bound to cores or NUMA nodes", {"host-policy": setting}),
     *_no_effect("a load is tried once", {"model-load-retry-count": _any_integer}),
+    *_refused(
+        "nothing measures a GPU's free memory at a load; use --cuda-memory-pool-byte-size, and "
+        "limit each model in its own settings",
+        {"model-load-gpu-limit": str},
+    ),
     *_refused(
         "all repositories share one namespace; give each model a name of its own",
         {"model-namespacing": boolean},

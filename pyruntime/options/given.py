@@ -19,7 +19,7 @@ class Given:
 
     def __init__(self, argv: Sequence[str]) -> None:
         self.parser = _parser()
-        self.unknown_settings: list[str] = []  # of the --*-config flags
+        self.harmless_settings: list[str] = []  # of the --*-config flags
         self._values: dict[str, list[Any]] = {flag.name: [] for flag in FLAGS}
         self.extend(argv)
 

@@ -15,6 +15,7 @@ from pyruntime.options.fields import (
     ControlMode,
     GpuOptions,
     KafkaOptions,
+    KeepaliveOptions,
     LogOptions,
     Options,
     PipelineOptions,
@@ -69,6 +70,7 @@ def options_of(given: Given, environment: Mapping[str, str]) -> Options:
             )
         ),
         kafka=_kafka(given),
+        grpc_keepalive=_keepalive(given),
         log=LogOptions(
             **given.fields(
                 file="log-file",
@@ -104,6 +106,24 @@ def options_of(given: Given, environment: Mapping[str, str]) -> Options:
     )
 
 
+def _keepalive(given: Given) -> KeepaliveOptions:
+    chosen = given.fields(
+        time_ms="grpc-keepalive-time",
+        timeout_ms="grpc-keepalive-timeout",
+        permits_without_calls="grpc-keepalive-permit-without-calls",
+        max_pings_without_data="grpc-http2-max-pings-without-data",
+        min_ping_interval_ms="grpc-http2-min-recv-ping-interval-without-data",
+        max_ping_strikes="grpc-http2-max-ping-strikes",
+        max_age_ms="grpc-max-connection-age",
+        max_age_grace_ms="grpc-max-connection-age-grace",
+    )
+    if "min_ping_interval_ms" in chosen:
+        chosen.setdefault("max_ping_strikes", 2)
+    if given.last("grpc-transport") == "grpcio":  # TCP does not probe its idle connections
+        chosen.setdefault("permits_without_calls", True)
+    return KeepaliveOptions(**chosen)
+
+
 def _waking(given: Given) -> dict[str, Any]:
     """A server that spins is faster on a core of its own, where its caches stay warm."""
     chosen = given.fields(hands_off="cpu-handoff", spin_us="spin-us")
@@ -122,7 +142,7 @@ def _without_effect(given: Given) -> tuple[str, ...]:
             names.append(f"--{flag.name}")
         elif flag.status is Status.NO_EFFECT and given.all(flag.name):
             names.append(f"--{flag.name}")
-    return tuple(dict.fromkeys(names + protection.unread_files(given) + given.unknown_settings))
+    return tuple(dict.fromkeys(names + protection.unread_files(given) + given.harmless_settings))
 
 
 def _repository(given: Given) -> RepositoryOptions:

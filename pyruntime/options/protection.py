@@ -22,9 +22,18 @@ def tls(given: Given, endpoint: str) -> Tls | None:
 
 
 def unread_files(given: Given) -> list[str]:
+    """Refuses those that only a forgotten flag leaves unread."""
     read = {flag for one in (*_HTTP_ENDPOINTS, "grpc") for flag in _files_read(given, one)}
     flags = (f"{protocol}-{file}" for protocol in ("http", "grpc") for file in _FILES)
-    return [f"--{flag}" for flag in flags if given.all(flag) and flag not in read]
+    unread = [flag for flag in flags if given.last(flag) and flag not in read]
+    for flag in unread:
+        protocol = flag.partition("-")[0]
+        if not any(given.all(f"{protocol}-use-ssl{kind}") for kind in ("", "-mutual")):
+            raise UsageError(
+                f"--{flag} is given, but the port would be plain; add --{protocol}-use-ssl=true, "
+                "or =false if that is meant"
+            )
+    return [f"--{flag}" for flag in unread]
 
 
 def restrictions(given: Given, endpoint: str) -> tuple[Restriction, ...]:

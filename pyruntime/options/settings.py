@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 from pyruntime.options import values
@@ -33,6 +34,25 @@ _TRACE: _Table = {
     "opentelemetry,bsp_max_export_batch_size": ("bsp_max_export_batch_size", values.integer(1)),
 }
 _CACHE: _Table = {"local,size": ("size", values.byte_size)}
+# Triton's settings that only tune, or size what does not exist here. No answer depends on them.
+_HARMLESS = {
+    "backend-config": (
+        "*backend-directory",
+        "*min-compute-capability",
+        "triton-backend-memory-tracker",
+        "python,shm-*",
+        "python,stub-timeout-seconds",
+        "python,thread-pool-size",
+        "onnxruntime,enable-global-threadpool",
+        "onnxruntime,*_op_thread_count",
+        "tensorflow,version",
+        "tensorflow,allow-soft-placement",
+        "tensorflow,gpu-memory-fraction",
+        "tensorrt,coalesce-request-input",
+        "tensorrt,execution-policy",
+    ),
+    "cache-config": ("redis,*",),
+}
 
 
 def metrics_options(given: Given) -> MetricsOptions:
@@ -85,11 +105,14 @@ def default_max_batch_sizes(given: Given) -> dict[str, int]:
 
 
 def _settings(given: Given, flag: str, table: _Table) -> Iterator[tuple[str, Any]]:
-    """Fields and values. Triton passes over a setting that it does not know; we report it."""
+    """Fields and values. Triton passes over a setting that it does not know; we refuse it."""
     for setting in given.all(flag):
         source = f"--{flag}={setting.key}"  # without the value, which may be a password
         if setting.key in table:
             field, read = table[setting.key]
             yield field, read_as(source, read, setting.value)
+        elif any(fnmatchcase(setting.key, one) for one in _HARMLESS.get(flag, ())):
+            given.harmless_settings.append(source)
         else:
-            given.unknown_settings.append(source)
+            known = ", ".join(table) if flag != "backend-config" else "default-max-batch-size"
+            raise UsageError(f"{source} is not a setting here; those that are: {known}")

@@ -112,6 +112,14 @@ def test_a_flag_whose_loss_would_matter_is_refused(name, capsys):
         "--cache-config=local,size=1 --response-cache-byte-size=1",
         "--sagemaker-safe-port-range=9000-9999 --allow-sagemaker=true",
         "--allow-vertex-ai=true",
+        "--model-load-gpu-limit=0:0.5",
+        "--grpc-server-key=k",
+        "--http-server-cert=c",
+        "--cache-config=local,sise=1024",
+        "--metrics-config=summary_latency=true",
+        "--trace-config=triton,fiel=traces.json",
+        "--backend-config=tensorrt,plugins=custom.so",
+        "--grpc-keepalive-time=-1",
     ],
 )
 def test_a_bad_flag_is_refused_by_name(flags, capsys):
@@ -122,7 +130,9 @@ def test_flags_that_turn_tls_on_in_triton_do_so_here():
     flags = "--grpc-use-ssl-mutual=false --grpc-server-cert=c --grpc-server-key=k"
     assert parse(flags).grpc.tls == Tls("c", "k")
     assert parse("--grpc-use-ssl-mutual=false").grpc.tls is None
-    assert parse("--grpc-server-key=k").without_effect == ("--grpc-server-key",)
+    assert parse("--grpc-server-key=k --grpc-use-ssl=false").without_effect == (
+        "--grpc-server-key",
+    )
 
 
 def test_a_repository_is_required(capsys):

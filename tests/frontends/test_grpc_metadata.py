@@ -122,3 +122,9 @@ def test_matching_metadata_become_parameters(flagged_server):
 def test_a_reserved_name_cannot_be_forwarded(flagged_server):
     with pytest.raises(InferenceServerException, match="'priority' is reserved"):
         flagged_server.infer("parameters", [0], headers={"priority": "1"})
+
+
+def test_a_value_may_start_or_end_with_a_space(flagged_server):
+    headers = {"x-user": " ada ", "other": " "}
+    (y,) = flagged_server.infer("parameters", [0], headers=headers)["Y"]
+    assert json.loads(y) == {"x-user": " ada "}

@@ -162,6 +162,7 @@ class Connection final : GrpcHost {
     written_ += bytes;
   }
   void finish() override { CHECK(!std::exchange(is_finished_, true)); }
+  void abort() override { finish(); }
 
   // The pool is sparse, so a message that only claims to be large costs nothing there.
   Engine engine_{std::size_t{1} << 38, false, [](const std::string&) {}};

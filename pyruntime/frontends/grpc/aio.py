@@ -16,12 +16,13 @@ from pyruntime.frontends.grpc.aio_stream import StreamInfer
 from pyruntime.frontends.grpc.metadata import is_forwarded
 from pyruntime.frontends.grpc.methods import INFER_PATH, STREAM_INFER_PATH, Methods, only_message
 from pyruntime.frontends.port import Port, PortError
-from pyruntime.options import Options, Tls
+from pyruntime.options import KeepaliveOptions, Options, Tls
 
 _COMPRESSION_LEVELS = ("none", "low", "medium", "high")  # in grpcio's order
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 _MAX_CALLS = 1024  # at once on a connection, as on the native transport
 _UNTIL_CLOSED_S = 2**31  # the server bounds the wait, with `close`
+_GOODBYE_S = 2  # after the last call; grpcio would wait far longer for a client that is gone
 
 
 class AioEndpoint:
@@ -34,7 +35,9 @@ class AioEndpoint:
         self._forward_pattern = options.grpc_forward_pattern
         self._compression_level = _COMPRESSION_LEVELS.index(options.grpc_compression_level)
         self._credentials = _credentials(port.address.tls) if port.address.tls else None
+        self._keepalive = options.grpc_keepalive
         self._server: Any = None
+        self._open_calls = 0
 
     async def start(self) -> None:
         options = {
@@ -42,6 +45,7 @@ class AioEndpoint:
             "grpc.max_receive_message_length": _core.MAX_GRPC_MESSAGE_BYTES,
             "grpc.max_concurrent_streams": _MAX_CALLS,
             "grpc.max_send_message_length": _core.MAX_GRPC_MESSAGE_BYTES,
+            **_keepalive_arguments(self._keepalive),
         }
         if self._compression_level:
             options["grpc.default_compression_level"] = self._compression_level
@@ -60,8 +64,14 @@ class AioEndpoint:
 
     async def drain(self) -> None:
         self._methods.draining.set()
-        if self._server is not None:
-            await asyncio.shield(self._server.stop(_UNTIL_CLOSED_S))
+        if self._server is None:
+            return
+        stopping = asyncio.create_task(self._server.stop(_UNTIL_CLOSED_S))
+        while not stopping.done():
+            had_calls = self._open_calls
+            await asyncio.wait([stopping], timeout=_GOODBYE_S)
+            if not (had_calls or self._open_calls):
+                await self._server.stop(None)
 
     async def close(self) -> None:
         self.port.release()
@@ -80,7 +90,15 @@ class AioEndpoint:
             return grpc.stream_unary_rpc_method_handler(self._answer_infer)
         return grpc.stream_stream_rpc_method_handler(partial(self._answer, call.method))
 
+    def _count(self, context: Any) -> None:
+        self._open_calls += 1
+        context.add_done_callback(self._on_call_done)
+
+    def _on_call_done(self, _: object) -> None:
+        self._open_calls -= 1
+
     async def _answer(self, path: str, _: object, context: Any) -> None:
+        self._count(context)
         call = _Call(context, self._regions(context))
         try:
             if path == STREAM_INFER_PATH:
@@ -94,6 +112,7 @@ class AioEndpoint:
             await _abort(context, *error.args)
 
     async def _answer_infer(self, _: object, context: Any) -> bytes | None:
+        self._count(context)
         call = _Call(context, self._regions(context))
         try:
             return await self._infer(await only_message(call), call.regions, context)
@@ -159,6 +178,22 @@ class _Call:
             await self._context.write(message)
         except grpc.aio.BaseError as error:
             raise asyncio.CancelledError from error  # the client has left
+
+
+def _keepalive_arguments(options: KeepaliveOptions) -> dict[str, int]:
+    ages = {
+        "grpc.max_connection_age_ms": options.max_age_ms,
+        "grpc.max_connection_age_grace_ms": options.max_age_grace_ms,
+    }
+    return {name: ms for name, ms in ages.items() if ms} | {
+        "grpc.keepalive_time_ms": options.time_ms,
+        "grpc.keepalive_timeout_ms": options.timeout_ms,
+        "grpc.http2.ping_timeout_ms": options.timeout_ms,
+        "grpc.keepalive_permit_without_calls": int(options.permits_without_calls),
+        "grpc.http2.max_pings_without_data": options.max_pings_without_data,
+        "grpc.http2.min_ping_interval_without_data_ms": options.min_ping_interval_ms,
+        "grpc.http2.max_ping_strikes": options.max_ping_strikes,
+    }
 
 
 def _credentials(tls: Tls) -> Any:

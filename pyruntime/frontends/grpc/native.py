@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
+import random
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -14,7 +16,7 @@ from pyruntime.frontends.grpc.metadata import is_forwarded
 from pyruntime.frontends.grpc.methods import Methods
 from pyruntime.frontends.listener import Connection, Listener
 from pyruntime.frontends.turns import BULK_BYTES
-from pyruntime.options import Options
+from pyruntime.options import KeepaliveOptions, Options
 
 _Result = TypeVar("_Result")
 
@@ -34,7 +36,8 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
         super().__init__(listener)
         self._engine = engine
         self._methods = methods
-        self.guard = methods.guard  # the session reads it
+        self.guard = methods.guard  # the session reads these two
+        self.keepalive = _with_own_age(options.grpc_keepalive)
         self._forward_pattern = options.grpc_forward_pattern
         self._compression_level = compression.LEVELS.get(options.grpc_compression_level, 0)
         self._is_in_large_frame = False
@@ -81,6 +84,10 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
     def drain(self) -> None:
         self._methods.draining.set()
         self._session.drain()
+
+    def abort(self) -> None:
+        self.is_finished = True
+        self.transport.abort()
 
     def on_open(self, stream: int, path: str, model: str) -> bool:
         if not self._methods.serves(path):
@@ -129,6 +136,12 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _with_own_age(options: KeepaliveOptions) -> KeepaliveOptions:
+    """Within a tenth of the flag's, so that clients who came together do not leave together."""
+    age_ms = round(options.max_age_ms * random.uniform(0.9, 1.1))
+    return dataclasses.replace(options, max_age_ms=age_ms) if age_ms else options
 
 
 class _HostedCall:
