@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import long_requests
 from compare import Figures, Plan, in_turns, load
 from report import Figure, Table
 from servers import PYRUNTIME, Contestant, Server
@@ -26,7 +27,7 @@ _CROWDS = {
 
 
 def scaling(plan: Plan) -> Iterator[Table]:
-    """Steps, loaded models, connections, queue depth and tensor size, small and large."""
+    """Steps, loaded models, connections, queue depth, tensor size, responses and calls."""
     table = Table(TITLE, "cost")
 
     def add_row(title: str, small: partial[Figures], large: partial[Figures]) -> None:
@@ -58,6 +59,13 @@ def scaling(plan: Plan) -> Iterator[Table]:
     with _serving(_write_hops) as server:
         hops = [partial(_hop_cost, server, size, plan.seconds) for size in ("1KB", "64MB")]
         add_row("A hop, of 1 KB and of 64 MB", *hops)
+    instances, counts = ((n, n * plan.factor) for n in (3, 1000))
+    with _serving(partial(long_requests.write_models, instances)) as server:
+        each = partial(long_requests.cost, server, seconds=plan.seconds)
+        for title, model in long_requests.COUNTED.items():
+            add_row(title.format(*counts), *(partial(each, model, n) for n in counts))
+        title = "A model's call to itself, through {:,} and {:,} instances".format(*instances)
+        add_row(title, *(partial(each, f"recurse{n}", n) for n in instances))
     yield table
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pyruntime.worker.fused_plan import StepPlan
+from pyruntime.worker.outputs import NameCheck
 
 class TritonModelException(Exception):
     def message(self) -> str: ...
@@ -210,6 +211,7 @@ class FusedStep:
         execute: Callable[[list[InferenceRequest]], list[InferenceResponse]],
         describe: Callable[[BaseException], str],
         warn: Callable[[str, str], None],
+        check_names: NameCheck | None,
     ) -> None:
         """`warn` is given an output's name, and how it departs from the configuration."""
 
@@ -220,7 +222,7 @@ def serve(
     fds: Sequence[int],
     execute: Callable[[list[InferenceRequest]], object],
     model_writes_inputs: bool,
-    model_is_open: bool,
+    check_names: NameCheck | None,
     describe: Callable[[BaseException], str],
 ) -> None:
     """Run jobs until the server says to stop. `describe` words a failure of `execute`."""

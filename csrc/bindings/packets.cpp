@@ -68,6 +68,8 @@ void bind_context(py::module_& module) {
       .def_property_readonly("headers",
                              [](const Context& self) { return byte_pairs(self.headers); })
       .def_property_readonly("key", [](const Context& self) { return py::bytes(self.key); })
+      .def_readonly("server_id", &Context::server_id)
+      .def_readonly("has_others_rows", &Context::has_others_rows)
       .def("replace", [](const Context& self, py::kwargs given) {
         auto context = std::make_shared<Context>(self);
         Changes changes(std::move(given));

@@ -72,6 +72,13 @@ CacheKey::CacheKey(const Model& model, const Request& request) : model_(&model) 
   put_list(description_, request.outputs);
   put(description_, request.context->parameters);
   put(description_, request.context->headers);
+  if (model.echoes_sequence()) {
+    const Context& context = *request.context;
+    put(description_, context.sequence_id.index());
+    std::visit([&](const auto& id) { put(description_, id); }, context.sequence_id);
+    put(description_, context.sequence_start);
+    put(description_, context.sequence_end);
+  }
   if (model.signature().is_open) {  // such a model may read its inputs by position
     for (const Tensor& input : request.inputs) put(description_, input.name);
   }

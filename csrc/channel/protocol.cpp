@@ -127,6 +127,7 @@ Request take_request(Message& in, const TakeBytes& take_bytes) {
 void put_response(Outbox& out, const Response& response, const PutBytes& put_bytes) {
   out.put(response.status.code);
   out.put_text(response.status.message);
+  out.put_flag(response.status.is_bad_output);
   put_tensors(out, response.outputs, put_bytes);
   put_parameters(out, response.parameters);
   out.put_flag(response.is_final);
@@ -134,7 +135,7 @@ void put_response(Outbox& out, const Response& response, const PutBytes& put_byt
 }
 
 Response take_response(Message& in, const TakeBytes& take_bytes) {
-  Response response{.status = {in.take<Code>(), std::string(in.take_text())},
+  Response response{.status = {in.take<Code>(), std::string(in.take_text()), in.take_flag()},
                     .outputs = take_tensors(in, take_bytes),
                     .parameters = take_parameters(in),
                     .is_final = in.take_flag(),

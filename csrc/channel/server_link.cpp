@@ -120,6 +120,7 @@ void ServerLink::handle(Message& message) {
       if (answers == answers_.end()) break;
       answers->second.is_open = !response.is_final;
       answers->second.waiting.push_back(std::move(response));
+      if (std::exchange(answers->second.is_awaited, false)) answered_.push_back(answers->first);
       break;
     }
     case ToWorker::free:
@@ -237,6 +238,11 @@ ModelCallId ServerLink::call_model(const ModelCall& call) {
     });
   });
   return last_model_call_;
+}
+
+void ServerLink::await_answer(ModelCallId id) {
+  if (has_answer(id)) return answered_.push_back(id);
+  answers_.at(id).is_awaited = true;
 }
 
 Response ServerLink::take_answer(ModelCallId id) {

@@ -79,6 +79,10 @@ class ServerLink {
   // Calling other models.
   ModelCallId call_model(const ModelCall& call);
   bool has_answer(ModelCallId id) const { return !answers_.at(id).waiting.empty(); }
+  // The call is among the next `take_answered` once it has an answer.
+  void await_answer(ModelCallId id);
+  bool has_answered() const { return !answered_.empty(); }
+  std::vector<ModelCallId> take_answered() { return std::exchange(answered_, {}); }
   Response take_answer(ModelCallId id);
   void cancel_model_call(ModelCallId id);
   void forget_model_call(ModelCallId id);
@@ -126,9 +130,11 @@ class ServerLink {
     std::deque<Response> waiting;
     std::size_t read = 0;  // bytes taken, of which the server has not been told
     bool is_open = true;
+    bool is_awaited = false;
   };
   void report_read(ModelCallId id, std::size_t bytes);
   std::unordered_map<ModelCallId, Answers> answers_;
+  std::vector<ModelCallId> answered_;
 };
 
 }  // namespace pyruntime

@@ -117,7 +117,10 @@ void Core::respond(Call& call, Response&& response) {
 void Core::record(Call& call, Response& response) {
   if (call.first_failure_ == Code::ok) call.first_failure_ = response.status.code;
   response.rows = call.rows;
-  if (call.model->is_cached_ && cache_) cache_->finish(call, response, call.caller_ != nullptr);
+  if (call.model->is_cached_ && cache_) {
+    cache_->finish(call, response,
+                   call.caller_ != nullptr && !response.is_empty && !response.has_others_rows);
+  }
   present(*call.model, response.outputs);
   call.model->statistics().add_response(response, call.model->signature().is_decoupled,
                                         call.progress_, now_);
@@ -138,7 +141,7 @@ void Core::end(Call& call, const Response& last) {
 
 void Core::present(Model& model, Tensors& outputs) {
   for (Tensor& tensor : outputs) {
-    const auto problem = model.signature().present(tensor);
+    const auto problem = model.signature().present(tensor, model.name());
     if (problem && model.reported_outputs_.insert(tensor.name).second) {
       warn_(text("model '", model.name(), "': output '", tensor.name, "' ", *problem));
     }

@@ -63,6 +63,11 @@ class Core {
   // Null once the call's final response has been delivered.
   const Call* find(CallId id) const;
   bool is_stuck(CallId id, Visited& visited) const;
+  // Whether the call is paused, and what its caller must do before it resumes it is stuck.
+  bool is_paused_in_vain(const Call& call, Visited& visited) const {
+    return call.is_paused && call.caller_ != nullptr &&
+           call.caller_->is_reader_stuck(call.tag_, visited);
+  }
 
   // For models. After a final response, the model must leave the call alone.
   void respond(Call& call, Response&& response);

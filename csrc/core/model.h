@@ -11,6 +11,7 @@
 #include "core/signature.h"
 #include "core/statistics.h"
 #include "core/timer.h"
+#include "core/visited.h"
 
 namespace pyruntime {
 
@@ -48,9 +49,6 @@ struct Call {
   std::uint32_t responses_in_transit_ = 0;
 };
 
-// The instances on the path of a search for a deadlock.
-using Visited = std::set<const void*>;
-
 // One version of a model.
 class Model : public std::enable_shared_from_this<Model> {
  public:
@@ -74,6 +72,15 @@ class Model : public std::enable_shared_from_this<Model> {
   // See `Request::packet` and `Context::headers`.
   virtual bool takes_packets() const { return false; }
   virtual bool reads_headers() const { return false; }
+  // Whether its responses' parameters say which sequence they belong to.
+  virtual bool echoes_sequence() const { return false; }
+  // It has been replaced, or the server is stopping, so nothing here may wait for new requests.
+  void retire() {
+    if (!std::exchange(is_retired_, true)) on_retire();
+  }
+  bool is_retired() const { return is_retired_; }
+  // If not, none of its calls `is_stuck`, however many there are.
+  virtual bool may_be_stuck(Visited&) const { return true; }
 
   virtual bool is_ready() const = 0;
   // Requests that are not yet with a worker.
@@ -120,10 +127,11 @@ class Model : public std::enable_shared_from_this<Model> {
   virtual void cancel(Call& call) = 0;
   // The call was paused or resumed, or one of its earlier responses was delivered.
   virtual void regulate(Call& call) = 0;
-  // Whether the call waits for instances that all wait, in the end, for those in `visited`.
+  // Whether the call waits for instances that all wait, in the end, for one another.
   virtual bool is_stuck(const Call& call, Visited& visited) const = 0;
   // Follows `Core::wake`, once every other ready event has been handled.
   virtual void dispatch() {}
+  virtual void on_retire() {}
 
   Core& core_;
   std::string name_;
@@ -138,6 +146,7 @@ class Model : public std::enable_shared_from_this<Model> {
   std::unordered_set<SequenceId> named_;
   std::size_t sweep_named_at_ = 0;
   bool is_cached_ = false;
+  bool is_retired_ = false;
   bool takes_device_tensors_ = false;
   bool is_awake_ = false;
   Timer held_back_;

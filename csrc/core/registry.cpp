@@ -11,6 +11,7 @@ void Registry::publish(const std::string& name, std::vector<std::shared_ptr<Mode
   const auto& before = models_[name];
   for (const auto& old : before) {
     const bool has_gone = std::ranges::count(versions, old) == 0;
+    if (has_gone) old->retire();
     if (!old->is_stateful() || !(has_gone || (old == before.back() && old != versions.back()))) {
       continue;
     }

@@ -15,6 +15,8 @@
 namespace pyruntime {
 
 class Trace;
+class Visited;
+struct Origin;
 struct Packet;
 
 using CallId = std::uint64_t;  // never zero, never reused, and rising with arrival
@@ -34,8 +36,11 @@ struct Context {
   SequenceId sequence_id;
   bool sequence_start = false;
   bool sequence_end = false;
-  Headers headers{};  // only for a model that `reads_headers`
-  std::string key{};  // what pipelines that feed one another, and Kafka, know the request by
+  Headers headers{};        // only for a model that `reads_headers`
+  std::string key{};        // a Kafka record's
+  std::string server_id{};  // of a request to a pipeline: a secret that only its caller is told
+  std::shared_ptr<Origin> origin{};  // what pipelines that feed one another know the request by
+  bool has_others_rows = false;      // what goes with it comes of several callers' batch
 };
 
 struct Request {
@@ -52,7 +57,9 @@ struct Request {
   std::shared_ptr<CudaRanges> cuda_ranges{};
   // Answered later than this, it makes the client's deadline pass, so it may be dropped unrun.
   Instant due = never;
-  Charge charge{};  // for a client's request; a step's is counted by its graph
+  Charge charge{};            // for a client's request; a step's is counted by its graph
+  bool is_step = false;       // of a graph's request, which has been admitted
+  bool is_side_work = false;  // a step that no client's answer depends on
 
   // Whether there is a use for an output that stays on a GPU.
   bool wants_device_outputs() const {
@@ -87,6 +94,7 @@ struct Response {
   bool is_empty = false;             // it says only that the call has ended
   std::shared_ptr<Packet> packet{};  // in place of `outputs`; it may go with any `status`
   bool is_too_late = false;          // the call was dropped: see `Request::due`
+  bool has_others_rows = false;      // see `Context`
 
   // Roughly the memory that it holds while it waits.
   std::size_t weight() const {
@@ -102,6 +110,8 @@ class Caller {
   // Each call gets exactly one final response, unless it was cancelled. None comes from inside
   // `submit` or `cancel`. `tag` is the number given to `submit`.
   virtual void on_response(std::uint64_t tag, Response response) = 0;
+  // For a call that it has paused: whether it waits, to resume it, for something that is stuck.
+  virtual bool is_reader_stuck(std::uint64_t /*tag*/, Visited&) const { return false; }
 
  protected:
   ~Caller() = default;

@@ -57,18 +57,41 @@ void check_size(const Tensor& tensor, std::string_view model) {
   }
 }
 
+// The caller's error, unless the tensor is an output that its own model got wrong.
+template <typename... Parts>
+[[noreturn]] void refuse_tensor(const Tensor& tensor, const Parts&... parts) {
+  if (!tensor.mismatch) refuse(parts...);
+  throw Error({.code = Code::internal,
+               .message = text(tensor.mismatch->message, ", so it was refused: ", parts...),
+               .is_bad_output = true,
+               .producer = tensor.mismatch->model});
+}
+
 void check_input(const Tensor& tensor, const TensorSpec& spec, bool batches,
                  std::string_view model) {
   if (tensor.type != spec.type) {
-    refuse("inference input '", tensor.name, "' data-type is '", name_of(tensor.type),
-           "', but model '", model, "' expects '", name_of(spec.type), "'");
+    refuse_tensor(tensor, "inference input '", tensor.name, "' data-type is '",
+                  name_of(tensor.type), "', but model '", model, "' expects '", name_of(spec.type),
+                  "'");
   }
   if (!fits_batched(tensor.shape, spec.dims, batches)) {
-    refuse("unexpected shape for input '", tensor.name, "' for model '", model, "'. Expected ",
-           dims_text(spec.dims, batches), ", got ", shape_text(tensor.shape),
-           batches ? ". The first dimension is the batch's, as max_batch_size is set" : "");
+    refuse_tensor(tensor, "unexpected shape for input '", tensor.name, "' for model '", model,
+                  "'. Expected ", dims_text(spec.dims, batches), ", got ", shape_text(tensor.shape),
+                  batches ? ". The first dimension is the batch's, as max_batch_size is set" : "");
   }
   check_size(tensor, model);
+}
+
+std::optional<std::string> reshape_output(Tensor& tensor, const TensorSpec& spec, bool batches) {
+  const Shape& dims = spec.reshape ? *spec.reshape : spec.dims;
+  if (fits_batched(tensor.shape, dims, batches)) {
+    if (spec.reshape) tensor.shape = reshaped(tensor.shape, dims, spec.dims, batches);
+  } else if (!fits_batched(tensor.shape, spec.dims, batches)) {
+    return text("has shape ", shape_text(tensor.shape), ", but its configuration says ",
+                dims_text(dims, batches));
+  }
+  if (tensor.type == spec.type) return std::nullopt;
+  return text("is ", name_of(tensor.type), ", but its configuration says ", name_of(spec.type));
 }
 
 }  // namespace
@@ -132,18 +155,17 @@ std::uint32_t Signature::admit(Request& request, std::string_view model) const {
   return static_cast<std::uint32_t>(rows);
 }
 
-std::optional<std::string> Signature::present(Tensor& tensor) const {
+std::optional<std::string> Signature::present(Tensor& tensor, std::string_view model) const {
   const TensorSpec* spec = output(tensor.name);
   if (spec == nullptr) return std::nullopt;
-  const Shape& dims = spec->reshape ? *spec->reshape : spec->dims;
-  if (fits_batched(tensor.shape, dims, batches())) {
-    if (spec->reshape) tensor.shape = reshaped(tensor.shape, dims, spec->dims, batches());
-  } else if (!fits_batched(tensor.shape, spec->dims, batches())) {
-    return text("has shape ", shape_text(tensor.shape), ", but its configuration says ",
-                dims_text(dims, batches()));
+  std::optional<std::string> problem = reshape_output(tensor, *spec, batches());
+  if (problem) {  // an ensemble passes on its step's
+    std::string message =
+        tensor.mismatch ? tensor.mismatch->message
+                        : text("output '", tensor.name, "' of model '", model, "' ", *problem);
+    tensor.mismatch = std::make_shared<OutputMismatch>(std::string(model), std::move(message));
   }
-  if (tensor.type == spec->type) return std::nullopt;
-  return text("is ", name_of(tensor.type), ", but its configuration says ", name_of(spec->type));
+  return problem;
 }
 
 }  // namespace pyruntime

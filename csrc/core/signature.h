@@ -40,8 +40,8 @@ struct Signature {
   std::uint32_t admit(Request& request, std::string_view model) const;
 
   // Reshapes an output for the client. Returns how it departs from its spec, if it does: such an
-  // output is still delivered, as it is.
-  std::optional<std::string> present(Tensor& tensor) const;
+  // output is still delivered, as it is, and keeps that as its `mismatch`.
+  std::optional<std::string> present(Tensor& tensor, std::string_view model) const;
 };
 
 // Whether `shape` is one that `dims` allows.

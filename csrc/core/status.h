@@ -27,7 +27,9 @@ enum class Code : std::uint8_t {
 
 struct Status {
   Code code = Code::ok;
-  std::string message;  // may quote a client's bytes, so it need not be UTF-8
+  std::string message;         // may quote a client's bytes, so it need not be UTF-8
+  bool is_bad_output = false;  // a model gave an output of the wrong name, type or shape
+  std::string producer{};      // that model, if it was a later one that refused the output
 
   bool ok() const { return code == Code::ok; }
 };
@@ -36,6 +38,7 @@ struct Status {
 class Error : public std::exception {
  public:
   Error(Code code, std::string message) : status_{code, std::move(message)} {}
+  explicit Error(Status status) : status_(std::move(status)) {}
 
   const Status& status() const { return status_; }
   const char* what() const noexcept override { return status_.message.c_str(); }

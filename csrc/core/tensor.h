@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -31,14 +32,21 @@ using Parameters = std::vector<Parameter>;
 // Roughly the memory that they hold.
 std::size_t weight(const Parameters& parameters);
 
+// How an output differs from its model's configuration.
+struct OutputMismatch {
+  std::string model;
+  std::string message;
+};
+
 struct Tensor {
   std::string name;
   DataType type = DataType::fp32;
   Shape shape;
   Lease data;  // row-major, and aligned to the element's size
   Parameters parameters;
+  std::shared_ptr<const OutputMismatch> mismatch{};  // whom to blame if a later step refuses it
 
-  Tensor share() const { return {name, type, shape, data.share(), parameters}; }
+  Tensor share() const { return {name, type, shape, data.share(), parameters, mismatch}; }
 };
 using Tensors = std::vector<Tensor>;
 

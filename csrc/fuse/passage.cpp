@@ -22,19 +22,35 @@ bool marks_sequence(const Parameter& one) {
 
 }  // namespace
 
-void Passage::enter(const FusedCall& step, WorkerMemory& memory) {
+std::size_t Passage::enter(const FusedCall& step, WorkerMemory& memory) {
   request.inputs.clear();
   for (const FusedInput& wire : step.inputs) {
-    Tensors& made = made_[wire.source];
+    auto& [producer, made] = made_[wire.source];
     const auto found = std::ranges::find(made, wire.output, &Tensor::name);
-    if (found == made.end()) continue;
+    if (found == made.end()) {
+      const TensorSpec* spec = step.signature.input(wire.input);
+      if (spec == nullptr || spec->is_optional) continue;
+      response.status = {Code::internal,
+                         text("model '", producer->model, "' gave no output '", wire.output,
+                              "', which '", step.model, "' requires"),
+                         true};
+      return wire.source;
+    }
     Tensor& input = request.inputs.emplace_back(found->share());
     input.name = wire.input;
     if (wire.is_last_use) made.erase(found);
     isolate(input.data, memory);
   }
   request.outputs = step.outputs;
-  rows = step.signature.admit(request, step.model);
+  try {
+    rows = step.signature.admit(request, step.model);
+  } catch (const Error& error) {
+    response.status = error.status();
+    for (const FusedInput& wire : step.inputs) {
+      if (made_[wire.source].first->model == response.status.producer) return wire.source;
+    }
+  }
+  return made_.size();
 }
 
 bool Passage::can_share_batch(const Passage& other, const FusedCall& step) const {
@@ -48,9 +64,10 @@ void Passage::isolate_outputs(WorkerMemory& memory) {
 std::vector<std::pair<std::string, std::string>> Passage::leave(const FusedCall& step) {
   std::vector<std::pair<std::string, std::string>> departures;
   for (Tensor& output : response.outputs) {
-    if (auto how = step.signature.present(output)) departures.emplace_back(output.name, *how);
+    if (auto how = step.signature.present(output, step.model))
+      departures.emplace_back(output.name, *how);
   }
-  made_.push_back(std::exchange(response.outputs, {}));
+  made_.emplace_back(&step, std::exchange(response.outputs, {}));
   if (const auto mark = std::ranges::find_if(response.parameters, marks_sequence);
       mark != response.parameters.end()) {
     response.status = {Code::unsupported, text("its response has the parameter '", mark->name,

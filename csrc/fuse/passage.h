@@ -34,8 +34,9 @@ class Passage {
   Response response;  // of the step that ran last
   std::uint32_t rows = 0;
 
-  // Makes and checks `request`. Throws Error.
-  void enter(const FusedCall& step, WorkerMemory& memory);
+  // Makes and checks `request`. If that is refused, `response` has the error, and this returns the
+  // place of the step that is to blame.
+  std::size_t enter(const FusedCall& step, WorkerMemory& memory);
   bool can_share_batch(const Passage& other, const FusedCall& step) const;
   // Copies those of the response's outputs that the model could still change.
   void isolate_outputs(WorkerMemory& memory);
@@ -43,7 +44,7 @@ class Passage {
   std::vector<std::pair<std::string, std::string>> leave(const FusedCall& step);
 
  private:
-  std::vector<Tensors> made_;  // by each step so far
+  std::vector<std::pair<const FusedCall*, Tensors>> made_;  // by each step so far
 };
 
 }  // namespace pyruntime

@@ -63,11 +63,21 @@ void Joins::deliver(NodeIndex source, Packet packet, Instant now, std::vector<No
       continue;
     }
     if (edge.is_trigger) carried = Packet{std::move(carried.context)};
-    if (edge.hold != Hold::each) state.waiting.clear();
-    state.waiting.emplace_back(std::move(carried), now);
+    if (edge.hold != Hold::each && state.size() != 0) pop(state);
+    bytes_ += state.waiting.emplace_back(std::move(carried), now).bytes;
     state.silence = Silence::none;
     reached.push_back(edge.target);
   }
+}
+
+Packet Joins::pop(EdgeState& edge) {
+  bytes_ -= edge.oldest().bytes;
+  Packet packet = std::move(edge.waiting[edge.taken++].packet);
+  if (edge.taken >= edge.size()) {
+    const auto taken = static_cast<std::ptrdiff_t>(std::exchange(edge.taken, 0));
+    edge.waiting.erase(edge.waiting.begin(), edge.waiting.begin() + taken);
+  }
+  return packet;
 }
 
 Packet Joins::carry(const Edge& edge, const Packet& packet) const {
@@ -119,9 +129,9 @@ bool Joins::is_met(const Node& node) const {
 
 bool Joins::is_collected(const Node& node, const CollectNode& collect) const {
   for (std::size_t place = 0; place < node.incoming.size(); ++place) {
-    const std::vector<Waiting>& waiting = edges_[node.incoming[place]].waiting;
-    if (waiting.empty()) return false;
-    if (collect.hard.at(place) && !waiting.front().packet.status.ok()) break;
+    const EdgeState& edge = edges_[node.incoming[place]];
+    if (edge.size() == 0) return false;
+    if (collect.hard.at(place) && !edge.oldest().packet.status.ok()) break;
   }
   return true;
 }
@@ -130,18 +140,15 @@ Packets Joins::take(const Node& node) {
   Packets taken;
   std::shared_ptr<const Context> triggers_context;
   for (const EdgeIndex index : node.incoming) {
-    std::vector<Waiting>& waiting = edges_[index].waiting;
-    if (waiting.empty()) continue;
+    EdgeState& state = edges_[index];
+    if (state.size() == 0) continue;
     const Edge& edge = graph_.edges()[index];
-    Packet& packet = waiting.front().packet;
+    Packet packet = edge.hold == Hold::lasting ? state.oldest().packet.share() : pop(state);
     if (edge.is_trigger) {
-      triggers_context = packet.context;
-    } else if (edge.hold == Hold::lasting) {
-      taken.push_back(packet.share());
+      triggers_context = std::move(packet.context);
     } else {
       taken.push_back(std::move(packet));
     }
-    if (edge.hold != Hold::lasting) waiting.erase(waiting.begin());
     if (node.join == Join::any) break;
   }
   if (taken.empty()) taken.push_back({std::move(triggers_context)});
@@ -152,7 +159,7 @@ Instant Joins::oldest(const Node& node) const {
   Instant oldest = never;
   for (const EdgeIndex index : node.incoming) {
     if (holds(index) && graph_.edges()[index].hold != Hold::lasting) {
-      oldest = std::min(oldest, edges_[index].waiting.front().arrived);
+      oldest = std::min(oldest, edges_[index].oldest().arrived);
     }
   }
   return oldest;
@@ -161,25 +168,18 @@ Instant Joins::oldest(const Node& node) const {
 void Joins::drop_until(const Node& node, Instant arrival) {
   for (const EdgeIndex index : node.incoming) {
     if (graph_.edges()[index].hold == Hold::lasting) continue;
-    const auto is_old = [&](const Waiting& one) { return one.arrived <= arrival; };
-    if (std::erase_if(edges_[index].waiting, is_old) != 0) {
-      silence(edges_[index], Silence::too_late);
+    EdgeState& edge = edges_[index];
+    while (edge.size() != 0 && edge.oldest().arrived <= arrival) {
+      pop(edge);
+      silence(edge, Silence::too_late);
     }
   }
 }
 
 std::size_t Joins::longest_queue() const {
   std::size_t longest = 0;
-  for (const EdgeState& edge : edges_) longest = std::max(longest, edge.waiting.size());
+  for (const EdgeState& edge : edges_) longest = std::max(longest, edge.size());
   return longest;
-}
-
-std::size_t Joins::bytes() const {
-  std::size_t total = 0;
-  for (const EdgeState& edge : edges_) {
-    for (const Waiting& one : edge.waiting) total += one.packet.bytes();
-  }
-  return total;
 }
 
 Packet& merge(Packets& packets) {

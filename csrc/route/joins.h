@@ -33,13 +33,13 @@ class Joins {
   Instant oldest(const Node& node) const;
   void drop_until(const Node& node, Instant arrival);
 
-  bool holds(EdgeIndex edge) const { return !edges_[edge].waiting.empty(); }
+  bool holds(EdgeIndex edge) const { return edges_[edge].size() != 0; }
   bool is_needed(EdgeIndex edge) const { return edges_[edge].is_needed; }
   Silence silence(EdgeIndex edge) const { return edges_[edge].silence; }
   // Whether any edge has been silent.
   bool has_gaps() const { return has_gaps_; }
   std::size_t longest_queue() const;
-  std::size_t bytes() const;
+  std::size_t bytes() const { return bytes_; }
 
  private:
   struct Waiting {
@@ -47,13 +47,19 @@ class Joins {
 
     Packet packet;
     Instant arrived;
+    std::size_t bytes = packet.bytes();
   };
   struct EdgeState {
-    std::vector<Waiting> waiting;
+    std::vector<Waiting> waiting;  // a deque would allocate for each edge of each run
+    std::size_t taken = 0;         // from its start
     bool is_needed = true;
     Silence silence = Silence::none;
+
+    std::size_t size() const { return waiting.size() - taken; }
+    const Waiting& oldest() const { return waiting[taken]; }
   };
 
+  Packet pop(EdgeState& edge);
   void mark_needed(const Node& node, const std::vector<std::string>& outputs);
   Packet carry(const Edge& edge, const Packet& packet) const;
   bool is_collected(const Node& node, const CollectNode& collect) const;
@@ -61,6 +67,7 @@ class Joins {
 
   const Graph& graph_;
   std::vector<EdgeState> edges_;
+  std::size_t bytes_ = 0;
   bool has_gaps_ = false;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/registry.h"
 #include "core/text.h"
 
 namespace pyruntime {
@@ -58,6 +59,25 @@ void keep_requested(Tensors& tensors, const std::vector<std::string>& requested)
   std::erase_if(tensors, [&](auto& one) { return std::ranges::count(requested, one.name) == 0; });
 }
 
+// Triton's clients read these to tell which request of a sequence has been answered. A graph knows
+// that of its own steps, and hears only of a sequence that one of theirs has chosen.
+Parameters sequence_parameters(const Request& request, const Packets& packets) {
+  const auto marked = std::ranges::find_if(
+      packets, [&](const Packet& one) { return one.context != request.context; });
+  if (marked == packets.end() && (request.is_step || !is_sequence(request.context->sequence_id))) {
+    return {};
+  }
+  const Context& context = marked == packets.end() ? *request.context : *marked->context;
+  Value id = std::visit([](const auto& own) { return Value(own); }, context.sequence_id);
+  const auto* number = std::get_if<std::uint64_t>(&id);
+  if (number != nullptr && (request.is_step || std::in_range<std::int64_t>(*number))) {
+    id = static_cast<std::int64_t>(*number);  // as Triton gives it, and `mark_sequence` takes it
+  }
+  return {{"sequence_id", std::move(id)},
+          {"sequence_start", context.sequence_start},
+          {"sequence_end", context.sequence_end}};
+}
+
 Response declared_response(const Call& call, Packets packets) {
   const Signature& signature = call.model->signature();
   for (Packet& packet : packets) {
@@ -71,7 +91,7 @@ Response declared_response(const Call& call, Packets packets) {
   Tensors& outputs = merge(packets).tensors;
   // In the order declared, whichever step ended first.
   std::ranges::sort(outputs, {}, [&](auto& tensor) { return signature.output(tensor.name); });
-  return {.outputs = std::move(outputs)};
+  return {.outputs = std::move(outputs), .parameters = sequence_parameters(call.request, packets)};
 }
 
 Response open_response(const Call& call, Packet packet) {

@@ -71,19 +71,15 @@ void Router::bind_steps() {
     if (graph_.nodes()[index].is<CallNode>()) states_[index].bound = callee(index);
   }
   is_bound_ = true;
-  find_recurring_steps();
   stateful_ = StatefulSteps::of(graph_, [this](NodeIndex step) { return callee(step); });
 }
 
-void Router::find_recurring_steps() {
-  leaves_.clear();
-  for (auto state = states_.rbegin(); state != states_.rend(); ++state) {
-    if (!state->bound) continue;
-    const auto* graph = dynamic_cast<const Router*>(state->bound.get());
-    for (const Model* leaf : graph ? graph->leaves_ : std::set<const Model*>{state->bound.get()}) {
-      if (!leaves_.insert(leaf).second) state->recurs = true;
-    }
-  }
+bool Router::may_be_stuck(Visited& visited) const {
+  return calls_unbound_ || visited.is_stuck(&states_, [&] {
+    return std::ranges::any_of(states_, [&](const NodeState& state) {
+      return state.open_calls != 0 && state.bound && state.bound->may_be_stuck(visited);
+    });
+  });
 }
 
 std::shared_ptr<Model> Router::callee(NodeIndex step) const {

@@ -42,6 +42,8 @@ class Router final : public Model {
   void abandon_all() override { is_abandoned_ = true; }
   bool takes_packets() const override { return graph_.rules().takes_packets; }
   bool reads_headers() const override { return graph_.rules().reads_headers; }
+  bool echoes_sequence() const override { return !signature().is_open; }
+  bool may_be_stuck(Visited& visited) const override;
   // Its own, or else those of the step that makes the output.
   std::shared_ptr<const Labels> labels(std::string_view output) const override;
   // From now on, calls the models that the steps name now, whatever is published later. Only
@@ -71,7 +73,6 @@ class Router final : public Model {
     NodeStatistics statistics;
     bool feeds_gather = false;  // which reads the bytes, on the host
     bool only_answers = false;
-    bool recurs = false;  // a later step needs a model that this one needs
   };
 
   void start(Call& call) override;
@@ -91,13 +92,16 @@ class Router final : public Model {
   // Null if the step's model is not loaded.
   std::shared_ptr<Model> callee(NodeIndex step) const;
   void find_host_readers();
-  void find_recurring_steps();
   // `caller` is null in a run that has none.
   bool takes_device_outputs(NodeIndex step, const Call* caller) const;
   bool has_room(NodeIndex step) const;
   void wait_for_room(NodeIndex step, CallId run) { states_[step].waiting.push_back(run); }
   void take_room(NodeIndex step) { ++states_[step].open_calls; }
   void free_room(NodeIndex step);
+
+  // run_streams.cpp
+  void watch_streams();
+  bool is_full_in_vain(NodeIndex step, Visited& visited) const;
 
   // sequences.cpp
   std::shared_ptr<Model> callee(NodeIndex step, const Context& context) const;
@@ -124,8 +128,9 @@ class Router final : public Model {
   std::vector<NodeState> states_;
   std::vector<bool> delays_answer_;  // by node; false of a side step
   Timetable timetable_{graph_};
-  std::set<const Model*> leaves_;  // what its bound steps call in the end, graphs left out
   bool is_bound_ = false;
+  bool calls_unbound_ = false;  // it has called a model that no step is bound to
+  Timer stream_check_;
   StatefulSteps stateful_;
   Turns turns_{[this](const SequenceId& id) { return is_held_by_step(id); },
                [this](const SequenceId& id, NodeIndex step) { end_at(id, step); }};

@@ -177,10 +177,4 @@ std::size_t Run::requests() const {
   return std::max({std::size_t{1}, steps_.size(), joins_.longest_queue()});
 }
 
-std::size_t Run::bytes() const {
-  std::size_t total = joins_.bytes();
-  for (const auto& [tag, step] : steps_) total += step.bytes;
-  return total;
-}
-
 }  // namespace pyruntime

@@ -33,7 +33,15 @@ class Run final : public Caller {
 
   // In place of `start`, for a run that has no caller.
   void await_entries();
+  // Resumes the streams that need no longer be paused.
   void regulate();
+  // Whether a stream is paused while a step is full.
+  bool is_throttled() const { return !paused_.empty() && !blocked_.empty(); }
+  // Lets its streams outrun a full step, if that step waits for a paused sender.
+  void release_streams(Visited& visited);
+  bool is_reader_stuck(std::uint64_t tag, Visited& visited) const override;
+  // Whether one of its calls of the step can still end.
+  bool advances_at(NodeIndex node, Visited& visited) const;
   void leave_sequence();
   bool is_stuck(Visited& visited) const;
   // A step at which its turn will never come, for the reason that `Model::is_stuck` gives.
@@ -47,7 +55,7 @@ class Run final : public Caller {
   bool awaits(NodeIndex entry) const { return windows_.contains(entry); }
   // How many requests' worth of work a fed run has.
   std::size_t requests() const;
-  std::size_t bytes() const;
+  std::size_t bytes() const { return joins_.bytes() + step_bytes_; }
 
  private:
   struct Step {
@@ -84,7 +92,14 @@ class Run final : public Caller {
   void fail_step(NodeIndex index, Packet packet);
   void end_at_step(NodeIndex index, Response failure);
   bool is_calling(NodeIndex index) const;
-  void mark_busy(std::vector<bool>& nodes) const;
+  std::vector<NodeIndex> busy_nodes() const;
+  bool end_if_unfit(NodeIndex index, const Signature& signature, const Request& request);
+  NodeIndex step_to_blame(NodeIndex index, Status& status) const;
+
+  // Pausing streams: run_streams.cpp.
+  void pause_if_due(std::uint64_t tag);
+  bool must_pause(NodeIndex stream) const;
+  bool feeds_full_step(NodeIndex stream, const auto& counts) const;
 
   // Stateful steps: sequences.cpp.
   void join_sequence(std::vector<std::string> outputs);
@@ -121,6 +136,9 @@ class Run final : public Caller {
   Joins joins_;
   std::vector<NodeIndex> reached_;       // nodes that may have become able to fire
   std::map<std::uint64_t, Step> steps_;  // open calls by tag: by node, and then in order
+  std::size_t step_bytes_ = 0;
+  std::set<std::uint64_t> paused_;  // the tags of streams
+  bool outruns_steps_ = false;      // a full step does not pause them
   std::uint64_t calls_made_ = 0;
   std::map<NodeIndex, std::uint32_t> visits_;  // kept only under a limit
   std::set<NodeIndex> blocked_;                // steps that could fire, if they were not full

@@ -33,11 +33,43 @@ void Run::call_model(NodeIndex index, const CallNode& step, Packets packets) {
     return fail_step(index, {.context = packets.front().context,
                              .status = {Code::unavailable, "its model is not loaded"}});
   }
+  if (model != router_.states_[index].bound) router_.calls_unbound_ = true;
   const bool is_v1 = packets.front().is_v1;
   Request request = graph_.rules().takes_packets && model->takes_packets()
                         ? packet_request(std::move(merge(packets)))
                         : step_request(step, model->signature(), std::move(packets));
+  if (!graph_.rules().is_open && end_if_unfit(index, model->signature(), request)) return;
   call(index, std::move(model), std::move(request), is_v1);
+}
+
+// An ensemble's wiring promises a step its inputs, so the step that should have given one is at
+// fault if it is missing or of another type. That step may declare no outputs to be held to.
+bool Run::end_if_unfit(NodeIndex index, const Signature& signature, const Request& request) {
+  const auto is_alike = [](const Tensor& given, const TensorSpec& spec) {
+    return given.type == spec.type && given.name == spec.name;
+  };
+  if (std::ranges::equal(request.inputs, signature.inputs, is_alike)) return false;
+  const Node& reader = graph_.nodes()[index];
+  for (const EdgeIndex incoming : reader.incoming) {
+    const Edge& edge = graph_.edges()[incoming];
+    const auto* producer = graph_.nodes()[edge.source].as<CallNode>();
+    if (producer == nullptr) continue;
+    for (const auto& [output, input] : edge.tensors) {
+      const TensorSpec* spec = signature.input(input);
+      const auto given = std::ranges::find(request.inputs, input, &Tensor::name);
+      const bool is_missing = given == request.inputs.end();
+      if (spec == nullptr || (is_missing ? spec->is_optional : given->type == spec->type)) continue;
+      if (!is_missing && given->mismatch) continue;  // the reader's refusal says more
+      const std::string problem =
+          is_missing ? text("no output '", output, "', which '", reader.label, "' requires")
+                     : text("output '", output, "' as ", name_of(given->type), ", but '",
+                            reader.label, "' takes ", name_of(spec->type));
+      const std::string why = text("model '", producer->model, "' gave ", problem);
+      fail_step(edge.source, {.context = request.context, .status = {Code::internal, why, true}});
+      return true;
+    }
+  }
+  return false;
 }
 
 bool Run::is_asked(const HostNode& host, const Packet& packet) const {
@@ -55,6 +87,7 @@ void Run::call(NodeIndex index, std::shared_ptr<Model> model, Request&& request,
     return fail_step(index, {.context = request.context, .status = {Code::internal, why}});
   }
   request.parent = id_;
+  request.is_step = true;
   request.takes_device_outputs = router_.takes_device_outputs(index, call_);
   if (call_ != nullptr) {
     request.trace = call_->request.trace;
@@ -76,13 +109,12 @@ void Run::call(NodeIndex index, std::shared_ptr<Model> model, Request&& request,
   if (const auto* rule = graph_.nodes()[index].as<CallNode>(); rule && rule->timeout_us != 0) {
     step.deadline = after(step.started, microseconds(rule->timeout_us));
   }
-  const bool is_decoupled = model->signature().is_decoupled;
   const std::uint64_t tag = first_tag(index) + calls_made_++;
   router_.take_room(index);
   step.call = core_.submit(std::move(model), std::move(request), *this, tag, step.deadline);
   if (call_ != nullptr && call_->request.trace) call_->request.trace->on_step(step.call, index);
+  step_bytes_ += step.bytes;
   steps_.emplace(tag, std::move(step));
-  if (is_decoupled) regulate();
 }
 
 void Run::on_response(std::uint64_t tag, Response response) {
@@ -90,11 +122,15 @@ void Run::on_response(std::uint64_t tag, Response response) {
   Step& step = steps_.at(tag);
   const auto close = [&](std::uint64_t ended, Response&& last) {
     const auto closed = steps_.extract(ended);
+    step_bytes_ -= closed.mapped().bytes;
+    paused_.erase(ended);
     router_.free_room(node);
     pass_on(node, closed.mapped(), std::move(last));
   };
   if (!response.is_final) {
     pass_on(node, step, std::move(response));
+    advance();
+    pause_if_due(tag);
   } else if (step.model->signature().is_decoupled || graph_.rules().is_open ||
              !response.status.ok() || steps_.size() == 1 /* none is before it */) {
     close(tag, std::move(response));
@@ -149,13 +185,33 @@ void Run::fail_step(NodeIndex index, Packet packet) {
   Status& status = packet.status;
   if (context_->sequence_start || context_->sequence_end) breaks_sequence_ = true;
   if (is_in_sequence_) explain_drop(index, status);
+  const NodeIndex blamed = step_to_blame(index, status);
   if (step == nullptr || step->on_error == OnError::end) {
-    return end_at_step(index, {.status = std::move(status)});
+    return end_at_step(blamed, {.status = std::move(status)});
   }
   if (step->on_error == OnError::blame) {
-    status = {Code::step_failed, text(node.label, " : ", status.message)};
+    if (!status.is_bad_output) status.code = Code::step_failed;
+    status.message.insert(0, text(graph_.nodes()[blamed].label, " : "));
   }
   yield(index, std::move(packet));
+}
+
+// The step itself, unless it refused an earlier step's output. An outer graph may have that step.
+NodeIndex Run::step_to_blame(NodeIndex index, Status& status) const {
+  if (status.producer.empty()) return index;
+  std::vector<NodeIndex> readers{index};
+  for (std::size_t next = 0; next < readers.size(); ++next) {
+    for (const EdgeIndex edge : graph_.nodes()[readers[next]].incoming) {
+      const NodeIndex source = graph_.edges()[edge].source;
+      const auto* step = graph_.nodes()[source].as<CallNode>();
+      if (step != nullptr && step->model == status.producer) {
+        status.producer.clear();
+        return source;
+      }
+      if (std::ranges::count(readers, source) == 0) readers.push_back(source);
+    }
+  }
+  return index;
 }
 
 void Run::end_at_step(NodeIndex index, Response failure) {
@@ -172,23 +228,11 @@ void Run::stop() {
     router_.free_room(node_of(tag));
     router_.count(node_of(tag), {Code::cancelled, {}}, core_.now() - step.started);
   }
+  step_bytes_ = 0;
+  paused_.clear();
   blocked_.clear();
   leave_sequence();
   windows_.clear();
-}
-
-// A stream is paused if our caller has no room, or if a step after it is full. It is not for an
-// earlier run or a later step, which may need the instance that a paused sender would block.
-void Run::regulate() {
-  const bool is_paused = call_ != nullptr && call_->is_paused;
-  for (const auto& [tag, step] : steps_) {
-    if (!step.model->signature().is_decoupled) continue;
-    const bool feeds_full_step =
-        !router_.states_[node_of(tag)].recurs &&
-        std::any_of(blocked_.upper_bound(node_of(tag)), blocked_.end(),
-                    [&](NodeIndex node) { return !out_of_turn_.contains(node); });
-    core_.set_paused(step.call, is_paused || feeds_full_step);
-  }
 }
 
 bool Run::is_stuck(Visited& visited) const {
@@ -203,9 +247,13 @@ bool Run::is_calling(NodeIndex index) const {
   return oldest != steps_.end() && node_of(oldest->first) == index;
 }
 
-void Run::mark_busy(std::vector<bool>& nodes) const {
-  for (const auto& [tag, step] : steps_) nodes[node_of(tag)] = true;
-  for (const NodeIndex node : blocked_) nodes[node] = true;
+std::vector<NodeIndex> Run::busy_nodes() const {
+  std::vector<NodeIndex> nodes(blocked_.begin(), blocked_.end());
+  for (auto step = steps_.begin(); step != steps_.end();) {
+    nodes.push_back(node_of(step->first));
+    step = steps_.lower_bound(first_tag(nodes.back() + 1));
+  }
+  return nodes;
 }
 
 }  // namespace pyruntime

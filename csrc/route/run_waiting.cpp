@@ -77,7 +77,7 @@ bool Run::resolve_silence() {
   if (is_stopped_ || !is_pressing || (windows_.empty() && !owes_answer)) return false;
 
   std::vector<bool> may_yield(graph_.nodes().size());
-  mark_busy(may_yield);
+  for (const NodeIndex node : busy_nodes()) may_yield[node] = true;
   for (const auto& [index, window] : windows_) {
     if (graph_.nodes()[index].is<EntryNode>()) may_yield[index] = true;
   }

@@ -37,13 +37,11 @@ void Router::give_turns() {
 
 // No scheduler has a call to refuse for a run that waits its turn. Fails one, and looks again.
 void Router::break_deadlock() {
-  std::erase_if(blocking_, [&](CallId id) {
-    const auto run = runs_.find(id);
-    return run == runs_.end() || !run->second.awaits_turn();
-  });
   Visited visited;
+  if (blocking_.empty() || !may_be_stuck(visited)) return;
   for (auto id = blocking_.rbegin(); id != blocking_.rend(); ++id) {
     Run& run = runs_.at(*id);
+    if (!run.awaits_turn()) continue;
     if (const std::optional<NodeIndex> step = run.vain_turn(visited)) {
       core().wake(*this);
       return run.give_up_turn(*step);
@@ -74,6 +72,7 @@ bool Run::must_wait_turn(NodeIndex node) {
 
 void Run::take_turn(NodeIndex node) {
   if (out_of_turn_.erase(node) == 0) return;
+  if (out_of_turn_.empty()) router_.blocking_.erase(id_);
   blocked_.erase(node);
   if (overdue_.erase(node) != 0) fire_unmet(node);
   fire(node);
@@ -112,9 +111,7 @@ void Run::give_up_turn(NodeIndex node) {
 
 // Those that it may yet fire.
 std::vector<bool> Run::nodes_to_come() const {
-  std::vector<NodeIndex> busy(blocked_.begin(), blocked_.end());
-  for (const auto& [tag, step] : steps_) busy.push_back(node_of(tag));
-  std::vector<bool> nodes = downstream(graph_, std::move(busy));
+  std::vector<bool> nodes = downstream(graph_, busy_nodes());
   for (const NodeIndex node : blocked_) nodes[node] = true;
   return nodes;
 }
@@ -161,6 +158,7 @@ void Run::pass_turn(NodeIndex node) {
 void Run::leave_sequence() {
   if (!std::exchange(is_in_sequence_, false)) return;
   out_of_turn_.clear();
+  router_.blocking_.erase(id_);
   for (const NodeIndex step : router_.stateful_.nodes) {
     if (!breaks_sequence_ || called_.contains(router_.states_[step].bound.get())) continue;
     router_.turns_.break_after(context_->sequence_id, {step, id_});

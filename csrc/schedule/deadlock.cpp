@@ -10,8 +10,15 @@ namespace pyruntime {
 void Scheduler::on_wait(Worker& worker, CallId call) {
   Instance& instance = *instance_of(worker);
   if (instance.jobs.empty()) return;
-  std::erase_if(instance.awaited, [&](CallId old) { return core().find(old) == nullptr; });
-  instance.awaited.push_back(call);
+  const std::shared_ptr<Model>& callee = core().find(call)->model;
+  auto awaited = std::ranges::find(instance.awaited, callee,
+                                   [](const AwaitedCalls& one) { return one.model.lock(); });
+  if (awaited == instance.awaited.end()) awaited = instance.awaited.insert(awaited, {callee});
+  if (awaited->calls.size() >= awaited->sweep_at) {
+    std::erase_if(awaited->calls, [&](CallId old) { return core().find(old) == nullptr; });
+    awaited->sweep_at = 2 * awaited->calls.size();
+  }
+  awaited->calls.push_back(call);
   recall(instance, 1);
   core().wake(*this);
 }
@@ -19,27 +26,49 @@ void Scheduler::on_wait(Worker& worker, CallId call) {
 bool Scheduler::is_stuck(const Call& call, Visited& visited) const {
   const Ticket& ticket = tickets_.at(call.id);
   if (waits_in_vain(ticket, visited)) return true;
-  return is_in_oldest_job(ticket) && is_blocked(*ticket.instance, visited);
+  if (is_in_oldest_job(ticket)) return is_blocked(*ticket.instance, visited);
+  // An `async def execute` outlasts its job, and a blocked sender holds up all of them.
+  return ticket.instance != nullptr && has_stuck_sender(*ticket.instance, visited);
 }
 
 bool Scheduler::is_blocked(const Instance& instance, Visited& visited) const {
-  if (instance.awaited.empty()) return false;
-  if (!visited.insert(&instance).second) return true;
-  const bool blocked = std::ranges::any_of(
-      instance.awaited, [&](CallId call) { return core().is_stuck(call, visited); });
-  visited.erase(&instance);
-  return blocked;
+  if (has_stuck_sender(instance, visited)) return true;
+  const auto has_stuck_call = [&](const AwaitedCalls& awaited) {
+    const std::shared_ptr<Model> callee = awaited.model.lock();
+    return callee != nullptr && callee->may_be_stuck(visited) &&
+           std::ranges::any_of(awaited.calls,
+                               [&](CallId call) { return core().is_stuck(call, visited); });
+  };
+  return !instance.awaited.empty() && visited.is_stuck(&instance.awaited, [&] {
+    return std::ranges::any_of(instance.awaited, has_stuck_call);
+  });
+}
+
+bool Scheduler::has_stuck_sender(const Instance& instance, Visited& visited) const {
+  if (!visited.counts_senders() || !signature().is_decoupled) return false;
+  return visited.is_stuck(&instance.jobs, [&] {
+    return std::ranges::any_of(tickets_, [&](auto& entry) {
+      const Ticket& ticket = entry.second;
+      return ticket.instance == &instance && ticket.uncredited >= stream_credit &&
+             core().is_paused_in_vain(*ticket.call, visited);
+    });
+  });
+}
+
+bool Scheduler::may_be_stuck(Visited& visited) const {
+  return std::ranges::any_of(instances_, [&](auto& one) { return is_blocked(one, visited); });
 }
 
 bool Scheduler::are_all_blocked(Visited& visited) const {
-  return !instances_.empty() &&
-         std::ranges::all_of(instances_, [&](auto& one) { return is_blocked(one, visited); });
+  return !instances_.empty() && visited.is_stuck(&instances_, [&] {
+    return std::ranges::all_of(instances_, [&](auto& one) { return is_blocked(one, visited); });
+  });
 }
 
 // Fails one call, the newest, which wakes us to look again.
 void Scheduler::break_deadlock() {
   Visited visited;
-  if (std::ranges::none_of(instances_, [&](auto& one) { return is_blocked(one, visited); })) return;
+  if (!may_be_stuck(visited)) return;
   for (auto entry = tickets_.rbegin(); entry != tickets_.rend(); ++entry) {
     Ticket& ticket = entry->second;
     const bool may_fail = ticket.call->request.blocks_worker && !ticket.is_rescheduled;

@@ -23,6 +23,8 @@ class Scheduler : public Model {
 
   bool is_ready() const override { return !instances_.empty(); }
 
+  bool may_be_stuck(Visited& visited) const final;
+
   void add_worker(Worker& worker);
   // Throws Error, and changes nothing, if this does not answer the worker's oldest job.
   void on_result(Worker& worker, JobResult result);
@@ -55,13 +57,19 @@ class Scheduler : public Model {
     std::uint32_t rows = 0;
     Place last_place{};
   };
+  // A job's calls to one model, of which some may have ended.
+  struct AwaitedCalls {
+    std::weak_ptr<Model> model;
+    std::vector<CallId> calls{};
+    std::size_t sweep_at = 0;
+  };
   struct Instance {
     Worker* worker;
     std::deque<Job> jobs{};
-    Instant busy_since{};           // when its oldest job became the oldest
-    std::size_t open_calls = 0;     // a stream's call may outlast its job
-    std::vector<CallId> awaited{};  // by its oldest job
-    Instant streamed{};             // when a stream of its oldest job last moved
+    Instant busy_since{};                 // when its oldest job became the oldest
+    std::size_t open_calls = 0;           // a stream's call may outlast its job
+    std::vector<AwaitedCalls> awaited{};  // by its oldest job
+    Instant streamed{};                   // when a stream of its oldest job last moved
   };
 
   void regulate(Call& call) override;
@@ -104,6 +112,8 @@ class Scheduler : public Model {
 
   void start(Call& call) final;
   bool is_stuck(const Call& call, Visited& visited) const final;
+
+  bool has_stuck_sender(const Instance& instance, Visited& visited) const;
 
   Ticket* ticket_at(const Instance& instance, CallId call);
   std::list<Instance>::iterator instance_of(const Worker& worker);

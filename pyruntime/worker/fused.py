@@ -12,7 +12,7 @@ from typing import ClassVar
 from pyruntime import _worker
 from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
-from pyruntime.worker import failures, fused_imports
+from pyruntime.worker import failures, fused_imports, outputs
 from pyruntime.worker.fused_plan import PARAMETER, StepPlan
 from pyruntime.worker.warmup import warm_up
 
@@ -67,7 +67,8 @@ class FusedBackend:
                 self._models[key] = _load(plan, self._seat)
             model = self._models[key]
             describe = functools.partial(failures.describe, plan["model_name"])
-            self._steps.append(_worker.FusedStep(plan, model.execute, describe, model.warn))
+            check = outputs.name_check(plan["model_name"], plan["config"])
+            self._steps.append(_worker.FusedStep(plan, model.execute, describe, model.warn, check))
         fused_imports.leave()
         for model in self._models.values():
             model.imports.refuse_namesakes()

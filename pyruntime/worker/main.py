@@ -16,7 +16,7 @@ from typing import cast
 from pyruntime import _worker
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
 from pyruntime.backends.sequences import states
-from pyruntime.worker import control, failures, lifetime, logs
+from pyruntime.worker import control, failures, lifetime, logs, outputs
 from pyruntime.worker.server import Server, connect
 
 
@@ -41,8 +41,8 @@ def _live(control_fd: int, board_fd: int, *channel_fds: int) -> None:
     backend, config = _load(start, server)
     gc.freeze()
     describe = functools.partial(failures.describe, start["model_name"])
-    is_open = not config["input"] and not config["output"]
-    _worker.serve(channel_fds, backend.execute, backend.writes_inputs, is_open, describe)
+    check_names = outputs.name_check(start["model_name"], config)
+    _worker.serve(channel_fds, backend.execute, backend.writes_inputs, check_names, describe)
     try:
         backend.unload()
     except Exception as error:

@@ -120,7 +120,7 @@ cdef ResponseIterator start_call(InferenceRequest request, bint is_stream, bint 
 cdef class Courier:
     """One thread that waits on the channel for every `async_exec`."""
 
-    # The loop of each awaited call. This thread never refers to a future: holding on to one, and so
+    # Each awaited call and its loop. This thread never refers to a future: holding on to one, and so
     # to its response, for a moment too long would get the response's tensors copied.
     cdef dict _loops
     cdef object _has_work
@@ -131,17 +131,15 @@ cdef class Courier:
         threading.Thread(target=self.run, name="pyruntime-courier", daemon=True).start()
 
     cdef add(self, ResponseIterator responses, loop):
-        self._loops[responses] = loop
+        self._loops[responses._id] = responses, loop
+        link.await_answer(responses._id)
         self._has_work.set()
         self.hand_out()  # its answer may have come while the call was being sent
 
-    cdef list answered(self):
-        return [one for one in self._loops if link.has_answer((<ResponseIterator>one)._id)]
-
     cdef hand_out(self):
-        for responses in self.answered():
-            loop = self._loops.pop(responses, None)
-            if loop is not None and not loop.is_closed():
+        cdef vector[uint64_t] answered = link.take_answered()
+        for responses, loop in [self._loops.pop(one) for one in answered]:
+            if not loop.is_closed():
                 loop.call_soon_threadsafe(settle, responses)
 
     def run(self):
@@ -149,7 +147,7 @@ cdef class Courier:
             self._has_work.clear()
             while self._loops:
                 # Other threads run during `hand_out`, and may take in answers for us.
-                if not self.answered():
+                if not link.has_answered():
                     await_news()
                 self.hand_out()
 

@@ -46,6 +46,7 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
     cdef cppclass Status:
         Code code
         string message
+        cbool is_bad_output
 
     cdef cppclass Lease:
         void* data()
@@ -181,6 +182,9 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
         void send(uint64_t, const Response&) except +
         uint64_t call_model(const ModelCall&) except +
         cbool has_answer(uint64_t)
+        void await_answer(uint64_t) except +
+        cbool has_answered()
+        vector[uint64_t] take_answered()
         Response take_answer(uint64_t)
         void cancel_model_call(uint64_t) except +
         void forget_model_call(uint64_t)

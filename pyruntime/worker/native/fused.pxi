@@ -34,7 +34,7 @@ cdef extern from "fuse/passage.h" namespace "pyruntime" nogil:
         Request request
         Response response
         uint32_t rows
-        void enter(const FusedCall&, WorkerMemory&) except +
+        size_t enter(const FusedCall&, WorkerMemory&) except +
         cbool can_share_batch(const Passage&, const FusedCall&)
         void isolate_outputs(WorkerMemory&) except +
         vector[pair[string, string]] leave(const FusedCall&) except +
@@ -61,10 +61,11 @@ cdef class FusedStep:
     cdef object _execute
     cdef object _describe
     cdef object _warn
+    cdef object _check_names
 
-    def __init__(self, dict plan, execute, describe, warn):
+    def __init__(self, dict plan, execute, describe, warn, check_names):
         self._label, self._execute, self._describe = plan["label"], execute, describe
-        self._warn = warn
+        self._warn, self._check_names = warn, check_names
         self._call.model = plan["model_name"].encode()
         self._call.signature.max_batch_size = plan["config"]["max_batch_size"]
         self._call.batches_requests = (
@@ -134,18 +135,14 @@ cdef class Relay(Rehearsal):
 
     cdef InferenceRequest _request  # as the server sent it
     cdef Passage _passage
+    cdef FusedStep _step  # that has the request
     cdef bint _is_answered
 
-    cdef bint enter(self, FusedStep step) except -1:
+    cdef bint enter(self, FusedStep step, list steps) except -1:
         if is_cancelled(self._request._call):
             put_error(Code.cancelled, "the request was cancelled", self._passage.response)
             return False
-        try:
-            self._passage.enter(step._call, memory[0])
-        except RuntimeError as refusal:
-            put_error(Code.invalid_argument, str(refusal), self._passage.response)
-            return self.goes_on(step)
-        return True
+        return self.goes_on(steps[self._passage.enter(step._call, memory[0])])
 
     cdef InferenceRequest request_to(self, FusedStep step):
         cdef InferenceRequest request = InferenceRequest.__new__(InferenceRequest)
@@ -158,12 +155,15 @@ cdef class Relay(Rehearsal):
             request._inputs = take_tensors(self._passage.request.inputs, True, on_host)
         self._sender = request._sender = new_sender(request._call, request._outputs, False)
         request._sender._rehearsal = self
+        self._step = step
         self._is_answered = False
         return request
 
     cdef put(self, InferenceResponse response):
         cdef InferenceResponseSender sender = self._sender
-        put_response(response, sender._outputs, False, self._passage.response)
+        put_response(
+            response, sender._outputs, False, self._step._check_names, self._passage.response
+        )
 
     cdef close(self):
         cdef InferenceResponseSender sender = self._sender
@@ -237,7 +237,7 @@ def execute_fused(list steps, list requests):
     cdef list going = relays
     step.run(going)
     for following in steps[1:]:
-        going = [relay for relay in going if relay.leave(step) and relay.enter(following)]
+        going = [relay for relay in going if relay.leave(step) and relay.enter(following, steps)]
         step = following
         for batch in step.batches(going):
             step.run(batch)

@@ -3,7 +3,8 @@
 from cpython.exc cimport PyErr_CheckSignals
 
 cdef ServerLink* link = NULL  # once the model has loaded
-cdef bint is_open = False  # the model declares no tensors, and all that it gives is sent
+# See worker/outputs.py. None if the model declares no tensors, so all that it gives is sent.
+cdef object check_output_names = None
 
 
 cdef bint has_link() noexcept:

@@ -56,7 +56,13 @@ cdef answer(InferenceRequest request, response, Assignment& native):
         request.get_response_sender()  # which ends the request if the model drops it
         return
     check_response(response, request._sender)
-    put_response(response, native.request.outputs, request._wants_device_outputs, native.response)
+    put_response(
+        response,
+        native.request.outputs,
+        request._wants_device_outputs,
+        check_output_names,
+        native.response,
+    )
     close(request, native)
 
 
@@ -103,9 +109,9 @@ cdef check_gpu_after_failure():
             return
 
 
-def serve(fds, execute, bint model_writes_inputs, bint model_is_open, describe):
-    global link, writes_inputs, is_open
-    is_open = model_is_open
+def serve(fds, execute, bint model_writes_inputs, check_names, describe):
+    global link, writes_inputs, check_output_names
+    check_output_names = check_names
     writes_inputs = model_writes_inputs
     cdef ServerLink* opened = new ServerLink(fds, writes_inputs, devices[0])
     join_pool(&opened.memory())

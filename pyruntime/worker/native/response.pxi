@@ -5,6 +5,7 @@ cdef class InferenceResponse:
     cdef list _outputs
     cdef TritonError _error
     cdef dict _parameters
+    cdef bint _is_bad_output  # its error is that a model gave a wrong output
 
     def __init__(self, output_tensors=None, TritonError error=None, parameters=None):
         self._outputs = [] if output_tensors is None else tensor_list(output_tensors)
@@ -36,13 +37,15 @@ cdef InferenceResponse take_response(Response& native, int place):
         # TritonError has no code for a deadline.
         code = min(<int>native.status.code, <int>Code.cancelled)
         response._error = TritonError(<bytes>native.status.message, code)
+        response._is_bad_output = native.status.is_bad_output
     return response
 
 
-cdef put_error(Code code, str message, Response& native):
+cdef put_error(Code code, str message, Response& native, bint is_bad_output=False):
     native.outputs.clear()
     native.parameters.clear()
     native.status.code = code
+    native.status.is_bad_output = is_bad_output
     native.status.message = message.encode(errors="backslashreplace")
 
 
@@ -54,16 +57,27 @@ cdef bint is_among(string& name, vector[string]& names) noexcept:
 
 
 cdef put_response(
-    InferenceResponse response, vector[string]& requested, bint may_stay_on_device, Response& native
+    InferenceResponse response,
+    vector[string]& requested,
+    bint may_stay_on_device,
+    check_names,
+    Response& native,
 ):
-    if response._error is not None:
-        return put_error(<Code>response._error._code, response._error._message, native)
+    cdef TritonError error = response._error
+    if error is not None:
+        return put_error(<Code>error._code, error._message, native, response._is_bad_output)
     cdef string name
     for tensor in response._outputs:
         name = (<Tensor>tensor)._name.encode()
-        if is_open or is_among(name, requested):
+        if check_names is None or is_among(name, requested):
             native.outputs.resize(native.outputs.size() + 1)
             native.outputs.back().name = name
             put_tensor(<Tensor>tensor, native.outputs.back(), may_stay_on_device)
+    cdef size_t sent = native.outputs.size()
+    if sent < requested.size() and sent < <size_t>len(response._outputs):
+        given = [(<Tensor>tensor)._name for tensor in response._outputs]
+        problem = check_names(given, [name.decode() for name in requested])
+        if problem is not None:
+            return put_error(Code.internal, problem, native, True)
     if response._parameters is not None:
         put_parameters(response._parameters, native.parameters)

@@ -48,7 +48,9 @@ cdef class InferenceResponseSender:
         native.is_empty = response is None
         if response is not None:
             try:
-                put_response(response, self._outputs, self._wants_device_outputs, native)
+                put_response(
+                    response, self._outputs, self._wants_device_outputs, check_output_names, native
+                )
             finally:
                 settle_devices()
         self._has_ended = self._has_ended or is_final

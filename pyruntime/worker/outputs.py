@@ -1,0 +1,45 @@
+"""Tells an output with a wrong name from one that a model leaves out on purpose."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+from pyruntime.backends.base import Config
+from pyruntime.backends.sequences import states
+from pyruntime.worker import logs
+
+NameCheck = Callable[[list[str], list[str]], str | None]
+
+_MOST_REPORTS = 64  # a model may make up a name for each response
+
+
+def name_check(model_name: str, config: Config) -> NameCheck | None:
+    """None for a model that declares no tensors, which may give any."""
+    return _OutputNames(model_name, config).problem if config["input"] or config["output"] else None
+
+
+class _OutputNames:
+    def __init__(self, model_name: str, config: Config) -> None:
+        self._model_name = model_name
+        self._declared = [output["name"] for output in config["output"]]
+        self._declared += (state["output_name"] for state in states(config))
+        self._reported: set[tuple[str, int]] = set()
+
+    def problem(self, given: list[str], requested: list[str]) -> str | None:
+        """The error for a response that lacks a requested output, unless that may be meant."""
+        unknown = [name for name in given if name not in self._declared]
+        missing = {name.casefold() for name in requested if name not in given}
+        if not (unknown and missing):
+            return None
+        misspelt = [name for name in unknown if name.casefold() in missing]
+        is_wrong = bool(misspelt) or len(unknown) == len(given)
+        message = (
+            f"model {self._model_name!r} returned {(misspelt or unknown)[0]!r}, which is not "
+            f"among its outputs: {', '.join(map(repr, self._declared))}"
+        )
+        report = message, logging.ERROR if is_wrong else logging.WARNING
+        if report not in self._reported and len(self._reported) < _MOST_REPORTS:
+            self._reported.add(report)
+            logs.write(report[1], message, depth=1)
+        return message if is_wrong else None
