@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,3 +54,18 @@ def join(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     if not whole.dtype.hasobject:  # joining strings copies only references to them
         count_copy(whole.nbytes)
     return whole
+
+
+def split_rows(name: str, output: AnyArray, counts: Sequence[int]) -> list[AnyArray]:
+    """Each request's rows of a batch's output."""
+    check_rows(name, output, sum(counts))
+    ends = itertools.accumulate(counts, initial=0)
+    return [output[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def check_rows(name: str, output: AnyArray, rows: int) -> None:
+    if output.shape[:1] != (rows,):
+        raise RunError(
+            f"output {name!r} has shape {list(output.shape)} for a batch of {rows}; its first "
+            "dimension must be the batch's size, or the model needs max_batch_size: 0"
+        )

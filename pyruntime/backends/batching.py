@@ -17,8 +17,9 @@ from pyruntime._worker import (
     bf16_tensor,
     count_copy,
 )
-from pyruntime.backends.arrays import AnyArray, Arrays, RunError, join
+from pyruntime.backends.arrays import AnyArray, Arrays, check_rows, join, split_rows
 from pyruntime.backends.base import Config
+from pyruntime.backends.isolation import answer_each
 from pyruntime.backends.ragged import RaggedLayout, is_ragged
 
 # Computes the named outputs. It may overwrite its inputs if its backend `writes_inputs`: a request
@@ -28,6 +29,7 @@ Run = Callable[[Arrays, Sequence[str]], Arrays]
 
 @dataclass(slots=True)
 class _Call:
+    request: InferenceRequest
     inputs: Arrays
     wanted: set[str]
 
@@ -43,8 +45,10 @@ class BatchRunner:
     shapes past the first axis.
     """
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: Run, keeps_state: bool = False) -> None:
+        """If a run may change the model itself, it `keeps_state`, and no run is repeated."""
         self._run = run
+        self._may_repeat = not keeps_state
         self._batches = config["max_batch_size"] > 0
         self._ragged = RaggedLayout(config, self._join) if is_ragged(config) else None
         self._tensor_makers: dict[str, Callable[[str, NDArray[Any]], Tensor]] = {
@@ -53,19 +57,19 @@ class BatchRunner:
         }
 
     def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:
-        calls = [
-            _Call(
-                {tensor.name(): self._array_of(tensor) for tensor in request.inputs()},
-                request.requested_output_names(),
-            )
-            for request in requests
-        ]
-        if self._batches and len(calls) > 1:
-            try:
+        def run(calls: list[_Call]) -> list[InferenceResponse]:
+            if len(calls) > 1:
                 return [self._response(share) for share in self._run_together(calls)]
-            except RunError:
-                pass  # Perhaps only one request is at fault, so each now runs alone.
-        return [self._answer_alone(call, is_last=call is calls[-1]) for call in calls]
+            return [self._answer_alone(calls[0], is_last=calls[0].request is requests[-1])]
+
+        return answer_each(requests, self._read, self._key, run, may_repeat=self._may_repeat)
+
+    def _read(self, request: InferenceRequest) -> _Call:
+        inputs = {tensor.name(): self._array_of(tensor) for tensor in request.inputs()}
+        return _Call(request, inputs, request.requested_output_names())
+
+    def _key(self, call: _Call) -> bool | None:
+        return self._batches or None
 
     def _array_of(self, tensor: Tensor) -> AnyArray:
         return array_of(tensor)
@@ -74,16 +78,13 @@ class BatchRunner:
         return join(parts)
 
     def _answer_alone(self, call: _Call, is_last: bool) -> InferenceResponse:
-        try:
-            if self._ragged:
-                (outputs,) = self._run_together([call])
-            else:
-                outputs = self._run(call.inputs, self._in_order(call.wanted))
-                if self._batches:
-                    for name, array in outputs.items():
-                        _check_rows(name, array, call.rows)
-        except RunError as error:
-            return error.response()
+        if self._ragged:
+            (outputs,) = self._run_together([call])
+        else:
+            outputs = self._run(call.inputs, self._in_order(call.wanted))
+            if self._batches:
+                for name, array in outputs.items():
+                    check_rows(name, array, call.rows)
         if not is_last:  # the next run comes before this response is sent
             outputs = {name: array.copy() for name, array in outputs.items()}
             # A DeviceArray counts its own copies.
@@ -97,12 +98,13 @@ class BatchRunner:
         else:
             batch = {name: self._join(name, [one[name] for one in inputs]) for name in inputs[0]}
         wanted = {name for call in calls for name in call.wanted}
+        counts = [call.rows for call in calls] if self._batches else []
         shares: list[Arrays] = [{} for _ in calls]
         for name, array in self._run(batch, self._in_order(wanted)).items():
             if self._ragged and name in self._ragged.scattered:
                 parts = self._ragged.scatter(name, array, inputs)
             else:
-                parts = _rows_of(calls, name, array) if self._batches else [array]
+                parts = split_rows(name, array, counts) if self._batches else [array]
             for call, share, part in zip(calls, shares, parts, strict=True):
                 if name in call.wanted:
                     share[name] = part
@@ -114,22 +116,3 @@ class BatchRunner:
     def _response(self, outputs: Arrays) -> InferenceResponse:
         makers = self._tensor_makers
         return InferenceResponse([makers[name](name, array) for name, array in outputs.items()])
-
-
-def _rows_of(calls: list[_Call], name: str, array: NDArray[Any]) -> list[NDArray[Any]]:
-    counts = [call.rows for call in calls]
-    _check_rows(name, array, sum(counts))
-    parts = []
-    start = 0
-    for count in counts:
-        parts.append(array[start : start + count])
-        start += count
-    return parts
-
-
-def _check_rows(name: str, array: NDArray[Any], rows: int) -> None:
-    if array.shape[:1] != (rows,):
-        raise RunError(
-            f"output {name!r} has shape {list(array.shape)} for a batch of {rows}; its first "
-            "dimension must be the batch's size, or the model needs max_batch_size: 0"
-        )

@@ -43,9 +43,14 @@ class DeviceBatchRunner(BatchRunner):
     """`buffers` holds, by input, where the model would like a batch that fits to be gathered."""
 
     def __init__(
-        self, config: Config, run: Run, device: int, buffers: dict[str, DeviceArray] | None = None
+        self,
+        config: Config,
+        run: Run,
+        device: int,
+        buffers: dict[str, DeviceArray] | None = None,
+        keeps_state: bool = False,
     ) -> None:
-        super().__init__(config, self._run_and_fetch)
+        super().__init__(config, self._run_and_fetch, keeps_state)
         self._run_on_device = run
         self._device = device
         self._buffers = buffers or {}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.independence import report_unbatched
 from pyruntime.backends.model_settings import PARAMETER, settings_of
 from pyruntime.backends.parameters import given_in, thread_count, warn_of_others
 
@@ -58,11 +59,19 @@ class Settings:
         )
 
 
-def completed(config: Config) -> Config:
+def completed(config: Config, suspect: Callable[[], str | None] = lambda: None) -> Config:
+    """`suspect` names a part of the model that may look across rows, if it has one."""
     warn_of_others(config, _PARAMETERS)
-    if not config["input"] and not config["max_batch_size"]:
-        config["max_batch_size"] = _REQUESTS_IN_A_BATCH
-    if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+    size, is_open = config["max_batch_size"], not config["input"]
+    # With declared tensors the size is also the most rows of one request, so it asks for nothing.
+    is_asked = config.keys() & {"dynamic_batching", "sequence_batching"} or (is_open and size)
+    if is_open and not size:
+        size = _REQUESTS_IN_A_BATCH
+    if size > 1 and not is_asked and (part := suspect()):
+        report_unbatched(config, f"its {part} may look across rows")
+        return config
+    config["max_batch_size"] = size
+    if size > 1 and "sequence_batching" not in config:
         config.setdefault("dynamic_batching", {})
     return config
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime._worker import InferenceRequest, InferenceResponse, Tensor, requested_outputs
-from pyruntime.backends.arrays import Arrays, RunError, configured_shape, refusal
+from pyruntime.backends.arrays import Arrays, RunError, configured_shape, refusal, split_rows
 from pyruntime.backends.base import Config, LoadError
 from pyruntime.backends.estimator_settings import Settings, Style
+from pyruntime.backends.isolation import answer_each
 from pyruntime.backends.tables import Features, Table
 from pyruntime.datatypes import CONFIGURED_DTYPES
 
@@ -59,18 +60,12 @@ class EstimatorRunner:
 
     def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:
         """Requests for the same outputs, whose tables differ only in length, run as one."""
-        responses: dict[int, InferenceResponse] = {}
-        groups: dict[object, dict[int, _Call]] = {}
-        for index, request in enumerate(requests):
-            try:
-                call = self._read(request)
-            except RunError as error:
-                responses[index] = error.response()
-            else:
-                groups.setdefault((call.table.layout, call.wanted), {})[index] = call
-        for group in groups.values():
-            responses.update(zip(group, self._answer(list(group.values())), strict=True))
-        return [responses[index] for index in range(len(requests))]
+        return answer_each(requests, self._read, self._key, self._answer)
+
+    def _key(self, call: _Call) -> Hashable | None:
+        if "sequence_batching" in self._config:  # a model with state must not run a call twice
+            return None
+        return call.table.layout, call.wanted
 
     def _read(self, request: InferenceRequest) -> _Call:
         wanted = tuple(requested_outputs(request))
@@ -85,21 +80,15 @@ class EstimatorRunner:
         return _Call(Table.of(tensors, wants_columns, self._settings.style is Style.KSERVE), wanted)
 
     def _answer(self, calls: list[_Call]) -> list[InferenceResponse]:
-        try:
-            outputs = self._compute(Table.joined([call.table for call in calls]), calls[0].wanted)
-            if len(calls) == 1:
-                return [self._response(outputs)]
-            ends = np.cumsum([call.table.rows for call in calls]).tolist()
-            if all(len(array) == ends[-1] for array in outputs.values()):
-                return [
-                    self._response({name: array[start:end] for name, array in outputs.items()})
-                    for start, end in zip([0, *ends], ends, strict=False)
-                ]
-        except RunError as error:
-            if len(calls) == 1:
-                return [error.response()]
-        # Perhaps only one request is at fault, or the model does not answer row by row.
-        return [response for call in calls for response in self._answer([call])]
+        outputs = self._compute(Table.joined([call.table for call in calls]), calls[0].wanted)
+        if len(calls) == 1:
+            return [self._response(outputs)]
+        counts = [call.table.rows for call in calls]
+        shares = {name: split_rows(name, array, counts) for name, array in outputs.items()}
+        return [
+            self._response({name: parts[index] for name, parts in shares.items()})
+            for index in range(len(calls))
+        ]
 
     def _compute(self, table: Table, wanted: tuple[str, ...]) -> Arrays:
         outputs: Arrays = {}

@@ -11,6 +11,7 @@ from mlserver import types
 from numpy.typing import NDArray
 
 from pyruntime._worker import InferenceRequest, InferenceResponse, Tensor, requested_outputs
+from pyruntime.backends.arrays import split_rows
 from pyruntime.datatypes import DATATYPES, DTYPES
 
 
@@ -68,10 +69,7 @@ def responses_of(prediction: Any, requests: list[InferenceRequest]) -> list[Infe
 def _split(name: str, array: NDArray[Any], requests: list[InferenceRequest]) -> list[NDArray[Any]]:
     if len(requests) == 1:
         return [array]
-    ends = np.cumsum([request.inputs()[0].shape()[0] for request in requests])
-    if array.shape[:1] != (ends[-1],):
-        raise ValueError(f"output {name!r} has no row for each of the batch's")
-    return np.split(array, ends[:-1])
+    return split_rows(name, array, [request.inputs()[0].shape()[0] for request in requests])
 
 
 def _array_of(output: types.ResponseOutput) -> NDArray[Any]:

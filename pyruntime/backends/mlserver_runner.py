@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import logging
 import sys
-from collections import defaultdict
 from typing import Any
 
 import pandas
@@ -20,6 +18,7 @@ from pyruntime._worker import InferenceRequest, InferenceResponse, TritonError
 from pyruntime.backends import mlserver_codecs, mlserver_payloads, model_settings
 from pyruntime.backends.arrays import refusal
 from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.isolation import answer_each
 from pyruntime.backends.python_async import ModelLoop
 
 log = logging.getLogger(__name__)
@@ -28,6 +27,7 @@ log = logging.getLogger(__name__)
 class Runner:
     def __init__(self, config: Config, instance: Instance) -> None:
         self._settings = _settings(config, instance)
+        self._has_sequences = "sequence_batching" in config
         models_log.setLevel(logging.DEBUG)  # the server's level decides
         models_log.handlers = logging.getLogger("pyruntime").handlers[:]
         with contextlib.suppress(pandas.errors.OptionError):
@@ -37,16 +37,7 @@ class Runner:
         self._model = self._wait_for(self._load())
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
-        batches: defaultdict[object, list[InferenceRequest]] = defaultdict(list)
-        for request in requests:
-            batches[mlserver_payloads.batch_key(request) or request].append(request)
-
-        async def predict_all() -> dict[InferenceRequest, InferenceResponse]:
-            answered = await asyncio.gather(*map(self._answer, batches.values()))
-            return {request: response for one in answered for request, response in one.items()}
-
-        responses = self._wait_for(predict_all())
-        return [responses[request] for request in requests]
+        return answer_each(requests, lambda one: one, self._key, self._answer, self._failure)
 
     def unload(self) -> None:
         self._wait_for(self._model.unload())
@@ -75,20 +66,15 @@ class Runner:
         model.ready = True
         return model
 
-    async def _answer(
-        self, requests: list[InferenceRequest]
-    ) -> dict[InferenceRequest, InferenceResponse]:
-        try:
-            prediction = await self._model.predict(mlserver_payloads.payload_of(requests))
-            responses = mlserver_payloads.responses_of(prediction, requests)
-        except (Exception, asyncio.CancelledError) as error:
-            if len(requests) == 1:
-                return {requests[0]: self._failure(error)}
-            # Only those at fault may fail.
-            return {one: (await self._answer([one]))[one] for one in requests}
-        return dict(zip(requests, responses, strict=True))
+    def _key(self, request: InferenceRequest) -> str | None:
+        # A batch that fails runs again, which a step of a sequence must not.
+        return None if self._has_sequences else mlserver_payloads.batch_key(request)
 
-    def _failure(self, error: BaseException) -> InferenceResponse:
+    def _answer(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        prediction = self._wait_for(self._model.predict(mlserver_payloads.payload_of(requests)))
+        return mlserver_payloads.responses_of(prediction, requests)
+
+    def _failure(self, error: Exception) -> InferenceResponse:
         name = self._settings.name
         if isinstance(error, MLServerError) and error.status_code < 500:
             return refusal(str(error)).response()

@@ -10,6 +10,7 @@ from pyruntime.backends.base import Config, Instance
 from pyruntime.backends.batching import BatchRunner
 from pyruntime.backends.device_batching import DeviceBatchRunner
 from pyruntime.backends.extras import require_extra
+from pyruntime.backends.independence import batched_if_independent, leaves_batching_open
 from pyruntime.backends.onnx_settings import PARAMETERS, Settings
 from pyruntime.backends.parameters import warn_of_others
 from pyruntime.backends.sequences import with_sequence_tensors
@@ -33,9 +34,13 @@ class OnnxBackend:
         warn_of_others(config, PARAMETERS)
         if config["input"] and config["output"]:
             return config
-        return completed(
-            config, self._open(config).signature, self._instance.default_max_batch_size
-        )
+        from pyruntime.backends.onnx_session import Runner  # imports the extra
+
+        session = self._open(config)
+        filled = completed(config, session.signature, self._instance.default_max_batch_size)
+        if not leaves_batching_open(config):
+            return filled
+        return batched_if_independent(filled, lambda: Runner(session, filled).run)
 
     def load(self, config: Config) -> None:
         config = with_sequence_tensors(config)

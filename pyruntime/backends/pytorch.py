@@ -11,7 +11,7 @@ from pyruntime.backends.device_batching import DeviceBatchRunner
 from pyruntime.backends.extras import require_extra
 from pyruntime.backends.parameters import warn_of_others
 from pyruntime.backends.pytorch_settings import PARAMETERS, Settings
-from pyruntime.backends.sequences import with_sequence_tensors
+from pyruntime.backends.sequences import keeps_own_state, with_sequence_tensors
 
 
 class PyTorchBackend:
@@ -37,10 +37,11 @@ class PyTorchBackend:
         from pyruntime.backends.pytorch_runner import Runner  # imports the extra
 
         run = Runner(settings, config).run
+        keeps_state = keeps_own_state(config)
         if settings.device is None:
-            self._runner = BatchRunner(config, run)
+            self._runner = BatchRunner(config, run, keeps_state)
         else:
-            self._runner = DeviceBatchRunner(config, run, settings.device)
+            self._runner = DeviceBatchRunner(config, run, settings.device, keeps_state=keeps_state)
             self.takes_device_inputs = True
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:

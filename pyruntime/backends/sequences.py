@@ -21,6 +21,11 @@ def states(config: Config) -> list[Config]:
     return list(config.get("sequence_batching", {}).get("state", ()))
 
 
+def keeps_own_state(config: Config) -> bool:
+    """For a kind of model that can change as it runs: whether its sequences' state is in it."""
+    return "sequence_batching" in config and not states(config)
+
+
 def controls(config: Config) -> Iterator[Config]:
     """Each has a `name` and a `data_type`, and unless it carries the id, its value for `true`."""
     for tensor in config.get("sequence_batching", {}).get("control_input", ()):

@@ -129,7 +129,7 @@ def describe(side: str, port: Port, batches: bool) -> Config:
     if batches and not dims:
         tensor["reshape"] = {"shape": []}
     if side == "input":
-        tensor["optional"] = port.optional
+        tensor |= {"optional": port.optional, "allow_ragged_batch": False}
     return tensor
 
 

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 
 from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.estimator_rows import METHODS, looks_across_rows
 from pyruntime.backends.estimator_settings import Settings, completed
 from pyruntime.backends.estimators import EstimatorRunner
 from pyruntime.backends.extras import require_extra
 from pyruntime.backends.tables import Features
 
 _SUFFIXES = (".joblib", ".pkl", ".pickle")
-_METHODS = ("predict", "predict_proba", "transform", "decision_function")
 
 
 class SklearnBackend:
@@ -24,28 +24,22 @@ class SklearnBackend:
     def __init__(self, instance: Instance) -> None:
         require_extra("scikit-learn models", "sklearn", "sklearn")
         self._instance = instance
+        self._model: Any = None
 
     def complete_config(self, config: Config) -> Config:
-        return completed(config)
+        settings = Settings.of(config, self._instance, _SUFFIXES)
+        return completed(config, lambda: looks_across_rows(self._open(settings)))
 
     def load(self, config: Config) -> None:
-        import joblib
         import threadpoolctl
 
         settings = Settings.of(config, self._instance, _SUFFIXES)
-        sys.path.append(str(self._instance.version_folder))  # for the classes that a pickle names
-        try:
-            model = joblib.load(settings.path)
-        except Exception as error:
-            raise LoadError(
-                f"cannot load {settings.path}: {type(error).__name__}: {error}; it must be saved "
-                "by joblib or pickle, with the version of scikit-learn that is installed here"
-            ) from None
-        methods = {name: getattr(model, name) for name in _METHODS if hasattr(model, name)}
+        model = self._open(settings)
+        methods = {name: getattr(model, name) for name in METHODS if hasattr(model, name)}
         if not methods:
             raise LoadError(
                 f"{settings.path} holds a {type(model).__name__}, which has none of the methods "
-                f"{', '.join(_METHODS)}"
+                f"{', '.join(METHODS)}"
             )
         threadpoolctl.threadpool_limits(settings.threads)
         # A bare array is meant to be read by position.
@@ -57,6 +51,21 @@ class SklearnBackend:
 
     def unload(self) -> None:
         """The model holds nothing that outlives the process."""
+
+    def _open(self, settings: Settings) -> Any:
+        import joblib
+
+        if self._model is None:
+            sys.path.append(str(self._instance.version_folder))  # for classes that a pickle names
+            try:
+                self._model = joblib.load(settings.path)
+            except Exception as error:
+                raise LoadError(
+                    f"cannot load {settings.path}: {type(error).__name__}: {error}; it must be "
+                    "saved by joblib or pickle, with the version of scikit-learn that is installed "
+                    "here"
+                ) from None
+        return self._model
 
 
 def _features_of(model: Any) -> Features:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +55,7 @@ class Table:
         return len(next(iter(self.arrays.values())))
 
     @property
-    def layout(self) -> object:
+    def layout(self) -> Hashable:
         kinds = ((name, array.dtype, array.shape[1:]) for name, array in self.arrays.items())
         return self.has_columns, *kinds
 

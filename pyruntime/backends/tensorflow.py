@@ -9,8 +9,9 @@ from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.batching import BatchRunner
 from pyruntime.backends.extras import require_extra
+from pyruntime.backends.independence import batched_if_independent, leaves_batching_open
 from pyruntime.backends.parameters import given_in, warn_of_others
-from pyruntime.backends.sequences import with_sequence_tensors
+from pyruntime.backends.sequences import keeps_own_state, with_sequence_tensors
 from pyruntime.backends.signature import check, completed
 
 if TYPE_CHECKING:
@@ -45,13 +46,19 @@ class TensorFlowBackend:
         # TF Serving takes any number of rows, and does not batch unless it is told to.
         is_unlimited = given_in(config).get("answers_as") == "kserve"
         size = 0 if is_unlimited else self._instance.default_max_batch_size
-        return completed(config, model.signature, size)
+        filled = completed(config, model.signature, size)
+        if not leaves_batching_open(config):
+            return filled
+        tried = batched_if_independent(filled, lambda: model.run)
+        if tried != filled:
+            self._model = None  # the trial may have changed its variables
+        return tried
 
     def load(self, config: Config) -> None:
         config = with_sequence_tensors(config)
         model = self._open(config)
         check(config, model.signature)
-        self._runner = BatchRunner(config, model.run)
+        self._runner = BatchRunner(config, model.run, keeps_own_state(config))
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         return self._runner.execute(requests)

@@ -9,6 +9,7 @@ from pyruntime.backends import tensorrt_config
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.device_batching import DeviceBatchRunner
 from pyruntime.backends.extras import require_extra
+from pyruntime.backends.independence import batched_if_independent, leaves_batching_open
 from pyruntime.backends.parameters import warn_of_others
 from pyruntime.backends.sequences import with_sequence_tensors
 from pyruntime.backends.tensorrt_settings import PARAMETERS, Settings
@@ -37,7 +38,19 @@ class TensorRTBackend:
 
     def complete_config(self, config: Config) -> Config:
         warn_of_others(config, PARAMETERS)
-        return tensorrt_config.completed(config, self._open(config).outline)
+        from pyruntime.backends.tensorrt_runner import Runner  # imports the extra
+
+        engine = self._open(config)
+        filled = tensorrt_config.completed(config, engine.outline)
+        if not leaves_batching_open(config):
+            return filled
+        profiles = tensorrt_config.profiles_of(self._instance.group(config), engine.outline)
+        widest = max(profiles, key=lambda profile: profile.most_rows)
+        shapes = {name: sizes.best[1:] for name, sizes in widest.ranges.items()}
+        no_graphs: Config = filled | {"optimization": {}}
+        return batched_if_independent(
+            filled, lambda: Runner(engine, profiles, no_graphs, self._device).run, shapes
+        )
 
     def load(self, config: Config) -> None:
         from pyruntime.backends.tensorrt_runner import Runner  # imports the extra

@@ -1,12 +1,14 @@
 """PyTorch models answer through the real server, in each format and under each naming rule."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from batches import FOUR_ROWS, in_one_batch
 from config_parameters import parameter
-from harness import serve, write_ensemble, write_expression
+from harness import serve, wait_until, write_ensemble, write_expression
 from torch_models import Subtract, config_of, write_exported, write_script
 from tritonclient.utils import InferenceServerException
 
@@ -33,6 +35,15 @@ class Scale(torch.nn.Module):
 
     def forward(self, a, b):
         return self.dropout(self.layer(a)) - b, torch.tensor([float(torch.get_num_threads())])
+"""
+
+TWO_SLOTS = """
+max_batch_size: 2
+instance_group { count: 1 }
+sequence_batching {
+  max_sequence_idle_microseconds: 600000000
+  direct { minimum_slot_utilization: 1 max_queue_delay_microseconds: 60000000 }
+}
 """
 
 
@@ -77,6 +88,26 @@ class Nested(torch.nn.Module):
         return {"z": x**power + bias, "pair": (x - extra["k"], x * 2)}
 
 
+class Totals(torch.nn.Module):
+    """Keeps a total for each slot, and only then looks at its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("totals", torch.zeros(2, 1))
+
+    def forward(self, x):
+        self.totals[: len(x)] += x.abs()
+        assert bool((x >= 0).all()), "negative"
+        return self.totals[: len(x)].clone()
+
+
+class Roots(torch.nn.Module):
+    """For a negative number, it returns a result that lacks the output."""
+
+    def forward(self, x):
+        return {"Y" if bool((x >= 0).all()) else "Z": x.sqrt()}
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     repository = tmp_path_factory.mktemp("pytorch")
@@ -87,6 +118,8 @@ def server(tmp_path_factory):
     )
     write_script(repository, "types", Clone(), types)
     write_script(repository, "lookup", Lookup(), FOUR_ROWS + config_of("X", "Y ROWS", dims=[1]))
+    write_script(repository, "totals", Totals(), TWO_SLOTS + config_of("X", "Y", dims=[1]))
+    write_script(repository, "roots", Roots(), FOUR_ROWS + config_of("X", "Y", dims=[1]))
     unknown = parameter("ENABLE_CACHE_CLEANING", "true")
     two = "instance_group { kind: KIND_MODEL count: 2 }"
     write_script(repository, "zero", Zero(), config_of("X", "Y") + unknown + two)
@@ -224,3 +257,24 @@ def test_a_compiled_package_runs_and_refuses_a_shape_that_it_was_not_built_for(t
         assert outputs["RESULT[0]"].tolist() == [4, 5, 6]
         with pytest.raises(InferenceServerException, match="PyTorch failed"):
             server.infer("m", floats(**{"ARGS[0]": [5], "ARGS[1]": [1]}))
+
+
+def test_any_failure_of_a_batch_is_only_its_requests(server):
+    requests = [[[4]], [[-1]], [[9], [16]]]
+    first, bad, last = in_one_batch(server, "roots", requests)
+    assert bad.exception() is not None
+    assert [one.result()["Y"].tolist() for one in (first, last)] == [[[2]], [[3], [4]]]
+
+
+def test_a_step_of_a_model_that_keeps_its_own_state_never_runs_twice(server):
+    def step(*values, **flags):
+        with ThreadPoolExecutor(2) as pool:
+            first = pool.submit(server.infer, "totals", [[values[0]]], sequence_id=1, **flags)
+            wait_until(lambda: server.metric("nv_inference_pending_request_count", model="totals"))
+            return first, pool.submit(server.infer, "totals", [[values[1]]], sequence_id=2, **flags)
+
+    step(1, 10, sequence_start=True)
+    failed = step(2, -20)
+    last = step(4, 40, sequence_end=True)
+    assert [one.result()["Y"].item() for one in last] == [7, 70]
+    assert all("negative" in str(one.exception()) for one in failed)

@@ -19,6 +19,7 @@ import tensorflow as tf
 class Model(tf.Module):
     def __init__(self):
         self.weights = tf.Variable([[1.0], [10.0]])
+        self.calls = tf.Variable(0.0)
 
     @tf.function(input_signature=[tf.TensorSpec([None, 2], tf.float32, "x")])
     def score(self, x):
@@ -31,8 +32,13 @@ class Model(tf.Module):
     def cut(self, text, n):
         return {"cut": tf.strings.substr(text, 0, n), "joined": tf.strings.reduce_join(text)}
 
+    @tf.function(input_signature=[tf.TensorSpec([None, 1], tf.float32, "X")])
+    def count(self, x):
+        return {"Y": x + self.calls.assign_add(1.0)}
+
 model = Model()
-tf.saved_model.save(model, sys.argv[1], {"serving_default": model.score, "cut": model.cut})
+signatures = {"serving_default": model.score, "cut": model.cut, "count": model.count}
+tf.saved_model.save(model, sys.argv[1], signatures)
 
 with tf.Graph().as_default(), tf.compat.v1.Session() as session:
     x = tf.compat.v1.placeholder(tf.float32, [None, 2], "placeholder")
@@ -58,6 +64,7 @@ def server(tmp_path_factory):
     subprocess.run([sys.executable, "-c", EXPORT, saved, root / "exported/0007"], check=True)
     signature = parameter("TF_SIGNATURE_DEF", "cut")
     for name, config in {
+        "counter": f'backend: "tensorflow" {ONE} {parameter("TF_SIGNATURE_DEF", "count")}',
         "scores": FOUR_ROWS.replace("preferred_batch_size: [4]", ""),
         "texts": f'platform: "tensorflow_savedmodel" {ONE} {signature}',
     }.items():
@@ -107,3 +114,9 @@ def test_a_missing_model_is_named(server):
     with pytest.raises(InferenceServerException):
         server.infer("absent", [1])
     assert "absent/1/model.savedmodel/saved_model.pb; put the SavedModel there" in server.log()
+
+
+def test_only_a_model_whose_rows_are_independent_is_batched_unasked(server):
+    with server.http_client() as client:
+        assert "dynamic_batching" not in client.get_model_config("counter")
+    assert server.infer("counter", [[0]])["Y"].tolist() == [[1]]  # the trial has left no trace

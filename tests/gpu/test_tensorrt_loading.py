@@ -186,3 +186,10 @@ def test_an_engine_runs_on_the_gpu_that_its_group_names(fake_env, tmp_path):
 def test_a_machine_without_a_gpu_says_so(tmp_path):
     write_engine(tmp_path, "m", DOUBLE, group="")
     assert "a TensorRT model runs only on a GPU" in refusal(tmp_path)
+
+
+def test_an_engine_that_looks_across_rows_is_not_batched_unasked(env, tmp_path):
+    write_engine(tmp_path / "models", "m", DOUBLE.replace("Add(X, X)", "Softmax <axis = 0> (X)"))
+    with serve(tmp_path / "models", env=env) as server:
+        assert "dynamic_batching" not in config_of(server, "m")
+        assert "a row's 'Y' changes with the other rows" in server.log()

@@ -1,0 +1,69 @@
+"""Whether a fitted scikit-learn model answers each row by itself, judged by what it is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+# Libraries whose estimators promise that a subset of the rows gets that subset of the answers.
+_LIBRARIES = ("sklearn", "xgboost", "lightgbm", "catboost")
+# Their exceptions. These solve for all the rows at once, or draw from one seed for each row.
+_EXCEPTIONS = ("NMF", "MiniBatchNMF", "IterativeImputer", "PatchExtractor")
+_RANDOM_STRATEGIES = ("stratified", "uniform")  # of DummyClassifier
+
+METHODS = ("predict", "predict_proba", "transform", "decision_function")
+
+
+def looks_across_rows(model: Any) -> str | None:
+    """The name of a part that may let one row change another's answer, if there is one."""
+    seen: dict[int, Any] = {}  # holding each, so that no other takes its id
+    waiting = [model]
+    while waiting:
+        part = waiting.pop()
+        if id(part) not in seen:
+            seen[id(part)] = part
+            if _is_suspect(part):
+                return _name(part)
+            waiting += _parts_of(part)
+    return None
+
+
+def _is_suspect(part: Any) -> bool:
+    if isinstance(part, np.ufunc):
+        return part.signature is not None  # without one, it works on each element
+    if isinstance(part, type) or not (callable(part) or _is_estimator(part)):
+        return False
+    if _library(part) not in _LIBRARIES:
+        return True
+    kind = type(part).__name__
+    return kind in _EXCEPTIONS or (
+        kind == "DummyClassifier" and part.strategy in _RANDOM_STRATEGIES
+    )
+
+
+def _parts_of(part: Any) -> Iterable[Any]:
+    if isinstance(part, dict):
+        return part.values()
+    if isinstance(part, list | tuple):
+        return part
+    if isinstance(part, np.ndarray) and part.dtype.hasobject:
+        return part.flat
+    # A text vectorizer gives its functions one document at a time.
+    if _is_estimator(part) and type(part).__module__ != "sklearn.feature_extraction.text":
+        return [one for name, one in getattr(part, "__dict__", {}).items() if name != "score_func"]
+    return ()
+
+
+def _is_estimator(part: Any) -> bool:
+    return any(hasattr(type(part), name) for name in METHODS)
+
+
+def _library(part: Any) -> str:
+    """For a function that is `builtins`, wherever it was defined."""
+    return type(part).__module__.partition(".")[0]
+
+
+def _name(part: Any) -> str:
+    return str(getattr(part, "__qualname__", type(part).__qualname__))
