@@ -1,6 +1,7 @@
 // Driving the engine from the event loop, and connecting workers to it.
 #include "engine/engine.h"
 
+#include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
@@ -39,6 +40,12 @@ void bind_engine(py::module_& module) {
                              })
       .def("stop", &WorkerLink::stop);
 
+  py::native_enum<Engine::Phase>(module, "Phase", "enum.Enum")
+      .value("STARTING", Engine::Phase::starting)
+      .value("SERVING", Engine::Phase::serving)
+      .value("LEAVING", Engine::Phase::leaving)
+      .value("STOPPING", Engine::Phase::stopping)
+      .finalize();
   py::class_<Engine>(module, "Engine")
       .def(py::init([](std::size_t pool_bytes, bool hands_off, py::function warn) {
         return std::make_unique<Engine>(pool_bytes, hands_off, message_callback(std::move(warn)));
@@ -62,6 +69,7 @@ void bind_engine(py::module_& module) {
                              [](Engine& self) { return self.core().budget()->bytes; })
       .def_property_readonly("common_allowance",
                              [](Engine& self) { return self.core().common_allowance(); })
+      .def_property("phase", &Engine::phase, &Engine::set_phase)
       .def("trim_heap_too", &Engine::trim_heap_too)
       .def_property_readonly("tracer", &Engine::tracer)
       .def("find", [](const Engine& self, std::string_view name,
@@ -71,8 +79,8 @@ void bind_engine(py::module_& module) {
              self.core().publish(name, std::move(versions));
            })
       .def("explain_absence",
-           [](Engine& self, const std::string& name, std::string why) {
-             self.core().registry().explain_absence(name, std::move(why));
+           [](Engine& self, const std::string& name, Code code, std::string why) {
+             self.core().registry().explain_absence(name, {code, std::move(why)});
            })
       .def("open_cache",
            [](Engine& self, std::size_t bytes) { self.core().open_cache(bytes, Engine::now); })

@@ -65,6 +65,7 @@ void bind_models(py::module_& module) {
       .def_property_readonly("is_ready", &Model::is_ready)
       .def_property_readonly("is_decoupled",
                              [](Model& self) { return self.signature().is_decoupled; })
+      .def_property_readonly("is_stateful", &Model::is_stateful)
       .def_property_readonly("open_calls", &Model::open_calls)
       .def_property_readonly("backlog", &Model::backlog)
       .def_property_readonly("takes_packets", &Model::takes_packets)

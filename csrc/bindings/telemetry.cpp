@@ -67,7 +67,8 @@ void bind_statistics(py::module_& module) {
       .def_readonly("copied_bytes", &Statistics::copied_bytes)
       .def("keep_quantiles", &Statistics::keep_quantiles)
       .def("keep_histogram", [](Statistics& self, std::vector<double> bounds) {
-        if (!self.first_response_ms) self.first_response_ms.emplace(std::move(bounds));
+        if (self.first_response_ms && self.first_response_ms->bounds() == bounds) return;
+        self.first_response_ms.emplace(std::move(bounds));
       });
 }
 

@@ -18,7 +18,7 @@ std::optional<CallId> ModelCalls::start(Message& message, const TakeBytes& take_
   Status refusal;
   if (model == nullptr) {
     refusal = {
-        Code::not_found,
+        core_.registry().absence(name).code,
         text("Request for unknown model: '", name, "' ",
              version == latest_version ? "" : text("version ", version, " "), "is not ready")};
   } else if (model->signature().is_decoupled && !takes_stream) {

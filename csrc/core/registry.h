@@ -23,13 +23,11 @@ class Registry {
   // Replaces all the versions of `name` at once. Calls under way keep the model they started on.
   void publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions);
 
-  // `why` ends a sentence that begins with the name, until the name is published again.
-  void explain_absence(const std::string& name, std::string why) {
-    absences_[name] = std::move(why);
-  }
-  std::string_view absence(std::string_view name) const {
+  // Its message ends a sentence that begins with the name, until the name is published again.
+  void explain_absence(const std::string& name, Status why) { absences_[name] = std::move(why); }
+  Status absence(std::string_view name) const {
     const auto entry = absences_.find(name);
-    return entry == absences_.end() ? "is not found" : std::string_view(entry->second);
+    return entry == absences_.end() ? Status{Code::not_found, "is not found"} : entry->second;
   }
 
   // Null if there is none.
@@ -55,7 +53,7 @@ class Registry {
   static void note_start(Model& model, const SequenceId& id, bool names_version);
 
   std::map<std::string, std::vector<std::shared_ptr<Model>>, std::less<>> models_;
-  std::map<std::string, std::string, std::less<>> absences_;
+  std::map<std::string, Status, std::less<>> absences_;
   std::map<std::string, std::vector<std::weak_ptr<Model>>, std::less<>> replaced_;  // if stateful
 };
 

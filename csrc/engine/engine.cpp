@@ -11,6 +11,8 @@
 namespace pyruntime {
 namespace {
 
+constexpr const char* still_starting = "the server is still loading its models; try again";
+
 // Warm memory goes back to the system within two of these after its last use.
 constexpr Duration trim_period = std::chrono::seconds(3);
 // A turn follows no further job after this long, so that sockets get their share of the loop.
@@ -34,7 +36,21 @@ Engine::Engine(std::size_t pool_bytes, bool hands_off, Core::Warn warn)
 Engine::~Engine() = default;
 
 std::shared_ptr<Model> Engine::find(std::string_view name, std::string_view version,
-                                    const Context& context) const {
+                                    const Context& context) {
+  // Even for a model that has loaded, since those that it calls or feeds may not have.
+  if (phase_ == Phase::starting) throw Error(Code::unavailable, still_starting);
+  std::shared_ptr<Model> model = look_up(name, version, context);
+  if (phase_ == Phase::stopping && context.sequence_start && model->is_stateful()) {
+    // What follows this START must not go on with an earlier sequence of the same id.
+    core_.abandon(*model, context.sequence_id);
+    throw Error(Code::unavailable,
+                text("the server is stopping, so model '", name, "' begins no new sequence"));
+  }
+  return model;
+}
+
+std::shared_ptr<Model> Engine::look_up(std::string_view name, std::string_view version,
+                                       const Context& context) const {
   std::int64_t number = latest_version;
   if (!version.empty()) {
     const auto [end, error] = std::from_chars(version.begin(), version.end(), number);
@@ -44,9 +60,10 @@ std::shared_ptr<Model> Engine::find(std::string_view name, std::string_view vers
     }
   }
   if (auto model = core_.registry().find(name, number, context)) return model;
-  throw Error(Code::not_found, text("Request for unknown model: '", name, "' ",
-                                    version.empty() ? "" : text("version ", version, " "),
-                                    core_.registry().absence(name)));
+  if (phase_ == Phase::starting) throw Error(Code::unavailable, still_starting);
+  const Status why = core_.registry().absence(name);
+  throw Error(why.code, text("Request for unknown model: '", name, "' ",
+                             version.empty() ? "" : text("version ", version, " "), why.message));
 }
 
 CallId Engine::submit(std::shared_ptr<Model> model, Request request, Caller& caller,

@@ -42,10 +42,18 @@ class Engine {
   // From now on, the whole process's freed heap goes back to the system with the pool's pages.
   void trim_heap_too() { trims_heap_ = true; }
 
+  // Clients may send nothing while it starts, and no START once it is stopping.
+  enum class Phase : std::uint8_t { starting, serving, leaving, stopping };
+  Phase phase() const { return phase_; }
+  void set_phase(Phase phase) { phase_ = phase; }
+
   // The model that serves `name` and `version` ("" for the latest). Throws Error if none does.
-  // Give the context of a request that is to be submitted: see `Registry::find`.
+  std::shared_ptr<Model> find(std::string_view name, std::string_view version) const {
+    return look_up(name, version, {});
+  }
+  // For a client's request that is to be submitted: see `Registry::find` and `Phase`.
   std::shared_ptr<Model> find(std::string_view name, std::string_view version,
-                              const Context& context = {}) const;
+                              const Context& context);
 
   // Starts a call, which gets under way at the next `turn`. A request that does not fit the model
   // is answered with an error like any other, and one unanswered at `deadline` likewise.
@@ -87,6 +95,8 @@ class Engine {
   void close_link(WorkerLink& link, const std::string& cause);
 
  private:
+  std::shared_ptr<Model> look_up(std::string_view name, std::string_view version,
+                                 const Context& context) const;
   // `may_follow` says that the loop has no other event in hand.
   void run_turn(bool may_follow);
   WorkerLink* sole_busy_link() const;
@@ -118,6 +128,7 @@ class Engine {
   bool is_deferred_ = false;
   bool is_turning_ = false;
   bool needs_turn_ = false;
+  Phase phase_ = Phase::serving;
 };
 
 }  // namespace pyruntime
