@@ -45,6 +45,9 @@ class Definition(Protocol):
         changes or goes. Every step is in `scope.models`, and none is decoupled.
         """
 
+    def misfits(self, models: Models) -> Iterable[str]:
+        """Where its steps' declared tensors do not meet, which `compile` leaves to each request."""
+
     def draw(self, models: Models) -> Diagram:
         """Any of its steps may be missing from `models`."""
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from pyruntime.config.errors import choices
 from pyruntime.config.schema import ModelConfig
+from pyruntime.config.tensors import type_name
 from pyruntime.graphs.form import LATEST
 
 if TYPE_CHECKING:
@@ -63,3 +64,25 @@ def problems(
             add = "add it to a model repository, or describe it in a manifest"
             hint = choices(name, others) if others else add
             yield part.locate(f"there is no model or graph named {name!r}; {hint}")
+
+
+def input_misfits(
+    step: str, model: ModelConfig, brought: Mapping[str, tuple[int, Sequence[int]]], is_all: bool
+) -> Iterator[str]:
+    """Why a model would refuse tensors of these types and shapes. `is_all` if no others come."""
+    declared = {tensor.name: tensor for tensor in model.input}
+    for name, tensor in declared.items():
+        if name not in brought:
+            if is_all and not tensor.optional:
+                yield f"nothing brings step {step!r} its input {name!r}"
+            continue
+        datatype, dims = brought[name]
+        # From the last, because a batch's dimension is added or removed on the way.
+        sizes = zip(reversed(dims), reversed(tensor.dims), strict=False)
+        if datatype != tensor.data_type:
+            yield f"step {step!r} takes {name!r} as {type_name(tensor)}, and gets another type"
+        elif any(a != b and -1 not in (a, b) for a, b in sizes):
+            yield f"step {step!r} takes {name!r} with dims {tensor.dims}, and gets {list(dims)}"
+    for name in brought if declared else ():
+        if name not in declared:
+            yield f"step {step!r} gets the tensor {name!r}, which is none of its inputs"

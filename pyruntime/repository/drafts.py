@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,6 +61,12 @@ class Draft:
             return list(self.definition.steps)
         return ensemble.step_models(self.config) if self.is_ensemble else []
 
+    @functools.cached_property
+    def pins(self) -> set[tuple[str, int]]:
+        """The steps that it calls by version."""
+        steps = self.config.ensemble_scheduling.step if self.config else ()
+        return {(one.model_name, one.model_version) for one in steps if one.model_version >= 0}
+
     def refuse_cycle(self, steps_of: StepsOf) -> None:
         """Raises ConfigError if it is a step of itself, however deep."""
         if self.definition:
@@ -70,20 +77,22 @@ class Draft:
 
     def explain(self, error: Exception) -> str:
         """The error's message, naming files as the user knows them."""
-        return self.origin.explain(error).replace(str(self.files.folder), self.files.label)
+        text = self.origin.explain(error).replace(str(self.files.folder), self.files.label)
+        # Many an ImportError begins with a blank line, which would part its name from its cause.
+        return re.sub(r"\A(.*:) *\n\s*", r"\1 ", text)
 
     def identity(self, version: int) -> object:
         """Equal for two drafts if loading this version from either would come to the same."""
         config = copy_of(self.config)
         config.ClearField("version_policy")
-        return config, self.auto_groups, self.files.label, dict(self._stamps_of(version))
+        stamps = {p: one for p, one in self.files.stamps.items() if belongs_to(p, version)}
+        return config, self.auto_groups, self.files.label, stamps
 
-    def _stamps_of(self, version: int) -> Iterator[tuple[str, object]]:
-        for path, stamp in self.files.stamps.items():
-            top = path.partition("/")[0]
-            is_anothers = top.isdecimal() and top != str(version)
-            if not is_anothers and top not in ("config.pbtxt", "configs"):
-                yield path, stamp
+
+def belongs_to(path: str, version: int) -> bool:
+    """Whether a path in a model's folder is neither a configuration nor another version's."""
+    top = path.partition("/")[0]
+    return top == str(version) if top.isdecimal() else top not in ("config.pbtxt", "configs")
 
 
 def copy_of(config: ModelConfig) -> ModelConfig:
@@ -116,8 +125,7 @@ class Reader:
         if others:
             raise ConfigError(f"{DUPLICATE}: {', '.join(one.label for one in places)}")
         try:
-            reloads = self._options.control_mode is not ControlMode.NONE
-            files = place.fetch(place.stamps() if reloads else None)
+            files = self._fetch(place)
             if not isinstance(place, GraphPlace):
                 files = mlserver_settings.in_repository_layout(
                     name, files, self._scratch, self._options.config_name
@@ -138,6 +146,10 @@ class Reader:
         files = self._scratch.new_files(name, f"<upload>/{name}", {"": object()})
         overrides.write_uploads(uploads, files.folder)
         return self._draft(name, files, override, ())
+
+    def _fetch(self, place: Place) -> Files:
+        reloads = self._options.control_mode is not ControlMode.NONE
+        return place.fetch(place.stamps() if reloads else None)
 
     def _draft(
         self, name: str, files: Files, override: str | None, excuses: Collection[Excuse]

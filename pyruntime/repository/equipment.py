@@ -18,9 +18,8 @@ _MAX_LABELS_BYTES = 64 << 20
 
 def equip(engine: _core.Engine, model: _core.Model, config: ModelConfig, folder: Path) -> None:
     """Gives the model its outputs' labels and the response cache. Raises ConfigError."""
-    for output in config.output:
-        if output.label_filename:
-            model.set_labels(output.name, _read_labels(folder / output.label_filename))
+    for output, labels in labels_of(config, folder).items():
+        model.set_labels(output, labels)
     if config.response_cache.enable:
         if engine.has_cache:
             model.enable_cache()
@@ -31,6 +30,12 @@ def equip(engine: _core.Engine, model: _core.Model, config: ModelConfig, folder:
                 model.name,
                 model.version,
             )
+
+
+def labels_of(config: ModelConfig, folder: Path) -> dict[str, list[bytes]]:
+    """By output. Raises ConfigError."""
+    labelled = (output for output in config.output if output.label_filename)
+    return {output.name: _read_labels(folder / output.label_filename) for output in labelled}
 
 
 def _read_labels(path: Path) -> list[bytes]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from pyruntime.config.errors import ConfigError
@@ -69,8 +69,11 @@ class Fusions:
             for name in ready:
                 self._runtime.engine.publish(name, [])
 
-    async def load_wanted(self, roster: Roster) -> dict[str, str]:
-        """Returns the ensembles that have failed for it, and why."""
+    async def load_wanted(self, roster: Roster, spared: Collection[str]) -> dict[str, str]:
+        """Returns the ensembles that have failed for it, and why.
+
+        The `spared` ones go on serving, on their steps' own workers.
+        """
         wanted, self._wanted = self._wanted, {}
         self._loading.update(wanted)
         failures: dict[str, str] = {}
@@ -78,10 +81,13 @@ class Fusions:
         async def load(key: _Key, draft: Draft) -> None:
             try:
                 self._loaded[key] = await self._load(key, draft)
-            except (ConfigError, WorkerError) as error:
-                failures[key.ensemble] = self._failures[key] = (
-                    f"--fuse-steps={key.ensemble}: {key.run.label!r} did not load: {error}"
-                )
+            except (ConfigError, OSError, WorkerError) as error:
+                why = f"--fuse-steps={key.ensemble}: {key.run.label!r} did not load: {error}"
+                failures[key.ensemble] = why
+                if key.ensemble in spared:
+                    log.error("%s; the steps run in their own workers", why)
+                    return
+                self._failures[key] = why
             finally:
                 self._loading.remove(key)
             roster.rebuild(key.ensemble)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from pyruntime import _core
 from pyruntime.config.errors import ConfigError, refuse
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs import form, steps
+from pyruntime.graphs import form, fusion, steps
 from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.ensemble import compile_ensemble, failed_steps
 from pyruntime.graphs.feeders import Feeders
 from pyruntime.graphs.results import Results
+from pyruntime.graphs.steps import Models
 from pyruntime.graphs.topics import Topics
 from pyruntime.options import Options
 from pyruntime.repository import lowering
 from pyruntime.repository.catalog import Version
 from pyruntime.repository.drafts import Draft, copy_of
-from pyruntime.repository.equipment import equip
+from pyruntime.repository.equipment import equip, labels_of
 from pyruntime.repository.fusions import Fusions
 from pyruntime.repository.served import Served, Versions, configs_in
 
@@ -33,44 +35,57 @@ class GraphBuilder:
         self.feeders = Feeders(self._lower)
         self.topics: Topics | None = None
 
+    def rehearse(
+        self, draft: Draft, models: Models, failed: Collection[str], graphs: Mapping[str, Draft]
+    ) -> ModelConfig:
+        """The configuration that `build` would give it, with no effect. Raises ConfigError."""
+        config, graph = self._compile(draft, Scope(self._options, models, {}), failed, graphs)
+        labels_of(config, draft.files.folder)
+        if chosen := self._options.repository.fused_steps.get(draft.name):
+            fusion.chosen_runs(draft.config, graph, models, chosen)
+        return config
+
     def build(
         self,
         draft: Draft,
+        numbers: Sequence[int],
         served: Mapping[str, Versions],
         failed: Collection[str],
         graphs: Mapping[str, Draft],
         listeners: Sequence[Draft],
     ) -> Versions:
         """`graphs` are all that are wanted, and it feeds the `listeners`. Raises ConfigError."""
-        folder = draft.files.folder
-        draft.refuse_cycle({name: one.steps for name, one in graphs.items()})
+        fed = [one.definition for one in listeners if one.definition]
         models = configs_in(served)
-        if definition := draft.definition:
-            if problems := "\n".join(steps.problems(definition, models, failed)):
-                raise ConfigError(problems)
-            wanted = {name: one.definition for name, one in graphs.items() if one.definition}
-            definitions = {**self.listed, **wanted, draft.name: definition}
-            fed = [one.definition for one in listeners if one.definition]
-            scope = Scope(
-                self._options, models, definitions, fed, self.results, self.feeders, self.topics
-            )
-            config, graph = definition.compile(scope)
-        else:
-            config = copy_of(draft.config)
-            refuse(folder, failed_steps(config, failed))
-            graph = compile_ensemble(config, folder, models)
-
+        scope = Scope(self._options, models, {}, fed, self.results, self.feeders, self.topics)
+        config, graph = self._compile(draft, scope, failed, graphs)
         bound = {one for step in draft.steps for one in served[step].values()}
         versions = {}
         with self._fusions.binding(draft, graph, served) as (graph, fused):
-            for number in draft.versions:
+            for number in numbers:
                 router = self._lower(config, number, graph)
                 router.bind_steps()
-                equip(self._engine, router, config, folder)
-                version = Version(config, router, definition=definition, graph=graph)
+                equip(self._engine, router, config, draft.files.folder)
+                version = Version(config, router, definition=draft.definition, graph=graph)
                 version.has_fused_steps = bool(fused)
                 versions[number] = Served(version, draft, steps=bound.union(fused))
+                versions[number].is_kept = number not in draft.versions
         return versions
+
+    def _compile(
+        self, draft: Draft, scope: Scope, failed: Collection[str], graphs: Mapping[str, Draft]
+    ) -> tuple[ModelConfig, form.Graph]:
+        """It fills in the scope's definitions."""
+        draft.refuse_cycle({name: one.steps for name, one in graphs.items()})
+        if definition := draft.definition:
+            if problems := "\n".join(steps.problems(definition, scope.models, failed)):
+                raise ConfigError(problems)
+            wanted = {name: one.definition for name, one in graphs.items() if one.definition}
+            definitions = {**self.listed, **wanted, draft.name: definition}
+            return definition.compile(replace(scope, definitions=definitions))
+        config, folder = copy_of(draft.config), draft.files.folder
+        refuse(folder, failed_steps(config, failed))
+        return config, compile_ensemble(config, folder, scope.models)
 
     def _lower(self, config: ModelConfig, version: int, graph: form.Graph) -> _core.Router:
         router = lowering.router(self._engine, config, version, graph)

@@ -1,4 +1,7 @@
-"""Loads drafts: all at once, except that a graph waits for its steps."""
+"""Loads drafts: all at once, except that a graph waits for its steps.
+
+What a serving graph needs switches in one instant, or not at all. The rest serves once it is up.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +9,25 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.options import RepositoryOptions
 from pyruntime.repository.drafts import Draft, copy_of
 from pyruntime.repository.equipment import equip
 from pyruntime.repository.name_locks import NameLocks
+from pyruntime.repository.places import Scratch
 from pyruntime.repository.roster import Change, Roster
 from pyruntime.repository.runtime import Runtime
 from pyruntime.repository.served import Served, Versions
-from pyruntime.repository.tasks import all_or_none
+from pyruntime.repository.snapshots import Snapshot
+from pyruntime.repository.tasks import all_or_none, off_loop
 from pyruntime.repository.workers.instances import Instances
 from pyruntime.repository.workers.worker import WorkerError
 
 log = logging.getLogger("pyruntime")
+
+_FAILURES = (ConfigError, WorkerError, OSError)
 
 
 class Batch:
@@ -31,50 +39,59 @@ class Batch:
         options: RepositoryOptions,
         roster: Roster,
         locks: NameLocks,
+        scratch: Scratch,
         drafts: Mapping[str, Draft],
     ) -> None:
         self.failures: dict[str, str] = {}
+        self.held_back: set[str] = set()  # those that were ready, but did not switch
+        self.misfits: set[str] = set()  # the serving graphs that would have gone down
+        self.unfit: set[str] = set()  # those that failed for that
         self._runtime = runtime
         self._options = options
         self._roster = roster
         self._locks = locks
+        self._scratch = scratch
         self._drafts = dict(drafts)
         self._settled = {name: asyncio.Event() for name in drafts}
         # Not shared between batches, or a load could wait for the place of one that waits for it.
         self._places = asyncio.Semaphore(options.load_concurrency or len(drafts))
-        self._held_back: dict[str, Change] = {}
+        self._prepared: dict[str, Change] = {}
 
-    async def run(self, removed: Iterable[str] = ()) -> None:
+    async def run(self, removed: Iterable[str], unread: Mapping[str, str]) -> None:
+        """`unread` are those that were to change too, but have no draft, and why."""
+        self.failures |= unread
         self._drop_cycles()
-        # A graph that is serving changes in the same instant as its steps, so that it is never
-        # out of step with them. Anything else is served as soon as it is up.
-        together = self._with_steps(
-            name
-            for name, one in self._drafts.items()
-            if one.is_graph and name in self._roster.served
-        )
-        gone: dict[str, Change] = dict.fromkeys(removed)
+        gone = set(removed)
+        groups = self._roster.groups({*self._drafts, *self.failures, *gone}, self._drafts)
+        if alone := gone.difference(*groups):
+            self._roster.commit(dict.fromkeys(alone))
 
-        async def change_together() -> None:
-            for name in together:
+        async def switch(group: set[str]) -> None:
+            for name in group & self._drafts.keys():
                 await self._settled[name].wait()
-            changes, self._held_back = gone | self._held_back, {}
-            self._commit(changes)
+            changes: dict[str, Change] = dict.fromkeys(group & gone)
+            changes |= {
+                one: self._prepared.pop(one) for one in list(self._prepared) if one in group
+            }
+            self._switch(changes, {one: why for one, why in self.failures.items() if one in group})
 
         async def load(name: str, draft: Draft) -> None:
             for step in draft.steps:
                 if step in self._drafts:
                     await self._settled[step].wait()
-            if name not in together and together.intersection(draft.steps):
-                await joint
-            await self._load(draft, holds_back=name in together)
+                if step in switches and name not in switches:
+                    await switches[step]
+            # No graph is bound to a model that does not serve yet, so that need not wait.
+            is_bound = draft.is_graph or name in self._roster.served
+            await self._load(draft, waits=name in switches and is_bound)
             self._settled[name].set()
 
-        joint = asyncio.create_task(change_together())
+        tasks = [asyncio.create_task(switch(group)) for group in groups]
+        switches = {name: task for group, task in zip(groups, tasks, strict=True) for name in group}
         try:
-            await all_or_none([joint, *(load(*item) for item in self._drafts.items())])
+            await all_or_none([*tasks, *(load(*item) for item in self._drafts.items())])
         finally:
-            for name, change in self._held_back.items():
+            for name, change in self._prepared.items():
                 self._discard(name, change)
 
     def _drop_cycles(self) -> None:
@@ -86,23 +103,17 @@ class Batch:
                 self._fail(draft, error)
                 del self._drafts[name]
 
-    def _with_steps(self, names: Iterable[str]) -> set[str]:
-        found = list(names)
-        for name in found:
-            found += (s for s in self._drafts[name].steps if s in self._drafts and s not in found)
-        return set(found)
-
-    async def _load(self, draft: Draft, holds_back: bool) -> None:
+    async def _load(self, draft: Draft, waits: bool) -> None:
         async with self._places, self._locks.hold(draft.name):
             try:
                 change = draft if draft.is_graph else await self._start_versions(draft)
-            except (ConfigError, WorkerError, OSError) as error:
+            except _FAILURES as error:
                 self._fail(draft, error)
                 return
-            if holds_back:
-                self._held_back[draft.name] = change
+            if waits:
+                self._prepared[draft.name] = change
             else:
-                self._commit({draft.name: change})
+                self._switch({draft.name: change}, {})
 
     async def _start_versions(self, draft: Draft) -> Versions:
         """Versions that have not changed keep their workers."""
@@ -118,10 +129,14 @@ class Batch:
         if numbers:
             began = time.monotonic()
             self._roster.begin(draft.name)
-            groups = {n: Instances(self._runtime, self._options, draft, n) for n in numbers}
+            groups = {}
+            for number in numbers:
+                snapshot = await off_loop(partial(Snapshot, draft.files, number, self._scratch))
+                groups[number] = Instances(self._runtime, self._options, draft, number, snapshot)
             try:
                 await all_or_none(group.load() for group in groups.values())
                 for group in groups.values():
+                    await off_loop(group.snapshot.settle)
                     model, config = group.version.model, group.version.config
                     equip(self._runtime.engine, model, config, draft.files.folder)
             except BaseException:
@@ -130,17 +145,52 @@ class Batch:
             versions |= {n: Served(group.version, draft, group) for n, group in groups.items()}
             listed = ", ".join(map(str, numbers))
             log.info("loaded %r version %s in %.2f s", draft.name, listed, time.monotonic() - began)
-        for one in versions.values():  # those that were kept have an earlier draft
-            one.version.config.version_policy.CopyFrom(copy_of(draft.config).version_policy)
-            one.draft.is_overridden = draft.is_overridden
         return dict(sorted(versions.items()))
 
-    def _commit(self, changes: dict[str, Change]) -> None:
-        for name, change in list(changes.items()):
+    def _switch(self, changes: dict[str, Change], causes: dict[str, str]) -> None:
+        """Make all the changes, unless there are `causes` not to, or a graph would not fit."""
+        for name, change in changes.items():
             if isinstance(change, dict) and any(one.is_retired for one in change.values()):
-                self.failures[name] = "another request changed it while it was loading"
-                self._discard(name, changes.pop(name))
+                causes[name] = "another request changed it while it was loading"
+        causes = causes or self._blame_misfits(changes)
+        if causes:
+            changes = self._refuse(changes, causes)
+        for name, change in changes.items():
+            for one in change.values() if isinstance(change, dict) else ():
+                draft = self._drafts[name]  # a version that kept its workers has an earlier one
+                one.version.config.version_policy.CopyFrom(copy_of(draft.config).version_policy)
+                one.draft.is_overridden = draft.is_overridden
         self.failures |= self._roster.commit(changes)
+
+    def _blame_misfits(self, changes: Mapping[str, Change]) -> dict[str, str]:
+        """A graph that was edited is to blame itself. For any other, all that changed is."""
+        if not (misfits := self._roster.misfits(changes)):
+            return {}
+        self.misfits.update(misfits)
+        edited = [name for name, change in changes.items() if self._roster.differs(name, change)]
+        causes = {name: why for name, why in misfits.items() if name in edited}
+        if others := [name for name in misfits if name not in edited]:
+            why = "\n".join(f"the graph {name!r} would not fit: {misfits[name]}" for name in others)
+            causes = dict.fromkeys(edited or changes, why) | causes
+        self.unfit.update(causes)
+        return causes
+
+    def _refuse(self, changes: Mapping[str, Change], causes: dict[str, str]) -> dict[str, Change]:
+        """Returns the changes that can still be made: those to graphs that do not serve."""
+        self.failures |= causes
+        culprit, why = next(iter(causes.items()))
+        shared = f"it switches together with {culprit!r}, which did not load: {why}"
+        rest = {}
+        for name, change in changes.items():
+            if name not in self._roster.served and isinstance(change, Draft):
+                rest[name] = change
+                continue
+            if name in causes or self._roster.differs(name, change):
+                versions = self._drafts[name].versions if name in self._drafts else ()
+                self._roster.fail(name, causes.get(name, shared), versions)
+                self.held_back.add(name)
+            self._discard(name, change)
+        return dict(rest)
 
     def _discard(self, name: str, change: Change) -> None:
         if isinstance(change, dict):

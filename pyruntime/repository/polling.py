@@ -1,10 +1,11 @@
-"""Finds the models whose files have changed, and have stopped changing."""
+"""Finds the models whose files have changed, and have stopped changing, or that failed to load."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import dataclass
 
 from pyruntime.config.errors import ConfigError
@@ -15,6 +16,9 @@ from pyruntime.repository.tasks import off_loop
 log = logging.getLogger("pyruntime")
 
 _LONGEST_QUIET_S = 2  # how long a changed model must stay as it is, if the interval is no shorter
+_LONGEST_RETRY_S = 600  # likewise, the pause before a load that failed is tried again
+
+Groups = Callable[[Set[str]], list[set[str]]]  # of the models that must change together
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,21 @@ def look_at(stores: Stores) -> Look:
 
 
 class Poller:
-    def __init__(self, stores: Stores, interval_s: int, first: Look) -> None:
+    def __init__(self, stores: Stores, interval_s: int, first: Look, groups: Groups) -> None:
         self._stores = stores
         self._interval_s = interval_s
-        self._acted_on = dict(first.stamps)  # a load that failed is not tried again until a change
+        self._acted_on = dict(first.stamps)
+        self._groups = groups
+        self._retries: dict[str, tuple[float, float]] = {}  # the last pause, and when it ends
         self._complaint = ""
+
+    def note_outcome(self, tried: Iterable[str], failed: Collection[str]) -> None:
+        """Nothing tells whether a failure will pass, so each is tried again, ever more rarely."""
+        for name in tried:
+            last, _ = self._retries.pop(name, (0, 0))
+            if name in failed:
+                pause = min(max(2 * last, self._interval_s), _LONGEST_RETRY_S)
+                self._retries[name] = pause, time.monotonic() + pause
 
     async def run(self, busy: Collection[str], act: Callable[[Listing, set[str]], None]) -> None:
         """Calls `act` with the models that have changed or gone, leaving the `busy` for later."""
@@ -62,7 +76,13 @@ class Poller:
         ready = await off_loop(
             lambda: {name for name in changed if self._is_whole(name, before, look)}
         )
+        for group in self._groups(changed):
+            if (whole := group & ready) and (unfinished := group - ready):
+                log.info("%s must wait for the files of %s", sorted(whole), sorted(unfinished))
+                ready -= whole
         for name in ready:
+            if look.stamps.get(name) != self._acted_on.get(name):
+                self._retries.pop(name, None)
             if name in look.stamps:
                 self._acted_on[name] = look.stamps[name]
             else:
@@ -72,10 +92,11 @@ class Poller:
 
     def _changed(self, look: Look) -> set[str]:
         gone = self._acted_on.keys() - look.stamps.keys()
+        due = {name for name, (_, end) in self._retries.items() if end <= time.monotonic()}
         return gone | {
             name
             for name, stamps in look.stamps.items()
-            if stamps is not None and stamps != self._acted_on.get(name)
+            if stamps is not None and (name in due or stamps != self._acted_on.get(name))
         }
 
     def _is_whole(self, name: str, before: Look, look: Look) -> bool:

@@ -61,8 +61,9 @@ class Repository:
         self._locks = NameLocks()
         self._asked_for: set[str] = set()  # as against loaded only for a graph's sake
         self._being_updated: set[str] = set()  # by a poll
-        # Graphs whose new files did not fit their steps. A change to a step may mend that.
-        self._misfits: set[str] = set()
+        # What a poll did not switch, with its draft if it has one. A later change may mend it.
+        self._behind: dict[str, Draft | None] = {}
+        self._poller: Poller | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_closed = False
         self.catalog = self._roster.catalog
@@ -93,20 +94,21 @@ class Repository:
     async def load(self) -> None:
         """Start-up. A model that fails is marked so in the catalog, and the others still load."""
         await open_gpus(self._runtime, self._gpu_options)
-        options, poller = self._options, None
+        options = self._options
         if options.control_mode is ControlMode.POLL and options.poll_s:
             look = await off_loop(partial(look_at, self._stores))
-            listing, poller = look.listing, Poller(self._stores, options.poll_s, look)
+            groups = partial(self._roster.groups, drafts={})
+            listing, self._poller = look.listing, Poller(self._stores, options.poll_s, look, groups)
         else:
             listing = await off_loop(self._stores.listing)
         names = self._startup_names(listing)
         self._asked_for.update(names)
         for name in names:
             self._roster.begin(name)
-        drafts, _ = await self._read(names, listing)
-        await self._run(drafts)
-        if poller:
-            self._spawn(poller.run(self._being_updated, self._on_poll))
+        batch = await self._run(*await self._read(names, listing))
+        if self._poller:
+            self._poller.note_outcome(names, batch.failures)
+            self._spawn(self._poller.run(self._being_updated, self._on_poll))
 
     def abandon_sequences(self) -> None:
         """At shutdown, a request must not wait for the slot of a sequence that cannot go on."""
@@ -241,11 +243,23 @@ class Repository:
         if draft.errors:
             _refuse_load(name, "\n".join(draft.errors))
         self._asked_for.add(name)
-        drafts, failures = await self._read(draft.steps, listing, root=draft)
-        failures |= await self._run(drafts)
-        if failures:
-            steps = [f"its step '{one}': {why}" for one, why in failures.items() if one != name]
-            _refuse_load(name, "\n".join(steps or failures.values()))
+        drafts, unread = await self._read(draft.steps, listing, root=draft)
+        batch = await self._run(drafts, unread)
+        own = {*drafts, *unread}
+        if batch.misfits and batch.misfits.isdisjoint(drafts):
+            # Their files may have been edited to fit. Then no order of single loads would do.
+            drafts, unread = await self._read([*draft.steps, *batch.misfits], listing, root=draft)
+            if all(
+                one in drafts and self._roster.differs(one, drafts[one]) for one in batch.misfits
+            ):
+                batch = await self._run(drafts, unread)
+        if batch.failures:
+            others = [
+                f"{'its step ' if one in own else ''}'{one}': {why}"
+                for one, why in batch.failures.items()
+                if one != name and why != batch.failures.get(name)
+            ]
+            _refuse_load(name, "\n".join(others) or batch.failures[name])
 
     async def _read(
         self, names: Iterable[str], listing: Listing, root: Draft | None = None
@@ -253,29 +267,45 @@ class Repository:
         self._builder.listed = definitions_in(listing)
         return await self._finder.with_steps(names, listing, root)
 
-    async def _run(self, drafts: dict[str, Draft], removed: Iterable[str] = ()) -> dict[str, str]:
+    async def _run(
+        self, drafts: dict[str, Draft], unread: dict[str, str], removed: Iterable[str] = ()
+    ) -> Batch:
         for draft in drafts.values():
             for warning in draft.warnings:
                 log.warning("%s", warning)
-        batch = Batch(self._runtime, self._options, self._roster, self._locks, drafts)
-        await batch.run(removed)
-        unfused = await self._fusions.load_wanted(self._roster)
-        return batch.failures | {name: why for name, why in unfused.items() if name in drafts}
+        serving = set(self._roster.served)
+        batch = Batch(
+            self._runtime, self._options, self._roster, self._locks, self._scratch, drafts
+        )
+        await batch.run(removed, unread)
+        unfused = await self._fusions.load_wanted(self._roster, spared=serving)
+        batch.failures |= {name: why for name, why in unfused.items() if name in drafts}
+        return batch
 
     def _on_poll(self, listing: Listing, changed: set[str]) -> None:
         async def update() -> None:
             try:
+                logged = {name: entry.reason for name, entry in self.catalog.items()}
                 removed = changed - listing.keys()
                 self._log_unloading(removed)
-                drafts, _ = await self._read(sorted(changed - removed), listing)
-                failures = await self._run(drafts, removed)
-                self._log_failures(changed)
-                self._misfits -= changed
-                self._misfits |= {name for name in failures if drafts[name].is_graph}
+                drafts, unread = await self._read(sorted(changed - removed), listing)
+                batch = await self._run(drafts, unread, removed)
+                for name in changed:
+                    self._behind.pop(name, None)
+                    if name in batch.held_back or name in batch.failures:
+                        self._behind[name] = drafts.get(name)
+                    entry = self.catalog.get(name)
+                    if entry and entry.reason not in ("", logged.get(name)):
+                        log.error("failed to load %r: %s", name, entry.reason)
+                assert self._poller
+                self._poller.note_outcome(changed, batch.failures.keys() - batch.unfit)
             finally:
                 self._being_updated.difference_update(changed)
 
-        changed |= self._misfits - self._being_updated
+        wanted = {name: draft for name, draft in self._behind.items() if draft}
+        behind = self._behind.keys() - self._being_updated
+        groups = self._roster.groups(changed | behind, wanted)
+        changed = changed.union(*(group for group in groups if group & changed))
         self._being_updated.update(changed)
         self._spawn(update())
 
@@ -283,11 +313,6 @@ class Repository:
         for name in names:
             if name in self._roster.served:
                 log.info("unloading %r", name)
-
-    def _log_failures(self, names: Iterable[str]) -> None:
-        for name in names:
-            if (entry := self.catalog.get(name)) and entry.reason:
-                log.error("failed to load %r: %s", name, entry.reason)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

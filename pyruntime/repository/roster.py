@@ -2,20 +2,24 @@
 
 A graph is bound to the versions that its steps had when it was built. When a step changes, or a
 graph that it feeds does, it is checked and built again. Runs under way finish on the old steps.
+A version that a graph pins is kept, though its model's policy selects only later ones.
 """
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
 
 from pyruntime import _core
+from pyruntime._core import Code
 from pyruntime.config.errors import ConfigError, as_utf8
 from pyruntime.repository.catalog import Catalog, Entry, State, Version
 from pyruntime.repository.drafts import Draft
 from pyruntime.repository.graph_building import GraphBuilder
+from pyruntime.repository.groups import groups_of, steps_first, with_steps
+from pyruntime.repository.rehearsal import misfits
 from pyruntime.repository.served import Served, Versions
 
 log = logging.getLogger("pyruntime")
@@ -52,7 +56,7 @@ class Roster:
     def draft_of(self, name: str) -> Draft | None:
         if name in self._graphs:
             return self._graphs[name].draft
-        return next((one.draft for one in self.served.get(name, {}).values()), None)
+        return next((one.draft for one in reversed(self.served.get(name, {}).values())), None)
 
     def graphs(self) -> dict[str, Draft]:
         return {name: one.draft for name, one in self._graphs.items()}
@@ -65,10 +69,37 @@ class Roster:
     def callers_of(self, name: str) -> list[str]:
         return [caller for caller, one in self._graphs.items() if name in one.draft.steps]
 
+    def groups(self, names: Set[str], drafts: Mapping[str, Draft]) -> list[set[str]]:
+        """Those of `names` that serving graphs need, now or as `drafts` have them, by graph."""
+        steps_of = {name: one.draft.steps for name, one in self._graphs.items()}
+        for name, draft in drafts.items():
+            if draft.is_graph:
+                steps_of[name] = [*steps_of.get(name, ()), *draft.steps]
+        return groups_of(names, steps_of.keys() & self.served.keys(), steps_of)
+
+    def pinned(self, name: str, selected: Collection[int], pins: Set[tuple[str, int]]) -> Versions:
+        """What must serve beside the `selected` versions. None of it may be the latest."""
+        return {
+            number: one
+            for number, one in self.served.get(name, {}).items()
+            if (name, number) in pins and number not in selected and number < max(selected)
+        }
+
+    def differs(self, name: str, change: Change) -> bool:
+        """Whether it is a change at all."""
+        if isinstance(change, Draft):
+            return name not in self._graphs or not _are_alike(self._graphs[name].draft, change)
+        serving = self.served.get(name, {})
+        return (change or {}) != {n: one for n, one in serving.items() if not one.is_kept}
+
+    def misfits(self, changes: Mapping[str, Change]) -> dict[str, str]:
+        """The serving graphs that these changes would take down, and why."""
+        return misfits(self, self._builder, changes)
+
     def begin(self, name: str) -> None:
         if name not in self.served:
             self.catalog[name] = Entry(name)
-            self._engine.explain_absence(name, "is still loading")
+            self._engine.explain_absence(name, Code.UNAVAILABLE, "is still loading")
 
     def fail(self, name: str, reason: str, versions: Iterable[int] = ()) -> None:
         """Whatever serves under this name goes on serving."""
@@ -77,27 +108,38 @@ class Roster:
         self._forget_failures(name)
         self.absent.setdefault(name, {}).update({n: reason for n in versions if n not in serving})
         if serving:
+            if reason != self.catalog[name].refused_reload:  # a poll tries again and again
+                log.error("failed to reload %r, which goes on as it was: %s", name, reason)
             self.catalog[name].refused_reload = reason
-            log.error("failed to reload %r, which goes on as it was: %s", name, reason)
         else:
             self.catalog[name] = Entry(name, State.UNAVAILABLE, reason)
-            self._engine.explain_absence(name, f"failed to load: {reason}")
+            self._engine.explain_absence(name, Code.NOT_FOUND, f"failed to load: {reason}")
 
     def commit(self, changes: Mapping[str, Change]) -> dict[str, str]:
-        """Make the changes, in which steps come before their graphs. Returns the failures."""
+        """Make the changes, each graph's after its steps'. Returns the failures."""
         failures = {}
         self._coming = {name: one for name, one in changes.items() if isinstance(one, Draft)}
         for name, change in changes.items():
             if not isinstance(change, Draft):
                 self._graphs.pop(name, None)
-                self._publish(name, change or {})
-        for name in list(self._coming):
+                self._publish(name, self._with_pinned(name, change) if change else {})
+        steps_of = {name: one.steps for name, one in (self.graphs() | self._coming).items()}
+        for name in steps_first(self._coming, steps_of):
             self._follow_changes()
             if failure := self._adopt(self._coming.pop(name)):
                 failures[name] = failure
+        self._follow_changes()
+        while self._release_unpinned():
+            self._follow_changes()
         for name in changes.keys() & self.served.keys() - failures.keys():
             self.catalog[name].refused_reload = ""
-        self._follow_changes()
+            if kept := [number for number, one in self.served[name].items() if one.is_kept]:
+                log.warning(
+                    "%r keeps version %s as it was loaded, because an ensemble pins it; add it to "
+                    "version_policy, or the server will not load it at its next start",
+                    name,
+                    ", ".join(map(str, kept)),
+                )
         for follow in self.followers:
             follow()
         return failures
@@ -116,6 +158,26 @@ class Roster:
             one.is_retired = True
             self.retiring[one] = asyncio.create_task(one.drain_and_stop())
             self.retiring[one].add_done_callback(lambda _: self.retiring.pop(one))
+
+    def _pins(self) -> set[tuple[str, int]]:
+        drafts = (*(one.draft for one in self._graphs.values()), *self._coming.values())
+        return {pin for draft in drafts for pin in draft.pins}
+
+    def _with_pinned(self, name: str, selected: Versions) -> Versions:
+        versions = self.pinned(name, selected, self._pins()) | selected
+        for number, one in versions.items():
+            one.is_kept = number not in selected
+        return dict(sorted(versions.items()))
+
+    def _release_unpinned(self) -> bool:
+        """Returns whether any version went."""
+        pins, has_released = self._pins(), False
+        for name, versions in list(self.served.items()):
+            needed = {n: one for n, one in versions.items() if not one.is_kept or (name, n) in pins}
+            if needed != versions:
+                self._publish(name, needed)
+                has_released = True
+        return has_released
 
     def _publish(self, name: str, versions: Versions) -> None:
         for one in versions.values():
@@ -138,7 +200,8 @@ class Roster:
             refused = self.catalog[name].refused_reload if name in self.catalog else ""
             self.catalog[name] = Entry(name, State.READY, versions=loaded, refused_reload=refused)
         elif self.catalog.pop(name, None):
-            self._engine.explain_absence(name, "has no available versions: it was unloaded")
+            why = "has no available versions: it was unloaded"
+            self._engine.explain_absence(name, Code.NOT_FOUND, why)
 
     def _forget_failures(self, name: str) -> None:
         if absent := self.absent.get(name):
@@ -163,15 +226,24 @@ class Roster:
         return None
 
     def _follow_changes(self) -> None:
-        while stale := [
-            name
-            for name, one in self._graphs.items()
-            if name not in self._coming and one != self._as_of_now(one.draft)
-        ]:
+        while stale := self._next_stale():
             for name in stale:
                 old = self._graphs[name]
                 new = self._graphs[name] = self._as_of_now(old.draft)
                 self._rebuild(new.draft, has_same_steps=new.steps == old.steps)
+
+    def _next_stale(self) -> list[str]:
+        """A graph waits for those below it, or it might meet some new steps and some old."""
+        stale = [
+            name
+            for name, one in self._graphs.items()
+            if name not in self._coming and one != self._as_of_now(one.draft)
+        ]
+        due = {*stale, *self._coming}
+        serving = {
+            name: one.draft.steps for name, one in self._graphs.items() if name in self.served
+        }
+        return [name for name in stale if with_steps(name, serving) & due == {name}]
 
     def _rebuild(self, draft: Draft, has_same_steps: bool) -> None:
         name = draft.name
@@ -180,7 +252,7 @@ class Roster:
                 log.info("%s %r is unloaded until its step %r returns", _kind(draft), name, gone[0])
             self._publish(name, {})
             why = f"has no available versions: its step '{gone[0]}' is not loaded"
-            self._engine.explain_absence(name, why)
+            self._engine.explain_absence(name, Code.NOT_FOUND, why)
             return
         try:
             self._publish(name, self._build(draft))
@@ -217,7 +289,9 @@ class Roster:
     def _build(self, draft: Draft) -> Versions:
         failed = self.catalog.keys() - self.served.keys()
         graphs = {name: self._newest(one.draft) for name, one in self._graphs.items()}
-        return self._builder.build(draft, self.served, failed, graphs, self._listeners_of(draft))
+        numbers = sorted([*self.pinned(draft.name, draft.versions, self._pins()), *draft.versions])
+        listeners = self._listeners_of(draft)
+        return self._builder.build(draft, numbers, self.served, failed, graphs, listeners)
 
 
 def _kind(draft: Draft) -> str:

@@ -23,6 +23,7 @@ class Served:
     steps: set[Served] = field(default_factory=set)  # what a graph is bound to
     callers: set[Served] = field(default_factory=set)  # the graphs that are bound to this
     is_retired: bool = False
+    is_kept: bool = False  # only because a graph pins it; its model's policy does not select it
 
     def __post_init__(self) -> None:
         for step in self.steps:

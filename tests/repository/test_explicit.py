@@ -207,9 +207,8 @@ def test_an_ensemble_follows_its_steps(root, server, control, name):
     assert answer(server, outer) == 2
 
     write_expression(root, name, "x", X_TO_Y.replace("FP32", "FP64"))
-    control.load_model(name)
-    assert "TYPE_FP64" in states(server, f"{name}s")[0][2]
-    assert not control.is_model_ready(outer)
+    assert "TYPE_FP64" in failure(control.load_model, name)
+    assert answer(server, outer) == 2
 
     write_expression(root, name, "x + 2")
     control.load_model(name)

@@ -12,7 +12,7 @@ from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.documents import Document, Part
 from pyruntime.graphs.kserve.admission import admit
 from pyruntime.graphs.kserve.compiler import compile_graph
-from pyruntime.graphs.kserve.metadata import describe
+from pyruntime.graphs.kserve.metadata import describe, misfits
 from pyruntime.graphs.kserve.spec import Spec
 from pyruntime.graphs.steps import Models, config_of
 from pyruntime.options import Options
@@ -31,6 +31,9 @@ class InferenceGraph:
     def compile(self, scope: Scope) -> tuple[ModelConfig, form.Graph]:
         models = {name: config_of(scope.models, name) for name in self.steps}
         return describe(self.name, self.spec, models), compile_graph(self.spec, models)
+
+    def misfits(self, models: Models) -> Iterable[str]:
+        return misfits(self.spec, {name: config_of(models, name) for name in self.steps})
 
     def draw(self, models: Models) -> Diagram:
         from pyruntime.graphs.kserve.diagram import draw

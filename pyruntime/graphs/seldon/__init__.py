@@ -13,6 +13,7 @@ from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.documents import Document, Part
 from pyruntime.graphs.seldon.compiler import compile_pipeline
 from pyruntime.graphs.seldon.feeding import never_coming
+from pyruntime.graphs.seldon.fit import misfits
 from pyruntime.graphs.seldon.flow import refuse_loops
 from pyruntime.graphs.seldon.metadata import describe
 from pyruntime.graphs.seldon.pipeline import Pipeline
@@ -43,6 +44,9 @@ class PipelineDefinition:
         listeners = [one.pipeline for one in scope.listeners if isinstance(one, PipelineDefinition)]
         graph = compile_pipeline(self.pipeline, listeners, scope)
         return describe(self.pipeline, scope.models), graph
+
+    def misfits(self, models: Models) -> Iterator[str]:
+        return misfits(self.pipeline, models)
 
     def draw(self, models: Models) -> Diagram:
         from pyruntime.graphs.seldon.diagram import draw

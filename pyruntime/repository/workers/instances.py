@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pyruntime import _core
 from pyruntime.config import execution_timeout
 from pyruntime.config.check import finish_config
-from pyruntime.config.errors import Excuse, as_utf8, at, choices, closest, refuse
+from pyruntime.config.errors import ConfigError, Excuse, as_utf8, at, choices, closest, refuse
 from pyruntime.config.read import from_dict, to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.options import RepositoryOptions
@@ -20,7 +20,8 @@ from pyruntime.repository import lowering
 from pyruntime.repository.catalog import Version
 from pyruntime.repository.drafts import Draft, copy_of
 from pyruntime.repository.runtime import Runtime
-from pyruntime.repository.tasks import all_or_none
+from pyruntime.repository.snapshots import Snapshot
+from pyruntime.repository.tasks import all_or_none, off_loop
 from pyruntime.repository.workers import environments
 from pyruntime.repository.workers.placement import Seat, placements, seats
 from pyruntime.repository.workers.worker import Worker, WorkerError
@@ -39,8 +40,14 @@ class Instances:
     _scheduler: _core.Scheduler
 
     def __init__(
-        self, runtime: Runtime, options: RepositoryOptions, draft: Draft, number: int
+        self,
+        runtime: Runtime,
+        options: RepositoryOptions,
+        draft: Draft,
+        number: int,
+        snapshot: Snapshot,
     ) -> None:
+        self.snapshot = snapshot
         self._runtime = runtime
         self._options = options
         self._draft = draft
@@ -108,6 +115,10 @@ class Instances:
     def _backend_class(self) -> str:
         return installed_backends()[self._backend]
 
+    async def _find_files(self) -> None:
+        """Have the next workers load what the first ones did. Raises ConfigError and OSError."""
+        self._folder = await off_loop(self.snapshot.folder)
+
     async def _start(self, seat: Seat) -> Worker:
         sizes = self._options.default_max_batch_sizes
         start = control.Start(
@@ -153,9 +164,10 @@ class Instances:
                 await asyncio.sleep(pause)
                 pause = min(max(2 * pause, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
                 try:
+                    await self._find_files()
                     worker = await self._load(await self._start(seat))
                     break
-                except WorkerError as error:
+                except (ConfigError, OSError, WorkerError) as error:
                     log.error("worker %r did not restart: %s", seat.name, error)
                     self.version.outage = as_utf8(f"{outage}, and did not restart: {error}")
                     self._give_up(f"its worker {ending}, and did not restart: {error}")
