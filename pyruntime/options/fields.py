@@ -40,6 +40,7 @@ class RepositoryOptions:
     allows_upload: bool = False
     config_name: str = ""  # configs/NAME.pbtxt, where a model has it, replaces config.pbtxt
     completes_configs: bool = True
+    load_retries: int = 0
     load_concurrency: int | None = None  # the most models that load at once
     # By backend. The entry for "" covers the backends that have none.
     default_max_batch_sizes: Mapping[str, int] = field(default_factory=dict)

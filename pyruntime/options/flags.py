@@ -103,6 +103,9 @@ FLAGS = (
     _honoured("disable-auto-complete-config", None, "every config must be complete as written"),
     _honoured("strict-model-config", boolean, "older form of --disable-auto-complete-config"),
     _honoured("model-load-thread-count", integer(), "the most models that load at once"),
+    _honoured(
+        "model-load-retry-count", integer(), "further tries for a load that fails (default: 0)"
+    ),
     _honoured("backend-config", setting, "[BACKEND,]default-max-batch-size=N; repeatable"),
     _honoured("cache-config", setting, "local,size=BYTES turns the response cache on"),
     _honoured("response-cache-byte-size", byte_size, "older form of --cache-config"),
@@ -287,7 +290,6 @@ FLAGS = (
         {"rate-limit": choice("off", "execution_count"), "rate-limit-resource": str},
     ),
     *_no_effect("workers are not bound to cores or NUMA nodes", {"host-policy": setting}),
-    *_no_effect("a load is tried once", {"model-load-retry-count": _any_integer}),
     *_refused(
         "nothing measures a GPU's free memory at a load; use --cuda-memory-pool-byte-size, and "
         "limit each model in its own settings",

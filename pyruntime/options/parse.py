@@ -171,6 +171,7 @@ def _repository(given: Given) -> RepositoryOptions:
         fused_steps={name: tuple(run for of, run in runs if of == name) for name, _ in runs},
         **given.fields(
             poll_s="repository-poll-secs",
+            load_retries="model-load-retry-count",
             auto_uses_gpus="auto-use-gpus",
             allows_upload="allow-model-upload",
             config_name="model-config-name",

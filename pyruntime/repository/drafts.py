@@ -149,6 +149,9 @@ class Reader:
 
     def _fetch(self, place: Place) -> Files:
         reloads = self._options.control_mode is not ControlMode.NONE
+        for _ in range(self._options.load_retries):
+            with contextlib.suppress(OSError):
+                return place.fetch(place.stamps() if reloads else None)
         return place.fetch(place.stamps() if reloads else None)
 
     def _draft(

@@ -106,7 +106,7 @@ class Batch:
     async def _load(self, draft: Draft, waits: bool) -> None:
         async with self._places, self._locks.hold(draft.name):
             try:
-                change = draft if draft.is_graph else await self._start_versions(draft)
+                change = draft if draft.is_graph else await self._start_with_retries(draft)
             except _FAILURES as error:
                 self._fail(draft, error)
                 return
@@ -114,6 +114,14 @@ class Batch:
                 self._prepared[draft.name] = change
             else:
                 self._switch({draft.name: change}, {})
+
+    async def _start_with_retries(self, draft: Draft) -> Versions:
+        for _ in range(self._options.load_retries):
+            try:
+                return await self._start_versions(draft)
+            except _FAILURES as error:
+                log.warning("%r did not load, and is tried again: %s", draft.name, error)
+        return await self._start_versions(draft)
 
     async def _start_versions(self, draft: Draft) -> Versions:
         """Versions that have not changed keep their workers."""
