@@ -67,6 +67,11 @@ void bind_context(py::module_& module) {
                              [](const Context& self) { return to_dict(self.parameters); })
       .def_property_readonly("headers",
                              [](const Context& self) { return byte_pairs(self.headers); })
+      .def_property_readonly("sequence_id",
+                             [](const Context& self) -> py::object {
+                               const auto* name = std::get_if<std::string>(&self.sequence_id);
+                               return name ? lossy_str(*name) : py::cast(self.sequence_id);
+                             })
       .def_property_readonly("key", [](const Context& self) { return py::bytes(self.key); })
       .def_readonly("server_id", &Context::server_id)
       .def_readonly("has_others_rows", &Context::has_others_rows)

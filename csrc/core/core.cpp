@@ -23,15 +23,20 @@ CallId Core::submit(std::shared_ptr<Model> model, Request request, Caller& calle
   call.request = std::move(request);
   call.request.deadline = std::min(call.request.deadline, deadline);
   if (call.request.parent == 0) call.request.due = deadline;
-  call.arrived = now_;
   call.caller_ = &caller;
   call.tag_ = tag;
+  if (retries_) retries_->on_submit(call);
+  start(call, deadline);
+  return call.id;
+}
+
+void Core::start(Call& call, Instant deadline) {
+  call.arrived = now_;
   call.progress_.since = now_;
   ++call.model->open_calls_;
   call.deadline_.set(timers_, deadline, [this, &call] { expire(call); });
-  if (transfers_ && transfers_->hold(call)) return call.id;
+  if (transfers_ && transfers_->hold(call)) return;
   if (admit(call)) call.model->start(call);
-  return call.id;
 }
 
 bool Core::admit(Call& call) {
@@ -161,6 +166,7 @@ bool Core::deliver_one() {
   if (responses_.empty()) return false;
   auto [call, response] = std::move(responses_.front());
   responses_.pop_front();
+  if (retries_ && retries_->hold(*call, response)) return true;
   const bool is_final = response.is_final;
   if (Caller* caller = is_final ? std::exchange(call->caller_, nullptr) : call->caller_) {
     caller->on_response(call->tag_, std::move(response));

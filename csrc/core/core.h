@@ -14,6 +14,7 @@
 #include "cache/response_cache.h"
 #include "core/model.h"
 #include "core/registry.h"
+#include "core/retries.h"
 #include "core/timer.h"
 #include "core/transfers.h"
 
@@ -42,6 +43,10 @@ class Core {
   void open_transfers(std::shared_ptr<Model> mover) { transfers_.emplace(*this, std::move(mover)); }
   // Null on a machine with no GPU.
   Transfers* transfers() { return transfers_ ? &*transfers_ : nullptr; }
+  // Call it once, before any `submit`.
+  void open_retries(std::weak_ptr<Patience> patience) {
+    retries_.emplace(*this, std::move(patience));
+  }
   // `Registry::publish`, which also drops the cached answers that it makes stale.
   void publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions);
 
@@ -75,8 +80,10 @@ class Core {
   void wake(Model& model);
 
  private:
+  friend class Retries;
   friend class Transfers;
 
+  void start(Call& call, Instant deadline);
   // Whether the call is for its model to start. If not, it has been answered.
   bool admit(Call& call);
   void refuse(Call& call, Status status);
@@ -96,6 +103,7 @@ class Core {
   Registry registry_;
   std::optional<ResponseCache> cache_;
   std::optional<Transfers> transfers_;
+  std::optional<Retries> retries_;
   CallId last_id_ = 0;
   std::unordered_map<CallId, Call> calls_;
   std::deque<std::pair<Call*, Response>> responses_;

@@ -34,6 +34,7 @@ struct Call {
 
  private:
   friend class Core;
+  friend class Retries;
   friend class Transfers;
 
   bool is_with_model() const { return !is_finished_ && !is_in_transit_; }
@@ -119,6 +120,7 @@ class Model : public std::enable_shared_from_this<Model> {
  private:
   friend class Core;
   friend class Registry;
+  friend class Retries;
   friend class Transfers;
 
   // Takes a call that fits the signature, and owes it a final response.

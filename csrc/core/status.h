@@ -27,9 +27,10 @@ enum class Code : std::uint8_t {
 
 struct Status {
   Code code = Code::ok;
-  std::string message;         // may quote a client's bytes, so it need not be UTF-8
-  bool is_bad_output = false;  // a model gave an output of the wrong name, type or shape
-  std::string producer{};      // that model, if it was a later one that refused the output
+  std::string message;          // may quote a client's bytes, so it need not be UTF-8
+  bool is_bad_output = false;   // a model gave an output of the wrong name, type or shape
+  std::string producer{};       // that model, if it was a later one that refused the output
+  bool is_worker_lost = false;  // the worker died while it had the request
 
   bool ok() const { return code == Code::ok; }
 };

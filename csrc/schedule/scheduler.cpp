@@ -165,8 +165,13 @@ void Scheduler::on_worker_lost(Worker& worker, const std::string& cause) {
     if (ticket.instance == &*instance) claimed.push_back(call);
   }
   for (const CallId call : claimed) {
-    fail(tickets_.at(call), Code::internal,
-         text("a worker of model '", name(), "' ", cause, " while it ran this request"));
+    Ticket& ticket = tickets_.at(call);
+    assign(ticket, nullptr);
+    std::string why =
+        text("a worker of model '", name(), "' ", cause, " while it ran this request");
+    respond(
+        ticket,
+        {.status = {.code = Code::internal, .message = std::move(why), .is_worker_lost = true}});
   }
   instances_.erase(instance);
   core().wake(*this);
