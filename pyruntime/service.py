@@ -17,7 +17,7 @@ from pyruntime._core import Code, Error
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.tensors import tensor_metadata
 from pyruntime.graphs.results import Result
-from pyruntime.options import Options
+from pyruntime.options import Api, Options
 from pyruntime.repository.catalog import Catalog, State
 from pyruntime.repository.overrides import FILE_PREFIX
 from pyruntime.repository.repository import Repository
@@ -105,14 +105,17 @@ class Service:
                 return
         raise Error(Code.NOT_FOUND, f"no pipeline named {name[:200]!r} is loaded")
 
-    def pipeline_results(
-        self, name: str, step: str | None, request_id: str | None, after: int
-    ) -> Iterator[Result]:
+    def pipeline_results(self, name: str, step: str | None, after: int) -> Iterator[Result]:
         """See `Results.find`."""
         self.require_pipeline(name)
         if (results := self.repository.results) is None:
             raise Error(Code.UNSUPPORTED, "no results are kept: --pipeline-results-count is 0")
-        return results.find(name, step, request_id, after)
+        return results.find(name, step, after)
+
+    def has_key(self, api: Api) -> bool:
+        """Whether the HTTP port restricts it."""
+        http = self._options.http
+        return http is not None and any(one.apis & api for one in http.restrictions)
 
     def server_metadata(self) -> Json:
         version = metadata.version("pyruntime")

@@ -24,7 +24,6 @@ class Role(enum.Enum):
     OUTPUT = "output"
     STEP = "step"  # gives others in their place
     ROUTING = "routing"  # passes them on, or what Python makes of them
-    GATHER = "gather"  # mixes them with other requests'
 
 
 class Edge(msgspec.Struct):

@@ -47,7 +47,6 @@ decltype(Node::action) read_action(py::handle from, const py::function& make_hos
   if (kind == "Pass") return PassNode{};
   if (kind == "Output") return OutputNode{};
   if (kind == "Call") return read_call(from);
-  if (kind == "Gather") return GatherNode{from.attr("rows").cast<std::int64_t>()};
   if (kind == "Split") return SplitNode{from.attr("weights").cast<std::vector<std::uint32_t>>()};
   if (kind == "Collect") {
     return CollectNode{from.attr("keys").cast<std::vector<std::string>>(),
@@ -66,6 +65,8 @@ Node read_node(py::handle from, const py::function& make_host) {
   read(from, "window_us", node.window_us);
   read(from, "metric", node.metric);
   read(from, "output_prefix", node.output_prefix);
+  read(from, "batch_rows", node.batching.rows);
+  read(from, "batch_window_us", node.batching.window_us);
   return node;
 }
 
@@ -109,6 +110,8 @@ Graph read_graph(py::handle from, const py::function& make_host) {
   }
   read(from, "max_visits", rules.max_visits);
   read(from, "max_backlog", rules.max_backlog);
+  read(from, "feeds", rules.feeds);
+  read(from, "key_window_us", rules.key_window_us);
   Graph graph(std::move(rules));
   const py::tuple nodes = from.attr("nodes");
   for (std::size_t index = 1; index < nodes.size(); ++index) {
@@ -147,6 +150,7 @@ void bind_graphs(py::module_& module) {
            }),
            py::keep_alive<1, 2>())
       .def("bind_steps", &Router::bind_steps)
+      .def("retire", &Router::retire)
       .def("report_to", &Router::report_to)
       .def("feed",
            [](Router& self, NodeIndex entry, const HeldPacket& held) {
@@ -158,6 +162,7 @@ void bind_graphs(py::module_& module) {
       .def_property_readonly("outlives_answer",
                              [](Router& self) { return self.graph().rules().outlives_answer(); })
       .def_property_readonly("dropped", &Router::dropped)
+      .def_property_readonly("refused", &Router::refused)
       .def("node_statistics", py::overload_cast<NodeIndex>(&Router::node_statistics),
            py::return_value_policy::reference_internal)
       .def("open_calls_of", &Router::open_calls_of)

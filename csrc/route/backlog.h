@@ -1,8 +1,7 @@
-// The runs of a graph that no caller waits for, within a bound on their number and their bytes.
+// The runs of a graph that no caller waits for. None is ever given up: while they are too many, or
+// hold too much, new requests are refused.
 #pragma once
 
-#include <optional>
-#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -12,51 +11,38 @@ namespace pyruntime {
 
 class Backlog {
  public:
-  static constexpr std::size_t max_bytes = std::size_t{256} << 20;
+  struct Entry {
+    std::size_t requests = 0;  // whose steps are under way; those of one key share a run
+    std::size_t bytes = 0;
+    bool will_end = false;  // by itself, with no new request
+  };
 
-  explicit Backlog(std::size_t max_requests) : max_requests_(max_requests) {}
+  explicit Backlog(std::shared_ptr<Allowance> allowance)
+      : charge_(std::move(allowance), Charge::Kind::work) {}
 
-  // One run always fits, however large it is.
-  bool has_room(std::size_t bytes) const {
-    return sizes_.empty() || (total_.requests < max_requests_ && total_.bytes + bytes <= max_bytes);
-  }
-  void add(CallId run, std::size_t bytes) { resize(run, 1, bytes); }
-  // Requests that have the same key share a run.
-  void resize(CallId run, std::size_t requests, std::size_t bytes) {
-    const Size old = std::exchange(sizes_[run], {requests, bytes});
-    total_ = {total_.requests - old.requests + requests, total_.bytes - old.bytes + bytes};
+  void set(CallId run, Entry entry) {
+    const Entry old = std::exchange(entries_[run], entry);
+    requests_ += entry.requests - old.requests;
+    busy_ += std::size_t{entry.will_end} - std::size_t{old.will_end};
+    charge_.resize(charge_.bytes() + entry.bytes - old.bytes);
   }
   void remove(CallId run) {
     if (!contains(run)) return;
-    resize(run, 0, 0);
-    sizes_.erase(run);
-    idle_.erase(run);
+    set(run, {});
+    entries_.erase(run);
   }
-  bool contains(CallId run) const { return sizes_.contains(run); }
+  bool contains(CallId run) const { return entries_.contains(run); }
 
-  // An idle run has no step under way, and only waits for another pipeline to feed it.
-  void set_idle(CallId run, bool is_idle) {
-    if (is_idle) {
-      idle_.insert(run);
-    } else {
-      idle_.erase(run);
-    }
-  }
-  std::optional<CallId> oldest_idle() const {
-    return idle_.empty() ? std::nullopt : std::optional(*idle_.begin());
-  }
-  std::size_t busy() const { return sizes_.size() - idle_.size(); }
+  std::size_t requests() const { return requests_; }
+  std::size_t busy() const { return busy_; }
+  // The other half is for the requests that have not been answered.
+  bool holds_too_much() const { return charge_.bytes() > charge_.allowance()->room() / 2; }
 
  private:
-  struct Size {
-    std::size_t requests = 0;
-    std::size_t bytes = 0;
-  };
-
-  std::size_t max_requests_;
-  Size total_;
-  std::unordered_map<CallId, Size> sizes_;
-  std::set<CallId> idle_;
+  std::unordered_map<CallId, Entry> entries_;
+  std::size_t requests_ = 0;
+  std::size_t busy_ = 0;
+  Charge charge_;
 };
 
 }  // namespace pyruntime

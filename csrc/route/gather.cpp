@@ -2,59 +2,184 @@
 
 #include <algorithm>
 
+#include "route/messages.h"
+#include "route/rows.h"
+
 namespace pyruntime {
 namespace {
 
-bool has_rows(const Tensor& tensor) {
-  return !tensor.shape.empty() && tensor.shape[0] > 0 && tensor.data.size() != 0;
+Packet& packet_of(const Call& call) { return *call.request.packet; }
+std::int64_t rows_of(const Call& call) { return packet_of(call).tensors.front().shape[0]; }
+
+// A batch has one call's parameters, which must not change another client's answer.
+bool may_share_batch(const Call& one, const Call& other) {
+  const bool is_side_work = one.request.is_side_work;
+  return is_side_work == other.request.is_side_work &&
+         (is_side_work ||
+          packet_of(one).context->parameters == packet_of(other).context->parameters) &&
+         std::ranges::equal(packet_of(one).tensors, packet_of(other).tensors, are_alike);
 }
 
-bool are_alike(const Tensor& one, const Tensor& other) {
-  return one.name == other.name && one.type == other.type &&
-         std::ranges::equal(std::span(one.shape).subspan(1), std::span(other.shape).subspan(1));
-}
-
-Tensor concatenate(const std::vector<Tensors>& held, std::size_t place) {
-  Tensor whole = held.back()[place].share();
-  std::size_t size = 0;
-  whole.shape[0] = 0;
-  for (const Tensors& tensors : held) {
-    size += tensors[place].data.size();
-    whole.shape[0] += tensors[place].shape[0];
+Packet joined_rows(const std::map<CallId, Call*>& calls) {
+  Packet& last = packet_of(*calls.rbegin()->second);
+  Packet whole = last.envelope();
+  if (calls.size() == 1) {
+    whole.tensors = std::move(last.tensors);
+    return whole;
   }
-  whole.data = Lease::on_heap(size);
-  std::byte* end = whole.data.data();
-  for (const Tensors& tensors : held) {
-    end = std::copy_n(tensors[place].data.data(), tensors[place].data.size(), end);
+  mark_others_rows(whole);
+  for (std::size_t place = 0; place < last.tensors.size(); ++place) {
+    std::vector<const Tensor*> parts;
+    for (const auto& [id, call] : calls) parts.push_back(&packet_of(*call).tensors[place]);
+    whole.tensors.push_back(concatenate_rows(parts));
   }
   return whole;
 }
 
 }  // namespace
 
-std::optional<Packet> Gatherer::add(Packet packet, std::int64_t rows, std::uint64_t& dropped) {
-  if (packet.tensors.empty() || !std::ranges::all_of(packet.tensors, has_rows)) return packet;
-  auto kind = std::ranges::find_if(kinds_, [&](const Kind& one) {
-    return std::ranges::equal(one.held.front(), packet.tensors, are_alike);
-  });
-  const std::int64_t own_rows = packet.tensors.front().shape[0];
-  if (kind == kinds_.end()) {
-    if (own_rows >= rows || packet.bytes() >= max_bytes) return packet;
-    if (kinds_.size() == max_kinds) {
-      dropped += kinds_.front().held.size();
-      kinds_.pop_front();
+Gatherer::Gatherer(Core& core, const Node& node)
+    : Model(core, node.label, 1, {.inputs = {}, .outputs = {}, .is_open = true}),
+      rule_(node.batching) {
+  if (const auto* step = node.as<CallNode>()) step_ = *step;
+}
+
+void Gatherer::send_all() {
+  while (!filling_.empty()) send(filling_.front());
+}
+
+void Gatherer::start(Call& call) {
+  Packet& packet = packet_of(call);
+  if (!packet.model.empty() && (!step_ || step_->carries_parameters)) carry_parameters(packet);
+  packet.model.clear();
+  if (is_retired() || !(is_divisible_ || call.request.is_side_work) || packet.tensors.empty() ||
+      !std::ranges::all_of(packet.tensors, has_rows)) {
+    return send_alone(call);
+  }
+  const BatchId id = batch_of_[call.id] = batch_for(call);
+  Batch& batch = batches_.at(id);
+  batch.calls.emplace(call.id, &call);
+  ++waiting_;
+  batch.rows += rows_of(call);
+  batch.bytes += packet.bytes();
+  if (batch.rows >= rule_.rows || batch.bytes >= max_bytes) send(id);
+  if (filling_.size() > max_kinds) send(filling_.front());
+}
+
+Gatherer::BatchId Gatherer::batch_for(const Call& call) {
+  for (const BatchId id : filling_) {
+    if (may_share_batch(*batches_.at(id).calls.begin()->second, call)) return id;
+  }
+  const BatchId id = filling_.emplace_back(++last_batch_);
+  Instant end = call.request.is_side_work ? never : core().now() + client_window;
+  if (rule_.window_us != 0) end = after(core().now(), microseconds(rule_.window_us));
+  batches_[id].window.set(core().timers(), end, [this, id] { send(id); });
+  return id;
+}
+
+void Gatherer::send_alone(Call& call) {
+  const BatchId id = batch_of_[call.id] = ++last_batch_;
+  batches_[id].calls.emplace(call.id, &call);
+  ++waiting_;
+  send(id);
+}
+
+void Gatherer::send(BatchId id) {
+  std::erase(filling_, id);
+  Batch& batch = batches_.at(id);
+  batch.window.clear();
+  waiting_ -= batch.calls.size();
+  bool blocks_worker = false;
+  for (const auto& [member, call] : batch.calls) {
+    batch.members.push_back(member);
+    if (batch.calls.size() != 1) batch.counts.push_back(rows_of(*call));
+    blocks_worker = blocks_worker || call->request.blocks_worker;
+  }
+  Packets packets;
+  packets.push_back(joined_rows(batch.calls));
+  Request request = step_ ? step_request(*step_, target_->signature(), std::move(packets))
+                          : packet_request(std::move(packets.front()));
+  const Request& last = batch.calls.rbegin()->second->request;
+  request.parent = last.parent;
+  request.is_step = true;
+  request.is_side_work = last.is_side_work;
+  request.blocks_worker = blocks_worker;
+  batch.sent = core().submit(target_, std::move(request), *this, id);
+}
+
+void Gatherer::cancel(Call& call) {
+  const BatchId id = batch_of_.extract(call.id).mapped();
+  Batch& batch = batches_.at(id);
+  batch.calls.erase(call.id);
+  if (batch.sent == 0) {
+    --waiting_;
+    batch.rows -= rows_of(call);
+    batch.bytes -= packet_of(call).bytes();
+  }
+  if (batch.calls.empty()) {
+    core().cancel(batch.sent);
+    std::erase(filling_, id);
+    batches_.erase(id);
+  }
+  core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
+}
+
+void Gatherer::on_response(std::uint64_t id, Response response) {
+  const auto ended = batches_.extract(id);
+  const Batch& batch = ended.mapped();
+  Call& last = *batch.calls.rbegin()->second;
+  const bool is_empty = response.is_empty;  // the model is a pipeline, with a batch of its own
+  Packet result = response_packet(std::move(response), *target_, {packet_of(last).context});
+  for (const auto& [member, call] : batch.calls) batch_of_.erase(member);
+  const auto has_all_rows = [&](const Tensor& output) {
+    return !output.shape.empty() && output.shape[0] == batch.rows;
+  };
+  if (is_empty) {
+    for (const auto& [member, call] : batch.calls) core().respond(*call, {.is_empty = true});
+  } else if (batch.members.size() == 1) {
+    answer(last, std::move(result));
+  } else if (last.request.is_side_work) {
+    give_whole(batch, result);
+  } else if (result.status.ok() && std::ranges::all_of(result.tensors, has_all_rows)) {
+    divide(batch, result);
+  } else {
+    if (result.status.ok()) is_divisible_ = false;
+    for (const auto& [member, call] : batch.calls) send_alone(*call);
+  }
+}
+
+void Gatherer::give_whole(const Batch& batch, const Packet& result) {
+  for (const auto& [member, call] : batch.calls) {
+    if (result.status.ok() && member != batch.calls.rbegin()->first) {
+      core().respond(*call, {.is_empty = true});
+      continue;
     }
-    kind = kinds_.emplace(kinds_.end());
+    Packet whole = result.share();
+    whole.context = packet_of(*call).context;
+    mark_others_rows(whole);
+    answer(*call, std::move(whole));
   }
-  kind->rows += own_rows;
-  kind->bytes += packet.bytes();
-  kind->held.push_back(std::exchange(packet.tensors, {}));
-  if (kind->rows < rows && kind->bytes < max_bytes) return std::nullopt;
-  for (std::size_t place = 0; place < kind->held.front().size(); ++place) {
-    packet.tensors.push_back(concatenate(kind->held, place));
+}
+
+void Gatherer::divide(const Batch& batch, const Packet& result) {
+  std::vector<Tensors> parts;  // by output, and then by member
+  parts.reserve(result.tensors.size());
+  for (const Tensor& output : result.tensors) parts.push_back(split_rows(output, batch.counts));
+  for (std::size_t place = 0; place < batch.members.size(); ++place) {
+    const auto call = batch.calls.find(batch.members[place]);
+    if (call == batch.calls.end()) continue;
+    Packet own = result.envelope();
+    own.context = packet_of(*call->second).context;
+    if (own.rows != 0) own.rows = static_cast<std::uint32_t>(batch.counts[place]);
+    for (Tensors& output : parts) own.tensors.push_back(std::move(output[place]));
+    answer(*call->second, std::move(own));
   }
-  kinds_.erase(kind);
-  return packet;
+}
+
+void Gatherer::answer(Call& call, Packet packet) {
+  Response response{.status = packet.status};
+  response.packet = std::make_shared<Packet>(std::move(packet));
+  core().respond(call, std::move(response));
 }
 
 }  // namespace pyruntime

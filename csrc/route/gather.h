@@ -1,33 +1,82 @@
-// Holds packets from many requests until they make a batch, as Seldon's `batch.size` does.
+// Stands between a step and its model, and holds the step's calls until they make a batch, as
+// Seldon's `batch.size` does.
+//
+// A call that a client waits for is batched only with its like, and is answered with its own rows.
+// If the batch fails or cannot be divided, each of its calls runs again alone.
+// The result for side work, such as a drift detector's, is about the whole batch. It goes to the
+// batch's last call, marked `has_others_rows`, and the others end with an empty response. A failure
+// goes to them all.
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
+#include <unordered_map>
 
-#include "core/packet.h"
+#include "core/core.h"
+#include "route/graph.h"
 
 namespace pyruntime {
 
-class Gatherer {
+class Gatherer final : public Model, Caller {
  public:
-  // Packets join only those whose tensors are alike in all but their first dimension, so that one
-  // odd request spoils no other's batch. Beyond this many kinds, the oldest is dropped.
+  // Calls join only those whose tensors are alike, so that one odd request spoils no other's batch.
+  // Beyond this many kinds, the oldest goes as it is.
   static constexpr std::size_t max_kinds = 16;
   // A batch this large goes, however few its rows.
   static constexpr std::size_t max_bytes = std::size_t{32} << 20;
+  // How long a client waits for others, unless the step has a window.
+  static constexpr Duration client_window = std::chrono::seconds(1);
 
-  // The batch, in this packet's envelope, if the packet completes one. A packet with no rows to
-  // count comes straight back. The number of packets given up is added to `dropped`.
-  std::optional<Packet> add(Packet packet, std::int64_t rows, std::uint64_t& dropped);
+  Gatherer(Core& core, const Node& node);
+
+  bool is_ready() const override { return true; }
+  bool takes_packets() const override { return true; }
+  // The calls whose batch has not been sent.
+  std::size_t waiting() const override { return waiting_; }
+  bool may_be_stuck(Visited& visited) const override { return target_->may_be_stuck(visited); }
+
+  // Before each call.
+  void send_to(std::shared_ptr<Model> model) { target_ = std::move(model); }
+  void send_all();
 
  private:
-  struct Kind {
-    std::vector<Tensors> held;
+  using BatchId = std::uint64_t;
+  struct Batch {
+    std::map<CallId, Call*> calls;  // without those that have been cancelled
     std::int64_t rows = 0;
     std::size_t bytes = 0;
+    Timer window;
+    CallId sent = 0;
+    std::vector<CallId> members;  // as it was sent
+    std::vector<std::int64_t> counts;
   };
 
-  std::deque<Kind> kinds_;
+  void start(Call& call) override;
+  void cancel(Call& call) override;
+  void regulate(Call&) override {}
+  void on_retire() override { send_all(); }
+  bool is_stuck(const Call& call, Visited& visited) const override {
+    return core().is_stuck(batches_.at(batch_of_.at(call.id)).sent, visited);
+  }
+  void on_response(std::uint64_t id, Response response) override;
+
+  BatchId batch_for(const Call& call);
+  void send(BatchId id);
+  void send_alone(Call& call);
+  void give_whole(const Batch& batch, const Packet& result);
+  void divide(const Batch& batch, const Packet& result);
+  void answer(Call& call, Packet packet);
+
+  std::optional<CallNode> step_;  // none if the model is a host
+  Batching rule_;
+  std::shared_ptr<Model> target_;
+  bool is_divisible_ = true;  // no output has yet lacked a row for each row of its batch
+  std::map<BatchId, Batch> batches_;
+  std::deque<BatchId> filling_;
+  std::unordered_map<CallId, BatchId> batch_of_;
+  BatchId last_batch_ = 0;
+  std::size_t waiting_ = 0;
 };
 
 }  // namespace pyruntime

@@ -52,19 +52,21 @@ struct CollectNode {
   std::vector<bool> hard;
 };
 
-struct GatherNode {
-  std::int64_t rows = 0;
+struct Batching {
+  std::int64_t rows = 0;  // zero is none
+  std::uint64_t window_us = 0;
 };
 
 struct Node {
   std::variant<InputNode, EntryNode, PassNode, CallNode, HostNode, SplitNode, CollectNode,
-               GatherNode, OutputNode>
+               OutputNode>
       action;
   std::string label{};
   Join join = Join::inner;
   std::uint64_t window_us = 0;
   std::optional<std::pair<std::string, std::string>> metric{};
   std::optional<std::string> output_prefix{};
+  Batching batching{};
   std::vector<EdgeIndex> incoming{};
   std::vector<EdgeIndex> outgoing{};
 
@@ -104,6 +106,8 @@ struct GraphRules {
   std::function<bool(const std::string&)> admits_header{};  // only for a frontend to call
   std::uint32_t max_visits = 0;
   std::uint32_t max_backlog = 0;
+  std::vector<std::shared_ptr<Model>> feeds{};
+  std::uint64_t key_window_us = 0;
 
   bool outlives_answer() const { return max_backlog != 0; }
 };

@@ -105,7 +105,7 @@ Packet Joins::carry(const Edge& edge, const Packet& packet) const {
 
 void Joins::withhold(NodeIndex source) {
   for (const EdgeIndex index : graph_.nodes()[source].outgoing) {
-    silence(edges_[index], Silence::gathered);
+    silence(edges_[index], Silence::other_way);
   }
 }
 
@@ -182,10 +182,18 @@ std::size_t Joins::longest_queue() const {
   return longest;
 }
 
+void mark_others_rows(Packet& packet) {
+  if (packet.context->has_others_rows) return;
+  auto context = std::make_shared<Context>(*packet.context);
+  context->has_others_rows = true;
+  packet.context = std::move(context);
+}
+
 Packet& merge(Packets& packets) {
   Packet& merged = packets.front();
   for (Packet& packet : std::span(packets).subspan(1)) {
     std::ranges::move(packet.tensors, std::back_inserter(merged.tensors));
+    if (packet.context->has_others_rows) mark_others_rows(merged);
   }
   return merged;
 }
@@ -194,6 +202,7 @@ Packet collect(const CollectNode& node, Packets packets) {
   Packet whole{packets.front().context};
   for (std::size_t place = 0; place < packets.size(); ++place) {
     if (node.hard.at(place) && !packets[place].status.ok()) return std::move(packets[place]);
+    if (packets[place].context->has_others_rows) mark_others_rows(whole);
     whole.parts.push_back({node.keys.at(place), std::move(packets[place])});
   }
   return whole;

@@ -11,7 +11,7 @@ namespace pyruntime {
 using Packets = std::vector<Packet>;
 
 // Why an edge has nothing for its node, though its source has fired.
-enum class Silence : std::uint8_t { none, no_tensor, other_way, too_late, gathered };
+enum class Silence : std::uint8_t { none, no_tensor, other_way, too_late };
 
 class Joins {
  public:
@@ -70,6 +70,9 @@ class Joins {
   std::size_t bytes_ = 0;
   bool has_gaps_ = false;
 };
+
+// See `Context::has_others_rows`.
+void mark_others_rows(Packet& packet);
 
 // Moves the others' tensors, in order, into the first packet, and returns that.
 Packet& merge(Packets& packets);

@@ -41,20 +41,6 @@ void match_inputs(Tensors& tensors, bool is_response, const Signature& signature
   }
 }
 
-void carry_parameters(Packet& packet) {
-  const auto is_replaced = [&](const Parameter& one) {
-    return one.name == "content_type" ||
-           std::ranges::count(packet.parameters, one.name, &Parameter::name) != 0;
-  };
-  if (packet.parameters.empty() && std::ranges::none_of(packet.context->parameters, is_replaced)) {
-    return;
-  }
-  auto context = std::make_shared<Context>(*packet.context);
-  std::erase_if(context->parameters, is_replaced);
-  std::ranges::move(packet.parameters, std::back_inserter(context->parameters));
-  packet.context = std::move(context);
-}
-
 void keep_requested(Tensors& tensors, const std::vector<std::string>& requested) {
   std::erase_if(tensors, [&](auto& one) { return std::ranges::count(requested, one.name) == 0; });
 }
@@ -112,6 +98,21 @@ Response open_response(const Call& call, Packet packet) {
 
 }  // namespace
 
+void carry_parameters(Packet& packet) {
+  const auto is_replaced = [&](const Parameter& one) {
+    return one.name == "content_type" ||
+           std::ranges::count(packet.parameters, one.name, &Parameter::name) != 0;
+  };
+  if (packet.parameters.empty() && std::ranges::none_of(packet.context->parameters, is_replaced)) {
+    return;
+  }
+  auto context = std::make_shared<Context>(*packet.context);
+  std::erase_if(context->parameters, is_replaced);
+  std::ranges::move(packet.parameters, std::back_inserter(context->parameters));
+  packet.parameters.clear();
+  packet.context = std::move(context);
+}
+
 Request tensor_request(Packet&& packet) {
   flatten(packet);
   return {std::move(packet.context), std::move(packet.tensors), std::move(packet.outputs)};
@@ -144,14 +145,16 @@ Request step_request(const CallNode& step, const Signature& signature, Packets p
 
 Packet response_packet(Response&& response, const Model& model, Inherited sent) {
   if (response.packet) return std::move(*response.packet);
-  return {.context = std::move(sent.context),
-          .tensors = std::move(response.outputs),
-          .rows = response.rows,
-          .parameters = std::move(response.parameters),
-          .model = model.name(),
-          .version = model.version(),
-          .is_v1 = sent.is_v1,
-          .status = std::move(response.status)};
+  Packet packet{.context = std::move(sent.context),
+                .tensors = std::move(response.outputs),
+                .rows = response.rows,
+                .parameters = std::move(response.parameters),
+                .model = model.name(),
+                .version = model.version(),
+                .is_v1 = sent.is_v1,
+                .status = std::move(response.status)};
+  if (response.has_others_rows) mark_others_rows(packet);
+  return packet;
 }
 
 void mark_sequence(Packet& response) {

@@ -29,4 +29,7 @@ void take_marks(Packets& packets, const Context& own);
 // A graph's answer to `call`.
 Response graph_response(const Call& call, Packets packets);
 
+// See `form.Call.carries_parameters`. The packet is a response.
+void carry_parameters(Packet& packet);
+
 }  // namespace pyruntime

@@ -90,9 +90,6 @@ Outlook::Cause Outlook::describe(EdgeIndex index) const {
     case Silence::too_late:
       return {target.label, text(title(target), " went quiet: its join window of ",
                                  target.window_us / 1000, " ms ended before all its sources came")};
-    case Silence::gathered:
-      return {source.label, text(title(source), " went quiet: it holds this request's rows until ",
-                                 "its batch is full, and only the last caller gets the result")};
     case Silence::no_tensor:
       return {source.label,
               text(title(source), source.is<InputNode>() ? " has" : " went quiet: it gave", " no ",

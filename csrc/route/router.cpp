@@ -17,12 +17,6 @@ std::uint64_t next_random(std::uint64_t& state) {
   return bits ^ (bits >> 31);
 }
 
-// A context that has no key is known by its address, which its run keeps from being reused.
-std::string key_of(const Context& context) {
-  return context.key.empty() ? text("@", reinterpret_cast<std::uintptr_t>(&context))
-                             : text("=", context.key);
-}
-
 }  // namespace
 
 Router::Router(Core& core, std::string name, std::int64_t version, Signature signature, Graph graph,
@@ -32,43 +26,33 @@ Router::Router(Core& core, std::string name, std::int64_t version, Signature sig
       states_(graph_.nodes().size()),
       delays_answer_(awaited_nodes(graph_, Awaited::perhaps)),
       has_entries_(std::ranges::any_of(graph_.nodes(), &Node::is<EntryNode>)),
-      random_(seed),
-      backlog_(graph_.rules().max_backlog) {
-  find_host_readers();
-  if (!states_[Graph::input].feeds_gather) take_device_tensors();
-}
-
-void Router::find_host_readers() {
+      random_(seed) {
+  take_device_tensors();
   const std::vector<Node>& nodes = graph_.nodes();
-  std::vector<NodeIndex> readers;
   for (NodeIndex index = 0; index < nodes.size(); ++index) {
-    if (nodes[index].is<GatherNode>()) readers.push_back(index);
-    states_[index].only_answers = std::ranges::all_of(nodes[index].outgoing, [&](EdgeIndex edge) {
+    const Node& node = nodes[index];
+    states_[index].only_answers = std::ranges::all_of(node.outgoing, [&](EdgeIndex edge) {
       return nodes[graph_.edges()[edge].target].is<OutputNode>();
     });
-  }
-  // Back from each gather, through the nodes that pass tensors on.
-  while (!readers.empty()) {
-    const Node& reader = nodes[readers.back()];
-    readers.pop_back();
-    for (const EdgeIndex edge : reader.incoming) {
-      const NodeIndex source = graph_.edges()[edge].source;
-      const bool is_new = !std::exchange(states_[source].feeds_gather, true);
-      if (is_new && !nodes[source].is<CallNode>()) readers.push_back(source);
-    }
+    if (node.batching.rows != 0) states_[index].gatherer = std::make_shared<Gatherer>(core, node);
+    if (has_entries_ && node.is<CallNode>()) pipeline_steps_.push_back(index);  // found by name
   }
 }
 
 // A last step whose outputs go to the host copies them itself, which saves a hop to the mover.
 bool Router::takes_device_outputs(NodeIndex step, const Call* caller) const {
-  const NodeState& state = states_[step];
-  return !state.feeds_gather &&
-         (!state.only_answers || caller == nullptr || caller->request.wants_device_outputs());
+  return !states_[step].only_answers || caller == nullptr || caller->request.wants_device_outputs();
 }
 
 void Router::bind_steps() {
+  pipeline_steps_.clear();
   for (NodeIndex index = 0; index < states_.size(); ++index) {
-    if (graph_.nodes()[index].is<CallNode>()) states_[index].bound = callee(index);
+    if (!graph_.nodes()[index].is<CallNode>()) continue;
+    const auto* inner = dynamic_cast<const Router*>((states_[index].bound = callee(index)).get());
+    if (inner && (inner->graph_.rules().outlives_answer() || !inner->pipeline_steps_.empty())) {
+      pipeline_steps_.push_back(index);
+      leads_to_feeding_ = leads_to_feeding_ || inner->leads_to_feeding_;
+    }
   }
   is_bound_ = true;
   stateful_ = StatefulSteps::of(graph_, [this](NodeIndex step) { return callee(step); });
@@ -111,6 +95,12 @@ std::shared_ptr<const Labels> Router::labels(std::string_view output) const {
 }
 
 void Router::start(Call& call) {
+  if (leads_to_feeding_ && !call.request.context->origin) {
+    auto context = std::make_shared<Context>(*call.request.context);
+    context->origin = std::make_shared<Origin>();
+    if (call.request.packet) call.request.packet->context = context;
+    call.request.context = std::move(context);
+  }
   const bool has_place = takes_place_in_line(call);
   if (!has_place || (line_.size() == 0 && has_room_for_run())) return begin(call, has_place);
   line_.add(call);
@@ -134,6 +124,7 @@ bool Router::has_room_for_run() {
 }
 
 void Router::begin(Call& call, bool has_place) {
+  if (refuses(call)) return;
   if (has_place) line_.on_begin();
   runs_.try_emplace(call.id, *this, core(), call.id, call.request.context)
       .first->second.start(call, has_place);
@@ -142,23 +133,6 @@ void Router::begin(Call& call, bool has_place) {
 void Router::cancel(Call& call) {
   if (!line_.remove(call.id)) return runs_.at(call.id).cancel();
   core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
-}
-
-void Router::feed(NodeIndex entry, Packet packet) {
-  invariant(graph_.nodes().at(entry).is<EntryNode>() && graph_.rules().outlives_answer());
-  std::string key = key_of(*packet.context);
-  const auto open = fed_runs_.find(key);
-  const bool is_repeat = open != fed_runs_.end() && !runs_.at(open->second).awaits(entry);
-  if (is_repeat && !make_room(packet.bytes()) && !is_watched(*packet.context)) {
-    ++dropped_;
-    return;
-  }
-  const auto [keyed, is_new] = fed_runs_.try_emplace(std::move(key));
-  if (is_new) keyed->second = ++last_fed_run_;
-  const CallId id = keyed->second;
-  Run& run = runs_.try_emplace(id, *this, core(), id, packet.context).first->second;
-  if (is_new) run.await_entries();
-  run.feed(entry, std::move(packet));
 }
 
 bool Router::has_room(NodeIndex step) const {
@@ -173,6 +147,7 @@ void Router::free_room(NodeIndex step) {
 
 void Router::dispatch() {
   while (line_.size() != 0 && has_room_for_run()) begin(line_.take(), true);
+  close_quiet_runs();
   give_turns();
   break_deadlock();
   for (NodeIndex step = 0; step < states_.size(); ++step) {
@@ -195,74 +170,11 @@ std::uint32_t Router::draw(const SplitNode& split) {
   return port;
 }
 
-std::optional<Packet> Router::gather(NodeIndex node, const GatherNode& rule, Packet packet) {
-  std::unique_ptr<Gatherer>& gatherer = states_[node].gatherer;
-  if (!gatherer) gatherer = std::make_unique<Gatherer>();
-  return gatherer->add(std::move(packet), rule.rows, dropped_);
-}
-
 void Router::count(NodeIndex node, const Status& status, Duration took) {
   NodeStatistics& tallies = states_[node].statistics;
   if (status.ok()) return tallies.success.observe(took, core().now());
   tallies.failure.add(took);
   if (status.code == Code::cancelled) ++tallies.cancels;
-}
-
-// An idle run makes way for a newcomer. A busy one does not, or under overload none would finish.
-bool Router::make_room(std::size_t bytes) {
-  while (!backlog_.has_room(bytes)) {
-    const std::optional<CallId> idle = backlog_.oldest_idle();
-    if (!idle) return false;
-    ++dropped_;
-    forget(runs_.at(*idle));
-  }
-  return true;
-}
-
-bool Router::keep(const Run& run) {
-  if (!backlog_.contains(run.id())) {
-    const std::size_t bytes = run.bytes();
-    if (!make_room(bytes) && !is_watched(run.context())) {
-      ++dropped_;
-      return false;
-    }
-    backlog_.add(run.id(), bytes);
-  } else if (run.is_fed()) {
-    backlog_.resize(run.id(), run.requests(), run.bytes());
-  }
-  backlog_.set_idle(run.id(), !run.is_busy());
-  if (watchlist_) report(run, run.is_busy() && is_watched(run.context()));
-  stay_while_busy();
-  return true;
-}
-
-void Router::forget(Run& run) {
-  run.leave_sequence();
-  const CallId id = run.id();
-  if (graph_.rules().outlives_answer()) {
-    if (run.is_fed()) fed_runs_.erase(key_of(run.context()));
-    backlog_.remove(id);
-    if (watchlist_) report(run, false);
-    stay_while_busy();
-  }
-  runs_.erase(id);
-}
-
-void Router::report(const Run& run, bool is_awaited) {
-  if (is_awaited) {
-    if (awaited_.insert(run.id()).second) watchlist_->begin_work(run.context().key);
-  } else if (awaited_.erase(run.id()) != 0) {
-    watchlist_->end_work(run.context().key);
-  }
-}
-
-void Router::stay_while_busy() {
-  if (backlog_.busy() != 0) {
-    if (!self_) self_ = shared_from_this();
-  } else if (self_) {
-    core().wake(*this);  // which keeps this router until the present event is over
-    self_.reset();
-  }
 }
 
 }  // namespace pyruntime

@@ -9,11 +9,11 @@
 #include "route/gather.h"
 #include "route/graph.h"
 #include "route/line.h"
+#include "route/origin.h"
 #include "route/run.h"
 #include "route/timetable.h"
 #include "route/turns.h"
 #include "route/watchlist.h"
-#include "sequence/fates.h"
 
 namespace pyruntime {
 
@@ -52,14 +52,16 @@ class Router final : public Model {
   // Before the first run.
   void report_to(std::shared_ptr<Watchlist> watchlist) { watchlist_ = std::move(watchlist); }
 
-  // Brings a packet to an entry, in the callerless run of its context's key.
+  // Brings a packet to an entry, in the callerless run of its context's origin or key.
   void feed(NodeIndex entry, Packet packet);
 
   const NodeStatistics& node_statistics(NodeIndex node) const { return states_[node].statistics; }
   NodeStatistics& node_statistics(NodeIndex node) { return states_.at(node).statistics; }
   std::uint32_t open_calls_of(NodeIndex node) const { return states_.at(node).open_calls; }
-  // Requests whose remaining work was given up for lack of room.
+  // How often a join that no caller waited for reached the end of its window, and gave up.
   std::uint64_t dropped() const { return dropped_; }
+  // Requests that it refused because of a full backlog.
+  std::uint64_t refused() const { return refused_; }
 
  private:
   friend class Run;
@@ -69,9 +71,8 @@ class Router final : public Model {
     std::shared_ptr<Model> bound;
     std::uint32_t open_calls = 0;
     std::deque<CallId> waiting;  // runs that found it full, of which some may have ended
-    std::unique_ptr<Gatherer> gatherer;
+    std::shared_ptr<Gatherer> gatherer;
     NodeStatistics statistics;
-    bool feeds_gather = false;  // which reads the bytes, on the host
     bool only_answers = false;
   };
 
@@ -84,6 +85,7 @@ class Router final : public Model {
     return !line_.contains(call.id) && runs_.at(call.id).is_stuck(visited);
   }
   void dispatch() override;
+  void on_retire() override;
 
   bool takes_place_in_line(const Call& call) const;
   bool has_room_for_run();
@@ -91,7 +93,6 @@ class Router final : public Model {
 
   // Null if the step's model is not loaded.
   std::shared_ptr<Model> callee(NodeIndex step) const;
-  void find_host_readers();
   // `caller` is null in a run that has none.
   bool takes_device_outputs(NodeIndex step, const Call* caller) const;
   bool has_room(NodeIndex step) const;
@@ -111,18 +112,26 @@ class Router final : public Model {
   void break_deadlock();
 
   std::uint32_t draw(const SplitNode& split);
-  std::optional<Packet> gather(NodeIndex node, const GatherNode& rule, Packet packet);
   void count(NodeIndex node, const Status& status, Duration took);
 
-  bool make_room(std::size_t bytes);
-  // Whether a run that has no caller may go on.
-  bool keep(const Run& run);
+  // backlog.cpp
+  std::vector<Router*> reach();
+  std::size_t calls_in_batches() const;
+  bool is_full() const;
+  // If so, it has answered the call.
+  bool refuses(Call& call);
+  void send_batches();
+  void keep(const Run& run);
   void forget(Run& run);
   void stay_while_busy();
   bool is_watched(const Context& context) const {
     return watchlist_ && watchlist_->has(context.key);
   }
   void report(const Run& run, bool is_awaited);
+  bool joins_by_key(const Context& context) const;
+  std::string key_of(const Context& context) const;
+  static void on_quiet(const Origin& origin);
+  void close_quiet_runs();
 
   Graph graph_;
   std::vector<NodeState> states_;
@@ -135,18 +144,21 @@ class Router final : public Model {
   Turns turns_{[this](const SequenceId& id) { return is_held_by_step(id); },
                [this](const SequenceId& id, NodeIndex step) { end_at(id, step); }};
   std::set<CallId> blocking_;  // runs that waited for a turn while a worker waited for them
-  Fates drops_;                // sequences that lost a request to a full backlog
   bool is_abandoned_ = false;
   Line line_;
   Timer trial_;
   bool has_entries_;
   std::uint64_t random_;
-  Backlog backlog_;
+  Backlog backlog_{allowance()};
+  std::vector<NodeIndex> pipeline_steps_;  // those whose calls may add to a backlog
+  bool leads_to_feeding_ = !graph_.rules().feeds.empty();
   std::uint64_t dropped_ = 0;
+  std::uint64_t refused_ = 0;
   std::shared_ptr<Watchlist> watchlist_;  // may be null
   std::unordered_set<CallId> awaited_;    // the runs that it counts as busy
   std::shared_ptr<Model> self_;  // in place of the calls that kept it, while it has a backlog
   std::unordered_map<std::string, CallId> fed_runs_;
+  std::vector<CallId> quiet_runs_;         // fed ones, whose origin had no active run
   CallId last_fed_run_ = CallId{1} << 63;  // which no call's id reaches
   std::unordered_map<CallId, Run> runs_;
 };

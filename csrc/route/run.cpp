@@ -32,6 +32,7 @@ Run::Run(Router& router, Core& core, CallId id, std::shared_ptr<const Context> c
 void Run::start(Call& call, bool has_place) {
   call_ = &call;
   has_place_ = has_place;
+  set_active(true);
   Request& request = call.request;
   charge_ = std::move(request.charge);
   first_charge_ = charge_.bytes();
@@ -51,8 +52,16 @@ void Run::start(Call& call, bool has_place) {
 }
 
 void Run::feed(NodeIndex entry, Packet packet) {
+  set_active(true);
   windows_.erase(entry);
   yield(entry, std::move(packet));
+  conclude();
+}
+
+void Run::close_entries() {
+  set_active(true);
+  std::erase_if(windows_,
+                [&](auto& open) { return graph_.nodes()[open.first].template is<EntryNode>(); });
   conclude();
 }
 
@@ -110,16 +119,17 @@ void Run::act(NodeIndex index) {
   }
   router_.count(index, packet.status, {});
   if (const auto* split = node.as<SplitNode>()) packet.port = router_.draw(*split);
-  if (const auto* rule = node.as<GatherNode>()) {
-    std::optional<Packet> batch = router_.gather(index, *rule, std::move(packet));
-    return batch ? yield(index, std::move(*batch)) : joins_.withhold(index);
-  }
   yield(index, std::move(packet));
 }
 
 void Run::answer(Packets packets) {
   if (call_ == nullptr) return;
+  const bool has_others_rows =
+      std::ranges::any_of(packets, [](const Packet& one) { return one.context->has_others_rows; });
+  // It is the failure of a side step, which may quote the rows of its batch.
+  if (has_others_rows && !context_->has_others_rows && !call_->request.is_side_work) return;
   Response response = graph_response(*call_, std::move(packets));
+  response.has_others_rows = has_others_rows;
   if (!router_.signature().is_decoupled) return finish(std::move(response));
   send_answer();
   response.timing = timing_;
@@ -157,12 +167,25 @@ void Run::conclude() {
     if (is_busy()) return send_answer();
     finish(std::exchange(answer_, {}).value_or(Response{.is_empty = true}));  // a stream has ended
   }
-  if (is_busy() || awaits_entry()) {
-    if (router_.keep(*this)) return;
-    if (is_in_sequence_) drop_from_sequence();
-  }
+  set_active(is_busy());
+  if (is_busy() || awaits_entry()) return router_.keep(*this);
   stop();
   router_.forget(*this);
+}
+
+void Run::set_active(bool is_active) {
+  Origin* origin = context_->origin.get();
+  if (origin == nullptr || std::exchange(is_active_, is_active) == is_active) return;
+  if (is_active) {
+    ++origin->active_runs;
+  } else if (--origin->active_runs == 0) {
+    Router::on_quiet(*origin);
+  }
+}
+
+bool Run::waits_only_for_others() const {
+  return std::ranges::all_of(
+      busy_nodes(), [&](NodeIndex node) { return router_.states_[node].gatherer != nullptr; });
 }
 
 void Run::weigh(std::size_t held) {
@@ -174,7 +197,7 @@ void Run::weigh(std::size_t held) {
 }
 
 std::size_t Run::requests() const {
-  return std::max({std::size_t{1}, steps_.size(), joins_.longest_queue()});
+  return is_fed_ ? std::max({std::size_t{1}, steps_.size(), joins_.longest_queue()}) : 1;
 }
 
 }  // namespace pyruntime

@@ -22,17 +22,18 @@ class Run final : public Caller {
   Run& operator=(const Run&) = delete;
   ~Run() = default;
 
-  // Each of these seven may end the run, which destroys it.
+  // Each of these eight may end the run, which destroys it.
   void start(Call& call, bool has_place);  // in the router's Line
   void feed(NodeIndex entry, Packet packet);
+  void close_entries();  // nothing more will be fed
   void cancel();
   void on_response(std::uint64_t tag, Response response) override;
   void retry(NodeIndex node);      // its turn has come at a step that was full
   void take_turn(NodeIndex node);  // its sequence's earlier runs have passed a stateful step
   void give_up_turn(NodeIndex node);
 
-  // In place of `start`, for a run that has no caller.
-  void await_entries();
+  // In place of `start`, for a run that has no caller. The window is for entries that have none.
+  void await_entries(std::uint64_t window_us);
   // Resumes the streams that need no longer be paused.
   void regulate();
   // Whether a stream is paused while a step is full.
@@ -52,8 +53,9 @@ class Run final : public Caller {
   const Context& context() const { return *context_; }
   bool is_fed() const { return is_fed_; }
   bool is_busy() const { return !steps_.empty() || !blocked_.empty(); }
-  bool awaits(NodeIndex entry) const { return windows_.contains(entry); }
-  // How many requests' worth of work a fed run has.
+  // Whether all that is left of it waits for other requests, in a batch or in a join.
+  bool waits_only_for_others() const;
+  // How many requests' worth of work it has.
   std::size_t requests() const;
   std::size_t bytes() const { return joins_.bytes() + step_bytes_; }
 
@@ -82,6 +84,7 @@ class Run final : public Caller {
   void finish(Response&& response);
   void stop();
   void conclude();
+  void set_active(bool is_active);
   void weigh(std::size_t held);
 
   // Calling models and hosts: run_steps.cpp.
@@ -108,8 +111,6 @@ class Run final : public Caller {
   bool needs_no_room(NodeIndex node) const;
   bool is_stuck_before(NodeIndex node, Visited& visited) const;
   std::vector<bool> nodes_to_come() const;
-  void drop_from_sequence();
-  void explain_drop(NodeIndex node, Status& status) const;
 
   // Joins that are not met: run_waiting.cpp.
   void watch(NodeIndex index);
@@ -128,6 +129,8 @@ class Run final : public Caller {
   Call* call_ = nullptr;  // null once answered
   bool is_fed_ = false;
   bool is_stopped_ = false;
+  bool is_active_ = false;       // as its origin counts it
+  bool was_gathered_ = false;    // its rows went into a batch whose result is another run's
   bool is_in_sequence_ = false;  // it takes turns with that sequence's other runs
   // It was cancelled, or is a START or an END that failed. So a stateful step that it has not
   // called would go on with a gap, or with an earlier sequence's state, or keep its slot.

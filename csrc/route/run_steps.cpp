@@ -35,9 +35,10 @@ void Run::call_model(NodeIndex index, const CallNode& step, Packets packets) {
   }
   if (model != router_.states_[index].bound) router_.calls_unbound_ = true;
   const bool is_v1 = packets.front().is_v1;
-  Request request = graph_.rules().takes_packets && model->takes_packets()
-                        ? packet_request(std::move(merge(packets)))
-                        : step_request(step, model->signature(), std::move(packets));
+  Request request =
+      router_.states_[index].gatherer || (graph_.rules().takes_packets && model->takes_packets())
+          ? packet_request(std::move(merge(packets)))
+          : step_request(step, model->signature(), std::move(packets));
   if (!graph_.rules().is_open && end_if_unfit(index, model->signature(), request)) return;
   call(index, std::move(model), std::move(request), is_v1);
 }
@@ -88,9 +89,16 @@ void Run::call(NodeIndex index, std::shared_ptr<Model> model, Request&& request,
   }
   request.parent = id_;
   request.is_step = true;
+  request.is_side_work =
+      call_ == nullptr || call_->request.is_side_work || !router_.delays_answer_[index];
   request.takes_device_outputs = router_.takes_device_outputs(index, call_);
+  const std::shared_ptr<Gatherer>& gatherer = router_.states_[index].gatherer;
+  if (gatherer) gatherer->send_to(std::exchange(model, gatherer));
+  // A caller may ask for its own request's trace, with the tensors.
+  const bool is_traced = call_ != nullptr && call_->request.trace &&
+                         !request.context->has_others_rows && !(gatherer && request.is_side_work);
+  if (is_traced) request.trace = call_->request.trace;
   if (call_ != nullptr) {
-    request.trace = call_->request.trace;
     request.blocks_worker = call_->request.blocks_worker && router_.delays_answer_[index];
     request.deadline = call_->request.deadline;
     if (call_->request.due != never && !is_in_sequence_ && !router_.signature().is_decoupled) {
@@ -112,7 +120,7 @@ void Run::call(NodeIndex index, std::shared_ptr<Model> model, Request&& request,
   const std::uint64_t tag = first_tag(index) + calls_made_++;
   router_.take_room(index);
   step.call = core_.submit(std::move(model), std::move(request), *this, tag, step.deadline);
-  if (call_ != nullptr && call_->request.trace) call_->request.trace->on_step(step.call, index);
+  if (is_traced) call_->request.trace->on_step(step.call, index);
   step_bytes_ += step.bytes;
   steps_.emplace(tag, std::move(step));
 }
@@ -176,7 +184,10 @@ void Run::pass_on(NodeIndex index, const Step& step, Response&& response) {
   const std::size_t made = packet.bytes();
   made_bytes_ += made;
   growth_ = std::max(growth_, made - std::min(made, request_bytes_));  // it may be the answer
-  if (!is_empty) yield(index, std::move(packet));
+  if (!is_empty) return yield(index, std::move(packet));
+  if (step.model->signature().is_decoupled) return;
+  was_gathered_ = true;
+  joins_.withhold(index);
 }
 
 void Run::fail_step(NodeIndex index, Packet packet) {
@@ -184,7 +195,6 @@ void Run::fail_step(NodeIndex index, Packet packet) {
   const auto* step = node.as<CallNode>();
   Status& status = packet.status;
   if (context_->sequence_start || context_->sequence_end) breaks_sequence_ = true;
-  if (is_in_sequence_) explain_drop(index, status);
   const NodeIndex blamed = step_to_blame(index, status);
   if (step == nullptr || step->on_error == OnError::end) {
     return end_at_step(blamed, {.status = std::move(status)});

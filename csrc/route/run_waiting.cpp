@@ -7,18 +7,19 @@
 namespace pyruntime {
 namespace {
 
-Instant window_end(const Node& node, Instant start) {
-  return node.window_us == 0 ? never : after(start, microseconds(node.window_us));
+Instant window_end(std::uint64_t window_us, Instant start) {
+  return window_us == 0 ? never : after(start, microseconds(window_us));
 }
 
 }  // namespace
 
-void Run::await_entries() {
+void Run::await_entries(std::uint64_t window_us) {
   is_fed_ = true;
   for (NodeIndex index = 0; index < graph_.nodes().size(); ++index) {
     const Node& node = graph_.nodes()[index];
     if (!node.is<EntryNode>()) continue;
-    windows_[index].set(core_.timers(), window_end(node, core_.now()),
+    windows_[index].set(core_.timers(),
+                        window_end(node.window_us != 0 ? node.window_us : window_us, core_.now()),
                         [this, index] { on_window_end(index); });
   }
 }
@@ -31,19 +32,21 @@ void Run::watch(NodeIndex index) {
   if (oldest == never || blocked_.contains(index)) {
     windows_.erase(index);
   } else {
-    windows_[index].set(core_.timers(), window_end(node, oldest),
+    windows_[index].set(core_.timers(), window_end(node.window_us, oldest),
                         [this, index] { on_window_end(index); });
   }
 }
 
 void Run::on_window_end(NodeIndex index) {
   const Node& node = graph_.nodes()[index];
+  set_active(true);
   windows_.erase(index);
   if (!node.is<EntryNode>()) {
     if (node.join == Join::outer) {
       fire_unmet(index);
     } else {
       joins_.drop_until(node, joins_.oldest(node));
+      if (call_ == nullptr) ++router_.dropped_;
     }
     watch(index);
   }
@@ -88,7 +91,8 @@ bool Run::resolve_silence() {
     return true;
   }
   if (owes_answer && (!is_busy() || !outlook.may_answer())) {
-    finish({.status = silence_status(outlook)});
+    const bool is_excused = was_gathered_ && call_->request.is_side_work;
+    finish(is_excused ? Response{.is_empty = true} : Response{.status = silence_status(outlook)});
   }
   return false;
 }
@@ -101,7 +105,8 @@ std::optional<NodeIndex> Run::outer_join_to_fire(const Outlook& outlook) const {
     const Node& node = graph_.nodes()[index];
     if (node.join != Join::outer || node.is<EntryNode>()) continue;
     if (!outlook.may_get_more(node)) return index;
-    if (const Instant end = window_end(node, joins_.oldest(node)); !first || end < first_end) {
+    if (const Instant end = window_end(node.window_us, joins_.oldest(node));
+        !first || end < first_end) {
       first = index;
       first_end = end;
     }

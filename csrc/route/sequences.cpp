@@ -53,7 +53,6 @@ void Router::break_deadlock() {
 void Run::join_sequence(std::vector<std::string> outputs) {
   is_in_sequence_ = true;
   const StatefulSteps& stateful = router_.stateful_;
-  if (context_->sequence_start) router_.drops_.forget(context_->sequence_id);
   router_.turns_.join(*context_, id_, stateful.nodes);
   std::ranges::copy(stateful.outputs, std::back_inserter(outputs));
   if (!graph_.rules().is_open) joins_.need_only(outputs);
@@ -114,28 +113,6 @@ std::vector<bool> Run::nodes_to_come() const {
   std::vector<bool> nodes = downstream(graph_, busy_nodes());
   for (const NodeIndex node : blocked_) nodes[node] = true;
   return nodes;
-}
-
-// The backlog has no room for it. A step that it is calling ends the sequence at the cancel.
-void Run::drop_from_sequence() {
-  const std::vector<bool> is_to_come = nodes_to_come();
-  for (const NodeIndex step : router_.stateful_.nodes) {
-    if (is_to_come[step]) router_.turns_.break_after(context_->sequence_id, {step, id_});
-    if (!is_to_come[step] && !is_calling(step)) continue;
-    router_.drops_.record(
-        context_->sequence_id,
-        text("the ", graph_.rules().kind,
-             " dropped side steps of this sequence, because its backlog was full; "
-             "raise --pipeline-max-backlog"));
-  }
-}
-
-void Run::explain_drop(NodeIndex node, Status& status) const {
-  const bool has_ended = status.code == Code::invalid_argument || status.code == Code::cancelled;
-  if (!has_ended || std::ranges::count(router_.stateful_.nodes, node) == 0) return;
-  if (const std::string* why = router_.drops_.find(context_->sequence_id)) {
-    status.message += text(" (", *why, ")");
-  }
 }
 
 // Calls that wait for a slot may fill the step, and must not shut out the END that would free one.

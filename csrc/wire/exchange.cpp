@@ -87,8 +87,8 @@ void Exchange::require_one_response(std::string_view endpoint) const {
 
 void Exchange::give_headers(Headers headers, bool is_on_stream) {
   auto context = std::make_shared<Context>(*request_.context);
-  if (!is_on_stream) context->key = request_id_in(headers);
-  if (is_pipeline()) settle_pipeline_headers(headers);
+  if (is_pipeline()) context->server_id = settle_pipeline_headers(headers);
+  if (is_on_stream) context->server_id.clear();
   const auto* router = dynamic_cast<const Router*>(model_.get());
   if (router != nullptr && router->graph().rules().admits_header) {
     const auto& admits = router->graph().rules().admits_header;
@@ -100,7 +100,11 @@ void Exchange::give_headers(Headers headers, bool is_on_stream) {
 
 Headers Exchange::reply_headers() const {
   if (context_ == nullptr || context_->headers.empty() || !is_pipeline()) return {};
-  return context_->headers;
+  Headers headers;
+  headers.reserve(context_->headers.size() + 1);
+  headers.assign(context_->headers.begin(), context_->headers.end());
+  headers.emplace_back(server_id_header, context_->server_id);
+  return headers;
 }
 
 void Exchange::admit(std::size_t more) {

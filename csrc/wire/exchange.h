@@ -41,8 +41,8 @@ class Exchange {
   // Throws Error if the model is decoupled. `endpoint` names what the client used.
   void require_one_response(std::string_view endpoint = "this end point") const;
 
-  // For a model that `reads_headers`, before `submit`. The request's key is its x-request-id, but
-  // not on a stream, whose requests all have the same headers.
+  // For a model that `reads_headers`, before `submit`. A pipeline's request gets a `server_id`, but
+  // not on a stream, which has no reply headers to tell it in.
   void give_headers(Headers headers, bool is_on_stream);
   // After `submit`: those that go back to the client, with any response.
   Headers reply_headers() const;

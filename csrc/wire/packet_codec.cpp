@@ -43,6 +43,9 @@ Packet decode_request_packet(const Packet& like, const EncodedMessage& message, 
   auto context = std::make_shared<Context>(*decoded.request.context);
   context->headers = like.context->headers;
   context->key = like.context->key;
+  context->server_id = like.context->server_id;
+  context->origin = like.context->origin;
+  context->has_others_rows = like.context->has_others_rows;
   return {.context = std::move(context),
           .tensors = std::move(decoded.request.inputs),
           .outputs = std::move(decoded.request.outputs)};

@@ -1,6 +1,9 @@
 #include "wire/seldon_headers.h"
 
-#include <random>
+#include <sys/random.h>
+
+#include <array>
+#include <cerrno>
 
 #include "wire/request_rules.h"
 
@@ -9,18 +12,22 @@ namespace {
 
 constexpr std::string_view request_id_header = "x-request-id";
 
+// It is a secret, so it comes from the kernel: one system call for 256 of them.
 std::string new_request_id() {
-  thread_local std::mt19937_64 random = [] {
-    std::random_device device;
-    std::seed_seq seed{device(), device(), device(), device()};
-    return std::mt19937_64(seed);
-  }();
+  constexpr std::size_t id_bytes = 16;
+  thread_local std::array<unsigned char, 256 * id_bytes> random;
+  thread_local std::size_t left = 0;
+  while (left < id_bytes) {
+    const ssize_t count = getrandom(random.data(), random.size(), 0);
+    invariant(count >= 0 || errno == EINTR);
+    left = static_cast<std::size_t>(std::max<ssize_t>(count, 0));
+  }
   constexpr std::string_view digits = "0123456789abcdef";
-  std::string id(32, '0');
-  std::uint64_t bits = 0;
-  for (std::size_t index = 0; index < id.size(); ++index, bits >>= 4) {
-    if (index % 16 == 0) bits = random();
-    id[index] = digits[bits & 0xF];
+  std::string id(2 * id_bytes, '0');
+  for (std::size_t index = 0; index < id.size(); index += 2) {
+    const unsigned char bits = random[--left];
+    id[index] = digits[bits >> 4];
+    id[index + 1] = digits[bits & 0xF];
   }
   return id;
 }
@@ -53,12 +60,14 @@ std::string_view request_id_in(const Headers& headers) {
   return id;
 }
 
-void settle_pipeline_headers(Headers& headers) {
+std::string settle_pipeline_headers(Headers& headers) {
   const bool has_id = !request_id_in(headers).empty();
   std::erase_if(headers, [&](const auto& header) {
     return !header.first.starts_with("x-") || (!has_id && header.first == request_id_header);
   });
-  if (!has_id) headers.emplace_back(request_id_header, new_request_id());
+  std::string id = new_request_id();
+  if (!has_id) headers.emplace_back(request_id_header, id);
+  return id;
 }
 
 }  // namespace pyruntime

@@ -9,6 +9,7 @@
 namespace pyruntime {
 
 inline constexpr std::string_view seldon_model_header = "seldon-model";
+inline constexpr std::string_view server_id_header = "pyruntime-request-id";
 
 // A Seldon-Model header without its ".model" or ".pipeline".
 std::string_view model_named_by(std::string_view header);
@@ -20,7 +21,8 @@ std::string_view choose_model(std::string_view header, std::string_view model);
 // The last x-request-id, or nothing.
 std::string_view request_id_in(const Headers& headers);
 
-// Leaves those that a pipeline's steps see and its reply has: x-*, with an x-request-id.
-void settle_pipeline_headers(Headers& headers);
+// Leaves those that a pipeline's steps see and its reply has: x-*, with an x-request-id. Returns
+// the server's own id for the request, which is also that one if none came.
+std::string settle_pipeline_headers(Headers& headers);
 
 }  // namespace pyruntime

@@ -7,7 +7,6 @@ import sys
 import time
 import urllib.error
 import urllib.request
-import uuid
 from pathlib import Path
 
 EXPLAINER_TIMEOUT_S = 120
@@ -18,7 +17,7 @@ def fetch(url, body=None):
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     try:
         with urllib.request.urlopen(request) as reply:
-            return json.load(reply)
+            return json.load(reply), reply.headers
     except urllib.error.HTTPError as error:
         sys.exit(f"{url} answered {error.code}: {error.read().decode()}")
     except OSError as error:
@@ -29,7 +28,7 @@ def first_elements(response):
     return {output["name"]: output["data"][0] for output in response["outputs"]}
 
 
-def infer(pipeline, request_id, audio):
+def infer(pipeline, audio):
     speech = {
         "name": "args",
         "datatype": "BYTES",
@@ -37,14 +36,15 @@ def infer(pipeline, request_id, audio):
         "parameters": {"content_type": "base64"},
         "data": [base64.b64encode(audio).decode()],
     }
-    outputs = first_elements(fetch(f"{pipeline}/infer", {"id": request_id, "inputs": [speech]}))
-    return outputs["transcript"], json.loads(outputs["sentiment"])
+    response, headers = fetch(f"{pipeline}/infer", {"inputs": [speech]})
+    outputs = first_elements(response)
+    return outputs["transcript"], json.loads(outputs["sentiment"]), headers["Pyruntime-Request-Id"]
 
 
 def explanation(pipeline, request_id):
     deadline = time.monotonic() + EXPLAINER_TIMEOUT_S
     while time.monotonic() < deadline:
-        page = fetch(f"{pipeline}/results?step=explainer&request_id={request_id}")
+        page, _ = fetch(f"{pipeline}/results?step=explainer&request_id={request_id}")
         for result in page["results"]:
             if "error" in result:
                 sys.exit(result["error"])
@@ -64,8 +64,7 @@ def main():
         parser.error(f"{args.audio}: {error.strerror}")
 
     pipeline = f"http://{args.url}/v2/pipelines/speech-to-sentiment"
-    request_id = uuid.uuid4().hex
-    transcript, sentiment = infer(pipeline, request_id, audio)
+    transcript, sentiment, request_id = infer(pipeline, audio)
     print(f"transcript: {transcript}")
     print(f"sentiment:  {sentiment['label']} ({sentiment['score']:.4f})", flush=True)
     explained = explanation(pipeline, request_id)

@@ -19,7 +19,7 @@ class Feeders:
         return [router for _, router in self._current.values()]
 
     def dropped(self, name: str) -> int:
-        """The runs that this graph's feeder, if it has one, gave up for lack of room."""
+        """`Router.dropped` of this graph's feeder, if it has one."""
         return self._current[name][1].dropped if name in self._current else 0
 
     def shared(self, name: str, definition: object, graph: form.Graph) -> Router:

@@ -10,7 +10,7 @@ import enum
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass, field
 
-from pyruntime._core import Packet
+from pyruntime._core import Packet, Router
 
 LATEST = -1
 
@@ -33,6 +33,10 @@ class Node:
     # For a Call or Host whose outputs become the graph's, with this before their names. It is asked
     # for those that the graph's caller asks for, since a model may give some only on request.
     output_prefix: str | None = None
+    # A Call or Host holds its calls, across requests, until their first tensors have this many rows
+    # or the window ends. csrc/route/gather.h says who gets the result. Zero is none.
+    batch_rows: int = 0
+    batch_window_us: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +46,7 @@ class Input(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Entry(Node):
-    """Yields what `Router.feed` brings it. A run waits for that until `window_us` has passed."""
+    """Yields what `Router.feed` brings it. A run waits while that may come, or `window_us`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,16 +124,6 @@ class Collect(Node):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gather(Node):
-    """Holds packets, across requests, until their first tensors have `rows` rows between them.
-
-    It then yields them, concatenated, in the last one's request. The others get nothing.
-    """
-
-    rows: int
-
-
-@dataclass(frozen=True, kw_only=True)
 class Output(Node):
     """Answers the caller with what arrives, which may be a failure. The first to fire does."""
 
@@ -174,5 +168,9 @@ class Graph:
     reads_headers: bool = False
     admits_header: Callable[[bytes], bool] | None = None  # by its name; the frontend drops the rest
     max_visits: int = 0  # to one Call or Host by one request; zero is any number
-    # If not zero, steps go on after the answer, for up to this many requests at a time.
+    # If not zero, steps go on after the answer. With this many such requests, it refuses new ones.
     max_backlog: int = 0
+    feeds: tuple[Router, ...] = ()  # those that its hosts feed, whose backlogs count as its own
+    # Its entries join only what comes of one request. If this is not zero, they also join Kafka
+    # records that have one key and come within this time.
+    key_window_us: int = 0

@@ -34,6 +34,7 @@ class Result:
     offset: int  # counts up across the server
     step: str  # empty for the pipeline's own result
     time: float
+    owner: str  # the `server_id` that may read it; empty if no caller may
     request_id: str  # the header x-request-id
     id: str  # the request's own
     error: str | None
@@ -76,9 +77,7 @@ class Results:
             self._drop_oldest(self._fullest(sparing=result))
         return 0, packet
 
-    def find(
-        self, pipeline: str, step: str | None, request_id: str | None, after: int
-    ) -> Iterator[Result]:
+    def find(self, pipeline: str, step: str | None, after: int) -> Iterator[Result]:
         """Oldest first. Use it up before the loop goes on."""
         chosen = [
             series.results
@@ -86,7 +85,7 @@ class Results:
             if owner == pipeline and step in (None, name)
         ]
         for result in heapq.merge(*chosen, key=lambda result: result.offset):
-            if result.offset > after and request_id in (None, result.request_id, result.id):
+            if result.offset > after:
                 yield result
 
     def _result(self, step: str, packet: Packet) -> Result:
@@ -104,7 +103,10 @@ class Results:
             parameters, tensors, nbytes = {}, [], envelope + len(error)
         copies = [_Copy(t.name, t.datatype, t.shape, bytes(t.data), t.parameters) for t in tensors]
         offset, now = next(self._offsets), time.time()
-        return Result(offset, step, now, request_id, context.id, error, parameters, copies, nbytes)
+        owner = "" if context.has_others_rows else context.server_id
+        return Result(
+            offset, step, now, owner, request_id, context.id, error, parameters, copies, nbytes
+        )
 
     def _fullest(self, sparing: Result) -> _Series:
         """One that has something else to drop, if any has."""

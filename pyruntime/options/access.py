@@ -25,6 +25,7 @@ class Api(enum.Flag):
     STATISTICS = enum.auto()
     TRACE = enum.auto()
     LOGGING = enum.auto()
+    PIPELINE_RESULTS = enum.auto()  # of every caller; closed unless it has a key
 
 
 API_NAMES = {name.lower().replace("_", "-"): api for name, api in Api.__members__.items() if api}

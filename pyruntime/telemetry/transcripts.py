@@ -28,6 +28,9 @@ def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog)
             if not isinstance(graphs[parent].nodes[node], form.Call):
                 call.obstacle = "it runs on another server"
                 continue
+            if graphs[parent].nodes[node].batch_rows:
+                call.obstacle = "it runs on several requests' rows"
+                continue
         version = _version(catalog, model, number)
         if version.has_fused_steps:
             why = f"{model!r} has fused steps, which cannot be recorded; leave out --fuse-steps"
@@ -89,8 +92,6 @@ def _role(node: form.Node) -> Role:
             return Role.INPUT
         case form.Output():
             return Role.OUTPUT
-        case form.Gather():
-            return Role.GATHER
         case form.Call() | form.Host(metric=tuple()):
             return Role.STEP
     return Role.ROUTING

@@ -13,7 +13,7 @@ _Offers = dict[tuple[str, int], Tensor]
 class Handovers:
     def __init__(self, graph: Call) -> None:
         self._graph = graph
-        self._offers: dict[int, _Offers | None] = {}
+        self._offers: dict[int, _Offers] = {}
 
     def stray_input(self, step: Call) -> str | None:
         assert step.node is not None
@@ -24,35 +24,28 @@ class Handovers:
         answers = [index for index, node in enumerate(nodes) if node.role is Role.OUTPUT]
         return self._stray("output", self._graph.outputs, self._arriving(answers))
 
-    def _arriving(self, nodes: Sequence[int]) -> _Offers | None:
-        """None if there is no telling."""
+    def _arriving(self, nodes: Sequence[int]) -> _Offers:
         offers: _Offers = {}
         for edge in (edge for node in nodes for edge in self._graph.nodes[node].edges):
             if edge.source not in self._offers:
                 self._offers[edge.source] = self._leaving(edge.source)
-            if (leaving := self._offers[edge.source]) is None:
-                return None
-            for (name, identity), tensor in leaving.items():
+            for (name, identity), tensor in self._offers[edge.source].items():
                 names = [new for old, new in edge.renames if old == name]
                 offers |= {(new, identity): tensor for new in names or [name] * edge.takes_rest}
         return offers
 
-    def _leaving(self, node: int) -> _Offers | None:
+    def _leaving(self, node: int) -> _Offers:
         role = self._graph.nodes[node].role
-        if role is Role.GATHER:
-            return None
         made = [one for call in self._graph.calls if call.node == node for one in call.outputs]
         own = {(t.name, id(t)): t for t in (self._graph.inputs if role is Role.INPUT else made)}
         passed = self._arriving([node]) if role is Role.ROUTING else {}
-        return None if passed is None else own | passed
+        return own | passed
 
-    def _stray(self, kind: str, tensors: Sequence[Tensor], offers: _Offers | None) -> str | None:
+    def _stray(self, kind: str, tensors: Sequence[Tensor], offers: _Offers) -> str | None:
         def may_become(old: str, new: str) -> bool:
             is_free = len(tensors) == 1 or new.endswith(f".{old}")  # as in an Ensemble's reply
             return old == new or (self._graph.renames_freely and is_free)
 
-        if offers is None:
-            return None
         for tensor in tensors:
             named = (one for (name, _), one in offers.items() if may_become(name, tensor.name))
             if not any(_is_same(tensor, one) for one in named):

@@ -42,7 +42,7 @@ ROUTES = {
         http POST /v2/models/spy/infer, http POST /v2/models/spy/versions/1/generate,
         http POST /v2/models/spy/generate_stream, http POST /v1/models/spy:predict,
         http POST /v1/models/spy:explain, http POST /v1/models/remote:predict,
-        http POST /v2/pipelines/piped/infer, http GET /v2/pipelines/piped/results,
+        http POST /v2/pipelines/piped/infer, http GET /v2/pipelines/piped/results?request_id=00000000000000000000000000000000,
         http POST /anywhere, http POST /v1/models/the-routers:predict,
         sagemaker POST /invocations, sagemaker POST /models/absent/invoke, vertex POST /predict,
         redirect POST v2/models/spy/infer, redirect POST v2/models/spy/generate""",
@@ -64,6 +64,7 @@ ROUTES = {
         redirect POST metrics""",
     "trace": "http GET /v2/trace/setting, http POST /v2/models/spy/trace/setting",
     "logging": "http GET /v2/logging, http POST /v2/logging",
+    "pipeline-results": "http GET /v2/pipelines/piped/results/all",
 }
 METHODS = {
     "health": "ServerLive ServerReady ModelReady /grpc.health.v1.Health/Check "

@@ -7,8 +7,16 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 from gpu_models import ADD_ONE, WHERE, copied, numbers, serve_on_gpus, write_executor, write_step
-from harness import X_TO_Y, infer_inputs, write_chain, write_expression, write_model
-from pipelines import ask, await_results, fetch, request_of, write_pipelines
+from harness import X_TO_Y, infer_inputs, wait_until, write_chain, write_expression, write_model
+from pipelines import (
+    RESULTS_KEY_FLAG,
+    ask,
+    await_results,
+    fetch,
+    request_of,
+    results,
+    write_pipelines,
+)
 
 DECOUPLED = X_TO_Y + "model_transaction_policy { decoupled: true }"
 
@@ -115,7 +123,7 @@ def server(root, gpu_env, tmp_path_factory):
     graphs = tmp_path_factory.mktemp("graphs")
     write_pipelines(graphs / "pipelines.yaml", PIPELINES)
     (graphs / "graph.yaml").write_text(GRAPH)
-    flags = f"--graph={graphs}", "--cache-config=local,size=1000000"
+    flags = f"--graph={graphs}", "--cache-config=local,size=1000000", RESULTS_KEY_FLAG
     with serve_on_gpus(root, *flags, env=gpu_env) as server:
         yield server
 
@@ -168,7 +176,8 @@ def test_a_sequences_state_stays_on_the_gpu(server, model, copies):
 
 def test_a_pipeline_gathers_a_batch_from_a_gpus_outputs(server):
     ask(server, "gathering", X=1)
-    (result,) = await_results(server, "gathering", ask(server, "gathering", X=5))
+    ask(server, "gathering", X=5)
+    (result,) = wait_until(lambda: results(server, "gathering"))
     assert json.dumps(result).count("[3.0, 7.0]") == 1
 
 

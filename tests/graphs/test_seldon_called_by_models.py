@@ -1,8 +1,16 @@
 """Pipelines that a Python model calls."""
 
 import pytest
-from harness import X_TO_Y, serve, write_model
-from pipelines import await_results, fetch, outputs_of, request_of, write_pipelines, write_step
+from harness import X_TO_Y, serve, wait_until, write_model
+from pipelines import (
+    RESULTS_KEY_FLAG,
+    fetch,
+    outputs_of,
+    request_of,
+    results,
+    write_pipelines,
+    write_step,
+)
 
 # Calls the pipeline that the request's id names, and reports an error in its parameters.
 CALLER = """
@@ -42,7 +50,7 @@ def server(tmp_path_factory):
     write_step(models, "fail", "{'Y': 1 / 0}")
     write_model(models, "caller", X_TO_Y, CALLER)
     flag = write_pipelines(tmp_path_factory.mktemp("graphs") / "pipelines.yaml", PIPELINES)
-    with serve(models, flag) as server:
+    with serve(models, flag, RESULTS_KEY_FLAG) as server:
         yield server
 
 
@@ -62,5 +70,5 @@ def test_a_pipelines_failure_reaches_the_model_as_an_error(server, pipeline, wor
 def test_a_side_step_that_needs_the_waiting_instance_is_no_deadlock(server):
     answer = relay(server, "aside")
     assert answer.outputs == [("Y", 2)]
-    (result,) = await_results(server, "aside", answer._replace(request_id="inner"))
+    (result,) = wait_until(lambda: results(server, "aside", "request_id=inner"))
     assert outputs_of(result["response"]) == [("Y", 1)]

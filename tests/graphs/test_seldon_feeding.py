@@ -6,6 +6,7 @@ import pytest
 from gates import Gate
 from harness import launch, serve, wait_until
 from pipelines import (
+    RESULTS_KEY_FLAG,
     ask,
     await_results,
     fetch,
@@ -51,6 +52,16 @@ PIPELINES = {
         "{externalInputs: [left, right], joinType: any, externalTriggers: [head.inputs], "
         "tensorMap: {left.outputs.Y: X, right.outputs.Y: X}}",
     ),
+    "hopeful": fed(
+        "sum",
+        "{externalInputs: [head.inputs, triggered], joinType: outer, joinWindowMs: 600000, "
+        "tensorMap: {head.inputs.X: A, triggered.outputs.Y: B}}",
+    ),
+    "following": fed(
+        "sum",
+        "{externalInputs: [head.inputs, hopeful], "
+        "tensorMap: {head.inputs.X: A, hopeful.outputs.Y: B}}",
+    ),
     "failing": fed("fail", "{externalInputs: [head.step.inc.inputs.X]}"),
     "astray": fed("inc", "{externalInputs: [head.step.absent, elsewhere]}"),
     "front": "{steps: [{name: inc}], output: {steps: [inc]}}",
@@ -77,7 +88,7 @@ def server(models, slow, tmp_path_factory):
     write_step(models, "double", "{'Y': X * 2}")
     write_step(models, "fill", "{'Y': [0] * int(X[0])}")
     write_step(models, "fail", "{'Y': 1 / 0}")
-    write_step(models, "sum", "{'Y': A + B}", ("A", "B"))
+    write_step(models, "sum", "{'Y': A if B is None else A + B}", ("A", "B"))
     write_step(models, "sign", "{'PLUS' if X > 0 else 'MINUS': X}", outputs=("PLUS", "MINUS"))
     flags = [
         write_pipelines(tmp_path_factory.mktemp("graphs") / "pipelines.yaml", PIPELINES),
@@ -85,6 +96,7 @@ def server(models, slow, tmp_path_factory):
         f"--pipeline-results-byte-size={KEPT_BYTES}",
         "--model-control-mode=explicit",
         "--load-model=*",
+        RESULTS_KEY_FLAG,
     ]
     with serve(models, *flags) as server:
         yield server
@@ -123,11 +135,18 @@ def test_a_join_of_pipelines_never_mixes_concurrent_requests(server):
     assert {one["id"]: outputs_of(one) for one in found} == expected
 
 
-def test_separate_calls_with_one_request_id_are_joined(server):
-    for pipeline, x in (("left", 1), ("right", 10)):
+def test_separate_calls_with_one_request_id_are_not_joined(server):
+    for pipeline, x in (("left", 1), ("right", 10), ("head", 100)):
         path = f"/v2/pipelines/{pipeline}/infer"
         answer = fetch(server, path, request_of(X=x), {"x-request-id": "order-17"})
-    assert fed_outputs(server, "joined", answer) == [[("Y", 13)]]
+    assert fed_outputs(server, "joined", answer) == [[("Y", 303)]]
+    assert len(results(server, "joined", "request_id=order-17")) == 1
+
+
+def test_a_join_of_pipelines_does_not_wait_for_what_cannot_come(server):
+    answer = ask(server, "head", X=-3)
+    assert fed_outputs(server, "hopeful", answer) == [[("Y", -3)]]
+    assert fed_outputs(server, "following", answer) == [[("Y", -6)]]
 
 
 def test_a_reused_request_id_does_not_mix_the_calls_of_one_pipeline(server):
@@ -228,30 +247,35 @@ def test_a_bad_query_is_refused(server, query):
     assert fetch(server, f"/v2/pipelines/watched/results?{query}").status == 400
 
 
-@pytest.mark.parametrize(
-    ("is_fed", "headers"), [(False, {}), (True, {}), (True, {"x-request-id": "reused"})]
-)
-def test_slow_side_work_has_a_bounded_backlog_that_never_holds_callers_up(
-    tmp_path, is_fed, headers
-):
+SLOW_ASIDE = "{steps: [{name: inc}, {name: slow}], output: {steps: [inc]}}"
+BACKLOGS = {
+    "busy": {"busy": SLOW_ASIDE},
+    "inner": {"busy": "{steps: [{name: inner}], output: {steps: [inner]}}", "inner": SLOW_ASIDE},
+    "fed": {"busy": PIPELINES["front"], "fed": fed("slow", "{externalInputs: [busy.inputs]}")},
+    "last": {
+        "busy": PIPELINES["front"],
+        "middle": "{input: {externalInputs: [busy.inputs]}, steps: [{name: inc}]}",
+        "last": fed("slow", "{externalInputs: [middle.inputs]}"),
+    },
+}
+
+
+@pytest.mark.parametrize("keeper", BACKLOGS)
+def test_a_full_backlog_refuses_new_requests_and_loses_no_accepted_one(tmp_path, keeper):
     models = tmp_path / "models"
     write_step(models, "inc", "{'Y': X + 1}")
     gate = Gate(models, "slow").write()
-    specs = {"busy": "{steps: [{name: inc}, {name: slow}], output: {steps: [inc]}}"}
-    keeper, dropped = "busy", "pyruntime_graph_dropped"
-    if is_fed:
-        specs = {"busy": PIPELINES["front"], "fed": fed("slow", "{externalInputs: [busy.inputs]}")}
-        keeper, dropped = "fed", "pyruntime_graph_feed_dropped"
-    flags = [write_pipelines(tmp_path / "busy.yaml", specs), "--pipeline-max-backlog=3"]
-    with serve(models, *flags) as server:
+    flags = [write_pipelines(tmp_path / "busy.yaml", BACKLOGS[keeper]), RESULTS_KEY_FLAG]
+    with serve(models, *flags, "--pipeline-max-backlog=3") as server:
         with gate:
-            for x in range(10):
-                answer = fetch(server, "/v2/pipelines/busy/infer", request_of(X=x), headers)
-                assert answer.outputs == [("Y", x + 1)]
-            assert server.metric(dropped, model=keeper) == 7
-        wait_until(lambda: len(results(server, keeper)) == 3)
+            answers = [ask(server, "busy", X=x) for x in range(10)]
+        accepted = [x for x, answer in enumerate(answers) if answer.status == 200]
+        assert accepted[:3] == [0, 1, 2]
+        assert answers[-1].status == 503 and "--pipeline-max-backlog" in answers[-1].error
+        wait_until(lambda: len(results(server, keeper)) == len(accepted))
         kept = [outputs_of(one["response"]) for one in results(server, keeper)]
-        assert kept == [[("Y", x)] for x in range(3)]
+        assert kept == [[("Y", x)] for x in accepted]
+        assert ask(server, "busy", X=1).outputs == [("Y", 2)]
 
 
 def test_shutdown_lets_an_answered_request_pass_through_every_fed_pipeline(tmp_path):

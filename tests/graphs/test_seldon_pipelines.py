@@ -8,6 +8,7 @@ import pytest
 from gates import Gate
 from harness import ROOT, serve
 from pipelines import (
+    RESULTS_KEY_FLAG,
     ask,
     await_results,
     fetch,
@@ -124,11 +125,6 @@ PIPELINES = {
         output: {steps: [inc]}
     """,
     "broken-aside": "{steps: [{name: fail}, {name: slow}], output: {steps: [slow]}}",
-    "batched": "{steps: [{name: double, batch: {size: 2}}], output: {steps: [double]}}",
-    "drifting": """
-        steps: [{name: inc}, {name: double, batch: {size: 3}}]
-        output: {steps: [inc]}
-    """,
     "audited": """
         steps:
           - {name: inc}
@@ -168,7 +164,7 @@ def server(models, slow, tmp_path_factory):
     counted = "{'Y': X + 1, 'MORE' if X < 9 else 'DONE': 0}"
     write_step(models, "count", counted, outputs=("Y", "MORE", "DONE"))
     flag = write_pipelines(tmp_path_factory.mktemp("graphs") / "pipelines.yaml", PIPELINES)
-    with serve(models, flag) as server:
+    with serve(models, flag, RESULTS_KEY_FLAG) as server:
         yield server
 
 
@@ -279,18 +275,6 @@ def test_a_side_steps_failure_answers_if_it_comes_first_and_is_kept(server, slow
         answer = ask(server, "broken-aside", X=1)
     assert answer.error.startswith("fail : ")
     assert [one["error"] for one in await_results(server, "broken-aside", answer)] == [answer.error]
-
-
-def test_a_batch_goes_to_its_last_caller_and_the_others_are_told(server):
-    assert "'double'" in ask(server, "batched", X=1).error
-    assert ask(server, "batched", X=2).outputs == [("Y", 2, 4)]
-
-
-def test_a_batched_side_step_gets_the_rows_of_several_callers(server):
-    answers = [ask(server, "drifting", X=x) for x in (1, 2, 3)]
-    assert [one.outputs for one in answers] == [[("Y", 2)], [("Y", 3)], [("Y", 4)]]
-    (result,) = await_results(server, "drifting", answers[-1])
-    assert outputs_of(result["response"]) == [("Y", 2, 4, 6)]
 
 
 def test_a_step_can_read_its_own_pipelines_output(server):

@@ -1,6 +1,6 @@
 // Random nested graphs of every dialect, with streams and feeds, under deaths, cancels, deadlines,
 // slow readers, a full pool and a tight budget. A calm world has only cancels, so there every
-// request must succeed.
+// request that is not refused must succeed.
 #include <set>
 
 #include "core/text.h"
@@ -157,13 +157,11 @@ class GraphWorld {
     CHECK(fed_->backlog() == 0 && sim_.core.budget()->bytes == 0);
     totals_.joined_feeds += sink_->joined;
     sim_.responses.clear();
-    CHECK(has_gather_ || pool_.leased_bytes() == 0);
+    CHECK(pool_.leased_bytes() == 0);
   }
 
  private:
-  struct Target : Callee {
-    bool gathers = false;  // so its answer may be an error, and starts with other requests' rows
-  };
+  using Target = Callee;
   struct Sent {
     Target target;
     std::int32_t value;
@@ -186,7 +184,6 @@ class GraphWorld {
   std::shared_ptr<Router> publish(Signature signature, const Graph& graph) {
     auto router = sim_.add_graph(text("g", ++graphs_), std::move(signature), graph);
     if (chance(2)) router->bind_steps();
-    for (const Node& node : graph.nodes()) has_gather_ = has_gather_ || node.is<GatherNode>();
     return router;
   }
   std::shared_ptr<Router> publish_open(const Graph& graph) {
@@ -197,9 +194,10 @@ class GraphWorld {
   void add_open_graph(bool may_gather) {
     const bool gathers = may_gather && chance(3);
     GraphMaker maker(random_, callees_, host_, gathers || chance(2), is_calm_);
-    const GraphMaker::Source last = maker.part({}, targets_.empty() ? 1 : 2);
-    maker.answer(gathers ? maker.gather(last) : last);
-    targets_.push_back({{publish_open(maker.graph()), last.adds}, gathers});
+    GraphMaker::Source last = maker.part({}, targets_.empty() ? 1 : 2);
+    if (gathers) last = maker.batched_call(last);
+    maker.answer(last);
+    targets_.push_back({publish_open(maker.graph()), last.adds});
     if (targets_.size() == 1) callees_.push_back(targets_.back());
   }
 
@@ -221,7 +219,7 @@ class GraphWorld {
     signature.is_decoupled = true;
     const auto source = sim_.add_model("source", signature, {.preserves_order = false});
     for (int count = 0; count < 2; ++count) streamers_.emplace_back(sim_.core, source);
-    targets_.push_back({{source, {}}});
+    targets_.push_back({source, {}});
     for (int depth = 0; depth < 2; ++depth) {
       Graph graph({"ensemble", static_cast<std::uint32_t>(below(4))});
       NodeIndex last = Graph::input;
@@ -236,7 +234,7 @@ class GraphWorld {
       then(targets_.back());
       then(callees_[below(callees_.size())]);
       graph.connect({last, graph.add({OutputNode{}}), {{"Y", "Y"}}});
-      targets_.push_back({{publish(signature, graph), adds}});
+      targets_.push_back({publish(signature, graph), adds});
     }
   }
 
@@ -322,7 +320,7 @@ class GraphWorld {
   void check_ending(CallId call, const Sent& sent) {
     const auto& [target, input] = sent;
     const std::vector<std::int32_t>& values = sim_.values[call];
-    for (std::size_t place = 0; place < values.size() && !target.gathers; ++place) {
+    for (std::size_t place = 0; place < values.size(); ++place) {
       CHECK(target.adds.has(values[place] - input - static_cast<int>(place << place_shift)));
     }
     CHECK(sim_.responses.contains(call) != cancelled_.contains(call));
@@ -330,16 +328,13 @@ class GraphWorld {
 
     const Response& last = sim_.responses.at(call);
     if (!last.status.ok()) {
-      if (is_calm_ && !target.gathers) throw std::logic_error(last.status.message);
+      const bool is_refusal = last.status.message.starts_with("the server is overloaded");
+      if (is_calm_ && !is_refusal) throw std::logic_error(last.status.message);
       ++totals_.failures;
       return;
     }
     CHECK(values.size() == (target.model->signature().is_decoupled ? stream_length(input) : 1));
-    if (target.gathers) {
-      const Lease& rows = last.outputs.at(0).data;
-      const auto* end = reinterpret_cast<const std::int32_t*>(rows.data() + rows.size());
-      CHECK(target.adds.has(end[-1] - input));
-    }
+    if (!last.is_empty) CHECK(last.outputs.at(0).shape[0] == 1);
     ++totals_.successes;
     if (values.size() > stream_credit) ++totals_.long_streams;
   }
@@ -358,7 +353,6 @@ class GraphWorld {
   std::shared_ptr<Router> fed_;
   std::array<NodeIndex, 2> entries_{};
   int graphs_ = 0;
-  bool has_gather_ = false;  // which holds its rows until its graph goes
   std::map<CallId, Sent> sent_;
   std::map<CallId, std::size_t> cancelled_;  // with the responses that each had had
 };

@@ -17,9 +17,11 @@ struct Pipeline {
                .max_visits = max_visits,
                .max_backlog = max_backlog}) {}
 
-  NodeIndex step(const std::string& name, Join join = Join::inner) {
-    const NodeIndex node =
-        graph.add({CallNode{name, latest_version, {}, OnError::blame}, name, join});
+  NodeIndex step(const std::string& name, Join join = Join::inner, Batching batching = {}) {
+    const NodeIndex node = graph.add({.action = CallNode{name, latest_version, {}, OnError::blame},
+                                      .label = name,
+                                      .join = join,
+                                      .batching = batching});
     workers[name] = &sim.add_worker(sim.add_model(name, x_to_y()));
     graph.connect({.source = node, .target = errors, .only = Only::failure});
     return node;
@@ -67,11 +69,21 @@ void fork(Pipeline& p, NodeIndex output, const char* right_takes = "X") {
   p.wire(right, output, "Y", "Y");
 }
 
-void add_side_step(Pipeline& p, const char* output_takes = "Y") {
+void add_side_step(Pipeline& p, const char* output_takes = "Y", Batching batching = {}) {
   const NodeIndex main = p.step("main");
   p.wire(Graph::input, main, "X", "X");
-  p.wire(Graph::input, p.step("side"), "X", "X");
+  p.wire(Graph::input, p.step("side", Join::inner, batching), "X", "X");
   p.wire(main, p.output(), output_takes, "Y");
+}
+
+void add_batched_step(Pipeline& p, Batching batching) {
+  const NodeIndex step = p.step("step", Join::inner, batching);
+  p.wire(Graph::input, step, "X", "X");
+  p.wire(step, p.output(), "Y", "Y");
+}
+
+const Shape& next_shape(const FakeWorker& worker) {
+  return worker.next_calls()[0]->request.inputs[0].shape;
 }
 
 }  // namespace
@@ -139,15 +151,16 @@ TEST(side_steps_failure_answers_only_if_it_comes_first) {
   CHECK(p.sim.code(second) == Code::ok);
 }
 
-TEST(full_backlog_drops_the_newest_side_work_and_still_answers) {
-  Pipeline p(2);
+TEST(full_backlog_refuses_new_requests_and_keeps_the_side_work_of_accepted_ones) {
+  Pipeline p(1);
   add_side_step(p);
-  for (int count = 0; count < 5; ++count) {
-    const CallId call = p.submit(count);
+  const Ids accepted{p.submit(0), p.submit(1)};
+  for (const CallId call : accepted) {
     p["main"].finish();
     CHECK(p.sim.code(call) == Code::ok);
   }
-  CHECK(p.router().backlog() == 2 && p.router().dropped() == 3);
+  CHECK(p.sim.code(p.submit()) == Code::unavailable && p["main"].is_idle());
+  CHECK(p.router().backlog() == 2 && p.router().refused() == 1);
   CHECK(first_value(p["side"].next_calls()[0]->request.inputs[0]) == 0);
   p.sim.core.registry().publish("p", {});
   const std::weak_ptr<Router> replaced = std::exchange(p.model, nullptr);
@@ -168,26 +181,83 @@ TEST(cycle_ends_with_an_error_after_its_last_visit) {
   CHECK(p["loop"].is_idle() && p.says(call, "loop : it has run 3 times"));
 }
 
-TEST(gather_gives_all_rows_to_the_last_caller_and_keeps_odd_shapes_apart) {
+TEST(batch_gives_each_caller_its_own_rows_and_keeps_odd_requests_apart) {
   Pipeline p;
-  const NodeIndex gather = p.graph.add({GatherNode{3}, "batch"});
-  p.wire(Graph::input, gather, "X", "X");
-  p.wire(gather, p.output(), "X", "X");
-  const CallId first = p.submit(1, {2, 2});
-  const CallId odd = p.submit(2, {2, 5});
-  const Tensor& rows = p.sim.responses.at(p.submit(3, {2, 2})).outputs.at(0);
-  CHECK(rows.shape == (Shape{4, 2}) && first_value(rows) == 1 && rows.data.size() == 32);
-  CHECK(p.says(first, "until its batch is full") && p.says(odd, "until its batch is full"));
+  add_batched_step(p, {3, 100});
+  const CallId first = p.submit(1, {2});
+  const CallId odd =
+      p.sim.submit(p.model, {1}, {.id = "", .parameters = {{"k", true}}, .sequence_id = {}});
+  CHECK(p["step"].is_idle());
+  const CallId last = p.submit(3, {1});
+  CHECK(next_shape(p["step"]) == Shape{3});
+  p["step"].finish();
+  CHECK(p.sim.responses.at(first).outputs.at(0).shape == Shape{2});
+  CHECK(p.sim.responses.at(last).outputs.at(0).data.size() == sizeof(std::int32_t));
+  p.sim.advance(99us);
+  CHECK(p["step"].is_idle());
+  p.sim.advance(1us);
+  p["step"].finish();
+  CHECK(p.sim.code(odd) == Code::ok);
 }
 
-TEST(gather_holds_no_more_than_its_bytes) {
+TEST(batch_that_fails_runs_again_caller_by_caller_without_those_that_left) {
   Pipeline p;
-  const NodeIndex gather = p.graph.add({GatherNode{1000}, "batch"});
-  p.wire(Graph::input, gather, "X", "X");
-  p.wire(gather, p.output(), "X", "X");
-  const Shape half{1, Gatherer::max_bytes / 2 / sizeof(std::int32_t)};
-  CHECK(p.sim.code(p.submit(0, half)) == Code::step_failed);
-  CHECK(p.sim.responses.at(p.submit(0, half)).outputs.at(0).shape[0] == 2);
+  add_batched_step(p, {3});
+  const Ids calls{p.submit(), p.submit(), p.submit()};
+  p.sim.cancel(calls[1]);
+  p["step"].finish(1ms, {Code::internal, "a bad row"});
+  p["step"].finish(1ms, {Code::internal, "a bad row"});
+  p["step"].finish();
+  CHECK(p.says(calls[0], "a bad row") && p.sim.code(calls[2]) == Code::ok);
+  CHECK(p.sim.core.open_calls() == 0);
+}
+
+TEST(batch_holds_no_more_than_its_bytes) {
+  Pipeline p;
+  add_batched_step(p, {1 << 30});
+  const Shape half{Gatherer::max_bytes / 2 / sizeof(std::int32_t)};
+  p.submit(0, half);
+  p.submit(0, half);
+  CHECK(next_shape(p["step"]) == Shape{2 * half[0]});
+}
+
+TEST(side_batch_may_outgrow_the_backlog_and_goes_when_its_pipeline_is_replaced) {
+  Pipeline p(2);
+  add_side_step(p, "Y", {100});
+  for (int count = 0; count < 5; ++count) {
+    const CallId call = p.submit();
+    p["main"].finish();
+    CHECK(p.sim.code(call) == Code::ok);
+  }
+  p.sim.advance(1h);
+  CHECK(p["side"].is_idle());
+  p.sim.core.publish("p", {});
+  p.sim.core.settle();
+  CHECK(next_shape(p["side"]) == Shape{5});
+  p["side"].finish();
+  CHECK(p.router().backlog() == 0 && p.sim.core.budget()->bytes == 0);
+}
+
+TEST(one_kind_too_many_sends_the_oldest_batch) {
+  Pipeline p;
+  add_batched_step(p, {100});
+  p.router();
+  for (std::int64_t kind = 0; std::cmp_less_equal(kind, Gatherer::max_kinds); ++kind) {
+    CHECK(p["step"].is_idle());
+    p.sim.submit(p.model, {kind + 1}, {.id = "", .parameters = {{"k", kind}}, .sequence_id = {}});
+  }
+  CHECK(next_shape(p["step"]) == Shape{1});
+}
+
+TEST(side_batchs_failure_is_not_quoted_to_a_caller) {
+  Pipeline p;
+  add_side_step(p, "Y", {2});
+  const Ids calls{p.submit(), p.submit()};
+  p["side"].finish(1ms, {Code::internal, "the rows were 1 and 2"});
+  for (const CallId call : calls) {
+    p["main"].finish();
+    CHECK(p.sim.code(call) == Code::ok);
+  }
 }
 
 TEST(step_that_is_cancelled_with_its_request_counts_as_a_failure) {
@@ -202,7 +272,7 @@ TEST(step_that_is_cancelled_with_its_request_counts_as_a_failure) {
   CHECK(failure.count == 1 && failure.ns == 7000);
 }
 
-TEST(feeds_join_by_key_and_idle_ones_make_way) {
+TEST(feeds_join_by_key_within_their_window_however_many_wait) {
   Pipeline p(2);
   const NodeIndex data = p.graph.add({EntryNode{}, "", Join::inner, 100});
   const NodeIndex go = p.graph.add({EntryNode{}, "", Join::inner, 100});
@@ -210,8 +280,8 @@ TEST(feeds_join_by_key_and_idle_ones_make_way) {
   p.wire(data, step, "X", "X");
   p.graph.connect({.source = go, .target = step, .is_trigger = true});
   for (const char* key : {"a", "b", "c"}) p.feed(data, key, "X");
-  CHECK(p.router().dropped() == 1 && p.router().backlog() == 0);
-  p.feed(go, "c", "go");
+  CHECK(p.router().backlog() == 0);
+  p.feed(go, "a", "go");
   CHECK(p["step"].jobs().size() == 1);
   p["step"].finish();
   p.sim.advance(100us);

@@ -67,7 +67,7 @@ class GraphMaker {
                 .is_open = true,
                 .takes_packets = !is_pipeline,
                 .max_visits = is_calm ? 0U : 3U,
-                .max_backlog = is_pipeline ? 1 + below(6) : 0}) {}
+                .max_backlog = is_pipeline ? (is_calm ? 1000 : 1 + below(6)) : 0}) {}
 
   Graph& graph() { return graph_; }
 
@@ -99,12 +99,15 @@ class GraphMaker {
         inner(from);  // a side step
         return call(from);
       default:
-        call(gather(from));
+        batched_call(from);
         return inner(from);
     }
   }
 
-  Source gather(Source from) { return {add({GatherNode{2 + below(2)}}, from), from.adds}; }
+  Source batched_call(Source from) {
+    batching_ = {2 + below(2), 1 + below(300)};
+    return call(from);
+  }
   void answer(Source from) { add({OutputNode{}}, from); }
 
   // The node is given the source's tensor, under the name `as`.
@@ -134,7 +137,8 @@ class GraphMaker {
                         .version = latest_version,
                         .on_error = on_error,
                         .timeout_us = timeout_us};
-    return {add({step, step.model}, from, "X"), from.adds + callee.adds};
+    Node node{.action = step, .label = step.model, .batching = std::exchange(batching_, {})};
+    return {add(std::move(node), from, "X"), from.adds + callee.adds};
   }
   const Callee& any_callee() { return callees_[below(callees_.size())]; }
   Source call(Source from) {
@@ -203,6 +207,7 @@ class GraphMaker {
   std::vector<Callee> callees_;
   std::shared_ptr<Host> host_;
   bool is_calm_;
+  Batching batching_;  // of the next call
   Graph graph_;
   NodeIndex errors_ = graph_.add({OutputNode{}, "", Join::any});
 };

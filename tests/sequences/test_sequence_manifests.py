@@ -1,6 +1,5 @@
 """Sequences through KServe's inference graphs and Seldon's pipelines."""
 
-import contextlib
 import re
 
 import pytest
@@ -8,7 +7,7 @@ from gates import Gate
 from harness import refusal, serve, wait_until, write_chain, write_expression
 from inference_graphs import ask, graph, node, write_graphs
 from inference_graphs import step as graph_step
-from pipelines import results, write_pipelines
+from pipelines import RESULTS_KEY_FLAG, outputs_of, results, write_pipelines
 from sequence_models import (
     BATCHED,
     PATIENT,
@@ -93,7 +92,7 @@ def test_a_stateful_step_is_refused_where_sequences_would_mix_or_lose_their_orde
 
 
 @pytest.mark.parametrize("stateful", ["gate", "digits"])
-def test_a_side_step_that_loses_a_request_to_a_full_backlog_ends_its_sequence(tmp_path, stateful):
+def test_a_full_backlog_refuses_new_sequences_and_lets_open_ones_end(tmp_path, stateful):
     gate = Gate(models := tmp_path / "models", "gate")
     gate.write("max_batch_size: 4\n" + (batching(PATIENT) if stateful == "gate" else ""))
     write_digits(models, "digits", PATIENT)
@@ -102,13 +101,12 @@ def test_a_side_step_that_loses_a_request_to_a_full_backlog_ends_its_sequence(tm
     after = after if stateful == "digits" else ""
     spec = f"{{steps: [{{name: plain}}, {{name: gate}}{after}], output: {{steps: [plain]}}}}"
     graph_flag = write_pipelines(tmp_path / "seldon.yaml", {"p": spec})
-    with serve(models, graph_flag, "--pipeline-max-backlog=1", keeps_tensors=True) as server:
+    with serve(models, graph_flag, "--pipeline-max-backlog=1", RESULTS_KEY_FLAG) as server:
         with gate:
-            assert [step(server, "p", 1, 1, start=True), step(server, "p", 1, 2)] == [1, 2]
-        wait_until(lambda: results(server, "p", f"step={stateful}"))
-        with contextlib.suppress(InferenceServerException):  # the error may overtake the answer
-            step(server, "p", 1, 3)
-        wait_until(lambda: len(results(server, "p", f"step={stateful}")) == 2)
-        error = results(server, "p", f"step={stateful}")[1].get("error", "")
-    assert "must specify the START" in error
-    assert "its backlog was full" in error
+            assert step(server, "p", 1, 1, start=True) == 1
+            with pytest.raises(InferenceServerException, match="--pipeline-max-backlog"):
+                step(server, "p", 2, 9, start=True)
+            assert [step(server, "p", 1, 2), step(server, "p", 1, 3, end=True)] == [2, 3]
+        wait_until(lambda: len(results(server, "p", f"step={stateful}")) == 3)
+        last = results(server, "p", f"step={stateful}")[2]
+    assert outputs_of(last["response"]) == [("Y", 3 if stateful == "gate" else 123)]

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import yaml
 from harness import wait_until, write_model
 
+RESULTS_KEY_FLAG = "--http-restricted-api=pipeline-results:results-key=secret"
+
 # Evaluates an expression of its inputs, each an array or None, for a dict of outputs.
 _STEP_MODEL = """
 import numpy as np
@@ -51,6 +53,7 @@ class Answer(NamedTuple):
     status: int
     body: dict
     request_id: str
+    server_id: str
 
     @property
     def outputs(self):
@@ -77,7 +80,8 @@ def fetch(server, path, body=None, headers=(), method=None):
     except urllib.error.HTTPError as error:
         reply = error
     with reply:
-        return Answer(reply.status, json.loads(reply.read() or "{}"), reply.headers["x-request-id"])
+        ids = reply.headers["x-request-id"], reply.headers["pyruntime-request-id"]
+        return Answer(reply.status, json.loads(reply.read() or "{}"), *ids)
 
 
 def request_of(**numbers):
@@ -90,13 +94,15 @@ def ask(server, pipeline, **numbers):
 
 
 def results(server, pipeline, query=""):
-    answer = fetch(server, f"/v2/pipelines/{pipeline}/results?{query}")
+    """Every caller's, from a server that has RESULTS_KEY_FLAG."""
+    path = f"/v2/pipelines/{pipeline}/results/all?{query}"
+    answer = fetch(server, path, headers={"results-key": "secret"})
     assert answer.status == 200, answer.body
     return answer.body["results"]
 
 
 def await_results(server, pipeline, answer, count=1):
     """What the request that had this answer leaves in the buffer."""
-    query = f"request_id={answer.request_id}"
-    wait_until(lambda: len(results(server, pipeline, query)) >= count)
-    return results(server, pipeline, query)
+    path = f"/v2/pipelines/{pipeline}/results?request_id={answer.server_id}"
+    wait_until(lambda: len(fetch(server, path).body["results"]) >= count)
+    return fetch(server, path).body["results"]

@@ -16,8 +16,7 @@ def context_of(request: Request, model: Model) -> Context:
         headers = [one for one in request.all_headers() if is_propagated(one[0])]
     else:  # a pipeline
         headers = [one for one in request.all_headers() if one[0].startswith(b"x-")]
-    key = request.headers.get(b"x-request-id", b"").rstrip()
-    return Context().replace(headers=headers, key=key)
+    return Context().replace(headers=headers)
 
 
 def check_seldon_model(request: Request, name: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from urllib.parse import parse_qsl
 
@@ -19,6 +20,7 @@ from pyruntime.options import Api
 from pyruntime.service import Service
 
 _PIPELINE = rb"/v2/pipelines/([^/?]+)"
+_SERVER_ID = re.compile("[0-9a-f]{32}")
 _MAX_PAGE = 1000
 _MAX_PAGE_BYTES = 4 << 20  # a page ends with the result that takes it past this
 
@@ -48,17 +50,40 @@ def pipeline_routes(service: Service) -> list[Route]:
     def metadata(request: Request, name: str) -> Reply:
         return json_reply(service.model_metadata(chosen(request, name), ""))
 
-    async def results(request: Request, name: str) -> Reply:
+    async def own_results(request: Request, name: str) -> Reply:
         query = _read_query(request.url)
-        found = service.pipeline_results(name, query.step, query.request_id, query.after)
-        page = list(_within_bytes(itertools.islice(found, query.limit)))
-        return json_reply({"results": [await _entry(service.engine, one) for one in page]})
+        found = service.pipeline_results(name, query.step, query.after)
+        if not _SERVER_ID.fullmatch(query.request_id or ""):
+            return error_reply(
+                403,
+                "request_id must be the header Pyruntime-Request-Id of the request's reply; "
+                f"every caller's results are at /v2/pipelines/{name}/results/all, with a key",
+            )
+        return await page((one for one in found if one.owner == query.request_id), query.limit)
+
+    async def all_results(request: Request, name: str) -> Reply:
+        if not service.has_key(Api.PIPELINE_RESULTS):
+            return error_reply(
+                403,
+                "every caller's results can be read only with a key; start the server with "
+                "--http-restricted-api=pipeline-results:KEY=VALUE",
+            )
+        query = _read_query(request.url)
+        found = service.pipeline_results(name, query.step, query.after)
+        if wanted := query.request_id:
+            found = (one for one in found if wanted in (one.owner, one.request_id, one.id))
+        return await page(found, query.limit)
+
+    async def page(found: Iterator[Result], limit: int) -> Reply:
+        listed = list(_within_bytes(itertools.islice(found, limit)))
+        return json_reply({"results": [await _entry(service.engine, one) for one in listed]})
 
     return [
         (b"POST", _PIPELINE + b"/infer", Api.INFERENCE, infer),
         (b"GET", _PIPELINE + b"/ready", Api.HEALTH, ready),
         (b"HEAD", _PIPELINE + b"/ready", Api.HEALTH, ready),
-        (b"GET", _PIPELINE + b"/results", Api.INFERENCE, results),
+        (b"GET", _PIPELINE + b"/results", Api.INFERENCE, own_results),
+        (b"GET", _PIPELINE + b"/results/all", Api.PIPELINE_RESULTS, all_results),
         (b"GET", _PIPELINE, Api.METADATA, metadata),
     ]
 
@@ -73,7 +98,7 @@ def _read_query(url: bytes) -> _Query:
     if not 1 <= query.limit <= _MAX_PAGE:
         raise Error(Code.INVALID_ARGUMENT, f"limit must be from 1 to {_MAX_PAGE}")
     if query.request_id == "":
-        raise Error(Code.INVALID_ARGUMENT, "request_id is empty; leave it out to get every result")
+        raise Error(Code.INVALID_ARGUMENT, "request_id is empty")
     return query
 
 

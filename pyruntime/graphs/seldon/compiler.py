@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from pyruntime._core import Code, Packet
@@ -19,15 +20,15 @@ _OUTPUT = "output"
 
 def compile_pipeline(pipeline: Pipeline, listeners: Sequence[Pipeline], scope: Scope) -> form.Graph:
     wiring = Wiring(flow.paces(pipeline))
-    taps = feeding.taps(pipeline, listeners, scope)
+    taps, feeders = feeding.taps(pipeline, listeners, scope)
     inner = (source.stream for inlet in pipeline.inlets.values() for source in inlet.awaited)
     heard = {*inner, *taps}
-    keying = form.Host(label=pipeline.name, errand=partial(feeding.with_key, scope.topics))
-    wiring.yields[pipeline.inputs()] = wiring.follow(0, keying) if taps else 0
+    wiring.yields[pipeline.inputs()] = 0
     kafka = scope.options.kafka
     carrier = scope.topics if kafka and kafka.carries_steps else None
     for step in pipeline.steps:
         call = _call(pipeline, step, carrier)
+        call = replace(call, batch_rows=step.batch_rows, batch_window_us=step.batch_window_us)
         _add_step(wiring, pipeline, step, call, is_overheard=pipeline.inputs(step.name) in heard)
     _add_answers(wiring, pipeline, is_overheard=pipeline.outputs() in heard)
     for name in flow.side_steps(pipeline):
@@ -41,7 +42,8 @@ def compile_pipeline(pipeline: Pipeline, listeners: Sequence[Pipeline], scope: S
             )
     for stream, errand in taps.items():
         wiring.follow(stream, form.Host(label=stream.owner, errand=errand))
-    return wiring.graph(scope.options.pipelines.max_backlog, pipeline.max_visits)
+    graph = wiring.graph(scope.options.pipelines.max_backlog, pipeline.max_visits)
+    return replace(graph, feeds=feeders)
 
 
 def _call(pipeline: Pipeline, step: Step, carrier: Topics | None) -> form.Node:
@@ -62,11 +64,11 @@ def _add_step(
     wiring: Wiring, pipeline: Pipeline, step: Step, node: form.Node, is_overheard: bool
 ) -> None:
     if is_overheard:
-        sent = wiring.receive(step.inlet, form.Pass(label=step.name), step.batch_rows)
+        sent = wiring.receive(step.inlet, form.Pass(label=step.name))
         wiring.yields[pipeline.inputs(step.name)] = sent
         call = wiring.follow(sent, node)
     else:
-        call = wiring.receive(step.inlet, node, step.batch_rows)
+        call = wiring.receive(step.inlet, node)
     wiring.yields[pipeline.outputs(step.name)] = call
 
 

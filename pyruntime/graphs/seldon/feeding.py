@@ -7,9 +7,9 @@ entries, calls the pipeline, and keeps the result. The others reach it through t
 from __future__ import annotations
 
 import logging
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from pyruntime._core import Packet, Router
@@ -19,33 +19,29 @@ from pyruntime.graphs.form import Only
 from pyruntime.graphs.seldon.flow import Pace
 from pyruntime.graphs.seldon.pipeline import Inlet, Pipeline, Stream
 from pyruntime.graphs.seldon.wiring import Wiring
-from pyruntime.graphs.topics import Topics
 
 log = logging.getLogger("pyruntime")
 
-# A caller's key is its x-request-id, which callers may reuse, then this, then a token for the call.
-_CALL = b"\0call="
-
-_Entry = tuple[Router, int, bool]  # a feeder, its node, and whether it joins separate calls
+_Entry = tuple[Router, int]  # a feeder, and its node
 
 
 def taps(
     pipeline: Pipeline, listeners: Sequence[Pipeline], scope: Scope
-) -> dict[Stream, form.Errand]:
-    """For each of this pipeline's streams that others listen to, what passes it on to them."""
+) -> tuple[dict[Stream, form.Errand], tuple[Router, ...]]:
+    """What passes on each of this pipeline's streams that others listen to, and their feeders."""
     if scope.feeders is None:
-        return {}
+        return {}, ()
     entries: dict[Stream, list[_Entry]] = defaultdict(list)
     for listener in listeners:
         assert listener.input is not None
         graph, nodes = _feeder(listener, listener.input, scope)
         feeder = scope.feeders.shared(listener.name, listener, graph)
-        joins_calls = len({stream.pipeline for stream in nodes}) > 1
         for stream in pipeline.streams & nodes.keys():
-            entries[stream].append((feeder, nodes[stream], joins_calls))
+            entries[stream].append((feeder, nodes[stream]))
         for warning in never_coming(pipeline, listener):
             log.warning("%s", warning)
-    return {stream: partial(_feed, targets) for stream, targets in entries.items()}
+    feeders = {feeder: None for targets in entries.values() for feeder, _ in targets}
+    return {stream: partial(_feed, targets) for stream, targets in entries.items()}, tuple(feeders)
 
 
 def never_coming(pipeline: Pipeline, listener: Pipeline) -> Iterator[str]:
@@ -57,24 +53,13 @@ def never_coming(pipeline: Pipeline, listener: Pipeline) -> Iterator[str]:
             yield source.part.locate(problem)
 
 
-def with_key(topics: Topics | None, request: Packet, _: float | None) -> form.Outcome:
-    """Gives the request the key by which feeders join what comes of it. A record keeps its own."""
-    key, token = request.context.key, uuid.uuid4().hex.encode()
-    if _CALL in key or (topics and topics.watchlist.has(key)):
-        return 0, request
-    return 0, _keyed(request, key + _CALL + token if key else token)
-
-
-def _keyed(packet: Packet, key: bytes) -> Packet:
-    return packet.replace(context=packet.context.replace(key=key))
-
-
 def _feeder(pipeline: Pipeline, inlet: Inlet, scope: Scope) -> tuple[form.Graph, dict[Stream, int]]:
     """The graph, and its entries."""
     streams = dict.fromkeys((source.stream for source in inlet.awaited), Pace.ONCE)
     wiring = Wiring(streams)
+    window_us = inlet.window_us if inlet.is_window_given else 0
     for stream in streams:
-        entry = form.Entry(label=stream.owner, window_us=inlet.window_us)
+        entry = form.Entry(label=stream.owner, window_us=window_us)
         wiring.yields[stream] = wiring.add(entry)
     call = form.Call(
         label=pipeline.name,
@@ -89,11 +74,13 @@ def _feeder(pipeline: Pipeline, inlet: Inlet, scope: Scope) -> tuple[form.Graph,
     if pipeline.output and scope.topics:
         publish = partial(scope.topics.publish_result, pipeline)
         wiring.follow(result, form.Host(label=pipeline.name, errand=publish), Only.EITHER)
-    return wiring.graph(scope.options.pipelines.max_backlog), wiring.yields
+    graph = wiring.graph(scope.options.pipelines.max_backlog)
+    if len({stream.pipeline for stream in streams}) > 1:
+        graph = replace(graph, key_window_us=inlet.window_us)
+    return graph, wiring.yields
 
 
 def _feed(entries: Sequence[_Entry], packet: Packet, _: float | None) -> form.Outcome:
-    for feeder, entry, joins_calls in entries:
-        shared = _keyed(packet, packet.context.key.partition(_CALL)[0]) if joins_calls else packet
-        feeder.feed(entry, shared)
+    for feeder, entry in entries:
+        feeder.feed(entry, packet)
     return 0, packet

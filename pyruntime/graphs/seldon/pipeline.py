@@ -50,6 +50,7 @@ class Inlet:
     triggers: tuple[Source, ...]
     triggers_join: Join
     window_us: int
+    is_window_given: bool  # if not, an inner join waits for as long as its sources may come
 
     @property
     def awaited(self) -> tuple[Source, ...]:
@@ -61,6 +62,7 @@ class Step:
     name: str  # the model's
     inlet: Inlet
     batch_rows: int  # zero is no batching
+    batch_window_us: int  # zero if it is not given
     part: Part  # its name
 
 

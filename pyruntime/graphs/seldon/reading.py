@@ -93,10 +93,11 @@ def _step(pipeline: str, names: Collection[str], step: Part) -> Step:
     triggers = references.sources(step["triggers"], resolve, {})
     batch = step["batch"].only("size", "windowMs", "rolling")
     rows = _number(batch["size"])
-    _number(batch["windowMs"])  # Seldon accepts these two, and uses neither
-    batch["rolling"].boolean(False)
+    window_us = 1000 * _number(batch["windowMs"])
+    batch["rolling"].boolean(False)  # Seldon accepts it, and does not use it
     inlet = _inlet(step, "inputsJoinType", sources, triggers)
-    return Step(step["name"].text(), inlet, rows if len(sources) == 1 else 0, step["name"])
+    rows = rows if len(sources) == 1 else 0
+    return Step(step["name"].text(), inlet, rows, window_us, step["name"])
 
 
 def _output(pipeline: str, steps: Collection[str], output: Part) -> Inlet:
@@ -138,6 +139,7 @@ def _inlet(
         triggers,
         _join(owner["triggersJoinType"], triggers),
         window_us=1000 * (_number(owner["joinWindowMs"]) or _DEFAULT_WINDOW_MS),
+        is_window_given=_number(owner["joinWindowMs"]) != 0,
     )
 
 

@@ -42,23 +42,25 @@ class Wiring:
     def connect(self, origin: Stream | int, target: int, only: Only = Only.SUCCESS) -> None:
         self._edges.append((origin, form.Edge(_LATER, target, takes_rest=True, only=only)))
 
-    def receive(self, inlet: Inlet, node: form.Node, batch_rows: int = 0) -> int:
+    def receive(self, inlet: Inlet, node: form.Node) -> int:
         """Adds a node that fires on what `inlet` waits for. If it can, it joins by itself."""
-        window_us, join = inlet.window_us, inlet.join
+        join, inner_us = inlet.join, inlet.window_us if inlet.is_window_given else 0
+        windows = {Join.INNER: inner_us, Join.OUTER: inlet.window_us, Join.ANY: 0}
         arms = [self._arm(source) for source in inlet.sources]
         pace = joined_pace(inlet.sources, join, self._paces)
         triggers = [self._arm(source) for source in inlet.triggers]
-        is_staged = bool(batch_rows or (triggers and join is not Join.INNER))
+        is_staged = bool(triggers) and join is not Join.INNER
         if is_staged:
-            stage = form.Gather(rows=batch_rows) if batch_rows else form.Pass()
-            staged = self._join(replace(stage, label=node.label), arms, join, window_us)
+            staged = self._join(form.Pass(label=node.label), arms, join, windows[join])
             arms, join = [_Arm(staged, pace)], Join.INNER
         # In a cycle, a trigger that overtook its round's data would meet the round before's.
         keeps_behind = is_staged and pace is Pace.ROUNDS
         if triggers and (inlet.triggers_join is not Join.INNER or keeps_behind):
-            met = self._join(form.Pass(label=node.label), triggers, inlet.triggers_join, window_us)
+            kind = inlet.triggers_join
+            met = self._join(form.Pass(label=node.label), triggers, kind, windows[kind])
             triggers = [_Arm(met, joined_pace(inlet.triggers, inlet.triggers_join, self._paces))]
         arms += [arm._replace(edge=replace(arm.edge, is_trigger=True)) for arm in triggers]
+        window_us = windows[join]
         if triggers and Join.OUTER in (inlet.join, inlet.triggers_join):
             window_us *= 2  # the time that an outer join waits does not count against its partner
         return self._join(node, arms, join, window_us)
