@@ -116,7 +116,7 @@ FLAGS = (
     _own(
         "pipeline-max-backlog",
         integer(1),
-        "the most answered requests whose steps go on, per pipeline (default: 1024)",
+        "refuse a pipeline's requests while this many have side steps left (default: 1024)",
     ),
     _own(
         "pipeline-results-count",
