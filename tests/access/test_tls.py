@@ -178,8 +178,8 @@ def test_the_other_http_ports_follow_the_http_port_unless_told_otherwise():
         return {one.endpoint: one.tls for one in ports if one.tls}
 
     plain, mutual = Tls("c", "k"), Tls("c", "k", "r")
-    assert secured() == {}
-    assert secured("--metrics-use-ssl=true") == {"metrics": plain}
+    assert secured("--http-use-ssl=false") == {}
+    assert secured("--http-use-ssl=false", "--metrics-use-ssl=true") == {"metrics": plain}
     assert secured("--http-use-ssl-mutual=true", "--metrics-use-ssl=false") == {
         "sagemaker": mutual,
         "vertex-ai": mutual,
