@@ -12,6 +12,7 @@
 #include "wire/json_writer.h"
 #include "wire/request_rules.h"
 #include "wire/utf8.h"
+#include "wire/v1_codec.h"
 
 namespace pyruntime {
 namespace {
@@ -63,6 +64,9 @@ class Decoder {
         JsonReader ahead = reader_;
         context_->id = checked_text(ahead.read_string(scratch_, "a string for 'id'"), "id");
       }
+      // A model that declares no inputs may look for a text among either.
+      if (signature_.is_open && key != "id" && reader_.peek() == '"')
+        add_undeclared_input(key, reader_);
       read_member(key);
     });
     reader_.expect_end();
@@ -74,6 +78,9 @@ class Decoder {
   void read_member(std::string_view name) {
     if (const TensorSpec* spec = signature_.input(name)) {
       add_input(*spec);
+    } else if (signature_.is_open && (reader_.peek() == '[' || reader_.peek() == '{')) {
+      add_undeclared_input(name, reader_);
+      reader_.skip_value();
     } else {
       set_parameter(context_->parameters, checked_text(name, "a key"), read_value(name));
     }
@@ -100,6 +107,23 @@ class Decoder {
       throw about_tensor(error, "input", inputs.size(), spec.name);
     }
     inputs.push_back(std::move(input));
+  }
+
+  // Its type and shape are those of the value, as in V1, where an object is its own JSON text.
+  void add_undeclared_input(std::string_view name, JsonReader ahead) {
+    Tensors& inputs = decoded_.request.inputs;
+    check_room_for_tensor(inputs.size(), "input");
+    const bool is_array = ahead.peek() == '[';
+    const JsonReader start = ahead;
+    ahead.skip_value();
+    std::string body = R"({"inputs":{)";
+    put_json(body, checked_text(name, "a key"));
+    body += is_array ? ":" : ":[";
+    body += ahead.read_since(start);
+    body += is_array ? "}}" : "]}}";
+    for (Tensor& input : decode_v1(body, "inputs", {}, name, storage_)) {
+      inputs.push_back(std::move(input));
+    }
   }
 
   Lease read_scalar(DataType type) {
