@@ -9,22 +9,23 @@ from typing import ClassVar
 from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends.base import Config, Instance
 from pyruntime.backends.extras import require_extra
-from pyruntime.backends.huggingface_settings import Settings, warn_of_unused
+from pyruntime.backends.huggingface_settings import Settings
 from pyruntime.backends.model_settings import settings_of
+
+_DECODERS = {"text": (), "audio": ("av",), "image": ("PIL",)}
 
 
 class HuggingFaceBackend:
     writes_inputs: ClassVar[bool] = True  # arrays go to code that assumes that it may
 
     def __init__(self, instance: Instance) -> None:
-        require_extra("Hugging Face models", "huggingface", "transformers", "torch", "av", "PIL")
+        require_extra("Hugging Face models", "huggingface", "transformers", "torch")
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("USE_TF", "0")  # or transformers 4 imports it, if it is installed
         self._instance = instance
 
     def complete_config(self, config: Config) -> Config:
-        warn_of_unused(config)
         settings = Settings.of(config, self._instance)
         is_unset = not (config["max_batch_size"] or config["input"] or config["output"])
         size = settings_of(config).get("max_batch_size") or self._instance.default_max_batch_size
@@ -34,6 +35,8 @@ class HuggingFaceBackend:
 
     def load(self, config: Config) -> None:
         settings = Settings.of(config, self._instance)
+        medium = settings.task.medium
+        require_extra(f"Hugging Face {medium} models", "huggingface", *_DECODERS[medium])
         # Without CUDA, some versions of `transformers` would quietly run on the CPU.
         if gpu := re.fullmatch(r"(?:cuda:)?(\d+)|cuda", str(settings.device)):
             from pyruntime.backends.torch_cuda import use_gpu

@@ -1,4 +1,7 @@
-"""Decodes audio and images from a request's own bytes. No path or URL is ever followed."""
+"""Decodes audio and images from a request's own bytes. No path or URL is ever followed.
+
+PyAV and Pillow are imported where they are used, as a model needs at most one of them.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,14 @@ import binascii
 import io
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import av
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+
+if TYPE_CHECKING:
+    import av
+    from PIL import Image
 
 LONGEST_AUDIO_S = 3600
 
@@ -34,6 +39,8 @@ def unwrapped(element: bytes) -> bytes:
 
 
 def image(file: bytes) -> Image.Image:
+    from PIL import Image, UnidentifiedImageError
+
     try:
         opened = Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS)
         opened.load()
@@ -44,8 +51,14 @@ def image(file: bytes) -> Image.Image:
     return opened
 
 
+def is_image(value: object) -> bool:
+    return type(value).__module__.startswith("PIL.")
+
+
 def audio(file: bytes, rate: int) -> NDArray[np.float32]:
     """One channel of samples at `rate`."""
+    import av
+
     options = {"format_whitelist": _AUDIO_FORMATS, "protocol_whitelist": "none"}
     try:
         with av.open(io.BytesIO(file), "r", options=options, metadata_errors="ignore") as container:
@@ -71,12 +84,16 @@ def waveform(samples: Any, their_rate: Any, rate: int) -> NDArray[np.float32]:
     array = np.ascontiguousarray(array, np.float32)
     if their_rate == rate:
         return array
+    import av
+
     frame = av.AudioFrame.from_ndarray(array[None], format="flt", layout="mono")
     frame.sample_rate = their_rate
     return _samples([frame], rate)
 
 
 def _samples(frames: Iterable[av.AudioFrame], rate: int) -> NDArray[np.float32]:
+    import av
+
     # Channels are averaged here: FFmpeg's own mix of floats is louder than any of them.
     resampler = av.AudioResampler(format="fltp", rate=rate)
     pieces: list[NDArray[np.float32]] = []

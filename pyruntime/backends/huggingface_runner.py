@@ -2,69 +2,114 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from PIL import Image
 
 from pyruntime._worker import InferenceRequest, InferenceResponse, TritonError
-from pyruntime.backends.base import Config, LoadError
-from pyruntime.backends.huggingface_calls import Call, Reader, response_of
+from pyruntime.backends.base import Config
+from pyruntime.backends.huggingface_calls import Call, Reader, listed, response_of
+from pyruntime.backends.huggingface_loading import open_pipeline
+from pyruntime.backends.huggingface_media import is_image
 from pyruntime.backends.huggingface_settings import Settings
+from pyruntime.backends.isolation import answer_each
 
 log = logging.getLogger(__name__)
+
+_USUAL_NEW_TOKENS = 256  # the default of the text-generation pipeline
 
 
 class Runner:
     def __init__(self, settings: Settings, config: Config) -> None:
         self._name = config["name"]
         self._task_name = settings.task_name
-        self._pipeline = _open(settings)
-        extractor = getattr(self._pipeline, "feature_extractor", None)
-        self._reader = Reader(settings.task, getattr(extractor, "sampling_rate", 0))
+        self._pipeline = open_pipeline(settings)
+        self._max_length = settings.max_length
+        rate = getattr(getattr(self._pipeline, "feature_extractor", None), "sampling_rate", 0)
+        generates = self._pipeline.model.can_generate()
+        withheld = vars(transformers.GenerationConfig()).keys()
+        self._reader = Reader(settings.task, rate, generates, withheld)
         self._medium = settings.task.medium
         self._is_whisper = getattr(self._pipeline, "type", "") == "seq2seq_whisper"
         self._batch_size = config["max_batch_size"]
         self._batches = settings.task.batches and self._batch_size > 1 and self._ignores_padding()
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
-        responses: dict[int, InferenceResponse] = {}
-        batches: defaultdict[str, dict[int, Call]] = defaultdict(dict)
-        for index, request in enumerate(requests):
-            try:
-                call = self._reader.read(request)
-            except Exception as error:
-                responses[index] = self._failure(error)
-                continue
-            if self._can_batch(call):
-                batches[repr((call.others, sorted(call.keywords.items())))][index] = call
-            else:
-                responses[index] = self._run_alone(call)
-        for calls in batches.values():
-            responses.update(zip(calls, self._run_together(list(calls.values())), strict=True))
-        return [responses[index] for index in range(len(requests))]
+        return answer_each(requests, self._read, self._batch_key, self._run, self._failure)
+
+    def _read(self, request: InferenceRequest) -> Call:
+        call = self._reader.read(request)
+        if self._max_length and not call.is_empty:
+            self._limit(call)
+        return call
+
+    def _batch_key(self, call: Call) -> str | None:
+        return repr((call.others, sorted(call.keywords.items()))) if self._can_batch(call) else None
+
+    def _run(self, calls: list[Call]) -> list[InferenceResponse]:
+        subjects = [one for call in calls for one in listed(call.subject)]
+        if not subjects:
+            return [response_of(call, []) for call in calls]
+        if len(calls) > 1:
+            return self._run_joined(calls, subjects)
+        (call,) = calls
+        if len(subjects) > 1 and self._can_batch(call):
+            with contextlib.suppress(Exception):  # images of two sizes, say, may pass one by one
+                return self._run_joined(calls, subjects)
+        try:
+            return [self._run_alone(call)]
+        except (RuntimeError, IndexError) as error:
+            raise self._overflow(call) or error from None
+
+    def _limit(self, call: Call) -> None:
+        """As in KServe, a text that is read is cut to `max_length`, and a prompt must fit in it."""
+        keywords = call.keywords
+        if self._task_name == "fill-mask":
+            keywords.setdefault("tokenizer_kwargs", {}).setdefault("truncation", True)
+        elif self._task_name == "text-generation":
+            options = keywords.pop("generate_kwargs", {}) | keywords
+            room = self._max_length - self._prompt_length(call.subject)
+            usual = self._pipeline.model.generation_config.max_new_tokens or _USUAL_NEW_TOKENS
+            wanted = options.setdefault("max_new_tokens", max(1, min(room, usual)))
+            if wanted > room:
+                raise ValueError(
+                    f"the model's max_length is {self._max_length} tokens, but the prompt has "
+                    f"{self._max_length - room} and max_new_tokens is {wanted}"
+                )
+            call.keywords = options
+        elif self._task_name not in ("token-classification", "zero-shot-classification"):
+            keywords.setdefault("truncation", True)  # which those two do unasked
+
+    def _prompt_length(self, subject: Any) -> int:
+        """In tokens, of the longest prompt or chat."""
+        tokenizer = self._pipeline.tokenizer
+        if isinstance(subject, str):
+            return len(tokenizer(subject)["input_ids"])
+        if not isinstance(subject, list):
+            raise ValueError(f"the model takes a text or a chat, not {type(subject).__name__}")
+        if isinstance(subject[0], dict):
+            chat = tokenizer.apply_chat_template(
+                subject, add_generation_prompt=True, return_dict=True
+            )
+            return len(chat["input_ids"])
+        return max(map(self._prompt_length, subject))
 
     def _run_alone(self, call: Call) -> InferenceResponse:
         args = [] if call.subject is None else [call.subject, *call.others]
-        try:
-            is_long = self._is_whisper and not self._fits_window(call)
-            if is_long and "chunk_length_s" not in call.keywords:
-                call.keywords.setdefault("return_timestamps", True)  # or Whisper refuses it
-            return response_of(self._pipeline(*args, **call.keywords))
-        except (RuntimeError, IndexError) as error:
-            return self._failure(self._overflow(call) or error)
-        except Exception as error:
-            return self._failure(error)
+        is_long = self._is_whisper and not self._fits_window(call)
+        if is_long and "chunk_length_s" not in call.keywords:
+            call.keywords.setdefault("return_timestamps", True)  # or Whisper refuses it
+        return response_of(call, self._pipeline(*args, **call.keywords))
 
     def _overflow(self, call: Call) -> ValueError | None:
         """The model's own error for too long a text speaks only of its tensors."""
         tokenizer = self._pipeline.tokenizer
-        for one in _listed(call.subject) if self._medium == "text" else ():
+        for one in listed(call.subject) if self._medium == "text" else ():
             if isinstance(one, str) or _is_text_object(one):
                 tokens = tokenizer(one) if isinstance(one, str) else tokenizer(**one)
                 if (count := len(tokens["input_ids"])) > tokenizer.model_max_length:
@@ -74,42 +119,36 @@ class Runner:
                     )
         return None
 
-    def _run_together(self, calls: list[Call]) -> list[InferenceResponse]:
-        subjects = [one for call in calls for one in _listed(call.subject)]
-        if len(subjects) == 1:
-            return [self._run_alone(calls[0])]
+    def _run_joined(self, calls: list[Call], subjects: list[Any]) -> list[InferenceResponse]:
         others, keywords = copy.deepcopy((calls[0].others, calls[0].keywords))
-        try:
-            results = iter(
-                self._pipeline(subjects, *others, **keywords, batch_size=self._batch_size)
-            )
-        except Exception:  # only those at fault may fail
-            return [self._run_alone(call) for call in calls]
+        results = iter(self._pipeline(subjects, *others, **keywords, batch_size=self._batch_size))
         responses = []
         for call in calls:
-            own = [next(results) for _ in _listed(call.subject)]
+            own = [next(results) for _ in listed(call.subject)]
             # Alone, fill-mask answers a list of one as it does a bare subject.
             is_bare = len(own) == 1 and (
                 self._task_name == "fill-mask" or not isinstance(call.subject, list)
             )
-            responses.append(response_of(own[0] if is_bare else own))
+            responses.append(response_of(call, own[0] if is_bare else own))
         return responses
 
     def _can_batch(self, call: Call) -> bool:
-        if not self._batches:
+        if not self._batches or call.is_empty:
             return False
-        subjects = _listed(call.subject)
+        subjects = listed(call.subject)
         if self._medium == "image":
-            return all(isinstance(one, Image.Image) for one in subjects)
+            return all(map(is_image, subjects))
         if self._medium == "text":
-            return all(isinstance(one, str) or _is_text_object(one) for one in subjects)
+            # A blank text may have no tokens, which fails alone and would pass when padded.
+            texts = (one["text"] if _is_text_object(one) else one for one in subjects)
+            return all(isinstance(text, str) and text.strip() for text in texts)
         options = call.keywords.keys() | call.keywords.get("generate_kwargs", {}).keys()
         return options <= {"generate_kwargs", "language", "task"} and self._fits_window(call)
 
     def _fits_window(self, call: Call) -> bool:
         """Whisper pads such clips to one length, whether or not they share a batch."""
         window = self._pipeline.feature_extractor.n_samples
-        clips = _listed(call.subject)
+        clips = listed(call.subject)
         return all(isinstance(one, np.ndarray) and one.size <= window for one in clips)
 
     def _ignores_padding(self) -> bool:
@@ -117,6 +156,8 @@ class Runner:
         model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
         if self._medium != "text":
             return self._medium == "image" or self._is_whisper
+        if _depends_on_padded_length(model.config):
+            return False
 
         def first_logits(*texts: str) -> Any:
             tokens = tokenizer(list(texts), padding=len(texts) > 1, return_tensors="pt")
@@ -138,11 +179,16 @@ class Runner:
         else:
             log.error("model %r failed", self._name, exc_info=error)
             code, why = TritonError.INTERNAL, f"{type(error).__name__}: {error}"
+        why = why.encode(errors="backslashreplace").decode()  # JSON can spell half a character
         return InferenceResponse(error=TritonError(f"model {self._name!r}: {why}", code))
 
 
-def _listed(subject: Any) -> list[Any]:
-    return subject if isinstance(subject, list) else [subject]
+def _depends_on_padded_length(config: Any) -> bool:
+    """Such a model attends in another way past some length, which a short trial cannot show."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return getattr(config, "attention_type", None) == "block_sparse" or (
+        rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope")
+    )
 
 
 def _is_text_object(subject: Any) -> bool:
@@ -152,29 +198,3 @@ def _is_text_object(subject: Any) -> bool:
         and {"text"} <= subject.keys() <= {"text", "text_pair"}
         and all(isinstance(one, str) for one in subject.values())
     )
-
-
-def _open(settings: Settings) -> Any:
-    transformers.logging.disable_progress_bar()
-    try:
-        transformers.pipelines.check_task(settings.task_name)
-    except KeyError:
-        raise LoadError(
-            f"transformers {transformers.__version__} has no task {settings.task_name!r}; "
-            "for the tasks that version 5 dropped, run pip install 'transformers<5'"
-        ) from None
-    model_kwargs = dict(settings.model_kwargs)
-    # `pipeline` passes these on itself, and would otherwise pass them twice.
-    own = {key: model_kwargs.pop(key) for key in ("revision", "dtype") if key in model_kwargs}
-    try:
-        return transformers.pipeline(
-            settings.task_name,
-            model=settings.model,
-            tokenizer=settings.tokenizer,
-            device=settings.device,
-            trust_remote_code=model_kwargs.pop("trust_remote_code", False),
-            model_kwargs=model_kwargs,
-            **own,
-        )
-    except OSError as error:
-        raise LoadError(f"cannot load {settings.model!r}: {error}") from None

@@ -8,29 +8,18 @@ from typing import Any
 
 from pyruntime.backends import model_settings
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.huggingface_tasks import ALIASES, TASKS, Task
-from pyruntime.backends.parameters import default_threads, given_in, thread_count, warn_of_others
-
-PARAMETERS = (
-    "task",
-    "task_suffix",
-    "pretrained_model",
-    "pretrained_tokenizer",
-    "model_kwargs",
-    "device",
-    "framework",
-    "intra_op_threads",
-    "inter_op_threads",
-)
+from pyruntime.backends.parameters import default_threads, given_in, thread_count
+from pyruntime.huggingface_tasks import ALIASES, TASKS, Task
 
 
 @dataclass(frozen=True)
 class Settings:
     task_name: str  # as `transformers` knows it
     task: Task
-    model: str | None  # a folder or a name on the hub; None is the task's default
+    model: str  # a folder or a name on the hub
     tokenizer: str | None
     model_kwargs: dict[str, Any]
+    max_length: int  # in tokens; 0 is the model's own
     device: int | str
     intra_op_threads: int  # 0 is PyTorch's choice, up to `most_threads`
     inter_op_threads: int  # likewise
@@ -40,17 +29,10 @@ class Settings:
     def of(cls, config: Config, instance: Instance) -> Settings:
         given = _given(config)
         texts = {key: str(value) for key, value in given.items()}
-        if texts.get("framework", "pt") != "pt":
-            raise LoadError(f"parameter 'framework' is {given['framework']!r}; only 'pt' is served")
         folder = instance.version_folder
-        uri = model_settings.settings_of(config)["parameters"].get("uri")
-        model = _locate(texts.get("pretrained_model") or uri, folder)
-        if model is None and (folder / "config.json").is_file():
-            model = str(folder)
+        model = _locate(texts.get("pretrained_model"), folder) or _saved_model(config, folder)
         name = texts.get("task") or _task_of(model)
         name = ALIASES.get(name, name)
-        if name not in TASKS:
-            raise LoadError(f"parameter 'task' is {name!r}; the tasks are {', '.join(TASKS)}")
         device = texts.get("device", "cpu" if instance.device is None else str(instance.device))
         return cls(
             task_name=name + texts.get("task_suffix", "") if name == "translation" else name,
@@ -58,17 +40,12 @@ class Settings:
             model=model,
             tokenizer=_locate(texts.get("pretrained_tokenizer"), folder),
             model_kwargs=model_settings.json_object("model_kwargs", given.get("model_kwargs", {})),
+            max_length=int(texts.get("max_length", 0)),
             device=int(device) if device.removeprefix("-").isdecimal() else device,
             intra_op_threads=thread_count(texts, "intra_op_threads", default=0),
             inter_op_threads=thread_count(texts, "inter_op_threads", default=0),
             most_threads=default_threads(config),
         )
-
-
-def warn_of_unused(config: Config) -> None:
-    # MLServer's files often spell out a switch that is off, such as "optimum_model": false.
-    given = [key for key, value in _given(config).items() if value is not False]
-    warn_of_others(config, PARAMETERS, given)
 
 
 def _given(config: Config) -> dict[str, Any]:
@@ -88,14 +65,27 @@ def _locate(name: str | None, folder: Path) -> str | None:
     return name
 
 
-def _task_of(model: str | None) -> str:
-    advice = "set the parameter 'task', for example to 'text-classification'"
-    if model is None:
-        raise LoadError(f"nothing says which pipeline to run; {advice}, and 'pretrained_model'")
+def _saved_model(config: Config, folder: Path) -> str:
+    """Never a name on the hub, or files that went missing would be replaced by a stranger's."""
+    uri = model_settings.settings_of(config)["parameters"].get("uri") or ""
+    folder /= uri.removeprefix("file://")
+    if not (folder / "config.json").is_file() and not (folder / "adapter_config.json").is_file():
+        found = f"{folder} holds no config.json" if folder.is_dir() else f"{folder}: no such folder"
+        raise LoadError(
+            f"{found}; put the saved model there, or set the parameter 'pretrained_model' to a "
+            "model's name on the hub"
+        )
+    return str(folder)
+
+
+def _task_of(model: str) -> str:
     from transformers import AutoConfig  # slow
 
     architectures = AutoConfig.from_pretrained(model, trust_remote_code=False).architectures or []
     for name, task in TASKS.items():
         if any(one.endswith(task.architectures) for one in architectures):
             return name
-    raise LoadError(f"the task of a model of class {architectures} cannot be told; {advice}")
+    raise LoadError(
+        f"the task of a model of class {architectures} cannot be told; set the parameter 'task', "
+        "for example to 'text-classification'"
+    )

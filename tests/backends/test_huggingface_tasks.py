@@ -9,7 +9,14 @@ import wave
 import numpy as np
 import pytest
 import transformers as hf
-from huggingface_models import SPEECH, assert_close, save_image_model, save_text_model, transcoded
+from huggingface_models import (
+    SPEECH,
+    assert_close,
+    save,
+    save_image_model,
+    save_text_model,
+    transcoded,
+)
 from PIL import Image
 
 from pyruntime._worker import InferenceRequest, Tensor, TritonError
@@ -154,7 +161,16 @@ def test_a_model_that_padding_would_change_is_not_padded(folder):
     assert model.execute(*requests) == [model.execute(one)[0] for one in requests]
 
 
-@pytest.mark.parametrize("bad", [["film " * 600], [b"\xff"]])
+def test_a_model_whose_attention_follows_the_padded_length_is_not_padded(folder):
+    sparse = {"block_size": 2, "num_random_blocks": 1, "attention_type": "block_sparse"}
+    model = Model(save_text_model(folder, hf.BigBirdForSequenceClassification, **sparse))
+    model.execute(request(args=["good film " * 20]), request(args=["bad film " * 40]))
+    assert len(model.passes) == 2
+
+
+@pytest.mark.parametrize(
+    "bad", [["film " * 600], [b"\xff"], [""], (['{"text": "\\ud800"}'], "hg_jsonlist")]
+)
 def test_a_bad_request_fails_alone(classifier, bad):
     first, failed, last = classifier.execute(*(request(args=a) for a in (["good"], bad, ["bad"])))
     assert isinstance(failed, TritonError)
@@ -186,9 +202,12 @@ def test_several_args_are_several_subjects(classifier):
     ("inputs", "why"),
     [
         ({}, "no input"),
-        ({"text": ["good"]}, "input 'text': no pipeline is given such an argument; send 'args'"),
+        ({"words": ["good"]}, "input 'words': no pipeline is given such an argument; send 'args'"),
         ({"args": ["film " * 600]}, "600 tokens, but the most is 512; shorten it, or add"),
-        ({"args": []}, "input 'args': it has no elements"),
+        ({"args": ["good"], "top_k": []}, "input 'top_k': it has no elements"),
+        ({"text": TEXTS, "text_pair": ["good"]}, "as many texts as 'text', which has 3"),
+        ({"args": ["good"], "parameters": {"truncaton": True}}, "did you mean 'truncation'?"),
+        ({"args": ["good"], "parameters": {"num_beam_groups": 2}}, "'num_beam_groups' cannot"),
         ({"args": np.ones(2)}, "input 'args': it is float64, but the model takes text"),
         ({"args": (["good"], "pd")}, "content_type is 'pd'; use one of str, base64"),
         ({"args": (["{"], "hg_json")}, "input 'args': Expecting"),
@@ -211,6 +230,95 @@ def test_an_option_is_the_value_that_it_spells(generator, count):
     )
     assert result["generated_text"].startswith("one two")
     assert len(generator.passes) <= 3
+
+
+def test_a_requests_parameters_are_options(generator, classifier):
+    generator.execute(request({"max_new_tokens": 3, "min_new_tokens": "3"}, args=["one two"]))
+    assert len(generator.passes) == 3
+    generator.execute(
+        request({"max_new_tokens": 9, "min_new_tokens": 2}, args=["one"], max_new_tokens=["2"])
+    )
+    assert len(generator.passes) == 2
+    one, two = classifier.execute(request(args=["good"]), request({"top_k": 2}, args=["good"]))
+    assert (len(one), len(two)) == (1, 2)
+
+
+def test_text_input_also_gets_the_text_that_follows(generator):
+    asked = request({"max_new_tokens": 3, "do_sample": False}, text_input=["one two"])
+    (response,) = generator.runner.execute([asked])
+    ((result,),), ((text,),) = (one.as_numpy() for one in response.output_tensors())
+    assert text == json.loads(result)["generated_text"]
+
+
+def test_parameters_for_a_graphs_other_steps_are_left_to_them(vit):
+    others = {"max_new_tokens": 3, "language": "en", "truncation": True, "tier": "gold"}
+    (found,) = vit.execute(request(others | {"top_k": 1}, args=[picture("red")]))
+    assert len(found) == 1
+
+
+PAIRS = [["good film", "very bad"], ["one", "two two"]]
+PAIR_OBJECTS = [{"text": text, "text_pair": pair} for text, pair in PAIRS]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"args": [json.dumps(one) for one in PAIR_OBJECTS]},
+        {"args": PAIRS},
+        {"array_inputs": (PAIRS, "str")},
+        {"inputs": as_json(PAIRS)},
+        {"text": ["good film", "one"], "text_pair": ["very bad", "two two"]},
+    ],
+)
+def test_a_pair_of_texts_is_scored_as_a_pair(classifier, inputs):
+    (found,) = classifier.execute(request(**inputs))
+    assert_close(found, classifier.runner._pipeline(PAIR_OBJECTS))
+
+
+def test_json_that_is_declared_a_string_stays_one(classifier):
+    text = json.dumps(PAIR_OBJECTS[0])
+    (found,) = classifier.execute(request(args=([text], "str")))
+    assert_close(found, classifier.runner._pipeline(text))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"args": []},
+        {"images": np.zeros((0, 1), object), "top_k": ["1"]},
+        {"array_inputs": np.zeros((0, 3, 16, 16), np.uint8)},
+        {"args": as_json([])},
+        {"inputs": as_json([])},
+    ],
+)
+def test_no_subjects_give_no_results(vit, classifier, inputs):
+    for model in (vit, classifier):
+        assert model.execute(request(**inputs)) == [[]]
+
+
+def test_max_length_cuts_what_a_classifier_reads(folder):
+    model = Model(save_text_model(folder, hf.BertForSequenceClassification), max_length=2)
+    assert_close(*model.execute(request(args=["good film is bad"]), request(args=["good film"])))
+
+
+def test_max_length_bounds_a_prompt_and_what_follows_it(folder):
+    model = Model(save_text_model(folder, hf.LlamaForCausalLM, eos_token_id=None), max_length=5)
+    model.execute(request(args=["one two"]))
+    assert len(model.passes) == 3
+    assert "max_length is 5" in refusal(model, request({"max_new_tokens": 4}, args=["one two"]))
+
+
+def test_a_model_without_its_tokenizers_files_is_refused(folder):
+    save(folder, hf.BertForSequenceClassification)
+    with pytest.raises(LoadError, match="tokenizer"):
+        Model(folder)
+
+
+def test_a_model_without_weights_for_its_task_is_refused(folder):
+    save_text_model(folder, hf.BertForMaskedLM)
+    with pytest.raises(LoadError, match=r"no weights for classifier\.bias"):
+        Model(folder, task="text-classification")
+    assert Model(folder, task="feature-extraction").execute(request(args=["good"]))[0]
 
 
 def test_options_that_load_code_are_refused(generator, tmp_path):
@@ -329,11 +437,17 @@ def test_audio_longer_than_whispers_window_is_all_transcribed(whisper):
 @pytest.mark.parametrize(
     ("parameters", "why"),
     [
-        ({}, "nothing says which pipeline to run; set the parameter 'task'"),
-        ({"task": "any-to-any"}, "'task' is 'any-to-any'; the tasks are text-classification"),
-        ({"task": "ner", "framework": "tf"}, "only 'pt' is served"),
+        ({}, "holds no config.json"),
+        ({"task": "ner"}, "holds no config.json; put the saved model there, or set"),
+        (
+            {"task": "ner", "model_settings": '{"parameters": {"uri": "gpt2"}}'},
+            "gpt2: no such folder",
+        ),
         ({"task": "ner", "pretrained_model": "./gone"}, "gone: no such folder"),
-        ({"task": "ner", "model_kwargs": "[]"}, "'model_kwargs' is '[]'; it must be a JSON object"),
+        (
+            {"task": "ner", "pretrained_model": "org/name", "model_kwargs": "[]"},
+            "'model_kwargs' is '[]'; it must be a JSON object",
+        ),
     ],
 )
 def test_bad_settings_are_refused(folder, parameters, why):
