@@ -10,9 +10,8 @@ from pathlib import Path
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.independence import report_unbatched
 from pyruntime.backends.model_settings import PARAMETER, settings_of
-from pyruntime.backends.parameters import given_in, thread_count, warn_of_others
+from pyruntime.backends.parameters import given_in, thread_count
 
-_PARAMETERS = ("predict_fn", "answers_as", "thread_count", PARAMETER)
 _REQUESTS_IN_A_BATCH = 64
 _NOT_MODELS = ("model-settings.json", "settings.json")
 
@@ -36,15 +35,11 @@ class Settings:
     @classmethod
     def of(cls, config: Config, instance: Instance, suffixes: Sequence[str]) -> Settings:
         """`suffixes` are those of the model's file. The first is that of the default name."""
-        if bool(config["input"]) != bool(config["output"]):
-            raise LoadError("list both the inputs and the outputs in config.pbtxt, or neither")
         given = given_in(config)
         parameters = settings_of(config)["parameters"]
         style = given.get(
             "answers_as", "mlserver" if PARAMETER in given and not config["output"] else ""
         )
-        if style not in (one.value for one in Style):
-            raise LoadError(f"parameter 'answers_as' is {style!r}; it must be kserve or mlserver")
         named = config["default_model_filename"]
         uri = (parameters.get("uri") or "").removeprefix("file://")
         path = instance.version_folder / (uri or named)
@@ -61,7 +56,6 @@ class Settings:
 
 def completed(config: Config, suspect: Callable[[], str | None] = lambda: None) -> Config:
     """`suspect` names a part of the model that may look across rows, if it has one."""
-    warn_of_others(config, _PARAMETERS)
     size, is_open = config["max_batch_size"], not config["input"]
     # With declared tensors the size is also the most rows of one request, so it asks for nothing.
     is_asked = config.keys() & {"dynamic_batching", "sequence_batching"} or (is_open and size)

@@ -85,19 +85,7 @@ class Runner:
 
 def _settings(config: Config, instance: Instance) -> ModelSettings:
     given = model_settings.settings_of(config)
-    if "implementation" not in given:
-        raise LoadError(
-            f"{instance.version_folder}: the mlserver backend needs a model-settings.json whose "
-            '"implementation" names a class, such as "model.MyModel"'
-        )
     parameters = given["parameters"]
-    for key in ("environment_tarball", "environment_path"):
-        if parameters.get(key):
-            log.warning(
-                "model %r: %s has no effect; the model runs with the server's packages",
-                instance.model_name,
-                key,
-            )
     parameters["uri"] = parameters.get("uri") or str(instance.version_folder)
     parameters["version"] = parameters.get("version") or str(instance.version)
     source = str(instance.version_folder / "model-settings.json")  # what `uri` is relative to

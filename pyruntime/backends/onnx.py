@@ -11,8 +11,7 @@ from pyruntime.backends.batching import BatchRunner
 from pyruntime.backends.device_batching import DeviceBatchRunner
 from pyruntime.backends.extras import require_extra
 from pyruntime.backends.independence import batched_if_independent, leaves_batching_open
-from pyruntime.backends.onnx_settings import PARAMETERS, Settings
-from pyruntime.backends.parameters import warn_of_others
+from pyruntime.backends.onnx_settings import Settings
 from pyruntime.backends.sequences import with_sequence_tensors
 from pyruntime.backends.signature import check, completed
 
@@ -31,7 +30,6 @@ class OnnxBackend:
         self._session: Session | None = None
 
     def complete_config(self, config: Config) -> Config:
-        warn_of_others(config, PARAMETERS)
         if config["input"] and config["output"]:
             return config
         from pyruntime.backends.onnx_session import Runner  # imports the extra

@@ -1,36 +1,18 @@
-"""Reads a configuration's `parameters`, in which every value is a string."""
+"""Reads a configuration's `parameters`, in which every value is a string.
+
+The server has refused those that `pyruntime.config.backend_parameters` does not list.
+"""
 
 from __future__ import annotations
-
-import logging
-from collections.abc import Iterable, Sequence
 
 from pyruntime.backends.base import Config, LoadError
 from pyruntime.cgroups import usable_cores
 
-log = logging.getLogger(__name__)
-
-_READ_BY_SERVER = "EXECUTION_TIMEOUT_SECONDS"
 _SWITCHES = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
 def given_in(config: Config) -> dict[str, str]:
-    given = config["parameters"].items()
-    return {key: value["string_value"] for key, value in given if key != _READ_BY_SERVER}
-
-
-def warn_of_others(
-    config: Config, known: Sequence[str], given: Iterable[str] | None = None
-) -> None:
-    """For `complete_config`, which runs once, and not `load`, which every instance runs."""
-    for key in sorted(set(given_in(config) if given is None else given) - set(known)):
-        log.warning(
-            "model %r: parameter %r has no effect; the %s backend reads %s",
-            config["name"],
-            key,
-            config["backend"],
-            ", ".join(known),
-        )
+    return {key: value["string_value"] for key, value in config["parameters"].items()}
 
 
 def switch(given: dict[str, str], key: str, default: bool) -> bool:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import ClassVar
 
 from pyruntime._worker import InferenceRequest, InferenceResponse
-from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.base import Config, Instance
 from pyruntime.backends.batching import BatchRunner
 from pyruntime.backends.device_batching import DeviceBatchRunner
 from pyruntime.backends.extras import require_extra
-from pyruntime.backends.parameters import warn_of_others
-from pyruntime.backends.pytorch_settings import PARAMETERS, Settings
+from pyruntime.backends.pytorch_settings import Settings
 from pyruntime.backends.sequences import keeps_own_state, with_sequence_tensors
 
 
@@ -23,15 +22,9 @@ class PyTorchBackend:
         self._instance = instance
 
     def complete_config(self, config: Config) -> Config:
-        warn_of_others(config, PARAMETERS)
         return config
 
     def load(self, config: Config) -> None:
-        if not config["input"] or not config["output"]:
-            raise LoadError(
-                f"{self._instance.model_folder}: a PyTorch model needs a config.pbtxt that lists "
-                "its inputs and outputs"
-            )
         config = with_sequence_tensors(config)
         settings = Settings.of(config, self._instance)
         from pyruntime.backends.pytorch_runner import Runner  # imports the extra

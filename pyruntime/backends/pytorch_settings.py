@@ -18,17 +18,6 @@ _JIT_SWITCHES = {
     "ENABLE_JIT_PROFILING": "_jit_set_profiling_mode",
     "ENABLE_TENSOR_FUSER": "_jit_set_texpr_fuser_enabled",
 }
-PARAMETERS = (
-    "INFERENCE_MODE",
-    "DISABLE_OPTIMIZED_EXECUTION",
-    "DISABLE_CUDNN",
-    "INTRA_OP_THREAD_COUNT",
-    "INTER_OP_THREAD_COUNT",
-    "NUM_THREADS",
-    "NUM_INTEROP_THREADS",
-    *_JIT_SWITCHES,
-    _COMPILE,
-)
 
 
 @dataclass(frozen=True)

@@ -10,20 +10,12 @@ from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.batching import BatchRunner
 from pyruntime.backends.extras import require_extra
 from pyruntime.backends.independence import batched_if_independent, leaves_batching_open
-from pyruntime.backends.parameters import given_in, warn_of_others
+from pyruntime.backends.parameters import given_in
 from pyruntime.backends.sequences import keeps_own_state, with_sequence_tensors
 from pyruntime.backends.signature import check, completed
 
 if TYPE_CHECKING:
     from pyruntime.backends.tensorflow_model import SavedModel
-
-_PARAMETERS = (
-    "TF_SIGNATURE_DEF",
-    "TF_GRAPH_TAG",
-    "TF_NUM_INTRA_THREADS",
-    "TF_NUM_INTER_THREADS",
-    "answers_as",
-)
 
 
 class TensorFlowBackend:
@@ -36,7 +28,6 @@ class TensorFlowBackend:
         self._model: SavedModel | None = None
 
     def complete_config(self, config: Config) -> Config:
-        warn_of_others(config, _PARAMETERS)
         model = self._open(config)
         if not config["input"] and model.inputs_of_any_rank:
             raise LoadError(
@@ -68,8 +59,6 @@ class TensorFlowBackend:
 
     def _open(self, config: Config) -> SavedModel:
         if self._model is None:
-            if config["platform"] == "tensorflow_graphdef":
-                raise LoadError("a GraphDef is not supported; export the model as a SavedModel")
             folder = self._instance.version_folder / config["default_model_filename"]
             if not any(
                 (folder / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt")

@@ -10,9 +10,8 @@ from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.device_batching import DeviceBatchRunner
 from pyruntime.backends.extras import require_extra
 from pyruntime.backends.independence import batched_if_independent, leaves_batching_open
-from pyruntime.backends.parameters import warn_of_others
 from pyruntime.backends.sequences import with_sequence_tensors
-from pyruntime.backends.tensorrt_settings import PARAMETERS, Settings
+from pyruntime.backends.tensorrt_settings import Settings
 
 if TYPE_CHECKING:
     from pyruntime.backends.tensorrt_engine import Engine
@@ -37,7 +36,6 @@ class TensorRTBackend:
         self._settings: Settings | None = None
 
     def complete_config(self, config: Config) -> Config:
-        warn_of_others(config, PARAMETERS)
         from pyruntime.backends.tensorrt_runner import Runner  # imports the extra
 
         engine = self._open(config)

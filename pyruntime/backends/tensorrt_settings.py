@@ -15,10 +15,8 @@ Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
 
 BOUNDS = ("min_shapes", "opt_shapes", "max_shapes")
-PARAMETERS = ("version_compatible", *BOUNDS, "precision_mode", "max_workspace_size_bytes")
 
 _PLAN_FILE, _ONNX_FILE = "model.plan", "model.onnx"
-_PRECISIONS = ("TF32", "FP32", "FP16", "BF16")
 _SHAPE = re.compile(r"\s*(.+):\s*(\d+(?:x\d+)*)\s*", re.ASCII)
 
 
@@ -57,8 +55,8 @@ class Settings:
                 profiles=_profiles(given),
                 configured={tensor["name"]: tuple(tensor["shape"]) for tensor in inputs},
                 most_rows=config["max_batch_size"] or undecided_rows,
-                precision=_precision(given),
-                workspace_bytes=_workspace_bytes(given),
+                precision=given.get("precision_mode", "TF32").upper(),
+                workspace_bytes=int(given.get("max_workspace_size_bytes", 0)),
             ),
         )
 
@@ -95,21 +93,3 @@ def _shapes(key: str, text: str) -> Shapes:
             )
         shapes[match[1].strip("'")] = tuple(map(int, match[2].split("x")))  # trtexec's quotes
     return shapes
-
-
-def _precision(given: dict[str, str]) -> str:
-    text = given.get("precision_mode", _PRECISIONS[0])
-    if text.upper() not in _PRECISIONS:
-        raise LoadError(
-            f"parameter 'precision_mode' is {text!r}; it must be one of {', '.join(_PRECISIONS)}"
-        )
-    return text.upper()
-
-
-def _workspace_bytes(given: dict[str, str]) -> int:
-    text = given.get("max_workspace_size_bytes", "0")
-    if not re.fullmatch(r"\d{1,18}", text, re.ASCII):
-        raise LoadError(
-            f"parameter 'max_workspace_size_bytes' is {text!r}; it must be a whole number"
-        )
-    return int(text)

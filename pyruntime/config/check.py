@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from pyruntime.config import rules, support
+from pyruntime.config import backend_parameters, backend_rules, rules, support
 from pyruntime.config.errors import Excuse, at, refuse
 from pyruntime.config.files import version_numbers
 from pyruntime.config.formats import ENSEMBLE
@@ -32,9 +32,13 @@ def finish_config(config: ModelConfig, folder: Path, excuses: Collection[Excuse]
                 warnings.append(problem)
 
     refuse(folder, unexcused(rules.backend_problems(config)))
+    found = [*backend_rules.problems(config), *backend_parameters.problems(config)]
     fill_defaults(config)
-    refuse(folder, unexcused(chain(support.refusals(config), rules.problems(config, folder))))
-    return [*warnings, *support.warnings(config), *_version_warnings(config, folder)]
+    refuse(
+        folder, unexcused(chain(support.refusals(config), found, rules.problems(config, folder)))
+    )
+    warnings += chain(support.warnings(config), backend_parameters.warnings(config))
+    return [*warnings, *_version_warnings(config, folder)]
 
 
 def auto_groups(config: ModelConfig) -> dict[int, int]:

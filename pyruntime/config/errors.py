@@ -50,8 +50,11 @@ def within(problems: Iterable[str], prefix: str, *field: str | int) -> Iterator[
 class ConfigError(Exception):
     """A model's configuration or layout is wrong. Each line names a file and one problem."""
 
-    def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
+    def __init__(
+        self, message: str, problems: Sequence[Problem] = (), excuse: Excuse | None = None
+    ) -> None:
         super().__init__(message)
+        self.excuse = excuse
         self.problems = problems  # for `Origin.explain`, if they are in the configuration
 
 

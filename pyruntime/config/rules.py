@@ -11,10 +11,12 @@ from pyruntime.config import batch_rules, execution_timeout, sequence_rules, war
 from pyruntime.config.errors import Excuse, at, choices, within
 from pyruntime.config.files import leads_outside
 from pyruntime.config.formats import ENSEMBLE, FORMATS
+from pyruntime.config.labels import first_bad_line, read_labels
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import type_name
 
 _MAX_ELEMENTS = 2**63 - 1
+_MAX_RANK = 32  # of a shape in a request
 
 
 def backend_problems(config: ModelConfig) -> Iterator[str]:
@@ -102,6 +104,8 @@ def _tensor_problems(tensor: Message, batches: bool) -> Iterator[str]:
                 f"has {field} {shape}; each size must be at least 1, or -1 for any size", field
             )
             return
+    if (rank := len(dims) + batches) > _MAX_RANK:
+        yield at(f"has {rank} dimensions, but a tensor may have at most {_MAX_RANK}", "dims")
     if tensor.HasField("reshape"):
         yield from within(_reshape_problems(dims, reshape, batches), "", "reshape")
 
@@ -157,6 +161,14 @@ def _label_problems(config: ModelConfig, folder: Path) -> Iterator[str]:
                 index,
                 "label_filename",
                 excuse=None if is_outside else Excuse.MACHINE,
+            )
+        elif line := first_bad_line(read_labels(folder / name)):
+            yield at(
+                f"output {tensor.name!r} has label_filename {name!r}, whose line {line} is not "
+                "UTF-8; save the file in that encoding",
+                "output",
+                index,
+                "label_filename",
             )
 
 

@@ -10,7 +10,7 @@ from pyruntime.config.batch_rules import preferred_size_problems
 from pyruntime.config.errors import Excuse, FieldPath, at, within
 from pyruntime.config.files import INITIAL_STATE_FOLDER, leads_outside
 from pyruntime.config.schema import Message, ModelConfig
-from pyruntime.config.tensors import fits, type_name
+from pyruntime.config.tensors import element_bytes, fits, type_name
 
 PAIRS = ("int32_false_true", "fp32_false_true", "bool_false_true")
 _ID_TYPES = ("TYPE_UINT64", "TYPE_INT64", "TYPE_UINT32", "TYPE_INT32", "TYPE_STRING")
@@ -178,7 +178,7 @@ def _file_problems(initial: Message, folder: Path) -> Iterator[str]:
                 f"does not hold the {count} strings of dims {list(initial.dims)}; write each as "
                 f"its length, in {_LENGTH_BYTES} little-endian bytes, and then its bytes"
             )
-    elif (size := path.stat().st_size) != (needed := count * _element_bytes(datatype)):
+    elif (size := path.stat().st_size) != (needed := count * element_bytes(datatype)):
         # Triton reads the start of a longer file, and so takes a .npy's header for numbers.
         yield (
             f"has {size} bytes, but {datatype} of dims {list(initial.dims)} takes {needed}; "
@@ -192,7 +192,3 @@ def _holds_strings(data: bytes, count: int) -> bool:
         offset += _LENGTH_BYTES + int.from_bytes(data[offset : offset + _LENGTH_BYTES], "little")
         count -= 1
     return not count and offset == len(data)
-
-
-def _element_bytes(datatype: str) -> int:
-    return 1 if datatype == "TYPE_BOOL" else int("".join(filter(str.isdigit, datatype))) // 8

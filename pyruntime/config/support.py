@@ -10,6 +10,7 @@ import enum
 from collections.abc import Iterator, MutableSequence
 from typing import NamedTuple
 
+from pyruntime.config.backend_parameters import BUILT_IN
 from pyruntime.config.errors import Excuse, FieldPath, at
 from pyruntime.config.schema import Message, ModelConfig
 
@@ -149,7 +150,7 @@ TABLE: dict[str, Support] = {
 def refusals(config: ModelConfig) -> Iterator[str]:
     for path, field in _unhonoured(config, Status.REFUSED).items():
         support = TABLE[path]
-        excuse = Excuse.MACHINE if support == _TENSORRT else None
+        excuse = _excuse(config) if support == _TENSORRT else None
         yield at(f"{path} is not supported: {support.reason}", *field, excuse=excuse)
     yield from _refused_values(config)
 
@@ -157,6 +158,11 @@ def refusals(config: ModelConfig) -> Iterator[str]:
 def warnings(config: ModelConfig) -> Iterator[str]:
     for path, field in _unhonoured(config, Status.WARNED).items():
         yield at(f"{path} has no effect: {TABLE[path].reason}", *field)
+
+
+def _excuse(config: ModelConfig) -> Excuse | None:
+    """For what depends on the backend, which the model's files may choose, or another package."""
+    return None if config.backend in BUILT_IN else Excuse.MACHINE
 
 
 def _unhonoured(config: ModelConfig, status: Status) -> dict[str, FieldPath]:
@@ -187,14 +193,14 @@ def _refused_values(config: ModelConfig) -> Iterator[str]:
         if group.kind == group.KIND_MODEL:
             if config.backend not in ("python", "pytorch"):
                 problem = "instance_group.kind KIND_MODEL is for python and pytorch; use KIND_CPU"
-                yield at(problem, *field, excuse=Excuse.MACHINE)
+                yield at(problem, *field, excuse=_excuse(config))
         elif group.kind == group.KIND_GPU:
             if config.backend in _CPU_BACKENDS:
                 problem = (
                     f"instance_group.kind KIND_GPU is not supported: {config.backend} models run "
                     "on the CPU; use KIND_CPU"
                 )
-                yield at(problem, *field, excuse=Excuse.MACHINE)
+                yield at(problem, *field, excuse=_excuse(config))
         elif group.kind != group.KIND_CPU:
             yield at(f"instance_group.kind {group.kind} is not a kind; use KIND_AUTO", *field)
         field = ("instance_group", index, "gpus")
@@ -211,4 +217,4 @@ def _refused_values(config: ModelConfig) -> Iterator[str]:
         runtimes.append("model.py")
     if config.runtime not in runtimes:
         problem = f"runtime {config.runtime!r} is not supported by this backend; remove it"
-        yield at(problem, "runtime", excuse=Excuse.MACHINE)
+        yield at(problem, "runtime", excuse=_excuse(config))

@@ -18,6 +18,11 @@ def type_name(message: Message) -> str:
     return _TYPE_NAMES.get(message.data_type, "")
 
 
+def element_bytes(datatype: str) -> int:
+    """Of any but "TYPE_STRING"."""
+    return 1 if datatype == "TYPE_BOOL" else int("".join(filter(str.isdigit, datatype))) // 8
+
+
 def client_shape(tensor: Message, config: ModelConfig) -> list[int]:
     """Of one of the model's inputs or outputs, with the batch axis."""
     return [-1, *tensor.dims] if config.max_batch_size else [*tensor.dims]

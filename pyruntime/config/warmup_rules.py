@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from pyruntime.config.errors import Excuse, at, within
 from pyruntime.config.files import leads_outside
 from pyruntime.config.schema import Message, ModelConfig
-from pyruntime.config.tensors import fits, type_name
+from pyruntime.config.tensors import element_bytes, fits, type_name
 
 
 def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
@@ -57,9 +58,14 @@ def _input_problems(given: Message, declared: Message | None, data_folder: Path)
         yield "needs zero_data, random_data or input_data_file"
     elif source == "input_data_file":
         is_outside = leads_outside(given.input_data_file)
-        if is_outside or not (data_folder / given.input_data_file).is_file():
+        path = data_folder / given.input_data_file
+        if is_outside or not path.is_file():
             yield at(
                 f"has input_data_file {given.input_data_file!r}, which is not a file in "
                 f"{data_folder}",
                 excuse=None if is_outside else Excuse.MACHINE,
             )
+        elif found not in ("", "TYPE_STRING"):
+            held = path.stat().st_size // element_bytes(found)
+            if held < math.prod(dims):
+                yield f"needs {math.prod(dims)} elements of {found}, but {path} holds {held}"

@@ -22,6 +22,8 @@ _METADATA = (
     *("generation", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
     *("ownerReferences", "finalizers", "managedFields", "selfLink"),
 )
+SWITCH_ANNOTATION = "pyruntime/unmatched-switch"
+_STOP = "serving.kserve.io/stop"
 _LONGEST_NAME = 253  # Kubernetes'
 _NEAR = 0.8  # how alike a misspelling is to what was meant
 
@@ -37,7 +39,11 @@ def read_manifests(data: bytes, file: str) -> Manifests:
     found = Manifests()
     for part in (one for value in read_values(data, file) for one in _unlisted(value)):
         if kind := _our_kind(part):
-            found.documents.append(_document(kind, part))
+            document = _document(kind, part)
+            if (stop := document.annotations[_STOP]).text("").lower() == "true":
+                found.skipped.append(stop.locate("skipped: it is stopped"))
+            else:
+                found.documents.append(document)
         else:
             what = f"{part['kind'].text()!r} of {part['apiVersion'].text()!r}"
             found.skipped.append(f"{part.place}: skipped a document of the kind {what}")
@@ -99,5 +105,7 @@ def _document(kind: str, part: Part) -> Document:
         named.refuse(f"{name!r} cannot name a model; use letters, digits and '-'")
     root = replace(part, subject=f"{kind} {name!r}")
     root["spec"].required().entries()
-    root["metadata"]["annotations"].entries()
+    for key, annotation in root["metadata"]["annotations"].entries().items():
+        if key.startswith("pyruntime/") and key != SWITCH_ANNOTATION:
+            annotation.refuse(f"unknown annotation; did you mean {SWITCH_ANNOTATION!r}?")
     return Document(kind, name, root)

@@ -45,13 +45,14 @@ def check(options: Options, configs_only: bool) -> tuple[dict[str, Findings], li
     report: dict[str, Findings] = {}
     drafts: dict[str, Draft] = {}
     for name, places in sorted(stores.listing().items()):
-        if configs_only and isinstance(places[0], StoredPlace):
+        is_stored = isinstance(places[0], StoredPlace)
+        if configs_only and is_stored and not Path(places[0].label).is_dir():
             report[name] = Findings()  # its document is sound, and its storage may be elsewhere
             continue
         try:
             draft = drafts[name] = reader.read(name, places, excuses=excuses)
         except ConfigError as error:
-            report[name] = Findings([str(error)])
+            report[name] = Findings([] if error.excuse in excuses else [str(error)])
             continue
         findings = report[name] = Findings(draft.errors, draft.warnings)
         for problem in map(at, backend_problems(draft.config.backend) if draft.config else ()):

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import logging
 from pathlib import Path
 
 from pyruntime import _core
-from pyruntime.config.errors import ConfigError
-from pyruntime.config.read import check_size
+from pyruntime.config.labels import read_labels
 from pyruntime.config.schema import ModelConfig
 
 log = logging.getLogger("pyruntime")
-
-_MAX_LABELS_BYTES = 64 << 20
 
 
 def equip(engine: _core.Engine, model: _core.Model, config: ModelConfig, folder: Path) -> None:
@@ -35,13 +31,4 @@ def equip(engine: _core.Engine, model: _core.Model, config: ModelConfig, folder:
 def labels_of(config: ModelConfig, folder: Path) -> dict[str, list[bytes]]:
     """By output. Raises ConfigError."""
     labelled = (output for output in config.output if output.label_filename)
-    return {output.name: _read_labels(folder / output.label_filename) for output in labelled}
-
-
-def _read_labels(path: Path) -> list[bytes]:
-    """A line's place in the file is its class, so a blank line counts too."""
-    try:
-        check_size(path, _MAX_LABELS_BYTES)
-        return path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot read the labels: {error.strerror}") from error
+    return {output.name: read_labels(folder / output.label_filename) for output in labelled}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pyruntime.config.backend_parameters import settings_problems
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.files import config_path
 from pyruntime.config.read import read_text
@@ -25,6 +27,7 @@ IMPLEMENTATIONS = {
     "huggingface": "mlserver_huggingface.HuggingFaceRuntime",
 }
 
+_ENVIRONMENTS = ("environment_path", "environment_tarball")  # in the order that MLServer tries
 _LONGEST_BATCH_TIME_S = 3600
 _MOST_DEPTH = 64
 
@@ -34,7 +37,7 @@ def in_repository_layout(name: str, files: Files, scratch: Scratch, config_name:
     if config_path(files.folder, config_name).exists() or not (found := find(files)):
         return files
     version, folder = found
-    config = config_of(name, read(files, folder))
+    config = config_of(name, version, read(files, folder))
     return stage(name, files, scratch, {str(version): folder}, config)
 
 
@@ -68,21 +71,33 @@ def _nests_deeper(value: object, levels: int) -> bool:
 
 
 def config_of(
-    name: str, settings: Part, extra: Mapping[str, Any] = {}, implementation: str | None = None
+    name: str,
+    version: int,
+    settings: Part,
+    extra: Mapping[str, Any] = {},
+    implementation: str | None = None,
 ) -> ModelConfig:
     """`extra` is added to `parameters.extra`. `implementation` is for settings that name none."""
     implementation = settings["implementation"].text(implementation)
+    config = ModelConfig(backend=_backend_of(implementation))
     parameters = settings["parameters"]
     for field in ("uri", "content_type"):
         parameters[field].text("")
     own_extra = {key: part.value for key, part in parameters["extra"].entries().items()}
+    others = {key: part.value for key, part in parameters.entries().items()}
+    for field in reversed(_ENVIRONMENTS):
+        others.pop(field, None)
+        if path := parameters[field].text(""):
+            path = str(Path("$$TRITON_MODEL_DIRECTORY", str(version), path))
+            config.parameters["EXECUTION_ENV_PATH"].string_value = path
     merged = {
         **(settings.value or {}),
         "name": name,
         "implementation": implementation,
-        "parameters": {**(parameters.value or {}), "extra": {**own_extra, **extra}},
+        "parameters": {**others, "extra": {**own_extra, **extra}},
     }
-    config = ModelConfig(backend=_backend_of(implementation))
+    for keys, problem in settings_problems(config.backend, merged):
+        functools.reduce(Part.__getitem__, keys, settings).refuse(problem)
     config.parameters[PARAMETER].string_value = json.dumps(merged)
 
     size, time = settings["max_batch_size"].integer(0, high=2**31 - 1), settings["max_batch_time"]

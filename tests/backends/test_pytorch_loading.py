@@ -19,6 +19,7 @@ from pyruntime.backends.pytorch import PyTorchBackend
 from pyruntime.backends.pytorch_runner import Runner
 from pyruntime.backends.pytorch_settings import Settings
 from pyruntime.config.check import finish_config
+from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config, to_dict
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
@@ -177,7 +178,7 @@ COUNTS = 'batch_input { source_input: "a" target_name: "N" data_type: TYPE_FP32 
     ],
 )
 def test_a_configuration_that_cannot_call_the_model_is_refused(tmp_path, config, message):
-    with pytest.raises(LoadError, match=re.escape(message)):
+    with pytest.raises((ConfigError, LoadError), match=re.escape(message)):
         run(write_script(tmp_path, "m", Subtract(), config))
 
 
@@ -229,9 +230,8 @@ def test_a_file_that_is_no_model_says_how_to_write_one(tmp_path):
 
 
 def test_a_model_needs_a_configuration(tmp_path):
-    config, instance = loading(write_script(tmp_path, "m", Subtract(), ""))
-    with pytest.raises(LoadError, match="lists its inputs and outputs"):
-        PyTorchBackend(instance).load(config)
+    with pytest.raises(ConfigError, match="lists its inputs and outputs"):
+        loading(write_script(tmp_path, "m", Subtract(), ""))
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):

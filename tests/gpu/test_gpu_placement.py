@@ -159,12 +159,12 @@ def test_a_manifests_model_and_hugging_face_take_no_gpu_unasked(tmp_path, fake_g
         f"spec: {{storageUri: {folder}}}"
     )
     root = tmp_path / "models"
-    write_model(root, "text", 'backend: "huggingface"' + parameters(task="unheard-of"), "")
+    write_model(root, "text", 'backend: "huggingface"' + parameters(pretrained_model="./gone"), "")
     env = with_stand_ins(fake_gpu_env, "onnxruntime_gpu")
     flags = f"--graph={manifest}", "--exit-on-error=false", "--auto-use-gpus=true"
     with serve(root, *flags, env=env) as server:
         assert groups(server, "double") == [("KIND_CPU", 2, [])]
-        assert "unheard-of" in reasons(server)["text"]
+        assert "gone: no such folder" in reasons(server)["text"]
         assert "did not load on a GPU" not in server.log()
 
 

@@ -11,15 +11,15 @@ from pyruntime.config.errors import choices
 from pyruntime.graphs.documents import Document, Part
 from pyruntime.graphs.kserve.conditions import Condition
 from pyruntime.graphs.kserve.spec import ROOT, Node, RouterType, Spec, Step, Timeouts
+from pyruntime.graphs.manifests import SWITCH_ANNOTATION
 
-SWITCH_ANNOTATION = "pyruntime/unmatched-switch"
 MAX_STEPS = 2000  # with a node's steps counted again for each step that names it
 MAX_NESTING = 50
 
 _NAME = "[a-z]([-a-z0-9]*[a-z0-9])?"
 _MAX_TIMEOUT_S = 10**9
 _POD_FIELDS = (
-    *("resources", "affinity", "timeout", "minReplicas", "maxReplicas", "scaleTarget"),
+    *("resources", "affinity", "minReplicas", "maxReplicas", "scaleTarget"),
     *("scaleMetric", "tolerations", "nodeSelector", "nodeName", "serviceAccountName"),
 )
 _TARGETS = ("nodeName", "serviceName", "serviceUrl")
@@ -33,8 +33,7 @@ def admit(document: Document) -> Spec:
             "a name has lower-case letters, digits and '-', begins with a letter and does not "
             f"end with '-' ({_NAME})"
         )
-    if not is_router:  # a later controller may hand its router fields that only it reads
-        spec.only("nodes", "routerTimeouts", *_POD_FIELDS)
+    spec.only("nodes", "timeout", "routerTimeouts", *_POD_FIELDS)
     listed = spec["nodes"].required().entries()
     if ROOT not in listed:
         spec["nodes"].refuse(f"root node not found: requests enter at the node named {ROOT!r}")
@@ -43,19 +42,20 @@ def admit(document: Document) -> Spec:
     unmatched = document.annotations[SWITCH_ANNOTATION].choice(
         "input", "error", default="error" if is_router else "input"
     )
-    return Spec(reached, _timeouts(spec["routerTimeouts"], is_router), unmatched == "error")
+    return Spec(reached, _timeouts(spec, is_router), unmatched == "error")
 
 
-def _timeouts(part: Part, is_router: bool) -> Timeouts:
+def _timeouts(spec: Part, is_router: bool) -> Timeouts:
     """KServe's defaults are for a port that serves nothing else."""
-    part.only("serverRead", "serverWrite", "serverIdle", "serviceClient")
+    part = spec["routerTimeouts"].only("serverRead", "serverWrite", "serverIdle", "serviceClient")
 
     def seconds(field: str, default: int) -> int | None:
         return part[field].integer(default if is_router else 0, high=_MAX_TIMEOUT_S) or None
 
+    whole = (seconds("serverWrite", 60), spec["timeout"].integer(0, high=_MAX_TIMEOUT_S))
     return Timeouts(
         server_read=seconds("serverRead", 60),
-        server_write=seconds("serverWrite", 60),
+        server_write=min(filter(None, whole), default=None),
         server_idle=seconds("serverIdle", 180),
         service_client=seconds("serviceClient", 0),
     )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from pyruntime.config.errors import ConfigError, Excuse
 from pyruntime.config.files import config_path
 from pyruntime.config.formats import FORMATS
 from pyruntime.config.schema import ModelConfig
@@ -16,6 +17,13 @@ from pyruntime.repository.layout import is_model_name
 from pyruntime.repository.mlserver_settings import IMPLEMENTATIONS
 from pyruntime.repository.places import Files, Scratch
 from pyruntime.repository.staging import numbered_folders, stage
+
+NO_PAYLOAD_LOG = (
+    "requests are not sent to a logger, so its record would be lost; remove it, and record them "
+    "with a trace of the level TENSORS, or in a step of a graph"
+)
+# Seldon would write the settings for these runtimes, for which no backend stands in.
+OTHER_RUNTIMES = ("mlflow", "alibi-detect", "alibi-explain", "lightgbm")
 
 _BY_SUFFIX = {".onnx": "onnxruntime", ".pt": "pytorch", ".pt2": "pytorch"}
 _CUSTOM_CLASS = re.compile(rb"^class (\w+)\((?:\w+\.)*MLModel\)", re.MULTILINE)
@@ -29,7 +37,7 @@ class Artifact:
     where: Part  # of the URI
     backend: str = ""  # for files that do not say
     version: int | None = None
-    extra: dict[str, str] = field(default_factory=dict)  # for MLServer's `parameters.extra`
+    extra: dict[str, Any] = field(default_factory=dict)  # for MLServer's `parameters.extra`
     # If there are any, a KServe server would run it, and it has these in place of MLServer's.
     kserve_parameters: dict[str, str] = field(default_factory=dict)
 
@@ -38,7 +46,20 @@ def arrange(artifact: Artifact, source: Files, scratch: Scratch) -> Files:
     """Raises ConfigError and OSError."""
     source = _enter(artifact, source)
     links, config = _plan(artifact, source)
+    _refuse_unused_settings(artifact, source, config)
     return stage(artifact.name, source, scratch, links, config)
+
+
+def _refuse_unused_settings(artifact: Artifact, source: Files, config: ModelConfig | None) -> None:
+    has_settings = config is not None and mlserver_settings.PARAMETER in config.parameters
+    unused = [] if has_settings else [*artifact.extra]
+    if config is None and "predict_fn" in artifact.kserve_parameters:
+        unused.append("PREDICT_PROBA")
+    if unused:
+        artifact.where.refuse(
+            f"the setting {unused[0]!r} would be lost, as {source.label} is served as a Triton "
+            "model; remove it here, and give it among the parameters of a config.pbtxt"
+        )
 
 
 def _enter(artifact: Artifact, source: Files) -> Files:
@@ -76,13 +97,15 @@ def _plan(artifact: Artifact, source: Files) -> tuple[dict[str, Path], ModelConf
     ):
         settings = mlserver_settings.read(source, found[1])
         default = IMPLEMENTATIONS.get(artifact.backend)
-        config = mlserver_settings.config_of(artifact.name, settings, artifact.extra, default)
+        config = mlserver_settings.config_of(
+            artifact.name, found[0], settings, artifact.extra, default
+        )
         return {str(found[0]): found[1]}, config
 
     version, folder = max(_versions(artifact, source).items())
     if (folder / "saved_model.pb").exists():
         return {f"{version}/model.savedmodel": folder}, _config(artifact, "tensorflow")
-    return {str(version): folder}, _config_for_files(artifact, source, folder)
+    return {str(version): folder}, _config_for_files(artifact, source, version, folder)
 
 
 def _versions(artifact: Artifact, source: Files) -> dict[int, Path]:
@@ -90,19 +113,27 @@ def _versions(artifact: Artifact, source: Files) -> dict[int, Path]:
     if artifact.version is None:
         return versions or {1: source.folder}
     if artifact.version not in versions:
-        artifact.where.refuse(
+        _refuse_absent(
+            artifact,
             f"artifactVersion is {artifact.version}, but the version folders of {source.label} "
-            f"are {list(versions)}"
+            f"are {list(versions)}",
         )
     return {artifact.version: versions[artifact.version]}
 
 
-def _config_for_files(artifact: Artifact, source: Files, folder: Path) -> ModelConfig:
+def _config_for_files(artifact: Artifact, source: Files, version: int, folder: Path) -> ModelConfig:
     if artifact.kserve_parameters and artifact.backend in IMPLEMENTATIONS:
         return _config(artifact, artifact.backend)
     if implementation := IMPLEMENTATIONS.get(artifact.backend) or _custom_class(folder):
+        settings = replace(artifact.where, value={}, path=())  # its faults are the manifest's
         return mlserver_settings.config_of(
-            artifact.name, Part({}, source.label, {}), artifact.extra, implementation
+            artifact.name, version, settings, artifact.extra, implementation
+        )
+    if artifact.backend in OTHER_RUNTIMES:
+        _refuse_absent(
+            artifact,
+            f"the requirement {artifact.backend!r} needs a {mlserver_settings.FILENAME} in "
+            f"{source.label} that names its runtime's class, whose package must be installed",
         )
     for known in FORMATS:
         if (folder / known.filename).exists():
@@ -137,7 +168,13 @@ def _refuse_files(artifact: Artifact, source: Files) -> NoReturn:
             f"{source.label} is for TorchServe, whose archives cannot run here; export the model "
             "as TorchScript, to 1/model.pt beside a config.pbtxt"
         )
-    artifact.where.refuse(
+    _refuse_absent(
+        artifact,
         f"found no model in {source.label}, which holds {names[:_MOST_NAMES_SHOWN]}; it needs a "
-        f"config.pbtxt, a {mlserver_settings.FILENAME}, or a file such as model.onnx"
+        f"config.pbtxt, a {mlserver_settings.FILENAME}, or a file such as model.onnx",
     )
+
+
+def _refuse_absent(artifact: Artifact, problem: str) -> NoReturn:
+    """Another machine may have the files."""
+    raise ConfigError(artifact.where.locate(problem), excuse=Excuse.MACHINE)

@@ -1,4 +1,4 @@
-"""Python models' own environments (EXECUTION_ENV_PATH), each with a template of its own."""
+"""Models' own environments (EXECUTION_ENV_PATH), each with a template of its own."""
 
 from __future__ import annotations
 
@@ -26,8 +26,7 @@ _LINGER_S = 10.0  # longer than the pause before a dead worker is replaced
 
 
 def named_by(config: ModelConfig) -> str:
-    is_named = config.backend == "python" and PARAMETER in config.parameters
-    return config.parameters[PARAMETER].string_value if is_named else ""
+    return config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
 
 
 class UnusableEnvironmentError(Exception):

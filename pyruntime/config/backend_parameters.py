@@ -1,0 +1,199 @@
+"""The `parameters` that each built-in backend reads, and the fields of a model-settings.json.
+
+One that is not listed is refused, as a misspelt one would otherwise change results unseen.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pyruntime.config.errors import at, choices, closest
+from pyruntime.config.schema import ModelConfig
+from pyruntime.huggingface_tasks import ALIASES, TASKS
+
+SETTINGS = "model_settings"
+
+_FOR_CLIENTS = "metadata."  # the prefix of parameters that only a reader of the config wants
+
+
+class _Values(NamedTuple):
+    allows: Callable[[str], object]
+    expected: str = ""
+
+
+def _matching(pattern: str, expected: str) -> _Values:
+    return _Values(re.compile(pattern, re.ASCII | re.IGNORECASE).fullmatch, expected)
+
+
+def _one_of(*texts: str) -> _Values:
+    return _Values(texts.__contains__, " or ".join(filter(None, texts)))
+
+
+def _json_object(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _each(names: str, values: _Values) -> dict[str, _Values]:
+    return dict.fromkeys(names.split(), values)
+
+
+_TEXT = _Values(lambda _: True)
+_SWITCH = _matching("[01]|true|false|on|off", "0 or 1, or false or true")
+_THREADS = _matching(r"\s*[-+]?\d+\s*", "a whole number, or 0 for the default")
+_COUNT = _matching(r"\d{1,18}", "a whole number")
+_OBJECT = _Values(lambda text: _json_object(text) is not None, "a JSON object")
+_ESTIMATOR = {
+    "predict_fn": _TEXT,
+    "answers_as": _one_of("", "kserve", "mlserver"),
+    "thread_count": _THREADS,
+    SETTINGS: _OBJECT,
+}
+_HUGGINGFACE = {
+    "task": _Values({"", *TASKS, *ALIASES}.__contains__, f"one of {', '.join(TASKS)}"),
+    **_each("task_suffix pretrained_model pretrained_tokenizer device", _TEXT),
+    "model_kwargs": _OBJECT,
+    "max_length": _COUNT,
+    "framework": _one_of("pt"),
+    **_each("intra_op_threads inter_op_threads", _THREADS),
+}
+
+# A Python model, or another package's backend, reads whatever it likes.
+_READ: dict[str, dict[str, _Values]] = {
+    "onnxruntime": {
+        **_each("intra_op_thread_count inter_op_thread_count", _THREADS),
+        **_each("execution_mode enable_mem_arena enable_mem_pattern", _SWITCH),
+        "session.intra_op.allow_spinning": _TEXT,
+        "session.use_device_allocator_for_initializers": _TEXT,
+        "memory.enable_memory_arena_shrinkage": _TEXT,
+    },
+    "pytorch": {
+        **_each("INFERENCE_MODE DISABLE_OPTIMIZED_EXECUTION DISABLE_CUDNN", _SWITCH),
+        **_each("ENABLE_JIT_EXECUTOR ENABLE_JIT_PROFILING ENABLE_TENSOR_FUSER", _SWITCH),
+        **_each("INTRA_OP_THREAD_COUNT INTER_OP_THREAD_COUNT", _THREADS),
+        **_each("NUM_THREADS NUM_INTEROP_THREADS", _THREADS),
+        "TORCH_COMPILE_OPTIONAL_PARAMETERS": _OBJECT,
+    },
+    "tensorflow": {
+        **_each("TF_SIGNATURE_DEF TF_GRAPH_TAG", _TEXT),
+        **_each("TF_NUM_INTRA_THREADS TF_NUM_INTER_THREADS", _THREADS),
+        "answers_as": _one_of("", "kserve"),
+    },
+    "tensorrt": {
+        "version_compatible": _SWITCH,
+        **_each("min_shapes opt_shapes max_shapes", _TEXT),
+        "precision_mode": _matching("TF32|FP32|FP16|BF16", "one of TF32, FP32, FP16, BF16"),
+        "max_workspace_size_bytes": _COUNT,
+    },
+    "sklearn": _ESTIMATOR,
+    "xgboost": _ESTIMATOR,
+    "huggingface": _HUGGINGFACE | {SETTINGS: _OBJECT},
+    "mlserver": {SETTINGS: _OBJECT},
+}
+# Of a model-settings.json's `parameters.extra`.
+_EXTRA = {
+    "sklearn": {"predict_fn": _TEXT},
+    "xgboost": {"predict_fn": _TEXT},
+    "huggingface": _HUGGINGFACE,
+}
+BUILT_IN = ("python", *_READ)
+
+# The server's own, and one of Triton's python backend that is often copied to other models.
+_FOR_ANY = ("EXECUTION_TIMEOUT_SECONDS", "EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
+_BATCH_STRATEGY = "TRITON_BATCH_STRATEGY_PATH"
+
+# Triton's and MLServer's that only tune, and so get a warning.
+_TUNING = {
+    "onnxruntime": (
+        *("cudnn_conv_algo_search", "cudnn_conv_use_max_workspace", "gpu_mem_limit"),
+        *("arena_extend_strategy", "do_copy_in_default_stream", "use_ep_level_unified_stream"),
+    ),
+    "pytorch": ("ENABLE_CACHE_CLEANING", "ENABLE_WEIGHT_SHARING", "ENABLE_NVFUSER"),
+    "tensorflow": ("MAX_SESSION_SHARE_COUNT", "TF_USE_PER_SESSION_THREADS"),
+    "tensorrt": ("execution_context_allocation_strategy",),
+    "huggingface": ("optimum_model", "batch_size"),
+}
+
+_SETTINGS_FIELDS = (
+    *("implementation", "parameters", "max_batch_size", "max_batch_time", "inputs", "outputs"),
+    *("name", "version", "versions", "platform", "description"),
+    *("parallel_workers", "warm_workers", "cache_enabled"),
+)
+_SETTINGS_PARAMETERS = (
+    *("uri", "content_type", "extra", "version", "format"),
+    *("inference_pool_gid", "autogenerate_inference_pool_gid"),
+)
+_ENVIRONMENTS = ("environment_path", "environment_tarball")
+
+
+def problems(config: ModelConfig) -> Iterator[str]:
+    if _BATCH_STRATEGY in config.parameters:
+        problem = f"parameter {_BATCH_STRATEGY!r} is not supported: no library decides on batches"
+        yield at(problem, "parameters", (_BATCH_STRATEGY,))
+    if config.backend not in _READ:
+        return
+    for key, value in sorted(config.parameters.items()):
+        is_free = key in (*_FOR_ANY, _BATCH_STRATEGY) or key.startswith(_FOR_CLIENTS)
+        if not is_free and (problem := _problem(config.backend, _READ, key, value.string_value)):
+            is_known = closest(key, _READ[config.backend])
+            advice = "" if is_known else f", or name it '{_FOR_CLIENTS}{key}' if it is for clients"
+            yield at(problem + advice, "parameters", (key,))
+    for keys, problem in settings_problems(config.backend, settings_in(config)):
+        yield at(f"{SETTINGS}, {'.'.join(keys)}: {problem}", "parameters", (SETTINGS,))
+
+
+def warnings(config: ModelConfig) -> Iterator[str]:
+    for key in _TUNING.get(config.backend, ()):
+        if key in config.parameters:
+            problem = f"parameter {key!r} has no effect: it only tunes another server's backend"
+            yield at(problem, "parameters", (key,))
+
+
+def settings_in(config: ModelConfig) -> dict[str, Any]:
+    if SETTINGS not in config.parameters:
+        return {}
+    return _json_object(config.parameters[SETTINGS].string_value) or {}
+
+
+def settings_problems(
+    backend: str, settings: Mapping[str, Any]
+) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each comes with the keys that lead to its field."""
+    for key in settings:
+        if key not in _SETTINGS_FIELDS and not key.startswith(("_", "$", "/")):  # or a comment
+            yield (key,), f"unknown field; {choices(key, _SETTINGS_FIELDS)}"
+    if not isinstance(parameters := settings.get("parameters") or {}, dict):
+        yield ("parameters",), "it must be an object"
+        return
+    for key, value in parameters.items():
+        if key in _ENVIRONMENTS:
+            if value:
+                yield ("parameters", key), "give it as the parameter EXECUTION_ENV_PATH"
+        elif key not in _SETTINGS_PARAMETERS and backend != "mlserver":  # a class may read it
+            known = (*_SETTINGS_PARAMETERS, *_ENVIRONMENTS)
+            yield ("parameters", key), f"unknown field; {choices(key, known)}"
+    if not isinstance(extra := parameters.get("extra") or {}, dict):
+        yield ("parameters", "extra"), "it must be an object"
+    elif backend in _EXTRA:
+        for key, value in extra.items():
+            text = value if isinstance(value, str) else json.dumps(value)
+            if value is not None and (problem := _problem(backend, _EXTRA, key, text)):
+                yield ("parameters", "extra", key), problem
+
+
+def _problem(backend: str, tables: Mapping[str, dict[str, _Values]], key: str, text: str) -> str:
+    if values := tables[backend].get(key):
+        is_allowed = values.allows(text)
+        return "" if is_allowed else f"parameter {key!r} is {text!r}; it must be {values.expected}"
+    if key in _TUNING.get(backend, ()):
+        return ""
+    return (
+        f"parameter {key!r} is not one that the {backend} backend reads; "
+        f"{choices(key, tables[backend])}"
+    )
