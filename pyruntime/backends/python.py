@@ -18,6 +18,7 @@ from pyruntime.backends import cupy_pool, python_config, python_utils
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.parameters import given_in
 from pyruntime.backends.sequences import is_iterative
+from pyruntime.worker import relay
 
 if TYPE_CHECKING:
     from pyruntime.backends.python_async import ModelLoop
@@ -34,7 +35,8 @@ class PythonBackend:
         self._streams_behind = False
         self.takes_device_inputs = False
         self.is_ready: Callable[[], bool] | None = None
-        python_utils.set_model_dir(instance.version_folder)
+        relay.listen()
+        python_utils.add_model_dir(str(instance.version_folder))
         sys.modules["triton_python_backend_utils"] = python_utils
         sys.modules["c_python_backend_utils"] = python_utils
         sys.path += [str(instance.version_folder), str(instance.model_folder)]

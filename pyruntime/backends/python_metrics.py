@@ -6,7 +6,6 @@ import bisect
 import enum
 import itertools
 import math
-import os
 import re
 import threading
 import weakref
@@ -14,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import server
+from pyruntime.worker import relay, server
 from pyruntime.worker.board import BASE, COUNTS, EPOCH, TOTAL
 from pyruntime.worker.control import CallError
 
@@ -23,9 +22,8 @@ _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _TEXT = re.compile("[^\ud800-\udfff]*")  # what UTF-8 can carry
 
 _updating = threading.RLock()
-os.register_at_fork(
-    before=_updating.acquire, after_in_parent=_updating.release, after_in_child=_updating.release
-)
+_families: weakref.WeakSet[MetricFamily] = weakref.WeakSet()
+_families_of_children: list[MetricFamily] = []  # which last as long as the worker
 
 
 class MetricKind(enum.Enum):
@@ -38,14 +36,20 @@ class Metric:
     """One series. Every instance that names the same family and labels feeds the same one."""
 
     def __init__(self, family: MetricFamily, labels: dict[str, str], bounds: list[float]) -> None:
-        self._server = server.current()
         self._family = weakref.ref(family)
-        self._name, self._kind, self._handle = family._name, family._kind, family._handle
+        self._name, self._kind = family._name, family._kind
+        self._definition = (self._name, family._description, self._kind), labels, bounds or None
+        if relay.is_child:
+            return
+        self._server, self._handle = server.current(), family._handle
         self._head, self._share, self._bounds = _call(
             self._name, "add_metric", family=self._handle, labels=labels, bounds=bounds
         )
 
     def increment(self, value: float) -> None:
+        if relay.is_child:
+            self._in_worker("increment", value)
+            return
         family = self._family()  # held, so that the cells stay ours
         if family is None or self._bounds:
             raise self._refusal("increment")
@@ -61,6 +65,9 @@ class Metric:
             cells[share + TOTAL] += value
 
     def set(self, value: float) -> None:
+        if relay.is_child:
+            self._in_worker("set", value)
+            return
         family = self._family()
         if family is None or self._kind is not MetricKind.GAUGE:
             raise self._refusal("set")
@@ -70,6 +77,9 @@ class Metric:
             cells[self._head + EPOCH] += 1
 
     def observe(self, value: float) -> None:
+        if relay.is_child:
+            self._in_worker("observe", value)
+            return
         family = self._family()
         if family is None or not self._bounds:
             raise self._refusal("observe")
@@ -80,10 +90,17 @@ class Metric:
             cells[self._share + COUNTS + bucket] += 1
 
     def value(self) -> float:
+        if relay.is_child:
+            return float(self._in_worker("value"))
         family = self._family()
         if family is None or self._bounds:
             raise self._refusal("value")
         return float(_call(self._name, "read_metric", family=self._handle, share=self._share))
+
+    def _in_worker(self, method: str, *arguments: float) -> Any:
+        if self._family() is None:
+            raise self._refusal(method)
+        return _use_metric(*self._definition, method, arguments)
 
     def _refusal(self, operation: str) -> TritonModelException:
         if self._family() is None:
@@ -106,15 +123,20 @@ class MetricFamily:
         if not _matches(_FAMILY_NAME, name):
             raise _error(name, "a name is letters, digits, '_' and ':', with no digit or __ first")
         if not _matches(_TEXT, description):
-            raise _error(name, f"the description must be text, not {description!r}")
+            raise TypeError(f"metric {name!r}: the description must be text, not {description!r}")
         if not isinstance(kind, MetricKind):
-            raise _error(name, f"kind is {kind!r}; use MetricFamily.COUNTER, GAUGE or HISTOGRAM")
-        self._name, self._kind = name, kind
+            kinds = "MetricFamily.COUNTER, GAUGE or HISTOGRAM"
+            raise TypeError(f"metric {name!r}: kind is {kind!r}; use {kinds}")
+        self._name, self._description, self._kind = name, description, kind
         self._metrics: dict[frozenset[tuple[str, str]], Metric] = {}
+        if relay.is_child:
+            return
         self._handle = _call(
             name, "add_family", name=name, description=description, kind=kind.value
         )
         weakref.finalize(self, server.current().notify, "drop_family", family=self._handle)
+        with _updating:
+            _families.add(self)
 
     def Metric(
         self, labels: Mapping[str, str] | None = None, buckets: Iterable[float] | None = None
@@ -152,6 +174,23 @@ class MetricFamily:
         if not all(low < high for low, high in itertools.pairwise(bounds)):
             raise _error(self._name, f"buckets must increase, but they are {buckets!r}")
         return bounds
+
+
+@relay.in_worker
+def _use_metric(
+    definition: tuple[str, str, MetricKind],
+    labels: dict[str, str],
+    buckets: list[float] | None,
+    method: str,
+    arguments: tuple[float, ...],
+) -> Any:
+    """For a child of the model, which has no cells of its own."""
+    name, _, kind = definition
+    with _updating:
+        family = next((one for one in _families if (one._name, one._kind) == (name, kind)), None)
+    if family is None:
+        _families_of_children.append(family := MetricFamily(*definition))
+    return getattr(family.Metric(labels, buckets), method)(*arguments)
 
 
 def _matches(pattern: re.Pattern[str], text: object) -> bool:

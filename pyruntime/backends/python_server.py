@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import logs, server, syscalls
+from pyruntime.worker import logs, relay, server, syscalls
 from pyruntime.worker.control import CallError
 
 
@@ -23,25 +23,32 @@ class Logger:
     def log(message: str, level: int = INFO) -> None:
         if level not in (Logger.INFO, Logger.WARNING, Logger.ERROR, Logger.VERBOSE):
             raise TypeError(f"level is {level!r}; use Logger.INFO, WARNING, ERROR or VERBOSE")
-        logs.write(level, message, depth=1)
+        _log(level, message)
 
     @staticmethod
     def log_info(message: str) -> None:
-        logs.write(Logger.INFO, message, depth=1)
+        _log(Logger.INFO, message)
 
     @staticmethod
     def log_warn(message: str) -> None:
-        logs.write(Logger.WARNING, message, depth=1)
+        _log(Logger.WARNING, message)
 
     @staticmethod
     def log_error(message: str) -> None:
-        logs.write(Logger.ERROR, message, depth=1)
+        _log(Logger.ERROR, message)
 
     @staticmethod
     def log_verbose(message: str) -> None:
-        logs.write(Logger.VERBOSE, message, depth=1)
+        _log(Logger.VERBOSE, message)
 
 
+def _log(level: int, message: object) -> None:
+    if message is None:
+        raise TypeError("the message to log must be text, not None")
+    logs.write(level, message, depth=2)
+
+
+@relay.in_worker
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
     if not isinstance(config, str):
         raise TypeError(f"config must be JSON in a str, not {type(config).__name__}")
@@ -60,11 +67,17 @@ def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | N
         _call("load model", "load_model", model_name, config=config, files=fds)
 
 
+@relay.in_worker
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    if unload_dependents not in (True, False):
+        raise TypeError(f"unload_dependents must be True or False, not {unload_dependents!r}")
     _call("unload model", "unload_model", model_name, dependents=bool(unload_dependents))
 
 
+@relay.in_worker
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    if model_version is None:
+        raise TypeError("model_version must be a str, not None; leave it out to mean any version")
     return bool(
         _call("check model readiness", "is_model_ready", model_name, version=str(model_version))
     )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import operator
+import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from pyruntime.backends.python_server import is_model_ready as is_model_ready
 from pyruntime.backends.python_server import load_model as load_model
 from pyruntime.backends.python_server import unload_model as unload_model
 from pyruntime.datatypes import CONFIGURED_DTYPES
+from pyruntime.worker import relay
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -52,6 +54,14 @@ class PreferredMemory:
     preferred_memory_type: MemoryType
     preferred_device_id: int = 0
 
+    def __post_init__(self) -> None:
+        if self.preferred_memory_type not in list(MemoryType):
+            raise TypeError(
+                f"preferred_memory_type is {self.preferred_memory_type!r}; "
+                "use TRITONSERVER_MEMORY_CPU or TRITONSERVER_MEMORY_GPU"
+            )
+        operator.index(self.preferred_device_id)
+
 
 # In the order of their numbers, from 1.
 TRITON_STRING_TO_NUMPY: dict[str, type] = {
@@ -60,15 +70,28 @@ TRITON_STRING_TO_NUMPY: dict[str, type] = {
 _TYPES_BY_NUMBER = dict(enumerate(TRITON_STRING_TO_NUMPY.values(), start=1))
 
 _model_dir = ""
+_model_dirs: set[str] = set()  # several, if steps are fused
 
 
-def set_model_dir(folder: Path | str) -> None:
+def add_model_dir(folder: str) -> None:
+    _model_dirs.add(folder)
+    set_model_dir(folder)
+
+
+def set_model_dir(folder: str) -> None:
     global _model_dir
-    _model_dir = str(folder)
+    _model_dir = folder
 
 
 def get_model_dir() -> str:
+    if not _model_dir:  # in a child that was not forked
+        set_model_dir(_model_dir_among(list(sys.path)))
     return _model_dir
+
+
+@relay.in_worker
+def _model_dir_among(folders: list[str]) -> str:
+    return next((one for one in folders if one in _model_dirs), _model_dir)
 
 
 def triton_string_to_numpy(triton_type_string: str) -> type:

@@ -34,7 +34,3 @@ def create() -> int:
 
 def cells_of(fd: int) -> memoryview[float]:
     return memoryview(mmap.mmap(fd, _BYTES)).cast("d")
-
-
-def unshared_cells() -> memoryview[float]:
-    return memoryview(mmap.mmap(-1, _BYTES, mmap.MAP_PRIVATE)).cast("d")

@@ -15,17 +15,24 @@ from pyruntime.backends.base import Instance, LoadError
 _SHARED_PATH = tuple(sys.path)
 _PACKAGE_FOLDERS = tuple(entry for entry in _SHARED_PATH if entry.endswith("-packages"))
 _PRELOADED = frozenset(sys.modules)  # as they are in a model's own worker
+# joblib keeps one pool of processes in these globals, and a pool has its first user's modules.
+_POOL_GLOBALS = {
+    "joblib.executor": ["_executor_args"],
+    "joblib.externals.loky.reusable_executor": ["_executor", "_executor_kwargs"],
+    "loky.reusable_executor": ["_executor", "_executor_kwargs"],
+}
 
 # Not class attributes: Python forgets what it has learnt about a class each time that one is set.
 _shared = set(sys.modules)  # the modules that have been found to be no model's own
 _entered: Imports | None = None
+_pool_globals: list[tuple[ModuleType, str]] = []  # those that have been imported
 
 
 class Imports:
     """A model's `sys.path` and its own modules, which are in place only while it is the one to run.
 
     Its own are those in its folder, or in one that it adds to the path, if only for a while.
-    Packages are shared.
+    Packages are shared, but not joblib's pool of processes.
     """
 
     def __init__(self, instance: Instance) -> None:
@@ -34,6 +41,7 @@ class Imports:
         self._model_dir = str(instance.version_folder)
         self._path = list(_SHARED_PATH)
         self._modules: dict[str, ModuleType] = {}
+        self._pool: dict[tuple[ModuleType, str], object] = {}
 
     def enter(self) -> None:
         global _entered
@@ -41,6 +49,8 @@ class Imports:
         _entered = self
         sys.path = self._path
         sys.modules.update(self._modules)
+        for place in _pool_globals:
+            setattr(*place, self._pool.get(place))
         python_utils.set_model_dir(self._model_dir)
 
     def refuse_namesakes(self) -> None:
@@ -62,6 +72,8 @@ class Imports:
             self._sort_new_modules()
         for name in self._modules:
             sys.modules.pop(name, None)
+        for place in _pool_globals:
+            self._pool[place] = getattr(*place, None)
 
     def _sort_new_modules(self) -> None:
         modules = sys.modules.copy()
@@ -79,6 +91,11 @@ class Imports:
             ):
                 own[name] = modules[name]
         self._modules = own
+        _pool_globals[:] = [
+            (modules[module], name)
+            for module in _POOL_GLOBALS.keys() & modules.keys()
+            for name in _POOL_GLOBALS[module]
+        ]
         _shared.clear()
         _shared.update(modules.keys() - own.keys())
 

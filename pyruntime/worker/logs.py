@@ -2,35 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
 
-from pyruntime.worker import board, server
+from pyruntime._worker import TritonModelException
+from pyruntime.worker import board, relay, server
 
 
 def write(level: int, message: object, depth: int) -> None:
     """Log in the name of the line that is `depth` calls above this one's caller."""
-    if _is_shown(level):
+    if _may_be_shown(level):
         frame = sys._getframe()
         for _ in range(depth + 1):
             frame = frame.f_back or frame  # a thread may have been started on the logger itself
         _send(level, str(message), frame.f_code.co_filename, frame.f_lineno)
 
 
-def _is_shown(level: int) -> bool:
-    return level >= server.current().cells[board.LOG_LEVEL]
+def _may_be_shown(level: int) -> bool:
+    return relay.is_child or level >= server.current().cells[board.LOG_LEVEL]
 
 
 def _send(level: int, text: str, path: str, line: int) -> None:
-    if server.current().is_reachable:
-        server.current().notify("log", level=level, text=text, path=path, line=line)
-    else:
-        print(logging.getLevelName(level), text, file=sys.stderr)
+    with contextlib.suppress(TritonModelException):  # a child has outlived its worker
+        if _notify(level, text, path, line):
+            return
+    print(logging.getLevelName(level), text, file=sys.stderr)
+
+
+@relay.in_worker
+def _notify(level: int, text: str, path: str, line: int) -> bool:
+    server.current().notify("log", level=level, text=text, path=path, line=line)
+    return server.current().is_reachable
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if _is_shown(record.levelno):
+        if _may_be_shown(record.levelno):
             _send(record.levelno, self.format(record), record.pathname, record.lineno)
 
 

@@ -1,4 +1,4 @@
-"""The server, as a worker sees it. Any thread may use it, but not a child that the model forked."""
+"""The server, as a worker sees it. Any thread may use it. A model's child goes by `relay`."""
 
 from __future__ import annotations
 
@@ -71,6 +71,3 @@ class Server:
         if self.is_reachable:
             self.is_reachable = False
             self._connection.close()
-            level = self.cells[board.LOG_LEVEL]
-            self.cells = board.unshared_cells()
-            self.cells[board.LOG_LEVEL] = level

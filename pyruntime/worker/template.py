@@ -10,9 +10,10 @@ import gc
 import os
 import socket
 import sys
+import types
 from pathlib import Path
 
-from pyruntime.worker import lifetime, main, remains
+from pyruntime.worker import lifetime, main, relay, remains
 
 _MOST_FDS = 16
 
@@ -27,11 +28,10 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
     lifetime.leave_group()
     lifetime.leave_signals_to_server()
     lifetime.forget_inherited_signals()
-    if sys.path[0] == str(Path.cwd()):
-        del sys.path[0]  # where the server was started must not shadow a model's own modules
+    _prepare_interpreter()
     gc.freeze()  # so that a worker's collections do not dirty the pages that it shares
     while server.outlives_wait_for(requests_fd):
-        message, fds, _, _ = socket.recv_fds(requests, 32, _MOST_FDS, socket.MSG_CMSG_CLOEXEC)
+        message, fds, _, _ = socket.recv_fds(requests, 32, _MOST_FDS)
         if not message:
             server.wait()
             break
@@ -55,10 +55,24 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
         # NumPy 1 imports this with itself. Unseeded, sibling workers would draw the same numbers.
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
+        for fd in fds:
+            os.set_inheritable(fd, False)  # `recv_fds` ignores MSG_CMSG_CLOEXEC
         return fds
     if register_fd >= 0:
         remains.clear(register_fd)
     os._exit(0)
+
+
+def _prepare_interpreter() -> None:
+    """Shows models nothing of how this process was started, and lets their children import them."""
+    if sys.path[0] == str(Path.cwd()):
+        del sys.path[0]  # where the server was started must not shadow a model's own modules
+    sys.path.insert(0, str(Path(__file__).with_name("model_path")))
+    sys.argv[:] = [""]
+    sys.orig_argv[:] = [sys.executable]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # the repository is the user's
+    relay.forget_inherited_worker()
 
 
 def _reap(pid: int, answer_fd: int) -> None:

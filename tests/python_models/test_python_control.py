@@ -117,21 +117,6 @@ def test_long_records_from_many_threads_arrive_whole(server):
     wait_until(lambda: all(f"] {letter * 300_000}\n" in server.log() for letter in "abcd"))
 
 
-def test_forked_child_can_log_but_not_call_and_its_parent_still_can(server):
-    code = """
-        if not (child := os.fork()):
-            Logger.log_info("from the child")
-            try:
-                pb_utils.is_model_ready("bare")
-            except pb_utils.TritonModelException:
-                os._exit(0)
-            os._exit(1)
-        result = [os.waitpid(child, 0)[1], pb_utils.is_model_ready("bare")]
-    """
-    assert run_in(server, code) == [0, True]
-    assert "from the child" in server.log()
-
-
 def test_threads_each_get_their_own_answer(server):
     code = """
         with ThreadPoolExecutor(8) as pool:

@@ -92,7 +92,7 @@ def test_any_text_can_be_a_label(server):
     assert server.metric("odd:name", text=text) == 0
 
 
-def test_forked_child_changes_nothing(server):
+def test_forked_child_counts_in_its_parents_series_and_cannot_drop_it(server):
     define(server, "parents", "COUNTER")
     code = """
         if not (child := os.fork()):
@@ -101,14 +101,13 @@ def test_forked_child_changes_nothing(server):
             os._exit(0)
         result = [os.waitpid(child, 0)[1], self.metric.value()]
     """
-    assert run_in(server, code) == [0, 0]
+    assert run_in(server, code) == [0, 5]
 
 
 @pytest.mark.parametrize(
     ("code", "error"),
     [
         ("MetricFamily('a b', '', MetricFamily.GAUGE)", "a name is letters"),
-        ("MetricFamily('a', '', 'GAUGE')", "use MetricFamily.COUNTER"),
         ("MetricFamily('nv_inference_count', '', MetricFamily.COUNTER)", "are the server's"),
         ("MetricFamily('loads', '', MetricFamily.GAUGE)", "clashes with the counter 'loads'"),
         ("MetricFamily('h_sum', '', MetricFamily.GAUGE)", "clashes with the histogram 'h'"),

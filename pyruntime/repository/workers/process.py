@@ -60,13 +60,13 @@ class Template:
             theirs.setblocking(True)  # whatever default timeout the program has set
             arguments = [str(os.getpid()), str(theirs.fileno()), str(int(self.adopts_workers))]
             arguments += map(str, self._register_fds)
-            command = [sys.executable, "-u", "-m", "pyruntime.worker.template", *arguments]
+            python = [sys.executable]
             variables = _QUIET_THREADS | dict(os.environ)
             if self._environment:
-                command = _command_in(self._environment, arguments)
+                python = [_interpreter_in(self._environment), "-B", "-s"]
                 variables = _variables_in(self._environment, variables)
             self._process = subprocess.Popen(
-                command,
+                [*python, "-u", "-m", "pyruntime.worker.template", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *self._register_fds],
                 env=variables,
@@ -138,11 +138,17 @@ def packages_of(environment: Path) -> Path:
     return environment / "lib" / PYTHON / "site-packages"
 
 
-def _command_in(environment: Path, arguments: list[str]) -> list[str]:
-    """On the environment's interpreter if it has one, because that finds conda's libraries."""
+def _interpreter_in(environment: Path) -> str:
+    """The environment's own if it has one, because that finds conda's libraries."""
     own = environment / "bin" / PYTHON
+    return str(own) if os.access(own, os.X_OK) else sys.executable
+
+
+def _variables_in(environment: Path, variables: dict[str, str]) -> dict[str, str]:
+    """See `worker/environment_path/sitecustomize.py`."""
     standard = Path(os.__file__).parent
     setting = {
+        "interpreter": [str(Path(_interpreter_in(environment)).parent), *sys.version_info[:2]],
         "packages": str(packages_of(environment)),
         "servers_packages": [
             one
@@ -152,14 +158,12 @@ def _command_in(environment: Path, arguments: list[str]) -> list[str]:
         ],
         "pyruntime_folders": list(pyruntime.__path__),
     }
-    python = str(own) if os.access(own, os.X_OK) else sys.executable
-    script = str(Path(lifetime.__file__).with_name("enter.py"))
-    return [python, "-u", "-B", "-s", script, *arguments, json.dumps(setting)]
-
-
-def _variables_in(environment: Path, variables: dict[str, str]) -> dict[str, str]:
-    programs = os.pathsep.join([str(environment / "bin"), *os.get_exec_path()])
-    return {key: variables[key] for key in variables.keys() - {"PYTHONHOME"}} | {"PATH": programs}
+    hook = str(Path(lifetime.__file__).with_name("environment_path"))
+    return {key: variables[key] for key in variables.keys() - {"PYTHONHOME"}} | {
+        "PATH": os.pathsep.join([str(environment / "bin"), *os.get_exec_path()]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [hook, variables.get("PYTHONPATH")])),
+        "PYRUNTIME_ENVIRONMENT": json.dumps(setting),
+    }
 
 
 class Process:

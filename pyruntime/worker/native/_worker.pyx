@@ -19,6 +19,7 @@ import numpy as np
 cnp.import_array()
 
 include "errors.pxi"
+include "arguments.pxi"
 include "memory.pxi"
 include "strings.pxi"
 include "dlpack.pxi"

@@ -77,9 +77,7 @@ cdef ResponseIterator start_call(InferenceRequest request, bint is_stream, bint 
     global refusals
     if not has_link():
         refusals += 1
-        raise TritonModelException(
-            "a model can call others only once it has loaded, and not from a forked process"
-        )
+        raise TritonModelException("a model can call others only once it has loaded")
     if request._model is None:
         raise TritonModelException("make a new InferenceRequest, with a model_name, to execute")
     cdef ModelCall call
@@ -113,6 +111,24 @@ cdef ResponseIterator start_call(InferenceRequest request, bint is_stream, bint 
     call.request.inputs.clear()  # the server may free their blocks, for reuse, while we wait
     flush()
     return responses
+
+
+def begin_call(InferenceRequest request not None, bint is_stream):
+    return start_call(request, is_stream, False)
+
+
+cdef bint is_models_child() except -1:
+    if has_link():
+        return False
+    from pyruntime.worker import relay  # which imports this module
+
+    return relay.is_child
+
+
+cdef child_calls():
+    from pyruntime.worker import child_calls as module
+
+    return module
 
 
 @cython.final

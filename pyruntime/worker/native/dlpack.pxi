@@ -33,6 +33,10 @@ cdef dict DL_KINDS = {DL_INT: "i", DL_UINT: "u", DL_FLOAT: "f", DL_BFLOAT: "u", 
 
 
 cdef capsule_of(source):
+    if not hasattr(source, "__dlpack__"):
+        raise TritonModelException(
+            f"expected a DLPack capsule or an object with __dlpack__, not {type(source).__name__}"
+        )
     try:
         return source.__dlpack__()
     except BufferError:

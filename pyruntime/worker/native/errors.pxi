@@ -19,8 +19,10 @@ cdef class TritonError:
     cdef int _code
 
     def __cinit__(self, message, int code=<int>Code.internal):
+        if message is None:
+            raise TypeError("TritonError needs a message, not None")
         if not <int>Code.unknown <= code <= <int>Code.cancelled:
-            raise ValueError(f"{code} is not one of TritonError's codes, such as INVALID_ARG")
+            raise TypeError(f"{code} is not one of TritonError's codes, such as INVALID_ARG")
         self._message = message.decode(errors="replace") if type(message) is bytes else str(message)
         self._code = code
 
@@ -29,6 +31,9 @@ cdef class TritonError:
 
     def code(self):
         return self._code
+
+    def __reduce__(self):
+        return TritonError, (self._message, self._code)
 
     def __repr__(self):
         return f"TritonError({self._message!r}, {self._code})"

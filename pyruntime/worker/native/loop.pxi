@@ -2,6 +2,8 @@
 
 from posix.unistd cimport _exit
 
+import sys
+
 
 cdef list checked_responses(result, size_t expected):
     if result is None:
@@ -30,6 +32,14 @@ cdef check_response(response, InferenceResponseSender sender):
         raise TritonModelException("execute returned a response to a request that it had answered")
 
 
+cdef int exit_status(error) noexcept:
+    """Of a Python program that ends with this exception."""
+    if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
+        return (error.code or 0) % 256
+    sys.excepthook(type(error), error, error.__traceback__)
+    return 1
+
+
 cdef list execute_job(execute, list requests):
     global is_executing
     is_executing = True
@@ -40,6 +50,10 @@ cdef list execute_job(execute, list requests):
         finally:
             link.begin_compute()
         return checked_responses(execute(requests[:]), len(requests))
+    except BaseException as error:
+        if memory.is_in_child():
+            _exit(exit_status(error))
+        raise
     finally:
         if memory.is_in_child():  # the model forked, and its child came back here
             _exit(0)

@@ -18,7 +18,7 @@ cdef put_parameter(name, value, Parameter& native):
     native.name = name.encode()
     if isinstance(value, bool):
         native.value = Value(<cbool>value)
-    elif isinstance(value, int):
+    elif isinstance(value, int) and -0x8000_0000_0000_0000 <= value <= 0x7FFF_FFFF_FFFF_FFFF:
         native.value = Value(<int64_t>value)
     elif isinstance(value, float):
         native.value = Value(<double>value)
@@ -26,7 +26,7 @@ cdef put_parameter(name, value, Parameter& native):
         native.value = Value(<string>value.encode())
     else:
         raise TritonModelException(
-            f"parameter {name!r} must be a bool, an int, a float or a string, not {value!r}"
+            f"parameter {name!r} must be a bool, a 64-bit int, a float or a string, not {value!r}"
         )
 
 
@@ -44,19 +44,29 @@ cdef str parameters_json(dict parameters):
     return json.dumps(parameters, separators=(",", ":"), ensure_ascii=False)
 
 
-cdef list tensor_list(tensors):
-    cdef list result = list(tensors)
-    for tensor in result:
-        if not isinstance(tensor, Tensor) or (<Tensor>tensor)._name is None:
-            raise TypeError(f"expected a list of Tensor, but it holds {type(tensor).__name__}")
+cdef dict checked_parameters(parameters):
+    cdef dict result = parameter_dict(parameters)
+    cdef vector[Parameter] native
+    put_parameters(result, native)
     return result
 
 
-# A name that a model takes from a BYTES input is bytes.
-cdef str text_of(name):
-    if not isinstance(name, (str, bytes)):
-        raise TypeError(f"expected a name, as str or bytes, not {name!r}")
-    return name.decode() if isinstance(name, bytes) else str(name)
+cdef list tensor_list(tensors):
+    cdef list result = list_of(tensors, "Tensor")
+    for tensor in result:
+        if not isinstance(tensor, Tensor) or (<Tensor>tensor)._name is None:
+            kind = TritonModelException if tensor is None else TypeError
+            raise kind(f"expected a list of Tensor, but it holds {type(tensor).__name__}")
+    return result
+
+
+cdef SequenceId sequence_id_of(value) except *:
+    if isinstance(value, str):
+        return SequenceId(<string>value.encode())
+    if (type(value) is int or isinstance(value, Integral)) and 0 <= value <= 0xFFFF_FFFF_FFFF_FFFF:
+        return SequenceId(<uint64_t>value)
+    kind = TypeError if value is None else TritonModelException
+    raise kind(f"correlation_id must be a string or an unsigned 64-bit number, not {value!r}")
 
 
 cdef Tensor find_tensor(list tensors, name):
@@ -98,9 +108,9 @@ cdef class InferenceRequest:
         inputs=None,
         requested_output_names=None,
         model_name=None,
-        int64_t model_version=-1,
-        uint32_t flags=0,
-        uint64_t timeout=0,
+        model_version=-1,
+        flags=0,
+        timeout=0,
         preferred_memory=None,
         InferenceTrace trace=None,
         parameters=None,
@@ -109,18 +119,22 @@ cdef class InferenceRequest:
             raise TypeError("InferenceRequest needs model_name, inputs and requested_output_names")
         cdef shared_ptr[Context] context = make_shared[Context]()
         context.get().id = text_of(request_id).encode()
-        if isinstance(correlation_id, str):
-            context.get().sequence_id = SequenceId(<string>correlation_id.encode())
-        else:
-            context.get().sequence_id = SequenceId(<uint64_t>correlation_id)
-        context.get().timeout_us = timeout
-        put_parameters(dict(parameters or {}), context.get().parameters)
+        context.get().sequence_id = sequence_id_of(correlation_id)
+        timeout = int(timeout) if isinstance(timeout, float) else timeout  # as from seconds * 1e6
+        context.get().timeout_us = whole_number(timeout, "timeout", 0, 0xFFFF_FFFF_FFFF_FFFF)
+        if parameters is not None:
+            put_parameters(parameter_dict(parameters), context.get().parameters)
         self._context = <shared_ptr[const Context]>context
         self.set_flags(flags)
         self._inputs = tensor_list(inputs)
-        self._outputs = [text_of(name).encode() for name in requested_output_names]
+        names = list_of(requested_output_names, "output names")
+        self._outputs = [tensor_name(name).encode() for name in names]
         self._model = text_of(model_name)
-        self._version = model_version
+        self._version = whole_number(
+            model_version, "model_version", -0x8000_0000_0000_0000, 0x7FFF_FFFF_FFFF_FFFF
+        )
+        if preferred_memory is not None and not hasattr(preferred_memory, "preferred_device_id"):
+            raise TypeError(f"preferred_memory must be a PreferredMemory, not {preferred_memory!r}")
         self._preferred_memory = preferred_memory
         self._parent = 0 if trace is None else trace._call
 
@@ -145,14 +159,15 @@ cdef class InferenceRequest:
     def timeout(self):
         return self._context.get().timeout_us
 
-    def set_flags(self, uint32_t flags):
+    def set_flags(self, flags):
+        cdef uint32_t bits = flag_bits(flags)
         cdef shared_ptr[Context] context = make_shared[Context](self._context.get()[0])
-        context.get().sequence_start = flags & 1
-        context.get().sequence_end = flags & 2
+        context.get().sequence_start = bits & 1
+        context.get().sequence_end = bits & 2
         self._context = <shared_ptr[const Context]>context
 
-    def set_release_flags(self, uint32_t flags):
-        self._wants_another_round = wants_another_round(flags)
+    def set_release_flags(self, flags):
+        self._wants_another_round = wants_another_round(flag_bits(flags))
 
     def parameters(self):
         return parameters_json(take_parameters(self._context.get().parameters))
@@ -182,10 +197,30 @@ cdef class InferenceRequest:
         return self._sender
 
     def exec(self, bint decoupled=False):
+        if is_models_child():
+            return child_calls().call(self, decoupled)
         return start_call(self, decoupled, not decoupled).result()
 
     def async_exec(self, bint decoupled=False):
+        if is_models_child():
+            return child_calls().call_async(self, decoupled)
         return await_call(self, decoupled)
+
+    def __reduce__(self):
+        if self._model is None:
+            raise TritonModelException(
+                "a request given to execute cannot leave its process or be executed: make a new "
+                "InferenceRequest, with a model_name"
+            )
+        arguments = (
+            self.request_id(), self.correlation_id(), self._inputs, requested_outputs(self),
+            self._model, self._version, self.flags(), self.timeout(), None, None,
+            take_parameters(self._context.get().parameters),
+        )
+        return InferenceRequest, arguments, self._parent
+
+    def __setstate__(self, uint64_t parent):
+        self._parent = parent
 
 
 def requested_outputs(InferenceRequest request not None):

@@ -7,10 +7,11 @@ cdef class InferenceResponse:
     cdef dict _parameters
     cdef bint _is_bad_output  # its error is that a model gave a wrong output
 
-    def __init__(self, output_tensors=None, TritonError error=None, parameters=None):
-        self._outputs = [] if output_tensors is None else tensor_list(output_tensors)
+    def __init__(self, output_tensors=(), TritonError error=None, parameters=None):
+        is_only_error = output_tensors is None and error is not None
+        self._outputs = [] if is_only_error else tensor_list(output_tensors)
         self._error = error
-        self._parameters = dict(parameters) if parameters else None
+        self._parameters = None if parameters is None else checked_parameters(parameters)
 
     def output_tensors(self):
         return list(self._outputs)
@@ -23,6 +24,13 @@ cdef class InferenceResponse:
 
     def parameters(self):
         return parameters_json(self._parameters or {})
+
+    def __reduce__(self):
+        # The parameters are not checked again: a callee's may hold what a model cannot set.
+        return InferenceResponse, (self._outputs, self._error), self._parameters
+
+    def __setstate__(self, dict parameters):
+        self._parameters = parameters
 
 
 def get_output_tensor_by_name(InferenceResponse inference_response not None, name):

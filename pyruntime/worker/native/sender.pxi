@@ -16,7 +16,10 @@ cdef class InferenceResponseSender:
     cdef bint _is_resting  # its request waits for another round
     cdef Rehearsal _rehearsal
 
-    def send(self, InferenceResponse response=None, uint32_t flags=0):
+    def send(self, InferenceResponse response=None, flags=0):
+        return self.send_checked(response, flag_bits(flags))
+
+    cdef send_checked(self, InferenceResponse response, uint32_t flags):
         if flags > COMPLETE_FINAL or (response is None and flags == 0):
             raise TritonModelException(
                 "send takes a response, TRITONSERVER_RESPONSE_COMPLETE_FINAL, or both"

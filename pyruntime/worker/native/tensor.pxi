@@ -68,11 +68,11 @@ cdef class Tensor:
         return self._array if self._on_device is None else self._on_device
 
     def __init__(self, name, array, parameters=None):
-        if not isinstance(name, str) or not name:
-            raise TritonModelException(f"a tensor's name must be a non-empty string, not {name!r}")
-        self._name = str(name)
+        if array is None:
+            raise TypeError(f"tensor {name!r} needs a NumPy array, not NoneType")
+        self._name = tensor_name(name)
         if parameters is not None:
-            put_parameters(dict(parameters), self._parameters)
+            put_parameters(parameter_dict(parameters), self._parameters)
         if not cnp.PyArray_Check(array) and is_on_gpu(array):
             self._on_device = device_array(array)
             self._type = <DataType>datatype_of(self._on_device.dtype)
@@ -90,6 +90,7 @@ cdef class Tensor:
 
     @staticmethod
     def from_dlpack(name, source):
+        name = tensor_name(name)  # before the capsule is used up
         cdef ImportedTensor imported = ImportedTensor(source)
         make = bf16_tensor if imported.managed.code == DL_BFLOAT else Tensor
         return make(name, imported.to_array())
@@ -146,6 +147,10 @@ cdef class Tensor:
         if self._on_device is None or self._type == DataType.bf16:
             raise AttributeError(f"tensor {self._name!r} is on the CPU, or is BF16: use DLPack")
         return self._on_device.__cuda_array_interface__
+
+    def __reduce__(self):
+        make = bf16_tensor if self._type == DataType.bf16 else Tensor
+        return make, (self._name, self.own_array(), self.parameters())
 
     def __repr__(self):
         return f"Tensor({self._name!r}, {self.contents()!r})"
