@@ -135,11 +135,15 @@ void put_response(Outbox& out, const Response& response, const PutBytes& put_byt
 }
 
 Response take_response(Message& in, const TakeBytes& take_bytes) {
-  Response response{.status = {in.take<Code>(), std::string(in.take_text()), in.take_flag()},
-                    .outputs = take_tensors(in, take_bytes),
-                    .parameters = take_parameters(in),
-                    .is_final = in.take_flag(),
-                    .is_empty = in.take_flag()};
+  // Field by field: GCC 12 destroys a member of a nested initialiser twice if a later one throws.
+  Response response;
+  response.status.code = in.take<Code>();
+  response.status.message = in.take_text();
+  response.status.is_bad_output = in.take_flag();
+  response.outputs = take_tensors(in, take_bytes);
+  response.parameters = take_parameters(in);
+  response.is_final = in.take_flag();
+  response.is_empty = in.take_flag();
   Message::expect(response.status.code <= Code::deadline_exceeded);
   for (const Tensor& tensor : response.outputs) Message::expect(!size_problem(tensor));
   return response;
