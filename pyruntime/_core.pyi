@@ -186,7 +186,9 @@ class Context:
     id: str
     parameters: dict[str, Value]
     headers: list[tuple[bytes, bytes]]  # names are in lower case
-    key: bytes  # what pipelines that feed one another, and Kafka, know the request by
+    key: bytes  # a Kafka record's
+    server_id: str  # of a request to a pipeline: a secret that only its caller is told
+    has_others_rows: bool  # what goes with it comes of several callers' batch
     def __init__(self) -> None: ...
     def replace(
         self,
@@ -359,7 +361,8 @@ class NodeStatistics:
 
 class Router(Model):
     outlives_answer: bool
-    dropped: int  # requests whose remaining work was given up for lack of room
+    dropped: int  # joins that no caller waited for, and that gave up at the end of their window
+    refused: int  # requests, because of a full backlog
     # For each node that has a `metric`: that, its successes, its failures and their nanoseconds.
     step_statistics: list[tuple[str, str, int, int, int]]
     def __init__(
@@ -377,6 +380,8 @@ class Router(Model):
     def bind_steps(self) -> None:
         """Until this, the steps' models are looked up for each call."""
 
+    def retire(self) -> None:
+        """Sends the batches that wait, and holds no more. A turn must follow."""
     def report_to(self, watchlist: Watchlist, /) -> None: ...
     def feed(self, entry: int, packet: Packet, /) -> None:
         """Brings a packet to an Entry, in the run that has its context's key, or its context."""

@@ -182,7 +182,7 @@ def test_a_route_needs_the_key_of_its_api_and_no_other(server, api):
         assert fetch(server, route, {name.upper(): secret}).status != 403, route
 
 
-@pytest.mark.parametrize("api", API_NAMES)
+@pytest.mark.parametrize("api", METHODS)
 def test_a_method_needs_the_key_of_its_api_and_no_other(grpc_server, api):
     name, secret = GRPC_KEYS[api]
     refusal = grpc.StatusCode.UNAVAILABLE, f"This protocol is restricted, expecting header '{name}'"
