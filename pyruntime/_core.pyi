@@ -170,6 +170,9 @@ class Model:
     waiting: int  # requests that are not yet with a worker
     allowance: Allowance
     statistics: Statistics  # a live view
+    def share_statistics(self, replaced: Model, /) -> None:
+        """Before its first call, and before `statistics` is read."""
+
     def abandon_all(self) -> None:
         """Its open sequences cannot go on, so nothing should wait for them."""
 

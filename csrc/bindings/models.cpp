@@ -70,6 +70,7 @@ void bind_models(py::module_& module) {
       .def_property_readonly("backlog", &Model::backlog)
       .def_property_readonly("takes_packets", &Model::takes_packets)
       .def_property_readonly("reads_headers", &Model::reads_headers)
+      .def("share_statistics", &Model::share_statistics)
       .def("abandon_all", &Model::abandon_all)
       .def("set_labels", &Model::set_labels)
       .def("take_device_tensors", &Model::take_device_tensors)

@@ -62,7 +62,9 @@ class Model : public std::enable_shared_from_this<Model> {
   const std::string& name() const { return name_; }
   std::int64_t version() const { return version_; }
   const Signature& signature() const { return signature_; }
-  Statistics& statistics() { return statistics_; }
+  Statistics& statistics() { return *statistics_; }
+  // Before its first call: it counts on where the version that it replaces still counts.
+  void share_statistics(const Model& replaced) { statistics_ = replaced.statistics_; }
   const std::shared_ptr<Allowance>& allowance() const { return allowance_; }
 
   // Calls that have started and not ended.
@@ -139,7 +141,7 @@ class Model : public std::enable_shared_from_this<Model> {
   std::string name_;
   std::int64_t version_;
   Signature signature_;
-  Statistics statistics_;
+  std::shared_ptr<Statistics> statistics_ = std::make_shared<Statistics>();
   std::shared_ptr<Allowance> allowance_ = open_allowance(core_);
   std::set<std::string> reported_outputs_;
   std::size_t open_calls_ = 0;

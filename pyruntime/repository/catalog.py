@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pyruntime import _core
 from pyruntime.config.schema import ModelConfig
+from pyruntime.repository.counters import Counters
 
 if TYPE_CHECKING:
     from pyruntime.graphs import form
@@ -34,6 +35,16 @@ class Version:
     definition: Definition | None = None  # if it is a graph from a manifest
     graph: form.Graph | None = None  # what it runs, if it is a graph of any dialect
     has_fused_steps: bool = False
+
+    def __post_init__(self) -> None:
+        self.counters = Counters(self.model)
+
+    def count_on_from(self, replaced: Version) -> None:
+        """Before it serves."""
+        self.model.share_statistics(replaced.model)
+        self.restarts += replaced.restarts
+        self.counters = replaced.counters
+        self.counters.add(self.model)
 
 
 @dataclass

@@ -61,10 +61,13 @@ class Roster:
     def graphs(self) -> dict[str, Draft]:
         return {name: one.draft for name, one in self._graphs.items()}
 
-    def models(self) -> list[_core.Model]:
+    def loaded(self) -> list[Served]:
         """Those that serve, and those that are retiring."""
         serving = (one for versions in self.served.values() for one in versions.values())
-        return [one.version.model for one in (*serving, *self.retiring)]
+        return [*serving, *self.retiring]
+
+    def models(self) -> list[_core.Model]:
+        return [one.version.model for one in self.loaded()]
 
     def callers_of(self, name: str) -> list[str]:
         return [caller for caller, one in self._graphs.items() if name in one.draft.steps]
@@ -180,7 +183,9 @@ class Roster:
         return has_released
 
     def _publish(self, name: str, versions: Versions) -> None:
-        for one in versions.values():
+        for number, one in versions.items():
+            if (replaced := self.served.get(name, {}).get(number, one)) is not one:
+                one.version.count_on_from(replaced.version)
             for watch in self.watchers:
                 watch(one.version)
         self._engine.publish(name, [one.version.model for one in versions.values()])

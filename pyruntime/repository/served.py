@@ -36,6 +36,7 @@ class Served:
         while self.callers or model.open_calls or model.backlog:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_S)
+        self.version.counters.on_stop(model)
         for step in self.steps:
             step.callers.remove(self)
         if self.instances is not None:

@@ -20,6 +20,6 @@ def waiting_families(engine: Engine, models: Sequence[tuple[Labels, Version]]) -
     held = ((at, part.bytes) for at, part in parts)
     yield plain_family("gauge", name, "The model's part of what waits", held)
     name = "pyruntime_overload_refusals_total"
-    parts.append((_NO_MODEL, engine.common_allowance))
-    refused = ((at, part.refusals) for at, part in parts)
+    refused = [(at, one.counters.read()["refusals",]) for at, one in models]
+    refused.append((_NO_MODEL, engine.common_allowance.refusals))
     yield plain_family("counter", name, "Requests that found no room to wait", refused)
