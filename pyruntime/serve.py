@@ -67,18 +67,18 @@ class _Command:
 
     def on_failure(self, error: Exception) -> None:
         log.critical("%s", error)
-        self._begin_drain()
+        self._begin_drain(self._options.exit_timeout_s)
 
-    def on_stopping(self) -> None:
+    def on_stopping(self, seconds: float) -> None:
         log.info("stopping; a second signal stops at once")
-        self._begin_drain()
+        self._begin_drain(seconds)
 
-    def _begin_drain(self) -> None:
+    def _begin_drain(self, seconds: float) -> None:
         self._is_draining = True
-        _exit_after(self._options.exit_timeout_s)
+        _exit_after(seconds)
 
 
-def _exit_after(seconds: int) -> None:
+def _exit_after(seconds: float) -> None:
     """By a native thread, which no stuck call or thread holds up. It prints where they were."""
     faulthandler.dump_traceback_later(seconds + _LAST_WORDS_S, file=2, exit=True)
 

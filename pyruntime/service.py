@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from pyruntime import _core
-from pyruntime._core import Code, Error
+from pyruntime._core import Code, Error, Phase
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.tensors import tensor_metadata
 from pyruntime.graphs.results import Result
@@ -61,6 +61,8 @@ class Service:
         repository.on_publish(self._metrics.watch)
         self._options = options
         self.repository = repository
+        # What endpoints do once the models have loaded, by their names. Each may raise Error.
+        self.preparations: dict[str, Callable[[], None]] = {}
         # One for all endpoints, made when it is first wanted.
         self.live_view = functools.cache(lambda: _live_view(options, runtime, repository))
         self.regions: _core.SharedRegions | None = _core.SharedRegions()  # None if not allowed
@@ -85,7 +87,13 @@ class Service:
     def catalog(self) -> Catalog:
         return self.repository.catalog
 
+    def require_started(self) -> None:
+        if self.engine.phase is Phase.STARTING:
+            raise Error(Code.UNAVAILABLE, "the server is still loading its models; try again")
+
     async def is_ready(self) -> bool:
+        if self.engine.phase is not Phase.SERVING:
+            return False
         if not self._options.has_strict_readiness:
             return True
         entries = self.catalog.values()
@@ -94,7 +102,8 @@ class Service:
         return are_loaded and await self._runtime.readiness.check(models)
 
     async def is_model_ready(self, name: str, version: str) -> bool:
-        return await self._runtime.readiness.check_model(name, version)
+        is_ready = await self._runtime.readiness.check_model(name, version)
+        return is_ready and self.engine.phase is Phase.SERVING
 
     def require_pipeline(self, name: str) -> None:
         """Unless a Seldon pipeline of this name is meant to serve, whether or not it can."""
@@ -103,6 +112,7 @@ class Service:
 
             if isinstance(definition, PipelineDefinition):
                 return
+        self.require_started()
         raise Error(Code.NOT_FOUND, f"no pipeline named {name[:200]!r} is loaded")
 
     def pipeline_results(self, name: str, step: str | None, after: int) -> Iterator[Result]:
@@ -168,6 +178,7 @@ class Service:
 
     async def load_model(self, name: str, parameters: Mapping[str, object]) -> None:
         self.repository.require_control()
+        self.require_started()
         config, files = None, {}
         for key, value in parameters.items():
             if key == "config" and isinstance(value, str):
@@ -186,6 +197,7 @@ class Service:
     async def unload_model(self, name: str, parameters: Mapping[str, object]) -> None:
         if not isinstance(dependents := parameters.get("unload_dependents", False), bool):
             raise Error(Code.INVALID_ARGUMENT, "unload_dependents must be true or false")
+        self.require_started()
         await self.repository.unload_model(name, dependents)
 
 

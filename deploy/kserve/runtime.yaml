@@ -19,7 +19,6 @@ spec:
     prometheus.kserve.io/path: /metrics
     prometheus.kserve.io/port: "8002"
   containers:
-    # KServe probes the port by TCP, and it accepts nothing until the models have loaded.
     - name: kserve-container
       image: pyruntime:0.1.0
       args:
@@ -29,6 +28,10 @@ spec:
         # Together within the 30 s that a pod has to stop.
         - --exit-delay-secs=5
         - --exit-timeout-secs=23
+      # KServe's own probe is by TCP, which passes while the models are still loading.
+      readinessProbe:
+        httpGet: {path: /v2/health/ready, port: 8080}
+        timeoutSeconds: 3
       resources:
         requests: {cpu: "1", memory: 2Gi}
         limits: {cpu: "2", memory: 4Gi}

@@ -133,7 +133,7 @@ class ServerThread:
     def on_failure(self, error: Exception) -> None:
         self._failure = StartError(str(error))
 
-    def on_stopping(self) -> None:
+    def on_stopping(self, seconds: float) -> None:
         self._is_stopping = True
         for work in self._work.copy():
             if work.is_stream:

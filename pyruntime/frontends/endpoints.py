@@ -25,7 +25,7 @@ class Endpoint(Protocol):
     port: Port
 
     async def start(self) -> None:
-        """Begins to answer. Raises PortError, or Error if it needs a model that is not loaded."""
+        """Begins to answer. Raises PortError."""
 
     async def drain(self) -> None:
         """Stops accepting, and returns once every admitted request has its answer."""
@@ -58,7 +58,7 @@ def _http(port: Port, options: Options, service: Service) -> Endpoint:
 
     routes = inference_routes(service)
     if options.repository.graph_json is None:
-        return _http_listener(port, options, service, routes)
+        return _http_listener(port, options, service, routes, options.http_forward_pattern)
     from pyruntime.frontends.http.graph_router import router_listener, router_routes
 
     routes = router_routes(port, service, routes)
@@ -91,7 +91,6 @@ def _metrics(port: Port, options: Options, service: Service) -> Endpoint:
 
 
 def _sagemaker(port: Port, options: Options, service: Service) -> Endpoint:
-    from pyruntime.frontends.http.hosted import HostedListener
     from pyruntime.frontends.http.routes import inference_routes
     from pyruntime.frontends.http.sagemaker import SageMaker
     from pyruntime.repository.archives import SAGEMAKER_ROOT, Archives
@@ -101,23 +100,28 @@ def _sagemaker(port: Port, options: Options, service: Service) -> Endpoint:
     archives = Archives(service.repository, root, takes_own=port.is_loopback)
     protocol = inference_routes(service)
     platform = SageMaker(options.sagemaker_config, service, protocol, archives)
-    return HostedListener(port, platform, _intake(port, options, service, platform.routes))
+    return _http_listener(port, options, service, platform.routes)
 
 
 def _vertex_ai(port: Port, options: Options, service: Service) -> Endpoint:
-    from pyruntime.frontends.http.hosted import HostedListener
     from pyruntime.frontends.http.routes import inference_routes, metrics_routes
     from pyruntime.frontends.http.vertex_ai import VertexAi
 
     protocol, metrics = inference_routes(service), metrics_routes(service)
     platform = VertexAi(options.vertex_ai_config, service, protocol, metrics)
-    return HostedListener(port, platform, _intake(port, options, service, platform.routes))
+    return _http_listener(port, options, service, platform.routes)
 
 
-def _http_listener(port: Port, options: Options, service: Service, routes: Routes) -> Endpoint:
+def _http_listener(
+    port: Port,
+    options: Options,
+    service: Service,
+    routes: Routes,
+    forwarded: re.Pattern[str] | None = None,
+) -> Endpoint:
     from pyruntime.frontends.http.connection import HttpConnection
 
-    intake = _intake(port, options, service, routes, options.http_forward_pattern)
+    intake = _intake(port, options, service, routes, forwarded)
     return Listener(port, partial(HttpConnection, routes, intake=intake))
 
 

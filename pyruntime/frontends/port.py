@@ -1,4 +1,4 @@
-"""A TCP port: bound at launch, to fail fast, and listened on once the models have loaded."""
+"""A TCP port: bound at launch, to fail fast, and listened on when its endpoint starts."""
 
 from __future__ import annotations
 

@@ -110,6 +110,18 @@ class Repository:
             self._poller.note_outcome(names, batch.failures)
             self._spawn(self._poller.run(self._being_updated, self._on_poll))
 
+    def with_open_sequences(self) -> list[str]:
+        """The models and graphs whose clients have more of a sequence to send."""
+        return sorted(
+            {
+                one.version.model.name
+                for one in self._roster.loaded()
+                if one.version.model.is_stateful
+                and one.version.model.backlog
+                and not one.version.config.sequence_batching.iterative_sequence
+            }
+        )
+
     def abandon_sequences(self) -> None:
         """At shutdown, a request must not wait for the slot of a sequence that cannot go on."""
         for model in self._roster.models():

@@ -71,10 +71,10 @@ def test_a_taken_port_is_refused_before_any_model_loads(tmp_path, endpoint):
     assert not (folder / "loading").exists()
 
 
-def test_a_port_taken_during_loading_is_refused_too(tmp_path):
+def test_a_shared_port_taken_during_loading_is_refused_too(tmp_path):
     folder = write_model(tmp_path, "held", X_TO_Y, HELD)
     (folder / "hold").touch()
-    with launch(tmp_path) as server:
+    with launch(tmp_path, "--reuse-grpc-port=true") as server:
         wait_until((folder / "loading").exists)
         with socket.create_server(("127.0.0.1", int(server.grpc.split(":")[1]))):
             (folder / "hold").unlink()
@@ -130,12 +130,11 @@ def test_readiness_is_false_while_a_worker_is_down(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_while_loading_ports_are_closed_and_a_signal_stops_cleanly(tmp_path, number):
+def test_while_loading_a_signal_stops_cleanly(tmp_path, number):
     folder = write_model(tmp_path, "held", X_TO_Y, HELD)
     (folder / "hold").touch()
     with launch(tmp_path) as server:
         wait_until((folder / "loading").exists)
-        assert is_refused(server.http)
         family = server.family()
         server.process.send_signal(number)
         assert server.process.wait(20) == 0
@@ -150,7 +149,7 @@ def test_sigterm_answers_every_admitted_request(tmp_path, transport):
     write_chain(tmp_path, "chain", ["gated", "gated"])
     large = np.arange(3_000_000, dtype=np.float32)
     with launch(tmp_path, f"--grpc-transport={transport}") as server:
-        wait_until(lambda: server.answers("/v2/health/live"))
+        wait_until(server.has_started)
         with Http(server.http) as queued, Http(server.http) as slow, Http(server.http) as idle:
             unfinished = post_infer("gated", [3])
             slow.send(unfinished[:-5])
@@ -178,7 +177,7 @@ def test_sigterm_answers_every_admitted_request(tmp_path, transport):
 )
 def test_a_stuck_model_cannot_keep_the_server_up(tmp_path, flags, signals):
     with Gate(tmp_path, "gated").write() as gate, launch(tmp_path, *flags) as server:
-        wait_until(lambda: server.answers("/v2/health/live"))
+        wait_until(server.has_started)
         stuck = gate.start(server, [1])
         family = server.family()
         for number in signals:

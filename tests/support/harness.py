@@ -176,6 +176,10 @@ class Server:
         except OSError:
             return False
 
+    def has_started(self):
+        """Whether the models have loaded, or failed to."""
+        return "Started " in self.log() or self.answers("/v2/health/ready")
+
     def is_ready(self, model):
         return self.answers(f"/v2/models/{model}/ready")
 
@@ -226,7 +230,7 @@ def serve(repository, *flags, env=None, ports=None, keeps_tensors=False):
 def serving(launching, keeps_tensors=False):
     with launching as server:
         wait_until(
-            lambda: server.process.poll() is not None or server.answers("/v2/health/live"),
+            lambda: server.process.poll() is not None or server.has_started(),
             seconds=100,  # each PyTorch worker spends seconds on its imports
         )
         assert server.process.poll() is None, server.log()
@@ -235,6 +239,10 @@ def serving(launching, keeps_tensors=False):
             wait_until(lambda: server.metric("pyruntime_pool_leased_bytes") == 0)
         family = server.family()
         server.process.send_signal(signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.process.wait(2)
+        if "for the open sequences" in server.log() and "] stopping;" not in server.log():
+            server.process.send_signal(signal.SIGTERM)  # the test has left them for good
         assert server.process.wait(30) == 0
         wait_until(lambda: not any(map(is_running, family)))
 

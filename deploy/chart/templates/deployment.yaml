@@ -69,9 +69,9 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
-          # The ports accept nothing until the models have loaded.
+          # The server is live while its models load, so this one asks whether they have.
           startupProbe:
-            httpGet: {path: /v2/health/live, port: http, scheme: {{ $scheme }}}
+            httpGet: {path: /v2/health/ready, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             failureThreshold: {{ div .Values.models.loadTimeoutSeconds 2 }}
           livenessProbe:

@@ -2,35 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Protocol
 from urllib.parse import quote
 
 from pyruntime._core import Code, Error
-from pyruntime.frontends.http.connection import HttpConnection
-from pyruntime.frontends.http.messages import Intake, Pending, Reply, Request
+from pyruntime.frontends.http.messages import Pending, Reply, Request
 from pyruntime.frontends.http.routing import Routes
-from pyruntime.frontends.listener import Listener
-from pyruntime.frontends.port import Port
 from pyruntime.graphs.ensemble import step_models
 from pyruntime.repository.catalog import Catalog
-
-
-class Platform(Protocol):
-    routes: Routes
-
-    def choose_default_model(self) -> None:
-        """Called once the models have loaded. Raises Error."""
-
-
-class HostedListener(Listener):
-    def __init__(self, port: Port, platform: Platform, intake: Intake) -> None:
-        super().__init__(port, partial(HttpConnection, platform.routes, intake=intake))
-        self._platform = platform
-
-    async def start(self) -> None:
-        self._platform.choose_default_model()
-        await super().start()
 
 
 def pass_on(

@@ -47,6 +47,7 @@ class SageMaker:
         self._protocol = protocol
         self._archives = archives
         self._default_path = b""
+        service.preparations["sagemaker"] = self._choose_default_model
         self._why_no_default = ""
         self.routes = Routes(
             (b"POST", b"/invocations", Api.INFERENCE, self._invoke_default),
@@ -58,7 +59,7 @@ class SageMaker:
             (b"DELETE", _MODEL, Api.MODEL_REPOSITORY, self._unload),
         )
 
-    def choose_default_model(self) -> None:
+    def _choose_default_model(self) -> None:
         options, name = self._options, self._options.default_model
         try:
             name = hosted.default_model(
@@ -72,10 +73,12 @@ class SageMaker:
             self._default_path = hosted.model_path(name, options.inference_type)
 
     def _ping(self, request: Request) -> Reply | Pending:
+        self._service.require_started()  # even if a ping asks only for liveness
         path = b"/v2/health/" + self._options.ping_mode.encode()
         return hosted.pass_on(self._protocol, request, b"GET", path, _BINARY_TYPE)
 
     def _invoke_default(self, request: Request) -> Reply | Pending:
+        self._service.require_started()
         if not self._default_path:
             return error_reply(400, self._why_no_default)
         return self._call(request, self._default_path)
@@ -97,6 +100,7 @@ class SageMaker:
         return {"modelName": name, "modelUrl": self._archives.find(name).url}
 
     async def _load(self, request: Request) -> Reply:
+        self._service.require_started()
         load = decode_small(request.body, _Load, '{"model_name": NAME, "url": FOLDER}')
         target = request.headers.get(b"x-amzn-sagemaker-target-model", b"").strip()
         try:

@@ -38,12 +38,13 @@ class VertexAi:
         self._protocol = protocol
         self._metrics = metrics
         self._default_path = b""
+        service.preparations["vertex-ai"] = self._choose_default_model
         self.routes = Routes(
             (b"POST", re.escape(options.predict_route.encode()), self._api_of, self._predict),
             (b"GET", re.escape(options.health_route.encode()), Api.HEALTH, self._health),
         )
 
-    def choose_default_model(self) -> None:
+    def _choose_default_model(self) -> None:
         name = hosted.default_model(
             self._service.catalog, self._options.default_model, "--vertex-ai-default-model"
         )
@@ -63,6 +64,7 @@ class VertexAi:
 
     def _predict(self, request: Request) -> Reply | Pending:
         if _REDIRECT not in request.headers:
+            self._service.require_started()
             return _pass_on(self._protocol, request, b"POST", self._default_path)
         target = self._redirected(request.headers[_REDIRECT])
         if isinstance(target, Reply):
