@@ -95,6 +95,7 @@ async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) ->
                     log.info("serving for %d s more (--exit-delay-secs)", options.exit_delay_s)
                     await stops.race(asyncio.sleep(options.exit_delay_s))
                 runtime.engine.phase = Phase.STOPPING
+                repository.send_batches()
                 if any(one.port.endpoint != "metrics" for one in endpoints):
                     left_s -= await _await_sequences(repository, stops, left_s)
             owner.on_stopping(left_s)

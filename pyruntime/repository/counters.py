@@ -14,6 +14,7 @@ def counts_of(model: _core.Model) -> Counts:
     counts: Counts = Counter({("refusals",): model.allowance.refusals})
     if isinstance(model, _core.Router):
         counts["dropped",] = model.dropped
+        counts["refused",] = model.refused
         # One step may stand in the graph several times, once for each way to it.
         for node, step, *values in model.step_statistics:
             for kind, value in zip(("successes", "failures", "ns"), values, strict=True):

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from pyruntime._core import Code, Error
+from pyruntime._core import Code, Error, Router
 from pyruntime.config.errors import ConfigError, as_utf8
 from pyruntime.options import GRAPH_JSON_NAME, ControlMode, Options, RepositoryOptions
 from pyruntime.repository import overrides
@@ -121,6 +121,13 @@ class Repository:
                 and not one.version.config.sequence_batching.iterative_sequence
             }
         )
+
+    def send_batches(self) -> None:
+        """At shutdown, the rows in a pipeline's batch must not wait for more."""
+        for model in self._roster.models():
+            if isinstance(model, Router):
+                model.retire()
+        self._runtime.engine.turn()
 
     def abandon_sequences(self) -> None:
         """At shutdown, a request must not wait for the slot of a sequence that cannot go on."""

@@ -50,7 +50,10 @@ def graph_families(models: Sequence[tuple[Labels, Version]], feeders: Feeders) -
     yield plain_family("gauge", name, "Answered requests whose side steps are under way", values)
     name = "pyruntime_graph_dropped_total"
     values = ((at, counts["dropped",]) for at, _, counts in pipelines)
-    yield plain_family("counter", name, "Requests whose side steps were given up for room", values)
+    yield plain_family("counter", name, "Side joins that gave up at joinWindowMs", values)
     name = "pyruntime_graph_feed_dropped_total"
     values = ((at, feeders.dropped(graph.name)) for at, graph, _ in pipelines)
-    yield plain_family("counter", name, "Requests from other pipelines given up for room", values)
+    yield plain_family("counter", name, "Joins of spec.input that gave up likewise", values)
+    name = "pyruntime_graph_refused_total"
+    values = ((at, counts["refused",]) for at, _, counts in graphs)
+    yield plain_family("counter", name, "Requests refused because of a full backlog", values)

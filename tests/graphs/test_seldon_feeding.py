@@ -272,10 +272,34 @@ def test_a_full_backlog_refuses_new_requests_and_loses_no_accepted_one(tmp_path,
         accepted = [x for x, answer in enumerate(answers) if answer.status == 200]
         assert accepted[:3] == [0, 1, 2]
         assert answers[-1].status == 503 and "--pipeline-max-backlog" in answers[-1].error
+        assert server.metric("pyruntime_graph_refused", model="busy") == 10 - len(accepted)
         wait_until(lambda: len(results(server, keeper)) == len(accepted))
         kept = [outputs_of(one["response"]) for one in results(server, keeper)]
         assert kept == [[("Y", x)] for x in accepted]
         assert ask(server, "busy", X=1).outputs == [("Y", 2)]
+
+
+def test_rows_that_wait_in_a_batch_run_at_a_reload_and_at_shutdown(tmp_path):
+    models = tmp_path / "models"
+    write_step(models, "inc", "{'Y': X + 1}")
+    for name in "aside", "behind":
+        write_step(models, name, f"{{'Y': print(X, file=open('{tmp_path / name}', 'a')) or X}}")
+    specs = {
+        "front": "{steps: [{name: inc}, {name: aside, batch: {size: 9}}], output: {steps: [inc]}}",
+        "back": "{input: {externalInputs: [front.inputs]}, "
+        "steps: [{name: behind, batch: {size: 9}}], output: {steps: [behind]}}",
+    }
+    flags = [write_pipelines(tmp_path / "p.yaml", specs), "--pipeline-max-backlog=2"]
+    flags += ["--model-control-mode=explicit", "--load-model=*"]
+    with serve(models, *flags, keeps_tensors=True) as server:
+        for x in range(1, 5):
+            assert ask(server, "front", X=x).outputs == [("Y", x + 1)]
+        control(server, "front", "unload")
+        wait_until((tmp_path / "aside").exists)
+        control(server, "front", "load")
+        assert ask(server, "front", X=7).outputs == [("Y", 8)]
+    assert (tmp_path / "aside").read_text() == "[1. 2. 3. 4.]\n[7.]\n"
+    assert (tmp_path / "behind").read_text() == "[1. 2. 3. 4. 7.]\n"
 
 
 def test_shutdown_lets_an_answered_request_pass_through_every_fed_pipeline(tmp_path):

@@ -49,8 +49,14 @@ class FakeWorker final : public SimulatedWorker {
       std::int32_t sum = 1;
       for (const Tensor& input : call->request.inputs) sum += first_value(input);
       for (const std::string& name : call->request.outputs) {
-        response.outputs.push_back(
-            filled(name, call->request.inputs.at(0).shape, sum, storage ? *storage : heap));
+        const Tensor& first = call->request.inputs.at(0);
+        Tensor output = filled(name, first.shape, sum, storage ? *storage : heap);
+        // A batch's rows differ.
+        const auto* given = reinterpret_cast<const std::int32_t*>(first.data.data());
+        auto* values = reinterpret_cast<std::int32_t*>(output.data.data());
+        const std::size_t count = std::min(first.data.size(), output.data.size()) / sizeof sum;
+        for (std::size_t place = 0; place < count; ++place) values[place] += given[place] - *given;
+        response.outputs.push_back(std::move(output));
       }
     }
     end_job(std::move(result));

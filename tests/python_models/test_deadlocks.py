@@ -2,6 +2,7 @@
 
 import json
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import X_TO_Y, serve, signature, write_chain, write_model
@@ -67,19 +68,30 @@ def server(tmp_path_factory):
         write_limited(models, f"{kind}_twice", [kind, kind])
         write_chain(models, f"{kind}_inner", [kind])
         write_limited(models, f"{kind}_nested", [f"{kind}_inner", f"calls_{kind}"])
+    write_limited(models, "forth", ["plain", "async"])
+    write_limited(models, "back", ["async", "plain"])
     group = f"instance_group {{ count: {INSTANCES} kind: KIND_CPU }}"
     write_model(models, "recursive", X_TO_Y + group, RECURSIVE)
     with serve(models) as server:
         yield server
 
 
+def streamed(server, model):
+    url = f"http://{server.http}/v2/models/{model}/generate_stream"
+    with urllib.request.urlopen(url, json.dumps({"X": [LONG]}).encode(), timeout=20) as reply:
+        return [json.loads(line[5:])["Y"] for line in reply if line.startswith(b"data:")]
+
+
 @pytest.mark.parametrize("kind", ["plain", "async"])
 @pytest.mark.parametrize("shape", ["called_back", "twice", "nested"])
 def test_a_full_step_that_needs_the_model_streaming_into_it_does_not_hang(server, kind, shape):
-    url = f"http://{server.http}/v2/models/{kind}_{shape}/generate_stream"
-    with urllib.request.urlopen(url, json.dumps({"X": [LONG]}).encode(), timeout=20) as reply:
-        events = [json.loads(line[5:]) for line in reply if line.startswith(b"data:")]
-    assert [one["Y"] for one in events] == [1] * LONG
+    assert streamed(server, f"{kind}_{shape}") == [1] * LONG
+
+
+def test_ensembles_whose_full_steps_need_each_others_senders_do_not_hang(server):
+    with ThreadPoolExecutor(8) as clients:
+        found = list(clients.map(lambda model: streamed(server, model), ["forth", "back"] * 4))
+    assert found == [[1] * LONG] * 8
 
 
 def test_a_call_through_every_one_of_many_instances_is_refused_at_the_last(server):
