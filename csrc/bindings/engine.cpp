@@ -3,6 +3,9 @@
 
 #include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <csignal>
 
 #include "bindings/bindings.h"
 
@@ -38,7 +41,16 @@ void bind_engine(py::module_& module) {
                                const Duration time = now - std::min(now, self.silent_since());
                                return std::chrono::duration<double>(time).count();
                              })
+      .def("seconds_abandoned",
+           [](WorkerLink& self) {
+             return std::chrono::duration<double>(self.time_abandoned(Engine::now())).count();
+           })
       .def("stop", &WorkerLink::stop);
+
+  module.def("exit_after", [](unsigned seconds) {
+    (void)std::signal(SIGALRM, [](int) { _exit(1); });
+    alarm(seconds);
+  });
 
   py::native_enum<Engine::Phase>(module, "Phase", "enum.Enum")
       .value("STARTING", Engine::Phase::starting)

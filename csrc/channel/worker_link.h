@@ -43,6 +43,9 @@ class WorkerLink final : public Worker {
   std::size_t jobs() const { return offers_.size(); }
   // See `Scheduler::silent_since`.
   Instant silent_since() const { return scheduler_ ? scheduler_->silent_since(*this) : never; }
+  Duration time_abandoned(Instant now) {
+    return scheduler_ ? scheduler_->time_abandoned(*this, now) : Duration{};
+  }
   void trim();
 
   void offer(JobId job, std::span<Call* const> calls) override;

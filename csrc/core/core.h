@@ -67,6 +67,8 @@ class Core {
 
   // Null once the call's final response has been delivered.
   const Call* find(CallId id) const;
+  // False once its caller has left, or its deadline has passed.
+  static bool is_awaited(const Call& call) { return call.caller_ != nullptr; }
   bool is_stuck(CallId id, Visited& visited) const;
   // Whether the call is paused, and what its caller must do before it resumes it is stuck.
   bool is_paused_in_vain(const Call& call, Visited& visited) const {

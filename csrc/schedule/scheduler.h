@@ -39,6 +39,9 @@ class Scheduler : public Model {
   // Since when the worker has had its oldest job, and sent nothing for it. Never if it has none,
   // or if the job may be waiting for a caller to read its stream.
   Instant silent_since(const Worker& worker);
+  // For how long the worker has had work, but none that anybody waits for. It counts from the first
+  // time that this was asked and found so, and so costs jobs nothing.
+  Duration time_abandoned(const Worker& worker, Instant now);
 
  protected:
   struct Instance;
@@ -70,6 +73,7 @@ class Scheduler : public Model {
     std::size_t open_calls = 0;           // a stream's call may outlast its job
     std::vector<AwaitedCalls> awaited{};  // by its oldest job
     Instant streamed{};                   // when a stream of its oldest job last moved
+    Instant abandoned_since = never;
   };
 
   void regulate(Call& call) override;
@@ -104,6 +108,8 @@ class Scheduler : public Model {
   // Takes a response of the model's, and owes it a `respond`.
   virtual void answer(Ticket& ticket, Response response) = 0;
   virtual bool reschedules() const { return false; }
+  // Whether the call, though it may be waiting, could run on no other worker than this instance's.
+  virtual bool needs_state_of(const Ticket&, const Instance&) const { return false; }
   // Follows the responses that came with the job's result.
   virtual void on_job_end(Instance&, const Job&, std::span<const CallId> /*rescheduled*/) {}
   virtual void on_instance_added(Instance&) {}
@@ -113,6 +119,8 @@ class Scheduler : public Model {
   void start(Call& call) final;
   bool is_stuck(const Call& call, Visited& visited) const final;
 
+  bool is_abandoned(const Instance& instance) const;
+  bool would_fail_with(const Ticket& ticket, const Instance& instance) const;
   bool has_stuck_sender(const Instance& instance, Visited& visited) const;
 
   Ticket* ticket_at(const Instance& instance, CallId call);

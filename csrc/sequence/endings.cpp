@@ -58,6 +58,15 @@ void SequenceScheduler::watch_idle() {
   });
 }
 
+bool SequenceScheduler::needs_state_of(const Ticket& ticket, const Instance& instance) const {
+  const auto owner = owners_.find(ticket.call->id);
+  if (owner == owners_.end()) return false;
+  const Sequence& sequence = *owner->second;
+  // If its first step is a START, that has either been claimed, and speaks for itself, or can move.
+  return sequence.lane != nullptr && sequence.lane->instance == &instance &&
+         !sequence.steps.empty() && !sequence.steps.front().is_start;
+}
+
 void SequenceScheduler::on_instance_lost(Instance& instance, const std::string& cause) {
   // Set aside, so that it is given no more sequences.
   std::list<Lane> lost;

@@ -103,6 +103,7 @@ class SequenceScheduler final : public Scheduler {
   void cancel(Call& call) override;
   void refuse(Ticket& ticket, Code code, std::string message) override;
   void on_instance_lost(Instance& instance, const std::string& cause) override;
+  bool needs_state_of(const Ticket& ticket, const Instance& instance) const override;
   void time_out(CallId call);
   void watch_idle();
   void drop(Sequence& sequence, Steps::iterator step, Code code, const std::string& why);

@@ -8,7 +8,6 @@ import os
 import pkgutil
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import cast
@@ -20,21 +19,23 @@ from pyruntime.worker import control, failures, lifetime, logs, outputs
 from pyruntime.worker.server import Server, connect
 
 
-def run(*fds: int) -> None:
+def run(control_fd: int, board_fd: int, *channel_fds: int) -> None:
     """A worker that gives up ends at once. Python would first wait for the model's threads."""
+    lifetime.restore_signals_in_children()
+    server = connect(control_fd, board_fd)
     try:
-        _live(*fds)
+        _live(server, channel_fds)
     except BaseException as error:
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
             os._exit((error.code or 0) % 256)
-        traceback.print_exc()
-        os._exit(1)
+        try:
+            failures.report("the worker", error)
+        finally:
+            os._exit(1)
 
 
-def _live(control_fd: int, board_fd: int, *channel_fds: int) -> None:
-    lifetime.restore_signals_in_children()
+def _live(server: Server, channel_fds: tuple[int, ...]) -> None:
     sys.dont_write_bytecode = True  # the repository is the user's
-    server = connect(control_fd, board_fd)
     logs.configure()
     start = cast(control.Start, server.orders.get()["arguments"])
     lifetime.set_title(start["instance_name"])
@@ -47,6 +48,7 @@ def _live(control_fd: int, board_fd: int, *channel_fds: int) -> None:
         backend.unload()
     except Exception as error:
         failures.report("unloading", error)
+    server.notify("unloaded")
 
 
 def _load(start: control.Start, server: Server) -> tuple[Backend, Config]:

@@ -23,6 +23,7 @@ from pyruntime.repository.runtime import Runtime
 from pyruntime.repository.snapshots import Snapshot
 from pyruntime.repository.tasks import all_or_none, off_loop
 from pyruntime.repository.workers import environments
+from pyruntime.repository.workers.hangs import HangLimit
 from pyruntime.repository.workers.placement import Seat, placements, seats
 from pyruntime.repository.workers.worker import Worker, WorkerError
 from pyruntime.worker import control
@@ -59,6 +60,7 @@ class Instances:
         self._environment = environments.named_by(config)
         refuse(self._folder, backend_problems(self._backend))
         self._serving: set[Worker] = set()
+        self._hang_limit = HangLimit()
         self._keepers: list[asyncio.Task[None]] = []
 
     async def load(self) -> None:
@@ -147,6 +149,7 @@ class Instances:
             raise
         if seconds := execution_timeout.seconds_in(self.version.config):
             worker.limit_executions(seconds)
+        worker.limit_hangs(self._hang_limit, least_s=seconds or 0)
         self._serving.add(worker)
         return worker
 

@@ -18,6 +18,7 @@ from pyruntime.repository.runtime import Runtime
 from pyruntime.repository.workers.calls import WorkerCalls, model_log
 from pyruntime.repository.workers.connection import Connection
 from pyruntime.repository.workers.environments import PARAMETER, UnusableEnvironmentError
+from pyruntime.repository.workers.hangs import HangLimit
 from pyruntime.repository.workers.process import Process, Template
 from pyruntime.repository.workers.readiness import Probe
 from pyruntime.worker import control
@@ -57,6 +58,7 @@ class Worker:
         self._connection = Connection(connected, self._calls.answer, self._on_corrupt)
         self._probe: Probe | None = None
         self._watchdog: asyncio.TimerHandle | None = None
+        self._next_look: asyncio.TimerHandle | None = None  # for a hang
         self._logged_traceback = ""
         self._stopping: asyncio.Task[None] | None = None
         self._all.setdefault(runtime, weakref.WeakSet()).add(self)
@@ -148,6 +150,21 @@ class Worker:
                 f"was killed for passing {execution_timeout.PARAMETER} ({seconds:g})"
             )
 
+    def limit_hangs(self, limit: HangLimit, least_s: float) -> None:
+        """From now on, kill it if it stays that long at work whose callers have all gone."""
+        seconds = max(limit.seconds, least_s)
+        if self._link.seconds_abandoned() >= seconds:
+            self._engine.on_doorbell()  # its result may have come while the loop was busy
+        if self._link.seconds_abandoned() < seconds:
+            loop = asyncio.get_running_loop()
+            self._next_look = loop.call_later(limit.look_interval_s, self.limit_hangs, limit, least_s)
+        else:
+            self._process.kill(
+                f"was killed as hung, {seconds:g} s after its last caller had gone (to allow "
+                f"longer, set {execution_timeout.PARAMETER})"
+            )
+            limit.on_kill()
+
     async def _ask(self, method: str, config: dict[str, Any]) -> dict[str, Any]:
         try:
             result: dict[str, Any] = await self._connection.call(method, config=config)
@@ -198,8 +215,8 @@ class Worker:
     def _on_end(self, ending: asyncio.Future[str]) -> None:
         self._connection.close(_ended_while_loading(ending.result()))
         self._calls.close()
-        if self._watchdog:
-            self._watchdog.cancel()
+        for timer in filter(None, (self._watchdog, self._next_look)):
+            timer.cancel()
         if self._stopping:
             self._stopping.cancel()
             self._stopping = None  # a cancelled task refers to this worker
