@@ -80,6 +80,7 @@ class _Command:
 
 def _exit_after(seconds: float) -> None:
     """By a native thread, which no stuck call or thread holds up. It prints where they were."""
+    _core.exit_after(seconds + _LAST_WORDS_S + 1)  # in case it cannot print
     faulthandler.dump_traceback_later(seconds + _LAST_WORDS_S, file=2, exit=True)
 
 

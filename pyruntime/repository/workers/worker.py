@@ -156,8 +156,9 @@ class Worker:
         if self._link.seconds_abandoned() >= seconds:
             self._engine.on_doorbell()  # its result may have come while the loop was busy
         if self._link.seconds_abandoned() < seconds:
-            loop = asyncio.get_running_loop()
-            self._next_look = loop.call_later(limit.look_interval_s, self.limit_hangs, limit, least_s)
+            self._next_look = asyncio.get_running_loop().call_later(
+                limit.look_interval_s, self.limit_hangs, limit, least_s
+            )
         else:
             self._process.kill(
                 f"was killed as hung, {seconds:g} s after its last caller had gone (to allow "
