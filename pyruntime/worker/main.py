@@ -15,7 +15,7 @@ from typing import cast
 from pyruntime import _worker
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
 from pyruntime.backends.sequences import states
-from pyruntime.worker import control, failures, lifetime, logs, outputs
+from pyruntime.worker import control, failures, lifetime, logs, outputs, threads
 from pyruntime.worker.server import Server, connect
 
 
@@ -63,6 +63,7 @@ def _load(start: control.Start, server: Server) -> tuple[Backend, Config]:
     )
     order = server.orders.get()
     try:
+        threads.limit_threads(order["arguments"]["config"])
         backend: Backend = pkgutil.resolve_name(start["backend"])(instance)
         if order["method"] == "complete":
             completed = backend.complete_config(order["arguments"]["config"])

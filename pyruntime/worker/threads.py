@@ -1,0 +1,27 @@
+"""Divides the cores among a model's instances, for the libraries that would each take them all."""
+
+from __future__ import annotations
+
+import os
+
+from pyruntime.backends.base import Config
+from pyruntime.backends.parameters import default_threads, instance_count
+from pyruntime.cgroups import usable_cores
+
+_VARIABLES = {"blas": "OPENBLAS_NUM_THREADS", "openmp": "OMP_NUM_THREADS"}
+
+
+def limit_threads(config: Config) -> None:
+    """Before the model's own code runs, which may choose otherwise. So may the environment."""
+    if any(map(os.environ.get, (*_VARIABLES.values(), "MKL_NUM_THREADS"))):
+        return
+    shares = {
+        "blas": max(1, usable_cores() // instance_count(config)),
+        "openmp": default_threads(config),  # PyTorch's pool is OpenMP's
+    }
+    limits = {api: most for api, most in shares.items() if most < len(os.sched_getaffinity(0))}
+    if limits:
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(limits)  # NumPy's is loaded already
+        os.environ.update({_VARIABLES[api]: str(most) for api, most in limits.items()})
