@@ -37,7 +37,8 @@ def write_models(root: Path) -> Path:
     write_expression(root, "quiet", "x + 1")
     write_expression(root, "slow", "__import__('time').sleep(0.1) or x[:16].copy()")
     write_expression(root, "widen", f"np.full({LARGE}, x[0])")
-    write_chains(root, {"swelling": ["widen", "slow"]}, TENSORS)
+    write_expression(root, "resize", "np.full(int(x[0]), x[0])")
+    write_chains(root, {"swelling": ["widen", "slow"], "varying": ["resize", "slow"]}, TENSORS)
     return root
 
 
@@ -110,6 +111,18 @@ async def _flood_grpc(model: str, floats: int, ports: Ports) -> None:
     await _flood([grpc_caller(channels[n % 16], message) for n in range(_FLOODERS)])
 
 
+async def _grow_suddenly(ports: Ports) -> None:
+    """The graph has seen only requests that stay small."""
+    channel = grpc_channel(ports)
+    small, growing = (
+        grpc_caller(channel, infer_request("varying", [floats]).SerializeToString())
+        for floats in (16, LARGE)
+    )
+    await small()
+    await asyncio.gather(*(growing() for _ in range(256)))
+    await asyncio.Event().wait()
+
+
 async def _flood_http(is_binary: bool, ports: Ports) -> None:
     request = http_request("slow", LARGE, is_binary)
     await _flood([await http_caller(ports, request) for _ in range(_FLOODERS)])
@@ -147,18 +160,22 @@ async def _pipeline(ports: Ports) -> None:
 
 
 async def _leave_stream_unread(ports: Ports) -> None:
+    """It comes back on a new connection twice a second, and leaves the old ones open."""
     message = infer_request("widen", [1]).SerializeToString()
-    channel = grpc_channel(ports)
-    stream = channel.stream_stream(STREAM_PATH)()
-    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        for _ in range(10_000):
-            await stream.write(message)
-    await asyncio.Event().wait()
+    streams = []
+    while True:
+        channel = grpc_channel(ports)
+        streams.append((channel, stream := channel.stream_stream(STREAM_PATH)()))
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            for _ in range(192):
+                await stream.write(message)
+        await asyncio.sleep(0.5)
 
 
 @dataclass(frozen=True)
 class Abuse:
     clients: Callable[[Ports], Awaitable[None]]
+    quiet_model: str = "quiet"  # what a well-behaved client calls meanwhile
 
     def run(self, ports: Ports, has_begun: Event) -> None:
         """Until its process is killed."""
@@ -171,9 +188,10 @@ ABUSES = {
     "Flood over HTTP, binary": Abuse(partial(_flood_http, True)),
     "Flood over HTTP, JSON": Abuse(partial(_flood_http, False)),
     "Flood of 8 MB between steps": Abuse(partial(_flood_grpc, "swelling", 16)),
+    "Sudden growth between steps": Abuse(_grow_suddenly),
     "200 unread answers of 8 MB": Abuse(partial(_hang, 200, "http", http_request("widen", 1))),
     "200 stalled senders": Abuse(partial(_hang, 200, "http", http_request("slow", LARGE)[:9999])),
     "Pipelined requests": Abuse(_pipeline),
-    "An unread stream": Abuse(_leave_stream_unread),
+    "Unread streams of the quiet client's model": Abuse(_leave_stream_unread, "widen"),
     "1,000 idle connections to each port": Abuse(_idle),
 }

@@ -127,8 +127,8 @@ class Signature:
         is_open: bool = False,
     ) -> None: ...
 
-LEAST_PROGRESS_BYTES: int  # a client that moves less in STALL_SECONDS has stalled
-STALL_SECONDS: int
+LEAST_PROGRESS_BYTES: int  # a client that moves less in a second has stalled
+SENDER_STALL_SECONDS: int
 
 def keep_one_heap() -> None:
     """Has the process's later threads share its heap, so that all of that can be trimmed."""
@@ -146,14 +146,24 @@ class Charge:
     def for_request(engine: Engine, model: str, version: str, size: int, /) -> Charge:
         """Raises Error if there is no room. The model need not exist."""
 
-    @staticmethod
-    def for_answer(engine: Engine, model: str, version: str, size: int, /) -> Charge: ...
     def grow(self, more: int, /) -> None:
         """Raises Error if there is no room."""
 
     def arrive(self) -> None:
         """The request's client has sent all of it."""
 
+    def release(self) -> None: ...
+    def is_in_the_way(self) -> bool: ...
+
+class ConnectionQuota:
+    """See csrc/core/connection_quota.h."""
+
+    def __init__(self, engine: Engine, /) -> None: ...
+
+class UnreadAnswer:
+    """The one answer of a connection. It counts until it is released or dropped."""
+
+    def __init__(self, engine: Engine, model: str, version: str, size: int, /) -> None: ...
     def release(self) -> None: ...
     def is_in_the_way(self) -> bool: ...
 
@@ -522,6 +532,8 @@ class Inference:
     ) -> Inference:
         """Copies the inputs. Any thread may call it."""
     def take_over(self, charge: Charge, /) -> None: ...
+    def count_against(self, quota: ConnectionQuota, /) -> None: ...
+    def is_in_the_way(self) -> bool: ...
     def join_trace(self, traceparent: bytes | str, tracestate: bytes | str, /) -> None: ...
     def forward_headers(self, headers: Sequence[tuple[str | bytes, str | bytes]], /) -> None:
         """Before the start: each name and value becomes a request parameter."""
@@ -626,6 +638,8 @@ class InferStream:
 class _GrpcHost(Protocol):
     @property
     def guard(self) -> object: ...  # a pyruntime.frontends.grpc.guard.Guard, or None
+    @property
+    def keepalive(self) -> object: ...  # a pyruntime.options.KeepaliveOptions
     def on_open(self, stream: int, path: str, model: str) -> bool: ...
     def on_message(self, stream: int, message: bytes | None) -> None: ...
     def on_close(self, stream: int) -> None: ...
@@ -634,6 +648,7 @@ class _GrpcHost(Protocol):
     def forwards(self, name: str) -> bool: ...
     def write(self, data: bytes) -> None: ...
     def finish(self) -> None: ...
+    def abort(self) -> None: ...
 
 class GrpcSession:
     """See csrc/grpc/session.h. Absent from a build without libnghttp2."""

@@ -42,7 +42,7 @@ def _numbers(group: Path, *files: str) -> list[int]:
 
 def _groups(controller: str, process: Path) -> Iterator[Path]:
     """The folders of the process's group and of those above it, whose limits bind it too."""
-    paths = {}  # by controller, which is "" for v2
+    paths: dict[str, Path] = {}  # by controller, which is "" for v2
     for line in _lines(process / "cgroup"):
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), Path(path))

@@ -32,13 +32,14 @@ class BoundStream final : InferStream::Transport, Flushable {
       : owner_(std::move(engine)),
         engine_(owner_.cast<Engine&>()),
         on_responses_(std::move(on_responses)),
-        stream_(engine_, metadata, regions, *this) {}
+        quota_(std::make_shared<ConnectionQuota>(engine_.core().budget())),
+        stream_(engine_, metadata, regions, *this, quota_) {}
   BoundStream(const BoundStream&) = delete;
   BoundStream& operator=(const BoundStream&) = delete;
   ~BoundStream() { engine_.withdraw(*this); }
 
   bool takes_request() const { return stream_.takes_request(); }
-  bool is_in_the_way() { return stream_.is_in_the_way(); }
+  bool is_in_the_way() { return unwritten_.is_in_the_way(); }
   bool is_idle() const { return stream_.is_idle(); }
 
   void submit(std::string_view message) {
@@ -49,12 +50,15 @@ class BoundStream final : InferStream::Transport, Flushable {
   py::object next() {
     std::string message;
     const bool has_message = stream_.next(message);
+    unwritten_ = has_message ? UnreadAnswer(stream_.last_answered(), quota_, message.size())
+                             : UnreadAnswer();
     engine_.turn();
     return has_message ? py::object(py::bytes(message)) : py::none();
   }
 
   void close() {
     stream_.cancel();
+    unwritten_ = {};
     engine_.turn();
   }
 
@@ -69,7 +73,9 @@ class BoundStream final : InferStream::Transport, Flushable {
   py::object owner_;  // keeps the engine for as long as the stream
   Engine& engine_;
   py::object on_responses_;
+  std::shared_ptr<ConnectionQuota> quota_;
   InferStream stream_;
+  UnreadAnswer unwritten_;  // the message that `next` gave last
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/local.h"
+#include "core/connection_quota.h"
 #include "engine/engine.h"
 #include "grpc/metadata.h"
 #include "wire/exchange.h"
@@ -118,6 +119,9 @@ class Inference final : Caller, Flushable {
 
   void take_over(Charge& charge) { decoded_.request.charge = std::move(charge); }
 
+  void count_against(std::shared_ptr<ConnectionQuota> quota) { quota_ = std::move(quota); }
+  bool is_in_the_way() { return unread_.is_in_the_way(); }
+
   void join_trace(std::string traceparent, std::string tracestate) {
     arrival_.traceparent = std::move(traceparent);
     arrival_.tracestate = std::move(tracestate);
@@ -126,12 +130,14 @@ class Inference final : Caller, Flushable {
   void start_stream(py::object on_responses, std::optional<std::uint64_t> timeout_us,
                     const py::object& headers) {
     stream_ = std::make_unique<std::deque<Response>>();
+    quota_ = std::make_shared<ConnectionQuota>(engine_.core().budget());
     start(std::move(on_responses), timeout_us, headers);
   }
 
   void start(py::object on_done, std::optional<std::uint64_t> timeout_us,
              const py::object& headers) {
     invariant(!exchange_);
+    decoded_.request.throttle = quota_;
     exchange_ = std::make_unique<Exchange>(engine_, std::move(decoded_), regions_);
     if (!stream_) exchange_->require_one_response();
     if (engine_.tracer().is_on()) exchange_->arrival() = std::move(arrival_);
@@ -241,7 +247,7 @@ class Inference final : Caller, Flushable {
   // Python hears when the turn ends, so that it never runs in the middle of the core's work.
   void on_response(std::uint64_t, Response response) override {
     if (response.is_final) call_ = 0;
-    if (!unread_.allowance()) unread_ = {exchange_->model().allowance(), Charge::Kind::unread};
+    if (!unread_.allowance()) unread_ = {exchange_->model().allowance(), quota_};
     unread_.resize(unread_.bytes() + response.weight());
     if (stream_) {
       stream_->push_back(std::move(response));
@@ -274,7 +280,8 @@ class Inference final : Caller, Flushable {
   std::unique_ptr<Exchange> exchange_;
   Response response_;
   std::unique_ptr<std::deque<Response>> stream_;  // the responses after it
-  Charge unread_;                                 // for both
+  UnreadAnswer unread_;                           // for both
+  std::shared_ptr<ConnectionQuota> quota_;        // may be null
   std::size_t weight_in_hand_ = 0;
   py::object on_done_;
   CallId call_ = 0;
@@ -295,6 +302,8 @@ void bind_inference(py::module_& module) {
       .def_static("from_local", &Inference::from_local)
       .def("forward_headers", &Inference::forward)
       .def("take_over", &Inference::take_over)
+      .def("count_against", &Inference::count_against, py::keep_alive<1, 2>())
+      .def("is_in_the_way", &Inference::is_in_the_way)
       .def("join_trace", &Inference::join_trace)
       .def("start", &Inference::start)
       .def("start_stream", &Inference::start_stream)

@@ -5,14 +5,17 @@
 namespace pyruntime {
 
 bool Charge::fits(std::size_t bytes, Claim claim) const {
+  invariant(kind_ != Kind::unread);
   const Allowance& part = *allowance_;
   const std::size_t limit = part.budget_->limit;
   const std::size_t left = part.left_by_others();
-  if (const std::size_t held = part.bytes_ - bytes_; held != 0) {
+  if (const std::size_t work = part.bytes_ - bytes_ - part.unread_; work != 0) {
     const std::size_t room = claim == Claim::continuing ? left : Allowance::most_of(left);
+    const std::size_t held = work + part.unread_within(room);
     return held <= room && bytes <= room - held;
   }
-  // It is alone at its model. A small one passes even if admitted work has outgrown the bound.
+  // No other request waits at its model. A small one passes even if admitted work has outgrown the
+  // bound.
   return std::min(bytes, Allowance::most_of(limit)) <= std::max(left, limit / 64);
 }
 
@@ -29,10 +32,11 @@ void Charge::refuse(std::size_t bytes, std::string_view model) {
                    "--max-waiting-bytes from ", all.limit));
 }
 
-bool Charge::is_in_the_way() {
+bool Charge::is_in_the_way(bool holds_much) {
   if (bytes_ == 0) return false;
   const Budget& all = *allowance_->budget_;
-  return std::exchange(strain_, all.strain) != all.strain && all.clients_hold_much();
+  return std::exchange(strain_, all.strain) != all.strain &&
+         (holds_much || all.clients_hold_much());
 }
 
 }  // namespace pyruntime

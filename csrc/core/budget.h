@@ -2,7 +2,8 @@
 //
 // A model may fill seven eighths of what the others leave, so a flood at one model, or at several,
 // always leaves room for the rest. Only a new request is ever refused. What admitted work goes on
-// to need is counted without asking, and keeps newcomers out.
+// to need is counted without asking, and keeps newcomers out. Unread answers never take all of a
+// model's room, though, and core/connection_quota.h counts them by connection too.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +28,12 @@ struct Budget {
   // answer, shuts out only its own model's clients.
   std::size_t pressure = 0;
   std::size_t paced_by_clients = 0;
-  std::uint64_t strain = 0;  // rises whenever a request is refused, or a model held back
+  std::uint64_t strain = 0;  // rises whenever room is short
+  std::size_t connections_behind = 0;
+  std::size_t bytes_behind = 0;  // their unread answers
+  // Since the engine last cleared them: the most that has waited, and all that has been added.
+  std::size_t peak = 0;
+  std::size_t added = 0;
 
   bool clients_hold_much() const { return paced_by_clients > limit / 8; }
 };
@@ -41,15 +47,20 @@ class Allowance {
   std::uint64_t refusals() const { return refusals_; }
   // What the model may hold, while the others hold what they do.
   std::size_t room() const { return most_of(left_by_others()); }
+  // The part of that which its unread answers leave.
+  std::size_t room_for_work() const { return room() - unread_within(room()); }
 
   // Whether its unread answers fill it, so that the model should make no more for now.
   // Never while their clients could keep them for good, or for a few bytes because others are full.
+  // Nor for a single connection, whose own quota stops it.
   bool must_hold_back() {
-    if (!budget_->clients_hold_much() || unread_ <= std::max(room(), budget_->limit / 64)) {
-      return false;
-    }
-    ++budget_->strain;
-    return true;
+    Budget& all = *budget_;
+    if (!all.clients_hold_much()) return false;
+    const std::size_t unread =
+        unread_ - (all.connections_behind == 1 ? std::min(unread_, all.bytes_behind) : 0);
+    if (unread <= std::max(room() / 2, all.limit / 64)) return false;
+    ++all.strain;  // so that stalled clients go before anyone has to wait
+    return unread > room();
   }
 
  private:
@@ -57,6 +68,9 @@ class Allowance {
 
   static std::size_t most_of(std::size_t bytes) { return bytes - bytes / 8; }
   std::size_t pressure() const { return std::min(bytes_, most_of(budget_->limit)); }
+  std::size_t unread_within(std::size_t room) const {
+    return std::min(unread_, room - std::min(room, budget_->limit / 8));
+  }
   std::size_t left_by_others() const {
     return budget_->limit - std::min(budget_->limit, budget_->pressure - pressure());
   }
@@ -103,11 +117,13 @@ class Charge {
     if (bytes == bytes_ || allowance_ == nullptr) return;
     Allowance& part = *allowance_;
     Budget& all = *part.budget_;
+    if (bytes > bytes_) all.added += bytes - bytes_;
     const std::size_t change = bytes - std::exchange(bytes_, bytes);  // it wraps to subtract
     all.pressure -= part.pressure();
     part.bytes_ += change;
     all.pressure += part.pressure();
     all.bytes += change;
+    all.peak = std::max(all.peak, all.bytes);
     if (kind_ != Kind::work) all.paced_by_clients += change;
     if (kind_ == Kind::unread) part.unread_ += change;
   }
@@ -123,12 +139,13 @@ class Charge {
   void admit(std::size_t bytes, std::string_view model, Claim claim = Claim::usual) {
     if (bytes <= bytes_) return;
     if (!fits(bytes, claim)) refuse(bytes, model);
+    if (Budget& all = *allowance_->budget_; all.bytes > all.limit) ++all.strain;
     resize(bytes);
   }
 
-  // For a client that has stalled: whether such clients hold much, and anyone has gone short since
-  // this was last asked.
-  bool is_in_the_way();
+  // For a client that has stalled: whether it or such clients together hold much, and anyone has
+  // gone short since this was last asked.
+  bool is_in_the_way(bool holds_much = false);
 
  private:
   bool fits(std::size_t bytes, Claim claim) const;
@@ -146,8 +163,8 @@ class Charge {
   Kind kind_ = Kind::work;
 };
 
-// A client has stalled if it sends, or reads, less than this in this long.
-inline constexpr std::size_t least_progress_bytes = 32 << 10;
-inline constexpr int stall_seconds = 3;
+// A client has stalled if it reads less than this in a second, or sends less in several running.
+inline constexpr std::size_t least_progress_bytes = 16 << 10;
+inline constexpr int sender_stall_seconds = 3;
 
 }  // namespace pyruntime

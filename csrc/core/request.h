@@ -10,6 +10,7 @@
 #include "core/cuda_ranges.h"
 #include "core/status.h"
 #include "core/tensor.h"
+#include "core/throttle.h"
 #include "core/time.h"
 
 namespace pyruntime {
@@ -57,9 +58,11 @@ struct Request {
   std::shared_ptr<CudaRanges> cuda_ranges{};
   // Answered later than this, it makes the client's deadline pass, so it may be dropped unrun.
   Instant due = never;
-  Charge charge{};            // for a client's request; a step's is counted by its graph
-  bool is_step = false;       // of a graph's request, which has been admitted
-  bool is_side_work = false;  // a step that no client's answer depends on
+  Charge charge{};                       // for a client's request; a step's is counted by its graph
+  std::shared_ptr<Throttle> throttle{};  // never on a call that `blocks_worker`
+  std::uint64_t rank = 0;                // at its throttle
+  bool is_step = false;                  // of a graph's request, which has been admitted
+  bool is_side_work = false;             // a step that no client's answer depends on
 
   // Whether there is a use for an output that stays on a GPU.
   bool wants_device_outputs() const {

@@ -107,6 +107,7 @@ void Engine::run_turn(bool may_follow) {
   const Instant began = core_.now();
   while (std::exchange(needs_turn_, false)) {
     core_.settle();
+    trim_if_crowded();
     // A handoff gives our core away, so it comes last. Otherwise the workers should start first.
     WorkerLink* const sole = hands_off_ ? sole_busy_link() : nullptr;
     if (sole == nullptr) flush_links(false);
@@ -175,6 +176,20 @@ void Engine::trim() {
   pool_.trim();
   if (trims_heap_) malloc_trim(0);
   for (const auto& link : links_) link->trim();
+}
+
+// Each arena, and the heap, keeps what it has freed for its own next use. A flood passes through
+// several of them, and each would come to hold as much as the bound.
+void Engine::trim_if_crowded() {
+  Budget& budget = *core_.budget();
+  if (budget.added < budget.limit / 16) return;
+  budget.added = 0;
+  if (std::exchange(budget.peak, budget.bytes) < budget.limit / 8 * 3) return;
+  for (int round = 0; round < 2; ++round) {  // see `Allocator::trim`
+    pool_.trim();
+    for (const auto& link : links_) link->trim();
+  }
+  if (trims_heap_) malloc_trim(0);
 }
 
 // A timer that is set too early is left alone: one idle wake-up is cheaper than a system call for

@@ -105,6 +105,7 @@ class Engine {
   void flush_links(bool is_idle);
   void flush_connections();
   void trim();
+  void trim_if_crowded();
   void arm_timer();
 
   bool hands_off_;

@@ -95,7 +95,8 @@ void GrpcCall::on_headers_end() {
     }
     if (path_ == stream_infer_path) {
       stream_ = std::make_unique<InferStream>(engine_, metadata_, settings_.regions,
-                                              static_cast<InferStream::Transport&>(*this));
+                                              static_cast<InferStream::Transport&>(*this),
+                                              connection_.quota());
       method_ = Method::stream_infer;
     } else if (host_.on_open(id_, path_, metadata_.model)) {
       reply_encoding_ = {};
@@ -235,6 +236,7 @@ void GrpcCall::deliver(Lease message) {
 void GrpcCall::infer(Lease message) {
   DecodedRequest decoded = metadata_.decode(std::move(message), engine_.pool());
   decoded.request.charge = std::move(taken_);
+  decoded.request.throttle = connection_.quota();
   exchange_ = std::make_unique<Exchange>(engine_, std::move(decoded), settings_.regions);
   Exchange& exchange = *exchange_;
   try {

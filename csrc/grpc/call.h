@@ -29,6 +29,7 @@ class GrpcCall final : Caller, InferStream::Transport {
     // The client may send this many more bytes.
     virtual void on_consumed(StreamId call, std::size_t bytes) = 0;
     virtual bool forwards(std::string_view name) = 0;
+    virtual const std::shared_ptr<ConnectionQuota>& quota() const = 0;
 
    protected:
     ~Connection() = default;
@@ -54,9 +55,13 @@ class GrpcCall final : Caller, InferStream::Transport {
 
   // Takes and gives what messages it can, and says whether there were any.
   bool advance();
-  // Every `stall_seconds`. Ends the call if its client has stalled, and is in others' way. Says
+  // Every second. Ends the call if its client has stalled, and is in others' way. Says
   // whether it holds room that only its client can free.
   bool check_progress();
+  // Whether it has asked a model, and has nothing for its client to read.
+  bool awaits_answer() const {
+    return unsent().empty() && (call_ != 0 || (stream_ && !stream_->is_idle()));
+  }
   // A stream serves the requests that have arrived, and then ends.
   void drain();
 
@@ -143,8 +148,9 @@ class GrpcCall final : Caller, InferStream::Transport {
 
   std::string out_;  // messages, with their prefixes
   std::size_t sent_ = 0;
-  Charge unread_;
+  UnreadAnswer unread_;
   std::size_t progress_ = least_progress_bytes;  // either way, since the last check
+  int stalled_seconds_ = 0;
   bool is_deflating_ = false;
   bool has_begun_reply_ = false;
   std::string_view http_status_ = "200";

@@ -42,29 +42,31 @@ void GrpcCall::weigh_backlog() {
 void GrpcCall::weigh_output(std::size_t bytes) {
   if (bytes == 0 || !(stream_ || exchange_)) return unread_.resize(0);
   const auto& allowance = stream_ ? stream_->last_answered() : exchange_->model().allowance();
-  if (unread_.allowance() != allowance) unread_ = {allowance, Charge::Kind::unread};
+  if (unread_.allowance() != allowance) unread_ = {allowance, connection_.quota()};
   unread_.resize(bytes);
 }
 
 bool GrpcCall::check_progress() {
   const bool is_sending = stream_ ? !reader_.is_whole() && arriving_.bytes() != 0
                                   : !is_half_closed_ && arriving_.bytes() + taken_.bytes() != 0;
-  const bool is_awaited = is_sending || (unread_.bytes() != 0 && !unsent().empty()) ||
-                          (is_hosted() && !backlog_.empty());
+  const bool is_reading = unread_.bytes() != 0 && !unsent().empty();
+  const bool is_awaited = is_sending || is_reading || (is_hosted() && !backlog_.empty());
   const bool is_in_the_way =
       std::ranges::count(std::array{arriving_.is_in_the_way(), taken_.is_in_the_way(),
                                     unread_.is_in_the_way(), backlog_charge_.is_in_the_way()},
                          true) != 0;
   // Its time starts at the first check that finds it so.
   const std::size_t moved = std::exchange(progress_, is_awaited ? 0 : least_progress_bytes);
-  if (!is_awaited || !is_in_the_way || moved >= least_progress_bytes) return is_awaited;
+  stalled_seconds_ = is_awaited && moved < least_progress_bytes ? stalled_seconds_ + 1 : 0;
+  if (!is_in_the_way || stalled_seconds_ < (is_reading ? 1 : sender_stall_seconds))
+    return is_awaited;
   std::string().swap(out_);
   sent_ = 0;
   unread_.resize(0);
   status_.reset();
   end({Code::unavailable, text("the server is overloaded, and this call's client has neither sent "
                                "nor read for ",
-                               stall_seconds, " s")});
+                               stalled_seconds_, " s")});
   return false;
 }
 

@@ -77,11 +77,12 @@ void put_final_flag(std::string& out, bool is_final) {
 }  // namespace
 
 InferStream::InferStream(Engine& engine, CallMetadata metadata, const SharedRegions* regions,
-                         Transport& transport)
+                         Transport& transport, std::shared_ptr<ConnectionQuota> connection)
     : engine_(engine),
       metadata_(std::move(metadata)),
       regions_(regions),
       transport_(transport),
+      order_(std::make_shared<OrderThrottle>(std::move(connection))),
       last_asked_(engine.core().common_allowance()) {}
 
 bool InferStream::takes_request() const {
@@ -126,6 +127,13 @@ void InferStream::submit(Lease message, Charge charge) {
       }
     }
     metadata_.apply(exchange, true);
+    Request& request = exchange.request();
+    request.rank = tag;
+    if (open.is_decoupled || model.is_stateful()) {  // an earlier request may need this one to end
+      request.throttle = order_->quota;
+    } else {
+      request.throttle = order_;
+    }
     open.call = exchange.submit(*this, tag);
     if (!open.is_in_sequence) {
       ++outside_sequences_;
@@ -191,6 +199,7 @@ void InferStream::accept(Tag tag, Response response) {
     // It is not yet the client's to read, so it must not hold back the model that owes the first.
     if (tag != ordered_.front()) {
       open.early_charge = {allowance(open), Charge::Kind::work, response.weight()};
+      order_->early_bytes += open.early_charge.bytes();
     }
     open.early = std::move(response);
     for (; !ordered_.empty(); ordered_.pop_front()) {
@@ -198,6 +207,7 @@ void InferStream::accept(Tag tag, Response response) {
       if (!first) break;
       push(ordered_.front(), std::move(*first));
     }
+    if (!ordered_.empty()) order_->first = ordered_.front();
     return;
   }
   // A transport that keeps up takes each response at once, however large, and pauses nobody.
@@ -211,9 +221,10 @@ void InferStream::accept(Tag tag, Response response) {
 void InferStream::push(Tag tag, Response response) {
   Open& open = open_.at(tag);
   const std::size_t bytes = response.weight();
+  order_->early_bytes -= open.early_charge.bytes();
   open.early_charge.resize(0);
   ready_bytes_ += bytes;
-  ready_.push_back({tag, std::move(response), {allowance(open), Charge::Kind::unread, bytes}});
+  ready_.push_back({tag, std::move(response), {allowance(open), order_->quota, bytes}});
 }
 
 void InferStream::resume_senders() {
@@ -284,6 +295,7 @@ void InferStream::cancel() {
   room_taken_ = outside_sequences_ = 0;
   sequences_ = {};
   ordered_.clear();
+  order_->early_bytes = 0;
   ready_.clear();
   ready_bytes_ = 0;
   paused_.clear();

@@ -12,6 +12,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/connection_quota.h"
 #include "grpc/metadata.h"
 #include "grpc/stream_sequences.h"
 #include "wire/exchange.h"
@@ -32,7 +33,7 @@ class InferStream final : Caller {
   };
 
   InferStream(Engine& engine, CallMetadata metadata, const SharedRegions* regions,
-              Transport& transport);
+              Transport& transport, std::shared_ptr<ConnectionQuota> connection);
   InferStream(const InferStream&) = delete;
   InferStream& operator=(const InferStream&) = delete;
   ~InferStream() { cancel(); }
@@ -55,8 +56,6 @@ class InferStream final : Caller {
   // Of the model that the last request named, and of that whose response `next` gave last.
   const std::shared_ptr<Allowance>& last_asked() const { return last_asked_; }
   const std::shared_ptr<Allowance>& last_answered() const { return last_answered_; }
-  // See `Charge::is_in_the_way`.
-  bool is_in_the_way() { return !ready_.empty() && ready_.front().charge.is_in_the_way(); }
   // Drops every request and response.
   void cancel();
 
@@ -79,7 +78,21 @@ class InferStream final : Caller {
   struct Ready {
     Tag tag = 0;
     Response response;
-    Charge charge;
+    UnreadAnswer charge;
+  };
+
+  // For requests that keep their order. While many responses wait for the first, only it may start.
+  struct OrderThrottle final : Throttle {
+    explicit OrderThrottle(std::shared_ptr<ConnectionQuota> own) : quota(std::move(own)) {}
+
+    bool holds(Tag tag) override {
+      return quota->is_behind() || (early_bytes > quota->bytes() && tag != first);
+    }
+    ConnectionQuota* connection() override { return quota.get(); }
+
+    std::shared_ptr<ConnectionQuota> quota;
+    std::size_t early_bytes = 0;
+    Tag first = 0;
   };
 
   bool can_wait() const;
@@ -95,6 +108,7 @@ class InferStream final : Caller {
   CallMetadata metadata_;
   const SharedRegions* regions_;
   Transport& transport_;
+  std::shared_ptr<OrderThrottle> order_;
   Tag last_tag_ = 0;
   std::unordered_map<Tag, Open> open_;
   std::size_t room_taken_ = 0;         // by `open_`

@@ -215,6 +215,7 @@ GrpcSession::GrpcSession(Engine& engine, GrpcHost& host, GrpcSettings settings)
     : engine_(engine),
       host_(host),
       settings_(settings),
+      quota_(std::make_shared<ConnectionQuota>(engine.core().budget())),
       session_(Callbacks::open(*this), nghttp2_session_del),
       keepalive_(settings.keepalive, Engine::now()) {
   const std::array<nghttp2_settings_entry, 4> limits{{
@@ -266,6 +267,7 @@ void GrpcSession::receive(std::size_t count) {
     const auto* bytes = reinterpret_cast<const std::uint8_t*>(buffer.data());
     const Instant now = Engine::now();
     keepalive_.on_heard(now);
+    has_heard_ = true;
     http2_guard_.on_bytes(buffer.first(count), now);
     if (http2_guard_.verdict() == Http2Guard::Verdict::close ||
         nghttp2_session_mem_recv(session_.get(), bytes, count) < 0) {
@@ -334,12 +336,20 @@ bool GrpcSession::advance_calls() {
 }
 
 void GrpcSession::watch_for_stalls() {
-  const Instant due = Engine::now() + std::chrono::seconds(stall_seconds);
+  const Instant due = Engine::now() + std::chrono::seconds(1);
   stall_timer_.set(engine_.core().timers(), due, [this] {
+    if (do_calls_hold_others_up()) quota_->report_in_the_way();
     bool is_awaited = false;
     for (auto& [id, call] : calls_) is_awaited |= call.check_progress();
     if (is_awaited) watch_for_stalls();
   });
+}
+
+// A proxy's connection carries many clients' calls. It goes on reading while one of them does not.
+bool GrpcSession::do_calls_hold_others_up() {
+  return std::exchange(has_heard_, false) && quota_->is_behind() && !is_paused_ &&
+         nghttp2_session_get_remote_window_size(session_.get()) > 0 &&
+         std::ranges::any_of(calls_, [](auto& entry) { return entry.second.awaits_answer(); });
 }
 
 void GrpcSession::on_close(StreamId id) {

@@ -54,11 +54,13 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   void wake(StreamId id);
   bool advance_calls();
   void watch_for_stalls();
+  bool do_calls_hold_others_up();
   void on_close(StreamId id);
 
   void on_output(GrpcCall& call) override;
   void on_consumed(StreamId id, std::size_t bytes) override;
   bool forwards(std::string_view name) override;
+  const std::shared_ptr<ConnectionQuota>& quota() const override { return quota_; }
 
   void begin_reply(GrpcCall& call);
   void want_flush();
@@ -69,6 +71,7 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   Engine& engine_;
   GrpcHost& host_;
   GrpcSettings settings_;
+  std::shared_ptr<ConnectionQuota> quota_;
   std::map<std::string, bool, std::less<>> is_forwarded_;  // the host's answers so far
   std::unordered_map<StreamId, GrpcCall> calls_;
   std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
@@ -80,6 +83,7 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   Timer stall_timer_;
   Keepalive keepalive_;
   Timer keepalive_timer_;
+  bool has_heard_ = false;  // from the client, since the last check for stalls
   bool is_paused_ = false;
   bool is_draining_ = false;
   bool is_broken_ = false;

@@ -35,6 +35,8 @@ Router::Router(Core& core, std::string name, std::int64_t version, Signature sig
       return nodes[graph_.edges()[edge].target].is<OutputNode>();
     });
     if (node.batching.rows != 0) states_[index].gatherer = std::make_shared<Gatherer>(core, node);
+    has_batches_ = has_batches_ || node.batching.rows != 0;
+    states_[index].growth.router = this;
     if (has_entries_ && node.is<CallNode>()) pipeline_steps_.push_back(index);  // found by name
   }
 }
@@ -49,6 +51,8 @@ void Router::bind_steps() {
   for (NodeIndex index = 0; index < states_.size(); ++index) {
     if (!graph_.nodes()[index].is<CallNode>()) continue;
     const auto* inner = dynamic_cast<const Router*>((states_[index].bound = callee(index)).get());
+    if (inner)
+      states_[index].growth.has_grown = true;  // a call to it cannot wait once it has begun
     if (inner && (inner->graph_.rules().outlives_answer() || !inner->pipeline_steps_.empty())) {
       pipeline_steps_.push_back(index);
       leads_to_feeding_ = leads_to_feeding_ || inner->leads_to_feeding_;
@@ -102,15 +106,18 @@ void Router::start(Call& call) {
     call.request.context = std::move(context);
   }
   const bool has_place = takes_place_in_line(call);
-  if (!has_place || (line_.size() == 0 && has_room_for_run())) return begin(call, has_place);
+  if (!has_place || (waiting() == 0 && !ThrottledCalls::must_wait(call) && has_room_for_run())) {
+    return begin(call, has_place);
+  }
   line_.add(call);
   core().wake(*this);
 }
 
-// Only a client's call, and only where no run can need a later one in order to end.
+// Only a client's call, or a step of one, and only where no run can need a later one in order to
+// end.
 bool Router::takes_place_in_line(const Call& call) const {
-  return call.request.charge.bytes() != 0 && !is_stateful() && !signature().is_decoupled &&
-         !has_entries_;
+  return (call.request.charge.bytes() != 0 || call.request.throttle) && !is_stateful() &&
+         !signature().is_decoupled && !has_entries_;
 }
 
 bool Router::has_room_for_run() {
@@ -120,7 +127,7 @@ bool Router::has_room_for_run() {
       core().wake(*this);
     });
   }
-  return line_.lets_run(allowance()->room()) && !allowance()->must_hold_back();
+  return line_.lets_run(allowance()->room_for_work()) && !allowance()->must_hold_back();
 }
 
 void Router::begin(Call& call, bool has_place) {
@@ -131,7 +138,7 @@ void Router::begin(Call& call, bool has_place) {
 }
 
 void Router::cancel(Call& call) {
-  if (!line_.remove(call.id)) return runs_.at(call.id).cancel();
+  if (!line_.remove(call.id) && !throttled_.erase(call)) return runs_.at(call.id).cancel();
   core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
 }
 
@@ -146,7 +153,15 @@ void Router::free_room(NodeIndex step) {
 }
 
 void Router::dispatch() {
-  while (line_.size() != 0 && has_room_for_run()) begin(line_.take(), true);
+  throttled_.release([this](Call& call) { line_.add(call); });
+  while (line_.size() != 0 && has_room_for_run()) {
+    Call& call = line_.take();
+    if (ThrottledCalls::must_wait(call)) {
+      throttled_.add(call);
+    } else {
+      begin(call, true);
+    }
+  }
   close_quiet_runs();
   give_turns();
   break_deadlock();

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "core/throttled_calls.h"
 #include "route/backlog.h"
 #include "route/gather.h"
 #include "route/graph.h"
@@ -32,7 +33,7 @@ class Router final : public Model {
 
   const Graph& graph() const { return graph_; }
   bool is_ready() const override;
-  std::size_t waiting() const override { return line_.size(); }
+  std::size_t waiting() const override { return line_.size() + throttled_.size(); }
   std::size_t backlog() const override {
     return backlog_.busy() + (is_abandoned_ ? 0 : turns_.open_sequences());
   }
@@ -66,6 +67,14 @@ class Router final : public Model {
  private:
   friend class Run;
 
+  // Of one step. Its ranks are runs. See growth.cpp.
+  struct GrowthThrottle final : Throttle {
+    bool holds(std::uint64_t run) override;
+
+    Router* router = nullptr;
+    bool has_grown = false;
+  };
+
   // What all runs share of one node.
   struct NodeState {
     std::shared_ptr<Model> bound;
@@ -73,22 +82,26 @@ class Router final : public Model {
     std::deque<CallId> waiting;  // runs that found it full, of which some may have ended
     std::shared_ptr<Gatherer> gatherer;
     NodeStatistics statistics;
+    GrowthThrottle growth;
     bool only_answers = false;
   };
 
   void start(Call& call) override;
   void cancel(Call& call) override;
   void regulate(Call& call) override {
-    if (!line_.contains(call.id)) runs_.at(call.id).regulate();
+    if (has_begun(call)) runs_.at(call.id).regulate();
   }
   bool is_stuck(const Call& call, Visited& visited) const override {
-    return !line_.contains(call.id) && runs_.at(call.id).is_stuck(visited);
+    return has_begun(call) && runs_.at(call.id).is_stuck(visited);
   }
   void dispatch() override;
   void on_retire() override;
 
   bool takes_place_in_line(const Call& call) const;
   bool has_room_for_run();
+  bool has_begun(const Call& call) const {
+    return !line_.contains(call.id) && !throttled_.contains(call);
+  }
   void begin(Call& call, bool has_place);
 
   // Null if the step's model is not loaded.
@@ -99,6 +112,10 @@ class Router final : public Model {
   void wait_for_room(NodeIndex step, CallId run) { states_[step].waiting.push_back(run); }
   void take_room(NodeIndex step) { ++states_[step].open_calls; }
   void free_room(NodeIndex step);
+
+  // growth.cpp
+  bool limits_growth() const;
+  CallId last_run_to_go_on();
 
   // run_streams.cpp
   void watch_streams();
@@ -146,7 +163,11 @@ class Router final : public Model {
   std::set<CallId> blocking_;  // runs that waited for a turn while a worker waited for them
   bool is_abandoned_ = false;
   Line line_;
+  ThrottledCalls throttled_{core(), *this};  // taken out of the line
   Timer trial_;
+  CallId oldest_run_ = 0;
+  Instant oldest_run_found_ = never;
+  bool has_batches_ = false;
   bool has_entries_;
   std::uint64_t random_;
   Backlog backlog_{allowance()};

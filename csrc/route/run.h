@@ -51,6 +51,7 @@ class Run final : public Caller {
 
   CallId id() const { return id_; }
   const Context& context() const { return *context_; }
+  bool is_calling_from_line() const { return has_place_ && call_ != nullptr && !steps_.empty(); }
   bool is_fed() const { return is_fed_; }
   bool is_busy() const { return !steps_.empty() || !blocked_.empty(); }
   // Whether all that is left of it waits for other requests, in a batch or in a join.
@@ -103,6 +104,9 @@ class Run final : public Caller {
   void pause_if_due(std::uint64_t tag);
   bool must_pause(NodeIndex stream) const;
   bool feeds_full_step(NodeIndex stream, const auto& counts) const;
+
+  // growth.cpp
+  void throttle(NodeIndex index, Request& step) const;
 
   // Stateful steps: sequences.cpp.
   void join_sequence(std::vector<std::string> outputs);

@@ -101,6 +101,7 @@ void Run::call(NodeIndex index, std::shared_ptr<Model> model, Request&& request,
   if (call_ != nullptr) {
     request.blocks_worker = call_->request.blocks_worker && router_.delays_answer_[index];
     request.deadline = call_->request.deadline;
+    throttle(index, request);
     if (call_->request.due != never && !is_in_sequence_ && !router_.signature().is_decoupled) {
       request.due = router_.timetable_.due_at(index, call_->request.due);
     }
@@ -183,6 +184,7 @@ void Run::pass_on(NodeIndex index, const Step& step, Response&& response) {
   if (!packet.status.ok() && !is_routed) return fail_step(index, std::move(packet));
   const std::size_t made = packet.bytes();
   made_bytes_ += made;
+  if (made > step.bytes + request_overhead_bytes) router_.states_[index].growth.has_grown = true;
   growth_ = std::max(growth_, made - std::min(made, request_bytes_));  // it may be the answer
   if (!is_empty) return yield(index, std::move(packet));
   if (step.model->signature().is_decoupled) return;

@@ -80,21 +80,43 @@ void QueueScheduler::time_out(Ticket& ticket) {
 bool QueueScheduler::withdraw(Ticket& ticket) {
   if (ticket.instance != nullptr) recall(*ticket.instance);
   core().wake(*this);
-  return queue_.erase(ticket.place);
+  return queue_.erase(ticket.place) || throttled_.erase(*ticket.call);
 }
 
 void QueueScheduler::dispatch() {
   batch_delay_.clear();
   rebalance();
   break_deadlock();
+  throttled_.release([this](Call& call) { queue_.insert(tickets_.at(call.id).place, call); });
+  offer_jobs();
+  if (!signature().is_decoupled) return;
+  for (Instance& instance : instances_) unblock_senders(instance, queue_);
+}
+
+void QueueScheduler::offer_jobs() {
   while (!queue_.empty()) {
     Instance* instance = next_instance();
     if (instance == nullptr) return;
     const BatchPlan plan = plan_batch(queue_, signature(), options_, core().now());
     batch_delay_.set(core().timers(), plan.retry, [this] { core().wake(*this); });
     if (plan.calls == 0 || !(plan.is_full || instance->jobs.empty())) return;
+    if (set_aside_throttled(plan.calls)) continue;
     if (!drop_late_head(*instance, plan.calls)) offer_head(*instance, plan.calls);
   }
+}
+
+// Of the first `count` calls. Says whether there were any.
+bool QueueScheduler::set_aside_throttled(std::size_t count) {
+  const std::size_t before = queue_.size();
+  for (auto next = queue_.begin(); count != 0; --count) {
+    const auto [place, call] = *next++;
+    if (!ThrottledCalls::must_wait(*call)) continue;
+    queue_.erase(place);
+    throttled_.add(*call);
+  }
+  if (queue_.size() == before) return false;
+  release_held();
+  return true;
 }
 
 bool QueueScheduler::drop_late_head(const Instance& instance, std::size_t calls_per_job) {
@@ -139,7 +161,7 @@ void QueueScheduler::offer_head(Instance& instance, std::size_t count) {
 }
 
 void QueueScheduler::refuse(Ticket& ticket, Code code, std::string message) {
-  invariant(queue_.erase(ticket.place));
+  invariant(queue_.erase(ticket.place) || throttled_.erase(*ticket.call));
   fail(ticket, code, std::move(message));
 }
 
@@ -162,10 +184,15 @@ void QueueScheduler::answer(Ticket& ticket, Response response) {
   release_held();
 }
 
+// No answer waits for a call that is set aside.
 void QueueScheduler::release_held() {
-  while (!tickets_.empty() && !tickets_.begin()->second.held.empty()) {
-    Ticket& oldest = tickets_.begin()->second;
+  if (!options_.preserves_order) return;
+  for (auto next = tickets_.begin(); next != tickets_.end();) {
+    Ticket& oldest = (next++)->second;
+    if (throttled_.contains(*oldest.call)) continue;
+    const bool has_ended = !oldest.held.empty() && oldest.held.back().is_final;
     for (Response& response : std::exchange(oldest.held, {})) respond(oldest, std::move(response));
+    if (!has_ended) return;
   }
 }
 

@@ -11,7 +11,7 @@ class QueueScheduler final : public Scheduler {
   QueueScheduler(Core& core, std::string name, std::int64_t version, Signature signature,
                  SchedulerOptions options);
 
-  std::size_t waiting() const override { return queue_.size(); }
+  std::size_t waiting() const override { return queue_.size() + throttled_.size(); }
 
  private:
   void cancel(Call& call) override;
@@ -26,7 +26,9 @@ class QueueScheduler final : public Scheduler {
   void fail(Ticket& ticket, Code code, std::string message) override;
 
   bool has_room(std::uint64_t level);
+  void offer_jobs();
   Instance* next_instance();
+  bool set_aside_throttled(std::size_t count);
   bool drop_late_head(const Instance& instance, std::size_t calls_per_job);
   void offer_head(Instance& instance, std::size_t count);
   void rebalance();

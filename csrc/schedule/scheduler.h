@@ -11,6 +11,7 @@
 #include <optional>
 
 #include "core/core.h"
+#include "core/throttled_calls.h"
 #include "schedule/queue.h"
 #include "schedule/recent_times.h"
 #include "schedule/worker.h"
@@ -92,9 +93,15 @@ class Scheduler : public Model {
   bool are_all_blocked(Visited& visited) const;
   void break_deadlock();
 
+  // stalled_readers.cpp. `waiting` are the calls that the instance might run next.
+  void unblock_senders(Instance& instance, const Queue& waiting);
+  // Null unless a client's request led to the call.
+  ConnectionQuota* connection_of(const Call& call) const;
+
   std::map<CallId, Ticket> tickets_;
   std::list<Instance> instances_;
   RecentTimes job_times_;
+  ThrottledCalls throttled_{core(), *this};
 
  private:
   // Finds a new call its place to wait, or fails it.
@@ -125,6 +132,8 @@ class Scheduler : public Model {
 
   Ticket* ticket_at(const Instance& instance, CallId call);
   std::list<Instance>::iterator instance_of(const Worker& worker);
+  bool do_others_wait(const Instance& instance, const Queue& waiting,
+                      const ConnectionQuota* connection);
   bool answers_oldest_job(const Instance& instance, const JobResult& result);
   void take_response(Ticket& ticket, Instant started, Response&& response);
   static bool is_in_oldest_job(const Ticket& ticket);

@@ -1,6 +1,7 @@
 // How an instance's ready steps make a batch: the oldest strategy, and the direct one.
 #include <algorithm>
 
+#include "core/connection_quota.h"
 #include "schedule/batcher.h"
 #include "sequence/controls.h"
 #include "sequence/sequence_scheduler.h"
@@ -17,12 +18,28 @@ void SequenceScheduler::dispatch() {
     evict(*idle_.front(), "its model was unloaded");
   }
   break_deadlock();
+  release_throttled();
   for (Lane& lane : lanes_) {
     lane.delay.clear();
     while (!lane.ready.empty() && takes_job(*lane.instance) &&
            (options_.is_direct ? offer_direct(lane) : offer_oldest(lane))) {
     }
+    if (signature().is_decoupled) unblock_senders(*lane.instance, lane.ready);
   }
+}
+
+void SequenceScheduler::release_throttled() {
+  const auto take = [this](Call& call) {
+    owners_.at(call.id)->lane->ready.insert(tickets_.at(call.id).place, call);
+  };
+  // One that stays keeps its slot, which another client may be waiting for.
+  const auto keep = [this](const Call& call) {
+    ConnectionQuota* connection = backlog_.empty() ? nullptr : connection_of(call);
+    if (connection == nullptr) return;
+    const Call& newest = *tickets_.at(backlog_.rbegin()->first).call;
+    if (connection_of(newest) != connection) connection->report_in_the_way();
+  };
+  throttled_.release(take, keep);
 }
 
 // Each of these two says whether it offered a job. One goes ahead only if waiting cannot improve

@@ -176,6 +176,7 @@ void SequenceScheduler::begin_step(Sequence& sequence) {
 
   ticket.place = {.turn = ++last_turn_};
   sequence.phase = Phase::ready;
+  if (ThrottledCalls::must_wait(*ticket.call)) return throttled_.add(*ticket.call);
   sequence.lane->ready.insert(ticket.place, *ticket.call);
 }
 
@@ -260,6 +261,7 @@ void SequenceScheduler::leave_line(Sequence& sequence) {
       break;
     case Phase::ready:
       sequence.lane->ready.erase(sequence.steps.front().ticket->place);
+      throttled_.erase(*sequence.steps.front().ticket->call);
       break;
     case Phase::offered:
       --sequence.lane->offered;

@@ -61,7 +61,7 @@ class SequenceScheduler final : public Scheduler {
     none,       // it is changing, or has only streams open
     backlog,    // for a slot
     idle,       // it has no step
-    ready,      // its first step is in its lane's queue,
+    ready,      // its first step is in its lane's queue or set aside,
     offered,    // in a job,
     answering,  // or has outlasted its job
   };
@@ -120,6 +120,7 @@ class SequenceScheduler final : public Scheduler {
   void restore(Ticket& ticket, Instance& instance) override;
   bool waits_in_vain(const Ticket& ticket, Visited& visited) const override;
   void on_instance_added(Instance& instance) override;
+  void release_throttled();
   bool offer_oldest(Lane& lane);
   bool offer_direct(Lane& lane);
   void wait_until(Lane& lane, Instant due);

@@ -116,7 +116,10 @@ def test_old_connection_finishes_its_calls_within_the_grace(repository, transpor
 
 def test_vanished_clients_do_not_hold_shutdown(repository, transport):
     """Leaving `serve` stops the server, which must exit with 0."""
-    with contextlib.ExitStack() as clients, serve(repository, transport, keeps_tensors=True) as server:
+    with (
+        contextlib.ExitStack() as clients,
+        serve(repository, transport, keeps_tensors=True) as server,
+    ):
         idle, asking = (clients.enter_context(Http(server.http)) for _ in range(2))
         channel, streaming = (clients.enter_context(Http2(server.grpc)) for _ in range(2))
         assert idle.send(post_infer("add_one", [1])).reply().y() == [2]

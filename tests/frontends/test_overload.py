@@ -21,7 +21,7 @@ from harness import (
 )
 from pipelines import write_pipelines
 from tritonclient.utils import InferenceServerException
-from wire import Http, Http2, fetch, infer_json, infer_message, post, post_infer
+from wire import Http, Http2, infer_json, infer_message, post, post_infer
 
 MIB = 1 << 20
 LIMIT = 16 * MIB  # of which one model may hold 14
@@ -304,16 +304,24 @@ def test_tensors_between_steps_count_and_hold_later_runs_back(server, gate):
     assert [one.result()["Y"] for one in runs] == [[0]] * 8
 
 
-def test_unread_answers_hold_their_model_back_until_their_client_is_dropped(server):
+def test_unread_answer_past_the_bound_is_dropped_once_others_use_the_server(server):
     with Http(server.http) as idler:
         idler.send(post_binary("expand", np.array([10 * MIB], np.float32)))
         wait_until(lambda: waiting(server, "expand") >= 40 * MIB)
-        assert server.infer("first", [2])["Y"] == [2]
-        wait_until(
-            lambda: fetch(server.http, "/v2/models/expand/infer", infer_json([1])).status == 200
-        )
+        wait_until(lambda: server.infer("expand", [1])["Y"] == [0] and waiting(server) == 0)
         with contextlib.suppress(ConnectionError):
             assert len(idler.input.read()) < 40 * MIB
+
+
+def test_crowd_of_unread_answers_is_dropped_and_nobody_is_refused(server):
+    with contextlib.ExitStack() as crowd:
+        for _ in range(6):
+            idler = crowd.enter_context(Http(server.http))
+            idler.send(post_binary("expand", np.array([2 * MIB], np.float32)))
+        wait_until(lambda: waiting(server, "expand") >= 8 * MIB)
+        for _ in range(3):
+            assert server.infer("expand", [1])["Y"] == [0]
+            assert waiting(server) < 1.25 * LIMIT
 
 
 def test_request_sent_behind_an_unread_answer_counts_while_it_waits(server):

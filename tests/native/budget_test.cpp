@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "check.h"
+#include "core/connection_quota.h"
 #include "wire/grpc_framing.h"
 
 using namespace pyruntime;
@@ -25,7 +26,7 @@ TEST(floods_stay_within_the_budget_and_leave_room_for_another_model) {
   std::vector<Charge> held(400);
   for (int event = 0; event < 100'000; ++event) {
     Charge& charge = held[random() % held.size()];
-    charge = {models[random() % 4], static_cast<Charge::Kind>(random() % 3)};
+    charge = {models[random() % 4], static_cast<Charge::Kind>(random() % 2)};
     admits(charge, random() % (limit / 64));
     CHECK(budget->bytes <= limit);
     Charge quiet(models[4], Charge::Kind::work);
@@ -47,6 +48,28 @@ TEST(model_is_held_back_only_by_clients_that_would_be_dropped) {
 
   const Charge small(open(), Charge::Kind::unread, 100);
   CHECK(!small.allowance()->must_hold_back());
+}
+
+TEST(one_connection_that_is_behind_holds_only_its_own_calls) {
+  const auto budget = std::make_shared<Budget>(Budget{.limit = 6400});
+  const auto model = std::make_shared<Allowance>(budget);
+  const auto connect = [&] { return std::make_shared<ConnectionQuota>(budget); };
+  const auto stalled = connect(), other = connect();
+  UnreadAnswer answer(model, stalled, 400);
+  CHECK(!stalled->holds(0));
+  answer.resize(10'000);
+  CHECK(stalled->holds(0) && !other->holds(0) && !model->must_hold_back());
+  CHECK(!answer.is_in_the_way());
+
+  const Charge earlier(model, Charge::Kind::work, 100);
+  Charge request(model, Charge::Kind::work);
+  CHECK(admits(request, 700) && !admits(request, 701));
+  UnreadAnswer second(model, other, 401);
+  CHECK(model->must_hold_back() && answer.is_in_the_way());
+
+  answer = {};
+  second = {};
+  CHECK(!stalled->holds(0) && budget->connections_behind == 0 && budget->bytes_behind == 0);
 }
 
 TEST(skipped_grpc_message_leaves_its_head_and_the_next_message) {

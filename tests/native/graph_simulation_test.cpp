@@ -3,6 +3,7 @@
 // request that is not refused must succeed.
 #include <set>
 
+#include "core/connection_quota.h"
 #include "core/text.h"
 #include "pool/pool.h"
 #include "random_graphs.h"
@@ -115,6 +116,7 @@ class GraphWorld {
       : random_(seed), is_calm_(seed % 3 == 0), pool_(pool), totals_(totals) {
     sim_.charged_bytes = 100;
     if (seed % 2 == 0) sim_.core.budget()->limit = tight_budget;
+    connections_ = {nullptr, std::make_shared<ConnectionQuota>(sim_.core.budget())};
     for (int count = 0; count < 3; ++count) add_model();
     for (int count = 0; count < 3; ++count) add_open_graph(false);
     add_fed_pipeline();
@@ -124,6 +126,7 @@ class GraphWorld {
 
   void step() {
     const std::size_t event = below(200);
+    sim_.throttle = connections_[event % 2];
     if (event < 14) return submit();
     if (event < 16) return cancel();
     if (event < 20) return feed();
@@ -270,11 +273,11 @@ class GraphWorld {
     sim_.core.settle();
   }
 
-  // It holds the model back, until the next such event.
+  // It holds the model back, or one connection's calls, until the next such event.
   void leave_answer_unread() {
     const std::vector<std::shared_ptr<Model>> models{targets_[below(targets_.size())].model,
                                                      callees_[below(callees_.size())].model};
-    unread_ = {models[below(2)]->allowance(), Charge::Kind::unread, below(2) * tight_budget};
+    unread_ = {models[below(2)]->allowance(), connections_[below(2)], below(2) * tight_budget};
   }
 
   void feed() {
@@ -344,7 +347,8 @@ class GraphWorld {
   Pool& pool_;
   Totals& totals_;
   Simulation sim_;
-  Charge unread_;
+  std::vector<std::shared_ptr<ConnectionQuota>> connections_;
+  UnreadAnswer unread_;
   std::shared_ptr<Host> host_ = std::make_shared<Host>(sim_.core);
   std::shared_ptr<Sink> sink_ = std::make_shared<Sink>(sim_.core);
   std::list<StreamWorker> streamers_;

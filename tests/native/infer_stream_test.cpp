@@ -12,7 +12,8 @@ TEST(request_that_finds_no_room_leaves_its_stream_open_even_if_it_could_never_ha
     void on_responses() override {}
   } transport;
   Engine engine(1 << 20, false, [](const std::string&) {});
-  InferStream stream(engine, {}, nullptr, transport);
+  InferStream stream(engine, {}, nullptr, transport,
+                     std::make_shared<ConnectionQuota>(engine.core().budget()));
   Tensors inputs;
   inputs.push_back(filled("X", {1}));
 

@@ -95,6 +95,7 @@ class Simulation final : public Caller {
     Request request{std::make_shared<Context>(std::move(context)), {}, std::move(outputs)};
     request.inputs.push_back(std::move(input));
     request.charge = {model->allowance(), Charge::Kind::work, charged_bytes};
+    request.throttle = throttle;
     const std::size_t tag = ids_.size();
     const CallId id = core.submit(std::move(model), std::move(request), *this, tag, deadline);
     ids_.push_back(id);
@@ -124,7 +125,8 @@ class Simulation final : public Caller {
   }
   Code code(CallId call) const { return responses.at(call).status.code; }
 
-  std::size_t charged_bytes = 0;  // for each request, as a transport would
+  std::size_t charged_bytes = 0;       // for each request, as a transport would
+  std::shared_ptr<Throttle> throttle;  // likewise
   std::vector<std::string> warnings;
   Core core{[this](const std::string& warning) { warnings.push_back(warning); }};
   std::list<FakeWorker> workers;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+import weakref
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 import grpc
 
 from pyruntime import _core
+from pyruntime.frontends.grpc.aio_stalls import WriteWatch
 from pyruntime.frontends.grpc.aio_stream import StreamInfer
 from pyruntime.frontends.grpc.metadata import is_forwarded
 from pyruntime.frontends.grpc.methods import INFER_PATH, STREAM_INFER_PATH, Methods, only_message
@@ -21,6 +23,7 @@ from pyruntime.options import KeepaliveOptions, Options, Tls
 _COMPRESSION_LEVELS = ("none", "low", "medium", "high")  # in grpcio's order
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 _MAX_CALLS = 1024  # at once on a connection, as on the native transport
+_MAX_UNCOUNTED_BYTES = 16 << 10  # of an answer that grpcio has still to send
 _UNTIL_CLOSED_S = 2**31  # the server bounds the wait, with `close`
 _GOODBYE_S = 2  # after the last call; grpcio would wait far longer for a client that is gone
 
@@ -38,6 +41,7 @@ class AioEndpoint:
         self._keepalive = options.grpc_keepalive
         self._server: Any = None
         self._open_calls = 0
+        self._quotas = weakref.WeakValueDictionary[str, _core.ConnectionQuota]()  # by peer
 
     async def start(self) -> None:
         options = {
@@ -126,6 +130,9 @@ class AioEndpoint:
         inference = _core.Inference.from_proto(
             self._engine, message, self._metadata(context), regions
         )
+        quota = self._quotas.setdefault(context.peer(), _core.ConnectionQuota(self._engine))
+        inference.count_against(quota)
+        reply = b""
         try:
             done = asyncio.Event()
             timeout_s = context.time_remaining()
@@ -136,7 +143,10 @@ class AioEndpoint:
             context.set_trailing_metadata(_echoed(inference))  # a failed call sends nothing else
             raise
         finally:
-            inference.close()
+            if len(reply) <= _MAX_UNCOUNTED_BYTES:
+                inference.close()
+            else:
+                _count_until_sent(inference, context)
         if echoed := _echoed(inference):
             await context.send_initial_metadata(echoed)
         return reply
@@ -178,6 +188,17 @@ class _Call:
             await self._context.write(message)
         except grpc.aio.BaseError as error:
             raise asyncio.CancelledError from error  # the client has left
+
+
+def _count_until_sent(inference: _core.Inference, context: Any) -> None:
+    """grpcio cannot take an answer back, so one that stalls in others' way only stops counting."""
+    watch = WriteWatch(inference.is_in_the_way, inference.close)
+
+    def on_sent(_: object) -> None:
+        watch.close()
+        inference.close()
+
+    context.add_done_callback(on_sent)
 
 
 def _keepalive_arguments(options: KeepaliveOptions) -> dict[str, int]:

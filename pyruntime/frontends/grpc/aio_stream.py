@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 
 from pyruntime import _core
+from pyruntime.frontends.grpc.aio_stalls import WriteWatch
 from pyruntime.frontends.grpc.methods import Call, shutting_down
 
 
 class StreamInfer:
-    _stall_timer: asyncio.TimerHandle
-
     def __init__(
         self,
         engine: _core.Engine,
@@ -51,24 +50,15 @@ class StreamInfer:
                 await self._has_room.wait()
 
     async def _write(self) -> None:
+        writing = asyncio.current_task()
+        assert writing is not None
         while True:
             message = self._stream.next()
             self._has_room.set()
             if message is None:
                 return
-            self._watch(asyncio.current_task())
+            watch = WriteWatch(self._stream.is_in_the_way, writing.cancel)
             try:
                 await self._call.write(message)
             finally:
-                self._stall_timer.cancel()
-
-    def _watch(self, writing: asyncio.Task[None] | None) -> None:
-        """Gives up a client that reads nothing, once its answers keep others out."""
-
-        def check() -> None:
-            if writing is not None and self._stream.is_in_the_way():
-                writing.cancel()
-            else:
-                self._watch(writing)
-
-        self._stall_timer = asyncio.get_running_loop().call_later(_core.STALL_SECONDS, check)
+                watch.close()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from urllib.parse import unquote
 
-from pyruntime._core import Charge, Engine
+from pyruntime._core import Charge, Engine, UnreadAnswer
 from pyruntime.frontends.http.messages import Request
 
 # A shorter body takes about what its connection does, and is admitted once it has been decoded.
@@ -25,8 +25,8 @@ def charge_body(engine: Engine, request: Request, size: int) -> None:
     request.charged_bytes = size
 
 
-def charge_answer(engine: Engine, request: Request, size: int) -> Charge:
-    return Charge.for_answer(engine, *_model_of(request), size)
+def charge_answer(engine: Engine, request: Request, size: int) -> UnreadAnswer:
+    return UnreadAnswer(engine, *_model_of(request), size)
 
 
 def _model_of(request: Request) -> tuple[str, str]:

@@ -152,7 +152,7 @@ class HttpConnection(Connection, asyncio.Protocol):
 
     def _hold_answer(self, request: Request, size: int) -> None:
         size = max(size, self.transport.get_write_buffer_size())
-        self._stalls.hold_answer(charge_answer(self._intake.engine, request, size))
+        self._stalls.hold_answer(charge_answer(self._intake.engine, request, size), self._source)
 
     def _respond(self, reply: Reply) -> None:
         if reply.more is None and self._source is None:

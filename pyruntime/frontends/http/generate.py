@@ -143,6 +143,9 @@ class GenerateStreamCall(_Generation):
         if self._inference is not None:
             self._inference.pause()
 
+    def is_in_the_way(self) -> bool:
+        return self._inference is not None and self._inference.is_in_the_way()
+
     def resume(self) -> None:
         self._is_paused = False
         self._go_on()

@@ -60,6 +60,9 @@ class Source(Protocol):
 
     def resume(self) -> None: ...
 
+    def is_in_the_way(self) -> bool:
+        """Whether others have waited for its reader since this was last asked."""
+
 
 @dataclass(slots=True)
 class Reply:

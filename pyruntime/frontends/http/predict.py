@@ -7,7 +7,7 @@ import codecs
 from collections.abc import Callable
 from functools import partial
 
-from pyruntime._core import Charge, Code, Error, Packet, forward_headers
+from pyruntime._core import Code, Error, Packet, UnreadAnswer, forward_headers
 from pyruntime.frontends.http.compression import compressed, preferred_coding
 from pyruntime.frontends.http.contexts import context_of
 from pyruntime.frontends.http.messages import (
@@ -111,7 +111,7 @@ class PredictCall:
             packet = await calls.call(
                 self._name, self._version, packet, http_trace=self._trace, charge=self._charge
             )
-            unprinted = Charge.for_answer(packet.engine, self._name, self._version, packet.nbytes)
+            unprinted = UnreadAnswer(packet.engine, self._name, self._version, packet.nbytes)
             try:
                 reply = await _reply(packet)
             finally:
