@@ -32,7 +32,8 @@ void Scheduler::start(Call& call) {
 void Scheduler::regulate(Call& call) {
   Ticket& ticket = tickets_.at(call.id);
   if (is_in_oldest_job(ticket)) ticket.instance->streamed = core().now();
-  if (call.is_paused || ticket.instance == nullptr || ticket.uncredited < stream_credit / 2) return;
+  if (call.is_paused) return core().wake(*this);  // to `unblock_senders`, if others wait
+  if (ticket.instance == nullptr || ticket.uncredited < stream_credit / 2) return;
   ticket.instance->worker->credit(call.id, std::exchange(ticket.uncredited, 0));
 }
 
@@ -165,13 +166,8 @@ void Scheduler::on_worker_lost(Worker& worker, const std::string& cause) {
     if (ticket.instance == &*instance) claimed.push_back(call);
   }
   for (const CallId call : claimed) {
-    Ticket& ticket = tickets_.at(call);
-    assign(ticket, nullptr);
-    std::string why =
-        text("a worker of model '", name(), "' ", cause, " while it ran this request");
-    respond(
-        ticket,
-        {.status = {.code = Code::internal, .message = std::move(why), .is_worker_lost = true}});
+    fail(tickets_.at(call), Code::internal,
+         text("a worker of model '", name(), "' ", cause, " while it ran this request"));
   }
   instances_.erase(instance);
   core().wake(*this);
@@ -192,8 +188,10 @@ std::list<Scheduler::Instance>::iterator Scheduler::instance_of(const Worker& wo
 }
 
 void Scheduler::fail(Ticket& ticket, Code code, std::string message) {
+  Status status{code, std::move(message)};
+  status.is_worker_lost = ticket.instance != nullptr && code == Code::internal;
   assign(ticket, nullptr);
-  respond(ticket, {.status = {code, std::move(message)}});
+  respond(ticket, {.status = std::move(status)});
 }
 
 void Scheduler::take_response(Ticket& ticket, Instant started, Response&& response) {
