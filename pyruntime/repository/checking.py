@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,13 @@ import uvloop
 
 from pyruntime.config.errors import ConfigError, Excuse, at
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs import ensemble, steps
+from pyruntime.graphs import ensemble, fusion, steps
 from pyruntime.graphs.definition import Scope
 from pyruntime.graphs.diagram import Diagram
-from pyruntime.options import Options
+from pyruntime.options import ControlMode, Options
 from pyruntime.repository.catalog import Catalog
 from pyruntime.repository.diagrams import draw
-from pyruntime.repository.drafts import Draft, Reader
+from pyruntime.repository.drafts import Draft, Reader, copy_of
 from pyruntime.repository.manifest_places import StoredPlace
 from pyruntime.repository.places import Scratch
 from pyruntime.repository.repository import Repository
@@ -62,19 +62,29 @@ def check(options: Options, configs_only: bool) -> tuple[dict[str, Findings], li
     catalog = {} if configs_only else uvloop.run(_load(options, stores))
     models = _known_models(drafts, catalog, options.repository.completes_configs)
     steps_of = {name: draft.steps for name, draft in drafts.items() if draft.steps}
-    _mark_decoupled({name: steps_of[name] for name in steps_of if drafts[name].is_ensemble}, models)
-    _check_graphs(options, drafts, models, report)
+    outlines = {
+        name: _outline(one, drafts) for name, one in drafts.items() if one.versions or one.config
+    }
+    ensembles = {name: steps_of[name] for name in steps_of if drafts[name].is_ensemble}
+    _mark_decoupled(ensembles, outlines | models)
+    _check_graphs(options, drafts, models, outlines, report)
+    callees = outlines | models
     for name, draft in drafts.items():
-        if draft.is_ensemble and draft.steps:
+        if name in ensembles:
             problems = [
                 *ensemble.cycle_problems(draft.config, steps_of),
-                *ensemble.problems(draft.config, models, report.keys() - models.keys()),
+                *ensemble.problems(draft.config, callees, report.keys() - callees.keys()),
             ]
             report[name].errors += draft.origin.locate(problems)
+            if not report[name].errors and models.keys() >= set(draft.steps):
+                report[name].errors += _fusion_problems(options, draft, models)
         if draft.is_graph:
             report[name].draw = partial(draw, draft, models)
         if name in catalog:
             _add_outcome(report[name], draft, catalog)
+    if options.repository.control_mode is ControlMode.NONE:  # in which none can come later
+        for name in options.repository.fused_steps.keys() - report.keys():
+            report[name] = Findings([f"--fuse-steps={name}: there is no such ensemble"])
     scratch.close()
     return report, stores.manifests.skipped if stores.manifests else []
 
@@ -83,6 +93,7 @@ def _check_graphs(
     options: Options,
     drafts: Mapping[str, Draft],
     models: dict[str, dict[int, ModelConfig]],
+    outlines: steps.Models,
     report: Mapping[str, Findings],
 ) -> None:
     """Compiles the manifests' graphs whose steps are all known, which makes them known in turn."""
@@ -90,7 +101,7 @@ def _check_graphs(
     steps_of = {name: draft.steps for name, draft in drafts.items()}
     for name, definition in definitions.items():
         report[name].errors += steps.cycle_problems(definition, steps_of)
-        report[name].errors += steps.problems(definition, models, unknown=report)
+        report[name].errors += steps.problems(definition, {**outlines, **models}, unknown=report)
         report[name].warnings += definition.warnings(definitions)
     waiting = {name for name in definitions if not report[name].errors and name not in models}
     while ready := [name for name in waiting if models.keys() >= set(steps_of[name])]:
@@ -102,6 +113,16 @@ def _check_graphs(
                 models[name] = {1: config}
             except ConfigError as error:
                 report[name].errors += str(error).split("\n")
+
+
+def _fusion_problems(options: Options, draft: Draft, models: steps.Models) -> list[str]:
+    try:
+        if chosen := options.repository.fused_steps.get(draft.name):
+            graph = ensemble.compile_ensemble(copy_of(draft.config), draft.files.folder, models)
+            fusion.chosen_runs(draft.config, graph, models, chosen)
+    except ConfigError as error:
+        return str(error).split("\n")
+    return []
 
 
 def _add_outcome(findings: Findings, draft: Draft, catalog: Catalog) -> None:
@@ -145,9 +166,20 @@ def _known_models(
         if name in catalog and catalog[name].versions:
             models[name] = {n: one.config for n, one in catalog[name].versions.items()}
         elif _is_declared(draft) and not (completes and _defines_auto_complete(draft.files.folder)):
-            numbers = draft.versions or {1, *_versions_called(name, drafts)}
-            models[name] = dict.fromkeys(numbers, draft.config)
+            models[name] = dict.fromkeys(_versions_of(draft, drafts), draft.config)
     return models
+
+
+def _outline(draft: Draft, drafts: Mapping[str, Draft]) -> dict[int, ModelConfig]:
+    """A model that takes any tensors, but has the draft's versions, and streams if that does."""
+    config = ModelConfig()
+    if draft.config:
+        config.model_transaction_policy.CopyFrom(draft.config.model_transaction_policy)
+    return dict.fromkeys(_versions_of(draft, drafts), config)
+
+
+def _versions_of(draft: Draft, drafts: Mapping[str, Draft]) -> Iterable[int]:
+    return draft.versions or {1, *_versions_called(draft.name, drafts)}
 
 
 def _mark_decoupled(steps_of: Mapping[str, Sequence[str]], models: steps.Models) -> None:
