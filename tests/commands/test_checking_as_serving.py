@@ -1,4 +1,4 @@
-"""`pyruntime check` refuses the graphs that the server refuses, though it knows little of a step."""
+"""`pyruntime check` refuses what the server would of a graph, though it knows little of a step."""
 
 import pytest
 from checking import run_check
