@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/sent_as.h"
 #include "core/text.h"
 
 namespace pyruntime {
@@ -57,6 +58,15 @@ void check_size(const Tensor& tensor, std::string_view model) {
   }
 }
 
+[[noreturn]] void refuse_loose(const Tensor& tensor, std::string_view model) {
+  if (tensor.type == DataType::bytes) {
+    refuse("input '", tensor.name, "' has a null, a number or a boolean, but model '", model,
+           "' expects a string for BYTES");
+  }
+  refuse("input '", tensor.name, "' has a null, but model '", model, "' expects a number for ",
+         name_of(tensor.type), "; write NaN, or give the input a content_type such as \"np\"");
+}
+
 // The caller's error, unless the tensor is an output that its own model got wrong.
 template <typename... Parts>
 [[noreturn]] void refuse_tensor(const Tensor& tensor, const Parts&... parts) {
@@ -108,6 +118,9 @@ const TensorSpec* Signature::output(std::string_view name) const {
 }
 
 std::uint32_t Signature::admit(Request& request, std::string_view model) const {
+  for (const Tensor& tensor : request.inputs) {
+    if (!takes_loose_elements && is_loose(tensor)) refuse_loose(tensor, model);
+  }
   if (is_open) {
     for (const Tensor& tensor : request.inputs) check_size(tensor, model);
     return 0;

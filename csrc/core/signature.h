@@ -30,6 +30,8 @@ struct Signature {
   // It takes and gives any tensors, whose names may repeat, and a request that names no output
   // asks for whatever comes.
   bool is_open = false;
+  // It knows what to make of a tensor that has `sent_as`, or only passes it on.
+  bool takes_loose_elements = false;
 
   bool batches() const { return max_batch_size != 0; }
   const TensorSpec* input(std::string_view name) const;

@@ -45,13 +45,11 @@ std::string elements_text(const Tensor& tensor) {
       for (const char byte : take_bytes_element(bytes)) out.append(byte == '"' ? 2 : 1, byte);
       out += "\",";
     }
-  } else if (is_half(tensor.type)) {
-    put_numbers<std::uint16_t>(out, bytes, tensor.type == DataType::fp16 ? from_fp16 : from_bf16);
   } else if (tensor.type == DataType::boolean) {
     put_numbers<std::uint8_t>(out, bytes, [](auto byte) { return byte == 0 ? 0 : 1; });
   } else {
     visit_element_type(tensor.type, [&]<typename T>(T) {
-      put_numbers<T>(out, bytes, [](T element) { return +element; });
+      put_numbers<T>(out, bytes, [](T element) { return +widened(element); });
     });
   }
   if (!out.empty()) out.pop_back();

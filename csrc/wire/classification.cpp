@@ -106,16 +106,11 @@ void classify(Tensor& scores, bool has_rows, std::uint64_t classes, const Labels
            max_results, "; ask for fewer classes");
   }
 
-  if (is_half(scores.type)) {
-    const auto widen = scores.type == DataType::fp16 ? from_fp16 : from_bf16;
-    ranking.rank([&](std::size_t at) { return widen(element_at<std::uint16_t>(scores, at)); });
-  } else {
-    visit_element_type(scores.type, [&]<typename T>(T) {
-      if constexpr (!std::is_same_v<T, bool>) {
-        ranking.rank([&](std::size_t at) { return element_at<T>(scores, at); });
-      }
-    });
-  }
+  visit_element_type(scores.type, [&]<typename T>(T) {
+    if constexpr (!std::is_same_v<T, bool>) {
+      ranking.rank([&](std::size_t at) { return widened(element_at<T>(scores, at)); });
+    }
+  });
   scores.type = DataType::bytes;
   scores.shape.resize(has_rows ? 1 : 0);
   scores.shape.push_back(static_cast<std::int64_t>(ranking.classes));

@@ -1,6 +1,7 @@
 // A tensor's elements as C++ values.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -9,15 +10,16 @@
 #include <type_traits>
 
 #include "core/datatype.h"
+#include "core/half.h"
 #include "core/status.h"
 #include "core/text.h"
 
 namespace pyruntime {
 
-// C++ has no type for these, and neither JSON nor protobuf has a way to list them.
+// Protobuf has no way to list these.
 constexpr bool is_half(DataType type) { return type == DataType::fp16 || type == DataType::bf16; }
 
-// Calls `visit` with a zero of the type that holds one element. Not for BYTES, FP16 or BF16.
+// Calls `visit` with a zero of the type that holds one element. Not for BYTES.
 template <typename Visitor>
 void visit_element_type(DataType type, Visitor visit) {
   // clang-format off
@@ -31,6 +33,8 @@ void visit_element_type(DataType type, Visitor visit) {
     case DataType::int16: return visit(std::int16_t{});
     case DataType::int32: return visit(std::int32_t{});
     case DataType::int64: return visit(std::int64_t{});
+    case DataType::fp16: return visit(Fp16{});
+    case DataType::bf16: return visit(Bf16{});
     case DataType::fp32: return visit(float{});
     case DataType::fp64: return visit(double{});
     default: invariant(false);
@@ -38,13 +42,26 @@ void visit_element_type(DataType type, Visitor visit) {
   // clang-format on
 }
 
+// Whether a number is in the range of a float's type, and so becomes the element that is nearest.
+template <typename T, typename Number>
+bool try_round(Number number, T& element) {
+  if constexpr (std::is_floating_point_v<T>) {
+    element = static_cast<T>(number);
+  } else {
+    element = T::nearest(static_cast<double>(number));
+  }
+  return !std::isinf(widened(element)) || std::isinf(number);
+}
+
 // What an element may be, for an error message.
 template <typename T>
 std::string element_range() {
   if constexpr (std::is_same_v<T, bool>) {
     return "true or false";
-  } else if constexpr (std::is_floating_point_v<T>) {
-    return "a number";
+  } else if constexpr (std::is_same_v<T, Fp16>) {
+    return "a number from -65504 to 65504";
+  } else if constexpr (!std::is_integral_v<T>) {
+    return text("a number of at most about ", sizeof(T) == 8 ? "1.8e308" : "3.4e38", " in size");
   } else {
     using Limits = std::numeric_limits<T>;
     return text("an integer from ", Limits::min(), " to ", Limits::max());

@@ -99,10 +99,13 @@ class Decoder {
     }
     Tensor input{.name = spec.name, .type = spec.type, .shape = {}, .data = {}, .parameters = {}};
     try {
-      if (is_half(spec.type)) refuse(name_of(spec.type), " data cannot be sent as JSON");
       input.shape = shape_for(count_elements(reader_), spec, signature_.batches());
-      input.data = reader_.peek() == '[' ? read_json_data(reader_, spec.type, input.shape, storage_)
-                                         : read_scalar(spec.type);
+      LooseElements loose;
+      LooseElements* const allowed = signature_.takes_loose_elements ? &loose : nullptr;
+      input.data = reader_.peek() == '['
+                       ? read_json_data(reader_, spec.type, input.shape, storage_, allowed)
+                       : read_scalar(spec.type);
+      carry_loose_elements(input, loose, storage_);
     } catch (const Error& error) {
       throw about_tensor(error, "input", inputs.size(), spec.name);
     }
@@ -135,8 +138,7 @@ class Decoder {
     }
     Lease data = storage_.allocate(element_size(type));
     visit_element_type(type, [&]<typename T>(T element) {
-      if (!reader_.try_read(element))
-        reader_.fail(text(element_range<T>(), " for ", name_of(type)));
+      if (!reader_.try_read(element)) reader_.fail(reader_.expected_element<T>(type));
       std::memcpy(data.data(), &element, sizeof element);
     });
     return data;

@@ -76,31 +76,36 @@ bool try_read_in_halves(JsonReader& reader, std::span<T> out) {
   return true;
 }
 
-// A string's bytes, or a loose number's text.
-std::string_view read_bytes_element(JsonReader& reader, std::string& scratch,
-                                    std::optional<LooseElement>* loose) {
-  constexpr std::string_view expected = "a string for BYTES";
-  if (reader.peek() != '"' && loose != nullptr) {
-    const JsonReader start = reader;
-    if (double number = 0; reader.try_read(number)) {
-      if (!*loose) *loose = {start, std::string(expected)};
-      return reader.read_since(start);
-    }
+// The text of a number, a boolean or a null, if one comes next.
+std::optional<std::string_view> try_read_unquoted(JsonReader& reader, LooseElements& loose) {
+  const JsonReader start = reader;
+  if (bool flag = false; reader.try_read(flag)) {
+    loose.has_boolean = true;
+  } else if (reader.try_null()) {
+    loose.has_null = true;
+  } else if (double number = 0; !reader.try_read(number)) {
+    return std::nullopt;
   }
-  return reader.read_string(scratch, expected);
+  return reader.read_since(start);
 }
 
 Lease read_strings(JsonReader& reader, const Shape& shape, std::size_t count, Storage& storage,
-                   std::optional<LooseElement>* loose) {
+                   LooseElements* loose) {
   std::string bytes;
   std::string scratch;
-  read_counted(reader, shape, count, [&](std::size_t /*index*/) {
-    append_bytes_element(bytes, read_bytes_element(reader, scratch, loose));
+  read_counted(reader, shape, count, [&](std::size_t index) {
+    if (reader.peek() != '"' && loose != nullptr) {
+      if (const auto unquoted = try_read_unquoted(reader, *loose)) {
+        loose->unquoted.push_back(index);
+        return append_bytes_element(bytes, *unquoted);
+      }
+    }
+    append_bytes_element(bytes, reader.read_string(scratch, "a string for BYTES"));
   });
   return storage.copy(bytes);
 }
 
-void put_strings(std::string& out, std::string_view rest) {
+void put_strings(std::string& out, std::string_view rest, bool are_json) {
   for (std::size_t index = 0; !rest.empty(); ++index) {
     const std::string_view element = take_bytes_element(rest);
     if (!is_utf8(element)) {
@@ -108,7 +113,11 @@ void put_strings(std::string& out, std::string_view rest) {
              R"("parameters": {"binary_data": true})");
     }
     if (index != 0) out += ',';
-    put_json(out, element);
+    if (are_json) {
+      out += element;
+    } else {
+      put_json(out, element);
+    }
   }
 }
 
@@ -126,7 +135,7 @@ void put_numbers(std::string& out, std::string_view bytes) {
     if (offset != 0) *at++ = ',';
     Stored element{};
     std::memcpy(&element, bytes.data() + offset, sizeof element);
-    at = print_json(at, static_cast<T>(element));
+    at = print_json(at, widened(static_cast<T>(element)));
   }
   out.append(chunk.data(), at);
 }
@@ -134,15 +143,11 @@ void put_numbers(std::string& out, std::string_view bytes) {
 }  // namespace
 
 Lease read_json_data(JsonReader& reader, DataType type, const Shape& shape, Storage& storage,
-                     std::optional<LooseElement>* loose) {
+                     LooseElements* loose) {
   const std::size_t count = checked_count(shape);
   // An element takes a character, and another after it.
   if (count > reader.remaining() / 2) refuse_data(reader, shape);
   if (type == DataType::bytes) return read_strings(reader, shape, count, storage, loose);
-  if (is_half(type) && count != 0) {
-    refuse(name_of(type), " data cannot be sent as JSON; send its bytes after the JSON, with the ",
-           "parameter 'binary_data_size'");
-  }
 
   Lease data = storage.allocate(count * element_size(type));
   if (count == 0) {
@@ -154,15 +159,14 @@ Lease read_json_data(JsonReader& reader, DataType type, const Shape& shape, Stor
     if (try_read_in_halves(reader, std::span(out, count))) return;
     read_counted(reader, shape, count, [&](std::size_t index) {
       if (reader.try_read(out[index])) return;
-      const auto expected = [&] {
-        return text(element_range<T>(), " for ", name_of(type), " element ", index);
-      };
-      const JsonReader start = reader;
-      if (!std::is_floating_point_v<T> || loose == nullptr || !reader.try_null()) {
-        reader.fail(expected());
+      if constexpr (!std::is_integral_v<T>) {
+        if (loose != nullptr && reader.try_null()) {
+          try_round(std::numeric_limits<double>::quiet_NaN(), out[index]);
+          loose->has_null = true;
+          return;
+        }
       }
-      if (!*loose) *loose = {start, expected()};
-      out[index] = std::numeric_limits<T>::quiet_NaN();
+      reader.fail(text(reader.expected_element<T>(type), " element ", index));
     });
   });
   return data;
@@ -179,13 +183,9 @@ std::optional<Value> try_read_value(JsonReader& reader, std::string& scratch) {
 
 void put_json_data(std::string& out, const Tensor& tensor) {
   if (auto problem = size_problem(tensor)) throw Error(Code::internal, std::move(*problem));
-  if (is_half(tensor.type)) {
-    refuse(name_of(tensor.type), " data cannot be sent as JSON; ask for the output with ",
-           R"("parameters": {"binary_data": true})");
-  }
   out += '[';
   if (tensor.type == DataType::bytes) {
-    put_strings(out, tensor.data.view());
+    put_strings(out, tensor.data.view(), holds_json(tensor));
   } else {
     visit_element_type(tensor.type,
                        [&]<typename T>(T) { put_numbers<T>(out, tensor.data.view()); });

@@ -6,19 +6,14 @@
 
 #include "core/tensor.h"
 #include "wire/json_reader.h"
+#include "wire/loose_elements.h"
 
 namespace pyruntime {
 
-// An element that only MLServer's codecs write: null for NaN, or a number as BYTES.
-struct LooseElement {
-  JsonReader where;
-  std::string expected;  // in its place, from any other client
-};
-
 // Reads an array, flat or nested, that holds as many elements as the shape does. With `loose`, it
-// takes loose elements too, and notes the first there.
+// takes loose elements too, and notes them there.
 Lease read_json_data(JsonReader& reader, DataType type, const Shape& shape, Storage& storage,
-                     std::optional<LooseElement>* loose = nullptr);
+                     LooseElements* loose = nullptr);
 
 // Nothing, and nothing is consumed, unless a string, a number, true or false comes next.
 std::optional<Value> try_read_value(JsonReader& reader, std::string& scratch);

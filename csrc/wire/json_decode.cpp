@@ -31,7 +31,7 @@ struct TensorKeys {
 };
 
 // What to do with a parameter that is an array or an object.
-enum class Compound : std::uint8_t { refused, dropped };
+enum class Compound : std::uint8_t { refused, as_text };
 
 struct BodyParts {
   std::string_view json;
@@ -83,6 +83,7 @@ class InferJsonDecoder {
     reader_.expect_end();
     require(has_inputs, "inputs");
     expect_no_more_binary("input");
+    accept_null_floats(decoded_.request.inputs, parameters);
 
     const bool wants_binary = take_flag(parameters, "binary_data_output").value_or(false);
     decoded_.format.is_all_binary = wants_binary && decoded_.request.outputs.empty();
@@ -106,7 +107,7 @@ class InferJsonDecoder {
       } else if (key == "id") {
         response.id = read_text("a string for 'id'", "id");
       } else if (key == "parameters") {
-        response.parameters = read_parameters(Compound::dropped);
+        response.parameters = read_parameters(Compound::as_text);
       } else {
         reader_.skip_value();
       }
@@ -114,6 +115,7 @@ class InferJsonDecoder {
     reader_.expect_end();
     require(has_outputs, "outputs");
     expect_no_more_binary("output");
+    accept_null_floats(response.outputs, response.parameters);
     settle_carried_parameters(response.parameters);
     return response;
   }
@@ -145,8 +147,12 @@ class InferJsonDecoder {
   Parameters read_parameters(Compound compound) {
     Parameters parameters;
     read_members("an object for 'parameters'", [&](std::string_view name) {
-      if (compound == Compound::dropped && (reader_.peek() == '[' || reader_.peek() == '{')) {
+      if (compound == Compound::as_text && (reader_.peek() == '[' || reader_.peek() == '{')) {
+        const JsonReader start = reader_;
         reader_.skip_value();
+        if (name == "headers") return;  // where MLServer keeps the HTTP headers of its own call
+        add_parameter(parameters, checked_text(name, "a parameter's name"),
+                      checked_text(reader_.read_since(start), "a parameter's value"));
       } else {
         add_parameter(parameters, checked_text(name, "a parameter's name"), read_value(name));
       }
@@ -183,7 +189,7 @@ class InferJsonDecoder {
     std::string datatype;
     std::optional<JsonReader> early_data;  // it came before what is needed to read it
     std::size_t early_data_end = 0;
-    std::optional<LooseElement> loose;
+    LooseElements loose;
     const auto read_data = [&](JsonReader& reader) {
       tensor.data =
           read_json_data(reader, checked_datatype(datatype), tensor.shape, storage_, &loose);
@@ -200,7 +206,7 @@ class InferJsonDecoder {
         read_shape(tensor.shape);
       } else if (key == "parameters") {
         see_once(seen.parameters, key);
-        tensor.parameters = read_parameters(Compound::dropped);
+        tensor.parameters = read_parameters(Compound::as_text);
       } else if (key == "data") {
         see_once(seen.data, key);
         if (seen.name && seen.datatype && seen.shape) return read_data(reader_);
@@ -219,9 +225,7 @@ class InferJsonDecoder {
       read_data(*early_data);
       if (early_data->offset() != early_data_end) early_data->fail("',' and a key, or '}'");
     }
-    if (loose && std::ranges::count(tensor.parameters, "content_type", &Parameter::name) == 0) {
-      loose->where.fail(loose->expected);
-    }
+    carry_loose_elements(tensor, loose, storage_);
     return seen.data;
   }
 
@@ -287,7 +291,7 @@ class InferJsonDecoder {
         name = read_text("a string for 'name'", "the name");
       } else if (key == "parameters") {
         see_once(has_parameters, key);
-        parameters = read_parameters(Compound::dropped);
+        parameters = read_parameters(Compound::as_text);
       } else {
         reader_.skip_value();
       }

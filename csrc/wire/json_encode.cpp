@@ -39,9 +39,14 @@ void put_tensor(std::string& out, const Tensor& tensor, bool as_binary, bool is_
   }
   close_list(out, ']');
 
-  if (as_binary || !tensor.parameters.empty()) {
+  const bool is_as_sent = tensor.type == DataType::bytes
+                              ? !as_binary && !is_shared && holds_json(tensor)
+                              : is_loose(tensor);
+  const Parameters restored = is_as_sent ? parameters_as_sent(tensor) : Parameters();
+  const Parameters& parameters = is_as_sent ? restored : tensor.parameters;
+  if (as_binary || !parameters.empty()) {
     out += R"(,"parameters":{)";
-    for (const Parameter& parameter : tensor.parameters) {
+    for (const Parameter& parameter : parameters) {
       if (parameter.name != "binary_data_size") put_parameter(out, parameter);
     }
     if (as_binary) {

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "wire/decimal.h"
+#include "wire/elements.h"
 
 namespace pyruntime {
 
@@ -78,10 +79,20 @@ class JsonReader {
       at_ = stop;
       return true;
     }
-    double wide = 0;
-    if (!try_read(wide)) return false;
-    number = static_cast<float>(wide);
-    return true;
+    return try_narrowed(number);
+  }
+
+  template <int fraction_bits>
+  bool try_read(Half<fraction_bits>& number) {
+    return try_narrowed(number);
+  }
+
+  // Says which elements of this type could have come next.
+  template <typename T>
+  std::string expected_element(DataType type) const {
+    JsonReader ahead = *this;
+    const bool needs_range = std::is_integral_v<T> || ahead.starts_with_digits();
+    return text(needs_range ? element_range<T>() : "a number", " for ", name_of(type));
   }
 
   // The string's bytes, which are not checked to be UTF-8. They may be kept in `scratch`.
@@ -146,6 +157,14 @@ class JsonReader {
     while (stop != end_ && is_digit(*stop)) ++stop;
     if (stop == first || (*first == '0' && stop - first > 1)) return false;
     return stop == end_ || *stop != '.' || (stop + 1 != end_ && is_digit(stop[1]));
+  }
+
+  template <typename T>
+  bool try_narrowed(T& number) {
+    const char* const first = at_;
+    if (double wide = 0; try_read(wide) && try_round(wide, number)) return true;
+    at_ = first;
+    return false;
   }
 
   bool try_word(std::string_view word);

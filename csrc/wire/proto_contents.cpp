@@ -100,7 +100,7 @@ void read_elements(std::string_view input, DataType type, T* out) {
   for_each_run(input, type, [&](std::string_view run) {
     if constexpr (std::is_floating_point_v<T>) {
       index += run.copy(reinterpret_cast<char*>(out + index), run.size()) / sizeof(T);
-    } else {
+    } else if constexpr (std::is_integral_v<T>) {  // FP16 and BF16 have no list
       for (Reader varints(run); varints.has_more(); ++index) {
         out[index] = narrowed<T>(varints.varint(), index);
       }
@@ -129,7 +129,6 @@ Lease read_typed_contents(std::string_view input, DataType type, const Shape& sh
     return data;
   }
   Lease data = storage.allocate(count * element_size(type));
-  if (is_half(type)) return data;  // it has no elements
   visit_element_type(
       type, [&]<typename T>(T) { read_elements(input, type, reinterpret_cast<T*>(data.data())); });
   return data;

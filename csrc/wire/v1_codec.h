@@ -18,8 +18,7 @@ namespace pyruntime {
 struct Outline {
   bool is_object = false;
   bool is_v2 = false;  // its `inputs` or `outputs` begin with a tensor that has a `datatype`
-  // Where the values of `instances`, `predictions`, `inputs` and `outputs` begin and end. An empty
-  // list of `predictions` is left out.
+  // Where the values of `instances`, `predictions`, `inputs` and `outputs` begin and end.
   std::map<std::string, std::pair<std::size_t, std::size_t>> members;
 };
 
@@ -30,7 +29,7 @@ Outline outline_json(std::string_view json);
 // row of each tensor, or an object of whole tensors.
 //
 // `specs` have the batch dimension among their `dims`. Without any, the types come from the
-// elements, and a tensor that has no name takes `sole_name`.
+// elements, which may be loose, and a tensor that has no name takes `sole_name`.
 Tensors decode_v1(std::string_view json, std::string_view key, std::span<const TensorSpec> specs,
                   std::string_view sole_name, Storage& storage);
 
@@ -40,7 +39,8 @@ void encode_v1(const Tensors& tensors, std::string& out);
 // The elements that `decode_v1` would read as `type` from what `encode_v1` wrote. Throws Error.
 Lease cast_v1(const Tensor& tensor, DataType type, Storage& storage);
 
-// With the trailing dimensions of 1 that `dims` has and a client may leave out.
+// With the trailing dimensions of 1 that `dims` has and a client may leave out. After an empty
+// list, it could not have shown any.
 Shape padded_shape(Shape shape, const Shape& dims);
 
 }  // namespace pyruntime

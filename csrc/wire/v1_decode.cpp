@@ -3,11 +3,14 @@
 #include <cstring>
 #include <limits>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "wire/base64.h"
 #include "wire/elements.h"
 #include "wire/json_reader.h"
+#include "wire/json_writer.h"
+#include "wire/loose_elements.h"
 #include "wire/request_rules.h"
 #include "wire/v1_codec.h"
 
@@ -22,14 +25,14 @@ template <typename T>
 bool try_narrow(Number number, T& element) {
   if constexpr (std::is_same_v<T, bool>) {
     return false;
-  } else {
-    if constexpr (std::is_integral_v<T>) {
-      using Limits = std::numeric_limits<T>;
-      const bool is_in_range = number >= Limits::min() && number <= Limits::max();
-      if (!is_in_range || number != std::trunc(number)) return false;
-    }
+  } else if constexpr (std::is_integral_v<T>) {
+    using Limits = std::numeric_limits<T>;
+    const bool is_in_range = number >= Limits::min() && number <= Limits::max();
+    if (!is_in_range || number != std::trunc(number)) return false;
     element = static_cast<T>(number);
     return true;
+  } else {
+    return try_round(number, element);
   }
 }
 
@@ -37,9 +40,8 @@ bool try_narrow(Number number, T& element) {
 template <typename T>
 bool try_element(JsonReader& reader, T& element) {
   if (reader.try_read(element)) return true;
-  if constexpr (std::is_floating_point_v<T>) {
-    element = std::numeric_limits<T>::quiet_NaN();
-    return reader.try_null();
+  if constexpr (!std::is_integral_v<T>) {
+    return reader.try_null() && try_round(std::numeric_limits<double>::quiet_NaN(), element);
   } else {
     constexpr double most_exact = 0x1p53;
     JsonReader ahead = reader;
@@ -51,9 +53,7 @@ bool try_element(JsonReader& reader, T& element) {
   }
 }
 
-void refuse_half(DataType type) {
-  if (is_half(type)) refuse(name_of(type), " data cannot be sent as JSON; use the V2 protocol");
-}
+bool is_empty_list(JsonReader reader) { return reader.try_symbol('[') && reader.try_symbol(']'); }
 
 // Empty unless an object with a member comes next.
 std::string first_key(JsonReader reader) {
@@ -85,7 +85,10 @@ class Column {
   Tensor finish(bool is_by_rows, Storage& storage) && {
     if (is_by_rows) shape_.insert(shape_.begin(), reads_);
     if (spec_ != nullptr) shape_ = padded_shape(std::move(shape_), spec_->dims);
-    return {std::move(name_), type_.value_or(DataType::fp64), shape_, storage.copy(bytes_), {}};
+    Tensor tensor{
+        std::move(name_), type_.value_or(DataType::fp64), shape_, storage.copy(bytes_), {}};
+    if (is_mixed_) mark_as_json(tensor);
+    return tensor;
   }
 
  private:
@@ -115,22 +118,29 @@ class Column {
 
   void read_element(JsonReader& reader) {
     const DataType type = spec_ != nullptr ? spec_->type : infer_type(reader);
+    if (is_mixed_ && reader.peek() != '"' && reader.peek() != '{') {
+      const JsonReader start = reader;
+      reader.skip_value();
+      return append_bytes_element(bytes_, reader.read_since(start));
+    }
     if (type == DataType::bytes) return read_bytes(reader);
-    refuse_half(type);
     visit_element_type(type, [&]<typename T>(T element) {
-      if (!try_element(reader, element)) {
-        reader.fail(text(element_range<T>(), " for ", name_of(type)));
-      }
+      if (!try_element(reader, element)) reader.fail(reader.expected_element<T>(type));
       bytes_.append(reinterpret_cast<const char*>(&element), sizeof element);
     });
   }
 
-  // Numbers are INT64 until one is not an integer.
+  // Numbers are INT64 until one is not an integer. Elements of several kinds are BYTES.
   DataType infer_type(JsonReader ahead) {
     const char first = ahead.peek();
-    DataType type = type_.value_or(first == '"' || first == '{'   ? DataType::bytes
-                                   : first == 't' || first == 'f' ? DataType::boolean
-                                                                  : DataType::int64);
+    const DataType kind = first == '"' || first == '{'   ? DataType::bytes
+                          : first == 't' || first == 'f' ? DataType::boolean
+                                                         : DataType::int64;
+    DataType type = type_.value_or(kind);
+    if (kind != (type == DataType::fp64 ? DataType::int64 : type) && !is_mixed_) {
+      become_mixed();
+      type = DataType::bytes;
+    }
     if (std::int64_t whole = 0; type == DataType::int64 && !ahead.try_read(whole)) {
       for (std::size_t offset = 0; offset < bytes_.size(); offset += sizeof whole) {
         std::memcpy(&whole, &bytes_[offset], sizeof whole);
@@ -141,6 +151,24 @@ class Column {
     }
     type_ = type;
     return type;
+  }
+
+  void become_mixed() {
+    is_mixed_ = true;
+    const std::string earlier = std::exchange(bytes_, {});
+    std::string_view rest = earlier;
+    if (type_ == DataType::bytes) {
+      while (!rest.empty()) append_element(take_bytes_element(rest));
+      return;
+    }
+    visit_element_type(type_.value_or(DataType::fp64), [&]<typename T>(T element) {
+      for (; !rest.empty(); rest.remove_prefix(sizeof element)) {
+        std::memcpy(&element, rest.data(), sizeof element);
+        std::string printed;
+        put_json(printed, widened(element));
+        append_bytes_element(bytes_, printed == "NaN" ? "null" : printed);
+      }
+    });
   }
 
   // A string, {"b64": STRING}, or any other object, which stands for its own JSON text.
@@ -161,7 +189,14 @@ class Column {
       reader.skip_value();
       element = json_.substr(start, reader.offset() - start);
     }
-    append_bytes_element(bytes_, element);
+    append_element(element);
+  }
+
+  void append_element(std::string_view string) {
+    if (!is_mixed_) return append_bytes_element(bytes_, string);
+    std::string quoted;
+    put_json(quoted, string);
+    append_bytes_element(bytes_, quoted);
   }
 
   std::string_view json_;
@@ -170,6 +205,7 @@ class Column {
   std::optional<DataType> type_;
   Shape shape_;  // of one read
   bool has_element_ = false;
+  bool is_mixed_ = false;  // its elements are of several kinds, so each is kept as a JSON text
   std::int64_t reads_ = 0;
   std::string bytes_;
 };
@@ -191,6 +227,8 @@ class V1Decoder {
       read_named(0);
     } else if (specs_.size() <= 1) {
       column(specs_.empty() ? sole_name : specs_.front().name).read(reader_);
+    } else if (is_empty_list(reader_)) {
+      read_no_rows();
     } else {
       read_sole_required();
     }
@@ -206,6 +244,14 @@ class V1Decoder {
     const std::string key = first_key(reader);
     const bool takes_objects = specs_.size() == 1 && specs_.front().type == DataType::bytes;
     return takes_objects ? key == specs_.front().name : key != "b64";
+  }
+
+  void read_no_rows() {
+    for (const TensorSpec& spec : specs_) {
+      JsonReader again = reader_;
+      if (!spec.is_optional) column(spec.name).read(again);
+    }
+    reader_.skip_value();
   }
 
   void read_sole_required() {
@@ -274,8 +320,7 @@ Tensors decode_v1(std::string_view json, std::string_view key, std::span<const T
 }
 
 Lease cast_v1(const Tensor& tensor, DataType type, Storage& storage) {
-  refuse_half(tensor.type);
-  refuse_half(type);
+  if (tensor.data.size() == 0) return storage.allocate(0);
   for (const DataType apart : {DataType::bytes, DataType::boolean}) {
     if (tensor.type == apart || type == apart) {
       refuse("it is ", name_of(tensor.type), ", which cannot become ", name_of(type));
@@ -287,7 +332,7 @@ Lease cast_v1(const Tensor& tensor, DataType type, Storage& storage) {
     Number number = 0;
     visit_element_type(tensor.type, [&]<typename T>(T element) {
       std::memcpy(&element, tensor.data.data() + index * sizeof element, sizeof element);
-      number = element;
+      number = widened(element);
     });
     visit_element_type(type, [&]<typename T>(T element) {
       if (!try_narrow(number, element)) {
@@ -300,7 +345,10 @@ Lease cast_v1(const Tensor& tensor, DataType type, Storage& storage) {
 }
 
 Shape padded_shape(Shape shape, const Shape& dims) {
-  while (shape.size() < dims.size() && dims[shape.size()] == 1) shape.push_back(1);
+  const bool is_empty = !shape.empty() && shape.back() == 0;
+  while (shape.size() < dims.size() && (is_empty || dims[shape.size()] == 1)) {
+    shape.push_back(std::max<std::int64_t>(dims[shape.size()], 0));
+  }
   return shape;
 }
 

@@ -7,6 +7,7 @@
 #include "wire/base64.h"
 #include "wire/elements.h"
 #include "wire/json_writer.h"
+#include "wire/loose_elements.h"
 #include "wire/request_rules.h"
 #include "wire/utf8.h"
 #include "wire/v1_codec.h"
@@ -20,12 +21,9 @@ constexpr std::size_t max_empty_arrays = 1U << 20U;
 // Prints a tensor's elements in order, a sub-array at a time.
 class Printer {
  public:
-  explicit Printer(const Tensor& tensor) : tensor_(&tensor), rest_(tensor.data.view()) {
+  explicit Printer(const Tensor& tensor)
+      : tensor_(&tensor), rest_(tensor.data.view()), holds_json_(holds_json(tensor)) {
     if (auto problem = size_problem(tensor)) throw Error(Code::internal, std::move(*problem));
-    if (is_half(tensor.type)) {
-      refuse("output '", tensor.name, "': ", name_of(tensor.type),
-             " data cannot be sent as JSON; use the V2 protocol");
-    }
     const auto zero = std::ranges::find(tensor.shape, 0);
     const auto arrays = element_count({tensor.shape.begin(), zero});
     if (zero != tensor.shape.end() && (!arrays || *arrays > max_empty_arrays)) {
@@ -54,15 +52,19 @@ class Printer {
       std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T> stored{};
       std::memcpy(&stored, rest_.data(), sizeof stored);
       rest_.remove_prefix(sizeof stored);
-      if (std::isfinite(stored)) {
-        put_json(out, static_cast<T>(stored));
+      if (std::isfinite(widened(stored))) {
+        put_json(out, widened(static_cast<T>(stored)));
       } else {
         out += "null";  // as KServe's own servers write it
       }
     });
   }
 
-  static void put_bytes(std::string& out, std::string_view element) {
+  void put_bytes(std::string& out, std::string_view element) const {
+    if (holds_json_) {
+      out += element;
+      return;
+    }
     if (is_utf8(element)) return put_json(out, element);
     out += R"({"b64":")";
     append_base64(out, element);
@@ -71,6 +73,7 @@ class Printer {
 
   const Tensor* tensor_;
   std::string_view rest_;
+  bool holds_json_;
 };
 
 void put_named(std::string& out, std::vector<Printer>& printers, std::size_t depth) {

@@ -33,9 +33,7 @@ Outline outline_json(std::string_view json) {
       const std::pair span{value.offset(), reader.offset()};
       if (key == "inputs" || key == "outputs") {
         outline.is_v2 = outline.is_v2 || begins_with_v2_tensor(value);
-      } else if (key == "predictions") {
-        if (value.try_symbol('[') && value.try_symbol(']')) return;
-      } else if (key != "instances") {
+      } else if (key != "instances" && key != "predictions") {
         return;
       }
       outline.members[std::string(key)] = span;

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +19,17 @@ from pyruntime._worker import (
     bf16_tensor,
     count_copy,
 )
-from pyruntime.backends.arrays import AnyArray, Arrays, check_rows, join, split_rows
+from pyruntime.backends.arrays import (
+    MOST_MADE_UP_ELEMENTS,
+    AnyArray,
+    Arrays,
+    RunError,
+    check_rows,
+    configured_shape,
+    join,
+    no_rows,
+    split_rows,
+)
 from pyruntime.backends.base import Config
 from pyruntime.backends.isolation import answer_each
 from pyruntime.backends.ragged import RaggedLayout, is_ragged
@@ -37,6 +49,13 @@ class _Call:
     def rows(self) -> int:
         return len(next(iter(self.inputs.values())))
 
+    @property
+    def has_no_rows(self) -> bool:
+        for array in self.inputs.values():
+            if array.shape[:1] != (0,):
+                return False
+        return bool(self.inputs)
+
 
 class BatchRunner:
     """The `execute` of a backend whose model takes one array for each input.
@@ -47,6 +66,7 @@ class BatchRunner:
 
     def __init__(self, config: Config, run: Run, keeps_state: bool = False) -> None:
         """If a run may change the model itself, it `keeps_state`, and no run is repeated."""
+        self._config = config
         self._run = run
         self._may_repeat = not keeps_state
         self._batches = config["max_batch_size"] > 0
@@ -69,7 +89,7 @@ class BatchRunner:
         return _Call(request, inputs, request.requested_output_names())
 
     def _key(self, call: _Call) -> bool | None:
-        return self._batches or None
+        return True if self._batches and not call.has_no_rows else None
 
     def _array_of(self, tensor: Tensor) -> AnyArray:
         return array_of(tensor)
@@ -78,18 +98,49 @@ class BatchRunner:
         return join(parts)
 
     def _answer_alone(self, call: _Call, is_last: bool) -> InferenceResponse:
-        if self._ragged:
-            (outputs,) = self._run_together([call])
-        else:
-            outputs = self._run(call.inputs, self._in_order(call.wanted))
-            if self._batches:
-                for name, array in outputs.items():
-                    check_rows(name, array, call.rows)
+        outputs = self._without_rows(call) if call.has_no_rows else self._run_alone(call)
         if not is_last:  # the next run comes before this response is sent
             outputs = {name: array.copy() for name, array in outputs.items()}
             # A DeviceArray counts its own copies.
             count_copy(sum(one.nbytes for one in outputs.values() if isinstance(one, np.ndarray)))
         return self._response(outputs)
+
+    def _run_alone(self, call: _Call) -> Arrays:
+        if self._ragged:
+            return self._run_together([call])[0]
+        outputs = self._run(call.inputs, self._in_order(call.wanted))
+        if self._batches:
+            for name, array in outputs.items():
+                check_rows(name, array, call.rows)
+        return outputs
+
+    def _without_rows(self, call: _Call) -> Arrays:
+        """Many a model fails on an empty tensor, as where it reshapes one to [rows, -1]."""
+        declared = [one for one in self._config["output"] if one["name"] in call.wanted]
+        empty = {one["name"]: no_rows(one, self._config) for one in declared}
+        shapes = [configured_shape(one, self._config) for one in declared]
+        if not self._batches:  # so its first axis need not be rows, and the model has the first say
+            try:
+                return self._run_alone(call)
+            except RunError:
+                if not self._may_repeat or any(shape[:1] != [-1] for shape in shapes):
+                    raise
+        # One row of zeros shows the variable sizes. An empty array can claim any width at no cost.
+        row_size = sum(math.prod(array.shape[1:]) for array in call.inputs.values())
+        if any(-1 in shape[1:] for shape in shapes) and row_size <= MOST_MADE_UP_ELEMENTS:
+            row = {
+                name: np.full(
+                    (1, *array.shape[1:]), b"" if array.dtype.hasobject else 0, array.dtype
+                )
+                for name, array in call.inputs.items()
+            }
+            with contextlib.suppress(RunError):
+                outputs = self._run_alone(_Call(call.request, row, call.wanted))
+                return {
+                    name: np.empty((0, *array.shape[1:]), array.dtype)
+                    for name, array in outputs.items()
+                }
+        return empty
 
     def _run_together(self, calls: list[_Call]) -> list[Arrays]:
         inputs = [call.inputs for call in calls]

@@ -11,12 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime._worker import InferenceRequest, InferenceResponse, Tensor, requested_outputs
-from pyruntime.backends.arrays import Arrays, RunError, configured_shape, refusal, split_rows
+from pyruntime.backends.arrays import (
+    Arrays,
+    RunError,
+    cast,
+    configured_shape,
+    no_rows,
+    refusal,
+    split_rows,
+)
 from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.content_types import decoded
 from pyruntime.backends.estimator_settings import Settings, Style
 from pyruntime.backends.isolation import answer_each
+from pyruntime.backends.model_settings import input_content_types
 from pyruntime.backends.tables import Features, Table
 from pyruntime.datatypes import CONFIGURED_DTYPES
+from pyruntime.loose_elements import carried
 
 # Takes what `Features.arrange` gives.
 Method = Callable[[Any], Any]
@@ -42,6 +53,7 @@ class EstimatorRunner:
         self._default = settings.default_method or next(iter(methods))
         if self._default not in methods:
             raise LoadError(f"predict_fn is {self._default!r}, but the model has {list(methods)}")
+        self._content_types = input_content_types(config)
         self._input_order = [one["name"] for one in config["input"]]
         self._declared = {one["name"]: one for one in config["output"]}
         if len(self._declared) == 1 and not self._declared.keys() & methods:
@@ -65,7 +77,7 @@ class EstimatorRunner:
     def _key(self, call: _Call) -> Hashable | None:
         if "sequence_batching" in self._config:  # a model with state must not run a call twice
             return None
-        return call.table.layout, call.wanted
+        return (call.table.layout, call.wanted) if call.table.rows else None
 
     def _read(self, request: InferenceRequest) -> _Call:
         wanted = tuple(requested_outputs(request))
@@ -75,11 +87,18 @@ class EstimatorRunner:
         tensors = request.inputs()
         if self._input_order:
             tensors.sort(key=lambda tensor: self._input_order.index(tensor.name()))
-        content_type = json.loads(request.parameters()).get("content_type")
-        wants_columns = (content_type or self._settings.content_type) == "pd"
-        return _Call(Table.of(tensors, wants_columns, self._settings.style is Style.KSERVE), wanted)
+        settings = self._settings
+        content_type = json.loads(request.parameters()).get("content_type") or settings.content_type
+        default = content_type if content_type in ("base64", "datetime") else ""
+        named = [
+            (one.name(), decoded(one, self._content_types.get(one.name()) or default))
+            for one in tensors
+        ]
+        return _Call(Table.of(named, content_type == "pd", settings.style is Style.KSERVE), wanted)
 
     def _answer(self, calls: list[_Call]) -> list[InferenceResponse]:
+        if not calls[0].table.rows:
+            return [self._response(self._no_rows(calls[0]))]
         outputs = self._compute(Table.joined([call.table for call in calls]), calls[0].wanted)
         if len(calls) == 1:
             return [self._response(outputs)]
@@ -89,6 +108,19 @@ class EstimatorRunner:
             self._response({name: parts[index] for name, parts in shares.items()})
             for index in range(len(calls))
         ]
+
+    def _no_rows(self, call: _Call) -> Arrays:
+        """Estimators refuse an empty table, so a made-up row shows their outputs' forms."""
+        try:
+            outputs = self._compute(self._features.example(call.table), call.wanted)
+        except RunError:
+            return {
+                name: no_rows(self._declared[name], self._config)
+                if name in self._declared
+                else np.empty(0)
+                for name in call.wanted or (self._default,)
+            }
+        return {name: array[:0] for name, array in outputs.items()}
 
     def _compute(self, table: Table, wanted: tuple[str, ...]) -> Arrays:
         outputs: Arrays = {}
@@ -113,10 +145,10 @@ class EstimatorRunner:
             return array
         if array.ndim == 1 and len(configured_shape(output, self._config)) == 2:
             array = array[:, np.newaxis]
-        return array.astype(CONFIGURED_DTYPES[output["data_type"]], copy=False)
+        return cast(name, array, CONFIGURED_DTYPES[output["data_type"]])
 
     def _response(self, outputs: Arrays) -> InferenceResponse:
-        make = _mlserver_tensor if self._settings.style is Style.MLSERVER else Tensor
+        make = _mlserver_tensor if self._settings.style is Style.MLSERVER else _plain_tensor
         return InferenceResponse([make(name, array) for name, array in outputs.items()])
 
 
@@ -129,9 +161,13 @@ def _as_array(result: Any) -> NDArray[Any]:
     return array
 
 
+def _plain_tensor(name: str, array: NDArray[Any]) -> Tensor:
+    return Tensor(name, *carried(array, {}))
+
+
 def _mlserver_tensor(name: str, array: NDArray[Any]) -> Tensor:
     column = array[:, np.newaxis] if array.ndim == 1 else array
-    return Tensor(name, column, parameters={"content_type": "np"})
+    return Tensor(name, *carried(column, {"content_type": "np"}))
 
 
 def _brief(error: Exception) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyruntime.backends.arrays import Arrays, RunError, configured_shape
+from pyruntime.backends.arrays import MOST_MADE_UP_ELEMENTS, Arrays, RunError, configured_shape
 from pyruntime.backends.base import Config
 from pyruntime.backends.batching import Run
 from pyruntime.backends.device_batching import on_host
@@ -25,7 +25,6 @@ RowShapes = dict[str, tuple[int, ...]]  # by input, without the batch axis
 
 _ROWS = 3
 _LENGTHS = (8, 64, 224)  # of a variable axis, each tried if the model refuses the one before
-_MOST_ELEMENTS = 1 << 24
 _WORDS = np.array([b"one", b"two three", b"the good news"], object)
 # How far kernels for different batch sizes may differ, as a share of a row's largest value.
 _TOLERANCES = {"TYPE_FP64": 1e-6, "TYPE_FP32": 2e-3, "TYPE_FP16": 1e-2, "TYPE_BF16": 5e-2}
@@ -97,7 +96,7 @@ def _changed_output(config: Config, run: Run, shapes: RowShapes) -> str | None:
 
 def _made_up(shape: tuple[int, ...], data_type: str) -> NDArray[Any]:
     """Rows that are quite unlike. Integers may be indices, so they are 0 or 1, unless pixels."""
-    if math.prod(shape) > _MOST_ELEMENTS:
+    if math.prod(shape) > MOST_MADE_UP_ELEMENTS:
         raise RunError(f"an input of shape {list(shape)} is too large")
     random = np.random.default_rng(shape)
     if data_type == "TYPE_STRING":

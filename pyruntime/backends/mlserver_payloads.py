@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from mlserver import types
 from numpy.typing import NDArray
 
-from pyruntime._worker import InferenceRequest, InferenceResponse, Tensor, requested_outputs
-from pyruntime.backends.arrays import split_rows
+from pyruntime._worker import (
+    InferenceRequest,
+    InferenceResponse,
+    Tensor,
+    TritonModelException,
+    requested_outputs,
+)
+from pyruntime.backends.arrays import cast, join, refusal, split_rows
 from pyruntime.datatypes import DATATYPES, DTYPES
+from pyruntime.loose_elements import SENT_AS, carried
 
 
 def batch_key(request: InferenceRequest) -> str | None:
@@ -27,22 +36,15 @@ def batch_key(request: InferenceRequest) -> str | None:
     return repr((tensors, request.parameters(), requested_outputs(request), headers))
 
 
-def payload_of(requests: list[InferenceRequest]) -> types.InferenceRequest:
+def payload_of(requests: list[InferenceRequest], settings: Any) -> types.InferenceRequest:
     first = requests[0]
-    inputs = []
-    for tensors in zip(*(request.inputs() for request in requests), strict=True):
-        arrays = [tensor.as_numpy() for tensor in tensors]
-        array = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-        parameters = tensors[0].parameters()
-        inputs.append(
-            types.RequestInput(
-                name=tensors[0].name(),
-                shape=list(array.shape),
-                datatype=DATATYPES[array.dtype],
-                parameters=types.Parameters(**parameters) if parameters else None,
-                data=types.TensorData.model_construct(array.ravel().tolist()),
-            )
-        )
+    content_type = json.loads(first.parameters()).get("content_type")
+    is_frame = (content_type or settings.parameters.content_type) == "pd"
+    defaults = {one.name: one.parameters.content_type for one in settings.inputs if one.parameters}
+    inputs = [
+        _input_of(tensors, defaults.get(tensors[0].name()), is_frame)
+        for tensors in zip(*(request.inputs() for request in requests), strict=True)
+    ]
     return types.InferenceRequest(
         id=first.request_id() or str(uuid.uuid4()),
         parameters=types.Parameters(
@@ -51,6 +53,62 @@ def payload_of(requests: list[InferenceRequest]) -> types.InferenceRequest:
         inputs=inputs,
         outputs=[types.RequestOutput(name=name) for name in requested_outputs(first)] or None,
     )
+
+
+def no_rows_response(request: InferenceRequest, settings: Any) -> InferenceResponse | None:
+    """The outputs that the settings list, if they list any and the request has no rows."""
+    shapes = {tuple(one.shape()[:1]) for one in request.inputs()}
+    if shapes != {(0,)} or not settings.outputs:
+        return None
+    return InferenceResponse(
+        [
+            Tensor(
+                one.name,
+                np.empty(
+                    [0, *(max(size, 0) for size in one.shape[1:])],
+                    DTYPES[types.Datatype(one.datatype).value],
+                ),
+                _plain(one.parameters),
+            )
+            for one in settings.outputs
+        ]
+    )
+
+
+def _input_of(tensors: Sequence[Tensor], default: str | None, is_frame: bool) -> types.RequestInput:
+    """`default` is the content type that the settings give it."""
+    name = tensors[0].name()
+    parameters: dict[str, Any] = tensors[0].parameters()
+    try:
+        array = join([tensor.as_numpy() for tensor in tensors])
+    except TritonModelException:
+        raise refusal(f"input {name!r} is BF16, which MLServer lacks; send it as FP32") from None
+    data = array.ravel().tolist()
+    sent_as = parameters.pop(SENT_AS, None)
+    if array.dtype.hasobject and sent_as is not None:
+        data = _from_json(name, data)
+        parameters["content_type"] = sent_as or None
+    elif array.dtype.hasobject:
+        content_type = parameters.get("content_type") or default
+        # These codecs would leave a column undecoded, and cut texts up by the last dimension.
+        is_packed = array.ndim and sum(map(len, data)) == array.size * array.shape[-1]
+        if (is_frame and not content_type) or (content_type == "np" and not is_packed):
+            with contextlib.suppress(UnicodeDecodeError):
+                data = [one.decode() for one in data]
+    return types.RequestInput(
+        name=name,
+        shape=list(array.shape),
+        datatype=DATATYPES[array.dtype],
+        parameters=types.Parameters(**parameters) if parameters else None,
+        data=types.TensorData.model_construct(data),
+    )
+
+
+def _from_json(name: str, texts: list[bytes]) -> list[Any]:
+    try:
+        return [json.loads(one) for one in texts]
+    except (ValueError, RecursionError) as error:
+        raise refusal(f"input {name!r} must be JSON texts: {error}") from None
 
 
 def responses_of(prediction: Any, requests: list[InferenceRequest]) -> list[InferenceResponse]:
@@ -62,7 +120,7 @@ def responses_of(prediction: Any, requests: list[InferenceRequest]) -> list[Infe
     for output in prediction.outputs:
         parts = _split(output.name, _array_of(output), requests)
         for own, part in zip(outputs, parts, strict=True):
-            own.append(Tensor(output.name, part, _plain(output.parameters)))
+            own.append(Tensor(output.name, *carried(part, _plain(output.parameters))))
     return [InferenceResponse(own, parameters=_plain(prediction.parameters)) for own in outputs]
 
 
@@ -75,8 +133,10 @@ def _split(name: str, array: NDArray[Any], requests: list[InferenceRequest]) -> 
 def _array_of(output: types.ResponseOutput) -> NDArray[Any]:
     datatype = types.Datatype(output.datatype).value
     try:
-        array = np.array(getattr(output.data, "root", output.data), DTYPES[datatype])
-        return array.reshape(output.shape)
+        # As objects, so that no fraction is lost on the way to an integer.
+        given = np.float64 if datatype.startswith("FP") else object
+        array = np.array(getattr(output.data, "root", output.data), given)
+        return cast(output.name, array, DTYPES[datatype]).reshape(output.shape)
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(
             f"output {output.name!r} is not {datatype} of shape {output.shape}: {error}"

@@ -16,7 +16,7 @@ from mlserver.logging import logger as models_log
 
 from pyruntime._worker import InferenceRequest, InferenceResponse, TritonError
 from pyruntime.backends import mlserver_codecs, mlserver_payloads, model_settings
-from pyruntime.backends.arrays import refusal
+from pyruntime.backends.arrays import RunError, refusal
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.isolation import answer_each
 from pyruntime.backends.python_async import ModelLoop
@@ -71,11 +71,21 @@ class Runner:
         return None if self._has_sequences else mlserver_payloads.batch_key(request)
 
     def _answer(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
-        prediction = self._wait_for(self._model.predict(mlserver_payloads.payload_of(requests)))
+        payload = mlserver_payloads.payload_of(requests, self._settings)
+        try:
+            prediction = self._wait_for(self._model.predict(payload))
+        except Exception:  # as a wrapped estimator's does for an empty table
+            if len(requests) == 1 and (
+                empty := mlserver_payloads.no_rows_response(requests[0], self._settings)
+            ):
+                return [empty]
+            raise
         return mlserver_payloads.responses_of(prediction, requests)
 
     def _failure(self, error: Exception) -> InferenceResponse:
         name = self._settings.name
+        if isinstance(error, RunError):
+            return error.response()
         if isinstance(error, MLServerError) and error.status_code < 500:
             return refusal(str(error)).response()
         log.error("model %r: predict raised an exception", name, exc_info=error)

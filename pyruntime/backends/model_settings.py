@@ -19,6 +19,19 @@ def settings_of(config: Config) -> dict[str, Any]:
     return settings
 
 
+def input_content_types(config: Config) -> dict[str, str]:
+    """By name, those that the settings' `inputs` give."""
+    try:
+        return {
+            one["name"]: (one.get("parameters") or {}).get("content_type") or ""
+            for one in settings_of(config).get("inputs") or ()
+        }
+    except (TypeError, KeyError, AttributeError):
+        raise LoadError(
+            "the settings' inputs must be a list of objects with a name, and perhaps parameters"
+        ) from None
+
+
 def json_object(key: str, given: object) -> dict[str, Any]:
     """A setting that is an object in model-settings.json, and its JSON text anywhere else."""
     try:

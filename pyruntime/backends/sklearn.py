@@ -7,6 +7,7 @@ import warnings
 from typing import Any, ClassVar
 
 from pyruntime._worker import InferenceRequest, InferenceResponse
+from pyruntime.backends import categories, xgboost
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.estimator_rows import METHODS, looks_across_rows
 from pyruntime.backends.estimator_settings import Settings, completed
@@ -69,10 +70,14 @@ class SklearnBackend:
 
 
 def _features_of(model: Any) -> Features:
+    if type(model).__module__ == "xgboost.sklearn":
+        return xgboost.features_of(model.get_booster())
     names = [str(name) for name in getattr(model, "feature_names_in_", ())]
     # Making a DataFrame takes longer than a small model does, and one of scikit-learn's own
     # estimators needs none unless it holds others, as a pipeline does.
     is_simple = type(model).__module__.startswith("sklearn.") and not any(
-        "__" in parameter for parameter in model.get_params(deep=True)
+        "__" in parameter or parameter == "transformers" for parameter in model.get_params()
     )
-    return Features(getattr(model, "n_features_in_", None), names, bool(names) and not is_simple)
+    count = getattr(model, "n_features_in_", None)
+    encoded = categories.of_estimator(model, range(count)) if count else {}
+    return Features(count, names, encoded, selects_by_name=bool(names) and not is_simple)

@@ -6,7 +6,7 @@ import json
 from typing import Any, ClassVar
 
 from pyruntime._worker import InferenceRequest, InferenceResponse
-from pyruntime.backends.arrays import refusal
+from pyruntime.backends import categories
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.estimator_settings import Settings, Style, completed
 from pyruntime.backends.estimators import EstimatorRunner, Method
@@ -58,10 +58,7 @@ class XgboostBackend:
                 methods["predict_proba"] = lambda table: model.predict_proba(
                     table, validate_features=False
                 )
-        count = booster.num_features()
-        features = Features(count, list(booster.feature_names or ()), selects_by_name=False)
-        checked = {name: _checked(method, count) for name, method in methods.items()}
-        self._runner = EstimatorRunner(config, settings, checked, features)
+        self._runner = EstimatorRunner(config, settings, methods, features_of(booster))
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         return self._runner.execute(requests)
@@ -81,12 +78,8 @@ def _raw_prediction(booster: Any, threads: int) -> Method:
     return lambda table: booster.inplace_predict(table, validate_features=False)
 
 
-def _checked(method: Method, count: int) -> Method:
-    """XGBoost would take absent features for missing values."""
-
-    def run(table: Any) -> Any:
-        if table.shape[1:] != (count,):
-            raise refusal(f"the input has shape {list(table.shape)}; the model takes [-1, {count}]")
-        return method(table)
-
-    return run
+def features_of(booster: Any) -> Features:
+    names = list(booster.feature_names or ())
+    return Features(
+        booster.num_features(), names, categories.of_booster(booster), takes_numbers=True
+    )

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pyruntime import _core
 from pyruntime._worker import Tensor, TritonModelException, array_of, serialize_strings
 from pyruntime.embedding.errors import InvalidArgumentError, typed
+from pyruntime.loose_elements import carried
 
 _LONGEST_TIMEOUT_S = 10**9
 
@@ -132,8 +133,8 @@ def _tensor(name: str, source: Any) -> Tensor:
 
 def _described(tensor: Tensor) -> _core._LocalInput:
     try:
-        array = array_of(tensor)
-    except TritonModelException as error:
+        array, parameters = carried(array_of(tensor), tensor.parameters())
+    except (TritonModelException, ValueError, TypeError) as error:
         raise InvalidArgumentError(f"input {tensor.name()!r}: {error}") from None
     # As bytes, because NumPy gives no buffer for some types.
     data = (
@@ -141,4 +142,4 @@ def _described(tensor: Tensor) -> _core._LocalInput:
         if array.dtype.kind in "OSU"
         else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     )
-    return tensor.name(), tensor.triton_dtype(), array.shape, data, tensor.parameters()
+    return tensor.name(), tensor.triton_dtype(), array.shape, data, parameters

@@ -14,6 +14,8 @@ from pyruntime.graphs.hosts import native_host
 from pyruntime.repository.sequence_options import sequence_options
 from pyruntime.worker.fused_plan import Spec
 
+_BACKENDS_OF_TABLES = ("sklearn", "xgboost", "mlserver")
+
 
 async def scheduler(
     engine: _core.Engine, config: ModelConfig, version: int, folder: Path
@@ -30,6 +32,7 @@ def router(
 ) -> _core.Router:
     # An open graph's configuration is only for its metadata.
     signature = _core.Signature(0, [], [], False, True) if graph.is_open else _signature(config)
+    signature.takes_loose_elements = True  # each step has its own say
     make_host, seed = partial(native_host, engine), random.getrandbits(64)
     return _core.Router(engine, config.name, version, signature, graph, make_host, seed)
 
@@ -38,7 +41,9 @@ def _signature(config: ModelConfig) -> _core.Signature:
     inputs, outputs = ([_core.TensorSpec(*one) for one in side] for side in specs(config))
     is_decoupled = config.model_transaction_policy.decoupled
     is_open = not inputs and not outputs
-    return _core.Signature(config.max_batch_size, inputs, outputs, is_decoupled, is_open)
+    signature = _core.Signature(config.max_batch_size, inputs, outputs, is_decoupled, is_open)
+    signature.takes_loose_elements = config.backend in _BACKENDS_OF_TABLES
+    return signature
 
 
 def specs(config: ModelConfig) -> tuple[list[Spec], list[Spec]]:

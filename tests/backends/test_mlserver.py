@@ -63,6 +63,14 @@ class Model(MLModel):
         parameters = Parameters(score=0.5, nested={"a": 1})
         return InferenceResponse(model_name=self.name, outputs=outputs, parameters=parameters)
 
+    async def cells(self, payload):
+        return self.reply(self.decode_request(payload).to_numpy(object).tolist())
+
+    async def fill(self, payload):
+        data, datatype = json.loads(payload.parameters.data), payload.parameters.datatype
+        output = ResponseOutput(name="y", datatype=datatype, shape=[len(data)], data=data)
+        return InferenceResponse(model_name=self.name, outputs=[output])
+
     async def refuse(self, payload):
         raise InferenceError("not like that")
 
@@ -83,6 +91,7 @@ class Model(MLModel):
     async def predict(self, x: np.ndarray) -> np.ndarray:
         if (x < 0).any():
             raise InferenceError("negative")
+        x.max()  # which fails for no rows
         return np.hstack([np.sqrt(x), np.full_like(x, len(x))])  # and the batch's size
 """
 
@@ -111,7 +120,8 @@ def server(tmp_path_factory):
     folder = write(root, "many", MANY, parameters={"uri": "weights.txt", "extra": {"k": 3}})
     (folder / "weights.txt").write_text("heavy")
     (folder / "helper.py").write_text("GREETING = 'hello'")
-    write(root, "roots", ROOTS, max_batch_size=3, max_batch_time=60)
+    outputs = [{"name": "output-0", "datatype": "FP32", "shape": [-1, 2]}]
+    write(root, "roots", ROOTS, max_batch_size=3, max_batch_time=60, outputs=outputs)
     graph = tmp_path_factory.mktemp("graphs") / "flow.yaml"
     graph.write_text(PIPELINE)
     with serve(root, f"--graph={graph}") as server:
@@ -154,6 +164,29 @@ def test_a_requests_content_type_is_honoured(server):
     response = do(server, "frame", *columns, parameters={"content_type": "pd"})
     assert [one["data"] for one in response["outputs"]] == [[2, 4], ["aa", "bb"]]
     assert response["parameters"] == {"content_type": "pd"}
+
+
+def test_a_frame_has_texts_and_missing_values_as_over_mlservers_rest(server):
+    columns = [
+        tensor("marked", ["a", None], "str"),
+        tensor("bare", ["é", "b"]),
+        tensor("mixed", [1, "b"]),
+        tensor("number", [None, 2], datatype="FP64"),
+    ]
+    response = do(server, "cells", *columns, parameters={"content_type": "pd"})
+    assert response["outputs"][0]["data"] == ['[["a", "\\u00e9", 1, NaN], [null, "b", "b", 2.0]]']
+
+
+def test_an_outputs_values_are_never_changed_to_fit_its_type(server):
+    def fill(datatype, data):
+        parameters = {"datatype": datatype, "data": json.dumps(data)}
+        return do(server, "fill", parameters=parameters)["outputs"][0]["data"]
+
+    assert fill("BYTES", ["a", None, 2]) == ["a", None, 2]
+    assert fill("INT8", [1.0, -2]) == [1, -2]
+    with pytest.raises(Refusal, match=r"INT64, which cannot hold the model's 0\.75") as refused:
+        fill("INT64", [0.75])
+    assert refused.value.status == 500
 
 
 def test_tensors_and_parameters_come_back_as_the_model_gives_them(server):
@@ -202,6 +235,15 @@ def test_a_bad_request_of_a_batch_fails_alone(server):
     assert roots(server, [4], [-1], [25]) == [[[2, 1]], "negative", [[5, 1]]]
 
 
+def test_no_rows_give_the_settings_outputs_with_none(server):
+    assert roots(server, [], [], []) == [[], [], []]
+
+
 def test_an_implementation_that_is_not_there_is_named(tmp_path):
     write(tmp_path, "lost", "", implementation="model.Lost")
     assert "cannot import the implementation 'model.Lost'" in refusal(tmp_path)
+
+
+def test_a_tensors_parameter_that_is_no_scalar_arrives_as_its_json_text(server):
+    sent = tensor("x", ["a"]) | {"parameters": {"units": ["m", "s"]}}
+    assert do(server, "echo", sent)["outputs"][0]["parameters"] == {"units": '["m", "s"]'}

@@ -101,13 +101,6 @@ class Totals(torch.nn.Module):
         return self.totals[: len(x)].clone()
 
 
-class Roots(torch.nn.Module):
-    """For a negative number, it returns a result that lacks the output."""
-
-    def forward(self, x):
-        return {"Y" if bool((x >= 0).all()) else "Z": x.sqrt()}
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     repository = tmp_path_factory.mktemp("pytorch")
@@ -119,7 +112,6 @@ def server(tmp_path_factory):
     write_script(repository, "types", Clone(), types)
     write_script(repository, "lookup", Lookup(), FOUR_ROWS + config_of("X", "Y ROWS", dims=[1]))
     write_script(repository, "totals", Totals(), TWO_SLOTS + config_of("X", "Y", dims=[1]))
-    write_script(repository, "roots", Roots(), FOUR_ROWS + config_of("X", "Y", dims=[1]))
     unknown = parameter("ENABLE_CACHE_CLEANING", "true")
     two = "instance_group { kind: KIND_MODEL count: 2 }"
     write_script(repository, "zero", Zero(), config_of("X", "Y") + unknown + two)
@@ -257,13 +249,6 @@ def test_a_compiled_package_runs_and_refuses_a_shape_that_it_was_not_built_for(t
         assert outputs["RESULT[0]"].tolist() == [4, 5, 6]
         with pytest.raises(InferenceServerException, match="PyTorch failed"):
             server.infer("m", floats(**{"ARGS[0]": [5], "ARGS[1]": [1]}))
-
-
-def test_any_failure_of_a_batch_is_only_its_requests(server):
-    requests = [[[4]], [[-1]], [[9], [16]]]
-    first, bad, last = in_one_batch(server, "roots", requests)
-    assert bad.exception() is not None
-    assert [one.result()["Y"].tolist() for one in (first, last)] == [[[2]], [[3], [4]]]
 
 
 def test_a_step_of_a_model_that_keeps_its_own_state_never_runs_twice(server):

@@ -289,8 +289,8 @@ def test_malformed_protobuf_is_an_invalid_argument(call, message):
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
-@pytest.mark.parametrize(("datatype", "data"), [("FP16", b"\0\0"), ("BYTES", b"\1\0\0\0\xff")])
-def test_output_that_json_cannot_hold_is_a_400_that_says_to_use_binary(server, datatype, data):
+def test_output_that_json_cannot_hold_is_a_400_that_says_to_use_binary(server):
+    datatype, data = "BYTES", b"\1\0\0\0\xff"
     tensor = {"name": datatype, "datatype": datatype, "shape": [1, 1]}
 
     reply = post(

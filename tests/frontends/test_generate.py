@@ -196,7 +196,7 @@ def test_a_body_may_be_compressed_and_start_with_a_byte_order_mark(server):
         ({"counts": [0] * 100_000 + ["x"]}, "element 100000"),
         ({"pairs": [1, 2, 3]}, "3 elements do not fill [-1,-1,2]"),
         ({"pairs": [[1, 2], [3, 4]]}, "a flat array"),
-        ({"half": 1}, "FP16"),
+        ({"half": 1e5}, "FP16"),
         ({"counts": 1, "parameters": {"counts": 2}}, "'counts' already exists"),
         ({"stop": ["a"]}, "parameter 'stop' has invalid type"),
         ({"parameters": 3}, "an object for 'parameters'"),

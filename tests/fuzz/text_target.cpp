@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "../native/codec_samples.h"
+#include "core/sent_as.h"
 #include "target.h"
 #include "trace/traceparent.h"
 #include "wire/base64.h"
@@ -61,7 +62,8 @@ bool read_v1(std::string_view body, const std::vector<TensorSpec>& specs) {
   if (!unless_refused([&] { return encode_v1(*tensors, written), true; })) return true;
   written += '}';
   CHECK(is_utf8(written) && outline_json(written).members.contains("instances"));
-  if (tensors->size() == 1 && written.find("null") == std::string::npos) {
+  if (tensors->size() == 1 && !is_loose(tensors->front()) &&
+      written.find("null") == std::string::npos) {
     const Tensor& tensor = tensors->front();
     const TensorSpec spec{tensor.name, tensor.type, Shape(tensor.shape.size(), -1)};
     Storage heap;

@@ -41,7 +41,7 @@ void check_round_trips(const Packet& packet, bool as_response) {
   for (const Encoding encoding : {Encoding::proto, Encoding::json}) {
     const auto written = unless_refused([&] { return encode(packet, encoding, as_response); });
     if (!written) {
-      CHECK(encoding == Encoding::json);  // which has no FP16, and no bytes but UTF-8
+      CHECK(encoding == Encoding::json);  // which has no bytes but UTF-8
       continue;
     }
     const Packet again = decode({*written, encoding}, as_response);

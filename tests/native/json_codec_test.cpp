@@ -115,8 +115,8 @@ TEST(json_floats_are_read_as_doubles_and_then_narrowed) {
   constexpr float infinity = std::numeric_limits<float>::infinity();
   // Just above the midpoint of two floats, but as a double exactly on it, so it rounds to even.
   CHECK(data_of("FP32", "[1]", "[1.00000005960464477539062500001]") == bytes_of({1.0F}));
-  CHECK(data_of("FP32", "[5]", "[1e39,Infinity,-Infinity,Inf,-Inf]") ==
-        bytes_of({infinity, infinity, -infinity, infinity, -infinity}));
+  CHECK(data_of("FP32", "[5]", "[3.4028235e38,Infinity,-Infinity,Inf,-Inf]") ==
+        bytes_of({std::numeric_limits<float>::max(), infinity, -infinity, infinity, -infinity}));
   CHECK(data_of("FP64", "[6]", "[NaN,1e-400,-1e-400,5e-324,1E+2,18446744073709551616]") ==
         bytes_of({std::nan(""), 0.0, -0.0, 5e-324, 100.0, 0x1p64}));
 }
@@ -151,12 +151,13 @@ TEST(json_passes_over_a_bom_nulls_and_unknown_keys) {
   const DecodedRequest decoded = decode(
       "\xEF\xBB\xBF"
       R"({"id":null,"other":[{"a":[1,{}],"b":"]"},[],null,true],"outputs":null,"\u0069nputs":[{
-          "parameters":{"content_type":"np","headers":{"a":1},"none":null},"other":{},
+          "parameters":{"content_type":"np","headers":{"a":1},"none":null,"ids":[1, 2]},"other":{},
           "shape":[1],"data":[7],"datatype":"UINT8","name":"X"}],"parameters":null})"
       "\r\n");
 
   CHECK(decoded.request.inputs.at(0).data.view() == "\7");
-  CHECK(decoded.request.inputs.at(0).parameters == Parameters{{"content_type", "np"s}});
+  CHECK(decoded.request.inputs.at(0).parameters ==
+        Parameters{{"content_type", "np"s}, {"ids", "[1, 2]"s}});
 }
 
 TEST(json_protocol_parameters_go_to_their_fields) {
@@ -188,9 +189,10 @@ TEST(json_bad_data_is_named_wherever_it_comes) {
       {"INT32", "[1]", "[1.5]", "got '1.5'"},
       {"INT32", "[1]", "[1e2]", "got '1e2'"},
       {"BOOL", "[1]", "[1]", "expected true or false"},
-      {"BYTES", "[1]", "[1]", "expected a string"},
+      {"BYTES", "[1]", "[{}]", "expected a string"},
       {"FP32", "[1]", R"(["1"])", "expected a number"},
-      {"FP32", "[1]", "[null]", "got 'null'"},
+      {"INT32", "[1]", "[null]", "got 'null'"},
+      {"FP32", "[1]", "[1e39]", "about 3.4e38 in size for FP32 element 0, got '1e39'"},
       {"FP64", "[1]", "[1e999]", "got '1e999'"},
       {"FP32", "[1]", "[01]", "got '01'"},
       {"FP32", "[1]", "[1.]", "got '1.'"},
@@ -207,7 +209,7 @@ TEST(json_bad_data_is_named_wherever_it_comes) {
       {"FP32", "[4294967296,4294967296]", "[1]", "is too large"},
       {"FP32", "[-1]", "[1]", "shape [-1] has a negative dimension"},
       {"FP32", "[1.0]", "[1]", "integer in 'shape'"},
-      {"FP16", "[1]", "[1]", "input 'X': FP16 data cannot be sent as JSON"},
+      {"FP16", "[1]", "[65520]", "input 'X': expected a number from -65504 to 65504"},
       {"float", "[1]", "[1]", "input 'X': unknown datatype 'float'"},
       {"BYTES", "[1]", R"(["\ud83d"])", "a whole surrogate pair"},
       {"BYTES", "[1]", R"(["\ude00\ude00"])", "a whole surrogate pair"},
@@ -269,18 +271,40 @@ TEST(json_reply_prints_floats_as_doubles) {
 }
 
 TEST(json_reply_refuses_what_only_binary_can_hold) {
-  const std::pair<Response, std::string_view> replies[] = {
-      {response_of(DataType::bf16, {1}, "ab"), "output 'Y': BF16 data cannot be sent as JSON"},
-      {response_of(DataType::bytes, {1}, "\1\0\0\0\xFF"s), "output 'Y': element 0 is not UTF-8"},
-  };
-  for (const auto& one : replies) {
-    std::string out = "kept";
-    check_refused([&] { encode_infer_json({}, {}, one.first, out); }, one.second);
-    CHECK(out == "kept");
+  const Response response = response_of(DataType::bytes, {1}, "\1\0\0\0\xFF"s);
+  std::string out = "kept";
+  check_refused([&] { encode_infer_json({}, {}, response, out); },
+                "output 'Y': element 0 is not UTF-8");
+  CHECK(out == "kept");
 
-    const auto json_size = encode_infer_json({}, {true, {}}, one.first, out);
-    CHECK(json_size && out.substr(4 + *json_size) == one.first.outputs[0].data.view());
+  const auto json_size = encode_infer_json({}, {true, {}}, response, out);
+  CHECK(json_size && out.substr(4 + *json_size) == response.outputs[0].data.view());
+}
+
+TEST(json_mixed_elements_become_json_texts_and_are_written_as_they_came) {
+  const std::string data = R"(["a\"",1.50,null,true,"null"])";
+  const DecodedRequest decoded = decode(body_of("BYTES", "[5]", data));
+  const Tensor& mixed = decoded.request.inputs.at(0);
+  std::string texts;
+  for (const char* one : {R"("a\"")", "1.50", "null", "true", R"("null")"}) {
+    append_bytes_element(texts, one);
   }
+  CHECK(mixed.data.view() == texts);
+  CHECK(mixed.parameters == Parameters{{"sent_as", ""s}, {"content_type", "pd_json"s}});
+
+  Response response;
+  response.outputs.push_back(mixed.share());
+  std::string out;
+  encode_infer_json({}, {}, response, out);
+  CHECK(out.ends_with(text(R"("shape":[5],"data":)", data, "}]}")));
+}
+
+TEST(json_reply_quotes_elements_that_only_claim_to_be_json) {
+  Response response = response_of(DataType::bytes, {1}, "\3\0\0\0001]}"s);
+  response.outputs[0].parameters = {{"sent_as", ""s}, {"content_type", "pd_json"s}};
+  std::string out;
+  encode_infer_json({}, {}, response, out);
+  CHECK(out.ends_with(R"("content_type":"pd_json"},"data":["1]}"]}]})"));
 }
 
 }  // namespace

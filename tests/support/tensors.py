@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-# NumPy's type, and the field of InferTensorContents. FP16 and BF16 travel only as bits.
+# NumPy's type, and the field of InferTensorContents. FP16 and BF16 have none.
 TYPES = {
     "BOOL": ("bool", "bool_contents"),
     "UINT8": ("uint8", "uint_contents"),

@@ -5,6 +5,7 @@ KServe tells a step's *reply*, which may have any status, from a *fault*, which 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import msgspec
@@ -19,6 +20,7 @@ ONWARD = 0
 FAULT = 1
 ASIDE = 2  # past a step that is not to run; a Switch's steps have the ports after it
 
+_FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
 _UNMATCHED = "None of the routes matched with the switch condition"  # KServe's words
 
 
@@ -62,7 +64,7 @@ async def map_predictions(packet: Packet, _left_s: float | None) -> Outcome:
         return ONWARD, packet.replace(model="") if is_predictions else packet
     found = await bodies.outline_if_json(body)
     span = found.members.get("predictions") if found else None
-    if span is None or not body.startswith(b"[", span[0]):
+    if span is None or not _FILLED_LIST.match(body, span[0]):
         return ONWARD, packet
     mapped = b"".join((b'{"instances":', memoryview(body)[span[0] : span[1]], b"}"))
     return ONWARD, fresh(packet).replace(body=mapped)
