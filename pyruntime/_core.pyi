@@ -202,6 +202,8 @@ class Context:
     key: bytes  # a Kafka record's
     server_id: str  # of a request to a pipeline: a secret that only its caller is told
     has_others_rows: bool  # what goes with it comes of several callers' batch
+    receipt: Receipt | None  # likewise
+    sequence_id: int | str  # zero is none
     def __init__(self) -> None: ...
     def replace(
         self,
@@ -210,6 +212,7 @@ class Context:
         parameters: dict[str, Value] = ...,
         headers: Sequence[tuple[bytes, bytes]] = ...,
         key: bytes = ...,
+        receipt: Receipt = ...,
     ) -> Context: ...
 
 class Tensor:
@@ -358,14 +361,17 @@ def sequence_scheduler(
 ) -> Scheduler:
     """Uses up `options`."""
 
-class Watchlist:
-    """See csrc/route/watchlist.h. `on_quiet` gets each key that has ceased to be busy."""
+class Receipt:
+    """See csrc/core/receipt.h. `on_change` is called when it may be less busy, or undone."""
 
-    def __init__(self, engine: Engine, on_quiet: Callable[[bytes], None], /) -> None: ...
-    def add(self, key: bytes, /) -> None: ...
-    def remove(self, key: bytes, /) -> None: ...
-    def has(self, key: bytes, /) -> bool: ...
-    def is_busy(self, key: bytes, /) -> bool: ...
+    is_busy: bool
+    is_working: bool
+    is_undone: bool
+    is_awaited: bool
+    nbytes: int
+    def __init__(self, engine: Engine, on_change: Callable[[], None], /) -> None: ...
+    def leave_undone(self) -> None: ...
+    def close(self) -> None: ...
 
 class NodeStatistics:
     success: Latency
@@ -395,7 +401,6 @@ class Router(Model):
 
     def retire(self) -> None:
         """Sends the batches that wait, and holds no more. A turn must follow."""
-    def report_to(self, watchlist: Watchlist, /) -> None: ...
     def feed(self, entry: int, packet: Packet, /) -> None:
         """Brings a packet to an Entry, in the run that has its context's key, or its context."""
 

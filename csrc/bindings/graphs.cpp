@@ -151,7 +151,6 @@ void bind_graphs(py::module_& module) {
            py::keep_alive<1, 2>())
       .def("bind_steps", &Router::bind_steps)
       .def("retire", &Router::retire)
-      .def("report_to", &Router::report_to)
       .def("feed",
            [](Router& self, NodeIndex entry, const HeldPacket& held) {
              auto& engine = held.engine.cast<Engine&>();

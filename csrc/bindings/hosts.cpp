@@ -1,12 +1,12 @@
-// How a running graph reaches Python: its hosts, and the watchlist.
+// How a running graph reaches Python: its hosts, and receipts.
 #include <pybind11/stl.h>
 
 #include <unordered_map>
 
 #include "bindings/bindings.h"
 #include "bindings/packets.h"
+#include "core/receipt.h"
 #include "engine/engine.h"
-#include "route/watchlist.h"
 
 namespace py = pybind11;
 
@@ -87,32 +87,34 @@ class Host final : public Model, Flushable {
   std::shared_ptr<Model> self_;  // until Python has had the news
 };
 
-// Like a host, it tells Python when the turn ends. By then a key may be busy again.
-class PythonWatchlist final : public Watchlist,
-                              public std::enable_shared_from_this<PythonWatchlist>,
-                              Flushable {
+// Like a host, it tells Python when the turn ends. By then it may be busy again.
+class PythonReceipt final : public Receipt, Flushable {
  public:
-  PythonWatchlist(Engine& engine, py::function on_quiet)
-      : engine_(engine), on_quiet_(std::move(on_quiet)) {}
+  PythonReceipt(Engine& engine, py::function on_change)
+      : engine_(engine), on_change_(std::move(on_change)) {}
+
+  // From then on it holds nothing of Python's, so any thread may let go of it.
+  void close() override {
+    Receipt::close();
+    on_change_ = {};
+  }
 
  private:
-  void on_quiet(const std::string& key) override {
-    quiet_.push_back(key);
+  void on_change() override {
+    if (!is_open()) return;
     self_ = shared_from_this();
     engine_.flush_later(*this);
+    if (is_undone()) engine_.turn_soon();  // a graph is destroyed outside of any turn
   }
 
   void flush() override {
-    const std::shared_ptr<PythonWatchlist> self = std::move(self_);
-    for (const std::string& key : std::exchange(quiet_, {})) {
-      guarded(on_quiet_, [&] { on_quiet_(py::bytes(key)); });
-    }
+    const std::shared_ptr<Receipt> self = std::move(self_);
+    if (is_open()) guarded(on_change_, [&] { on_change_(); });
   }
 
   Engine& engine_;
-  py::function on_quiet_;
-  std::vector<std::string> quiet_;
-  std::shared_ptr<PythonWatchlist> self_;  // until Python has been told
+  py::function on_change_;
+  std::shared_ptr<Receipt> self_;  // until Python has been told
 };
 
 }  // namespace
@@ -131,15 +133,17 @@ void bind_hosts(py::module_& module) {
         self.answer(call, {.status = {code, std::move(message)}});
       });
 
-  py::class_<Watchlist, std::shared_ptr<Watchlist>>(module, "Watchlist")
-      .def(py::init([](Engine& engine, py::function on_quiet) -> std::shared_ptr<Watchlist> {
-             return std::make_shared<PythonWatchlist>(engine, std::move(on_quiet));
-           }),
-           py::keep_alive<1, 2>())
-      .def("add", &Watchlist::add)
-      .def("remove", &Watchlist::remove)
-      .def("has", &Watchlist::has)
-      .def("is_busy", &Watchlist::is_busy);
+  py::class_<Receipt, std::shared_ptr<Receipt>>(module, "Receipt")
+      .def(py::init([](Engine& engine, py::function on_change) -> std::shared_ptr<Receipt> {
+        return std::make_shared<PythonReceipt>(engine, std::move(on_change));
+      }))
+      .def_property_readonly("is_busy", &Receipt::is_busy)
+      .def_property_readonly("is_working", &Receipt::is_working)
+      .def_property_readonly("is_undone", &Receipt::is_undone)
+      .def_property_readonly("is_awaited", &Receipt::is_awaited)
+      .def_property_readonly("nbytes", &Receipt::bytes)
+      .def("leave_undone", &Receipt::leave_undone)
+      .def("close", &Receipt::close);
 }
 
 }  // namespace pyruntime

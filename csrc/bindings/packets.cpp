@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "core/receipt.h"
 #include "core/text.h"
 #include "engine/engine.h"
 
@@ -67,6 +68,7 @@ void bind_context(py::module_& module) {
                              [](const Context& self) { return to_dict(self.parameters); })
       .def_property_readonly("headers",
                              [](const Context& self) { return byte_pairs(self.headers); })
+      .def_readonly("receipt", &Context::receipt)
       .def_property_readonly("sequence_id",
                              [](const Context& self) -> py::object {
                                const auto* name = std::get_if<std::string>(&self.sequence_id);
@@ -82,6 +84,7 @@ void bind_context(py::module_& module) {
         changes.apply("parameters", context->parameters);
         changes.apply("headers", context->headers);
         changes.apply("key", context->key);
+        changes.apply("receipt", context->receipt);
         changes.require_all_used();
         return context;
       });

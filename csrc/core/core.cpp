@@ -25,7 +25,7 @@ CallId Core::submit(std::shared_ptr<Model> model, Request request, Caller& calle
   if (call.request.parent == 0) call.request.due = deadline;
   call.caller_ = &caller;
   call.tag_ = tag;
-  if (retries_) retries_->on_submit(call);
+  if (call.request.context->receipt) retries_.on_submit(call);
   start(call, deadline);
   return call.id;
 }
@@ -166,7 +166,7 @@ bool Core::deliver_one() {
   if (responses_.empty()) return false;
   auto [call, response] = std::move(responses_.front());
   responses_.pop_front();
-  if (retries_ && retries_->hold(*call, response)) return true;
+  if (!retries_.is_idle() && retries_.hold(*call, response)) return true;
   const bool is_final = response.is_final;
   if (Caller* caller = is_final ? std::exchange(call->caller_, nullptr) : call->caller_) {
     caller->on_response(call->tag_, std::move(response));

@@ -43,10 +43,6 @@ class Core {
   void open_transfers(std::shared_ptr<Model> mover) { transfers_.emplace(*this, std::move(mover)); }
   // Null on a machine with no GPU.
   Transfers* transfers() { return transfers_ ? &*transfers_ : nullptr; }
-  // Call it once, before any `submit`.
-  void open_retries(std::weak_ptr<Patience> patience) {
-    retries_.emplace(*this, std::move(patience));
-  }
   // `Registry::publish`, which also drops the cached answers that it makes stale.
   void publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions);
 
@@ -105,7 +101,7 @@ class Core {
   Registry registry_;
   std::optional<ResponseCache> cache_;
   std::optional<Transfers> transfers_;
-  std::optional<Retries> retries_;
+  Retries retries_{*this};
   CallId last_id_ = 0;
   std::unordered_map<CallId, Call> calls_;
   std::deque<std::pair<Call*, Response>> responses_;

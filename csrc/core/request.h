@@ -15,6 +15,7 @@
 
 namespace pyruntime {
 
+class Receipt;
 class Trace;
 class Visited;
 struct Origin;
@@ -42,6 +43,7 @@ struct Context {
   std::string server_id{};  // of a request to a pipeline: a secret that only its caller is told
   std::shared_ptr<Origin> origin{};  // what pipelines that feed one another know the request by
   bool has_others_rows = false;      // what goes with it comes of several callers' batch
+  std::shared_ptr<Receipt> receipt{};  // a Kafka record's
 };
 
 struct Request {

@@ -1,6 +1,7 @@
 #include "core/retries.h"
 
 #include "core/core.h"
+#include "core/receipt.h"
 #include "core/text.h"
 
 namespace pyruntime {
@@ -23,9 +24,6 @@ std::shared_ptr<Packet> shared_packet(const std::shared_ptr<Packet>& packet) {
 
 void Retries::on_submit(const Call& call) {
   const Request& request = call.request;
-  if (request.context->key.empty()) return;
-  const auto patience = patience_.lock();
-  if (!patience || !patience->can_wait(*request.context)) return;
   originals_[call.id] = {.parts = {.context = request.context,
                                    .tensors = shared_tensors(request.inputs),
                                    .outputs = request.outputs},
@@ -65,11 +63,10 @@ bool Retries::is_worth_another_try(const Call& call, Original& original, Status&
   if (call.caller_ == nullptr || (status.code != Code::unavailable && !status.is_worker_lost)) {
     return false;
   }
-  const auto patience = patience_.lock();
-  const Context& context = *original.parts.context;
-  if (!patience || !patience->can_wait(context)) return false;
+  Receipt& receipt = *original.parts.context->receipt;
+  if (!receipt.is_awaited()) return false;
   if (!is_retired(call)) return true;
-  patience->on_wait_ended(context);
+  receipt.leave_undone();  // only a new request finds what has taken its place
   return false;
 }
 

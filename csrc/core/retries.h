@@ -1,4 +1,4 @@
-// Calls that failed for a passing reason, and whose requests can wait: those of Kafka's records.
+// Calls that failed for a passing reason, and whose requests can wait: those with a receipt.
 //
 // Only the call that failed is made again, so no earlier step sees its request twice.
 #pragma once
@@ -12,27 +12,15 @@
 
 namespace pyruntime {
 
-// Knows which requests can wait.
-class Patience {
- public:
-  virtual bool can_wait(const Context& context) const = 0;
-  // The call's model has been replaced or unloaded, so only the whole request can be made again.
-  // From then on, `can_wait` is false of it. Called in the middle of the core's work.
-  virtual void on_wait_ended(const Context& context) = 0;
-
- protected:
-  ~Patience() = default;
-};
-
 class Retries {
  public:
   static constexpr Duration pause = std::chrono::milliseconds(100);
   // A request that has been with this many workers when they died is taken to be the cause.
   static constexpr int most_deaths = 3;
 
-  Retries(Core& core, std::weak_ptr<Patience> patience)
-      : core_(core), patience_(std::move(patience)) {}
+  explicit Retries(Core& core) : core_(core) {}
 
+  bool is_idle() const { return originals_.empty(); }
   // Before the call is admitted, which may change its request.
   void on_submit(const Call& call);
   // Whether the call is kept for another try. If not, its caller gets the response.
@@ -59,7 +47,6 @@ class Retries {
   void warn(const Call& call, const Status& status);
 
   Core& core_;
-  std::weak_ptr<Patience> patience_;
   std::unordered_map<CallId, Original> originals_;
   std::unordered_map<const Model*, Line> lines_;
   Instant next_warning_;

@@ -42,7 +42,7 @@ bool Router::is_full() const {
           (backlog_.requests() >= most && backlog_.requests() >= most + calls_in_batches()));
 }
 
-// A step belongs to a request that has been accepted, and whoever watches a request bounds their
+// A step belongs to a request that has been accepted, and whoever holds receipts bounds their
 // number. An open sequence must be able to end, which may be what the backlog waits for.
 bool Router::refuses(Call& call) {
   const bool has_others = !pipeline_steps_.empty() || !graph_.rules().feeds.empty();
@@ -50,7 +50,7 @@ bool Router::refuses(Call& call) {
   const std::vector<Router*> graphs = reach();
   const auto found = std::ranges::find_if(graphs, &Router::is_full);
   const Context& context = *call.request.context;
-  if (found == graphs.end() || is_watched(context) ||
+  if (found == graphs.end() || context.receipt ||
       (!context.sequence_start && holds(context.sequence_id))) {
     return false;
   }
@@ -84,7 +84,6 @@ void Router::keep(const Run& run) {
   backlog_.set(run.id(), {.requests = is_busy ? run.requests() : 0,
                           .bytes = run.bytes() + request_overhead_bytes,
                           .will_end = is_busy || !joins_by_key(run.context())});
-  if (watchlist_) report(run, is_busy && is_watched(run.context()));
   stay_while_busy();
 }
 
@@ -99,18 +98,9 @@ void Router::forget(Run& run) {
       }
     }
     backlog_.remove(id);
-    if (watchlist_) report(run, false);
     stay_while_busy();
   }
   runs_.erase(id);
-}
-
-void Router::report(const Run& run, bool is_awaited) {
-  if (is_awaited) {
-    if (awaited_.insert(run.id()).second) watchlist_->begin_work(run.context().key);
-  } else if (awaited_.erase(run.id()) != 0) {
-    watchlist_->end_work(run.context().key);
-  }
 }
 
 void Router::stay_while_busy() {

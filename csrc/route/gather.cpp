@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/receipt.h"
 #include "route/messages.h"
 #include "route/rows.h"
 
@@ -149,8 +150,13 @@ void Gatherer::on_response(std::uint64_t id, Response response) {
 }
 
 void Gatherer::give_whole(const Batch& batch, const Packet& result) {
+  const Call* heir = batch.calls.rbegin()->second;
   for (const auto& [member, call] : batch.calls) {
-    if (result.status.ok() && member != batch.calls.rbegin()->first) {
+    if (call->request.context->receipt) heir = call;
+  }
+  for (const auto& [member, call] : batch.calls) {
+    if (result.status.ok() && call != heir) {
+      if (const auto& own = call->request.context->receipt) own->follow(*heir->request.context->receipt);
       core().respond(*call, {.is_empty = true});
       continue;
     }

@@ -4,8 +4,8 @@
 // A call that a client waits for is batched only with its like, and is answered with its own rows.
 // If the batch fails or cannot be divided, each of its calls runs again alone.
 // The result for side work, such as a drift detector's, is about the whole batch. It goes to the
-// batch's last call, marked `has_others_rows`, and the others end with an empty response. A failure
-// goes to them all.
+// batch's last call, or the last that has a receipt, marked `has_others_rows`. The others end with an
+// empty response, and their receipts follow that one. A failure goes to them all.
 #pragma once
 
 #include <deque>
@@ -35,6 +35,12 @@ class Gatherer final : public Model, Caller {
   // The calls whose batch has not been sent.
   std::size_t waiting() const override { return waiting_; }
   bool may_be_stuck(Visited& visited) const override { return target_->may_be_stuck(visited); }
+
+  // Whether the call waits for others.
+  bool is_filling(CallId call) const {
+    const auto batch = batch_of_.find(call);
+    return batch != batch_of_.end() && batches_.at(batch->second).sent == 0;
+  }
 
   // Before each call.
   void send_to(std::shared_ptr<Model> model) { target_ = std::move(model); }

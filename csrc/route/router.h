@@ -14,7 +14,6 @@
 #include "route/run.h"
 #include "route/timetable.h"
 #include "route/turns.h"
-#include "route/watchlist.h"
 
 namespace pyruntime {
 
@@ -50,8 +49,6 @@ class Router final : public Model {
   // From now on, calls the models that the steps name now, whatever is published later. Only
   // then does it keep sequences in order.
   void bind_steps();
-  // Before the first run.
-  void report_to(std::shared_ptr<Watchlist> watchlist) { watchlist_ = std::move(watchlist); }
 
   // Brings a packet to an entry, in the callerless run of its context's origin or key.
   void feed(NodeIndex entry, Packet packet);
@@ -141,10 +138,6 @@ class Router final : public Model {
   void keep(const Run& run);
   void forget(Run& run);
   void stay_while_busy();
-  bool is_watched(const Context& context) const {
-    return watchlist_ && watchlist_->has(context.key);
-  }
-  void report(const Run& run, bool is_awaited);
   bool joins_by_key(const Context& context) const;
   std::string key_of(const Context& context) const;
   static void on_quiet(const Origin& origin);
@@ -175,8 +168,6 @@ class Router final : public Model {
   bool leads_to_feeding_ = !graph_.rules().feeds.empty();
   std::uint64_t dropped_ = 0;
   std::uint64_t refused_ = 0;
-  std::shared_ptr<Watchlist> watchlist_;  // may be null
-  std::unordered_set<CallId> awaited_;    // the runs that it counts as busy
   std::shared_ptr<Model> self_;  // in place of the calls that kept it, while it has a backlog
   std::unordered_map<std::string, CallId> fed_runs_;
   std::vector<CallId> quiet_runs_;         // fed ones, whose origin had no active run

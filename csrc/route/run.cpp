@@ -27,7 +27,9 @@ Run::Run(Router& router, Core& core, CallId id, std::shared_ptr<const Context> c
       core_(core),
       id_(id),
       context_(std::move(context)),
-      joins_(graph_) {}
+      joins_(graph_) {
+  if (context_->receipt && graph_.rules().outlives_answer()) work_.emplace(context_->receipt);
+}
 
 void Run::start(Call& call, bool has_place) {
   call_ = &call;
@@ -52,6 +54,13 @@ void Run::start(Call& call, bool has_place) {
 }
 
 void Run::feed(NodeIndex entry, Packet packet) {
+  // All that comes of a join of several requests is counted under the first one's receipt.
+  if (const auto& other = packet.context->receipt; work_ && other && other != context_->receipt) {
+    other->follow(*context_->receipt);
+    auto context = std::make_shared<Context>(*packet.context);
+    context->receipt = context_->receipt;
+    packet.context = std::move(context);
+  }
   set_active(true);
   windows_.erase(entry);
   yield(entry, std::move(packet));
@@ -161,6 +170,7 @@ void Run::finish(Response&& response) {
 void Run::conclude() {
   advance();
   while (resolve_silence()) advance();
+  if (work_) work_->update(is_working(), bytes());
   // A tensor that goes several ways is one tensor, so a run holds no more than it was given.
   if (made_bytes_ != 0 && call_ != nullptr) weigh(std::min(bytes(), request_bytes_ + made_bytes_));
   if (call_ != nullptr) {
@@ -170,6 +180,7 @@ void Run::conclude() {
   set_active(is_busy());
   if (is_busy() || awaits_entry()) return router_.keep(*this);
   stop();
+  if (work_) work_->finish();
   router_.forget(*this);
 }
 
@@ -183,9 +194,15 @@ void Run::set_active(bool is_active) {
   }
 }
 
-bool Run::waits_only_for_others() const {
-  return std::ranges::all_of(
-      busy_nodes(), [&](NodeIndex node) { return router_.states_[node].gatherer != nullptr; });
+bool Run::is_working() const {
+  return !blocked_.empty() || std::ranges::any_of(steps_, [&](const auto& open) {
+    const auto& [tag, step] = open;
+    if (const auto& gatherer = router_.states_[node_of(tag)].gatherer) {
+      return !gatherer->is_filling(step.call);
+    }
+    const auto* inner = dynamic_cast<const Router*>(step.model.get());
+    return inner == nullptr || !inner->graph().rules().outlives_answer();
+  });
 }
 
 void Run::weigh(std::size_t held) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/core.h"
+#include "core/receipt.h"
 #include "route/joins.h"
 #include "route/messages.h"
 #include "route/outlook.h"
@@ -54,8 +55,6 @@ class Run final : public Caller {
   bool is_calling_from_line() const { return has_place_ && call_ != nullptr && !steps_.empty(); }
   bool is_fed() const { return is_fed_; }
   bool is_busy() const { return !steps_.empty() || !blocked_.empty(); }
-  // Whether all that is left of it waits for other requests, in a batch or in a join.
-  bool waits_only_for_others() const;
   // How many requests' worth of work it has.
   std::size_t requests() const;
   std::size_t bytes() const { return joins_.bytes() + step_bytes_; }
@@ -86,6 +85,8 @@ class Run final : public Caller {
   void stop();
   void conclude();
   void set_active(bool is_active);
+  // False if it only waits for other requests, or for pipelines, whose runs speak for themselves.
+  bool is_working() const;
   void weigh(std::size_t held);
 
   // Calling models and hosts: run_steps.cpp.
@@ -154,6 +155,7 @@ class Run final : public Caller {
   std::map<NodeIndex, Timer> windows_;  // of joins that are partly met, and entries not yet fed
   std::optional<Response> answer_;      // unsent, until we know whether it is the last
   Timing timing_;
+  std::optional<Receipt::Work> work_;
   Charge charge_;
   std::size_t first_charge_ = 0;  // which covers the request, unless a caller's charge does
   std::size_t request_bytes_ = 0;

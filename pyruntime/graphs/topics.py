@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from pyruntime._core import Packet, Watchlist
+    from pyruntime._core import Packet
     from pyruntime.graphs.form import Outcome
     from pyruntime.graphs.seldon.pipeline import Pipeline
 
@@ -13,11 +13,7 @@ if TYPE_CHECKING:
 class Topics(Protocol):
     """With the arguments before the packet bound, each method is an errand."""
 
-    @property
-    def watchlist(self) -> Watchlist:
-        """The keys of the records that are being processed."""
-
-    async def call_step(self, pipeline: str, step: str, packet: Packet, _: float | None) -> Outcome:
+    async def call_step(self, pipeline: str, step: str, is_side_step: bool, packet: Packet, _: float | None) -> Outcome:
         """Through the model's topics. It yields the response, or `STEP : MESSAGE`."""
 
     async def publish_step(

@@ -88,7 +88,4 @@ class GraphBuilder:
         return config, compile_ensemble(config, folder, scope.models)
 
     def _lower(self, config: ModelConfig, version: int, graph: form.Graph) -> _core.Router:
-        router = lowering.router(self._engine, config, version, graph)
-        if self.topics:
-            router.report_to(self.topics.watchlist)
-        return router
+        return lowering.router(self._engine, config, version, graph)

@@ -201,7 +201,7 @@ def test_a_server_starts_answers_and_stops_with_its_broker_down(breakable, tmp_p
     flags = [write_pipelines(tmp_path / "line.yaml", {"line": spec}), *kafka.flags(*TOPICS)]
     outage = contextlib.ExitStack()
     outage.enter_context(mock.down())
-    with outage, serve(tmp_path / "models", *flags, "--exit-timeout-secs=15") as server:
+    with outage, serve(tmp_path / "models", *flags, "--exit-timeout-secs=12") as server:
         answer = ask(server, "line", X=1)
         assert answer.outputs == [("Y", 2)]
         outage.close()
@@ -211,6 +211,22 @@ def test_a_server_starts_answers_and_stops_with_its_broker_down(breakable, tmp_p
 
         outage.enter_context(mock.down())
         assert ask(server, "line", X=2).outputs == [("Y", 4)]
+
+
+def test_callers_are_refused_while_results_cannot_be_sent_and_none_is_dropped(breakable, tmp_path):
+    mock, kafka = breakable
+    for name in ("step", "side"):
+        write_expression(tmp_path / "models", name, "2 * x")
+    spec = "{steps: [{name: step}, {name: side}], output: {steps: [step]}}"
+    graph = write_pipelines(tmp_path / "line.yaml", {"line": spec})
+    flags = [graph, *kafka.flags(*topics_of(["line"], ["side"])), "--pipeline-max-backlog=5"]
+    with serve(tmp_path / "models", *flags) as server:
+        with mock.down():
+            answers = [ask(server, "line", X=n) for n in range(8)]
+        assert [one.status for one in answers] == [200] * 5 + [503] * 3
+        for n, answer in enumerate(answers[:5]):
+            assert kafka.next("model.side.outputs", answer.request_id.encode()).outcome == 2 * n
+        wait_until(lambda: ask(server, "line", X=1).status == 200)
 
 
 def test_a_request_through_topics_fails_while_the_broker_is_down(breakable, tmp_path, graph):

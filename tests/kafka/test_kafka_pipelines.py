@@ -54,7 +54,7 @@ def server(folder, kafka, gate):
     write_step(models, "zeros", "{'Y': [0] * int(X[0])}")
     flags = [
         write_pipelines(folder / "pipelines.yaml", SPECS),
-        *kafka.flags(*topics_of(SPECS, MODELS), session_ms=6000),
+        *kafka.flags(*topics_of(SPECS, MODELS), session_ms=6000, more="message.max.bytes=1000000"),
         f"--pipeline-max-backlog={WINDOW}",
         "--model-control-mode=explicit",
         "--load-model=*",
@@ -99,13 +99,12 @@ def test_a_record_needs_no_key(kafka):
     assert kafka.next("pipeline.chain.outputs", None).outputs == [("Y", 0.0625)]
 
 
-def test_a_record_without_the_pipelines_header_is_ignored(kafka, server):
+def test_a_record_needs_no_header_but_must_not_name_another_pipeline(kafka):
     kafka.send("pipeline.chain.inputs", request(X=1), b"bare")
     kafka.send("pipeline.chain.inputs", request(X=1), b"other", {"pipeline": "after"})
-    kafka.await_commits("pipeline.chain.inputs")
 
-    assert not {b"bare", b"other"} & {one.key for one in kafka.whole("pipeline.chain.outputs")}
-    assert "lack the header 'pipeline: chain'" in server.log()
+    assert kafka.next("pipeline.chain.outputs", b"bare").outputs == [("Y", 0.5)]
+    assert "names 'after'" in kafka.next("errors.errors", b"other").error[1]
 
 
 @pytest.mark.parametrize(
@@ -211,13 +210,11 @@ def test_a_slow_step_holds_back_the_consumer_and_its_offsets(
 
 def test_a_backlog_full_of_http_requests_drops_no_records_side_step(kafka, server, gate):
     with gate:
-        for _ in range(WINDOW + 1):
-            ask(server, "slow-side", X=1)
+        wait_until(lambda: ask(server, "slow-side", X=1).status == 503)
         key = kafka.ask("slow-side", request(X=5))
         kafka.next("pipeline.slow-side.outputs", key)
 
     assert kafka.next("model.gate.outputs", key).outputs == [("Y", 5)]
-    assert server.metric("pyruntime_graph_dropped", model="slow-side") == 1
 
 
 def test_records_wait_while_their_pipeline_is_unloaded(kafka, server):

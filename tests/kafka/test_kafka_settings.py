@@ -64,6 +64,7 @@ def test_a_bad_file_is_refused_without_being_quoted(file, content, message):
     [
         ("sasl.pasword=hunter2", ':2: No such configuration property: "sasl.pasword"'),
         ("acks=0", ":2: with acks=0 results can be lost"),
+        ("group.id=mine", ":2: remove group.id"),
         ("max.poll.interval.ms=1000", "session.timeout.ms"),
     ],
 )
@@ -77,11 +78,11 @@ def test_a_wrong_property_stops_the_start(tmp_path, file, servers, line, message
 
 def test_sasl_is_tried_and_no_secret_is_logged(tmp_path, file, servers):
     file.write_text(
-        f"{CLEAN}sasl.username=me\ndebug=all\ngroup.id=mine\nssl.key.password='hunter2'\n"
+        f"{CLEAN}sasl.username=me\ndebug=all\nenable.auto.commit=false\nssl.key.password='hunter2'\n"
     )
     with serve(tmp_path, servers, f"--kafka-properties={file}", "--log-verbose=1") as server:
         wait_until(lambda: "SASL Handshake not supported" in server.log())  # by the mock
-        assert "group.id has no effect" in server.log()
+        assert "enable.auto.commit has no effect" in server.log()
         assert "the quotes are part of the value of ssl.key.password" in server.log()
         assert "hunter2" not in server.log()
 

@@ -35,7 +35,7 @@ def server(tmp_path_factory, kafka):
     write_step(far, "count", "{'X': X + 1} if X[0] < 3 else {'Y': X}", outputs=("X", "Y"))
     write_step(near, "near", "{'Y': X + len(request.headers().get('x-tenant', ''))}")
     graph = write_pipelines(tmp_path_factory.mktemp("graphs") / "pipelines.yaml", SPECS)
-    flags = [*kafka.flags(*topics_of(SPECS, MODELS)), STEPS]
+    flags = [*kafka.flags(*topics_of(SPECS, MODELS), more="message.max.bytes=1000000"), STEPS]
     with serve(far, *flags), serve(near, graph, *flags) as server:
         yield server
 
@@ -74,6 +74,16 @@ def test_records_with_one_key_get_their_own_answers(kafka):
 
     results = {one.response.id: one.outputs for one in kafka.whole("pipeline.both.outputs")}
     assert results == {str(n): [("Y", 2 * n), ("Y", n)] for n in range(1, 41)}
+
+
+def test_a_sequences_requests_reach_a_step_on_one_partition_and_in_order(kafka):
+    marks = {"parameters": {"sequence_id": "call-7"}}
+    keys = [kafka.ask("chain", json.dumps(request_of(X=n) | marks)) for n in range(1, 13)]
+    kafka.await_commits("pipeline.chain.inputs")
+
+    sent = [one for one in kafka.whole("model.inverse.inputs") if one.key in keys]
+    assert [one.key for one in sent] == keys
+    assert len({one.partition for one in sent}) == 1
 
 
 def test_a_steps_error_is_reported_once_and_reaches_the_caller(kafka, server):

@@ -6,14 +6,16 @@ The cluster is librdkafka's mock, unless PYRUNTIME_TEST_KAFKA gives a real one's
 import contextlib
 import ctypes
 import os
+import shutil
+import subprocess
 import uuid
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
-from confluent_kafka import Consumer, Producer, TopicPartition, cimpl
+from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition, cimpl
 from confluent_kafka.admin import AdminClient, NewTopic
-from harness import wait_until
+from harness import free_ports, wait_until
 from tritonclient.grpc import service_pb2
 
 PARTITIONS = 4  # as the mock gives a topic
@@ -69,6 +71,55 @@ class MockCluster:
         self._library.rd_kafka_mock_clear_request_errors(self._cluster, _PRODUCE_REQUEST)
 
 
+class ApacheKafka:
+    """One broker on loopback, from the scripts in a distribution's `bin`, which is on PATH."""
+
+    is_installed = bool(shutil.which("kafka-server-start.sh"))
+
+    def __init__(self, folder):
+        port, controller = free_ports(2)
+        self.address = f"127.0.0.1:{port}"
+        self._folder = folder
+        self._settings = folder / "server.properties"
+        self._environment = os.environ | {"LOG_DIR": str(folder), "KAFKA_JMX_OPTS": "-Dno.jmx"}
+        self._settings.write_text(f"""
+            process.roles=broker,controller
+            node.id=1
+            listeners=PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller}
+            controller.listener.names=CONTROLLER
+            controller.quorum.voters=1@127.0.0.1:{controller}
+            log.dirs={folder}/data
+            auto.create.topics.enable=false
+            num.partitions={PARTITIONS}
+            offsets.topic.num.partitions=1
+            offsets.topic.replication.factor=1
+            group.initial.rebalance.delay.ms=0
+        """)
+
+    def __enter__(self):
+        command = ["kafka-storage.sh", "format", "-t", "A" * 21 + "g", "-c", self._settings]
+        subprocess.run(command, env=self._environment, check=True)
+        self._start()
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+
+    @contextlib.contextmanager
+    def down(self):
+        """Killed, and then started again on the same files."""
+        self.__exit__()
+        yield
+        self._start()
+
+    def _start(self):
+        with (self._folder / "output.log").open("a") as log:
+            command = ["kafka-server-start.sh", self._settings]
+            self._process = subprocess.Popen(command, env=self._environment, stdout=log, stderr=log)
+        AdminClient({"bootstrap.servers": self.address, "log_level": 0}).list_topics(timeout=120)
+
+
 class Seen(NamedTuple):
     key: bytes
     value: bytes
@@ -90,11 +141,16 @@ class Seen(NamedTuple):
     def error(self):
         return self.headers["seldon-pipeline-errors"].decode(), self.value.decode()
 
+    @property
+    def outcome(self):
+        """The error's text, or the result's first number."""
+        return self.error[1] if "seldon-pipeline-errors" in self.headers else self.outputs[0][1]
 
-def request(id="", **numbers):
+
+def request(id="", shape=(1,), **numbers):
     message = service_pb2.ModelInferRequest(id=id)
     for name, x in numbers.items():
-        message.inputs.add(name=name, datatype="FP32", shape=[1]).contents.fp32_contents.append(x)
+        message.inputs.add(name=name, datatype="FP32", shape=shape).contents.fp32_contents.append(x)
     return message.SerializeToString()
 
 
@@ -105,7 +161,7 @@ class Topics:
         self._namespace = uuid.uuid4().hex[:12]
         self._folder = folder
         self._is_mock = is_mock
-        self._config = {"bootstrap.servers": address, "log_level": 2}
+        self._config = {"bootstrap.servers": address, "log_level": 2, "message.max.bytes": 10**7}
         self._producer = Producer(self._config | {"linger.ms": 1})
         self._reader = self._consumer("reader")
         self._made = set()
@@ -119,7 +175,7 @@ class Topics:
         self._reader.close()
         self._producer.close()
 
-    def flags(self, *topics, session_ms=20_000):
+    def flags(self, *topics, session_ms=20_000, more=""):
         """For a server. `topics` are made first, so that their partitions are known."""
         for topic in topics:
             self.full_name(topic)
@@ -128,6 +184,7 @@ class Topics:
             f"session.timeout.ms={session_ms if self._is_mock else max(session_ms, 6000)}\n"
             "heartbeat.interval.ms=300\nauto.commit.interval.ms=50\nreconnect.backoff.max.ms=200\n"
             "fetch.wait.max.ms=20\n"  # the mock waits all of it, even if a record comes
+            f"{more}\n"
         )
         return [
             f"--kafka-bootstrap-servers={self._config['bootstrap.servers']}",
@@ -191,6 +248,12 @@ class Topics:
         own = {"group.id": group, "enable.auto.commit": False, "fetch.wait.max.ms": 20}
         return Consumer(self._config | own)
 
+    def await_topic(self, topic):
+        """One that a server is to make."""
+        name = f"test.{self._namespace}.{topic}"
+        wait_until(lambda: name in self._producer.list_topics(timeout=30).topics, seconds=60)
+        self._made.add(name)
+
     def full_name(self, topic):
         """Makes the topic, if it is new."""
         name = f"test.{self._namespace}.{topic}"
@@ -198,7 +261,9 @@ class Topics:
             self._made.add(name)
             if not self._is_mock:
                 admin = AdminClient(self._config)
-                admin.create_topics([NewTopic(name, PARTITIONS)])[name].result(30)
+                making = admin.create_topics([NewTopic(name, PARTITIONS)])[name]
+                if error := making.exception(30):
+                    assert error.args[0].code() == KafkaError.TOPIC_ALREADY_EXISTS
             wait_until(lambda: self._producer.list_topics(name, 30).topics[name].partitions)
         return name
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.frontends.kafka.properties import Property, read_properties
@@ -21,9 +22,11 @@ _REPEAT_AFTER_S = 30.0
 _DEFAULTS = {
     "client.id": "pyruntime",
     "linger.ms": "1",
-    "queue.buffering.max.kbytes": str(256 << 10),
-    "allow.auto.create.topics": "true",
-    "auto.offset.reset": "earliest",
+    # A broker cuts off a client that sends over 100 MiB at once, unless it is set otherwise.
+    "message.max.bytes": str(100_000_000),
+    "receive.message.max.bytes": str(2**31 - 1),
+    # A broker would give the topic its own limit on a record's size, of 1 MiB.
+    "allow.auto.create.topics": "false",
     "auto.commit.interval.ms": "1000",
     "queued.max.messages.kbytes": str(16 << 10),
     "fetch.queue.backoff.ms": "50",
@@ -35,8 +38,15 @@ _RESERVED = {
     "enable.auto.commit",
     "enable.auto.offset.store",
     "enable.partition.eof",
-    "group.id",
-    "transactional.id",
+}
+_REFUSED = {
+    "group.id": "each topic has a group of its own; name them with --kafka-consumer-group",
+    "transactional.id": "the server uses no transactions, and delivers at least once",
+}
+_RESET = "auto.offset.reset"
+_SKIPS_OLD_RECORDS = {
+    **dict.fromkeys(("earliest", "smallest", "beginning"), False),
+    **dict.fromkeys(("latest", "largest", "end"), True),
 }
 _SERVERS = ("bootstrap.servers", "metadata.broker.list")
 _ACKS = ("acks", "request.required.acks")
@@ -57,6 +67,12 @@ class Clients:
             "bootstrap.servers": options.bootstrap_servers,
             "logger": self,
         }
+        self.started = time.time()
+        self.max_record_bytes: str = self._properties["message.max.bytes"]
+        # Of a new group; None leaves it to the topic. One that has lost its place skips nothing.
+        self.skips_old_records = _SKIPS_OLD_RECORDS.get(self._properties.get(_RESET, "").lower())
+        if self.skips_old_records is not None or _RESET not in self._properties:
+            self._properties[_RESET] = "earliest"
 
     def producer(self, on_error: Callable[[KafkaError], None]) -> Producer:
         """Raises ConfigError, also for what only a consumer would refuse."""
@@ -73,6 +89,9 @@ class Clients:
         """It commits no offset that it is not told to store."""
         fixed = {"group.id": group, "enable.auto.offset.store": False, "error_cb": self.complain}
         return Consumer(self._properties | fixed | own)
+
+    def admin(self) -> AdminClient:
+        return AdminClient(self._properties | {"allow.auto.create.topics": "true"})
 
     def warn(self, kind: str, message: str) -> None:
         """From any thread. Trouble comes in floods, so each kind is logged only now and then."""
@@ -101,6 +120,8 @@ class Clients:
 def _keeps(given: Property) -> bool:
     if given.name in _ACKS and given.value == "0":
         raise ConfigError(f"{given.place}: with {given.name}=0 results can be lost; use all or 1")
+    if given.name in _REFUSED:
+        raise ConfigError(f"{given.place}: remove {given.name}: {_REFUSED[given.name]}")
     if given.is_secret and given.value[0] == given.value[-1] and given.value[0] in "\"'":
         log.warning("%s: the quotes are part of the value of %s", given.place, given.name)
     if given.name in _RESERVED:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
 
-from pyruntime._core import Code, Context, Error, Packet, Watchlist
+from pyruntime._core import Code, Context, Error, Packet
 from pyruntime.frontends.kafka import records
 from pyruntime.frontends.kafka.clients import Clients
+from pyruntime.frontends.kafka.order import Lines, Place
 from pyruntime.frontends.kafka.publisher import Publisher, Report
 from pyruntime.frontends.kafka.records import Record, TopicNames
 from pyruntime.frontends.kafka.replies import Replies
@@ -16,11 +20,16 @@ from pyruntime.graphs.codecs import Encoding
 from pyruntime.graphs.form import Outcome
 from pyruntime.graphs.seldon.pipeline import INPUTS, OUTPUTS, Pipeline
 
+log = logging.getLogger("pyruntime")
+
 _NO_BROKER = "no Kafka broker answers"
 
 
 class Errands:
-    """A request from Kafka waits for the broker and for its steps. Any other has limits."""
+    """Each waits for the broker, but for a step that an HTTP or gRPC caller is waiting for.
+
+    A result that waits keeps its run in the pipeline's backlog, which refuses new callers when full.
+    """
 
     def __init__(
         self,
@@ -29,10 +38,8 @@ class Errands:
         replies: Replies | None,  # None unless steps talk through their topics
         publisher: Publisher,
         names: TopicNames,
-        watchlist: Watchlist,
         step_timeout_s: float,
     ) -> None:
-        self.watchlist = watchlist
         self._clients = clients
         self._sender = sender
         self._replies = replies
@@ -40,32 +47,49 @@ class Errands:
         self._names = names
         self._step_timeout_s = step_timeout_s
         self._impatient: set[asyncio.Future[Record]] = set()  # replies that end with the broker
-        self._patient: set[asyncio.Task[object]] = set()  # errands that may wait for ever
+        self._calling: set[asyncio.Task[object]] = set()
+        self._publishing: set[asyncio.Task[object]] = set()
+        self._lines: Lines = {}  # of sequences, at each step
         self._is_abandoned = False
+        self._is_out_of_time = False
         sender.on_down = self._on_broker_down
 
     def abandon(self) -> None:
-        """At shutdown, once no more offsets will be stored: no run waits for Kafka any longer."""
+        """At shutdown, once no more offsets will be stored: no run waits for a step any longer."""
         self._is_abandoned = True
-        for task in self._patient:
+        for task in self._calling:
             task.cancel()
 
-    async def call_step(self, pipeline: str, step: str, packet: Packet, _: float | None) -> Outcome:
-        self._enlist()
+    def stop_waiting_for_broker(self) -> None:
+        """Late in a shutdown, so that the models can still be unloaded in time."""
+        self._is_out_of_time = True
+
+    async def call_step(
+        self, pipeline: str, step: str, is_side_step: bool, packet: Packet, _: float | None
+    ) -> Outcome:
+        if self._is_abandoned:
+            raise asyncio.CancelledError
         like = Packet(packet.engine, _context_for_step(packet)).replace(model=step)
-        labels = Record.of_request(like.context, pipeline)
-        is_watched = self.watchlist.has(like.context.key)
+        labels, sequence = Record.of_request(like.context, pipeline), like.context.sequence_id
+        is_patient = is_side_step or like.context.receipt is not None
+        place = Place(self._lines, [(step, sequence)] if sequence else [])
         try:
-            request = packet.replace(context=like.context)
-            value = await codecs.encode_request(request, Encoding.PROTO, step)
-            reply = await self._exchange(step, labels._replace(value=value), is_watched)
+            with _listed_in(self._calling):
+                await place.turn()
+                request = packet.replace(context=like.context)
+                value = await codecs.encode_request(request, Encoding.PROTO, step)
+                record = labels._replace(value=value)
+                reply = await self._exchange(step, record, sequence, is_patient)
             if reply.header(records.FAILED_STEP) is None:
                 return 0, await codecs.decode_response(like, reply.value, Encoding.PROTO)
             message = reply.value.decode(errors="replace")
         except Error as error:  # which the model's server knows nothing of
-            message = error.args[1]
-            failed = like.replace(code=Code.STEP_FAILED, message=message)
-            await self._publish(packet, await self._publisher.of_model(step, labels, failed))
+            code, message = error.args
+            if code is not Code.UNAVAILABLE:  # or else its caller would wait for the broker after all
+                failed = like.replace(code=Code.STEP_FAILED, message=message)
+                await self._publish(failed, await self._publisher.of_model(step, labels, failed))
+        finally:
+            place.leave()
         return 0, like.replace(code=Code.STEP_FAILED, message=f"{step} : {message}")
 
     async def publish_step(
@@ -77,19 +101,22 @@ class Errands:
         return 0, packet
 
     async def publish_result(self, pipeline: Pipeline, packet: Packet, _: float | None) -> Outcome:
+        if packet.code is Code.UNAVAILABLE and (receipt := packet.context.receipt):
+            receipt.leave_undone()  # the pipeline was unloaded after it was fed
         if not (self._is_abandoned and packet.code is Code.CANCELLED):
             labels = Record.of_request(packet.context, pipeline.name)
             await self._publish(packet, await self._publisher.of_pipeline(pipeline, labels, packet))
         return 0, packet
 
     async def _publish(self, packet: Packet, report: Report) -> None:
-        if self.watchlist.has(packet.context.key):
-            self._enlist()
-            await self._publisher.publish(report)
-        else:
-            self._publisher.publish_later(report)
+        receipt = packet.context.receipt
+        if receipt is None or receipt.is_awaited or not report.failure:
+            with _listed_in(self._publishing):
+                await self._publisher.publish(report)
 
-    async def _exchange(self, step: str, request: Record, is_patient: bool) -> Record:
+    async def _exchange(
+        self, step: str, request: Record, sequence: int | str, is_patient: bool
+    ) -> Record:
         """Raises Error."""
         assert self._replies is not None
         if self._sender.is_down and not is_patient:
@@ -97,7 +124,7 @@ class Errands:
         inputs, outputs = self._names.model(step, INPUTS), self._names.model(step, OUTPUTS)
         with self._replies.expecting(outputs) as (call, reply):
             request = request.with_header(records.CALL, call)
-            sending = asyncio.create_task(self._send(inputs, outputs, request, reply))
+            sending = asyncio.create_task(self._send(inputs, outputs, request, sequence, reply))
             timer = reply.get_loop().call_later(self._step_timeout_s, self._on_late, inputs, reply)
             if not is_patient:
                 self._impatient.add(reply)
@@ -109,12 +136,12 @@ class Errands:
                 sending.cancel()
 
     async def _send(
-        self, inputs: str, outputs: str, request: Record, reply: asyncio.Future[Record]
+        self, inputs: str, outputs: str, request: Record, sequence: int | str, reply: asyncio.Future[Record]
     ) -> None:
         assert self._replies is not None
         await self._replies.until_reading(outputs)
         try:
-            await self._sender.send(inputs, request, spreads=True)
+            await self._sender.send(inputs, request, spreads=True, sequence=sequence)
         except Unsendable as error:
             _fail(reply, Code.INVALID_ARGUMENT, f"cannot send the request: {error}")
 
@@ -131,15 +158,21 @@ class Errands:
     def _on_broker_down(self) -> None:
         for reply in self._impatient:
             _fail(reply, Code.UNAVAILABLE, _NO_BROKER)
+        if self._is_out_of_time and self._publishing:
+            log.error("Kafka: %d results were never sent: %s", len(self._publishing), _NO_BROKER)
+            for task in self._publishing:
+                task.cancel()
 
-    def _enlist(self) -> None:
-        """Lets `abandon` end the present errand."""
-        if self._is_abandoned:
-            raise asyncio.CancelledError
-        task = asyncio.current_task()
-        assert task is not None
-        self._patient.add(task)
-        task.add_done_callback(self._patient.discard)
+
+@contextlib.contextmanager
+def _listed_in(tasks: set[asyncio.Task[object]]) -> Iterator[None]:
+    task = asyncio.current_task()
+    assert task is not None
+    tasks.add(task)
+    try:
+        yield
+    finally:
+        tasks.remove(task)
 
 
 def _context_for_step(packet: Packet) -> Context:

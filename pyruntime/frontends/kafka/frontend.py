@@ -13,11 +13,12 @@ from pyruntime.frontends.kafka.clients import Clients
 from pyruntime.frontends.kafka.errands import Errands
 from pyruntime.frontends.kafka.handlers import Handlers
 from pyruntime.frontends.kafka.publisher import Publisher
-from pyruntime.frontends.kafka.records import Record, TopicNames, is_topic_name
+from pyruntime.frontends.kafka.records import TopicNames, is_topic_name
 from pyruntime.frontends.kafka.replies import Replies
 from pyruntime.frontends.kafka.sender import Sender
-from pyruntime.frontends.kafka.subscription import Handler, Subscription
-from pyruntime.graphs.seldon import PipelineDefinition
+from pyruntime.frontends.kafka.start import Source
+from pyruntime.frontends.kafka.subscription import Delivery, Handler, Subscription
+from pyruntime.graphs.seldon import PipelineDefinition, flow
 from pyruntime.graphs.seldon.pipeline import INPUTS, OUTPUTS, Pipeline
 from pyruntime.options import Options
 from pyruntime.repository.catalog import Version
@@ -29,7 +30,7 @@ _DRAIN_PAUSE_S = 0.05
 
 
 class Kafka:
-    """Shutdown is `stop_pipelines`, `stop_steps`, unloading the models, and `flush`."""
+    """Shutdown is `stop_pipelines`, `stop_steps`, and then unloading the models."""
 
     def __init__(self, options: Options, engine: Engine, repository: Repository) -> None:
         """Raises ConfigError."""
@@ -45,11 +46,10 @@ class Kafka:
         self._replies = None
         if kafka.carries_steps:
             self._replies = Replies(clients, f"{kafka.consumer_group}.replies", names.errors)
-        self._publisher = publisher = Publisher(clients, sender, names, kafka.carries_steps)
-        self._handlers = Handlers(engine, clients, publisher)
-        watchlist = self._handlers.watchlist
+        publisher = Publisher(clients, sender, names, kafka.carries_steps)
+        self._handlers = Handlers(engine, publisher)
         self._errands = Errands(
-            clients, sender, self._replies, publisher, names, watchlist, kafka.step_timeout_s
+            clients, sender, self._replies, publisher, names, kafka.step_timeout_s
         )
         self._pipelines: dict[str, Pipeline] = {}
         self._of_pipelines: dict[str, Subscription] = {}
@@ -65,6 +65,7 @@ class Kafka:
 
     async def stop_pipelines(self) -> None:
         self._is_following = False
+        asyncio.get_running_loop().call_later(3 * self._grace_s, self._errands.stop_waiting_for_broker)
         await self._stop_all(self._of_pipelines)
 
     async def stop_steps(self) -> None:
@@ -74,9 +75,6 @@ class Kafka:
             await asyncio.sleep(_DRAIN_PAUSE_S)
         self._errands.abandon()
         await self._stop_all(self._of_models)
-
-    async def flush(self) -> None:
-        await self._publisher.flush(0 if self._sender.is_down else self._grace_s)
 
     async def close(self) -> None:
         self._errands.abandon()
@@ -101,9 +99,9 @@ class Kafka:
             for name, one in loaded.items()
             if isinstance(one.definition, PipelineDefinition)
         }
-        handlers: dict[str, Handler] = {
-            self._names.pipeline(name, INPUTS): partial(self._for_pipeline, name)
-            for name in self._pipelines
+        handlers: dict[Source, Handler] = {
+            self._source_of(one): partial(self._for_pipeline, name)
+            for name, one in self._pipelines.items()
         }
         self._subscribe(self._of_pipelines, handlers, self._max_per_pipeline)
         if self._replies is None:
@@ -111,21 +109,31 @@ class Kafka:
         steps = {step.name for one in self._pipelines.values() for step in one.steps}
         self._replies.follow([self._names.model(step, OUTPUTS) for step in steps])
         handlers = {
-            self._names.model(name, INPUTS): partial(self._handlers.for_model, name)
+            Source(self._names.model(name, INPUTS), (self._names.model(name, OUTPUTS),)): partial(self._handlers.for_model, name)
             for name, one in loaded.items()
             if not one.model.is_decoupled and (name in steps or name not in self._pipelines)
         }
         self._subscribe(self._of_models, handlers, self._options.max_in_flight)
 
-    async def _for_pipeline(self, name: str, record: Record) -> bool:
+    def _source_of(self, pipeline: Pipeline) -> Source:
+        names = self._names
+        results = [names.model(step, OUTPUTS) for step in flow.side_steps(pipeline)]
+        outputs = names.pipeline(pipeline.name, OUTPUTS)
+        # Other pipelines may share a model's topic, so it tells less.
+        witness = outputs if pipeline.output else results[0]
+        topics = tuple(filter(is_topic_name, [outputs, *results]))
+        return Source(names.pipeline(pipeline.name, INPUTS), topics, witness)
+
+    async def _for_pipeline(self, name: str, delivery: Delivery) -> bool:
         pipeline = self._pipelines.get(name)
-        return pipeline is not None and await self._handlers.for_pipeline(pipeline, record)
+        return pipeline is not None and await self._handlers.for_pipeline(pipeline, delivery)
 
     def _subscribe(
-        self, current: dict[str, Subscription], wanted: dict[str, Handler], max_in_flight: int
+        self, current: dict[str, Subscription], wanted: dict[Source, Handler], max_in_flight: int
     ) -> None:
-        self._stop(current, current.keys() - wanted.keys())
-        for topic, handle in wanted.items():
+        self._stop(current, current.keys() - {one.topic for one in wanted})
+        for source, handle in wanted.items():
+            topic = source.topic
             if not is_topic_name(topic):
                 allowed = "249 letters, digits, '.', '_' and '-'"
                 self._clients.warn(topic, f"cannot consume {topic!r}: a topic has up to {allowed}")
@@ -134,7 +142,7 @@ class Kafka:
                 group = f"{self._options.consumer_group}.{topic}"
                 log.info("consuming %s in the group %s", topic, group)
                 current[topic] = Subscription(
-                    self._clients, topic, group, handle, max_in_flight, self._grace_s
+                    self._clients, source, group, handle, max_in_flight, self._grace_s
                 )
 
     def _stop(self, current: dict[str, Subscription], topics: Collection[str]) -> None:

@@ -4,85 +4,99 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import uuid
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
 
-from pyruntime._core import Code, Engine, Error, Packet, Watchlist
+from pyruntime._core import Code, Engine, Error, Packet, Receipt
 from pyruntime.frontends.kafka import records
-from pyruntime.frontends.kafka.clients import Clients
 from pyruntime.frontends.kafka.payloads import read_request
-from pyruntime.frontends.kafka.publisher import Publisher
+from pyruntime.frontends.kafka.publisher import Publisher, Report
 from pyruntime.frontends.kafka.records import Record
+from pyruntime.frontends.kafka.subscription import Delivery
 from pyruntime.graphs import calls
 from pyruntime.graphs.codecs import Encoding
 from pyruntime.graphs.seldon.pipeline import Pipeline
 
+_Writer = Callable[[Packet, Encoding], Awaitable[Report | None]]
+
 
 class Handlers:
-    """Each returns False, having published nothing, if its model or pipeline has been unloaded."""
+    """Each returns False if its record must be read again: what it needed has been unloaded.
 
-    def __init__(self, engine: Engine, clients: Clients, publisher: Publisher) -> None:
-        self.watchlist = Watchlist(engine, self._on_quiet)
+    The core tries a record's calls again for as long as they fail for a passing reason.
+    """
+
+    def __init__(self, engine: Engine, publisher: Publisher) -> None:
         self._engine = engine
-        self._clients = clients
         self._publisher = publisher
-        self._quiet: dict[bytes, asyncio.Event] = {}  # by the keys that a record waits on
 
-    async def for_pipeline(self, pipeline: Pipeline, record: Record) -> bool:
+    async def for_pipeline(self, pipeline: Pipeline, delivery: Delivery) -> bool:
+        like = delivery.record.within(pipeline.name)._replace(value=b"")
+
+        async def report(answer: Packet, encoding: Encoding) -> Report | None:
+            if not pipeline.output and answer.code is not Code.INVALID_ARGUMENT:
+                return None  # its answer only says that there is none
+            return await self._publisher.of_pipeline(pipeline, like, answer, encoding)
+
+        return await self._handle(pipeline.name, delivery, report, is_pipeline=True)
+
+    async def for_model(self, name: str, delivery: Delivery) -> bool:
+        like = delivery.record.without([records.FAILED_STEP])._replace(value=b"")
+        report = partial(self._publisher.of_model, name, like)
+        return await self._handle(name, delivery, report)
+
+    async def _handle(
+        self, name: str, delivery: Delivery, write: _Writer, is_pipeline: bool = False
+    ) -> bool:
         """Returns once the side steps and the fed pipelines have published too."""
-        name = pipeline.name
-        if (records.PIPELINE, name.encode()) not in record.headers and not record.lost_headers:
-            problem = f"pipeline '{name}' ignores records that lack the header 'pipeline: {name}'"
-            self._clients.warn(f"header of {name}", problem)
-            return True
-        key = record.key or uuid.uuid4().hex.encode()
-        with self._watching(key):
-            if not (answer := await self._answer(name, record, key)):
-                return False
-            # With no output, the pipeline's own answer only says that there is none.
-            if pipeline.output or answer[0].code is Code.INVALID_ARGUMENT:
-                report = await self._publisher.of_pipeline(pipeline, record.within(name), *answer)
-                del answer
+        packet, encoding = await self._read(delivery, name if is_pipeline else "")
+        changed = asyncio.Event()
+        with contextlib.closing(Receipt(self._engine, changed.set)) as receipt:
+            if packet.code is Code.OK:
+                packet = packet.replace(context=packet.context.replace(receipt=receipt))
+                try:
+                    packet = await calls.call(name, "", packet)
+                except Error:  # it is unloaded, or takes no such request while the server stops
+                    return False
+                if receipt.is_undone:
+                    return False
+            report = await write(packet, encoding)
+            del packet  # its room in the pool is not kept for a slow broker
+            if report:
                 await self._publisher.publish(report)
-            while self.watchlist.is_busy(key):
-                await self._quiet.setdefault(key, asyncio.Event()).wait()
-        return True
+            del report
+            while receipt.is_busy and not receipt.is_undone:
+                if not (delivery.is_aside or receipt.is_working):
+                    delivery.set_aside(receipt.nbytes)
+                changed.clear()
+                await changed.wait()
+            return not receipt.is_undone
 
-    async def for_model(self, name: str, record: Record) -> bool:
-        if not (answer := await self._answer(name, record, record.key or b"")):
-            return False
-        like = record.without([records.FAILED_STEP])
-        report = await self._publisher.of_model(name, like, *answer)
-        del answer  # its room in the pool is not kept for a slow broker
-        await self._publisher.publish(report)
-        return True
+    async def _read(
+        self, delivery: Delivery, pipeline: str
+    ) -> tuple[Packet, Encoding]:
+        """The request or its fault, once the earlier records of its key and sequence have ended."""
+        record = delivery.record
+        like = Packet(self._engine, record.context())
+        async with delivery.reading:
+            try:
+                _check_addressee(record, pipeline)
+                request, encoding = await read_request(like, record)
+            except Error as error:
+                request = like.replace(code=Code.INVALID_ARGUMENT, message=error.args[1])
+                encoding = Encoding.PROTO
+            names: list[Hashable] = [record.key, request.context.sequence_id]
+            place = delivery.line_up(filter(None, names))
+        await place.turn()
+        return request, encoding
 
-    async def _answer(
-        self, name: str, record: Record, key: bytes
-    ) -> tuple[Packet, Encoding] | None:
-        like = Packet(self._engine, record.context(key))
-        try:
-            request, encoding = await read_request(like, record)
-            return await calls.call(name, "", request), encoding
-        except Error as error:
-            if not self._is_served(name):
-                return None
-            return like.replace(code=Code.INVALID_ARGUMENT, message=error.args[1]), Encoding.PROTO
 
-    def _is_served(self, name: str) -> bool:
-        try:
-            return not self._engine.find(name, "").is_decoupled
-        except Error:
-            return False
-
-    @contextlib.contextmanager
-    def _watching(self, key: bytes) -> Iterator[None]:
-        self.watchlist.add(key)
-        try:
-            yield
-        finally:
-            self.watchlist.remove(key)
-
-    def _on_quiet(self, key: bytes) -> None:
-        if quiet := self._quiet.pop(key, None):
-            quiet.set()
+def _check_addressee(record: Record, pipeline: str) -> None:
+    named = [value for name, value in record.headers if name == records.PIPELINE]
+    if pipeline and named and pipeline.encode() not in named:
+        other = (named[-1] or b"")[:100].decode(errors="replace")
+        raise Error(
+            Code.INVALID_ARGUMENT,
+            f"the record's header '{records.PIPELINE}' names {other!r}; "
+            f"on this topic it must be {pipeline!r}, or be left out",
+        )

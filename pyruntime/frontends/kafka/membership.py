@@ -8,13 +8,16 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 
+from pyruntime.frontends.kafka.clients import Clients
 from pyruntime.frontends.kafka.progress import Progress
 from pyruntime.frontends.kafka.records import Record
 from pyruntime.frontends.kafka.threads import POLL_S
 
 _MAX_BYTES_IN_FLIGHT = 64 << 20
+_MAX_BYTES_ASIDE = 256 << 20
+_TASK_BYTES = 4096  # about what a record takes while it is set aside, besides its tensors
 _MAX_BATCH = 64
 # Pausing throws away what was fetched ahead, so a short wait for room does without it.
 _PAUSE_AFTER_S = 1.0
@@ -28,10 +31,20 @@ class Ticket(NamedTuple):
     offset: int
     nbytes: int
     progress: Progress
-    returns: queue.SimpleQueue[tuple[Ticket, bool]]
+    membership: Membership
 
     def hand_back(self, is_done: bool) -> None:
-        self.returns.put((self, is_done))
+        self.membership.returns.put(_Return(self, is_done))
+
+    def set_aside(self, nbytes: int) -> None:
+        """Before `hand_back`, and once at most. It makes room for another record."""
+        self.membership.returns.put(_Return(self, False, nbytes + _TASK_BYTES))
+
+
+class _Return(NamedTuple):
+    ticket: Ticket
+    is_done: bool
+    bytes_aside: int = 0  # if any, the record is only set aside
 
 
 Batch = list[tuple[Ticket, Record]]
@@ -40,23 +53,25 @@ Batch = list[tuple[Ticket, Record]]
 class Membership:
     def __init__(
         self,
+        clients: Clients,
         consumer: Consumer,
         topic: str,
         max_in_flight: int,
         hand_over: Callable[[Batch], None],
-        complain: Callable[[KafkaError], None],
     ) -> None:
         self.must_rewind = False  # a record was left undone, and only a new stay reads it again
+        self.returns: queue.SimpleQueue[_Return] = queue.SimpleQueue()
+        self._clients = clients
         self._consumer = consumer
         self._topic = topic
         self._max_in_flight = max_in_flight
         self._hand_over = hand_over
-        self._complain = complain
-        self._returns: queue.SimpleQueue[tuple[Ticket, bool]] = queue.SimpleQueue()
         self._progress: dict[int, Progress] = {}
         self._batch: Batch = []
         self._in_flight = 0
         self._bytes_in_flight = 0
+        self._aside: dict[Ticket, int] = {}  # and their bytes
+        self._bytes_aside = 0
         self._paused: list[TopicPartition] = []
         self._is_leaving = False
         consumer.subscribe([topic], on_revoke=self._on_revoke, on_lost=self._on_lost)
@@ -67,6 +82,9 @@ class Membership:
         if self._is_full():
             self._paused = self._consumer.assignment()
             self._consumer.pause(self._paused)
+            if self._bytes_aside >= _MAX_BYTES_ASIDE:
+                waiting = f"{len(self._aside)} of its records wait in joins or batches"
+                self._clients.warn(self._topic, f"{self._topic} is paused, because {waiting}")
         elif not self._is_full(share=0.5):
             self._resume()
         # Even a paused consumer polls, or the group would take it for dead.
@@ -81,22 +99,22 @@ class Membership:
             self._flush()
 
     def leave(self, grace_s: float) -> None:
-        """Commits what has finished by then."""
-        self._await_returns(grace_s)
+        """Stores the offsets of what has finished by then, for the consumer's `close`."""
+        self._await_returns(grace_s, lambda: self._in_flight + len(self._aside))
         self._is_leaving = True
-        self._consumer.close()
 
     def _is_full(self, share: float = 1) -> bool:
         return (
             self._in_flight >= share * self._max_in_flight
             or self._bytes_in_flight >= share * _MAX_BYTES_IN_FLIGHT
+            or self._bytes_aside >= _MAX_BYTES_ASIDE
         )
 
     def _admit(self, message: Message) -> None:
         if error := message.error():
             if error.fatal():
                 raise KafkaException(error)
-            self._complain(error)
+            self._clients.complain(error)
             return
         partition, offset = message.partition(), message.offset()
         assert partition is not None and offset is not None
@@ -105,7 +123,7 @@ class Membership:
             progress = self._progress[partition] = Progress()
             progress.begin(offset)
         record = Record.of(message)
-        ticket = Ticket(partition, offset, record.nbytes, progress, self._returns)
+        ticket = Ticket(partition, offset, record.nbytes, progress, self)
         self._in_flight += 1
         self._bytes_in_flight += ticket.nbytes
         self._batch.append((ticket, record))
@@ -119,11 +137,17 @@ class Membership:
         advanced = {}
         with contextlib.suppress(queue.Empty):
             while True:
-                ticket, is_done = self._returns.get(timeout=timeout_s)
+                ticket, is_done, bytes_aside = self.returns.get(timeout=timeout_s)
                 timeout_s = 0
-                self._in_flight -= 1
-                self._bytes_in_flight -= ticket.nbytes
-                if not is_done:
+                if ticket in self._aside:
+                    self._bytes_aside -= self._aside.pop(ticket)
+                else:
+                    self._in_flight -= 1
+                    self._bytes_in_flight -= ticket.nbytes
+                if bytes_aside:
+                    self._aside[ticket] = bytes_aside
+                    self._bytes_aside += bytes_aside
+                elif not is_done:
                     self.must_rewind = True
                 elif self._progress.get(ticket.partition) is ticket.progress:
                     ticket.progress.finish(ticket.offset)
@@ -133,10 +157,10 @@ class Membership:
             with contextlib.suppress(KafkaException):  # the partitions are no longer ours
                 self._consumer.store_offsets(offsets=offsets)
 
-    def _await_returns(self, timeout_s: float) -> None:
+    def _await_returns(self, timeout_s: float, awaited: Callable[[], int]) -> None:
         deadline = time.monotonic() + timeout_s
         self._take_returns(0)
-        while self._in_flight and (left_s := deadline - time.monotonic()) > 0:
+        while awaited() and (left_s := deadline - time.monotonic()) > 0:
             self._take_returns(left_s)
 
     def _resume(self) -> None:
@@ -148,7 +172,7 @@ class Membership:
         """librdkafka commits the stored offsets when this returns."""
         if not self._is_leaving:
             self._flush()
-            self._await_returns(_HANDOVER_S)
+            self._await_returns(_HANDOVER_S, lambda: self._in_flight)
             self._on_lost(consumer, partitions)
 
     def _on_lost(self, _: Consumer, partitions: list[TopicPartition]) -> None:

@@ -17,8 +17,7 @@ from pyruntime.graphs.seldon import flow
 from pyruntime.graphs.seldon.pipeline import OUTPUTS, Pipeline
 
 _MAX_MESSAGE_CHARS = 16 << 10
-_MAX_UNAWAITED = 10_000
-_MAX_UNAWAITED_BYTES = 64 << 20
+_RETRY_S = 1.0
 # What an error keeps of a record whose own key and headers leave no room for it.
 _MAX_LABEL_BYTES = 256
 _LABELS = (records.PIPELINE, records.VERSION, records.REQUEST_ID, records.CALL)
@@ -48,8 +47,6 @@ class Publisher:
         self._sender = sender
         self._names = names
         self._carries_steps = carries_steps
-        self._unawaited: dict[asyncio.Task[None], int] = {}  # and their bytes
-        self._unawaited_bytes = 0
 
     async def of_model(
         self, model: str, like: Record, response: Packet, encoding: Encoding = Encoding.PROTO
@@ -78,32 +75,12 @@ class Publisher:
                 return
             except Unsendable as error:
                 failure = Failure(report.owner, f"cannot send the result: {error}")
-        topics = [] if failure.is_reported else [self._names.errors]
-        for topic in [*topics, report.topic] if report.repeats_errors else topics:
-            await self._send_first(topic, _error_records(report.record, failure))
-
-    def publish_later(self, report: Report) -> None:
-        """For a request that Kafka will not bring again, and must not hold up. It may be lost."""
-        nbytes = report.record.nbytes + len(report.failure.message if report.failure else "")
-        if len(self._unawaited) >= _MAX_UNAWAITED or self._unawaited_bytes > _MAX_UNAWAITED_BYTES:
-            self._clients.warn("dropped", f"too much waits to be sent: dropping {report.topic}")
-            return
-        task = asyncio.create_task(self.publish(report))
-        self._unawaited[task] = nbytes
-        self._unawaited_bytes += nbytes
-        task.add_done_callback(self._forget)
-
-    async def flush(self, timeout_s: float) -> None:
-        """Drops what is not acknowledged in time."""
-        if self._unawaited and timeout_s:
-            await asyncio.wait(self._unawaited, timeout=timeout_s)
-        if self._unawaited:
-            self._clients.warn("flush", f"{len(self._unawaited)} results were never sent")
-        for task in self._unawaited:
-            task.cancel()
-
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        self._unawaited_bytes -= self._unawaited.pop(task)
+        choices = _error_records(report.record, failure)
+        # Every such record would be refused alike, so the fault is in the topic's settings.
+        while not failure.is_reported and not await self._send_first(self._names.errors, choices):
+            await asyncio.sleep(_RETRY_S)
+        if report.repeats_errors:
+            await self._send_first(report.topic, choices)
 
     def _blame(self, pipeline: Pipeline, result: Packet) -> Failure:
         step, _, message = result.message.partition(" : ")
@@ -113,14 +90,15 @@ class Publisher:
         reports_itself = self._carries_steps or step in flow.side_steps(pipeline)
         return Failure(step, message, is_reported=reports_itself and not went_quiet)
 
-    async def _send_first(self, topic: str, choices: Sequence[Record]) -> None:
+    async def _send_first(self, topic: str, choices: Sequence[Record]) -> bool:
         for record in choices:
             try:
                 await self._sender.send(topic, record)
-                return
+                return True
             except Unsendable as error:
                 if record is choices[-1]:
-                    self._clients.warn("unsendable", f"an error is lost: {error}")
+                    self._clients.warn("unsendable", f"cannot report an error: {error}")
+        return False
 
 
 async def _with_value(report: Report, response: Packet, encoding: Encoding) -> Report:

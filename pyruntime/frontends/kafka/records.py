@@ -58,9 +58,9 @@ class Record(NamedTuple):
     def of_request(context: Context, pipeline: str) -> Record:
         """The key and headers for what `pipeline` makes of a request, from Kafka or not."""
         headers = [(name.decode(errors="replace"), value) for name, value in context.headers]
-        record = Record(context.key, headers)
-        if record.header(PIPELINE) is None:  # a caller knows its request by the reply's header
-            record = record._replace(key=record.header(REQUEST_ID) or context.key or None)
+        record = Record(context.key or None, headers)
+        if context.receipt is None:  # a caller knows its request by the reply's header
+            record = record._replace(key=record.header(REQUEST_ID))
         return record.within(pipeline)
 
     @property
@@ -88,6 +88,6 @@ class Record(NamedTuple):
         kept = self.without((PIPELINE, VERSION, FAILED_STEP, PAYLOAD_TYPE, CALL)).headers
         return self._replace(headers=[*kept, (PIPELINE, pipeline.encode()), (VERSION, b"1")])
 
-    def context(self, key: bytes) -> Context:
+    def context(self) -> Context:
         headers = [(name.encode().lower(), value or b"") for name, value in self.headers]
-        return Context().replace(headers=headers, key=key)
+        return Context().replace(headers=headers, key=self.key or b"")

@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, TopicPartition
 
 from pyruntime.frontends.kafka import records
+from pyruntime.frontends.kafka.admin import end_of, partitions_of
 from pyruntime.frontends.kafka.clients import METADATA_TIMEOUT_S, Clients, describe
 from pyruntime.frontends.kafka.records import Record
 from pyruntime.frontends.kafka.threads import POLL_S, post, start_thread, wait_for
@@ -104,22 +105,15 @@ class Replies:
         for topic in assigned.keys() - topics.keys():
             consumer.incremental_unassign([TopicPartition(topic, n) for n in assigned.pop(topic)])
         for topic, is_read in topics.items():
-            found = consumer.list_topics(topic, METADATA_TIMEOUT_S).topics[topic]
-            if found.error:
-                self._clients.warn(topic, f"cannot read {topic}: {found.error.str()}")
-            new = [
-                TopicPartition(topic, n) for n in found.partitions.keys() - assigned.get(topic, ())
-            ]
+            found = set(partitions_of(self._clients, consumer, topic))
+            new = [TopicPartition(topic, n) for n in found.difference(assigned.get(topic, ()))]
             for one in new:
                 # Not OFFSET_END, which is looked up later, perhaps after the first answer.
-                one.offset = OFFSET_BEGINNING if topic in assigned else _end_of(consumer, one)
+                is_added = topic in assigned
+                one.offset = OFFSET_BEGINNING if is_added else end_of(consumer, topic, one.partition)
             if new:
                 consumer.incremental_assign(new)
                 assigned.setdefault(topic, set()).update(one.partition for one in new)
             if topic in assigned:
                 post(self._loop, is_read.set)
         return assigned.keys() == topics.keys()
-
-
-def _end_of(consumer: Consumer, partition: TopicPartition) -> int:
-    return consumer.get_watermark_offsets(partition, METADATA_TIMEOUT_S)[1]

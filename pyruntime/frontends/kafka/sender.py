@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+import zlib
 from collections.abc import Callable
 from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from pyruntime.frontends.kafka.clients import METADATA_TIMEOUT_S, Clients, describe
-from pyruntime.frontends.kafka.records import Record
+from pyruntime.frontends.kafka.admin import partitions_of
+from pyruntime.frontends.kafka.clients import Clients, describe
+from pyruntime.frontends.kafka.records import Record, is_topic_name
 from pyruntime.frontends.kafka.threads import POLL_S, post, start_thread, wait_for
 from pyruntime.repository.tasks import off_loop
 
@@ -22,6 +24,7 @@ _RETRY_S = 0.5
 _ANY_PARTITION = -1
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 _INVALID = (KafkaError.INVALID_RECORD, KafkaError.TOPIC_EXCEPTION, KafkaError._INVALID_ARG)
+_MISSING = (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART)
 
 
 class Unsendable(Exception):
@@ -38,17 +41,23 @@ class Sender:
         self._loop = asyncio.get_running_loop()
         self._producer = clients.producer(self._on_error)
         self._counts: dict[str, tuple[int, float]] = {}  # of partitions, and when they were read
-        self._counting: dict[str, asyncio.Task[None]] = {}
+        self._counting: dict[str, asyncio.Task[int]] = {}
         self._is_closed = False
         self._probing = asyncio.create_task(self._probe())
         self._ended = start_thread("kafka-producer", self._report_deliveries)
 
-    async def send(self, topic: str, record: Record, spreads: bool = False) -> None:
+    async def send(
+        self, topic: str, record: Record, spreads: bool = False, sequence: int | str = 0
+    ) -> None:
         """Returns once the record is acknowledged, however long that takes. Raises Unsendable.
 
-        It goes to the partition that its key names, or else to 0, or with `spreads` to any.
+        It goes to the partition that its key names, or else to 0, or with `spreads` to any. The
+        records of one `sequence` all go to the same.
         """
-        while error := await self._try(topic, record, await self._place(topic, record, spreads)):
+        while True:
+            partition = _partition_for(record, await self._count_of(topic), spreads, sequence)
+            if not (error := await self._try(topic, record, partition)):
+                return
             if error.code() in _TOO_LARGE:
                 raise Unsendable(
                     f"{record.nbytes} bytes are too large for {topic}; raise message.max.bytes "
@@ -56,6 +65,8 @@ class Sender:
                 )
             if error.code() in _INVALID:
                 raise Unsendable(f"cannot produce to {topic}: {error.str()}")
+            if error.code() in _MISSING:
+                self._counts.pop(topic, None)
             self._clients.warn(topic, f"cannot produce to {topic}, and will retry: {error.str()}")
             await asyncio.sleep(_RETRY_S)
 
@@ -84,35 +95,29 @@ class Sender:
             return error
         return await fate
 
-    async def _place(self, topic: str, record: Record, spreads: bool) -> int:
-        number = record.named_partition
-        if spreads and (number is None or b"." not in (record.key or b"")):
-            return _ANY_PARTITION
-        if not number:
-            return 0
+    async def _count_of(self, topic: str) -> int:
+        """Its partitions, once it exists. Raises Unsendable."""
         known = self._counts.get(topic)
         if topic not in self._counting and (not known or time.monotonic() > known[1]):
+            if not is_topic_name(topic):
+                raise Unsendable(f"{topic!r} cannot be the name of a topic")
             self._counting[topic] = asyncio.create_task(self._count(topic))
-        if not known:
-            await asyncio.shield(self._counting[topic])
-        return min(number, self._counts[topic][0] - 1)
+        return known[0] if known else await asyncio.shield(self._counting[topic])
 
-    async def _count(self, topic: str) -> None:
-        while not (count := await off_loop(partial(self._ask_count, topic))):
+    async def _count(self, topic: str) -> int:
+        while self.is_down or not (count := await off_loop(partial(self._ask_count, topic))):
             await asyncio.sleep(_RETRY_S)
         self._counts[topic] = count, time.monotonic() + _COUNT_LIFE_S
         del self._counting[topic]
+        return count
 
     def _ask_count(self, topic: str) -> int | None:
-        """Blocks. None if no broker answers, and zero if the topic is not there."""
+        """Blocks. None if no broker answers, and zero if the topic is not there yet."""
         try:
-            found = self._producer.list_topics(topic, METADATA_TIMEOUT_S).topics.get(topic)
+            return len(partitions_of(self._clients, self._producer, topic))
         except KafkaException as error:
             self._clients.warn("metadata", describe(error))
             return None
-        if found and found.error:
-            self._clients.warn(topic, f"cannot produce to {topic}: {found.error.str()}")
-        return len(found.partitions) if found else 0
 
     async def _probe(self) -> None:
         while await off_loop(partial(self._ask_count, self._probed_topic)) is None:
@@ -146,6 +151,15 @@ class Sender:
         self._clients.complain(error)
         if error.code() == KafkaError._ALL_BROKERS_DOWN:
             post(self._loop, self._suspect_brokers)
+
+
+def _partition_for(record: Record, count: int, spreads: bool, sequence: int | str) -> int:
+    if sequence:
+        return zlib.crc32(repr(sequence).encode()) % count
+    number = record.named_partition
+    if spreads and (number is None or b"." not in (record.key or b"")):
+        return _ANY_PARTITION
+    return min(number or 0, count - 1)
 
 
 def _settle(fate: asyncio.Future[KafkaError | None], error: KafkaError | None) -> None:

@@ -49,7 +49,8 @@ def compile_pipeline(pipeline: Pipeline, listeners: Sequence[Pipeline], scope: S
 def _call(pipeline: Pipeline, step: Step, carrier: Topics | None) -> form.Node:
     """The node that yields the model's response, or its failure as `STEP : MESSAGE`."""
     if carrier:
-        errand = partial(carrier.call_step, pipeline.name, step.name)
+        is_side_step = step.name in flow.side_steps(pipeline)
+        errand = partial(carrier.call_step, pipeline.name, step.name, is_side_step)
         return form.Host(label=step.name, errand=errand, metric=("", step.name))
     return form.Call(
         label=step.name,
