@@ -189,7 +189,6 @@ async def _stop(endpoints: Sequence[Endpoint], repository: Repository, kafka: Ka
         await asyncio.gather(*draining, kafka.stop_pipelines())
         await kafka.stop_steps()
         await repository.unload()
-        await kafka.flush()
 
 
 def _failed(repository: Repository) -> list[Entry]:
