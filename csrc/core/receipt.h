@@ -36,7 +36,8 @@ class Receipt : public std::enable_shared_from_this<Receipt> {
   bool is_open() const { return is_open_; }
 
  private:
-  // It may have ceased to be busy or working, or be undone. Called in the middle of the core's work.
+  // It may have ceased to be busy or working, or be undone. Called in the middle of the core's
+  // work.
   virtual void on_change() = 0;
   void tell_all();
 

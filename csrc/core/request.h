@@ -41,8 +41,8 @@ struct Context {
   Headers headers{};        // only for a model that `reads_headers`
   std::string key{};        // a Kafka record's
   std::string server_id{};  // of a request to a pipeline: a secret that only its caller is told
-  std::shared_ptr<Origin> origin{};  // what pipelines that feed one another know the request by
-  bool has_others_rows = false;      // what goes with it comes of several callers' batch
+  std::shared_ptr<Origin> origin{};    // what pipelines that feed one another know the request by
+  bool has_others_rows = false;        // what goes with it comes of several callers' batch
   std::shared_ptr<Receipt> receipt{};  // a Kafka record's
 };
 

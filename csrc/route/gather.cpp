@@ -156,7 +156,8 @@ void Gatherer::give_whole(const Batch& batch, const Packet& result) {
   }
   for (const auto& [member, call] : batch.calls) {
     if (result.status.ok() && call != heir) {
-      if (const auto& own = call->request.context->receipt) own->follow(*heir->request.context->receipt);
+      if (const auto& own = call->request.context->receipt)
+        own->follow(*heir->request.context->receipt);
       core().respond(*call, {.is_empty = true});
       continue;
     }

@@ -4,8 +4,8 @@
 // A call that a client waits for is batched only with its like, and is answered with its own rows.
 // If the batch fails or cannot be divided, each of its calls runs again alone.
 // The result for side work, such as a drift detector's, is about the whole batch. It goes to the
-// batch's last call, or the last that has a receipt, marked `has_others_rows`. The others end with an
-// empty response, and their receipts follow that one. A failure goes to them all.
+// batch's last call, or the last that has a receipt, marked `has_others_rows`. The others end with
+// an empty response, and their receipts follow that one. A failure goes to them all.
 #pragma once
 
 #include <deque>

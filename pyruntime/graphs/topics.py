@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 class Topics(Protocol):
     """With the arguments before the packet bound, each method is an errand."""
 
-    async def call_step(self, pipeline: str, step: str, is_side_step: bool, packet: Packet, _: float | None) -> Outcome:
+    async def call_step(
+        self, pipeline: str, step: str, is_side_step: bool, packet: Packet, _: float | None
+    ) -> Outcome:
         """Through the model's topics. It yields the response, or `STEP : MESSAGE`."""
 
     async def publish_step(

@@ -24,7 +24,7 @@ def partitions_of(clients: Clients, client: Consumer | Producer, topic: str) -> 
         found = client.list_topics(topic, METADATA_TIMEOUT_S).topics[topic]
     elif found.error:
         clients.warn(topic, f"cannot use {topic}: {found.error.str()}")
-    return found.partitions.keys()
+    return list(found.partitions)
 
 
 def _create(clients: Clients, topic: str, has_controller: bool) -> None:

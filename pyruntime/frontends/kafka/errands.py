@@ -28,7 +28,7 @@ _NO_BROKER = "no Kafka broker answers"
 class Errands:
     """Each waits for the broker, but for a step that an HTTP or gRPC caller is waiting for.
 
-    A result that waits keeps its run in the pipeline's backlog, which refuses new callers when full.
+    A waiting result keeps its run in the pipeline's backlog, which refuses new callers when full.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Errands:
             message = reply.value.decode(errors="replace")
         except Error as error:  # which the model's server knows nothing of
             code, message = error.args
-            if code is not Code.UNAVAILABLE:  # or else its caller would wait for the broker after all
+            if code is not Code.UNAVAILABLE:  # its caller must not wait for the broker
                 failed = like.replace(code=Code.STEP_FAILED, message=message)
                 await self._publish(failed, await self._publisher.of_model(step, labels, failed))
         finally:
@@ -136,7 +136,12 @@ class Errands:
                 sending.cancel()
 
     async def _send(
-        self, inputs: str, outputs: str, request: Record, sequence: int | str, reply: asyncio.Future[Record]
+        self,
+        inputs: str,
+        outputs: str,
+        request: Record,
+        sequence: int | str,
+        reply: asyncio.Future[Record],
     ) -> None:
         assert self._replies is not None
         await self._replies.until_reading(outputs)

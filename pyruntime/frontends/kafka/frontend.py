@@ -65,7 +65,9 @@ class Kafka:
 
     async def stop_pipelines(self) -> None:
         self._is_following = False
-        asyncio.get_running_loop().call_later(3 * self._grace_s, self._errands.stop_waiting_for_broker)
+        asyncio.get_running_loop().call_later(
+            3 * self._grace_s, self._errands.stop_waiting_for_broker
+        )
         await self._stop_all(self._of_pipelines)
 
     async def stop_steps(self) -> None:
@@ -109,7 +111,9 @@ class Kafka:
         steps = {step.name for one in self._pipelines.values() for step in one.steps}
         self._replies.follow([self._names.model(step, OUTPUTS) for step in steps])
         handlers = {
-            Source(self._names.model(name, INPUTS), (self._names.model(name, OUTPUTS),)): partial(self._handlers.for_model, name)
+            Source(self._names.model(name, INPUTS), (self._names.model(name, OUTPUTS),)): partial(
+                self._handlers.for_model, name
+            )
             for name, one in loaded.items()
             if not one.model.is_decoupled and (name in steps or name not in self._pipelines)
         }

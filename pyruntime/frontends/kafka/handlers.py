@@ -72,9 +72,7 @@ class Handlers:
                 await changed.wait()
             return not receipt.is_undone
 
-    async def _read(
-        self, delivery: Delivery, pipeline: str
-    ) -> tuple[Packet, Encoding]:
+    async def _read(self, delivery: Delivery, pipeline: str) -> tuple[Packet, Encoding]:
         """The request or its fault, once the earlier records of its key and sequence have ended."""
         record = delivery.record
         like = Packet(self._engine, record.context())

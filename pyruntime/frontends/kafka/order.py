@@ -15,8 +15,8 @@ class Place:
     def __init__(self, lines: Lines, names: Iterable[Hashable]) -> None:
         self._lines = lines
         self._names = list(names)
+        self._left: asyncio.Event = asyncio.Event()
         self._before = [lines[name]._left for name in self._names if name in lines]
-        self._left = asyncio.Event()
         lines.update(dict.fromkeys(self._names, self))
 
     async def turn(self) -> None:

@@ -110,7 +110,9 @@ class Replies:
             for one in new:
                 # Not OFFSET_END, which is looked up later, perhaps after the first answer.
                 is_added = topic in assigned
-                one.offset = OFFSET_BEGINNING if is_added else end_of(consumer, topic, one.partition)
+                one.offset = (
+                    OFFSET_BEGINNING if is_added else end_of(consumer, topic, one.partition)
+                )
             if new:
                 consumer.incremental_assign(new)
                 assigned.setdefault(topic, set()).update(one.partition for one in new)

@@ -44,7 +44,9 @@ def prepare(clients: Clients, consumer: Consumer, source: Source, group: str) ->
     return True
 
 
-def _commit_start(consumer: Consumer, partitions: list[TopicPartition], since: float | None) -> None:
+def _commit_start(
+    consumer: Consumer, partitions: list[TopicPartition], since: float | None
+) -> None:
     """At the first records since that Unix time, if one is given.
 
     It is committed at once, or a server that died early would leave a group that is still new.

@@ -61,7 +61,13 @@ Handler = Callable[[Delivery], Awaitable[bool]]
 
 class Subscription:
     def __init__(
-        self, clients: Clients, source: Source, group: str, handle: Handler, max_in_flight: int, grace_s: float
+        self,
+        clients: Clients,
+        source: Source,
+        group: str,
+        handle: Handler,
+        max_in_flight: int,
+        grace_s: float,
     ) -> None:
         """`grace_s` is how long its records may go on when it stops."""
         self._clients = clients
