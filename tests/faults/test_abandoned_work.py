@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 from gates import Gate
-from harness import infer_inputs, serve, wait_until, write_chain
+from harness import infer_inputs, serve, wait_until, write_chain, write_expression
+from pipelines import ask, await_results, outputs_of, write_pipelines
 from python_scripts import run_in, write_scripted
 
 LIMIT_S = 0.3
@@ -23,6 +24,8 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     Gate(root, "hung").write()
     Gate(root, "awaited").write()
+    Gate(root, "side").write()
+    write_expression(root, "add", "x + 1")
     write_chain(root, "chain", ["hung"])
     write_scripted(root, "scripted")
     return root
@@ -37,7 +40,9 @@ def server(root, tmp_path_factory):
         "    from pyruntime.repository.workers import hangs\n"
         f"    hangs._FIRST_LIMIT_S = {LIMIT_S}\n"
     )
-    with serve(root, env={"PYTHONPATH": str(site)}) as running:
+    spec = "{steps: [{name: add}, {name: side}], output: {steps: [add]}}"
+    graph = write_pipelines(site / "pipelines.yaml", {"aside": spec})
+    with serve(root, graph, env={"PYTHONPATH": str(site)}) as running:
         yield running
 
 
@@ -61,3 +66,12 @@ def test_call_from_another_model_counts_as_waiting(server, root):
         time.sleep(4 * LIMIT_S)
     assert waiting.result() == [7]
     assert server.metric("pyruntime_worker_restarts", model="awaited") == 0
+
+
+def test_side_step_counts_as_waiting_after_its_caller_has_been_answered(server, root):
+    with Gate(root, "side") as gate:
+        answer = ask(server, "aside", X=3)
+        wait_until(gate.executions)
+        time.sleep(4 * LIMIT_S)
+    (result,) = await_results(server, "aside", answer)
+    assert outputs_of(result["response"]) == [("Y", 3)]

@@ -236,3 +236,19 @@ def test_child_logs_counts_and_asks_as_its_parent_does(server, method):
     assert server.metric(f"of_{method}", a="b") == 2
     assert f"[scripted_0] from a {method} child" in server.log()
     assert "not shown" not in server.log()
+
+
+def test_worker_does_nothing_for_a_process_that_lacks_its_secret(server):
+    code = """
+        import subprocess
+        name, secret = os.environ["PYRUNTIME_WORKER"].split(":")
+        program = "from pyruntime.backends import python_utils; python_utils.is_model_ready('add')"
+        result = [
+            subprocess.call(
+                [sys.executable, "-c", program],
+                env=os.environ | {"PYRUNTIME_WORKER": f"{name}:{given}"},
+            )
+            for given in (secret, "0" * len(secret))
+        ]
+    """
+    assert run_in(server, code) == [0, 1]
