@@ -60,6 +60,7 @@ class Statistics:
     execution_count: int
     last_inference_ns: int  # on the clock of `time.monotonic_ns`; zero before the first
     failures: dict[Code, int]
+    last_error: str
     batches: dict[int, BatchStatistics]
     copied_bytes: int  # tensor bytes copied on their way into or out of this model's workers
     responses: list[ResponseStatistics]  # by their place in a stream
@@ -96,7 +97,7 @@ class Tracer:
     def set_watched(self, is_watched: bool, /) -> None:
         """While it is, every request is timed for `slow_request`. The settings are unaffected."""
 
-    def slow_request(self, model: str, /) -> bytes | None:
+    def slow_request(self, model: str, version: int, /) -> bytes | None:
         """The slowest that a client has sent it of late, as a line of `TraceBatch.spans_text`."""
 
     def forget(self, model: str, /) -> None: ...
@@ -377,6 +378,7 @@ class NodeStatistics:
     success: Latency
     failure: Tally
     cancels: int  # among the failures
+    last_error: str
 
 class Router(Model):
     outlives_answer: bool

@@ -139,7 +139,9 @@ void bind_graphs(py::module_& module) {
   py::class_<NodeStatistics>(module, "NodeStatistics")
       .def_readonly("success", &NodeStatistics::success)
       .def_readonly("failure", &NodeStatistics::failure)
-      .def_readonly("cancels", &NodeStatistics::cancels);
+      .def_readonly("cancels", &NodeStatistics::cancels)
+      .def_property_readonly(
+          "last_error", [](const NodeStatistics& self) { return lossy_str(self.last_error.text); });
 
   py::class_<Router, Model, std::shared_ptr<Router>>(module, "Router")
       .def(py::init([](Engine& engine, std::string name, std::int64_t version, Signature signature,

@@ -61,6 +61,8 @@ void bind_statistics(py::module_& module) {
                                return Duration(self.last_inference.time_since_epoch()).count();
                              })
       .def_readonly("failures", &Statistics::failures)
+      .def_property_readonly("last_error",
+                             [](const Statistics& self) { return lossy_str(self.last_error.text); })
       .def_readonly("batches", &Statistics::batches)
       .def_property_readonly("responses", [](const Statistics& self) { return self.responses; })
       .def_readonly("first_response_ms", &Statistics::first_response_ms)
@@ -123,9 +125,10 @@ void bind_tracer(py::module_& module) {
           "model"_a, "timestamps"_a, "tensors"_a, "spans"_a, "rate"_a, "count"_a, "log_frequency"_a)
       .def("set_watched", &Tracer::set_watched)
       .def("slow_request",
-           [](const Tracer& self, const std::string& model) -> std::optional<py::bytes> {
+           [](const Tracer& self, const std::string& model,
+              std::int64_t version) -> std::optional<py::bytes> {
              const SlowRequests* slow = self.slow_requests();
-             const auto record = slow == nullptr ? std::nullopt : slow->of(model);
+             const auto record = slow == nullptr ? std::nullopt : slow->of(model, version);
              return record ? std::optional<py::bytes>(spans_text(*record)) : std::nullopt;
            })
       .def("forget", &Tracer::forget)

@@ -23,6 +23,7 @@ void Statistics::keep_quantiles() {
 
 void Statistics::add_response(const Response& response, bool is_decoupled, Progress& progress,
                               Instant now) {
+  last_error.note(response.status);
   const std::uint64_t place = progress.responses++;
   const Duration wait = now - std::exchange(progress.since, now);
   if (first_response_ms && place == 0 && response.status.ok()) {

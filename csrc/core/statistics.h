@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <string>
 
 #include "core/distribution.h"
 #include "core/request.h"
@@ -27,6 +28,16 @@ struct Latency : Tally {
   void observe(Duration time, Instant now) {
     add(time);
     if (recent) recent->add(time, now);
+  }
+};
+
+// The text of the latest failure that was not a cancel.
+struct LastError {
+  static constexpr std::size_t max_bytes = 4096;
+  std::string text;
+
+  void note(const Status& status) {
+    if (!status.ok() && status.code != Code::cancelled) text.assign(status.message, 0, max_bytes);
   }
 };
 
@@ -66,6 +77,7 @@ struct Statistics {
   std::uint64_t execution_count = 0;
   Instant last_inference;
   std::map<Code, std::uint64_t> failures;
+  LastError last_error;
   std::map<std::uint32_t, BatchStatistics> batches;  // by rows
   std::vector<ResponseStatistics> responses;         // of a decoupled model
   std::optional<Histogram> first_response_ms;

@@ -19,7 +19,7 @@ class Trace {
   // The request's own call has arrived, or one under it: `call.request.parent` says which.
   virtual void on_start(const Call& call) = 0;
   // A graph has made this call for this node. It may or may not have started.
-  virtual void on_step(CallId /*call*/, std::uint32_t /*node*/) {}
+  virtual void on_step(CallId call, std::uint32_t node, const std::string& label) = 0;
   virtual void on_response(const Call& call, const Response& response, Instant now) = 0;
   // Whether it records the tensors' bytes.
   virtual bool has_tensors() const = 0;

@@ -189,6 +189,7 @@ void Router::count(NodeIndex node, const Status& status, Duration took) {
   NodeStatistics& tallies = states_[node].statistics;
   if (status.ok()) return tallies.success.observe(took, core().now());
   tallies.failure.add(took);
+  tallies.last_error.note(status);
   if (status.code == Code::cancelled) ++tallies.cancels;
 }
 

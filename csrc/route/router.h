@@ -22,6 +22,7 @@ struct NodeStatistics {
   Latency success;
   Tally failure;
   std::uint64_t cancels = 0;  // among the failures
+  LastError last_error;
 };
 
 class Router final : public Model {

@@ -121,7 +121,7 @@ void Run::call(NodeIndex index, std::shared_ptr<Model> model, Request&& request,
   const std::uint64_t tag = first_tag(index) + calls_made_++;
   router_.take_room(index);
   step.call = core_.submit(std::move(model), std::move(request), *this, tag, step.deadline);
-  if (is_traced) call_->request.trace->on_step(step.call, index);
+  if (is_traced) call_->request.trace->on_step(step.call, index, graph_.nodes()[index].label);
   step_bytes_ += step.bytes;
   steps_.emplace(tag, std::move(step));
 }

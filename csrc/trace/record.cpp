@@ -106,7 +106,7 @@ std::string triton_text(const TraceRecord& record) {
 std::string spans_text(const TraceRecord& record) {
   const std::string calls = joined(record.calls, [&](const CallRecord& call) {
     return text(call_text(call), R"(,"span":)", record.span_of(call.id), R"(,"compute_span":)",
-                record.compute_span_of(call.id), R"(,"error":)",
+                record.compute_span_of(call.id), R"(,"step":)", quoted(call.step), R"(,"error":)",
                 call.status.ok() ? "null" : quoted(call.status.message), R"(,"stamps":[)",
                 joined(call.stamps, stamp_text), "]}");
   });

@@ -31,6 +31,7 @@ struct CallRecord {
   std::int64_t version = 0;
   std::string request_id;
   Status status{};
+  std::string step{};  // its name in the graph that made the call, if one did
   std::vector<Stamp> stamps{};
   std::vector<TensorSnapshot> tensors{};
 };

@@ -52,6 +52,10 @@ void Recorder::on_start(const Call& call) {
   snapshot(record, "TENSOR_QUEUE_INPUT", request.inputs);
 }
 
+void Recorder::on_step(CallId call, std::uint32_t /*node*/, const std::string& label) {
+  if (CallRecord* record = find(call)) record->step = label;
+}
+
 void Recorder::on_response(const Call& call, const Response& response, Instant now) {
   CallRecord* record = find(call.id);
   if (record == nullptr) return;

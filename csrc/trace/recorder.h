@@ -47,6 +47,7 @@ class Recorder final : public Trace {
   void stamp_transport(std::string_view name, Instant at);
 
   void on_start(const Call& call) override;
+  void on_step(CallId call, std::uint32_t node, const std::string& label) override;
   void on_response(const Call& call, const Response& response, Instant now) override;
   bool has_tensors() const override { return record_.has_tensors; }
   std::string context(CallId call) override;

@@ -1,10 +1,11 @@
-// Each model's slowest recent request, for as long as somebody is looking.
+// Each model version's slowest recent request, for as long as somebody is looking.
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
-#include <unordered_map>
+#include <utility>
 
 #include "trace/record.h"
 
@@ -19,7 +20,7 @@ class SlowRequests {
 
   void offer(const TraceRecord& record);
   // It has no tensors, no request id, and no stamps of single responses.
-  std::optional<TraceRecord> of(const std::string& model) const;
+  std::optional<TraceRecord> of(const std::string& model, std::int64_t version) const;
 
  private:
   struct Kept {
@@ -29,7 +30,7 @@ class SlowRequests {
   };
 
   mutable std::mutex mutex_;
-  std::unordered_map<std::string, Kept> kept_;
+  std::map<std::pair<std::string, std::int64_t>, Kept> kept_;
 };
 
 }  // namespace pyruntime

@@ -31,7 +31,7 @@ void Transcript::on_start(const Call& call) {
                    .outputs = request.outputs};
 }
 
-void Transcript::on_step(CallId call, std::uint32_t node) {
+void Transcript::on_step(CallId call, std::uint32_t node, const std::string& /*label*/) {
   if (is_open_) entries_[call].node = node;
 }
 

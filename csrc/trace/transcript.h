@@ -29,7 +29,7 @@ class Transcript final : public Trace {
   std::map<CallId, Entry> take();
 
   void on_start(const Call& call) override;
-  void on_step(CallId call, std::uint32_t node) override;
+  void on_step(CallId call, std::uint32_t node, const std::string& label) override;
   void on_response(const Call& call, const Response& response, Instant now) override;
   bool has_tensors() const override { return true; }
   std::string context(CallId) override { return {}; }

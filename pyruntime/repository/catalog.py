@@ -23,6 +23,16 @@ class State(enum.Enum):
 
 
 @dataclass
+class Health:
+    """Of the workers of one version."""
+
+    instances: int = 0  # that it is meant to have
+    running: int = 0
+    restarts: int = 0  # workers that died and were replaced
+    outage: str = ""  # how the last of them ended, and why it has not restarted if it has not
+
+
+@dataclass(eq=False)
 class Version:
     """One loaded version of a model."""
 
@@ -30,19 +40,31 @@ class Version:
     model: _core.Model
     load_seconds: float = 0.0
     memory_bytes: int = 0  # the heap of its workers, when they had loaded
-    restarts: int = 0  # workers that died and were replaced
-    outage: str = ""  # how the last of them ended, and why it has not restarted if it has not
+    own_health: Health = field(default_factory=Health)
     definition: Definition | None = None  # if it is a graph from a manifest
     graph: form.Graph | None = None  # what it runs, if it is a graph of any dialect
-    has_fused_steps: bool = False
+    fused: list[Version] = field(default_factory=list)  # what runs an ensemble's fused steps
 
     def __post_init__(self) -> None:
         self.counters = Counters(self.model)
 
+    @property
+    def health(self) -> Health:
+        """The workers of fused steps have no name of their own, so they are their ensemble's."""
+        parts = [one.own_health for one in (self, *self.fused)]
+        worst = max(parts, key=lambda one: (one.running < one.instances, bool(one.outage)))
+        return Health(
+            sum(one.instances for one in parts),
+            sum(one.running for one in parts),
+            sum(one.restarts for one in parts),
+            worst.outage,
+        )
+
     def count_on_from(self, replaced: Version) -> None:
         """Before it serves."""
         self.model.share_statistics(replaced.model)
-        self.restarts += replaced.restarts
+        ending = [one for one in (replaced, *replaced.fused) if one not in self.fused]
+        self.own_health.restarts += sum(one.own_health.restarts for one in ending)
         self.counters = replaced.counters
         self.counters.add(self.model)
 

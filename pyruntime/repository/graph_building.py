@@ -67,7 +67,7 @@ class GraphBuilder:
                 router.bind_steps()
                 equip(self._engine, router, config, draft.files.folder)
                 version = Version(config, router, definition=draft.definition, graph=graph)
-                version.has_fused_steps = bool(fused)
+                version.fused = [one.version for one in fused]
                 versions[number] = Served(version, draft, steps=bound.union(fused))
                 versions[number].is_kept = number not in draft.versions
         return versions

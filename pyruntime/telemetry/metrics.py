@@ -51,7 +51,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[Version], float]]] = {
     ),
     "pyruntime_worker_restarts_total": (
         "Workers that died and were replaced",
-        lambda one: one.restarts,
+        lambda one: one.health.restarts,
     ),
 }
 _GAUGES: dict[str, tuple[str, Callable[[Version], float]]] = {
@@ -60,6 +60,11 @@ _GAUGES: dict[str, tuple[str, Callable[[Version], float]]] = {
         lambda one: one.model.waiting,
     ),
     "nv_model_load_duration_secs": ("Time that loading took", lambda one: one.load_seconds),
+    "pyruntime_model_instances": (
+        "Workers that the model is meant to have",
+        lambda one: one.health.instances,
+    ),
+    "pyruntime_model_instances_running": ("Workers that are up", lambda one: one.health.running),
 }
 
 
@@ -125,7 +130,8 @@ class Metrics:
         ]
         graphs = graph_families(models, feeders)
         waiting = waiting_families(self._engine, models)
-        parts = _counts(models), self._latencies(models), graphs, waiting, self._server()
+        counts = _counts(models), _states(catalog)
+        parts = *counts, self._latencies(models), graphs, waiting, self._server()
         return "".join(itertools.chain(*parts)).encode()
 
     def _latencies(self, models: _Models) -> Iterator[str]:
@@ -195,6 +201,19 @@ def _counts(models: _Models) -> Iterator[str]:
         for reason, count in _failures(one.model.statistics).items()
     )
     yield plain_family("counter", "nv_inference_request_failure", "Requests that failed", failures)
+
+
+def _states(catalog: Catalog) -> Iterator[str]:
+    """By name alone, since a model that failed to load has no version."""
+    entries = [([("model", name)], entry) for name, entry in sorted(catalog.items())]
+    ready = (
+        (at, min((int(one.model.is_ready) for one in entry.versions.values()), default=0))
+        for at, entry in entries
+    )
+    yield plain_family("gauge", "pyruntime_model_ready", "1 if the model can serve", ready)
+    refused = ((at, 1 if entry.refused_reload else 0) for at, entry in entries)
+    meaning = "1 if the model's last reload was refused"
+    yield plain_family("gauge", "pyruntime_model_reload_refused", meaning, refused)
 
 
 def _failures(counts: Statistics) -> dict[str, int]:

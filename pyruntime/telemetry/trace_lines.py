@@ -20,6 +20,7 @@ class Call(msgspec.Struct):
     stamps: list[Stamp]
     request_id: str = ""
     parent_id: int = 0
+    step: str = ""  # its name in the graph that made the call
 
 
 class Trace(msgspec.Struct):

@@ -32,7 +32,7 @@ def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog)
                 call.obstacle = "it runs on several requests' rows"
                 continue
         version = _version(catalog, model, number)
-        if version.has_fused_steps:
+        if version.fused:
             why = f"{model!r} has fused steps, which cannot be recorded; leave out --fuse-steps"
             raise Error(Code.INVALID_ARGUMENT, why)
         call.obstacle = _obstacle(version.config, engine)

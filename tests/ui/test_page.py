@@ -5,6 +5,7 @@ import itertools
 import pytest
 from browser import chromium
 from drawn_graphs import HOSTILE
+from gates import Gate
 from harness import free_ports, serve, wait_until, write_chain, write_expression
 from inference_graphs import ask, v2_body
 
@@ -90,6 +91,7 @@ def test_names_and_errors_stay_text(browser, site):
     assert ask(site.server, "/v2/models/picky/infer", v2_body([-1])).status != 200
     for model, selector in (
         ("picky", ".waterfall .error"),
+        ("picky", "#details .panel > .error"),
         ("routed", ".card b"),
         ("broken", ".problem"),
         ("needy", ".card.down .reason"),
@@ -115,6 +117,43 @@ def test_keyboard_filters_the_list_and_opens_a_nested_graph(browser, site):
     browser.wait_for_text("h1", "chain")
 
 
+def test_enter_in_the_filter_opens_the_first_match_and_a_link_skips_the_list(browser, site):
+    visit(browser, site.server, "outer")
+    browser.press("Tab")
+    assert browser.texts(":focus") == ["Skip to the content"]
+    browser.press("Enter")
+    assert browser.evaluate("[document.activeElement.tagName, location.hash]") == [
+        "MAIN",
+        "#model=outer",
+    ]
+    browser.press("/")
+    browser.type("pic")
+    browser.press("Enter")
+    browser.wait_for_text("h1", "picky")
+
+
+def test_back_returns_to_where_the_page_was_scrolled(browser, site):
+    visit(browser, site.server, "lattice")
+    browser.evaluate("scrollTo(0, 1000); document.querySelector('a.card').click()")
+    browser.wait_for_text("h1", "quick")
+    assert browser.evaluate("scrollY") == 0
+    browser.evaluate("history.back()")
+    browser.wait_for_text("h1", "lattice")
+    assert browser.evaluate("scrollY") == 1000
+
+
+def test_model_with_a_worker_missing_is_not_green(browser, tmp_path):
+    gate = Gate(tmp_path, "twins").write("instance_group { count: 2 }")
+    with serve(tmp_path) as server:
+        visit(browser, server, "twins")
+        assert browser.texts("#summary .badge.good") == ["ready"]
+        (gate.folder / "broken").touch()
+        assert ask(server, "/v2/models/twins/infer", v2_body([-1])).status == 500
+        browser.wait_for_text("#details .warn dd", "1 of 2")
+        assert browser.texts("#summary .badge.warn") == ["degraded"]
+        assert browser.texts("nav .dot.good") == []
+
+
 def test_narrow_window_needs_no_scrolling_sideways_and_follows_the_colour_scheme(browser, site):
     browser.resize(360, 700)
     visit(browser, site.server, "lattice")
@@ -128,12 +167,13 @@ def test_narrow_window_needs_no_scrolling_sideways_and_follows_the_colour_scheme
 
 def test_restricted_server_asks_for_each_key_and_is_found_again_after_a_restart(browser, tmp_path):
     write_expression(tmp_path, "private", "x")
-    flags = ["--http-restricted-api=metadata:reader=één", "--http-restricted-api=trace:admin=two"]
+    flags = ["--http-restricted-api=metadata:reader=one", "--http-restricted-api=trace:admin=two"]
     ports = {"http": free_ports(1)[0]}
     with serve(tmp_path, *flags, ports=ports) as server:
         assert ask(server, "/ui/state", headers={"admin": "two"}).status == 403
         browser.open(f"http://{server.http}/ui/")
-        for header, key in (("reader", "wrong"), ("reader", "één"), ("admin", "two")):
+        tries = [("reader", key) for key in ("a\0b", "日本", "wrong", "one")]
+        for header, key in (*tries, ("admin", "two")):
             browser.wait_for_text("#key-name", header)
             assert "private" not in browser.evaluate("document.body.textContent")
             browser.type(key)

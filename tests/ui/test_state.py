@@ -8,6 +8,7 @@ import pytest
 from drawn_graphs import HOSTILE
 from harness import serve, wait_until, write_expression
 from inference_graphs import ask, v2_body
+from live_views import bottleneck_of, look, row_of, steps_of
 from tritonclient.utils import InferenceServerException
 
 # In a process of its own, to see what is imported. A pause that is too short only means another.
@@ -35,31 +36,6 @@ with pyruntime.Server(sys.argv[1], http_port=0) as server:
     while seen() != (False, False):
         time.sleep(0.1)
 """
-
-
-def look(server, model=""):
-    status, state = ask(server, f"/ui/state?model={model}")
-    assert status == 200, state
-    return state
-
-
-def row_of(server, name):
-    state = look(server, name)
-    return state["rows"][state["chosen"]["row"]]
-
-
-def steps_of(server, name):
-    """Each step's label and traffic."""
-    chosen = look(server, name)["chosen"]
-    nodes = chosen["diagram"]["nodes"]
-    return [(nodes[int(node)]["label"], step["traffic"]) for node, step in chosen["steps"].items()]
-
-
-def bottleneck_of(server, name):
-    chosen = look(server, name)["chosen"]
-    return (
-        chosen["bottleneck"] and chosen["diagram"]["nodes"][chosen["bottleneck"]["node"]]["label"]
-    )
 
 
 def edges_of(server, name):
@@ -142,7 +118,7 @@ def test_waterfall_has_each_call_under_its_caller(site):
     assert calls == [
         (1, "quick"),
         (1, "chain"),
-        *((2, n) for n in ("quick", "gated", "picky", "quick")),
+        *((2, n) for n in ("quick#1", "gated", "picky", "quick#4")),
     ]
     for bar in bars:
         times = [own["start_ms"], bar["start_ms"], *(bar["compute_ms"] or ()), bar["end_ms"]]
@@ -172,7 +148,7 @@ def test_worker_that_cannot_restart_says_why_and_its_restart_is_counted(site):
     wait_until(lambda: "the weights are gone" in row_of(server, "gated")["reason"])
     assert row_of(server, "line")["reason"] == "its step 'gated' is not ready"
     broken.unlink()
-    wait_until(lambda: row_of(server, "gated")["work"]["restarts"] == 1)
+    wait_until(lambda: row_of(server, "gated")["restarts"] == 1)
     assert "signal 11" in row_of(server, "gated")["last_outage"]
 
 

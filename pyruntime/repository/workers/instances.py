@@ -135,6 +135,7 @@ class Instances:
         return await Worker.start(self._runtime, start, self._environment)
 
     async def _add(self, seat: Seat, worker: Worker | None = None) -> None:
+        self.version.own_health.instances += 1
         worker = await self._load(worker or await self._start(seat))
         keeper = asyncio.create_task(self._keep_alive(seat, worker))
         self._keepers.append(keeper)
@@ -151,16 +152,18 @@ class Instances:
             worker.limit_executions(seconds)
         worker.limit_hangs(self._hang_limit, least_s=seconds or 0)
         self._serving.add(worker)
+        self.version.own_health.running += 1
         return worker
 
     async def _keep_alive(self, seat: Seat, worker: Worker) -> None:
-        pause = 0.0
+        health, pause = self.version.own_health, 0.0
         while True:
             born = time.monotonic()
             ending = await worker.wait()
             self._serving.remove(worker)
+            health.running -= 1
             log.error("worker %r %s; starting another", seat.name, ending)
-            self.version.outage = outage = as_utf8(f"worker {seat.name!r} {ending}")
+            health.outage = outage = as_utf8(f"worker {seat.name!r} {ending}")
             if time.monotonic() - born > _STEADY_AFTER_S:
                 pause = 0.0
             while True:
@@ -172,9 +175,9 @@ class Instances:
                     break
                 except (ConfigError, OSError, WorkerError) as error:
                     log.error("worker %r did not restart: %s", seat.name, error)
-                    self.version.outage = as_utf8(f"{outage}, and did not restart: {error}")
+                    health.outage = as_utf8(f"{outage}, and did not restart: {error}")
                     self._give_up(f"its worker {ending}, and did not restart: {error}")
-            self.version.restarts += 1
+            health.restarts += 1
 
     def _give_up(self, reason: str) -> None:
         self._scheduler.give_up(as_utf8(reason))

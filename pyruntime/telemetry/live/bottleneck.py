@@ -8,12 +8,20 @@ one that limits the rate, since that is where the queue grows.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from pyruntime.graphs.diagram import Diagram
+from pyruntime.graphs.diagram import Diagram, Edge, Node
+
+_NEARLY_ALL = 0.9  # of a graph's requests: some are still on their way to a step
+
+
+class Load(NamedTuple):
+    weight: float
+    calls: int  # that were open at some time in the window
 
 
 class Bottleneck(Struct):
@@ -21,38 +29,67 @@ class Bottleneck(Struct):
     share: float  # of the time on its path
 
 
-def find(diagram: Diagram, weights: Mapping[int, float]) -> Bottleneck | None:
-    """The heaviest step on the heaviest path to the output. `weights` has every step."""
-    path = {node: weights[node] for node in _heaviest_path(diagram, weights) if node in weights}
-    if len(weights) < 2 or not any(path.values()):
+class _Path(NamedTuple):
+    """The heaviest way to a node, among those that the node waits for."""
+
+    weight: float
+    latency: float  # its steps' weights for each call, which ranks paths by their speed
+    calls: int  # of its last step
+    steps: tuple[int, ...]
+
+
+def find(diagram: Diagram, loads: Mapping[int, Load], requests: int) -> Bottleneck | None:
+    """The heaviest step on the heaviest path to the output.
+
+    `loads` has every step, and `requests` counts the graph's own calls as those do the steps'.
+    """
+    path = {node: loads[node].weight for node in _heaviest_path(diagram, loads, requests)}
+    if len(loads) < 2 or not any(path.values()):
         return None
     node = max(path, key=path.__getitem__)
     return Bottleneck(node, path[node] / sum(path.values()))
 
 
-def _heaviest_path(diagram: Diagram, weights: Mapping[int, float]) -> list[int]:
-    """Where there is a cycle, it has every node that leads to the output."""
+def _heaviest_path(diagram: Diagram, loads: Mapping[int, Load], requests: int) -> tuple[int, ...]:
+    """Where there is a cycle, it has every step that leads to the output."""
     outputs = [place for place, node in enumerate(diagram.nodes) if node.kind == "output"]
     if not outputs:
-        return list(weights)
-    sources = defaultdict(list)
+        return tuple(loads)
+    edges_into = defaultdict(list)
     for edge in diagram.edges:
-        sources[edge.target].append(edge.source)
-    leading, found = {outputs[0]: sources[outputs[0]]}, outputs[:1]
+        edges_into[edge.target].append(edge)
+    leading: dict[int, list[int]] = {}
+    found = outputs[:1]
     for node in found:
-        for source in sources[node]:
-            if source not in leading:
-                leading[source] = sources[source]
-                found.append(source)
+        if node not in leading:
+            leading[node] = [edge.source for edge in edges_into[node]]
+            found += leading[node]
     try:
         order = list(TopologicalSorter(leading).static_order())
     except CycleError:
-        return found
+        return tuple(node for node in leading if node in loads)
 
-    totals: dict[int, float] = {}
+    paths: dict[int, _Path] = {}
     for node in order:
-        totals[node] = weights.get(node, 0) + max((totals[one] for one in leading[node]), default=0)
-    path = outputs[:1]
-    while leading[path[-1]]:
-        path.append(max(leading[path[-1]], key=totals.__getitem__))
-    return path
+        awaited = _awaited(diagram.nodes[node], edges_into[node], paths, requests)
+        path = max(awaited, default=_Path(0, 0, requests, ()))
+        if node in loads:
+            weight, calls = loads[node]
+            latency = path.latency + weight / max(calls, 1)
+            path = _Path(path.weight + weight, latency, calls, (*path.steps, node))
+        paths[node] = path
+    return paths[outputs[0]].steps
+
+
+def _awaited(
+    node: Node, edges: list[Edge], paths: Mapping[int, _Path], requests: int
+) -> Iterator[_Path]:
+    """An `any` join waits for a slower source only in requests that the quicker ones sit out."""
+    for are_triggers, join in ((False, node.join), (True, node.triggers_join)):
+        sources = {edge.source for edge in edges if edge.is_trigger == are_triggers}
+        covered = 0
+        for path in sorted((paths[one] for one in sources), key=lambda one: one.latency):
+            yield path
+            covered += path.calls
+            if join == "any" and covered >= _NEARLY_ALL * requests:
+                break

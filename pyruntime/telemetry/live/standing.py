@@ -36,7 +36,8 @@ async def standings(repository: Repository, readiness: Readiness) -> list[Standi
         if version := serving(catalog, one.name, one.version):
             if not version.model.is_ready:
                 draft = graphs.get(one.name)
-                one.reason = _blame(draft, catalog) if draft else version.outage or one.reason
+                blame = _blame(draft, catalog) if draft else ""
+                one.reason = blame or version.health.outage or one.reason
             elif version.model in unwilling:
                 one.state, one.reason = State.UNAVAILABLE.value, "its is_ready() does not say yes"
         found.append(one)

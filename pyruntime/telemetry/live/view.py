@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -11,12 +12,12 @@ from pyruntime.graphs import diagram, form
 from pyruntime.graphs.diagram import Diagram, Tensor
 from pyruntime.options import Options
 from pyruntime.repository import diagrams
-from pyruntime.repository.catalog import Version
+from pyruntime.repository.catalog import Entry, Version
 from pyruntime.repository.repository import Repository
 from pyruntime.repository.workers.readiness import Readiness
 from pyruntime.telemetry.live import bottleneck, waterfall
 from pyruntime.telemetry.live.bottleneck import Bottleneck
-from pyruntime.telemetry.live.meters import ModelMeter, StepMeter, Traffic, Work
+from pyruntime.telemetry.live.meters import WINDOW_S, ModelMeter, StepMeter, Traffic, Work
 from pyruntime.telemetry.live.standing import Standing, serving, standings
 from pyruntime.telemetry.live.waterfall import Waterfall
 
@@ -27,6 +28,8 @@ _MODELS_TO_A_TURN = 16  # of the loop
 class Row(Standing):
     is_graph: bool
     platform: str = ""
+    warnings: list[str] = []  # what is wrong, although it may serve
+    restarts: int | None = None  # of its own workers, or those of its fused steps
     last_outage: str = ""
     traffic: Traffic | None = None
     work: Work | None = None
@@ -127,13 +130,17 @@ class LiveView:
             for step in meters.steps.values():
                 step.read()
             row.platform = version.config.backend or version.config.platform
-            row.last_outage = version.outage
+            health = version.health
+            row.last_outage = health.outage
             row.traffic, row.work = meters.own.traffic(), meters.own.work()
+            row.restarts = health.restarts if health.instances else None
+            entry = self._repository.catalog[one.name]
+            row.warnings = list(_warnings(entry, version, row.traffic))
         return row
 
     def _chosen(self, rows: list[Row], row: int) -> Chosen:
         name, version = rows[row].name, self._serving(rows[row])
-        line = self._engine.tracer.slow_request(name)
+        line = version and self._engine.tracer.slow_request(name, version.model.version)
         chosen = Chosen(
             row,
             diagram.inputs_of(version.config) if version else (),
@@ -151,10 +158,14 @@ class LiveView:
                 for index, node in enumerate(drawing.nodes)
                 if node.is_step
             }
-            weights = {index: one.traffic.inside for index, one in steps.items() if one.traffic}
+            loads = {
+                index: bottleneck.Load(one.traffic.inside, one.traffic.calls)
+                for index, one in steps.items()
+                if one.traffic
+            }
             chosen.diagram, chosen.steps = drawing, steps
-            if len(weights) == len(steps):
-                chosen.bottleneck = bottleneck.find(drawing, weights)
+            if (traffic := rows[row].traffic) and len(loads) == len(steps):
+                chosen.bottleneck = bottleneck.find(drawing, loads, traffic.calls)
         return chosen
 
     def _pools(self) -> list[Pool]:
@@ -162,6 +173,17 @@ class LiveView:
         host = engine.pool_limit_bytes, engine.pool_resident_bytes, engine.pool_leased_bytes
         on_gpus = enumerate(_core.device_pools(engine))
         return [Pool("Pool", *host), *(Pool(f"GPU {gpu} pool", *sizes) for gpu, sizes in on_gpus)]
+
+
+def _warnings(entry: Entry, version: Version, traffic: Traffic) -> Iterator[str]:
+    health = version.health
+    if 0 < health.running < health.instances:  # with none, it is not ready
+        yield f"{health.running} of {health.instances} instances are running: {health.outage}"
+    if entry.refused_reload:
+        yield f"Its last reload was refused, so it serves as it did before: {entry.refused_reload}"
+    # A stream may rightly stay open for long.
+    if traffic.stalled_s >= WINDOW_S and not version.config.model_transaction_policy.decoupled:
+        yield f"No request has ended for {traffic.stalled_s:.0f} s, with {traffic.open_calls} open."
 
 
 def _version_of(step: diagram.Node) -> str:

@@ -11,7 +11,8 @@ from pyruntime.telemetry.trace_lines import Call, Trace
 
 
 class Bar(msgspec.Struct):
-    name: str
+    name: str  # the step's, as in the graph, or else the model's
+    model: str
     depth: int
     start_ms: float
     end_ms: float
@@ -40,4 +41,7 @@ def read(line: bytes) -> Waterfall:
 def _bar(call: Call, depth: int, origin_ns: int) -> Bar:
     at = {stamp.name: (stamp.ns - origin_ns) / 1e6 for stamp in call.stamps}
     compute = (at["COMPUTE_START"], at["COMPUTE_END"]) if "COMPUTE_START" in at else None
-    return Bar(call.model_name, depth, at["REQUEST_START"], max(at.values()), compute, call.error)
+    name = call.step or call.model_name
+    return Bar(
+        name, call.model_name, depth, at["REQUEST_START"], max(at.values()), compute, call.error
+    )

@@ -63,11 +63,18 @@ export function queueAgainstCompute(work) {
 }
 
 export const isReady = (row) => row.state === "READY";
-export const stateOf = (row) => ({ READY: "ready", LOADING: "loading" })[row.state] ?? "not ready";
-export const toneOf = (row) => ({ READY: "good", LOADING: "warn" })[row.state] ?? "bad";
+/** It serves, but not as it should. */
+export const isDegraded = (row) => isReady(row) && row.warnings.length > 0;
+export const stateOf = (row) =>
+  isDegraded(row) ? "degraded" : ({ READY: "ready", LOADING: "loading" }[row.state] ?? "not ready");
+export const toneOf = (row) =>
+  isDegraded(row) ? "warn" : ({ READY: "good", LOADING: "warn" }[row.state] ?? "bad");
+export const instances = ({ running, instances: all }) =>
+  running < all ? `${running} of ${all}` : number(all);
+export const instanceTone = (work) => work.running < work.instances && "warn";
 export const busyTone = (work) => work?.busy >= BUSY && "warn";
 export const errorTone = (traffic) => traffic?.errors > 0 && "bad";
-export const restartTone = (work) => work?.restarts > 0 && "warn";
+export const restartTone = (row) => row?.restarts > 0 && "warn";
 
 export function dot(row) {
   return html("i.dot", { class: toneOf(row), role: "img", "aria-label": stateOf(row) });

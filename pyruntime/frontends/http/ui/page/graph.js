@@ -131,15 +131,17 @@ function card(node, index, chosen, rows) {
       html("b", { title: node.label }, node.label),
       isBottleneck && html("span.badge.warn", "bottleneck"),
       isDown && html("span.badge.bad", row ? show.stateOf(row) : "not loaded"),
+      row && show.isDegraded(row) && html("span.badge.warn", { title: row.warnings.join("\n") }, "degraded"),
       row?.is_graph && html("span.badge", "graph ›"),
       node.kind === "remote" && html("span.badge", "remote"),
     ),
     html("div.about", { title: about }, about),
-    isDown ? html("div.reason", row?.reason) : measures(traffic, row?.work),
+    isDown ? html("div.reason", row?.reason) : measures(traffic, row),
   );
 }
 
-function measures(traffic, work) {
+function measures(traffic, row) {
+  const work = row?.work;
   const errors = show.counted(traffic?.errors ?? 0, "error");
   const own = traffic?.rate > 0 ? work : {}; // or it is all the work of the model's other callers
   return [
@@ -152,9 +154,9 @@ function measures(traffic, work) {
     work && show.queueAgainstCompute(own),
     html(
       "div.ends",
-      html("span", { class: show.errorTone(traffic) }, errors),
+      html("span", { class: show.errorTone(traffic), title: traffic?.last_error }, errors),
       work && [
-        html("span", { class: show.restartTone(work) }, show.counted(work.restarts, "restart")),
+        html("span", { class: show.restartTone(row) }, show.counted(row.restarts, "restart")),
         html("span", { class: show.busyTone(work) }, `${show.percent(work.busy)} busy`),
       ],
     ),

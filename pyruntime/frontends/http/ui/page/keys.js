@@ -3,13 +3,11 @@
 import { byId } from "./dom.js";
 
 const [form, name, value, note] = ["key", "key-name", "key-value", "key-note"].map(byId);
+// As every key is. With other text `fetch` may throw, and then the server could never refuse it.
+const PRINTABLE_ASCII = /^[ -~]+$/;
 const keys = new Map(JSON.parse(sessionStorage.getItem("keys") ?? "[]"));
 
-/** A header's value is bytes, and the server compares those of UTF-8. */
-export function keyHeaders() {
-  const bytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
-  return [...keys].map(([header, key]) => [header, bytes(key)]);
-}
+export const keyHeaders = () => [...keys];
 
 /** Resolves once the operator has given a value. */
 export function askForKey(header) {
@@ -21,6 +19,11 @@ export function askForKey(header) {
   return new Promise((resolve) => {
     form.onsubmit = (event) => {
       event.preventDefault();
+      if (!PRINTABLE_ASCII.test(value.value)) {
+        note.textContent = "That cannot be a key: a key has only printable ASCII characters.";
+        form.reset();
+        return;
+      }
       keys.set(header, value.value);
       sessionStorage.setItem("keys", JSON.stringify([...keys]));
       form.hidden = true;

@@ -4,6 +4,7 @@ import { byId, patch } from "./dom.js";
 import { linkTo } from "./figures.js";
 import { showGraph } from "./graph.js";
 import { askForKey, keyHeaders } from "./keys.js";
+import { restoreScroll } from "./scrolling.js";
 import * as views from "./views.js";
 
 const PAUSE_MS = 1000;
@@ -71,26 +72,31 @@ async function refresh() {
   });
   if (!hash) {
     const graph = state.rows.find((row) => row.is_graph);
-    history.replaceState(null, "", graph ? linkTo(graph) : "#all");
+    history.replaceState(history.state, "", graph ? linkTo(graph) : "#all");
     return true;
   }
   shown = { ...state, asked: query.get("model"), time: new Date() };
   showLink("Live", "good");
   render();
+  restoreScroll();
   return false;
 }
 
 filter.addEventListener("input", render);
+filter.addEventListener("keydown", (event) => {
+  if (event.key === "Enter") byId("list").querySelector(":scope > div a")?.click();
+});
+byId("skip").addEventListener("click", (event) => {
+  event.preventDefault(); // the address's fragment names the model
+  byId("content").focus();
+});
 addEventListener("keydown", (event) => {
   if (event.key === "/" && !(event.target instanceof HTMLInputElement)) {
     event.preventDefault();
     filter.focus();
   }
 });
-addEventListener("hashchange", () => {
-  scrollTo(0, 0);
-  wake();
-});
+addEventListener("hashchange", () => wake());
 document.addEventListener("visibilitychange", () => wake());
 
 for (;;) {

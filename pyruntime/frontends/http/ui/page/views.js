@@ -42,12 +42,14 @@ export function list(rows, current) {
 
 export function overview(rows, missing) {
   const unready = rows.filter((row) => !show.isReady(row)).length;
+  const degraded = rows.filter(show.isDegraded).length;
   return [
     html(
       "div.heading",
       html("h1", "Everything"),
       html("span.badge", show.counted(rows.length, "model")),
       unready && html("span.badge.bad", `${unready} not ready`),
+      degraded && html("span.badge.warn", `${degraded} degraded`),
     ),
     missing && html("p.problem", `This server has no model named “${missing}” now.`),
   ];
@@ -64,6 +66,7 @@ export function summary(row) {
       row.version && html("span.badge", `version ${row.version}`),
     ),
     row.reason && html("p.problem", row.reason),
+    row.warnings.map((text) => html("p.problem.caution", text)),
     traffic &&
       show.figures(
         ["rate", show.rate(traffic.rate)],
@@ -71,7 +74,7 @@ export function summary(row) {
         ["p99", show.duration(traffic.p99_ms)],
         ["errors", show.number(traffic.errors), show.errorTone(traffic)],
         ["errors since loading", show.number(traffic.total_errors)],
-        work && ["restarts", show.number(work.restarts), show.restartTone(work)],
+        row.restarts != null && ["restarts", show.number(row.restarts), show.restartTone(row)],
       ),
   ];
 }
@@ -83,6 +86,8 @@ export function details(chosen, rows) {
     declared.length && [html("h3", title), declared.map(show.tensor)];
   return [
     chosen.diagram ? bottleneck(chosen, rows) : row.work && workers(row),
+    note("Last outage", row.last_outage),
+    note("Last error", row.traffic.last_error),
     waterfall(chosen.slowest),
     chosen.inputs.length + chosen.outputs.length &&
       html(
@@ -94,18 +99,19 @@ export function details(chosen, rows) {
   ];
 }
 
-function workers({ work, last_outage: outage }) {
+const note = (title, text) => text && html("section.panel", html("h2", title), html("p.error", text));
+
+function workers({ work }) {
   return html(
     "section.panel",
     html("h2", "Workers"),
     show.figures(
-      ["instances", show.number(work.instances)],
+      ["instances", show.instances(work), show.instanceTone(work)],
       ["busy", show.percent(work.busy), show.busyTone(work)],
       ["batch", show.number(work.batch)],
       ["waiting", show.number(work.waiting)],
     ),
     show.queueAgainstCompute(work),
-    outage && [html("h3", "Last outage"), html("p.error", outage)],
   );
 }
 
@@ -118,7 +124,7 @@ function bottleneck({ bottleneck: found, diagram, steps }, rows) {
     ` takes ${show.percent(found.share)} of the time on the slowest path to the output.`,
     work?.compute_ms != null && [
       ` A request waits ${show.duration(work.queue_ms)} for it and runs for`,
-      ` ${show.duration(work.compute_ms)}. With ${show.counted(work.instances, "instance")},`,
+      ` ${show.duration(work.compute_ms)}. With ${show.counted(work.running, "instance")},`,
       ` it is ${show.percent(work.busy)} busy.`,
     ],
   ];
@@ -129,13 +135,13 @@ function bottleneck({ bottleneck: found, diagram, steps }, rows) {
 export function stepTable({ diagram, steps }, rows) {
   if (!diagram) return null;
   const lines = Object.entries(steps).map(([node, { row, traffic }]) =>
-    line(diagram.nodes[node].label, rows[row], traffic),
+    line(diagram.nodes[node].label, rows[row], traffic, true),
   );
   return table("Step", lines);
 }
 
 export function modelTable(rows) {
-  const lines = rows.map((row) => line(show.titleOf(row), row, row.traffic));
+  const lines = rows.map((row) => line(show.titleOf(row), row, row.traffic, row.traffic?.errors));
   return rows.length && table("Model", lines);
 }
 
@@ -145,7 +151,7 @@ function table(subject, lines) {
   return html("section.panel.scrolls", html("table", html("thead", head), html("tbody", lines)));
 }
 
-function line(title, row, traffic) {
+function line(title, row, traffic, hasErrorText) {
   const work = row?.work;
   const cell = (text, tone) => html("td", { class: tone }, text);
   return html(
@@ -155,6 +161,8 @@ function line(title, row, traffic) {
       { scope: "row" },
       row ? html("a", { href: show.linkTo(row) }, show.dot(row), title) : title,
       row?.reason && html("p.error", row.reason),
+      row?.warnings.map((text) => html("p.error.caution", text)),
+      hasErrorText && traffic?.last_error && html("p.error", `Last error: ${traffic.last_error}`),
     ),
     cell(show.rate(traffic?.rate)),
     [traffic?.p50_ms, traffic?.p99_ms, work?.queue_ms, work?.compute_ms].map((ms) =>
@@ -163,6 +171,6 @@ function line(title, row, traffic) {
     cell(show.number(work?.batch)),
     cell(show.percent(work?.busy), show.busyTone(work)),
     cell(show.number(traffic?.errors), show.errorTone(traffic)),
-    cell(show.number(work?.restarts), show.restartTone(work)),
+    cell(show.number(row?.restarts), show.restartTone(row)),
   );
 }

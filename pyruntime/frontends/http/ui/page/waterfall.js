@@ -28,7 +28,7 @@ export function waterfall(slowest) {
   );
 }
 
-function line({ name, depth, start_ms: start, end_ms: end, compute_ms: compute, error }, whole) {
+function line({ name, model, depth, start_ms: start, end_ms: end, compute_ms: compute, error }, whole) {
   const piece = (kind, from, to) =>
     html("i", {
       class: kind,
@@ -38,7 +38,7 @@ function line({ name, depth, start_ms: start, end_ms: end, compute_ms: compute, 
   const indent = `padding-left: ${10 * Math.min(depth, MOST_INDENTS)}px`;
   return html(
     "div.line",
-    html("span.name", { title: name, style: indent }, name),
+    html("span.name", { title: name === model ? name : `${name} · ${model}`, style: indent }, name),
     html(
       "div.lane",
       piece(error == null ? "other" : "failed", start, end),
