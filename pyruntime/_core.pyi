@@ -406,8 +406,13 @@ class Router(Model):
     def feed(self, entry: int, packet: Packet, /) -> None:
         """Brings a packet to an Entry, in the run that has its context's key, or its context."""
 
+def exit_after(seconds: int) -> None:
+    """Ends the process with status 1 by SIGALRM, in place of any earlier such order."""
+
 class WorkerLink:
     silent_seconds: float  # for how long it has had a job, and sent nothing for it
+    def seconds_abandoned(self) -> float:
+        """See `Scheduler::time_abandoned`."""
     def take_worker_fds(self) -> list[int]: ...
     def serve(self, scheduler: Scheduler, pid: int, on_corrupt: Callable[[str], None]) -> None: ...
     def stop(self) -> None: ...
