@@ -10,6 +10,7 @@ import asyncio
 import faulthandler
 import gc
 import logging
+import math
 import signal
 import sys
 from collections.abc import Sequence
@@ -80,7 +81,7 @@ class _Command:
 
 def _exit_after(seconds: float) -> None:
     """By a native thread, which no stuck call or thread holds up. It prints where they were."""
-    _core.exit_after(seconds + _LAST_WORDS_S + 1)  # in case it cannot print
+    _core.exit_after(math.ceil(seconds) + _LAST_WORDS_S + 1)  # in case it cannot print
     faulthandler.dump_traceback_later(seconds + _LAST_WORDS_S, file=2, exit=True)
 
 
