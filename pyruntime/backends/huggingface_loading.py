@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import transformers
@@ -11,6 +12,9 @@ from pyruntime.backends.huggingface_settings import Settings
 
 _MOST_NAMES_SHOWN = 4
 _PLACEHOLDER_TOKENS = 2  # the most, beside its special ones, in a tokenizer that had no files
+# Checkpoints often leave these out: features are taken before a bare model's pooler, and only
+# training masks speech.
+_UNUSED = re.compile(r"^pooler\.|masked_spec_embed$")
 _CANNOT_CUT = ("table-question-answering", "question-answering")
 
 
@@ -48,15 +52,13 @@ def open_pipeline(settings: Settings) -> Any:
 def _check_weights(model: Any, settings: Settings) -> None:
     """A model that was saved for another task gets random weights where it has none."""
     saved_as = model.config.architectures or []
-    if type(model).__name__ in saved_as:
+    if type(model).__name__ in saved_as or hasattr(model, "peft_config"):  # an adapter adds some
         return
     # A pipeline does not say what it found, so only these few models are read twice.
     _, found = type(model).from_pretrained(
         settings.model, output_loading_info=True, **settings.model_kwargs
     )
-    # The features of a text are those before the pooler, which many checkpoints leave out.
-    unused = "pooler." if settings.task_name == "feature-extraction" else ()
-    if missing := sorted(key for key in found["missing_keys"] if not key.startswith(unused)):
+    if missing := sorted(key for key in found["missing_keys"] if not _UNUSED.search(key)):
         raise LoadError(
             f"{settings.model!r} was saved as {saved_as}, and has no weights for "
             f"{', '.join(sorted(missing, key=len)[:_MOST_NAMES_SHOWN])}, so its answers would be "
