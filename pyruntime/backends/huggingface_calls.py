@@ -48,10 +48,10 @@ class Reader:
     def __init__(
         self, task: tasks.Task, sampling_rate: int, generates: bool, withheld: Collection[str]
     ) -> None:
-        """`withheld` are options of `transformers` that a request may not set."""
+        """`withheld` are generation options of `transformers` that a request may not set."""
         self._task = task
         self._rate = sampling_rate
-        self._withheld = withheld
+        self._withheld = withheld if generates else ()
         self._takes_text_pairs = {"text", "text_pair"} in task.object_keys
         # Every step of a graph gets the request's parameters, and these are for other models.
         self._for_others = frozenset().union(
@@ -83,7 +83,8 @@ class Reader:
             return parameter not in self._for_others
         if parameter in self._withheld:
             raise ValueError(f"the parameter {parameter!r} cannot be set by a request")
-        if close := difflib.get_close_matches(parameter, tasks.OPTIONS, n=1, cutoff=_NEAR):
+        own = tasks.OPTIONS - self._for_others
+        if close := difflib.get_close_matches(parameter, own, n=1, cutoff=_NEAR):
             raise ValueError(f"there is no parameter {parameter!r}; did you mean {close[0]!r}?")
         return False
 

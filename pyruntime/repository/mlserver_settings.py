@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -53,14 +54,20 @@ def find(files: Files, wanted: int | None = None) -> tuple[int, Path] | None:
 def read(files: Files, folder: Path) -> Part:
     label = f"{files.label}/{(folder / FILENAME).relative_to(files.folder)}"
     try:
-        settings = json.loads(read_text(folder / FILENAME) or "")
+        settings = json.loads(read_text(folder / FILENAME) or "", object_pairs_hook=_once_each)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{label}:{error.lineno}:{error.colno}: not JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{label}: not JSON: {error}") from None
+        raise ConfigError(f"{label}: {error}") from None
     if _nests_deeper(settings, _MOST_DEPTH):
         raise ConfigError(f"{label}: nested more than {_MOST_DEPTH} deep")
     return Part(settings, label, {})
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"the key {repeated[0]!r} is repeated; keep one")
+    return dict(pairs)
 
 
 def _nests_deeper(value: object, levels: int) -> bool:

@@ -207,7 +207,6 @@ def test_several_args_are_several_subjects(classifier):
         ({"args": ["good"], "top_k": []}, "input 'top_k': it has no elements"),
         ({"text": TEXTS, "text_pair": ["good"]}, "as many texts as 'text', which has 3"),
         ({"args": ["good"], "parameters": {"truncaton": True}}, "did you mean 'truncation'?"),
-        ({"args": ["good"], "parameters": {"num_beam_groups": 2}}, "'num_beam_groups' cannot"),
         ({"args": np.ones(2)}, "input 'args': it is float64, but the model takes text"),
         ({"args": (["good"], "pd")}, "content_type is 'pd'; use one of str, base64"),
         ({"args": (["{"], "hg_json")}, "input 'args': Expecting"),
@@ -252,6 +251,7 @@ def test_text_input_also_gets_the_text_that_follows(generator):
 
 def test_parameters_for_a_graphs_other_steps_are_left_to_them(vit):
     others = {"max_new_tokens": 3, "language": "en", "truncation": True, "tier": "gold"}
+    others |= {"max_tokens": 3, "num_beam_groups": 2}
     (found,) = vit.execute(request(others | {"top_k": 1}, args=[picture("red")]))
     assert len(found) == 1
 
@@ -319,6 +319,11 @@ def test_a_model_without_weights_for_its_task_is_refused(folder):
     with pytest.raises(LoadError, match=r"no weights for classifier\.bias"):
         Model(folder, task="text-classification")
     assert Model(folder, task="feature-extraction").execute(request(args=["good"]))[0]
+
+
+def test_a_generation_option_that_is_not_passed_on_is_refused(generator):
+    asked = request({"num_beam_groups": 2}, args=["one"])
+    assert "'num_beam_groups' cannot be set" in refusal(generator, asked)
 
 
 def test_options_that_load_code_are_refused(generator, tmp_path):

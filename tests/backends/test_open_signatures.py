@@ -1,6 +1,7 @@
 """Models that declare no tensors, and the parameters that travel with a tensor."""
 
 import json
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -126,3 +127,12 @@ def test_parameters_go_to_a_called_model_and_come_back(server):
 def test_a_parameter_must_be_a_scalar(server):
     with pytest.raises(tritonclient.grpc.InferenceServerException, match="'nested' must be a bool"):
         server.infer("bad_tag", [1])
+
+
+def test_generate_makes_inputs_of_texts_arrays_and_objects(server):
+    body = {"id": "7", "a": "text", "b": [[1, 2]], "n": 3, "parameters": {"c": {"k": 1}, "d": "e"}}
+    url = f"http://{server.http}/v2/models/echo/generate"
+    with urllib.request.urlopen(url, json.dumps(body).encode()) as reply:
+        found = json.load(reply)
+    assert json.loads(found["names"]) == ["a", "b", "c"]
+    assert (found["a"], found["b"], json.loads(found["c"])) == ("text", [1, 2], {"k": 1})

@@ -194,6 +194,13 @@ def test_settings_are_refused_by_name(fetched, tmp_path, implementation, setting
     assert expected in str(caught.value)
 
 
+def test_a_repeated_setting_is_refused(fetched, tmp_path):
+    text = '{"parameters": {"uri": "b.pkl"}, "parameters": {"version": "1"}}'
+    (tmp_path / "iris/model-settings.json").write_text(text)
+    with pytest.raises(ConfigError, match="'parameters' is repeated"):
+        fetched(seldon_model("m", "iris", requirements=["sklearn"]))
+
+
 OWN_PACKAGE = """
 from mlserver import MLModel
 from mlserver.codecs import StringRequestCodec
