@@ -119,6 +119,7 @@ class TensorSpec:
     ) -> None: ...
 
 class Signature:
+    takes_loose_elements: bool
     def __init__(
         self,
         max_batch_size: int,

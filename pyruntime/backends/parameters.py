@@ -1,6 +1,6 @@
 """Reads a configuration's `parameters`, in which every value is a string.
 
-The server has refused those that `pyruntime.config.backend_parameters` does not list.
+The server has checked them against `pyruntime.config.backend_parameters`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """The `parameters` that each built-in backend reads, and the fields of a model-settings.json.
 
-One that is not listed is refused, as a misspelt one would otherwise change results unseen.
+A configuration's `parameters` are free-form: clients read their own there, and Triton's backends
+pass over those that they do not know. So such a one gets a warning, where a field is refused.
 """
 
 from __future__ import annotations
@@ -10,13 +11,11 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pyruntime.config.errors import at, choices, closest
+from pyruntime.config.errors import at, choices
 from pyruntime.config.schema import ModelConfig
 from pyruntime.huggingface_tasks import ALIASES, TASKS
 
 SETTINGS = "model_settings"
-
-_FOR_CLIENTS = "metadata."  # the prefix of parameters that only a reader of the config wants
 
 
 class _Values(NamedTuple):
@@ -106,19 +105,10 @@ BUILT_IN = ("python", *_READ)
 
 # The server's own, and one of Triton's python backend that is often copied to other models.
 _FOR_ANY = ("EXECUTION_TIMEOUT_SECONDS", "EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
-_BATCH_STRATEGY = "TRITON_BATCH_STRATEGY_PATH"
-
-# Triton's and MLServer's that only tune, and so get a warning.
-_TUNING = {
-    "onnxruntime": (
-        *("cudnn_conv_algo_search", "cudnn_conv_use_max_workspace", "gpu_mem_limit"),
-        *("arena_extend_strategy", "do_copy_in_default_stream", "use_ep_level_unified_stream"),
-    ),
-    "pytorch": ("ENABLE_CACHE_CLEANING", "ENABLE_WEIGHT_SHARING", "ENABLE_NVFUSER"),
-    "tensorflow": ("MAX_SESSION_SHARE_COUNT", "TF_USE_PER_SESSION_THREADS"),
-    "tensorrt": ("execution_context_allocation_strategy",),
-    "huggingface": ("optimum_model", "batch_size"),
-}
+# Triton's that change results, and that are not honoured.
+_REFUSED = {"tensorflow": ("TF_INIT_OPS_FILE",)}
+# MLServer's extras that only tune.
+_TUNING = {"huggingface": ("optimum_model", "batch_size")}
 
 _SETTINGS_FIELDS = (
     *("implementation", "parameters", "max_batch_size", "max_batch_time", "inputs", "outputs"),
@@ -133,26 +123,23 @@ _ENVIRONMENTS = ("environment_path", "environment_tarball")
 
 
 def problems(config: ModelConfig) -> Iterator[str]:
-    if _BATCH_STRATEGY in config.parameters:
-        problem = f"parameter {_BATCH_STRATEGY!r} is not supported: no library decides on batches"
-        yield at(problem, "parameters", (_BATCH_STRATEGY,))
     if config.backend not in _READ:
         return
+    read = _READ[config.backend]
     for key, value in sorted(config.parameters.items()):
-        is_free = key in (*_FOR_ANY, _BATCH_STRATEGY) or key.startswith(_FOR_CLIENTS)
-        if not is_free and (problem := _problem(config.backend, _READ, key, value.string_value)):
-            is_known = closest(key, _READ[config.backend])
-            advice = "" if is_known else f", or name it '{_FOR_CLIENTS}{key}' if it is for clients"
-            yield at(problem + advice, "parameters", (key,))
+        if key in _REFUSED.get(config.backend, ()):
+            yield at(f"parameter {key!r} is not supported; remove it", "parameters", (key,))
+        elif key in read and (problem := _problem(config.backend, _READ, key, value.string_value)):
+            yield at(problem, "parameters", (key,))
     for keys, problem in settings_problems(config.backend, settings_in(config)):
         yield at(f"{SETTINGS}, {'.'.join(keys)}: {problem}", "parameters", (SETTINGS,))
 
 
 def warnings(config: ModelConfig) -> Iterator[str]:
-    for key in _TUNING.get(config.backend, ()):
-        if key in config.parameters:
-            problem = f"parameter {key!r} has no effect: it only tunes another server's backend"
-            yield at(problem, "parameters", (key,))
+    if read := _READ.get(config.backend):
+        for key in sorted(set(config.parameters) - {*read, *_FOR_ANY}):
+            problem = f"parameter {key!r} has no effect on the {config.backend} backend"
+            yield at(f"{problem}; {choices(key, read)}", "parameters", (key,))
 
 
 def settings_in(config: ModelConfig) -> dict[str, Any]:

@@ -170,7 +170,7 @@ def server(tmp_path_factory):
     repository = tmp_path_factory.mktemp("onnx")
     write_onnx(repository, "bare", THREE)
     config = 'default_model_filename: "net.onnx" instance_group { count: 2 }\n'
-    write_onnx(repository, "renamed", THREE, config + parameter("gpu_mem_limit", 2), "net.onnx")
+    write_onnx(repository, "renamed", THREE, config + parameter("threads", 2), "net.onnx")
 
     model = onnx_model("(float[n, 3] X) => (float[n, 3] Y) { Y = Mul(X, W) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(-np.ones(3, np.float32), "W"))
@@ -190,8 +190,8 @@ def test_a_model_file_alone_renamed_or_in_a_folder_is_served(server, model):
     assert config["dynamic_batching"]["preferred_batch_size"] == [4]
 
 
-def test_a_parameter_that_only_tunes_is_warned_about_once(server):
-    assert server.log().count("parameter 'gpu_mem_limit' has no effect") == 1
+def test_an_unknown_parameter_is_warned_about_once(server):
+    assert server.log().count("parameter 'threads' has no effect") == 1
 
 
 def test_a_file_that_is_no_model_stops_the_server_without_a_traceback(tmp_path):

@@ -41,10 +41,8 @@ def settings(**fields):
         (ONNX + 'instance_group { profile: "0" }', "it is for TensorRT models"),
         (PYTHON + 'runtime: "model.py"', "runtime 'model.py'"),
         (PYTHON + f'input {{ name: "Z" data_type: TYPE_FP32 dims: {[1] * 33} }}', "at most 32"),
-        (ONNX + parameter("intra_op_threads", 2), "did you mean 'intra_op_thread_count'?"),
         (ONNX + parameter("execution_mode", "parallel"), "it must be 0 or 1"),
         (TENSORFLOW + parameter("TF_INIT_OPS_FILE", "ops.json"), "'TF_INIT_OPS_FILE' is not"),
-        (PYTHON + parameter("TRITON_BATCH_STRATEGY_PATH", "a.so"), "STRATEGY_PATH' is not"),
         (HUGGINGFACE + parameter("task", "any-to-any"), "'task' is 'any-to-any'"),
         (HUGGINGFACE + parameter("model_kwargs", "[]"), "it must be a JSON object"),
         (HUGGINGFACE + 'default_model_filename: "weights"', "default_model_filename is not"),
@@ -68,12 +66,14 @@ def test_what_can_never_load_is_an_error(tmp_path, report, config, expected):
 
 def test_parameters_that_are_harmless_or_the_models_own_pass(tmp_path, report):
     write_model(tmp_path, "python", PYTHON + parameter("anything", 1))
-    write_model(tmp_path, "noted", ONNX + parameter("metadata.owner", "search"))
+    write_model(tmp_path, "noted", ONNX + parameter("owner", "search"))
+    write_model(tmp_path, "misspelt", ONNX + parameter("intra_op_threads", 2))
     write_model(tmp_path, "tuned", TENSORFLOW + parameter("MAX_SESSION_SHARE_COUNT", 2))
     status, text = report()
     assert status == 0
     assert "tuned/config.pbtxt:2: warning: parameter 'MAX_SESSION_SHARE_COUNT' has no" in text
-    assert text.endswith("3 models, 0 errors, 1 warning\n")
+    assert "did you mean 'intra_op_thread_count'?" in text
+    assert text.endswith("4 models, 0 errors, 3 warnings\n")
 
 
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 1)])

@@ -28,7 +28,7 @@ _MODELS_TO_A_TURN = 16  # of the loop
 class Row(Standing):
     is_graph: bool
     platform: str = ""
-    warnings: list[str] = []  # what is wrong, although it may serve
+    warnings: tuple[str, ...] = ()  # what is wrong, although it may serve
     restarts: int | None = None  # of its own workers, or those of its fused steps
     last_outage: str = ""
     traffic: Traffic | None = None
@@ -135,7 +135,7 @@ class LiveView:
             row.traffic, row.work = meters.own.traffic(), meters.own.work()
             row.restarts = health.restarts if health.instances else None
             entry = self._repository.catalog[one.name]
-            row.warnings = list(_warnings(entry, version, row.traffic))
+            row.warnings = tuple(_warnings(entry, version, row.traffic))
         return row
 
     def _chosen(self, rows: list[Row], row: int) -> Chosen:
