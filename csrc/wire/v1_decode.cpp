@@ -72,6 +72,13 @@ class Column {
 
   const std::string& name() const { return name_; }
   std::int64_t reads() const { return reads_; }
+  bool is_mixed() const { return is_mixed_; }
+
+  // Forgets the elements, and keeps what they showed of the type and the shape.
+  void restart() {
+    reads_ = 0;
+    bytes_.clear();
+  }
 
   void read(JsonReader& reader) {
     try {
@@ -138,7 +145,7 @@ class Column {
                                                          : DataType::int64;
     DataType type = type_.value_or(kind);
     if (kind != (type == DataType::fp64 ? DataType::int64 : type) && !is_mixed_) {
-      become_mixed();
+      is_mixed_ = true;
       type = DataType::bytes;
     }
     if (std::int64_t whole = 0; type == DataType::int64 && !ahead.try_read(whole)) {
@@ -151,24 +158,6 @@ class Column {
     }
     type_ = type;
     return type;
-  }
-
-  void become_mixed() {
-    is_mixed_ = true;
-    const std::string earlier = std::exchange(bytes_, {});
-    std::string_view rest = earlier;
-    if (type_ == DataType::bytes) {
-      while (!rest.empty()) append_element(take_bytes_element(rest));
-      return;
-    }
-    visit_element_type(type_.value_or(DataType::fp64), [&]<typename T>(T element) {
-      for (; !rest.empty(); rest.remove_prefix(sizeof element)) {
-        std::memcpy(&element, rest.data(), sizeof element);
-        std::string printed;
-        put_json(printed, widened(element));
-        append_bytes_element(bytes_, printed == "NaN" ? "null" : printed);
-      }
-    });
   }
 
   // A string, {"b64": STRING}, or any other object, which stands for its own JSON text.
@@ -216,6 +205,22 @@ class V1Decoder {
       : json_(json), reader_(reader), specs_(specs) {}
 
   Tensors read(std::string_view sole_name, Storage& storage) && {
+    const JsonReader start = reader_;
+    const bool is_by_rows = read_columns(sole_name);
+    // What came before a column proved mixed was not kept as it was written.
+    if (std::ranges::any_of(columns_, &Column::is_mixed)) {
+      for (Column& one : columns_) one.restart();
+      reader_ = start;
+      read_columns(sole_name);
+    }
+    Tensors tensors;
+    for (Column& one : columns_) tensors.push_back(std::move(one).finish(is_by_rows, storage));
+    return tensors;
+  }
+
+ private:
+  // Returns whether each row named its tensors.
+  bool read_columns(std::string_view sole_name) {
     JsonReader first_row = reader_;
     const bool is_list = first_row.try_symbol('[');
     if (is_list) first_row.try_symbol('[');  // KServe's servers also take lists of rows
@@ -232,12 +237,9 @@ class V1Decoder {
     } else {
       read_sole_required();
     }
-    Tensors tensors;
-    for (Column& one : columns_) tensors.push_back(std::move(one).finish(is_by_rows, storage));
-    return tensors;
+    return is_by_rows;
   }
 
- private:
   // Whether an object comes next whose keys are the names of tensors, rather than an element.
   bool names_tensors(JsonReader reader) const {
     if (reader.peek() != '{') return false;

@@ -159,6 +159,12 @@ def test_a_mixed_result_comes_back_as_it_is(server):
     ]
 
 
+@pytest.mark.parametrize("whole", [3, 2**53 + 1])
+def test_an_integer_before_a_v1_tables_first_text_stays_that_integer(server, whole):
+    answer = predict(server, "kept", {"instances": [[2.5, whole, "a"]] * 2})
+    assert repr(answer.body["predictions"]) == repr([[whole, "a"]] * 2)
+
+
 @pytest.mark.parametrize(
     ("model", "sent"),
     [
