@@ -56,7 +56,7 @@ def reserve_endpoints(options: Options, service: Service) -> list[Endpoint]:
 def _http(port: Port, options: Options, service: Service) -> Endpoint:
     from pyruntime.frontends.http.routes import inference_routes
 
-    routes = inference_routes(service)
+    routes = inference_routes(service, port)
     if options.repository.graph_json is None:
         return _http_listener(port, options, service, routes, options.http_forward_pattern)
     from pyruntime.frontends.http.graph_router import router_listener, router_routes
@@ -98,7 +98,7 @@ def _sagemaker(port: Port, options: Options, service: Service) -> Endpoint:
     # Loading a folder runs its code, so other hosts may name only what SageMaker unpacked.
     root = None if options.repository.allows_upload else SAGEMAKER_ROOT
     archives = Archives(service.repository, root, takes_own=port.is_loopback)
-    protocol = inference_routes(service)
+    protocol = inference_routes(service, port)
     platform = SageMaker(options.sagemaker_config, service, protocol, archives)
     return _http_listener(port, options, service, platform.routes)
 
@@ -107,7 +107,7 @@ def _vertex_ai(port: Port, options: Options, service: Service) -> Endpoint:
     from pyruntime.frontends.http.routes import inference_routes, metrics_routes
     from pyruntime.frontends.http.vertex_ai import VertexAi
 
-    protocol, metrics = inference_routes(service), metrics_routes(service)
+    protocol, metrics = inference_routes(service, port), metrics_routes(service)
     platform = VertexAi(options.vertex_ai_config, service, protocol, metrics)
     return _http_listener(port, options, service, platform.routes)
 

@@ -116,6 +116,29 @@ def test_text_of_a_steps_error_can_be_read(server):
     assert "out of bounds" in row_of(server, "picky")["traffic"]["last_error"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "is_shown"),
+    [
+        (["--http-allowed-host=example.com"], False),
+        (["--http-restricted-api=inference:key=k"], False),
+        (["--http-allowed-host=example.com", "--http-restricted-api=trace:key=k"], True),
+    ],
+)
+def test_error_that_quotes_a_callers_data_is_only_for_the_operator(tmp_path, flags, is_shown):
+    write_expression(tmp_path, "quoting", "float(f'secret{x[0]}')")
+    write_chain(tmp_path, "graph", ["quoting"])
+    with serve(tmp_path, *flags) as server:
+
+        def state():
+            return ask(server, "/ui/state?model=graph", headers={"key": "k"}).body
+
+        state()
+        reply = ask(server, "/v2/models/graph/infer", v2_body([7]), headers={"key": "k"})
+        assert "secret7" in str(reply.body)
+        wait_until(lambda: state()["chosen"]["slowest"])
+        assert ("secret7" in str(state())) == is_shown
+
+
 def test_step_that_loses_the_race_to_an_any_join_is_not_the_bottleneck(server, models):
     look(server)
     for _ in range(3):

@@ -18,6 +18,7 @@ from pyruntime.frontends.http.shared_memory import shared_memory_routes
 from pyruntime.frontends.http.trace_settings import trace_routes
 from pyruntime.frontends.http.transcript import transcript_routes
 from pyruntime.frontends.http.ui import ui_routes
+from pyruntime.frontends.port import Port
 from pyruntime.options import Api
 from pyruntime.service import Service
 from pyruntime.telemetry.exposition import CONTENT_TYPE
@@ -25,7 +26,7 @@ from pyruntime.telemetry.exposition import CONTENT_TYPE
 _MODEL = rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?"
 
 
-def inference_routes(service: Service) -> Routes:
+def inference_routes(service: Service, port: Port) -> Routes:
     async def server_ready(_: Request) -> Reply:
         return Reply(200 if await service.is_ready() else 400)
 
@@ -68,7 +69,7 @@ def inference_routes(service: Service) -> Routes:
         *LOG_ROUTES,
         *trace_routes(service),
         *transcript_routes(service),
-        *ui_routes(service),
+        *ui_routes(service, port),
         *shared_memory_routes(service),
         *repository_routes(service),
     )

@@ -62,6 +62,16 @@ class Snapshot(Struct):
     rows: list[Row]
     chosen: Chosen | None
 
+    def replace_errors(self, text: str) -> None:
+        """Puts `text` in place of that of each request's error."""
+        steps = (self.chosen and self.chosen.steps) or {}
+        for traffic in (*(row.traffic for row in self.rows), *(s.traffic for s in steps.values())):
+            if traffic and traffic.last_error:
+                traffic.last_error = text
+        if self.chosen and self.chosen.slowest:
+            for bar in self.chosen.slowest.bars:
+                bar.error = None if bar.error is None else text
+
 
 class _Meters:
     def __init__(self, version: Version) -> None:

@@ -7,6 +7,7 @@ from urllib.parse import parse_qs
 
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Route
+from pyruntime.frontends.port import Port
 from pyruntime.options import Api
 from pyruntime.service import Service
 
@@ -29,11 +30,21 @@ _HEADERS = (
 )
 
 
-def ui_routes(service: Service) -> list[Route]:
+def ui_routes(service: Service, port: Port) -> list[Route]:
+    # The text of a request's error may quote its data, so it is only for the operator.
+    is_private = port.is_loopback and not port.address.allowed_hosts
+    keyed = [one.apis for one in port.address.restrictions]
+    shows_errors = any(apis & Api.TRACE for apis in keyed) or (
+        is_private and not any(apis & Api.INFERENCE for apis in keyed)
+    )
+
     async def state(request: Request) -> Reply:
         query = parse_qs(request.url.partition(b"?")[2].decode(errors="replace"))
         name, version = (query.get(key, [""])[0] for key in ("model", "version"))
-        reply = json_reply(await service.live_view().look(name, version))
+        snapshot = await service.live_view().look(name, version)
+        if not shows_errors:
+            snapshot.replace_errors("The text is shown only if the trace API has a key.")
+        reply = json_reply(snapshot)
         reply.headers += _HEADERS
         return reply
 
