@@ -11,14 +11,38 @@ namespace {
 
 Packet& packet_of(const Call& call) { return *call.request.packet; }
 std::int64_t rows_of(const Call& call) { return packet_of(call).tensors.front().shape[0]; }
+const std::shared_ptr<Receipt>& receipt_of(const Call& call) {
+  return call.request.context->receipt;
+}
 
-// A batch has one call's parameters, which must not change another client's answer.
+// If not, the rows of the calls after it in a batch would be out of line with one another.
+bool has_equal_rows(const Call& call) {
+  return std::ranges::all_of(packet_of(call).tensors,
+                             [&](const Tensor& one) { return one.shape[0] == rows_of(call); });
+}
+
 bool may_share_batch(const Call& one, const Call& other) {
-  const bool is_side_work = one.request.is_side_work;
-  return is_side_work == other.request.is_side_work &&
-         (is_side_work ||
-          packet_of(one).context->parameters == packet_of(other).context->parameters) &&
-         std::ranges::equal(packet_of(one).tensors, packet_of(other).tensors, are_alike);
+  if (one.request.is_side_work != other.request.is_side_work ||
+      !std::ranges::equal(packet_of(one).tensors, packet_of(other).tensors, are_alike)) {
+    return false;
+  }
+  if (one.request.is_side_work) return has_equal_rows(one) == has_equal_rows(other);
+  // A batch has one call's parameters, which must not change another client's answer. With a
+  // receipt it is tried again without end, where a client must be told of the failure.
+  return packet_of(one).context->parameters == packet_of(other).context->parameters &&
+         (receipt_of(one) == nullptr) == (receipt_of(other) == nullptr);
+}
+
+// Returns the last call that has a receipt, or else the last. The others' receipts follow its own.
+const Call& choose_leader(const std::map<CallId, Call*>& calls) {
+  const Call* leader = calls.rbegin()->second;
+  for (const auto& [id, call] : calls) {
+    if (receipt_of(*call)) leader = call;
+  }
+  for (const auto& [id, call] : calls) {
+    if (receipt_of(*call)) receipt_of(*call)->follow(*receipt_of(*leader));
+  }
+  return *leader;
 }
 
 Packet joined_rows(const std::map<CallId, Call*>& calls) {
@@ -28,7 +52,11 @@ Packet joined_rows(const std::map<CallId, Call*>& calls) {
     whole.tensors = std::move(last.tensors);
     return whole;
   }
-  mark_others_rows(whole);
+  // The step may be a pipeline, whose work on these rows outlasts its answer.
+  auto context = std::make_shared<Context>(*whole.context);
+  context->receipt = receipt_of(choose_leader(calls));
+  context->has_others_rows = true;
+  whole.context = std::move(context);
   for (std::size_t place = 0; place < last.tensors.size(); ++place) {
     std::vector<const Tensor*> parts;
     for (const auto& [id, call] : calls) parts.push_back(&packet_of(*call).tensors[place]);
@@ -53,8 +81,8 @@ void Gatherer::start(Call& call) {
   Packet& packet = packet_of(call);
   if (!packet.model.empty() && (!step_ || step_->carries_parameters)) carry_parameters(packet);
   packet.model.clear();
-  if (is_retired() || !(is_divisible_ || call.request.is_side_work) || packet.tensors.empty() ||
-      !std::ranges::all_of(packet.tensors, has_rows)) {
+  if (is_retired() || packet.tensors.empty() || !std::ranges::all_of(packet.tensors, has_rows) ||
+      !(call.request.is_side_work || (is_divisible_ && has_equal_rows(call)))) {
     return send_alone(call);
   }
   const BatchId id = batch_of_[call.id] = batch_for(call);
@@ -150,14 +178,9 @@ void Gatherer::on_response(std::uint64_t id, Response response) {
 }
 
 void Gatherer::give_whole(const Batch& batch, const Packet& result) {
-  const Call* heir = batch.calls.rbegin()->second;
-  for (const auto& [member, call] : batch.calls) {
-    if (call->request.context->receipt) heir = call;
-  }
+  const Call* heir = &choose_leader(batch.calls);  // the first choice may have been cancelled
   for (const auto& [member, call] : batch.calls) {
     if (result.status.ok() && call != heir) {
-      if (const auto& own = call->request.context->receipt)
-        own->follow(*heir->request.context->receipt);
       core().respond(*call, {.is_empty = true});
       continue;
     }

@@ -2,10 +2,12 @@
 // Seldon's `batch.size` does.
 //
 // A call that a client waits for is batched only with its like, and is answered with its own rows.
-// If the batch fails or cannot be divided, each of its calls runs again alone.
+// If the batch fails or cannot be divided, each of its calls runs again alone. One whose tensors
+// differ in their rows is never batched.
 // The result for side work, such as a drift detector's, is about the whole batch. It goes to the
 // batch's last call, or the last that has a receipt, marked `has_others_rows`. The others end with
-// an empty response, and their receipts follow that one. A failure goes to them all.
+// an empty response. A failure goes to them all.
+// A batch of either kind goes with the last of its calls' receipts, and the others follow that one.
 #pragma once
 
 #include <deque>
@@ -42,6 +44,7 @@ class Gatherer final : public Model, Caller {
     return batch != batch_of_.end() && batches_.at(batch->second).sent == 0;
   }
 
+  const Model* target() const { return target_.get(); }
   // Before each call.
   void send_to(std::shared_ptr<Model> model) { target_ = std::move(model); }
   void send_all();
@@ -63,7 +66,8 @@ class Gatherer final : public Model, Caller {
   void regulate(Call&) override {}
   void on_retire() override { send_all(); }
   bool is_stuck(const Call& call, Visited& visited) const override {
-    return core().is_stuck(batches_.at(batch_of_.at(call.id)).sent, visited);
+    const auto batch = batch_of_.find(call.id);  // it has none while it waits to run again alone
+    return batch != batch_of_.end() && core().is_stuck(batches_.at(batch->second).sent, visited);
   }
   void on_response(std::uint64_t id, Response response) override;
 

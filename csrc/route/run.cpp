@@ -197,10 +197,10 @@ void Run::set_active(bool is_active) {
 bool Run::is_working() const {
   return !blocked_.empty() || std::ranges::any_of(steps_, [&](const auto& open) {
     const auto& [tag, step] = open;
-    if (const auto& gatherer = router_.states_[node_of(tag)].gatherer) {
-      return !gatherer->is_filling(step.call);
-    }
-    const auto* inner = dynamic_cast<const Router*>(step.model.get());
+    const auto& gatherer = router_.states_[node_of(tag)].gatherer;
+    if (gatherer && gatherer->is_filling(step.call)) return false;
+    const auto* inner =
+        dynamic_cast<const Router*>(gatherer ? gatherer->target() : step.model.get());
     return inner == nullptr || !inner->graph().rules().outlives_answer();
   });
 }

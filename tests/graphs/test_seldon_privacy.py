@@ -29,6 +29,9 @@ PIPELINES = {
     "worded": batched("shout", f"size: 3, {PATIENT}"),
     "picky": batched("invert", f"size: 2, {PATIENT}"),
     "summed": batched("total", f"size: 2, {PATIENT}"),
+    "added": batched("sum", f"size: 3, {PATIENT}"),
+    "spread": batched("second", f"size: 2, {PATIENT}"),
+    "added-aside": "{steps: [{name: sum, batch: {size: 2}}]}",
     "lonely": batched("double", "size: 100"),
     "drifting": """
         steps:
@@ -63,6 +66,7 @@ def server(tmp_path_factory):
     write_step(models, "total", "{'Y': X.sum()}")
     write_step(models, "invert", "{'Y': [1 / float(x) for x in X]}")
     write_step(models, "sum", "{'Y': A + B}", ("A", "B"))
+    write_step(models, "second", "{'Y': B}", ("A", "B"))
     write_expression(models, "shout", "x + b'!'", signature(datatype="STRING"))
     flag = write_pipelines(tmp_path_factory.mktemp("graphs") / "pipelines.yaml", PIPELINES)
     with serve(models, flag, RESULTS_KEY_FLAG, keeps_tensors=True) as server:
@@ -115,6 +119,35 @@ def test_rows_of_text_are_divided_too(server):
 
     answers = together(server, "worded", words("a", ""), words("long"))
     assert [one.outputs for one in answers] == [[("Y", "a!", "!")], [("Y", "long!")]]
+
+
+def vectors(**inputs):
+    return {
+        "inputs": [
+            {"name": name, "datatype": "FP32", "shape": [len(data)], "data": data}
+            for name, data in inputs.items()
+        ]
+    }
+
+
+def test_callers_whose_tensors_differ_in_rows_get_nothing_of_each_others(server):
+    answers = together(server, "added", vectors(A=[1, 2], B=[10]), vectors(A=[3], B=[20, 30]))
+    assert [one.outputs for one in answers] == [[("Y", 11, 12)], [("Y", 23, 33)]]
+
+
+def test_a_request_whose_tensors_differ_in_rows_does_not_end_batching(server):
+    together(server, "spread", *[vectors(A=[1], B=[1, 2])] * 2)
+    before = server.statistics("second").execution_count
+    answers = together(server, "spread", request_of(A=1, B=10), request_of(A=2, B=20))
+    assert [one.outputs for one in answers] == [[("Y", 10)], [("Y", 20)]]
+    assert server.statistics("second").execution_count == before + 1
+
+
+def test_a_request_whose_tensors_differ_in_rows_spoils_no_side_batch(server):
+    for a, b in ([1], [10]), ([2], [20, 30]), ([3], [40]), ([4, 5], [50]):
+        fetch(server, "/v2/pipelines/added-aside/infer", vectors(A=a, B=b))
+    wait_until(lambda: len(results(server, "added-aside")) == 2)
+    assert outputs_of(results(server, "added-aside")[0]["response"]) == [("Y", 11, 43)]
 
 
 def test_one_callers_bad_row_fails_alone(server):

@@ -6,12 +6,15 @@ import pytest
 from brokers import cluster, request, topics_of
 from gates import Gate
 from harness import X_TO_Y, serve, wait_until, write_ensemble, write_model
-from pipelines import request_of, write_pipelines, write_step
+from pipelines import fetch, request_of, write_pipelines, write_step
 
 SPECS = {
     "narrow": "{steps: [{name: queue}], output: {steps: [queue]}}",
     "narrow-side": "{steps: [{name: double}, {name: queue}], output: {steps: [double]}}",
     "narrow-inside": "{steps: [{name: inside}], output: {steps: [inside]}}",
+    "narrow-batch": "{steps: [{name: double}, {name: queue, inputs: [double], "
+    "tensorMap: {double.outputs.Y: X}, batch: {size: 2, windowMs: 600000}}], "
+    "output: {steps: [queue]}}",
     "line": "{steps: [{name: gate}], output: {steps: [gate]}}",
     "batched": "{steps: [{name: batcher}], output: {steps: [batcher]}}",
     "mended": "{steps: [{name: fragile}], output: {steps: [fragile]}}",
@@ -100,6 +103,25 @@ def test_records_wait_for_room_in_a_full_queue(kafka, server, models, pipeline, 
     assert not errors_of(kafka, keys)
     if topic:  # only the step that was refused is tried again
         assert outcomes(kafka, pipeline, keys) == [[2 * n] for n in range(20)]
+
+
+def test_a_client_is_refused_by_a_full_queue_though_records_are_batched_too(kafka, server, models):
+    def doubled():
+        return server.statistics("double").execution_count
+
+    gate, before = Gate(models, "queue"), doubled()
+    call = (fetch, server, "/v2/pipelines/narrow-batch/infer", request_of(X=9))
+    with gate:
+        gate.start(server, [0])
+        gate.enqueue(server, [0])
+        first = gate.submit(*call)
+        wait_until(lambda: doubled() == before + 1)
+        keys = [kafka.ask("narrow-batch", request(X=n)) for n in (1, 2)]
+        wait_until(lambda: doubled() == before + 3)
+        for client in (first, gate.submit(*call)):
+            assert "Exceeds maximum queue size" in client.result().error
+
+    assert outcomes(kafka, "narrow-batch", keys) == [[2], [4]]
 
 
 def test_records_outlast_a_killed_worker_and_one_that_cannot_start(kafka, server, models):

@@ -4,7 +4,7 @@ import pytest
 from brokers import cluster, request, topics_of
 from gates import Gate
 from harness import launch, serve, wait_until
-from pipelines import write_pipelines, write_step
+from pipelines import ask, write_pipelines, write_step
 
 WINDOW, BATCH = 4, 10
 SPECS = {
@@ -12,6 +12,13 @@ SPECS = {
     "output: {steps: [double]}}",
     "judged": f"{{steps: [{{name: total, batch: {{size: {BATCH}}}}}, "
     "{name: gate, inputs: [total], tensorMap: {total.outputs.Y: X}}]}",
+    "nested": "{steps: [{name: batching, batch: {size: 2, windowMs: 600000}}], "
+    "output: {steps: [batching]}}",
+    "nested-aside": "{steps: [{name: double}, {name: batching, batch: {size: 2}}], "
+    "output: {steps: [double]}}",
+    "verdict": "{steps: [{name: total, batch: {size: 4}}, "
+    "{name: gate, inputs: [total], tensorMap: {total.outputs.Y: X}}], output: {steps: [gate]}}",
+    "nested-verdict": "{steps: [{name: verdict, batch: {size: 2}}]}",
     "left": "{steps: [{name: double}], output: {steps: [double]}}",
     "right": "{steps: [{name: double}], output: {steps: [double]}}",
     "both": "{input: {externalInputs: [left, right], joinWindowMs: 600000, "
@@ -101,3 +108,40 @@ def test_a_batchs_records_wait_for_what_comes_of_its_result(kafka, flags):
             wait_until(gate.executions)
             assert committed_by_now(kafka, "judged") == 0
         kafka.await_commits("pipeline.judged.inputs")
+
+
+def test_a_batchs_records_wait_for_the_side_batch_of_the_pipeline_that_it_calls(kafka, flags):
+    with serve(*flags):
+        for n in (1, 2):
+            kafka.ask("nested", request(X=n))
+        wait_until(lambda: len(kafka.seen("pipeline.nested.outputs")) == 2)
+        assert committed_by_now(kafka, "nested") == 0
+
+        for n in range(3, BATCH + 1):
+            kafka.ask("nested", request(X=n))
+        kafka.await_commits("pipeline.nested.inputs")
+        assert totals(kafka) == [sum(range(BATCH + 1))]
+
+
+def test_a_record_waits_for_its_rows_though_a_client_ends_their_batch(kafka, flags):
+    with serve(*flags) as server:
+        kafka.next("pipeline.nested-aside.outputs", kafka.ask("nested-aside", request(X=1)))
+        ask(server, "nested-aside", X=2)
+        wait_until(lambda: server.statistics("double").execution_count == 3)
+        assert committed_by_now(kafka, "nested-aside") == 0
+
+        for n in range(3, BATCH + 1):
+            ask(server, "nested-aside", X=n)
+        kafka.await_commits("pipeline.nested-aside.inputs")
+
+
+@pytest.mark.parametrize("key", [None, b"one key"])
+def test_a_batchs_records_wait_for_the_larger_batch_that_it_joins(kafka, flags, key):
+    gate = Gate(flags[0], "gate")
+    with serve(*flags):
+        with gate:
+            for n in range(4):
+                kafka.ask("nested-verdict", request(X=n), key)
+            assert wait_until(gate.executions) == [[6]]
+            assert committed_by_now(kafka, "nested-verdict") == 0
+        kafka.await_commits("pipeline.nested-verdict.inputs")
