@@ -32,12 +32,17 @@ void SequenceScheduler::release_throttled() {
   const auto take = [this](Call& call) {
     owners_.at(call.id)->lane->ready.insert(tickets_.at(call.id).place, call);
   };
-  // One that stays keeps its slot, which another client may be waiting for.
-  const auto keep = [this](const Call& call) {
-    ConnectionQuota* connection = backlog_.empty() ? nullptr : connection_of(call);
+  // One that stays keeps its slot, which another client may be waiting for. The backlog may be
+  // long, and a stall is judged by the second, so it is not searched at every dispatch.
+  const bool is_search_due = !backlog_.empty() && core().now() >= next_backlog_search_;
+  if (is_search_due) next_backlog_search_ = core().now() + std::chrono::milliseconds(100);
+  const auto keep = [&](const Call& call) {
+    ConnectionQuota* connection = is_search_due ? connection_of(call) : nullptr;
     if (connection == nullptr) return;
-    const Call& newest = *tickets_.at(backlog_.rbegin()->first).call;
-    if (connection_of(newest) != connection) connection->report_in_the_way();
+    const auto is_others = [&](const auto& entry) {
+      return connection_of(*tickets_.at(entry.first).call) != connection;
+    };
+    if (std::ranges::any_of(backlog_, is_others)) connection->report_in_the_way();
   };
   throttled_.release(take, keep);
 }

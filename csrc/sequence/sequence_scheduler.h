@@ -140,6 +140,7 @@ class SequenceScheduler final : public Scheduler {
   IdleLine<Sequence> idle_;                             // the longest idle first
   std::set<std::pair<SequenceId, CallId>> unanswered_;  // only to preserve order
   Timer idle_timer_;
+  Instant next_backlog_search_;   // for a client that a stalled one keeps from a slot
   std::shared_ptr<Fates> fates_;  // shared with the version that this one replaces
   std::vector<Call*> batch_;      // the one being offered
   std::deque<Call> fillers_;      // of that batch
