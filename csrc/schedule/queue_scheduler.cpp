@@ -34,7 +34,7 @@ void QueueScheduler::enqueue(Ticket& ticket) {
   const Context& context = *call.request.context;
   ticket.place = {.level = options_.level_for(context.priority), .turn = call.id};
   const QueuePolicy& policy = options_.policy_at(ticket.place.level);
-  if (!has_room(ticket.place.level)) {
+  if (!has_room(ticket)) {
     return fail(
         ticket, Code::unavailable,
         text("Exceeds maximum queue size of ", policy.max_size, " for model '", name(), "'"));
@@ -49,15 +49,27 @@ void QueueScheduler::enqueue(Ticket& ticket) {
         instance.jobs.size() > 1 && ticket.place < instance.jobs.back().last_place;
     if (overtakes) recall(instance, 1);
   }
-  queue_.insert(ticket.place, call);
+  add_to_queue(ticket);
   core().wake(*this);
 }
 
-bool QueueScheduler::has_room(std::uint64_t level) {
+// Calls that are set aside count only against a call that would join them, so that a client that
+// does not read neither passes the limit nor uses up others' room.
+bool QueueScheduler::has_room(const Ticket& ticket) {
+  const std::uint64_t level = ticket.place.level;
   const std::size_t most = options_.policy_at(level).max_size;
-  if (most == 0 || queue_.size_at(level) < most) return true;
+  const auto fits = [&] {
+    const std::size_t aside = ThrottledCalls::must_wait(*ticket.call) ? throttled_.size() : 0;
+    return queue_.size_at(level) + aside < most;
+  };
+  if (most == 0 || fits()) return true;
   dispatch();  // calls of this same wake-up may not need to wait at all
-  return queue_.size_at(level) < most;
+  return fits();
+}
+
+void QueueScheduler::add_to_queue(Ticket& ticket) {
+  queue_.insert(ticket.place, *ticket.call);
+  if (options_.preserves_order) in_order_.insert(ticket.call->id);
 }
 
 void QueueScheduler::cancel(Call& call) {
@@ -73,7 +85,7 @@ void QueueScheduler::time_out(Ticket& ticket) {
                 text("Request timeout expired in the queue of model '", name(), "'"));
   }
   ticket.place.is_delayed = true;
-  queue_.insert(ticket.place, *ticket.call);
+  add_to_queue(ticket);
 }
 
 // Takes a call out of line, unless it has started.
@@ -87,7 +99,7 @@ void QueueScheduler::dispatch() {
   batch_delay_.clear();
   rebalance();
   break_deadlock();
-  throttled_.release([this](Call& call) { queue_.insert(tickets_.at(call.id).place, call); });
+  throttled_.release([this](Call& call) { add_to_queue(tickets_.at(call.id)); });
   offer_jobs();
   if (!signature().is_decoupled) return;
   for (Instance& instance : instances_) unblock_senders(instance, queue_);
@@ -112,6 +124,7 @@ bool QueueScheduler::set_aside_throttled(std::size_t count) {
     const auto [place, call] = *next++;
     if (!ThrottledCalls::must_wait(*call)) continue;
     queue_.erase(place);
+    in_order_.erase(call->id);
     throttled_.add(*call);
   }
   if (queue_.size() == before) return false;
@@ -128,7 +141,7 @@ bool QueueScheduler::drop_late_head(const Instance& instance, std::size_t calls_
     return false;
   }
   std::string why = text("model '", name(), "' is too busy to answer before the deadline");
-  respond(tickets_.at(queue_.pop().id),
+  deliver(tickets_.at(queue_.pop().id),
           {.status = {Code::deadline_exceeded, std::move(why)}, .is_too_late = true});
   release_held();
   return true;
@@ -167,7 +180,8 @@ void QueueScheduler::refuse(Ticket& ticket, Code code, std::string message) {
 
 // The scheduler's own refusals do not wait their turn.
 void QueueScheduler::fail(Ticket& ticket, Code code, std::string message) {
-  for (Response& response : std::exchange(ticket.held, {})) respond(ticket, std::move(response));
+  for (Response& response : std::exchange(ticket.held, {})) deliver(ticket, std::move(response));
+  in_order_.erase(ticket.call->id);
   Scheduler::fail(ticket, code, std::move(message));
   release_held();
 }
@@ -175,7 +189,7 @@ void QueueScheduler::fail(Ticket& ticket, Code code, std::string message) {
 void QueueScheduler::answer(Ticket& ticket, Response response) {
   if (!options_.preserves_order) return respond(ticket, std::move(response));
   if (ticket.call->request.blocks_worker) {  // an earlier call may be the one that waits for it
-    respond(ticket, std::move(response));
+    deliver(ticket, std::move(response));
     return release_held();
   }
   ticket.held.push_back(std::move(response));
@@ -184,14 +198,17 @@ void QueueScheduler::answer(Ticket& ticket, Response response) {
   release_held();
 }
 
+void QueueScheduler::deliver(Ticket& ticket, Response&& response) {
+  if (response.is_final) in_order_.erase(ticket.call->id);
+  respond(ticket, std::move(response));
+}
+
 // No answer waits for a call that is set aside.
 void QueueScheduler::release_held() {
-  if (!options_.preserves_order) return;
-  for (auto next = tickets_.begin(); next != tickets_.end();) {
-    Ticket& oldest = (next++)->second;
-    if (throttled_.contains(*oldest.call)) continue;
+  while (!in_order_.empty()) {
+    Ticket& oldest = tickets_.at(*in_order_.begin());
     const bool has_ended = !oldest.held.empty() && oldest.held.back().is_final;
-    for (Response& response : std::exchange(oldest.held, {})) respond(oldest, std::move(response));
+    for (Response& response : std::exchange(oldest.held, {})) deliver(oldest, std::move(response));
     if (!has_ended) return;
   }
 }

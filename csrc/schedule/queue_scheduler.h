@@ -1,6 +1,8 @@
 // The default scheduler and the dynamic batcher: one queue, from which any instance takes batches.
 #pragma once
 
+#include <set>
+
 #include "schedule/options.h"
 #include "schedule/scheduler.h"
 
@@ -25,7 +27,8 @@ class QueueScheduler final : public Scheduler {
   void answer(Ticket& ticket, Response response) override;
   void fail(Ticket& ticket, Code code, std::string message) override;
 
-  bool has_room(std::uint64_t level);
+  bool has_room(const Ticket& ticket);
+  void add_to_queue(Ticket& ticket);
   void offer_jobs();
   Instance* next_instance();
   bool set_aside_throttled(std::size_t count);
@@ -34,12 +37,14 @@ class QueueScheduler final : public Scheduler {
   void rebalance();
   bool withdraw(Ticket& ticket);
   void time_out(Ticket& ticket);
+  void deliver(Ticket& ticket, Response&& response);
   void release_held();
 
   SchedulerOptions options_;
   bool offers_ahead_;
   Queue queue_;
-  std::vector<Call*> batch_;  // the one being offered
+  std::set<CallId> in_order_;  // only to preserve order: the open calls that are not set aside
+  std::vector<Call*> batch_;   // the one being offered
   Timer batch_delay_;
 };
 

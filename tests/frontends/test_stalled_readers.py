@@ -1,6 +1,7 @@
 """A client that does not read its answers slows only itself."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from gates import Gate
@@ -36,6 +37,8 @@ def models(tmp_path_factory):
     for name, config in {
         "expand": "",
         "ordered": "dynamic_batching { preserve_ordering: true }",
+        "narrow": "dynamic_batching { default_queue_policy { max_queue_size: 4 } }",
+        "one_slot": "sequence_batching { max_sequence_idle_microseconds: 600000000 }",
         "stateful": "instance_group { count: 2 } "
         "sequence_batching { max_sequence_idle_microseconds: 600000000 }",
     }.items():
@@ -120,6 +123,56 @@ def test_unread_sequence_waits_alone(grpc_server):
         assert_serves_others(grpc_server, "stateful", **whole)
         reply = client.reply(stream)
         assert (reply.status()[0], len(reply.data) // MIB) == (0, 80)
+
+
+def pending(server, model):
+    return server.metric("nv_inference_pending_request_count", model=model)
+
+
+def test_calls_of_a_client_that_does_not_read_keep_to_the_queues_size(native_server):
+    server = native_server
+
+    def refused():
+        return server.statistics("narrow").inference_stats.fail.count
+
+    with Http2(server.grpc) as client:
+        client.call(infer_message("narrow", [8 * FLOATS]))
+        client.flush()
+        wait_until(lambda: waiting(server) > 4 * MIB)
+        calls = [client.call(infer_message("narrow", [1])) for _ in range(20)]
+        client.flush()
+        wait_until(lambda: pending(server, "narrow") + refused() == 20)
+        assert pending(server, "narrow") == 4
+        assert server.infer("narrow", [1])["Y"].size == 1
+        assert [client.reply(call).status()[0] for call in calls] == [0] * 4 + [14] * 16
+    wait_until(lambda: waiting(server) == 0)
+
+
+def test_unread_sequence_gives_up_its_slot_though_its_client_starts_another(native_server):
+    server = native_server
+    whole = {"sequence_id": 2, "sequence_start": True, "sequence_end": True}
+
+    def step(sequence, floats, starts=False):
+        request = service_pb2.ModelInferRequest.FromString(infer_message("one_slot", [floats])[5:])
+        request.parameters["sequence_id"].int64_param = sequence
+        request.parameters["sequence_start"].bool_param = starts
+        return framed(request.SerializeToString())
+
+    with ThreadPoolExecutor(1) as others, Http2(server.grpc) as client:
+        stream = client.open("ModelStreamInfer")
+        client.h2.send_data(stream, step(1, 1, starts=True))
+        client.flush()
+        wait_until(lambda: server.statistics("one_slot").execution_count)
+        other = others.submit(server.infer, "one_slot", [1], client_timeout=30, **whole)
+        wait_until(lambda: pending(server, "one_slot") == 1)
+        client.call(step(3, 1, starts=True))
+        client.h2.send_data(stream, step(1, 8 * FLOATS))
+        client.flush()
+        wait_until(lambda: waiting(server) > 4 * MIB)
+        client.h2.send_data(stream, step(1, 1))
+        client.flush()
+        assert other.result()["Y"].size == 1
+    wait_until(lambda: waiting(server) == 0)
 
 
 def test_unread_http_answer_larger_than_the_bound_keeps_no_other_client_out(server):
