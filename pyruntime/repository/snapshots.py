@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Snapshot:
         self._kept: dict[str, _File] = {}
         self._live: list[str] = []  # which are used as they are
         self._restored: dict[frozenset[str], Files] = {}  # by what had changed
+        self._restoring = threading.Lock()  # a copy that is dropped takes its folder along
         self._fds: list[int] = []
         weakref.finalize(self, _close_all, self._fds).atexit = False
         stamps = {p: one for p, one in Folder(files.folder).stamps().items() if self._has(p)}
@@ -66,9 +68,10 @@ class Snapshot:
         """The model's own, unless its files have changed. Raises ConfigError and OSError."""
         if not (changed := frozenset(self._changed())):
             return self._files.folder
-        if changed not in self._restored:
-            self._restored[changed] = self._restore(changed)
-        return self._restored[changed].folder
+        with self._restoring:
+            if changed not in self._restored:
+                self._restored[changed] = self._restore(changed)
+            return self._restored[changed].folder
 
     def _has(self, path: str) -> bool:
         return belongs_to(path, self._version)
@@ -106,7 +109,8 @@ class Snapshot:
             if file.fd is None or (file.offset is None and not file.is_as(os.fstat(file.fd))):
                 raise ConfigError(
                     f"{label}/{path} has been overwritten since version {self._version} loaded, "
-                    "and was too large to keep a copy of; load the model again"
+                    "and was too large to keep a copy of; restart the server, or reload the "
+                    "model if --model-control-mode allows that"
                 )
         copy = self._scratch.new_files(real.name, label, {}, self._files)
         for path in self._folders:

@@ -3,11 +3,14 @@
 import json
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import X_TO_TEXT, X_TO_Y, serve, wait_until, write_chain, write_expression, write_model
 
-from pyruntime.repository.snapshots import COPIED_BYTES
+from pyruntime.repository.places import Files, Scratch
+from pyruntime.repository.snapshots import COPIED_BYTES, Snapshot
 
 # Says what it found as it loaded.
 READER = """
@@ -98,7 +101,9 @@ def test_large_weights_that_were_overwritten_stop_the_restart_by_name(root, serv
     write_weights(root / "spoiled/1/weights", "new", 3)
     server.workers("spoiled")[0].kill()
     wait_until(lambda: "did not restart" in server.log())
-    with pytest.raises(Exception, match="spoiled/1/weights has been overwritten"):
+    with pytest.raises(
+        Exception, match=r"spoiled/1/weights has been overwritten.*restart the server"
+    ):
         server.infer("spoiled", [0])
 
 
@@ -108,3 +113,21 @@ def test_a_fused_worker_restarts_with_its_steps_files(root, server):
     fused.kill()
     wait_until(lambda: [one for one in server.workers("first+") if one != fused])
     assert server.infer("chain", [0])["Y"] == [2]
+
+
+def test_workers_that_restart_together_share_one_copy(tmp_path):
+    folder = write_model(tmp_path, "model", X_TO_TEXT, READER)
+    write_weights(folder / "1/weights", "old", COPIED_BYTES // 4)
+    scratch = Scratch()
+    snapshot = Snapshot(Files(folder, "model", {}), 1, scratch)
+    write_weights(folder / "1/weights", "new", 3)
+    together = threading.Barrier(4)
+
+    def restart(_):
+        together.wait()
+        return snapshot.folder()
+
+    with ThreadPoolExecutor(together.parties) as keepers:
+        (copy,) = set(keepers.map(restart, range(together.parties)))
+    assert (copy / "1/weights").read_bytes().startswith(b"old")
+    scratch.close()
