@@ -102,7 +102,7 @@ async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) ->
         except (ConfigError, PortError, StartError, TracingError) as error:
             owner.on_failure(error)
             is_well = False
-        if not await stops.race(_stop(endpoints, repository, kafka), left_s):
+        if not await stops.race(_stop(endpoints, repository, kafka, left_s), left_s):
             log.critical(
                 "stopped before every request was answered and every model unloaded "
                 "(--exit-timeout-secs is %d)",
@@ -179,14 +179,16 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))
 
 
-async def _stop(endpoints: Sequence[Endpoint], repository: Repository, kafka: Kafka | None) -> None:
+async def _stop(
+    endpoints: Sequence[Endpoint], repository: Repository, kafka: Kafka | None, left_s: float
+) -> None:
     repository.abandon_sequences()
     draining = [endpoint.drain() for endpoint in endpoints]
     if kafka is None:
         await asyncio.gather(*draining)
         await repository.unload()
     else:
-        await asyncio.gather(*draining, kafka.stop_pipelines())
+        await asyncio.gather(*draining, kafka.stop_pipelines(left_s))
         await kafka.stop_steps()
         await repository.unload()
 

@@ -54,3 +54,16 @@ def test_a_new_group_skips_what_another_has_served_and_nothing_later(
     with serve(*line, *flags):
         kafka.next(OUTPUTS, meanwhile)
     assert (old in {one.key for one in kafka.whole(OUTPUTS)}) == answers_old
+
+
+def test_latest_holds_for_the_partitions_that_a_group_has_never_committed(kafka, line):
+    flags = kafka.flags(*topics_of(["line"], ["side"]), more="auto.offset.reset=latest")
+    kafka.ask("line", request(X=1), partition=1)
+    unread = kafka.ask("line", request(X=1), partition=0)
+    kafka.flush()
+    kafka.commit(INPUTS, partition=0, offset=0)
+    with serve(*line, *flags):
+        kafka.await_commits(INPUTS)
+        later = kafka.ask("line", request(X=1), partition=1)
+        kafka.await_commits(INPUTS)
+    assert [one.key for one in kafka.whole(OUTPUTS)] == [unread, later]

@@ -240,6 +240,12 @@ class Topics:
             found = consumer.committed([TopicPartition(name, n) for n in range(PARTITIONS)], 30)
         return [max(one.offset, 0) for one in found]
 
+    def commit(self, topic, partition, offset):
+        """As an earlier member of the servers' group."""
+        name = self.full_name(topic)
+        with contextlib.closing(self._consumer(f"servers.{name}")) as consumer:
+            consumer.commit(offsets=[TopicPartition(name, partition, offset)], asynchronous=False)
+
     def await_commits(self, topic):
         self.flush()
         wait_until(lambda: self.committed(topic) == self.ends(topic))

@@ -63,6 +63,8 @@ class Errands:
     def stop_waiting_for_broker(self) -> None:
         """Late in a shutdown, so that the models can still be unloaded in time."""
         self._is_out_of_time = True
+        if self._sender.is_down:  # its next probe may take longer than the time that is left
+            self._on_broker_down()
 
     async def call_step(
         self, pipeline: str, step: str, is_side_step: bool, packet: Packet, _: float | None
@@ -111,6 +113,8 @@ class Errands:
     async def _publish(self, packet: Packet, report: Report) -> None:
         receipt = packet.context.receipt
         if receipt is None or receipt.is_awaited or not report.failure:
+            if self._is_out_of_time:
+                asyncio.get_running_loop().call_soon(self.stop_waiting_for_broker)
             with _listed_in(self._publishing):
                 await self._publisher.publish(report)
 

@@ -27,6 +27,7 @@ from pyruntime.repository.repository import Repository
 log = logging.getLogger("pyruntime")
 
 _DRAIN_PAUSE_S = 0.05
+_GRACE_SHARE = 1 / 6  # of the time to stop in, for each stage of shutdown
 
 
 class Kafka:
@@ -37,8 +38,7 @@ class Kafka:
         assert options.kafka is not None
         self._options = kafka = options.kafka
         self._max_per_pipeline = min(kafka.max_in_flight, options.pipelines.max_backlog)
-        # Each stage of shutdown has its share of the time.
-        self._grace_s = options.exit_timeout_s / 6
+        self._grace_s = options.exit_timeout_s * _GRACE_SHARE
         self._repository = repository
         self._names = names = TopicNames(kafka)
         self._clients = clients = Clients(kafka)
@@ -63,11 +63,11 @@ class Kafka:
         self._is_following = True
         self._follow()
 
-    async def stop_pipelines(self) -> None:
+    async def stop_pipelines(self, left_s: float) -> None:
+        """The server has `left_s` to end."""
+        self._grace_s = left_s * _GRACE_SHARE
         self._is_following = False
-        asyncio.get_running_loop().call_later(
-            3 * self._grace_s, self._errands.stop_waiting_for_broker
-        )
+        asyncio.get_running_loop().call_later(left_s / 2, self._errands.stop_waiting_for_broker)
         await self._stop_all(self._of_pipelines)
 
     async def stop_steps(self) -> None:
@@ -151,7 +151,7 @@ class Kafka:
 
     def _stop(self, current: dict[str, Subscription], topics: Collection[str]) -> None:
         for topic in topics:
-            task = asyncio.create_task(current.pop(topic).stop())
+            task = asyncio.create_task(current.pop(topic).stop(self._grace_s))
             self._stopping.add(task)
             task.add_done_callback(self._stopping.remove)
 

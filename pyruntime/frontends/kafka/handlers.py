@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 
-from pyruntime._core import Code, Engine, Error, Packet, Receipt
+from pyruntime._core import Code, Engine, Error, Packet, Phase, Receipt
 from pyruntime.frontends.kafka import records
 from pyruntime.frontends.kafka.payloads import read_request
 from pyruntime.frontends.kafka.publisher import Publisher, Report
@@ -29,6 +30,8 @@ class Handlers:
     def __init__(self, engine: Engine, publisher: Publisher) -> None:
         self._engine = engine
         self._publisher = publisher
+        # By pipeline or model, the keys and sequences whose records are left for the next server.
+        self._postponed: defaultdict[str, set[Hashable]] = defaultdict(set)
 
     async def for_pipeline(self, pipeline: Pipeline, delivery: Delivery) -> bool:
         like = delivery.record.within(pipeline.name)._replace(value=b"")
@@ -48,8 +51,23 @@ class Handlers:
     async def _handle(
         self, name: str, delivery: Delivery, write: _Writer, is_pipeline: bool = False
     ) -> bool:
+        if await self._run(name, delivery, write, is_pipeline):
+            return True
+        if self._engine.phase is Phase.STOPPING:
+            # Reading it again would not help, and would cut the sequences that are still open.
+            assert delivery.place is not None
+            self._postponed[name].update(delivery.place.names)
+            if not delivery.is_aside:
+                delivery.set_aside(0)
+            await asyncio.Event().wait()  # until its subscription stops
+        return False
+
+    async def _run(self, name: str, delivery: Delivery, write: _Writer, is_pipeline: bool) -> bool:
         """Returns once the side steps and the fed pipelines have published too."""
         packet, encoding = await self._read(delivery, name if is_pipeline else "")
+        assert delivery.place is not None
+        if self._postponed and not self._postponed[name].isdisjoint(delivery.place.names):
+            return False
         changed = asyncio.Event()
         with contextlib.closing(Receipt(self._engine, changed.set)) as receipt:
             if packet.code is Code.OK:

@@ -13,6 +13,7 @@ from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 from pyruntime.frontends.kafka.clients import Clients
 from pyruntime.frontends.kafka.progress import Progress
 from pyruntime.frontends.kafka.records import Record
+from pyruntime.frontends.kafka.start import start_uncommitted
 from pyruntime.frontends.kafka.threads import POLL_S
 
 _MAX_BYTES_IN_FLIGHT = 64 << 20
@@ -29,6 +30,7 @@ class Ticket(NamedTuple):
 
     partition: int
     offset: int
+    timestamp_ms: int
     nbytes: int
     progress: Progress
     membership: Membership
@@ -74,7 +76,9 @@ class Membership:
         self._bytes_aside = 0
         self._paused: list[TopicPartition] = []
         self._is_leaving = False
-        consumer.subscribe([topic], on_revoke=self._on_revoke, on_lost=self._on_lost)
+        consumer.subscribe(
+            [topic], on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost
+        )
 
     def advance(self) -> None:
         """Waits, for a second at most, for records or for room. Raises KafkaException."""
@@ -123,7 +127,7 @@ class Membership:
             progress = self._progress[partition] = Progress()
             progress.begin(offset)
         record = Record.of(message)
-        ticket = Ticket(partition, offset, record.nbytes, progress, self)
+        ticket = Ticket(partition, offset, message.timestamp()[1], record.nbytes, progress, self)
         self._in_flight += 1
         self._bytes_in_flight += ticket.nbytes
         self._batch.append((ticket, record))
@@ -167,6 +171,9 @@ class Membership:
         if self._paused:
             self._consumer.resume(self._paused)
             self._paused = []
+
+    def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        start_uncommitted(self._clients, consumer, partitions)
 
     def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         """librdkafka commits the stored offsets when this returns."""

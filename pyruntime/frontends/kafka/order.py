@@ -14,10 +14,10 @@ class Place:
 
     def __init__(self, lines: Lines, names: Iterable[Hashable]) -> None:
         self._lines = lines
-        self._names = list(names)
+        self.names = list(names)
         self._left: asyncio.Event = asyncio.Event()
-        self._before = [lines[name]._left for name in self._names if name in lines]
-        lines.update(dict.fromkeys(self._names, self))
+        self._before = [lines[name]._left for name in self.names if name in lines]
+        lines.update(dict.fromkeys(self.names, self))
 
     async def turn(self) -> None:
         for left in self._before:
@@ -25,6 +25,6 @@ class Place:
 
     def leave(self) -> None:
         self._left.set()
-        for name in self._names:
+        for name in self.names:
             if self._lines.get(name) is self:
                 del self._lines[name]

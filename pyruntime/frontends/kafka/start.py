@@ -44,6 +44,17 @@ def prepare(clients: Clients, consumer: Consumer, source: Source, group: str) ->
     return True
 
 
+def start_uncommitted(clients: Clients, consumer: Consumer, assigned: list[TopicPartition]) -> None:
+    """Applies `latest` to the partitions that an existing group has no offset for.
+
+    It waits for the assignment because a group that has members takes commits only from them.
+    """
+    if clients.skips_old_records and assigned:
+        offsets = consumer.committed(assigned, METADATA_TIMEOUT_S)
+        if missing := [one for one in offsets if one.offset < 0 and not one.error]:
+            _commit_start(consumer, missing, clients.started)
+
+
 def _commit_start(
     consumer: Consumer, partitions: list[TopicPartition], since: float | None
 ) -> None:
