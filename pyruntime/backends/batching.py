@@ -79,8 +79,14 @@ class BatchRunner:
     def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:
         def run(calls: list[_Call]) -> list[InferenceResponse]:
             if len(calls) > 1:
-                return [self._response(share) for share in self._run_together(calls)]
-            return [self._answer_alone(calls[0], is_last=calls[0].request is requests[-1])]
+                shares = self._run_together(calls)
+                is_last = len(calls) == len(requests)
+            else:
+                (call,) = calls
+                shares = [self._without_rows(call) if call.has_no_rows else self._run_alone(call)]
+                is_last = call.request is requests[-1]
+            # Any further run comes before these responses are sent.
+            return [self._response(share if is_last else _copied(share)) for share in shares]
 
         return answer_each(requests, self._read, self._key, run, may_repeat=self._may_repeat)
 
@@ -96,14 +102,6 @@ class BatchRunner:
 
     def _join(self, name: str, parts: Sequence[AnyArray]) -> AnyArray:
         return join(parts)
-
-    def _answer_alone(self, call: _Call, is_last: bool) -> InferenceResponse:
-        outputs = self._without_rows(call) if call.has_no_rows else self._run_alone(call)
-        if not is_last:  # the next run comes before this response is sent
-            outputs = {name: array.copy() for name, array in outputs.items()}
-            # A DeviceArray counts its own copies.
-            count_copy(sum(one.nbytes for one in outputs.values() if isinstance(one, np.ndarray)))
-        return self._response(outputs)
 
     def _run_alone(self, call: _Call) -> Arrays:
         if self._ragged:
@@ -167,3 +165,9 @@ class BatchRunner:
     def _response(self, outputs: Arrays) -> InferenceResponse:
         makers = self._tensor_makers
         return InferenceResponse([makers[name](name, array) for name, array in outputs.items()])
+
+
+def _copied(outputs: Arrays) -> Arrays:
+    # A DeviceArray counts its own copies.
+    count_copy(sum(one.nbytes for one in outputs.values() if isinstance(one, np.ndarray)))
+    return {name: array.copy() for name, array in outputs.items()}

@@ -111,6 +111,7 @@ def server(tmp_path_factory):
     )
     write_script(repository, "types", Clone(), types)
     write_script(repository, "lookup", Lookup(), FOUR_ROWS + config_of("X", "Y ROWS", dims=[1]))
+    write_script(repository, "lookup_any_width", Lookup(), FOUR_ROWS + config_of("X", "Y ROWS"))
     write_script(repository, "totals", Totals(), TWO_SLOTS + config_of("X", "Y", dims=[1]))
     unknown = parameter("ENABLE_CACHE_CLEANING", "true")
     two = "instance_group { kind: KIND_MODEL count: 2 }"
@@ -172,6 +173,12 @@ def test_a_batch_runs_once_and_each_request_gets_its_rows(server):
     assert first.result()["Y"].tolist() == [[10]]
     assert second.result()["Y"].tolist() == [[30], [20], [10]]
     assert first.result()["ROWS"].tolist() == [[4]]
+
+
+def test_a_request_with_no_rows_leaves_the_answers_of_its_batch_alone(server):
+    requests = [floats(X=[[2]]), floats(X=np.empty((0, 1))), floats(X=[[1], [1]])]
+    answers = [one.result()["Y"] for one in in_one_batch(server, "lookup_any_width", requests)]
+    assert [one.tolist() for one in answers] == [[[30]], [], [[20], [20]]]
 
 
 def test_a_failed_batch_runs_again_on_untouched_inputs_and_fails_only_the_culprit(server):
