@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import uuid
 from collections.abc import Sequence
@@ -21,14 +20,19 @@ from pyruntime._worker import (
 )
 from pyruntime.backends.arrays import cast, join, refusal, split_rows
 from pyruntime.datatypes import DATATYPES, DTYPES
-from pyruntime.loose_elements import SENT_AS, carried
+from pyruntime.loose_elements import JSON_CONTENT_TYPE, SENT_AS, carried
+
+_BYTES = list(DTYPES).index("BYTES") + 1  # in the schema, where 0 is no type
 
 
-def batch_key(request: InferenceRequest) -> str | None:
-    """Equal for requests that differ only in their rows. None if it has no rows to speak of."""
+def batch_key(request: InferenceRequest, settings: Any) -> str | None:
+    """Equal for requests that differ only in their rows. None if it must run alone."""
     inputs = request.inputs()
     rows = {tuple(tensor.shape()[:1]) for tensor in inputs}
     if len(rows) != 1 or () in rows:
+        return None
+    of_request = _content_type_of(request, settings)
+    if any(_depends_on_values(one, of_request, settings) for one in inputs):
         return None
     # Each request of a pipeline has an id of its own.
     headers = {name: one for name, one in request.headers().items() if name != "x-request-id"}
@@ -36,13 +40,43 @@ def batch_key(request: InferenceRequest) -> str | None:
     return repr((tensors, request.parameters(), requested_outputs(request), headers))
 
 
+def _content_type_of(request: InferenceRequest, settings: Any) -> Any:
+    return json.loads(request.parameters()).get("content_type") or settings.parameters.content_type
+
+
+def _wants_text(tensor: Tensor, of_request: Any, settings: Any) -> bool:
+    """Given bytes, `pd` leaves a column undecoded, and `np` cuts them up by the last dimension."""
+    defaults = {one.name: one.parameters.content_type for one in settings.inputs if one.parameters}
+    own = tensor.parameters().get("content_type") or defaults.get(tensor.name())
+    return bool(own == "np" if own else of_request in ("np", "pd"))
+
+
+def _may_be_numbers(tensor: Tensor, of_request: Any) -> bool:
+    """BYTES that came under `np` with only numbers travel as JSON, which only `pd` decodes."""
+    return of_request != "pd" and tensor.parameters().get("content_type") == JSON_CONTENT_TYPE
+
+
+def _depends_on_values(tensor: Tensor, of_request: Any, settings: Any) -> bool:
+    """Whether its elements could change the form in which a batch's other rows reach the model."""
+    if tensor.triton_dtype() != _BYTES or SENT_AS in tensor.parameters():
+        return False
+    if _wants_text(tensor, of_request, settings):
+        return _texts(tensor.as_numpy().ravel().tolist()) is None
+    return _may_be_numbers(tensor, of_request)
+
+
+def _texts(elements: list[bytes]) -> list[str] | None:
+    try:
+        return [one.decode() for one in elements]
+    except UnicodeDecodeError:
+        return None
+
+
 def payload_of(requests: list[InferenceRequest], settings: Any) -> types.InferenceRequest:
     first = requests[0]
-    content_type = json.loads(first.parameters()).get("content_type")
-    is_frame = (content_type or settings.parameters.content_type) == "pd"
-    defaults = {one.name: one.parameters.content_type for one in settings.inputs if one.parameters}
+    of_request = _content_type_of(first, settings)
     inputs = [
-        _input_of(tensors, defaults.get(tensors[0].name()), is_frame)
+        _input_of(tensors, of_request, settings)
         for tensors in zip(*(request.inputs() for request in requests), strict=True)
     ]
     return types.InferenceRequest(
@@ -75,8 +109,8 @@ def no_rows_response(request: InferenceRequest, settings: Any) -> InferenceRespo
     )
 
 
-def _input_of(tensors: Sequence[Tensor], default: str | None, is_frame: bool) -> types.RequestInput:
-    """`default` is the content type that the settings give it."""
+def _input_of(tensors: Sequence[Tensor], of_request: Any, settings: Any) -> types.RequestInput:
+    """`of_request` is the content type of the whole request."""
     name = tensors[0].name()
     parameters: dict[str, Any] = tensors[0].parameters()
     try:
@@ -88,13 +122,14 @@ def _input_of(tensors: Sequence[Tensor], default: str | None, is_frame: bool) ->
     if array.dtype.hasobject and sent_as is not None:
         data = _from_json(name, data)
         parameters["content_type"] = sent_as or None
-    elif array.dtype.hasobject:
-        content_type = parameters.get("content_type") or default
-        # These codecs would leave a column undecoded, and cut texts up by the last dimension.
-        is_packed = array.ndim and sum(map(len, data)) == array.size * array.shape[-1]
-        if (is_frame and not content_type) or (content_type == "np" and not is_packed):
-            with contextlib.suppress(UnicodeDecodeError):
-                data = [one.decode() for one in data]
+    elif array.dtype.hasobject and _wants_text(tensors[0], of_request, settings):
+        data = _texts(data) or data
+    elif array.dtype.hasobject and _may_be_numbers(tensors[0], of_request):
+        values = _from_json(name, data)
+        if values and all(type(one) in (int, float) for one in values):
+            # As BYTES, the codec would cut their digits short.
+            data, array = values, np.reshape(values, array.shape)
+            parameters["content_type"] = "np"
     return types.RequestInput(
         name=name,
         shape=list(array.shape),

@@ -68,7 +68,9 @@ class Runner:
 
     def _key(self, request: InferenceRequest) -> str | None:
         # A batch that fails runs again, which a step of a sequence must not.
-        return None if self._has_sequences else mlserver_payloads.batch_key(request)
+        if self._has_sequences:
+            return None
+        return mlserver_payloads.batch_key(request, self._settings)
 
     def _answer(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         payload = mlserver_payloads.payload_of(requests, self._settings)

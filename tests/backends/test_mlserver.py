@@ -66,6 +66,9 @@ class Model(MLModel):
     async def cells(self, payload):
         return self.reply(self.decode_request(payload).to_numpy(object).tolist())
 
+    async def array(self, payload):
+        return self.reply(self.decode(payload.inputs[0]).tolist())
+
     async def fill(self, payload):
         data, datatype = json.loads(payload.parameters.data), payload.parameters.datatype
         output = ResponseOutput(name="y", datatype=datatype, shape=[len(data)], data=data)
@@ -95,6 +98,13 @@ class Model(MLModel):
         return np.hstack([np.sqrt(x), np.full_like(x, len(x))])  # and the batch's size
 """
 
+WORDS = """
+class Model(MLModel):
+    async def predict(self, payload):
+        rows = [repr(row) for row in self.decode_request(payload).tolist()]
+        return StringRequestCodec.encode_response(self.name, rows)
+"""
+
 PIPELINE = """
 apiVersion: mlops.seldon.io/v1alpha1
 kind: Pipeline
@@ -122,6 +132,8 @@ def server(tmp_path_factory):
     (folder / "helper.py").write_text("GREETING = 'hello'")
     outputs = [{"name": "output-0", "datatype": "FP32", "shape": [-1, 2]}]
     write(root, "roots", ROOTS, max_batch_size=3, max_batch_time=60, outputs=outputs)
+    arrays = {"content_type": "np"}
+    write(root, "words", WORDS, max_batch_size=2, max_batch_time=60, parameters=arrays)
     graph = tmp_path_factory.mktemp("graphs") / "flow.yaml"
     graph.write_text(PIPELINE)
     with serve(root, f"--graph={graph}") as server:
@@ -175,6 +187,25 @@ def test_a_frame_has_texts_and_missing_values_as_over_mlservers_rest(server):
     ]
     response = do(server, "cells", *columns, parameters={"content_type": "pd"})
     assert response["outputs"][0]["data"] == ['[["a", "\\u00e9", 1, NaN], [null, "b", "b", 2.0]]']
+
+
+@pytest.mark.parametrize("rows", [["abcd", ""], [["M"], ["F"]], [[1, 2.5]], [[2**53 + 1, 10]]])
+def test_an_np_array_of_bytes_arrives_with_its_elements_whole(server, rows):
+    sent = tensor("x", rows, "np", shape=np.shape(rows))
+    assert reply(do(server, "array", sent)) == rows
+
+
+@pytest.mark.parametrize(
+    ("sent", "expected"),
+    [([b"ab", b""], [["ab"], [""]]), ([b"\xff", b"a"], [[b"\xff"], ["a"]])],
+)
+def test_a_text_does_not_depend_on_the_others_of_its_batch(server, sent, expected):
+    def ask(element):
+        (answer,) = server.infer("words", {"x": np.array([[element]], object)}).values()
+        return answer.item().decode()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(ask, sent)) == [repr(row) for row in expected]
 
 
 def test_an_outputs_values_are_never_changed_to_fit_its_type(server):
