@@ -86,6 +86,8 @@ def extra_of(config):
         (huggingface("--model_id=a/b", "--dtype=int8"), "--dtype is 'int8'"),
         (huggingface("--model_id=a/b", "--tokenizer_revision=v1"), "--tokenizer_revision must"),
         (huggingface("--model_id=a/b", "fill_mask"), "'fill_mask' is not an option"),
+        (huggingface("--model_id=/mnt/models/b", storageUri="iris"), "args[0]: --model_id "),
+        (huggingface("--model_id=/mnt/models"), "storageUri: this field is required"),
         (huggingface("--model_id"), "--model_id needs a value"),
         (huggingface("--max_length=8", storageUri="triton"), "'max_length' would be lost"),
         (
@@ -152,6 +154,13 @@ def test_a_huggingface_services_arguments_reach_the_backend(fetched, document):
         "max_length": "8",
         "model_kwargs": {"revision": "v1", "dtype": "float16", "trust_remote_code": True},
     }
+
+
+@pytest.mark.parametrize("mount", ["/mnt/models", "/mnt/models/"])
+@pytest.mark.parametrize("uri", ["iris", "hf://a/b"])
+def test_a_model_id_that_is_kserves_mount_means_the_storage_uri(fetched, mount, uri):
+    with_id = huggingface(f"--model_id={mount}", storageUri=uri)
+    assert fetched(with_id) == fetched(huggingface(storageUri=uri))
 
 
 def test_a_seldon_models_type_is_a_requirement(fetched):

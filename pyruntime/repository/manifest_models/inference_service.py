@@ -8,7 +8,7 @@ from typing import Any
 from pyruntime.config.errors import choices
 from pyruntime.graphs.documents import Document, Part
 from pyruntime.repository.manifest_models.artifact import NO_PAYLOAD_LOG, Artifact
-from pyruntime.repository.manifest_models.kserve_container import options_in, variables_in
+from pyruntime.repository.manifest_models.kserve_container import MOUNT, options_in, variables_in
 from pyruntime.repository.manifest_models.storage import uri_in
 
 _FORMATS = ("sklearn", "xgboost", "tensorflow", "onnx", "pytorch", "triton", "huggingface")
@@ -161,7 +161,13 @@ def _huggingface(name: str, model: Part) -> Artifact:
             word.refuse(f"--{key} {'takes no' if value else 'needs a'} value")
     given = {key: option.value for key, option in options.items()}
     where = model["storageUri"]
-    uri = f"hf://{given['model_id']}" if "model_id" in given else uri_in(where)
+    model_id = given.get("model_id", MOUNT).rstrip("/")
+    if model_id.startswith(f"{MOUNT}/"):
+        options["model_id"].where.refuse(
+            f"--model_id cannot be a folder in {MOUNT}; remove it, and give that folder as "
+            "storageUri"
+        )
+    uri = uri_in(where) if model_id == MOUNT else f"hf://{model_id}"
     extra: dict[str, Any] = {}
     loading: dict[str, Any] = {}
     if uri.startswith("hf://"):

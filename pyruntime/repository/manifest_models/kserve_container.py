@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pyruntime.config.errors import closest
 from pyruntime.graphs.documents import Part
 
-_MOUNT = "/mnt/models"  # where KServe puts the files of `storageUri`
+MOUNT = "/mnt/models"  # where KServe puts the files of `storageUri`
 _NAMES_THE_FILES = ("model_dir", "model_base_path", "model_store", "model_repository")
 
 # By server, the options that say only how it listens, logs, or spends cores and memory.
@@ -77,8 +77,8 @@ def options_in(container: Part, model_format: str, honoured: Collection[str]) ->
         if name in honoured:
             options[name] = Option(value, word)
         elif name in _NAMES_THE_FILES:
-            if value.rstrip("/") != _MOUNT:
-                word.refuse(f"{flag} must be {_MOUNT}; give the files' own path as storageUri")
+            if value.rstrip("/") != MOUNT:
+                word.refuse(f"{flag} must be {MOUNT}; give the files' own path as storageUri")
         elif not _is_among(name, _HARMLESS_OPTIONS[model_format]):
             close = closest(name, honoured, likeness=0.8)
             advice = f"did you mean '--{close}'?" if close else "remove it to do without it"
