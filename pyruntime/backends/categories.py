@@ -80,6 +80,8 @@ def _encoded(model: Any, positions: Sequence[int]) -> dict[int, _Encoded]:
     found: dict[int, _Encoded] = {}
     if not type(model).__module__.startswith("sklearn."):
         return found
+    if getattr(model, "n_features_in_", len(positions)) != len(positions):
+        return found  # an imputer before it has dropped columns
     # The second is where histogram gradient boosting keeps its encoder.
     if (inner := vars(model).get("best_estimator_", vars(model).get("_preprocessor"))) is not None:
         return _encoded(inner, positions)
@@ -104,7 +106,10 @@ def _encoded(model: Any, positions: Sequence[int]) -> dict[int, _Encoded]:
 
 
 def _is_imputer(step: Any) -> bool:
-    return type(step).__name__ == "SimpleImputer"
+    """One that adds no columns, which would hide that it has dropped others."""
+    if type(step).__name__ != "SimpleImputer":
+        return False
+    return step.indicator_ is None or not len(step.indicator_.features_)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,10 @@ class SklearnBackend:
         threadpoolctl.threadpool_limits(settings.threads)
         # A bare array is meant to be read by position.
         warnings.filterwarnings("ignore", "X (does not have valid|has) feature names")
-        self._runner = EstimatorRunner(config, settings, methods, _features_of(model))
+        features = _features_of(model)
+        if "xgboost" in sys.modules:  # which only a model that holds one has imported
+            xgboost.add_category_codes(model)
+        self._runner = EstimatorRunner(config, settings, methods, features)
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         return self._runner.execute(requests)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 from typing import Any, ClassVar
 
+import numpy as np
+
 from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends import categories
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.estimator_settings import Settings, Style, completed
 from pyruntime.backends.estimators import EstimatorRunner, Method
 from pyruntime.backends.extras import require_extra
-from pyruntime.backends.tables import Features
+from pyruntime.backends.tables import Features, Table
 
 _SUFFIXES = (".bst", ".json", ".ubj")
 
@@ -83,3 +85,33 @@ def features_of(booster: Any) -> Features:
     return Features(
         booster.num_features(), names, categories.of_booster(booster), takes_numbers=True
     )
+
+
+def add_category_codes(model: Any) -> None:
+    """Gives an XGBoost estimator that ends a pipeline or a search a step that makes its codes."""
+    from sklearn.pipeline import Pipeline, make_pipeline
+    from sklearn.preprocessing import FunctionTransformer
+
+    def coded(inner: Any) -> Any:
+        if type(inner).__module__ != "xgboost.sklearn":
+            add_category_codes(inner)
+            return inner
+        features = features_of(inner.get_booster())
+        if not features.categories:
+            return inner
+        return make_pipeline(FunctionTransformer(_coded, kw_args={"features": features}), inner)
+
+    if isinstance(model, Pipeline):
+        name, last = model.steps[-1]
+        model.steps = [*model.steps[:-1], (name, coded(last))]
+    elif "best_estimator_" in getattr(model, "__dict__", ()):
+        model.best_estimator_ = coded(model.best_estimator_)
+
+
+def _coded(table: Any, features: Features) -> Any:
+    if not hasattr(table, "iloc"):
+        return features.arrange(Table({"": np.asarray(table)}, has_columns=False))
+    if sum(one.name == "category" for one in table.dtypes) >= len(features.categories):
+        return table  # an earlier step made categories, which XGBoost matches by itself
+    columns = {str(name): column.to_numpy() for name, column in table.items()}
+    return features.arrange(Table(columns, has_columns=True))

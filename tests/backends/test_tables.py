@@ -17,9 +17,10 @@ from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from tritonclient.utils import InferenceServerException
 
 import pyruntime
@@ -62,6 +63,13 @@ def people():
 def shops():
     model = xgboost.XGBRegressor(n_estimators=20, enable_categorical=True, n_jobs=1)
     return model.fit(SHOPS, [10, 20, 30, 40] * 9)
+
+
+def imputed(table, **options):
+    """Its second step encodes the second column that the imputer leaves."""
+    columns = make_column_transformer((OneHotEncoder(), [1]), remainder="passthrough")
+    imputer = SimpleImputer(strategy="most_frequent", **options)
+    return make_pipeline(imputer, columns, LinearRegression()).fit(table, [1, 20, 300])
 
 
 @pytest.fixture(scope="module")
@@ -232,6 +240,41 @@ def test_xgboost_takes_categories_by_their_values(server, shops):
 def test_xgboost_refuses_what_is_no_category(server, row, words):
     status, answer = predict(server, "shops", {"instances": [row]})
     assert (status, words in answer["error"]) == (400, True), answer
+
+
+@pytest.mark.filterwarnings("ignore:Skipping features")
+def test_an_imputer_may_add_and_drop_columns(tmp_path):
+    table = np.array([[np.nan, 1, "a"], [np.nan, np.nan, "b"], [np.nan, 3, "a"]], object)
+    cases = {
+        "adds": (table[:, 1:], True),
+        "drops": (table, False),
+        "both": (table, True),
+    }
+    models = {name: imputed(rows, add_indicator=adds) for name, (rows, adds) in cases.items()}
+    for name, model in models.items():
+        save(model, tmp_path / name / "1/model.joblib")
+    with pyruntime.Server(model_repository=tmp_path) as server:
+        for name, (rows, _) in cases.items():
+            answer = server.infer(name, {"x": rows})["predict"]
+            assert answer == pytest.approx(models[name].predict(rows))
+
+
+def test_xgboost_takes_categories_by_their_values_inside_another_estimator(tmp_path):
+    table, prices = SHOPS[["floor", "size"]], [10, 20, 30, 40] * 9
+    scale = make_column_transformer((StandardScaler(), ["size"]), remainder="passthrough")
+    trees = xgboost.XGBRegressor(n_estimators=5, enable_categorical=True, n_jobs=1)
+    models = {
+        "pipeline": make_pipeline(scale.set_output(transform="pandas"), trees).fit(table, prices),
+        "search": GridSearchCV(trees, {"max_depth": [2]}, cv=2).fit(table, prices),
+    }
+    for name, model in models.items():
+        save(model, tmp_path / name / "1/model.joblib")
+    with pyruntime.Server(model_repository=tmp_path) as server:
+        for name, model in models.items():
+            answer = server.infer(name, {"x": table[:4].to_numpy(float)})["predict"]
+            assert answer == pytest.approx(model.predict(table[:4]))
+            with pytest.raises(Exception, match=r"floor' has 0\.0, which is none of the categ"):
+                server.infer(name, {"x": np.array([[0.0, 1.0]])})
 
 
 def test_a_declared_type_never_drops_a_fraction(server):
