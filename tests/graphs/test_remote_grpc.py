@@ -131,8 +131,11 @@ def test_a_call_whose_connection_is_lost_is_not_sent_again(remote, packet):
         await asyncio.to_thread(remote.calls.get)
         for writer in writers:
             writer.transport.abort()
-        with pytest.raises(Error, match="UNAVAILABLE"):
-            await call
+        try:
+            code = (await call).code  # grpcio may end the call before it reports the channel down
+        except Error as error:
+            code = error.args[0]
+        assert code is Code.UNAVAILABLE
         server.close()
 
     uvloop.run(run())
