@@ -74,7 +74,7 @@ template <typename... Parts>
   throw Error({.code = Code::internal,
                .message = text(tensor.mismatch->message, ", so it was refused: ", parts...),
                .is_bad_output = true,
-               .producer = tensor.mismatch->model});
+               .producer = {tensor.mismatch, &tensor.mismatch->model}});
 }
 
 void check_input(const Tensor& tensor, const TensorSpec& spec, bool batches,

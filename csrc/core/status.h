@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <memory>
 #include <source_location>
 #include <stdexcept>
 #include <string>
@@ -29,8 +30,12 @@ struct Status {
   Code code = Code::ok;
   std::string message;          // may quote a client's bytes, so it need not be UTF-8
   bool is_bad_output = false;   // a model gave an output of the wrong name, type or shape
-  std::string producer{};       // that model, if it was a later one that refused the output
   bool is_worker_lost = false;  // the worker died while it had the request
+  // The model that gave a bad output, if a later one refused it. A pointer, since every hop moves
+  // several of these.
+  std::shared_ptr<const std::string> producer{};
+
+  bool blames(const std::string& model) const { return producer && *producer == model; }
 
   bool ok() const { return code == Code::ok; }
 };

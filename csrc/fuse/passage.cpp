@@ -47,7 +47,7 @@ std::size_t Passage::enter(const FusedCall& step, WorkerMemory& memory) {
   } catch (const Error& error) {
     response.status = error.status();
     for (const FusedInput& wire : step.inputs) {
-      if (made_[wire.source].first->model == response.status.producer) return wire.source;
+      if (response.status.blames(made_[wire.source].first->model)) return wire.source;
     }
   }
   return made_.size();

@@ -210,14 +210,14 @@ void Run::fail_step(NodeIndex index, Packet packet) {
 
 // The step itself, unless it refused an earlier step's output. An outer graph may have that step.
 NodeIndex Run::step_to_blame(NodeIndex index, Status& status) const {
-  if (status.producer.empty()) return index;
+  if (!status.producer) return index;
   std::vector<NodeIndex> readers{index};
   for (std::size_t next = 0; next < readers.size(); ++next) {
     for (const EdgeIndex edge : graph_.nodes()[readers[next]].incoming) {
       const NodeIndex source = graph_.edges()[edge].source;
       const auto* step = graph_.nodes()[source].as<CallNode>();
-      if (step != nullptr && step->model == status.producer) {
-        status.producer.clear();
+      if (step != nullptr && status.blames(step->model)) {
+        status.producer.reset();
         return source;
       }
       if (std::ranges::count(readers, source) == 0) readers.push_back(source);
