@@ -24,7 +24,7 @@ class Retries {
   // Before the call is admitted, which may change its request.
   void on_submit(const Call& call);
   // Whether the call is kept for another try. If not, its caller gets the response.
-  bool hold(Call& call, Response& last);
+  bool hold(Call& call, Response& response);
 
  private:
   // What a model may take or overwrite of a request.

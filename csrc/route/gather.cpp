@@ -59,6 +59,7 @@ Packet joined_rows(const std::map<CallId, Call*>& calls) {
   whole.context = std::move(context);
   for (std::size_t place = 0; place < last.tensors.size(); ++place) {
     std::vector<const Tensor*> parts;
+    parts.reserve(calls.size());
     for (const auto& [id, call] : calls) parts.push_back(&packet_of(*call).tensors[place]);
     whole.tensors.push_back(concatenate_rows(parts));
   }

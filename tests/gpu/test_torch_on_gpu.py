@@ -82,7 +82,6 @@ def test_requests_share_a_run_and_get_their_own_rows(server, model, factor):
 
 
 def write_classifier(root, name, group):
-    pytest.importorskip("av")
     transformers = pytest.importorskip("transformers")
     from huggingface_models import save_text_model
 
@@ -105,7 +104,7 @@ def test_a_hugging_face_model_answers_on_the_gpu_as_on_the_cpu(tmp_path, real_gp
 @pytest.mark.skipif(bool(torch.version.cuda), reason="this build has CUDA")
 def test_a_build_without_cuda_is_named_as_the_reason(fake_gpu_env, tmp_path):
     write_script(tmp_path, "script", Double(), PYTORCH + GPU_0)
-    (write_model(tmp_path, "classifier", HUGGING_FACE + GPU_0) / "1").mkdir()
+    write_classifier(tmp_path, "classifier", GPU_0)
     with serve(tmp_path, "--exit-on-error=false", env=fake_gpu_env) as server:
         found = reasons(server)
     assert "was built without CUDA" in found["script"]
