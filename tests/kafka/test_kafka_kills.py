@@ -45,7 +45,7 @@ def test_no_kill_loses_a_result(tmp_path, is_mock, count):
             for pipeline in ("left", "right"):
                 kafka.ask(pipeline, request(X=n), b"r%d" % n, partition=n % PARTITIONS)
         wait_until(lambda: len(kafka.seen(LEFT)) > before + count // 10, seconds=200)
-        return server.workers("double")[0]
+        return wait_until(lambda: server.workers("double"))[0]  # one may be starting
 
     with contextlib.ExitStack() as stack:
         broker = stack.enter_context(MockCluster() if is_mock else ApacheKafka(tmp_path))
