@@ -1,0 +1,82 @@
+site_name: pyruntime
+site_dir: build/site
+use_directory_urls: false  # so that the site can be read from disk
+
+hooks: [docs/hooks/project_links.py]
+exclude_docs: /hooks/
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.tabs, navigation.sections]
+
+markdown_extensions:
+  - toc:
+      permalink: true
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - How-to guides:
+      - Start:
+          - how-to/serving.md
+          - how-to/migrating.md
+          - how-to/check.md
+      - Set up models:
+          - how-to/config-api.md
+          - how-to/model-manifests.md
+          - how-to/sequences.md
+          - how-to/ragged-batching.md
+          - how-to/warmup.md
+          - how-to/response-cache.md
+      - Pick a backend:
+          - how-to/python-models.md
+          - how-to/streams-and-calls.md
+          - how-to/onnx.md
+          - how-to/pytorch.md
+          - how-to/sklearn-xgboost-tensorflow.md
+          - how-to/huggingface.md
+          - how-to/mlserver.md
+          - how-to/tensorrt.md
+          - how-to/backends.md
+          - how-to/gpu.md
+      - Join models:
+          - how-to/ensembles.md
+          - how-to/graphs.md
+          - how-to/kserve.md
+          - how-to/remote-steps.md
+          - how-to/seldon.md
+          - how-to/kafka.md
+      - Call models:
+          - how-to/shared-memory.md
+          - how-to/classification.md
+          - how-to/generate.md
+          - how-to/embedding.md
+      - Look inside:
+          - how-to/ui.md
+          - how-to/observability.md
+          - how-to/verify.md
+      - Run in production:
+          - how-to/model-control.md
+          - how-to/reliability.md
+          - how-to/deploying.md
+          - how-to/scaling.md
+          - how-to/cloud-platforms.md
+  - Reference:
+      - reference/model-repository.md
+      - reference/protocols.md
+      - reference/compatibility.md
+  - Design:
+      - design/architecture.md
+      - design/performance.md
