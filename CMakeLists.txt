@@ -30,7 +30,7 @@ function(compile_by_folder target)
 endfunction()
 
 # Everything that knows nothing of Python.
-file(GLOB native_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+file(GLOB_RECURSE native_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(FILTER native_sources EXCLUDE REGEX "/csrc/bindings/")
 add_library(native STATIC ${native_sources})
 target_include_directories(native PUBLIC csrc)
@@ -49,15 +49,16 @@ if(PYRUNTIME_NGHTTP2 AND NGHTTP2_INCLUDE_DIR AND NGHTTP2_LIBRARY)
   target_link_libraries(native PUBLIC ${NGHTTP2_LIBRARY})
 else()
   message(STATUS "Building without libnghttp2: gRPC will use the slower grpcio transport")
-  set_source_files_properties(csrc/grpc/session.cpp csrc/bindings/grpc_session.cpp
+  set_source_files_properties(csrc/frontend/grpc/session.cpp csrc/bindings/grpc_session.cpp
                               tests/fuzz/grpc_target.cpp PROPERTIES HEADER_FILE_ONLY ON)
 endif()
 
 file(GLOB fuzz_targets CONFIGURE_DEPENDS tests/fuzz/*_target.cpp)
 if(PYRUNTIME_TESTS)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
   add_executable(native_tests ${test_sources} ${fuzz_targets})
   target_link_libraries(native_tests PRIVATE native)
+  target_include_directories(native_tests PRIVATE tests/native tests)
   compile_by_folder(native_tests)
   target_compile_options(native_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 endif()

@@ -39,7 +39,7 @@ class OneProcess:
         import onnxruntime  # only this part needs these two
         from tokenizers import Tokenizer
 
-        from pyruntime.cgroups import usable_cores
+        from pyruntime.common.cgroups import usable_cores
 
         self._tokenizer = Tokenizer.from_file(str(repository / "tokenizer/1/tokenizer.json"))
         self._tokenizer.enable_truncation(256)

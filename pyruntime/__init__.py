@@ -25,8 +25,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from pyruntime._worker import Tensor
-    from pyruntime.embedding.calls import Stream
-    from pyruntime.embedding.errors import (
+    from pyruntime.embedded.calls import Stream
+    from pyruntime.embedded.errors import (
         AlreadyExistsError,
         CancelledError,
         DeadlineExceededError,
@@ -38,13 +38,13 @@ if TYPE_CHECKING:
         UnavailableError,
         UnsupportedError,
     )
-    from pyruntime.embedding.response import Response
-    from pyruntime.embedding.server import Server
+    from pyruntime.embedded.response import Response
+    from pyruntime.embedded.server import Server
 else:
     _HOMES = {
-        "Response": "embedding.response",
-        "Server": "embedding.server",
-        "Stream": "embedding.calls",
+        "Response": "embedded.response",
+        "Server": "embedded.server",
+        "Stream": "embedded.calls",
         "Tensor": "_worker",
     }
 
@@ -52,7 +52,7 @@ else:
         """Each is imported when it is first used, because every worker imports this package."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return pkgutil.resolve_name(f"{__name__}.{_HOMES.get(name, 'embedding.errors')}:{name}")
+        return pkgutil.resolve_name(f"{__name__}.{_HOMES.get(name, 'embedded.errors')}:{name}")
 
     def __dir__() -> list[str]:
         return [*globals(), *__all__]

@@ -135,17 +135,17 @@ SENDER_STALL_SECONDS: int
 def keep_one_heap() -> None:
     """Has the process's later threads share its heap, so that all of that can be trimmed."""
 
-class Allowance:
-    """A model's part of the bound on waiting bytes. See csrc/core/budget.h."""
+class ModelQuota:
+    """A model's part of the bound on waiting bytes. See csrc/core/memory_limiter.h."""
 
     bytes: int
     refusals: int
 
-class Charge:
+class Reservation:
     """Bytes that count as waiting until it is released, dropped or taken over."""
 
     @staticmethod
-    def for_request(engine: Engine, model: str, version: str, size: int, /) -> Charge:
+    def for_request(engine: Engine, model: str, version: str, size: int, /) -> Reservation:
         """Raises Error if there is no room. The model need not exist."""
 
     def grow(self, more: int, /) -> None:
@@ -180,7 +180,7 @@ class Model:
     takes_packets: bool  # whole, with their bodies; any other model takes only their tensors
     reads_headers: bool
     waiting: int  # requests that are not yet with a worker
-    allowance: Allowance
+    model_quota: ModelQuota
     statistics: Statistics  # a live view
     def share_statistics(self, replaced: Model, /) -> None:
         """Before its first call, and before `statistics` is read."""
@@ -204,7 +204,7 @@ class Context:
     key: bytes  # a Kafka record's
     server_id: str  # of a request to a pipeline: a secret that only its caller is told
     has_others_rows: bool  # what goes with it comes of several callers' batch
-    receipt: Receipt | None  # likewise
+    tracker: CompletionTracker | None  # likewise
     sequence_id: int | str  # zero is none
     def __init__(self) -> None: ...
     def replace(
@@ -214,7 +214,7 @@ class Context:
         parameters: dict[str, Value] = ...,
         headers: Sequence[tuple[bytes, bytes]] = ...,
         key: bytes = ...,
-        receipt: Receipt = ...,
+        tracker: CompletionTracker = ...,
     ) -> Context: ...
 
 class Tensor:
@@ -290,7 +290,7 @@ class PacketCall:
         on_done: Callable[[Packet], None],
         http_trace: tuple[bytes, bytes] | None,
         transcript: Transcript | None = None,
-        charge: Charge | None = None,
+        reservation: Reservation | None = None,
     ) -> None: ...
     def cancel(self) -> None: ...
 
@@ -321,14 +321,14 @@ class Scheduler(Model):
     ) -> None: ...
     def give_up(self, reason: str) -> None: ...
 
-class Host(Model):
+class CallbackModel(Model):
     """A model that Python answers. `on_cancel` may name a call that `on_start` never saw."""
 
     def __init__(
         self,
         engine: Engine,
         label: str,
-        on_start: Callable[[Host, int, Packet, float | None], None],
+        on_start: Callable[[CallbackModel, int, Packet, float | None], None],
         on_cancel: Callable[[int], None],
     ) -> None: ...
     def finish(self, call: int, port: int, packet: Packet, /) -> None: ...
@@ -363,8 +363,8 @@ def sequence_scheduler(
 ) -> Scheduler:
     """Uses up `options`."""
 
-class Receipt:
-    """See csrc/core/receipt.h. `on_change` is called when it may be less busy, or undone."""
+class CompletionTracker:
+    """See csrc/core/completion_tracker.h. `on_change` says that it may be less busy, or undone."""
 
     is_busy: bool
     is_working: bool
@@ -381,7 +381,7 @@ class NodeStatistics:
     cancels: int  # among the failures
     last_error: str
 
-class Router(Model):
+class GraphScheduler(Model):
     outlives_answer: bool
     dropped: int  # joins that no caller waited for, and that gave up at the end of their window
     refused: int  # requests, because of a full backlog
@@ -393,8 +393,8 @@ class Router(Model):
         name: str,
         version: int,
         signature: Signature,
-        graph: object,  # a pyruntime.graphs.form.Graph
-        make_host: Callable[..., Host],  # for each of its Host nodes
+        graph: object,  # a pyruntime.graphs.ir.Graph
+        make_callback_model: Callable[..., CallbackModel],  # for each of its callback nodes
         seed: int,
     ) -> None: ...
     def node_statistics(self, node: int, /) -> NodeStatistics: ...
@@ -411,7 +411,7 @@ def exit_after(seconds: int) -> None:
     """Ends the process with status 1 by SIGALRM, in place of any earlier such order."""
 
 class WorkerLink:
-    silent_seconds: float  # for how long it has had a job, and sent nothing for it
+    silent_seconds: float  # for how long it has had a batch, and sent nothing for it
     def seconds_abandoned(self) -> float:
         """See `Scheduler::time_abandoned`."""
     def take_worker_fds(self) -> list[int]: ...
@@ -436,7 +436,7 @@ class Engine:
     pool_leased_bytes: int  # blocks that a request, a response or a model refers to
     max_waiting_bytes: int  # set it before anything waits
     waiting_bytes: int
-    common_allowance: Allowance  # of the requests whose model is not known
+    common_quota: ModelQuota  # of the requests whose model is not known
     def __init__(self, pool_bytes: int, hands_off: bool, warn: Callable[[str], None]) -> None: ...
     def trim_heap_too(self) -> None: ...
     def find(self, name: str, version: str) -> Model: ...
@@ -468,7 +468,7 @@ class SharedRegions:
     def describe_cuda(self) -> list[tuple[str, int, int, str]]: ...  # name, device, size, handle
 
 def has_cuda_driver() -> bool: ...
-def open_devices(engine: Engine, mover: Model, limits: Sequence[int], pinned: int, /) -> None:
+def open_devices(engine: Engine, copy_worker: Model, limits: Sequence[int], pinned: int, /) -> None:
     """Let workers keep this many bytes on each GPU, and pin this many."""
 
 def device_pools(engine: Engine, /) -> list[tuple[int, int, int]]:
@@ -544,7 +544,7 @@ class Inference:
         /,
     ) -> Inference:
         """Copies the inputs. Any thread may call it."""
-    def take_over(self, charge: Charge, /) -> None: ...
+    def take_over(self, reservation: Reservation, /) -> None: ...
     def count_against(self, quota: ConnectionQuota, /) -> None: ...
     def is_in_the_way(self) -> bool: ...
     def join_trace(self, traceparent: bytes | str, tracestate: bytes | str, /) -> None: ...
@@ -582,7 +582,7 @@ class Encoding(enum.Enum):
     JSON = ...
     PROTO = ...
 
-# See csrc/wire/packet_codec.h. `pyruntime.graphs.codecs` picks the thread for these four.
+# See csrc/codec/packet_codec.h. `pyruntime.graphs.codecs` picks the thread for these four.
 def decode_request(
     like: Packet,
     message: bytes | bytearray,
@@ -605,7 +605,7 @@ def encode_request(
 def encode_response(packet: Packet, encoding: Encoding, is_off_loop: bool, /) -> bytes: ...
 
 class Outline:
-    """See csrc/wire/v1_codec.h, for this and the four functions after it."""
+    """See csrc/codec/v1_codec.h, for this and the four functions after it."""
 
     is_object: bool
     is_v2: bool
@@ -631,7 +631,7 @@ MAX_GRPC_MESSAGE_BYTES: int
 def grpc_status(code: Code, message: str, /) -> tuple[int, str]: ...
 
 class InferStream:
-    """See csrc/grpc/infer_stream.h. `on_responses` is called when a turn ends."""
+    """See csrc/frontend/grpc/infer_stream.h. `on_responses` is called when a turn ends."""
 
     takes_request: bool
     is_idle: bool
@@ -648,7 +648,7 @@ class InferStream:
     def next(self) -> bytes | None: ...
     def close(self) -> None: ...
 
-class _GrpcHost(Protocol):
+class _GrpcTransport(Protocol):
     @property
     def guard(self) -> object: ...  # a pyruntime.frontends.grpc.guard.Guard, or None
     @property
@@ -664,12 +664,12 @@ class _GrpcHost(Protocol):
     def abort(self) -> None: ...
 
 class GrpcSession:
-    """See csrc/grpc/session.h. Absent from a build without libnghttp2."""
+    """See csrc/frontend/grpc/session.h. Absent from a build without libnghttp2."""
 
     def __init__(
         self,
         engine: Engine,
-        host: _GrpcHost,
+        host: _GrpcTransport,
         forwards_metadata: bool,
         compresses: bool,
         regions: SharedRegions | None,

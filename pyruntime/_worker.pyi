@@ -200,11 +200,11 @@ def allow_rescheduling() -> None:
 def refused_calls() -> int:
     """How often the model has tried to call another before it had loaded."""
 
-class Rehearsal:
+class DryRun:
     def wait(self) -> str | None:
         """Wait until the request has ended or been dropped, and return its first error."""
 
-def rehearsal(request: InferenceRequest, is_decoupled: bool = True) -> Rehearsal:
+def rehearsal(request: InferenceRequest, is_decoupled: bool = True) -> DryRun:
     """Give a request that no client sent a sender, which discards the responses."""
 
 class FusedStep:
@@ -228,4 +228,4 @@ def serve(
     check_names: NameCheck | None,
     describe: Callable[[BaseException], str],
 ) -> None:
-    """Run jobs until the server says to stop. `describe` words a failure of `execute`."""
+    """Run batches until the server says to stop. `describe` words a failure of `execute`."""

@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from pyruntime import _core
+from pyruntime.common.standard_streams import open_closed_streams
 from pyruntime.options import Options, parse_options
 from pyruntime.repository.runtime import Runtime
-from pyruntime.repository.workers import orphans
-from pyruntime.standard_streams import open_closed_streams
-from pyruntime.stops import Stops
+from pyruntime.shutdown import Stops
+from pyruntime.supervisor import orphans
 from pyruntime.telemetry import logs
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ _LAST_WORDS_S = 1
 
 
 class _Command:
-    """The `launch.Owner` of a server that has its process to itself."""
+    """The `server.Owner` of a server that has its process to itself."""
 
     def __init__(self, options: Options) -> None:
         self.stops = Stops()
@@ -101,9 +101,9 @@ async def serve(options: Options) -> int:
             return 1
         runtime.engine.trim_heap_too()
         # The workers' template process is now importing NumPy, and this overlaps with it.
-        from pyruntime import launch
+        from pyruntime import server
 
-        return 0 if await launch.run(options, runtime, command.stops, command) else 1
+        return 0 if await server.run(options, runtime, command.stops, command) else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -16,21 +16,21 @@ from pyruntime import _core
 from pyruntime._core import Code, Error, Phase
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.tensors import tensor_metadata
-from pyruntime.graphs.results import Result
+from pyruntime.integrations.seldon.results import Result
 from pyruntime.options import Api, Options
 from pyruntime.repository.catalog import Catalog, State
-from pyruntime.repository.overrides import FILE_PREFIX
-from pyruntime.repository.repository import Repository
+from pyruntime.repository.manager import Repository
 from pyruntime.repository.runtime import Runtime
-from pyruntime.telemetry import model_metrics
-from pyruntime.telemetry.metrics import Metrics
+from pyruntime.repository.sources.overrides import FILE_PREFIX
+from pyruntime.telemetry.metrics import custom
+from pyruntime.telemetry.metrics.server import Metrics
 from pyruntime.telemetry.statistics import statistics
-from pyruntime.telemetry.trace_settings import Settings
-from pyruntime.telemetry.tracing import Tracing
+from pyruntime.telemetry.tracing.settings import Settings
+from pyruntime.telemetry.tracing.tracer import Tracing
 
 if TYPE_CHECKING:
     from pyruntime.graphs.diagram import Diagram
-    from pyruntime.telemetry.live.view import LiveView
+    from pyruntime.tools.ui.live.view import LiveView
 
 Json = dict[str, Any]
 
@@ -108,7 +108,7 @@ class Service:
     def require_pipeline(self, name: str) -> None:
         """Unless a Seldon pipeline of this name is meant to serve, whether or not it can."""
         if (definition := self.repository.definition_of(name)) is not None:
-            from pyruntime.graphs.seldon import PipelineDefinition
+            from pyruntime.integrations.seldon.definition import PipelineDefinition
 
             if isinstance(definition, PipelineDefinition):
                 return
@@ -163,7 +163,7 @@ class Service:
 
     def metrics(self) -> bytes:
         own = self._metrics.scrape(self.catalog, self.repository.feeders)
-        return own + model_metrics.exposition(self._runtime.model_metrics)
+        return own + custom.exposition(self._runtime.model_metrics)
 
     def trace_settings(self, name: str, changes: Mapping[str, object]) -> Settings:
         """Makes the changes, and returns every setting. An empty name means the global ones."""
@@ -202,6 +202,6 @@ class Service:
 
 
 def _live_view(options: Options, runtime: Runtime, repository: Repository) -> LiveView:
-    from pyruntime.telemetry.live.view import LiveView
+    from pyruntime.tools.ui.live.view import LiveView
 
     return LiveView(runtime.engine, repository, runtime.readiness, options)

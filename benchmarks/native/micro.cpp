@@ -11,16 +11,16 @@
 #include <list>
 #include <random>
 
-#include "channel/server_link.h"
-#include "channel/worker_link.h"
-#include "core/text.h"
-#include "route/router.h"
-#include "schedule/queue_scheduler.h"
-#include "sequence/sequence_scheduler.h"
-#include "wire/generate_codec.h"
-#include "wire/json_codec.h"
-#include "wire/proto_codec.h"
-#include "wire/v1_codec.h"
+#include "base/text.h"
+#include "codec/generate_codec.h"
+#include "codec/json_codec.h"
+#include "codec/proto_codec.h"
+#include "codec/v1_codec.h"
+#include "graph/graph_scheduler.h"
+#include "ipc/server_link.h"
+#include "ipc/worker_link.h"
+#include "scheduler/queue_scheduler.h"
+#include "scheduler/sequence/sequence_scheduler.h"
 
 using namespace pyruntime;
 
@@ -62,7 +62,7 @@ Signature x_to_y(std::uint32_t max_batch_size = 0) {
 }
 
 Tensor random_floats(std::size_t count, Storage& storage) {
-  Lease data = storage.allocate(count * sizeof(float));
+  BufferRef data = storage.allocate(count * sizeof(float));
   std::minstd_rand random;
   std::generate_n(reinterpret_cast<float*>(data.data()), count,
                   [&] { return std::uniform_real_distribution<float>()(random); });
@@ -76,27 +76,27 @@ class EchoWorker final : public Worker {
     model_->add_worker(*this);
   }
 
-  void offer(JobId job, std::span<Call* const> calls) override {
-    JobResult& result = jobs_.emplace_back(JobResult{.job = job});
+  void offer(BatchId batch, std::span<Call* const> calls) override {
+    BatchResult& result = batches_.emplace_back(BatchResult{.batch = batch});
     for (const Call* call : calls) {
       Response& response = result.responses.emplace_back().emplace();
       response.outputs.emplace_back(call->request.inputs[0].share()).name = "Y";
     }
   }
-  bool revoke(JobId) override { return false; }
+  bool revoke(BatchId) override { return false; }
   void cancel(CallId) override {}
   void credit(CallId, std::size_t) override {}
 
-  void finish_job() {
-    if (jobs_.empty()) return;
-    JobResult result = std::move(jobs_.front());
-    jobs_.pop_front();
+  void finish_batch() {
+    if (batches_.empty()) return;
+    BatchResult result = std::move(batches_.front());
+    batches_.pop_front();
     model_->on_result(*this, std::move(result));
   }
 
  private:
   std::shared_ptr<Scheduler> model_;
-  std::deque<JobResult> jobs_;
+  std::deque<BatchResult> batches_;
 };
 
 // A core whose clock stands still, and a client that insists on success.
@@ -120,7 +120,7 @@ class Rig final : public Caller {
     core.settle();
     while (core.open_calls() != 0) {
       for (EchoWorker& worker : workers) {
-        worker.finish_job();
+        worker.finish_batch();
         core.settle();
       }
     }
@@ -148,7 +148,7 @@ void time_pool(const Stopwatch& watch) {
 
 void time_ring(const Stopwatch& watch) {
   const auto ring = std::make_unique<Ring>();
-  Outbox outbox(*ring);
+  ExportQueue outbox(*ring);
   Inbox inbox(*ring);
   const std::string bytes(64, 'x');
   watch.time("Channel: a 64 B message through a ring", [&] {
@@ -178,17 +178,17 @@ void time_channel(const Stopwatch& watch, const char* title, std::size_t size) {
     rig.core.settle();
     link.flush(false);
     worker.pump();
-    invariant(worker.claim_job());
+    invariant(worker.claim_batch());
     worker.begin_compute();
     worker.end_compute();
-    for (Assignment& one : worker.job()) {
+    for (Assignment& one : worker.batch()) {
       Tensor& input = one.request.inputs[0];
       input.data = worker.memory().capture(input.data.data(), input.data.size(), sizeof(float));
       one.response.outputs.emplace_back(std::move(input)).name = "Y";
       one.has_response = true;
       worker.close_call(one.call);
     }
-    worker.finish_job();
+    worker.finish_batch();
     worker.pump();
     link.receive();
     rig.core.settle();
@@ -252,7 +252,7 @@ void time_router(const Stopwatch& watch, std::size_t steps) {
     graph.connect({std::exchange(last, node), node, {{i == 0 ? "X" : "Y", "X"}}});
   }
   graph.connect({last, graph.add({OutputNode{}}), {{"Y", "Y"}}});
-  const auto chain = rig.add<Router>("chain", x_to_y(), std::move(graph));
+  const auto chain = rig.add<GraphScheduler>("chain", x_to_y(), std::move(graph));
   const Tensor x = random_floats(16, heap);
   const auto run = [&] {
     rig.submit(chain, x.share());
@@ -288,14 +288,14 @@ void time_codecs(const Stopwatch& watch, const char* title, std::size_t floats) 
   encode_request_proto(request, proto);
   const std::size_t padding = -proto.size() % 16;
   const auto receive = [&] {
-    Lease message = pool.allocate(padding + proto.size()).slice(padding, proto.size());
+    BufferRef message = pool.allocate(padding + proto.size()).slice(padding, proto.size());
     std::memcpy(message.data(), proto.data(), proto.size() - floats * sizeof(float));
     return message;
   };
   time(
       "protobuf",
       [&] {
-        Lease message = receive();
+        BufferRef message = receive();
         decode_infer_proto(std::move(message), pool);
       },
       [&] { encode_infer_proto(header, {}, response, out); });

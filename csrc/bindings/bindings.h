@@ -8,11 +8,11 @@
 namespace pyruntime {
 
 void bind_telemetry(pybind11::module_& module);
-void bind_budget(pybind11::module_& module);
+void bind_memory_limiter(pybind11::module_& module);
 void bind_models(pybind11::module_& module);
 void bind_packets(pybind11::module_& module);
 void bind_packet_calls(pybind11::module_& module);
-void bind_hosts(pybind11::module_& module);
+void bind_callbacks(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_devices(pybind11::module_& module);

@@ -10,10 +10,10 @@ namespace py = pybind11;
 namespace pyruntime {
 namespace {
 
-void open_devices(Engine& engine, std::shared_ptr<Model> mover,
+void open_devices(Engine& engine, std::shared_ptr<Model> copy_worker,
                   const std::vector<std::size_t>& limits, std::size_t pinned) {
   engine.pool().open_devices(limits, pinned);
-  engine.core().open_transfers(std::move(mover));
+  engine.core().open_transfers(std::move(copy_worker));
 }
 
 py::list device_pools(Engine& engine) {

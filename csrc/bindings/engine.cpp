@@ -72,15 +72,15 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("pool_leased_bytes",
                              [](Engine& self) { return self.pool().leased_bytes(); })
       .def_property(
-          "max_waiting_bytes", [](Engine& self) { return self.core().budget()->limit; },
+          "max_waiting_bytes", [](Engine& self) { return self.core().memory_limiter()->limit; },
           [](Engine& self, std::size_t bytes) {
-            invariant(self.core().budget()->bytes == 0);
-            self.core().budget()->limit = bytes;
+            invariant(self.core().memory_limiter()->bytes == 0);
+            self.core().memory_limiter()->limit = bytes;
           })
       .def_property_readonly("waiting_bytes",
-                             [](Engine& self) { return self.core().budget()->bytes; })
-      .def_property_readonly("common_allowance",
-                             [](Engine& self) { return self.core().common_allowance(); })
+                             [](Engine& self) { return self.core().memory_limiter()->bytes; })
+      .def_property_readonly("common_quota",
+                             [](Engine& self) { return self.core().common_quota(); })
       .def_property("phase", &Engine::phase, &Engine::set_phase)
       .def("trim_heap_too", &Engine::trim_heap_too)
       .def_property_readonly("tracer", &Engine::tracer)

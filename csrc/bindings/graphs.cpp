@@ -7,7 +7,7 @@
 #include "bindings/bindings.h"
 #include "bindings/packets.h"
 #include "engine/engine.h"
-#include "route/router.h"
+#include "graph/graph_scheduler.h"
 
 namespace py = pybind11;
 
@@ -41,7 +41,7 @@ CallNode read_call(py::handle from) {
   return call;
 }
 
-decltype(Node::action) read_action(py::handle from, const py::function& make_host) {
+decltype(Node::action) read_action(py::handle from, const py::function& make_callback_model) {
   const auto kind = py::type::handle_of(from).attr("__name__").cast<std::string>();
   if (kind == "Entry") return EntryNode{};
   if (kind == "Pass") return PassNode{};
@@ -53,13 +53,13 @@ decltype(Node::action) read_action(py::handle from, const py::function& make_hos
                        from.attr("hard").cast<std::vector<bool>>()};
   }
   invariant(kind == "Host");
-  return HostNode{
-      make_host(from).cast<std::shared_ptr<Model>>(),
+  return CallbackNode{
+      make_callback_model(from).cast<std::shared_ptr<Model>>(),
       same_as<When>(from.attr("when"), {"ALWAYS", "UNLESS_PLAIN", "FOR_TENSOR_CALLER"})};
 }
 
-Node read_node(py::handle from, const py::function& make_host) {
-  Node node{read_action(from, make_host)};
+Node read_node(py::handle from, const py::function& make_callback_model) {
+  Node node{read_action(from, make_callback_model)};
   read(from, "label", node.label);
   node.join = same_as<Join>(from.attr("join"), {"INNER", "OUTER", "ANY"});
   read(from, "window_us", node.window_us);
@@ -98,7 +98,7 @@ auto header_filter(py::function admits) {
   };
 }
 
-Graph read_graph(py::handle from, const py::function& make_host) {
+Graph read_graph(py::handle from, const py::function& make_callback_model) {
   GraphRules rules;
   read(from, "kind", rules.kind);
   read(from, "max_calls_per_step", rules.max_calls_per_step);
@@ -115,17 +115,17 @@ Graph read_graph(py::handle from, const py::function& make_host) {
   Graph graph(std::move(rules));
   const py::tuple nodes = from.attr("nodes");
   for (std::size_t index = 1; index < nodes.size(); ++index) {
-    graph.add(read_node(nodes[index], make_host));
+    graph.add(read_node(nodes[index], make_callback_model));
   }
   for (const py::handle edge : from.attr("edges")) graph.connect(read_edge(edge));
   return graph;
 }
 
-py::list step_statistics(const Router& router) {
+py::list step_statistics(const GraphScheduler& graph_scheduler) {
   py::list steps;
-  for (NodeIndex index = 0; index < router.graph().nodes().size(); ++index) {
-    if (const auto& metric = router.graph().nodes()[index].metric) {
-      const NodeStatistics& tallies = router.node_statistics(index);
+  for (NodeIndex index = 0; index < graph_scheduler.graph().nodes().size(); ++index) {
+    if (const auto& metric = graph_scheduler.graph().nodes()[index].metric) {
+      const NodeStatistics& tallies = graph_scheduler.node_statistics(index);
       steps.append(py::make_tuple(metric->first, metric->second, tallies.success.count,
                                   tallies.failure.count, tallies.success.ns + tallies.failure.ns));
     }
@@ -143,30 +143,32 @@ void bind_graphs(py::module_& module) {
       .def_property_readonly(
           "last_error", [](const NodeStatistics& self) { return lossy_str(self.last_error.text); });
 
-  py::class_<Router, Model, std::shared_ptr<Router>>(module, "Router")
+  py::class_<GraphScheduler, Model, std::shared_ptr<GraphScheduler>>(module, "GraphScheduler")
       .def(py::init([](Engine& engine, std::string name, std::int64_t version, Signature signature,
-                       py::handle graph, const py::function& make_host, std::uint64_t seed) {
-             return std::make_shared<Router>(engine.core(), std::move(name), version,
-                                             std::move(signature), read_graph(graph, make_host),
-                                             seed);
+                       py::handle graph, const py::function& make_callback_model,
+                       std::uint64_t seed) {
+             return std::make_shared<GraphScheduler>(engine.core(), std::move(name), version,
+                                                     std::move(signature),
+                                                     read_graph(graph, make_callback_model), seed);
            }),
            py::keep_alive<1, 2>())
-      .def("bind_steps", &Router::bind_steps)
-      .def("retire", &Router::retire)
+      .def("bind_steps", &GraphScheduler::bind_steps)
+      .def("retire", &GraphScheduler::retire)
       .def("feed",
-           [](Router& self, NodeIndex entry, const HeldPacket& held) {
+           [](GraphScheduler& self, NodeIndex entry, const HeldPacket& held) {
              auto& engine = held.engine.cast<Engine&>();
              engine.core().set_time(Engine::now());
              self.feed(entry, held.packet.share());
              engine.turn();
            })
-      .def_property_readonly("outlives_answer",
-                             [](Router& self) { return self.graph().rules().outlives_answer(); })
-      .def_property_readonly("dropped", &Router::dropped)
-      .def_property_readonly("refused", &Router::refused)
-      .def("node_statistics", py::overload_cast<NodeIndex>(&Router::node_statistics),
+      .def_property_readonly(
+          "outlives_answer",
+          [](GraphScheduler& self) { return self.graph().rules().outlives_answer(); })
+      .def_property_readonly("dropped", &GraphScheduler::dropped)
+      .def_property_readonly("refused", &GraphScheduler::refused)
+      .def("node_statistics", py::overload_cast<NodeIndex>(&GraphScheduler::node_statistics),
            py::return_value_policy::reference_internal)
-      .def("open_calls_of", &Router::open_calls_of)
+      .def("open_calls_of", &GraphScheduler::open_calls_of)
       .def_property_readonly("step_statistics", &step_statistics);
 }
 

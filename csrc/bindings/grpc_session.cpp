@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "bindings/bindings.h"
-#include "grpc/session.h"
-#include "wire/shared_regions.h"
+#include "frontend/grpc/session.h"
+#include "frontend/shared_regions.h"
 
 namespace py = pybind11;
 
@@ -52,7 +52,7 @@ KeepaliveOptions keepalive_of(const py::object& options) {
           .max_age_grace = unless_zero(duration("max_age_grace_ms"))};
 }
 
-class BoundSession final : GrpcHost {
+class BoundSession final : GrpcTransport {
  public:
   BoundSession(py::object engine, py::object host, bool forwards_metadata, bool compresses,
                const SharedRegions* regions)
@@ -62,7 +62,7 @@ class BoundSession final : GrpcHost {
         write_(host_.attr("write")),
         guard_(guard_of(host_.attr("guard"))) {
     session_.emplace(
-        engine_, static_cast<GrpcHost&>(*this),
+        engine_, static_cast<GrpcTransport&>(*this),
         GrpcSettings{forwards_metadata, compresses, regions, guard_ ? &*guard_ : nullptr,
                      keepalive_of(host_.attr("keepalive"))});
   }

@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "bindings/bindings.h"
+#include "codec/grpc_framing.h"
 #include "engine/engine.h"
-#include "grpc/infer_stream.h"
-#include "wire/grpc_framing.h"
-#include "wire/shared_regions.h"
+#include "frontend/grpc/infer_stream.h"
+#include "frontend/shared_regions.h"
 
 namespace py = pybind11;
 
@@ -32,7 +32,7 @@ class BoundStream final : InferStream::Transport, Flushable {
       : owner_(std::move(engine)),
         engine_(owner_.cast<Engine&>()),
         on_responses_(std::move(on_responses)),
-        quota_(std::make_shared<ConnectionQuota>(engine_.core().budget())),
+        quota_(std::make_shared<ConnectionQuota>(engine_.core().memory_limiter())),
         stream_(engine_, metadata, regions, *this, quota_) {}
   BoundStream(const BoundStream&) = delete;
   BoundStream& operator=(const BoundStream&) = delete;

@@ -8,18 +8,18 @@
 #include <utility>
 
 #include "bindings/bindings.h"
-#include "bindings/local.h"
+#include "bindings/embedded.h"
+#include "codec/generate_codec.h"
+#include "codec/grpc_framing.h"
+#include "codec/json_codec.h"
+#include "codec/proto_codec.h"
+#include "codec/request_rules.h"
 #include "core/connection_quota.h"
 #include "engine/engine.h"
-#include "grpc/metadata.h"
-#include "wire/exchange.h"
-#include "wire/generate_codec.h"
-#include "wire/grpc_framing.h"
-#include "wire/json_codec.h"
-#include "wire/proto_codec.h"
-#include "wire/request_rules.h"
-#include "wire/seldon_headers.h"
-#include "wire/shared_regions.h"
+#include "frontend/grpc/metadata.h"
+#include "frontend/infer_context.h"
+#include "frontend/seldon_headers.h"
+#include "frontend/shared_regions.h"
 
 namespace py = pybind11;
 
@@ -108,7 +108,7 @@ class Inference final : Caller, Flushable {
   }
 
   void forward(const py::iterable& headers) {
-    invariant(!exchange_);
+    invariant(!infer_context_);
     Parameters parameters;
     for (const py::handle header : headers) {
       auto [name, value] = header.cast<std::pair<std::string, std::string>>();
@@ -117,7 +117,9 @@ class Inference final : Caller, Flushable {
     forward_headers(decoded_.request, parameters);
   }
 
-  void take_over(Charge& charge) { decoded_.request.charge = std::move(charge); }
+  void take_over(Reservation& reservation) {
+    decoded_.request.reservation = std::move(reservation);
+  }
 
   void count_against(std::shared_ptr<ConnectionQuota> quota) { quota_ = std::move(quota); }
   bool is_in_the_way() { return unread_.is_in_the_way(); }
@@ -130,30 +132,30 @@ class Inference final : Caller, Flushable {
   void start_stream(py::object on_responses, std::optional<std::uint64_t> timeout_us,
                     const py::object& headers) {
     stream_ = std::make_unique<std::deque<Response>>();
-    quota_ = std::make_shared<ConnectionQuota>(engine_.core().budget());
+    quota_ = std::make_shared<ConnectionQuota>(engine_.core().memory_limiter());
     start(std::move(on_responses), timeout_us, headers);
   }
 
   void start(py::object on_done, std::optional<std::uint64_t> timeout_us,
              const py::object& headers) {
-    invariant(!exchange_);
+    invariant(!infer_context_);
     decoded_.request.throttle = quota_;
-    exchange_ = std::make_unique<Exchange>(engine_, std::move(decoded_), regions_);
-    if (!stream_) exchange_->require_one_response();
-    if (engine_.tracer().is_on()) exchange_->arrival() = std::move(arrival_);
+    infer_context_ = std::make_unique<InferContext>(engine_, std::move(decoded_), regions_);
+    if (!stream_) infer_context_->require_one_response();
+    if (engine_.tracer().is_on()) infer_context_->arrival() = std::move(arrival_);
     if (metadata_) {
-      metadata_->apply(*exchange_, false);
-    } else if (exchange_->model().reads_headers() && !headers.is_none()) {
-      exchange_->give_headers(headers().cast<Headers>(), false);
+      metadata_->apply(*infer_context_, false);
+    } else if (infer_context_->model().reads_headers() && !headers.is_none()) {
+      infer_context_->give_headers(headers().cast<Headers>(), false);
     }
     const Instant deadline = timeout_us ? after(Engine::now(), microseconds(*timeout_us)) : never;
-    call_ = exchange_->submit(*this, 0, deadline);
+    call_ = infer_context_->submit(*this, 0, deadline);
     on_done_ = std::move(on_done);
     engine_.turn_soon();
   }
 
   py::list reply_headers() const {
-    return byte_pairs(exchange_ ? exchange_->reply_headers() : Headers{});
+    return byte_pairs(infer_context_ ? infer_context_->reply_headers() : Headers{});
   }
 
   bool next_response() {
@@ -163,7 +165,7 @@ class Inference final : Caller, Flushable {
     response_ = std::move(stream_->front());
     stream_->pop_front();
     weight_in_hand_ = response_.weight();
-    if (!response_.is_empty) exchange_->prepare(response_);
+    if (!response_.is_empty) infer_context_->prepare(response_);
     return true;
   }
 
@@ -189,14 +191,14 @@ class Inference final : Caller, Flushable {
     response_ = {};
     unread_ = {};
     // A request that was refused is still here, and a traceback may keep us until a full GC.
-    Request& unsent = exchange_ ? exchange_->request() : decoded_.request;
+    Request& unsent = infer_context_ ? infer_context_->request() : decoded_.request;
     unsent.inputs.clear();
-    unsent.charge = {};
+    unsent.reservation = {};
     if (has_news) engine_.turn();
   }
 
   std::size_t printed_bytes() const {
-    const ReplyFormat& format = exchange_->format();
+    const ReplyFormat& format = infer_context_->format();
     std::size_t total = 0;
     for (const Tensor& output : response_.outputs) {
       if (!format.is_all_binary && std::ranges::count(format.binary_outputs, output.name) == 0) {
@@ -211,7 +213,7 @@ class Inference final : Caller, Flushable {
     Body body;
     body.bytes.reserve(small_reply_bytes);
     const std::optional<std::size_t> json_size = without_gil_if(is_off_loop, [&] {
-      return encode_infer_json(header, exchange_->format(), response_, body.bytes);
+      return encode_infer_json(header, infer_context_->format(), response_, body.bytes);
     });
     constexpr std::size_t longest_copied = 16 << 10;  // lending takes longer
     if (body.bytes.size() <= longest_copied)
@@ -229,7 +231,7 @@ class Inference final : Caller, Flushable {
   py::bytes proto_reply() const {
     const ReplyHeader header = reply_header();
     std::string message;
-    encode_infer_proto(header, exchange_->format(), response_, message);
+    encode_infer_proto(header, infer_context_->format(), response_, message);
     return message;
   }
 
@@ -239,20 +241,20 @@ class Inference final : Caller, Flushable {
   static bool is_pooled(const Tensor& tensor) { return tensor.data.arena() != nullptr; }
 
   ReplyHeader reply_header() const {
-    invariant(exchange_ && (stream_ || call_ == 0));
+    invariant(infer_context_ && (stream_ || call_ == 0));
     if (!response_.status.ok()) throw Error(response_.status.code, response_.status.message);
-    return exchange_->header();
+    return infer_context_->header();
   }
 
   // Python hears when the turn ends, so that it never runs in the middle of the core's work.
   void on_response(std::uint64_t, Response response) override {
     if (response.is_final) call_ = 0;
-    if (!unread_.allowance()) unread_ = {exchange_->model().allowance(), quota_};
+    if (!unread_.model_quota()) unread_ = {infer_context_->model().model_quota(), quota_};
     unread_.resize(unread_.bytes() + response.weight());
     if (stream_) {
       stream_->push_back(std::move(response));
     } else {
-      exchange_->prepare(response);
+      infer_context_->prepare(response);
       response_ = std::move(response);
     }
     engine_.flush_later(*this);
@@ -277,7 +279,7 @@ class Inference final : Caller, Flushable {
   const SharedRegions* regions_;            // likewise; our caller keeps it alive
   Arrival arrival_;                         // likewise
   std::unique_ptr<CallMetadata> metadata_;  // likewise; null over HTTP
-  std::unique_ptr<Exchange> exchange_;
+  std::unique_ptr<InferContext> infer_context_;
   Response response_;
   std::unique_ptr<std::deque<Response>> stream_;  // the responses after it
   UnreadAnswer unread_;                           // for both

@@ -3,7 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "engine/engine.h"
-#include "schedule/queue_scheduler.h"
+#include "scheduler/queue_scheduler.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -76,7 +76,7 @@ void bind_models(py::module_& module) {
       .def("set_labels", &Model::set_labels)
       .def("take_device_tensors", &Model::take_device_tensors)
       .def("enable_cache", &Model::enable_cache)
-      .def_property_readonly("allowance", &Model::allowance)
+      .def_property_readonly("model_quota", &Model::model_quota)
       .def_property_readonly("waiting", &Model::waiting)
       .def_property_readonly("statistics", &Model::statistics);
   bind_scheduler(module);

@@ -2,8 +2,8 @@
 
 #include <system_error>
 
+#include "base/status.h"
 #include "bindings/bindings.h"
-#include "core/status.h"
 
 namespace py = pybind11;
 using namespace pyruntime;
@@ -43,13 +43,13 @@ void bind_errors(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   bind_telemetry(module);
-  bind_budget(module);
+  bind_memory_limiter(module);
   bind_models(module);
   bind_engine(module);
   bind_devices(module);
   bind_packets(module);
   bind_packet_calls(module);
-  bind_hosts(module);
+  bind_callbacks(module);
   bind_graphs(module);
   bind_sequences(module);
   bind_shared_regions(module);

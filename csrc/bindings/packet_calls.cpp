@@ -4,9 +4,9 @@
 #include "bindings/bindings.h"
 #include "bindings/packets.h"
 #include "engine/engine.h"
-#include "route/messages.h"
+#include "frontend/infer_context.h"
+#include "graph/messages.h"
 #include "trace/transcript.h"
-#include "wire/exchange.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -19,26 +19,27 @@ class PacketCall final : Caller, Flushable {
   PacketCall(std::string model, std::string version, const HeldPacket& held,
              std::optional<std::uint64_t> timeout_us, py::function on_done,
              std::optional<std::pair<std::string, std::string>> http_trace,
-             std::shared_ptr<Transcript> transcript, Charge* charge)
+             std::shared_ptr<Transcript> transcript, Reservation* reservation)
       : result_{held.engine, {}},
         sent_{held.packet.context, held.packet.is_v1},
         engine_(held.engine.cast<Engine&>()),
-        exchange_(engine_,
-                  {std::move(model), std::move(version), {held.packet.context, {}, {}}, {}},
-                  nullptr),
+        infer_context_(engine_,
+                       {std::move(model), std::move(version), {held.packet.context, {}, {}}, {}},
+                       nullptr),
         on_done_(std::move(on_done)) {
-    exchange_.require_one_response();
-    exchange_.request() = exchange_.model().takes_packets() ? packet_request(held.packet.share())
-                                                            : tensor_request(held.packet.share());
-    exchange_.request().trace = std::move(transcript);
-    if (charge != nullptr) exchange_.request().charge = std::move(*charge);
-    if (!http_trace) exchange_.admit_regardless();
+    infer_context_.require_one_response();
+    infer_context_.request() = infer_context_.model().takes_packets()
+                                   ? packet_request(held.packet.share())
+                                   : tensor_request(held.packet.share());
+    infer_context_.request().trace = std::move(transcript);
+    if (reservation != nullptr) infer_context_.request().reservation = std::move(*reservation);
+    if (!http_trace) infer_context_.admit_regardless();
     if (http_trace && engine_.tracer().is_on()) {
-      exchange_.arrival() = {Protocol::http, Engine::now(), std::move(http_trace->first),
-                             std::move(http_trace->second)};
+      infer_context_.arrival() = {Protocol::http, Engine::now(), std::move(http_trace->first),
+                                  std::move(http_trace->second)};
     }
     const Instant deadline = timeout_us ? after(Engine::now(), microseconds(*timeout_us)) : never;
-    call_ = exchange_.submit(*this, 0, deadline);
+    call_ = infer_context_.submit(*this, 0, deadline);
     engine_.turn();
   }
   PacketCall(const PacketCall&) = delete;
@@ -53,8 +54,8 @@ class PacketCall final : Caller, Flushable {
  private:
   void on_response(std::uint64_t, Response response) override {
     call_ = 0;
-    exchange_.prepare(response);
-    result_.packet = response_packet(std::move(response), exchange_.model(), std::move(sent_));
+    infer_context_.prepare(response);
+    result_.packet = response_packet(std::move(response), infer_context_.model(), std::move(sent_));
     engine_.flush_later(*this);
   }
 
@@ -71,7 +72,7 @@ class PacketCall final : Caller, Flushable {
   HeldPacket result_;
   Inherited sent_;
   Engine& engine_;
-  Exchange exchange_;
+  InferContext infer_context_;
   py::object on_done_;
   CallId call_ = 0;
 };
@@ -99,9 +100,9 @@ void bind_packet_calls(py::module_& module) {
   py::class_<PacketCall>(module, "PacketCall")
       .def(py::init<std::string, std::string, const HeldPacket&, std::optional<std::uint64_t>,
                     py::function, std::optional<std::pair<std::string, std::string>>,
-                    std::shared_ptr<Transcript>, Charge*>(),
+                    std::shared_ptr<Transcript>, Reservation*>(),
            "model"_a, "version"_a, "packet"_a, "timeout_us"_a, "on_done"_a, "http_trace"_a,
-           "transcript"_a = py::none(), "charge"_a = py::none())
+           "transcript"_a = py::none(), "reservation"_a = py::none())
       .def("cancel", &PacketCall::cancel);
 }
 

@@ -5,8 +5,8 @@
 
 #include "bindings/bindings.h"
 #include "bindings/packets.h"
+#include "codec/packet_codec.h"
 #include "engine/engine.h"
-#include "wire/packet_codec.h"
 
 namespace py = pybind11;
 

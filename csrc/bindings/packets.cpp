@@ -3,9 +3,9 @@
 
 #include <pybind11/stl.h>
 
+#include "base/text.h"
 #include "bindings/bindings.h"
-#include "core/receipt.h"
-#include "core/text.h"
+#include "core/completion_tracker.h"
 #include "engine/engine.h"
 
 namespace py = pybind11;
@@ -68,7 +68,7 @@ void bind_context(py::module_& module) {
                              [](const Context& self) { return to_dict(self.parameters); })
       .def_property_readonly("headers",
                              [](const Context& self) { return byte_pairs(self.headers); })
-      .def_readonly("receipt", &Context::receipt)
+      .def_readonly("tracker", &Context::tracker)
       .def_property_readonly("sequence_id",
                              [](const Context& self) -> py::object {
                                const auto* name = std::get_if<std::string>(&self.sequence_id);
@@ -84,7 +84,7 @@ void bind_context(py::module_& module) {
         changes.apply("parameters", context->parameters);
         changes.apply("headers", context->headers);
         changes.apply("key", context->key);
-        changes.apply("receipt", context->receipt);
+        changes.apply("tracker", context->tracker);
         changes.require_all_used();
         return context;
       });
@@ -107,7 +107,7 @@ void bind_tensor(py::module_& module) {
       .def(py::init(&new_tensor), "name"_a, "datatype"_a, "shape"_a, "data"_a,
            "parameters"_a = py::dict())
       .def_buffer([](const HeldTensor& self) {
-        const Lease& data = self.tensor.data;
+        const BufferRef& data = self.tensor.data;
         return py::buffer_info(reinterpret_cast<const std::uint8_t*>(data.data()),
                                static_cast<py::ssize_t>(data.size()));
       })

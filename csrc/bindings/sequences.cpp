@@ -3,8 +3,8 @@
 
 #include "bindings/bindings.h"
 #include "engine/engine.h"
-#include "sequence/controls.h"
-#include "sequence/sequence_scheduler.h"
+#include "scheduler/sequence/controls.h"
+#include "scheduler/sequence/sequence_scheduler.h"
 
 namespace py = pybind11;
 

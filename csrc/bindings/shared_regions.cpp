@@ -1,5 +1,5 @@
 // Registering clients' shared memory.
-#include "wire/shared_regions.h"
+#include "frontend/shared_regions.h"
 
 #include "bindings/bindings.h"
 

@@ -3,7 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "core/statistics.h"
-#include "trace/outbox.h"
+#include "trace/export_queue.h"
 #include "trace/slow_requests.h"
 #include "trace/tracer.h"
 

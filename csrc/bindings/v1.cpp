@@ -9,10 +9,10 @@
 
 #include "bindings/bindings.h"
 #include "bindings/packets.h"
+#include "codec/json_writer.h"
+#include "codec/request_rules.h"
+#include "codec/v1_codec.h"
 #include "engine/engine.h"
-#include "wire/json_writer.h"
-#include "wire/request_rules.h"
-#include "wire/v1_codec.h"
 
 namespace py = pybind11;
 

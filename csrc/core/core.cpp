@@ -1,6 +1,6 @@
 #include "core/core.h"
 
-#include "core/text.h"
+#include "base/text.h"
 #include "core/trace.h"
 
 namespace pyruntime {
@@ -11,8 +11,8 @@ constexpr Duration hold_back = std::chrono::milliseconds(5);
 
 }  // namespace
 
-std::shared_ptr<Allowance> open_allowance(Core& core) {
-  return std::make_shared<Allowance>(core.budget());
+std::shared_ptr<ModelQuota> open_quota(Core& core) {
+  return std::make_shared<ModelQuota>(core.memory_limiter());
 }
 
 CallId Core::submit(std::shared_ptr<Model> model, Request request, Caller& caller,
@@ -25,7 +25,7 @@ CallId Core::submit(std::shared_ptr<Model> model, Request request, Caller& calle
   if (call.request.parent == 0) call.request.due = deadline;
   call.caller_ = &caller;
   call.tag_ = tag;
-  if (call.request.context->receipt) retries_.on_submit(call);
+  if (call.request.context->tracker) retries_.on_submit(call);
   start(call, deadline);
   return call.id;
 }
@@ -105,10 +105,10 @@ const Call* Core::find(CallId id) const {
   return found == calls_.end() ? nullptr : &found->second;
 }
 
-bool Core::is_stuck(CallId id, Visited& visited) const {
+bool Core::is_stuck(CallId id, DeadlockSearch& search) const {
   const Call* call = find(id);
   return call != nullptr && call->is_with_model() && call->caller_ != nullptr &&
-         call->model->is_stuck(*call, visited);
+         call->model->is_stuck(*call, search);
 }
 
 void Core::respond(Call& call, Response&& response) {
@@ -141,7 +141,7 @@ void Core::end(Call& call, const Response& last) {
       .status = {call.first_failure_, {}}, .timing = last.timing, .rows = call.rows};
   if (!call.is_cache_hit_) call.model->statistics().add_request(outcome, call.arrived, now_);
   call.request.inputs.clear();
-  call.request.charge.resize(0);
+  call.request.reservation.resize(0);
 }
 
 void Core::present(Model& model, Tensors& outputs) {
@@ -184,7 +184,7 @@ bool Core::dispatch_one() {
   const std::shared_ptr<Model> model = std::move(awake_.front());
   awake_.pop_front();
   model->is_awake_ = false;
-  if (model->allowance_->must_hold_back()) {
+  if (model->model_quota_->must_hold_back()) {
     model->held_back_.set(timers_, now_ + hold_back, [this, &held = *model] { wake(held); });
   } else {
     model->dispatch();

@@ -11,12 +11,12 @@
 #include <optional>
 #include <unordered_map>
 
-#include "cache/response_cache.h"
+#include "base/timer.h"
+#include "core/device_transfers.h"
 #include "core/model.h"
-#include "core/registry.h"
+#include "core/model_registry.h"
+#include "core/response_cache.h"
 #include "core/retries.h"
-#include "core/timer.h"
-#include "core/transfers.h"
 
 namespace pyruntime {
 
@@ -30,9 +30,9 @@ class Core {
   const Registry& registry() const { return registry_; }
   Timers& timers() { return timers_; }
   std::size_t open_calls() const { return calls_.size(); }
-  const std::shared_ptr<Budget>& budget() const { return budget_; }
+  const std::shared_ptr<MemoryLimiter>& memory_limiter() const { return memory_limiter_; }
   // For the requests whose model is not known, or not yet.
-  const std::shared_ptr<Allowance>& common_allowance() const { return common_allowance_; }
+  const std::shared_ptr<ModelQuota>& common_quota() const { return common_quota_; }
 
   // Call it once, before any `submit`.
   void open_cache(std::size_t capacity, ResponseCache::Clock clock) {
@@ -40,7 +40,9 @@ class Core {
   }
   const ResponseCache* cache() const { return cache_ ? &*cache_ : nullptr; }
   // Call it once, before any tensor is on a GPU.
-  void open_transfers(std::shared_ptr<Model> mover) { transfers_.emplace(*this, std::move(mover)); }
+  void open_transfers(std::shared_ptr<Model> copy_worker) {
+    transfers_.emplace(*this, std::move(copy_worker));
+  }
   // Null on a machine with no GPU.
   Transfers* transfers() { return transfers_ ? &*transfers_ : nullptr; }
   // `Registry::publish`, which also drops the cached answers that it makes stale.
@@ -65,11 +67,11 @@ class Core {
   const Call* find(CallId id) const;
   // False once its caller has left, or its deadline has passed.
   static bool is_awaited(const Call& call) { return call.caller_ != nullptr; }
-  bool is_stuck(CallId id, Visited& visited) const;
+  bool is_stuck(CallId id, DeadlockSearch& search) const;
   // Whether the call is paused, and what its caller must do before it resumes it is stuck.
-  bool is_paused_in_vain(const Call& call, Visited& visited) const {
+  bool is_paused_in_vain(const Call& call, DeadlockSearch& search) const {
     return call.is_paused && call.caller_ != nullptr &&
-           call.caller_->is_reader_stuck(call.tag_, visited);
+           call.caller_->is_reader_stuck(call.tag_, search);
   }
 
   // For models. After a final response, the model must leave the call alone.
@@ -96,8 +98,8 @@ class Core {
   Warn warn_;
   Instant now_;
   Timers timers_;
-  std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
-  std::shared_ptr<Allowance> common_allowance_ = std::make_shared<Allowance>(budget_);
+  std::shared_ptr<MemoryLimiter> memory_limiter_ = std::make_shared<MemoryLimiter>();
+  std::shared_ptr<ModelQuota> common_quota_ = std::make_shared<ModelQuota>(memory_limiter_);
   Registry registry_;
   std::optional<ResponseCache> cache_;
   std::optional<Transfers> transfers_;

@@ -8,17 +8,17 @@
 #include <string>
 #include <unordered_set>
 
+#include "base/timer.h"
+#include "core/deadlock_search.h"
 #include "core/signature.h"
 #include "core/statistics.h"
-#include "core/timer.h"
-#include "core/visited.h"
 
 namespace pyruntime {
 
 class Core;
 class Model;
 
-std::shared_ptr<Allowance> open_allowance(Core& core);
+std::shared_ptr<ModelQuota> open_quota(Core& core);
 
 // One request to one model, from its arrival until its response is delivered. The Core owns it.
 struct Call {
@@ -65,7 +65,7 @@ class Model : public std::enable_shared_from_this<Model> {
   Statistics& statistics() { return *statistics_; }
   // Before its first call: it counts on where the version that it replaces still counts.
   void share_statistics(const Model& replaced) { statistics_ = replaced.statistics_; }
-  const std::shared_ptr<Allowance>& allowance() const { return allowance_; }
+  const std::shared_ptr<ModelQuota>& model_quota() const { return model_quota_; }
 
   // Calls that have started and not ended.
   std::size_t open_calls() const { return open_calls_; }
@@ -83,7 +83,7 @@ class Model : public std::enable_shared_from_this<Model> {
   }
   bool is_retired() const { return is_retired_; }
   // If not, none of its calls `is_stuck`, however many there are.
-  virtual bool may_be_stuck(Visited&) const { return true; }
+  virtual bool may_be_stuck(DeadlockSearch&) const { return true; }
 
   virtual bool is_ready() const = 0;
   // Requests that are not yet with a worker.
@@ -132,7 +132,7 @@ class Model : public std::enable_shared_from_this<Model> {
   // The call was paused or resumed, or one of its earlier responses was delivered.
   virtual void regulate(Call& call) = 0;
   // Whether the call waits for instances that all wait, in the end, for one another.
-  virtual bool is_stuck(const Call& call, Visited& visited) const = 0;
+  virtual bool is_stuck(const Call& call, DeadlockSearch& search) const = 0;
   // Follows `Core::wake`, once every other ready event has been handled.
   virtual void dispatch() {}
   virtual void on_retire() {}
@@ -142,7 +142,7 @@ class Model : public std::enable_shared_from_this<Model> {
   std::int64_t version_;
   Signature signature_;
   std::shared_ptr<Statistics> statistics_ = std::make_shared<Statistics>();
-  std::shared_ptr<Allowance> allowance_ = open_allowance(core_);
+  std::shared_ptr<ModelQuota> model_quota_ = open_quota(core_);
   std::set<std::string> reported_outputs_;
   std::size_t open_calls_ = 0;
   std::map<std::string, std::shared_ptr<const Labels>, std::less<>> labels_;

@@ -6,18 +6,18 @@
 #include <variant>
 #include <vector>
 
-#include "core/budget.h"
+#include "base/status.h"
+#include "base/time.h"
 #include "core/cuda_ranges.h"
-#include "core/status.h"
+#include "core/memory_limiter.h"
 #include "core/tensor.h"
 #include "core/throttle.h"
-#include "core/time.h"
 
 namespace pyruntime {
 
-class Receipt;
+class CompletionTracker;
 class Trace;
-class Visited;
+class DeadlockSearch;
 struct Origin;
 struct Packet;
 
@@ -41,9 +41,9 @@ struct Context {
   Headers headers{};        // only for a model that `reads_headers`
   std::string key{};        // a Kafka record's
   std::string server_id{};  // of a request to a pipeline: a secret that only its caller is told
-  std::shared_ptr<Origin> origin{};    // what pipelines that feed one another know the request by
-  bool has_others_rows = false;        // what goes with it comes of several callers' batch
-  std::shared_ptr<Receipt> receipt{};  // a Kafka record's
+  std::shared_ptr<Origin> origin{};  // what pipelines that feed one another know the request by
+  bool has_others_rows = false;      // what goes with it comes of several callers' batch
+  std::shared_ptr<CompletionTracker> tracker{};  // a Kafka record's
 };
 
 struct Request {
@@ -60,7 +60,7 @@ struct Request {
   std::shared_ptr<CudaRanges> cuda_ranges{};
   // Answered later than this, it makes the client's deadline pass, so it may be dropped unrun.
   Instant due = never;
-  Charge charge{};                       // for a client's request; a step's is counted by its graph
+  Reservation reservation{};             // for a client's request; a step's is counted by its graph
   std::shared_ptr<Throttle> throttle{};  // never on a call that `blocks_worker`
   std::uint64_t rank = 0;                // at its throttle
   bool is_step = false;                  // of a graph's request, which has been admitted
@@ -116,7 +116,7 @@ class Caller {
   // `submit` or `cancel`. `tag` is the number given to `submit`.
   virtual void on_response(std::uint64_t tag, Response response) = 0;
   // For a call that it has paused: whether it waits, to resume it, for something that is stuck.
-  virtual bool is_reader_stuck(std::uint64_t /*tag*/, Visited&) const { return false; }
+  virtual bool is_reader_stuck(std::uint64_t /*tag*/, DeadlockSearch&) const { return false; }
 
  protected:
   ~Caller() = default;

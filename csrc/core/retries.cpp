@@ -1,8 +1,8 @@
 #include "core/retries.h"
 
+#include "base/text.h"
+#include "core/completion_tracker.h"
 #include "core/core.h"
-#include "core/receipt.h"
-#include "core/text.h"
 
 namespace pyruntime {
 namespace {
@@ -63,10 +63,10 @@ bool Retries::is_worth_another_try(const Call& call, Original& original, Status&
   if (call.caller_ == nullptr || (status.code != Code::unavailable && !status.is_worker_lost)) {
     return false;
   }
-  Receipt& receipt = *original.parts.context->receipt;
-  if (!receipt.is_awaited()) return false;
+  CompletionTracker& tracker = *original.parts.context->tracker;
+  if (!tracker.is_awaited()) return false;
   if (!is_retired(call)) return true;
-  receipt.leave_undone();  // only a new request finds what has taken its place
+  tracker.leave_undone();  // only a new request finds what has taken its place
   return false;
 }
 

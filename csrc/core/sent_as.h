@@ -1,4 +1,4 @@
-// The mark of a tensor whose JSON held what its datatype cannot: see wire/loose_elements.h.
+// The mark of a tensor whose JSON held what its datatype cannot: see codec/loose_elements.h.
 #pragma once
 
 #include <algorithm>

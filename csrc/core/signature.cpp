@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "core/sent_as.h"
-#include "core/text.h"
 
 namespace pyruntime {
 namespace {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "core/distribution.h"
+#include "core/latency_distribution.h"
 #include "core/request.h"
 
 namespace pyruntime {

@@ -9,8 +9,8 @@
 #include <variant>
 #include <vector>
 
-#include "core/datatype.h"
-#include "pool/lease.h"
+#include "base/datatype.h"
+#include "pool/buffer_ref.h"
 
 namespace pyruntime {
 
@@ -42,7 +42,7 @@ struct Tensor {
   std::string name;
   DataType type = DataType::fp32;
   Shape shape;
-  Lease data;  // row-major, and aligned to the element's size
+  BufferRef data;  // row-major, and aligned to the element's size
   Parameters parameters;
   std::shared_ptr<const OutputMismatch> mismatch{};  // whom to blame if a later step refuses it
 

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <utility>
 
-#include "core/status.h"
-#include "core/text.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cuda/copy_tiles.h"
 #include "cuda/kernels.h"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/status.h"
-#include "core/text.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace pyruntime::cuda {
 namespace {

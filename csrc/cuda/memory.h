@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "cuda/gpu.h"
-#include "pool/system.h"
+#include "pool/os_handles.h"
 
 namespace pyruntime::cuda {
 

@@ -6,7 +6,7 @@
 
 #include <charconv>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace pyruntime {
 namespace {
@@ -15,7 +15,7 @@ constexpr const char* still_starting = "the server is still loading its models; 
 
 // Warm memory goes back to the system within two of these after its last use.
 constexpr Duration trim_period = std::chrono::seconds(3);
-// A turn follows no further job after this long, so that sockets get their share of the loop.
+// A turn follows no further batch after this long, so that sockets get their share of the loop.
 constexpr Duration longest_following = std::chrono::microseconds(250);
 // To be back this late means that others wanted the core. Following may lose a hundredth of the
 // time that way, or else it pauses. It can save that share up, so that one stall is no reason to.
@@ -124,12 +124,12 @@ void Engine::run_turn(bool may_follow) {
   arm_timer();
 }
 
-// Null unless one job is all that the workers have.
+// Null unless one batch is all that the workers have.
 WorkerLink* Engine::sole_busy_link() const {
   WorkerLink* sole = nullptr;
   for (const auto& link : links_) {
-    if (link->jobs() == 0) continue;
-    if (link->jobs() > 1 || sole != nullptr) return nullptr;
+    if (link->batches() == 0) continue;
+    if (link->batches() > 1 || sole != nullptr) return nullptr;
     sole = link.get();
   }
   return sole;
@@ -141,7 +141,7 @@ bool Engine::follow(WorkerLink& link, Instant turn_began) {
     return false;
   }
   link.follow();
-  core_.set_time(now());  // first, or the job would seem to have taken no time
+  core_.set_time(now());  // first, or the batch would seem to have taken no time
   link.receive();
   keep_spinning();
   if (const Duration away = core_.now() - left; away > late_return) {
@@ -181,10 +181,11 @@ void Engine::trim() {
 // Each arena, and the heap, keeps what it has freed for its own next use. A flood passes through
 // several of them, and each would come to hold as much as the bound.
 void Engine::trim_if_crowded() {
-  Budget& budget = *core_.budget();
-  if (budget.added < budget.limit / 16) return;
-  budget.added = 0;
-  if (std::exchange(budget.peak, budget.bytes) < budget.limit / 8 * 3) return;
+  MemoryLimiter& memory_limiter = *core_.memory_limiter();
+  if (memory_limiter.added < memory_limiter.limit / 16) return;
+  memory_limiter.added = 0;
+  if (std::exchange(memory_limiter.peak, memory_limiter.bytes) < memory_limiter.limit / 8 * 3)
+    return;
   for (int round = 0; round < 2; ++round) {  // see `Allocator::trim`
     pool_.trim();
     for (const auto& link : links_) link->trim();

@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "channel/worker_link.h"
 #include "core/core.h"
 #include "core/model.h"
+#include "ipc/worker_link.h"
 #include "pool/pool.h"
 #include "trace/tracer.h"
 
@@ -30,7 +30,7 @@ class Flushable {
 
 class Engine {
  public:
-  // `hands_off` allows what channel/handoff.h describes.
+  // `hands_off` allows what ipc/cpu_handoff.h describes.
   Engine(std::size_t pool_bytes, bool hands_off, Core::Warn warn);
   ~Engine();
 

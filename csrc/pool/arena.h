@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "pool/lease.h"
-#include "pool/system.h"
+#include "pool/buffer_ref.h"
+#include "pool/os_handles.h"
 
 namespace pyruntime {
 

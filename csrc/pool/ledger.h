@@ -13,7 +13,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "pool/system.h"
+#include "pool/os_handles.h"
 
 namespace pyruntime {
 

@@ -1,6 +1,6 @@
 #include "pool/pool.h"
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace pyruntime {
 
@@ -41,7 +41,9 @@ CountedArena::~CountedArena() {
   books_->open_accounts[account_] = false;
 }
 
-Lease CountedArena::lease(Extent extent) { return Lease(*new CountedBlock(*this, extent)); }
+BufferRef CountedArena::buffer_ref(Extent extent) {
+  return BufferRef(*new CountedBlock(*this, extent));
+}
 
 void claim(LeasedExtents& leased, const Arena& arena, Extent extent, std::size_t unit) {
   const bool is_whole = extent.size != 0 && (extent.offset | extent.size) % unit == 0;
@@ -55,15 +57,15 @@ void claim(LeasedExtents& leased, const Arena& arena, Extent extent, std::size_t
   leased.emplace_hint(next, extent.offset, extent.size);
 }
 
-Lease WorkerArena::adopt(Extent extent) {
+BufferRef WorkerArena::adopt(Extent extent) {
   claim(leased_, *this, extent, page_size());
-  return lease(extent);
+  return buffer_ref(extent);
 }
 
 class WorkerArena::BorrowedBlock final : public Block {
  public:
   BorrowedBlock(WorkerArena& lender, std::uint64_t id, const Arena& arena, Extent extent,
-                Lease loan)
+                BufferRef loan)
       : Block(arena.data() + extent.offset, extent.size, &arena),
         lender_(std::static_pointer_cast<WorkerArena>(lender.shared_from_this())),
         id_(id),
@@ -80,20 +82,20 @@ class WorkerArena::BorrowedBlock final : public Block {
 
   std::shared_ptr<WorkerArena> lender_;
   std::uint64_t id_;
-  Lease loan_;
+  BufferRef loan_;
 };
 
-Lease WorkerArena::borrow(std::uint64_t id, Extent extent) {
+BufferRef WorkerArena::borrow(std::uint64_t id, Extent extent) {
   if (!contains(extent.offset, extent.size)) {
     throw Error(Code::internal, "it lent memory outside its arena");
   }
-  return Lease(*new BorrowedBlock(*this, id, *this, extent, {}));
+  return BufferRef(*new BorrowedBlock(*this, id, *this, extent, {}));
 }
 
-Lease WorkerArena::borrow(std::uint64_t id, Lease loan) {
+BufferRef WorkerArena::borrow(std::uint64_t id, BufferRef loan) {
   const Arena& arena = *loan.arena();
   const Extent extent{arena.offset_of(loan.data()), loan.size()};
-  return Lease(*new BorrowedBlock(*this, id, arena, extent, std::move(loan)));
+  return BufferRef(*new BorrowedBlock(*this, id, arena, extent, std::move(loan)));
 }
 
 void WorkerArena::on_return(std::uint64_t id) {
@@ -132,9 +134,9 @@ class Pool::OwnArena final : public CountedArena {
   explicit OwnArena(std::shared_ptr<Books> books)
       : CountedArena(std::move(books)), allocator_(*this, ledger(), account()) {}
 
-  Lease allocate(std::size_t length) {
+  BufferRef allocate(std::size_t length) {
     const auto extent = allocator_.allocate(length);
-    return extent ? lease(*extent).slice(0, length) : Lease::on_heap(length);
+    return extent ? buffer_ref(*extent).slice(0, length) : BufferRef::on_heap(length);
   }
   void trim() { allocator_.trim(); }
 
@@ -147,8 +149,8 @@ class Pool::OwnArena final : public CountedArena {
 Pool::Pool(std::size_t limit)
     : books_(std::make_shared<Books>(limit)), own_(std::make_shared<OwnArena>(books_)) {}
 
-Lease Pool::allocate(std::size_t size) {
-  return size < smallest_pooled_tensor ? Lease::on_heap(size) : own_->allocate(size);
+BufferRef Pool::allocate(std::size_t size) {
+  return size < smallest_pooled_tensor ? BufferRef::on_heap(size) : own_->allocate(size);
 }
 
 void Pool::trim() { own_->trim(); }

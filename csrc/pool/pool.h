@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "pool/allocator.h"
-#include "pool/lease.h"
+#include "pool/buffer_ref.h"
 
 namespace pyruntime {
 
@@ -41,7 +41,7 @@ class CountedArena : public Arena {
   Ledger& ledger() const { return books_->ledger; }
 
  protected:
-  Lease lease(Extent extent);
+  BufferRef buffer_ref(Extent extent);
 
  private:
   class CountedBlock;
@@ -62,10 +62,10 @@ class WorkerArena final : public CountedArena {
   void set_owner(Owner owner) { owner_ = std::move(owner); }
   // Takes a block that the worker hands over. Throws Error unless it is whole pages of this arena
   // that no lease refers to.
-  Lease adopt(Extent extent);
+  BufferRef adopt(Extent extent);
   // Bytes that the worker lends under `id`: of its arena, or ones that it has on loan itself.
-  Lease borrow(std::uint64_t id, Extent extent);
-  Lease borrow(std::uint64_t id, Lease loan);
+  BufferRef borrow(std::uint64_t id, Extent extent);
+  BufferRef borrow(std::uint64_t id, BufferRef loan);
   // The worker is dead. Its memory goes back to the system, each leased block when it is free.
   void orphan();
 
@@ -86,7 +86,7 @@ class Pool final : public Storage {
   explicit Pool(std::size_t limit);
 
   // From the heap if the size is small or the pool is full, so that work can always advance.
-  Lease allocate(std::size_t size) override;
+  BufferRef allocate(std::size_t size) override;
   std::shared_ptr<WorkerArena> add_worker_arena() { return std::make_shared<WorkerArena>(books_); }
   void trim();
   // Lets workers keep this many bytes on each GPU, and pin this many. Call it once.

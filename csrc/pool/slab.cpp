@@ -48,9 +48,9 @@ Slab::~Slab() {
   if (!on_free_) ledger().set(maker_->account(), ledger().balance(maker_->account()) - size());
 }
 
-Lease Slab::adopt(Extent extent) {
+BufferRef Slab::adopt(Extent extent) {
   claim(leased_, *this, extent, device_block);
-  return Lease(*new CountedBlock(*this, extent));
+  return BufferRef(*new CountedBlock(*this, extent));
 }
 
 void Slab::orphan() {

@@ -31,7 +31,7 @@ class Slab final : public Arena {
   ~Slab();
 
   // As `WorkerArena::adopt`.
-  Lease adopt(Extent extent);
+  BufferRef adopt(Extent extent);
   // Its maker is dead, and the maker's account has been emptied. The slab counts against the pool's
   // bound again, until its last block is free.
   void orphan();

@@ -1,9 +1,9 @@
 #include "trace/record.h"
 
-#include "core/half.h"
-#include "wire/elements.h"
-#include "wire/json_writer.h"
-#include "wire/utf8.h"
+#include "base/half.h"
+#include "base/utf8.h"
+#include "codec/elements.h"
+#include "codec/json_writer.h"
 
 namespace pyruntime {
 namespace {

@@ -56,7 +56,7 @@ struct TraceRecord {
 // The objects that Triton's file has for the trace, with commas between them.
 std::string triton_text(const TraceRecord& record);
 
-// One line of JSON, as pyruntime/telemetry/otlp.py reads it.
+// One line of JSON, as pyruntime/telemetry/tracing/otlp.py reads it.
 std::string spans_text(const TraceRecord& record);
 
 }  // namespace pyruntime

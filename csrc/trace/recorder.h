@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "core/trace.h"
-#include "trace/outbox.h"
+#include "trace/export_queue.h"
 #include "trace/slow_requests.h"
 
 namespace pyruntime {
@@ -12,7 +12,7 @@ namespace pyruntime {
 // Shared by a sampler and its unfinished traces. When the last lets go, the series has ended.
 class OpenSeries {
  public:
-  OpenSeries(std::shared_ptr<TraceOutbox> outbox, Series series)
+  OpenSeries(std::shared_ptr<TraceExportQueue> outbox, Series series)
       : outbox_(std::move(outbox)), series_(series) {}
   OpenSeries(const OpenSeries&) = delete;
   OpenSeries& operator=(const OpenSeries&) = delete;
@@ -27,7 +27,7 @@ class OpenSeries {
   }
 
  private:
-  std::shared_ptr<TraceOutbox> outbox_;
+  std::shared_ptr<TraceExportQueue> outbox_;
   Series series_;
   bool has_posted_ = false;
 };

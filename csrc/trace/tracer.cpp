@@ -64,7 +64,7 @@ std::shared_ptr<Trace> TransportTrace::trace() const { return state_->recorder; 
 
 void TransportTrace::on_send() const { state_->last_send = Instant::clock::now(); }
 
-Tracer::Tracer() : outbox_(std::make_shared<TraceOutbox>()), samplers_{{"", Sampler{}}} {}
+Tracer::Tracer() : outbox_(std::make_shared<TraceExportQueue>()), samplers_{{"", Sampler{}}} {}
 
 void Tracer::configure(const std::string& model, const TraceSetting& setting) {
   Sampler& sampler = samplers_[model] = {setting, nullptr};

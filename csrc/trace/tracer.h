@@ -7,12 +7,12 @@
 #include <string>
 #include <unordered_map>
 
-#include "core/time.h"
+#include "base/time.h"
 
 namespace pyruntime {
 
 class OpenSeries;
-class TraceOutbox;
+class TraceExportQueue;
 class Recorder;
 class SlowRequests;
 class Trace;
@@ -73,7 +73,7 @@ class Tracer {
 
   TransportTrace sample(const std::string& model, const Arrival& arrival);
 
-  TraceOutbox& outbox() { return *outbox_; }
+  TraceExportQueue& outbox() { return *outbox_; }
   // Ends every series, and then the outbox.
   void close();
 
@@ -91,7 +91,7 @@ class Tracer {
   void refresh();
 
   std::atomic<bool> is_on_ = false;
-  std::shared_ptr<TraceOutbox> outbox_;
+  std::shared_ptr<TraceExportQueue> outbox_;
   std::shared_ptr<SlowRequests> slow_requests_;
   std::unordered_map<std::string, Sampler> samplers_;
   std::uint64_t last_series_ = 0;

@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "base/text.h"
 #include "core/model.h"
-#include "core/text.h"
 
 namespace pyruntime {
 

@@ -11,9 +11,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from pyruntime.common.huggingface_tasks import ALIASES, TASKS
 from pyruntime.config.errors import at, choices
 from pyruntime.config.schema import ModelConfig
-from pyruntime.huggingface_tasks import ALIASES, TASKS
 
 SETTINGS = "model_settings"
 

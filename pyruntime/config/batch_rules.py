@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from pyruntime.config.errors import Excuse, at, choices, within
+from pyruntime.config.errors import DeferredCheck, at, choices, within
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import model_dims, type_name
 
@@ -75,7 +75,7 @@ def preferred_size_problems(batcher: Message, max_batch_size: int) -> Iterator[s
             yield at(
                 f"preferred_batch_size {size} must be from 1 to max_batch_size ({max_batch_size})",
                 "preferred_batch_size",
-                excuse=None if max_batch_size else Excuse.COMPLETION,
+                excuse=None if max_batch_size else DeferredCheck.COMPLETION,
             )
 
 

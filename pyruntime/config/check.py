@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from pyruntime.config import backend_parameters, backend_rules, rules, support
-from pyruntime.config.errors import Excuse, at, refuse
+from pyruntime.config.errors import DeferredCheck, at, refuse
 from pyruntime.config.files import version_numbers
 from pyruntime.config.formats import ENSEMBLE
 from pyruntime.config.schema import ModelConfig
@@ -17,7 +17,9 @@ _DEFAULT_COUNTS = {"onnxruntime": 2, "tensorflow": 2}
 _DEFAULT_SEQUENCE_IDLE_US = 1_000_000
 
 
-def finish_config(config: ModelConfig, folder: Path, excuses: Collection[Excuse] = ()) -> list[str]:
+def finish_config(
+    config: ModelConfig, folder: Path, excuses: Collection[DeferredCheck] = ()
+) -> list[str]:
     """Fill in the defaults, refuse what is invalid or unsupported, and return any warnings.
 
     It may be called again, once a backend has added to the configuration.
@@ -28,7 +30,7 @@ def finish_config(config: ModelConfig, folder: Path, excuses: Collection[Excuse]
         for problem in map(at, problems):
             if problem.excuse not in excuses:
                 yield problem
-            elif problem.excuse is Excuse.MACHINE:
+            elif problem.excuse is DeferredCheck.MACHINE:
                 warnings.append(problem)
 
     refuse(folder, unexcused(rules.backend_problems(config)))

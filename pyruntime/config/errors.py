@@ -16,7 +16,7 @@ _MOST_CHOICES = 20
 FieldPath = tuple[str | int | tuple[str], ...]
 
 
-class Excuse(enum.Enum):
+class DeferredCheck(enum.Enum):
     """What would make a problem go away, with no change to the configuration."""
 
     COMPLETION = enum.auto()  # the model's `auto_complete_config`, or its engine
@@ -28,10 +28,10 @@ class Problem(str):
 
     field: FieldPath = ()
     position: str = ""  # ":LINE:COLUMN", from the parser
-    excuse: Excuse | None = None
+    excuse: DeferredCheck | None = None
 
 
-def at(text: str, *field: str | int | tuple[str], excuse: Excuse | None = None) -> Problem:
+def at(text: str, *field: str | int | tuple[str], excuse: DeferredCheck | None = None) -> Problem:
     """`text` as a problem with `field`. If it is one already, its own field lies within that."""
     inner = text if isinstance(text, Problem) else Problem()
     problem = Problem(text)
@@ -51,7 +51,7 @@ class ConfigError(Exception):
     """A model's configuration or layout is wrong. Each line names a file and one problem."""
 
     def __init__(
-        self, message: str, problems: Sequence[Problem] = (), excuse: Excuse | None = None
+        self, message: str, problems: Sequence[Problem] = (), excuse: DeferredCheck | None = None
     ) -> None:
         super().__init__(message)
         self.excuse = excuse

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pyruntime.config import batch_rules, execution_timeout, sequence_rules, warmup_rules
-from pyruntime.config.errors import Excuse, at, choices, within
+from pyruntime.config.errors import DeferredCheck, at, choices, within
 from pyruntime.config.files import leads_outside
 from pyruntime.config.formats import ENSEMBLE, FORMATS
 from pyruntime.config.labels import first_bad_line, read_labels
@@ -49,7 +49,7 @@ def backend_problems(config: ModelConfig) -> Iterator[str]:
         yield at(
             'nothing says which backend runs this model; set backend (such as "python" or '
             '"onnxruntime"), or put model.py or model.onnx in a version folder such as 1/',
-            excuse=Excuse.MACHINE,
+            excuse=DeferredCheck.MACHINE,
         )
 
 
@@ -90,12 +90,12 @@ def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
 
 def _tensor_problems(tensor: Message, batches: bool) -> Iterator[str]:
     if not type_name(tensor):
-        yield at("needs a data_type, such as TYPE_FP32", excuse=Excuse.COMPLETION)
+        yield at("needs a data_type, such as TYPE_FP32", excuse=DeferredCheck.COMPLETION)
     dims, reshape = list(tensor.dims), list(tensor.reshape.shape)
     if not dims:
         yield at(
             "needs dims; for one value to a row, write dims: [1] and reshape { shape: [] }",
-            excuse=Excuse.COMPLETION,
+            excuse=DeferredCheck.COMPLETION,
         )
         return
     for field, shape in (("dims", dims), ("reshape", reshape)):
@@ -113,7 +113,8 @@ def _tensor_problems(tensor: Message, batches: bool) -> Iterator[str]:
 def _reshape_problems(dims: list[int], reshape: list[int], batches: bool) -> Iterator[str]:
     if not reshape and not batches:
         yield at(
-            "has an empty reshape, which needs a max_batch_size above 0", excuse=Excuse.COMPLETION
+            "has an empty reshape, which needs a max_batch_size above 0",
+            excuse=DeferredCheck.COMPLETION,
         )
     elif dims.count(-1) != reshape.count(-1):
         yield f"has dims {dims} and reshape {reshape}; they need the same number of -1s"
@@ -144,7 +145,7 @@ def _image_problems(config: ModelConfig) -> Iterator[str]:
                 "input",
                 index,
                 "format",
-                excuse=None if tensor.dims else Excuse.COMPLETION,
+                excuse=None if tensor.dims else DeferredCheck.COMPLETION,
             )
 
 
@@ -160,7 +161,7 @@ def _label_problems(config: ModelConfig, folder: Path) -> Iterator[str]:
                 "output",
                 index,
                 "label_filename",
-                excuse=None if is_outside else Excuse.MACHINE,
+                excuse=None if is_outside else DeferredCheck.MACHINE,
             )
         elif line := first_bad_line(read_labels(folder / name)):
             yield at(

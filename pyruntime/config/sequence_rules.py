@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pyruntime.config.batch_rules import preferred_size_problems
-from pyruntime.config.errors import Excuse, FieldPath, at, within
+from pyruntime.config.errors import DeferredCheck, FieldPath, at, within
 from pyruntime.config.files import INITIAL_STATE_FOLDER, leads_outside
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import element_bytes, fits, type_name
@@ -169,7 +169,9 @@ def _file_problems(initial: Message, folder: Path) -> Iterator[str]:
         yield f"is outside the model's folder; put it in {INITIAL_STATE_FOLDER}/"
         return
     if not (path := folder / relative).is_file():
-        yield at(f"is not a file in the model's {INITIAL_STATE_FOLDER}/", excuse=Excuse.MACHINE)
+        yield at(
+            f"is not a file in the model's {INITIAL_STATE_FOLDER}/", excuse=DeferredCheck.MACHINE
+        )
         return
     count, datatype = math.prod(initial.dims), type_name(initial)
     if datatype == "TYPE_STRING":

@@ -11,7 +11,7 @@ from collections.abc import Iterator, MutableSequence
 from typing import NamedTuple
 
 from pyruntime.config.backend_parameters import BUILT_IN
-from pyruntime.config.errors import Excuse, FieldPath, at
+from pyruntime.config.errors import DeferredCheck, FieldPath, at
 from pyruntime.config.schema import Message, ModelConfig
 
 
@@ -160,9 +160,9 @@ def warnings(config: ModelConfig) -> Iterator[str]:
         yield at(f"{path} has no effect: {TABLE[path].reason}", *field)
 
 
-def _excuse(config: ModelConfig) -> Excuse | None:
+def _excuse(config: ModelConfig) -> DeferredCheck | None:
     """For what depends on the backend, which the model's files may choose, or another package."""
-    return None if config.backend in BUILT_IN else Excuse.MACHINE
+    return None if config.backend in BUILT_IN else DeferredCheck.MACHINE
 
 
 def _unhonoured(config: ModelConfig, status: Status) -> dict[str, FieldPath]:

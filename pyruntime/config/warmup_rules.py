@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from pyruntime.config.errors import Excuse, at, within
+from pyruntime.config.errors import DeferredCheck, at, within
 from pyruntime.config.files import leads_outside
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import element_bytes, fits, type_name
@@ -27,7 +27,7 @@ def _sample_problems(sample: Message, config: ModelConfig, data_folder: Path) ->
             f"has batch_size {sample.batch_size}, but max_batch_size is {config.max_batch_size}; "
             f"use at most {max(1, config.max_batch_size)}",
             "batch_size",
-            excuse=None if config.max_batch_size else Excuse.COMPLETION,
+            excuse=None if config.max_batch_size else DeferredCheck.COMPLETION,
         )
     declared = {tensor.name: tensor for tensor in config.input}
     others = sorted(set(sample.inputs) - declared.keys())
@@ -63,7 +63,7 @@ def _input_problems(given: Message, declared: Message | None, data_folder: Path)
             yield at(
                 f"has input_data_file {given.input_data_file!r}, which is not a file in "
                 f"{data_folder}",
-                excuse=None if is_outside else Excuse.MACHINE,
+                excuse=None if is_outside else DeferredCheck.MACHINE,
             )
         elif found not in ("", "TYPE_STRING"):
             held = path.stat().st_size // element_bytes(found)

@@ -59,7 +59,7 @@ def _http(port: Port, options: Options, service: Service) -> Endpoint:
     routes = inference_routes(service, port)
     if options.repository.graph_json is None:
         return _http_listener(port, options, service, routes, options.http_forward_pattern)
-    from pyruntime.frontends.http.graph_router import router_listener, router_routes
+    from pyruntime.integrations.kserve.router_routes import router_listener, router_routes
 
     routes = router_routes(port, service, routes)
     intake = _intake(port, options, service, routes, options.http_forward_pattern)
@@ -92,8 +92,8 @@ def _metrics(port: Port, options: Options, service: Service) -> Endpoint:
 
 def _sagemaker(port: Port, options: Options, service: Service) -> Endpoint:
     from pyruntime.frontends.http.routes import inference_routes
-    from pyruntime.frontends.http.sagemaker import SageMaker
-    from pyruntime.repository.archives import SAGEMAKER_ROOT, Archives
+    from pyruntime.integrations.sagemaker.archives import SAGEMAKER_ROOT, Archives
+    from pyruntime.integrations.sagemaker.routes import SageMaker
 
     # Loading a folder runs its code, so other hosts may name only what SageMaker unpacked.
     root = None if options.repository.allows_upload else SAGEMAKER_ROOT
@@ -105,7 +105,7 @@ def _sagemaker(port: Port, options: Options, service: Service) -> Endpoint:
 
 def _vertex_ai(port: Port, options: Options, service: Service) -> Endpoint:
     from pyruntime.frontends.http.routes import inference_routes, metrics_routes
-    from pyruntime.frontends.http.vertex_ai import VertexAi
+    from pyruntime.integrations.vertex.routes import VertexAi
 
     protocol, metrics = inference_routes(service, port), metrics_routes(service)
     platform = VertexAi(options.vertex_ai_config, service, protocol, metrics)

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from pyruntime._core import SharedRegions
-from pyruntime.frontends import peers
+from pyruntime.frontends import dead_peers
 from pyruntime.frontends.port import Port
-from pyruntime.frontends.turns import Turns
+from pyruntime.frontends.read_fairness import ReadFairness
 
 _LINGER_S = 0.5  # a finished connection closes once it has been quiet for this long
 _MAX_DISCARD_S = 10.0  # or after this long, if the client will not stop sending
@@ -27,7 +27,7 @@ _TLS_TIMEOUTS: dict[str, Any] = {"ssl_handshake_timeout": 10.0, "ssl_shutdown_ti
 class Listener:
     def __init__(self, port: Port, connect: Callable[[Listener], Connection]) -> None:
         self.port = port
-        self.turns = Turns()
+        self.turns = ReadFairness()
         self._connect = connect
         self._server: asyncio.Server | None = None
         self._connections: set[Connection] = set()
@@ -73,9 +73,9 @@ class Listener:
 
     def _check_peers(self) -> None:
         self._check_peers_later()
-        silence_s = _SILENCE_AT_SHUTDOWN_S if self._is_draining else peers.SILENCE_S
+        silence_s = _SILENCE_AT_SHUTDOWN_S if self._is_draining else dead_peers.SILENCE_S
         for transport in [connection.transport for connection in self._connections]:
-            if not transport.is_closing() and peers.has_vanished(
+            if not transport.is_closing() and dead_peers.has_vanished(
                 transport.get_extra_info("socket"), silence_s
             ):
                 transport.abort()

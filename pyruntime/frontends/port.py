@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 import socket
 
-from pyruntime.frontends.peers import probe_when_idle
+from pyruntime.frontends.dead_peers import probe_when_idle
 from pyruntime.frontends.tls import server_context
 from pyruntime.options import Address
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from pyruntime._core import Charge, Packet, PacketCall, Transcript
+from pyruntime._core import Packet, PacketCall, Reservation, Transcript
 
 
 async def call(
@@ -14,7 +14,7 @@ async def call(
     timeout_s: float | None = None,
     http_trace: tuple[bytes, bytes] | None = None,
     transcript: Transcript | None = None,
-    charge: Charge | None = None,
+    reservation: Reservation | None = None,
 ) -> Packet:
     """A failure is a packet too. Raises Error if there is no such model, or it is decoupled.
 
@@ -29,7 +29,7 @@ async def call(
 
     timeout_us = None if timeout_s is None else max(0, int(timeout_s * 1e6))
     open_call = PacketCall(
-        name, version, packet, timeout_us, on_done, http_trace, transcript, charge
+        name, version, packet, timeout_us, on_done, http_trace, transcript, reservation
     )
     try:
         return await answer

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs import form
+from pyruntime.graphs import ir
 from pyruntime.graphs.documents import Document, Part
 from pyruntime.graphs.feeders import Feeders
-from pyruntime.graphs.results import Results
 from pyruntime.graphs.steps import Models
-from pyruntime.graphs.topics import Topics
+from pyruntime.integrations.seldon.results import Results
+from pyruntime.integrations.seldon.topics import Topics
 from pyruntime.options import Options
 
 if TYPE_CHECKING:
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 # By kind, the module whose `read(document, options)` returns a Definition. That runs off the
 # loop, and raises ConfigError for all that can be refused without knowing the models.
-DIALECTS = {"InferenceGraph": "pyruntime.graphs.kserve", "Pipeline": "pyruntime.graphs.seldon"}
+DIALECTS = {
+    "InferenceGraph": "pyruntime.integrations.kserve.definition",
+    "Pipeline": "pyruntime.integrations.seldon.definition",
+}
 
 
 class Definition(Protocol):
@@ -38,7 +41,7 @@ class Definition(Protocol):
     def sources(self) -> Mapping[str, Part]:
         """Likewise, the graphs that feed it. It does not wait for them."""
 
-    def compile(self, scope: Scope) -> tuple[ModelConfig, form.Graph]:
+    def compile(self, scope: Scope) -> tuple[ModelConfig, ir.Graph]:
         """The configuration is only for metadata. Raises ConfigError.
 
         It runs on the loop, and again whenever a step, or a graph that this one feeds, comes,

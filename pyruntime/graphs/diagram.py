@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.tensors import tensor_metadata
-from pyruntime.graphs.form import LATEST
+from pyruntime.graphs.ir import LATEST
 
 INPUT = 0  # a diagram's first node
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pyruntime._core import Router
+from pyruntime._core import GraphScheduler
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs import form
+from pyruntime.graphs import ir
 
 
 class Feeders:
-    def __init__(self, lower: Callable[[ModelConfig, int, form.Graph], Router]) -> None:
+    def __init__(self, lower: Callable[[ModelConfig, int, ir.Graph], GraphScheduler]) -> None:
         self._lower = lower
-        self._current: dict[str, tuple[object, Router]] = {}
+        self._current: dict[str, tuple[object, GraphScheduler]] = {}
 
     @property
-    def routers(self) -> list[Router]:
+    def routers(self) -> list[GraphScheduler]:
         return [router for _, router in self._current.values()]
 
     def dropped(self, name: str) -> int:
-        """`Router.dropped` of this graph's feeder, if it has one."""
+        """`GraphScheduler.dropped` of this graph's feeder, if it has one."""
         return self._current[name][1].dropped if name in self._current else 0
 
-    def shared(self, name: str, definition: object, graph: form.Graph) -> Router:
+    def shared(self, name: str, definition: object, graph: ir.Graph) -> GraphScheduler:
         """The same router for all who ask with the same definition, so that their packets meet."""
         if name not in self._current or self._current[name][0] is not definition:
             self._current[name] = definition, self._lower(ModelConfig(name=name), 1, graph)

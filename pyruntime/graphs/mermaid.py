@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from pyruntime.graphs.diagram import Diagram, Edge, Kind, Node, Tensor
-from pyruntime.graphs.form import LATEST
+from pyruntime.graphs.ir import LATEST
 
 _SHAPES: dict[Kind, str] = {
     "input": "([%s])",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pyruntime.config.errors import choices
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.tensors import type_name
-from pyruntime.graphs.form import LATEST
+from pyruntime.graphs.ir import LATEST
 
 if TYPE_CHECKING:
     from pyruntime.graphs.definition import Definition

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pyruntime import cgroups
+from pyruntime.common import cgroups
 from pyruntime.options.access import Restriction, Tls
 
 LOOPBACK = "127.0.0.1"
@@ -78,7 +78,7 @@ class KafkaOptions:
 
 @dataclass(frozen=True)
 class KeepaliveOptions:
-    """Of gRPC connections. See csrc/grpc/keepalive.h."""
+    """Of gRPC connections. See csrc/frontend/grpc/keepalive.h."""
 
     time_ms: int = 30_000
     timeout_ms: int = 20_000

@@ -11,7 +11,7 @@ from pyruntime.config.schema import ModelConfig
 from pyruntime.repository.counters import Counters
 
 if TYPE_CHECKING:
-    from pyruntime.graphs import form
+    from pyruntime.graphs import ir
     from pyruntime.graphs.definition import Definition
 
 
@@ -42,7 +42,7 @@ class Version:
     memory_bytes: int = 0  # the heap of its workers, when they had loaded
     own_health: Health = field(default_factory=Health)
     definition: Definition | None = None  # if it is a graph from a manifest
-    graph: form.Graph | None = None  # what it runs, if it is a graph of any dialect
+    graph: ir.Graph | None = None  # what it runs, if it is a graph of any dialect
     fused: list[Version] = field(default_factory=list)  # what runs an ensemble's fused steps
 
     def __post_init__(self) -> None:

@@ -11,8 +11,8 @@ Counts = Counter[tuple[str, ...]]
 
 
 def counts_of(model: _core.Model) -> Counts:
-    counts: Counts = Counter({("refusals",): model.allowance.refusals})
-    if isinstance(model, _core.Router):
+    counts: Counts = Counter({("refusals",): model.model_quota.refusals})
+    if isinstance(model, _core.GraphScheduler):
         counts["dropped",] = model.dropped
         counts["refused",] = model.refused
         # One step may stand in the graph several times, once for each way to it.

@@ -6,20 +6,21 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from pyruntime.graphs import ensemble_diagram, form
+from pyruntime.graphs import ir
 from pyruntime.graphs.diagram import Diagram
+from pyruntime.graphs.ensemble import diagram as ensemble_diagram
 from pyruntime.graphs.steps import Models
 from pyruntime.repository.catalog import Catalog, Version
-from pyruntime.repository.drafts import Draft
+from pyruntime.repository.model_spec import ModelSpec
 
 
-def draw(draft: Draft, models: Models) -> Diagram:
+def draw(draft: ModelSpec, models: Models) -> Diagram:
     if draft.definition:
         return draft.definition.draw(models)
     return ensemble_diagram.draw(draft.config, models)
 
 
-def draw_served(draft: Draft, catalog: Catalog, version: Version | None) -> Diagram:
+def draw_served(draft: ModelSpec, catalog: Catalog, version: Version | None) -> Diagram:
     """With no `version`, the graph is not serving, and its steps have no `place`."""
     models = {
         name: {number: one.config for number, one in entry.versions.items()}
@@ -31,16 +32,16 @@ def draw_served(draft: Draft, catalog: Catalog, version: Version | None) -> Diag
     return diagram
 
 
-def step_places(graph: form.Graph) -> list[int]:
+def step_places(graph: ir.Graph) -> list[int]:
     """A host that has no metric only routes."""
     return [
         place
         for place, node in enumerate(graph.nodes)
-        if isinstance(node, form.Call) or (isinstance(node, form.Host) and node.metric)
+        if isinstance(node, ir.Call) or (isinstance(node, ir.Host) and node.metric)
     ]
 
 
-def _place_steps(diagram: Diagram, graph: form.Graph) -> None:
+def _place_steps(diagram: Diagram, graph: ir.Graph) -> None:
     """A step that is inlined several times comes in the same order in both."""
     places = defaultdict(list)
     for place in step_places(graph):

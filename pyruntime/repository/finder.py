@@ -9,22 +9,24 @@ from pathlib import Path
 
 from pyruntime.config.errors import ConfigError, choices
 from pyruntime.options import ControlMode, RepositoryOptions
-from pyruntime.repository import overrides
-from pyruntime.repository.drafts import Draft, Reader
-from pyruntime.repository.manifest_places import unreadable_in
-from pyruntime.repository.places import Folder, Scratch
-from pyruntime.repository.roster import Roster
-from pyruntime.repository.stores import Listing, LocalStore
+from pyruntime.repository.lifecycle import ModelLifecycle
+from pyruntime.repository.model_spec import ModelSpec, Reader
+from pyruntime.repository.sources import overrides
+from pyruntime.repository.sources.manifest_sources import unreadable_in
+from pyruntime.repository.sources.model_source import Folder, Scratch
+from pyruntime.repository.sources.stores import Listing, LocalStore
 from pyruntime.repository.tasks import all_or_none, off_loop
 
 _MOST_READS_AT_ONCE = 8
 
 
 class Finder:
-    def __init__(self, options: RepositoryOptions, scratch: Scratch, roster: Roster) -> None:
+    def __init__(
+        self, options: RepositoryOptions, scratch: Scratch, lifecycle: ModelLifecycle
+    ) -> None:
         self._options = options
         self._reader = Reader(options, scratch)
-        self._roster = roster
+        self._lifecycle = lifecycle
 
     async def requested(
         self,
@@ -33,7 +35,7 @@ class Finder:
         config: str | None,
         files: Mapping[str, bytes] | None,
         folder: Path | str | None,
-    ) -> Draft:
+    ) -> ModelSpec:
         """The model of a load request. Raises ConfigError and OSError.
 
         If it is an ensemble in `folder`, the models beside it are added to `listing`.
@@ -56,8 +58,8 @@ class Finder:
         return draft
 
     async def with_steps(
-        self, names: Iterable[str], listing: Listing, root: Draft | None
-    ) -> tuple[dict[str, Draft], dict[str, str]]:
+        self, names: Iterable[str], listing: Listing, root: ModelSpec | None
+    ) -> tuple[dict[str, ModelSpec], dict[str, str]]:
         """The drafts of `names`, and in explicit mode of their steps; and those that failed.
 
         If `names` are the steps of `root`, it is among the drafts.
@@ -70,10 +72,10 @@ class Finder:
 
         def fail(name: str, reason: str) -> None:
             failures[name] = reason
-            self._roster.fail(name, reason)
+            self._lifecycle.fail(name, reason)
 
         async def read(name: str, is_step: bool) -> None:
-            loaded = self._roster.draft_of(name)
+            loaded = self._lifecycle.draft_of(name)
             if name in seen or (is_step and loaded and loaded.is_overridden):
                 return
             if name not in listing:
@@ -97,11 +99,11 @@ class Finder:
         await all_or_none(read(name, root is not None) for name in names)
         return drafts, failures
 
-    async def _neighbours(self, draft: Draft) -> Listing:
+    async def _neighbours(self, draft: ModelSpec) -> Listing:
         """The models beside an ensemble that is outside the repositories."""
         places = await off_loop(LocalStore(draft.files.folder.parent).models)
         for name, place in places.items():
-            other = self._roster.draft_of(name)
+            other = self._lifecycle.draft_of(name)
             if other and name != draft.name and other.files.label != place.label:
                 raise ConfigError(
                     f"{place.label}: another model named {name!r} is loaded, from "

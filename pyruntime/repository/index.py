@@ -5,29 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pyruntime.repository.catalog import State
-from pyruntime.repository.manifest_places import unreadable_in
-from pyruntime.repository.roster import UNLOADED, Roster
-from pyruntime.repository.stores import DUPLICATE, Listing
+from pyruntime.repository.lifecycle import UNLOADED, ModelLifecycle
+from pyruntime.repository.sources.manifest_sources import unreadable_in
+from pyruntime.repository.sources.stores import DUPLICATE, Listing
 
 Row = dict[str, str]
 
 
-def index_rows(roster: Roster, listing: Listing) -> Iterator[Row]:
-    retiring = {(one.draft.name, one.version.model.version) for one in roster.retiring}
+def index_rows(lifecycle: ModelLifecycle, listing: Listing) -> Iterator[Row]:
+    retiring = {(one.draft.name, one.version.model.version) for one in lifecycle.retiring}
     unreadable = unreadable_in(listing)
-    for name in sorted({*listing, *roster.catalog, *(name for name, _ in retiring)}):
-        if len(listing.get(name, ())) > 1 and name not in roster.served:
+    for name in sorted({*listing, *lifecycle.catalog, *(name for name, _ in retiring)}):
+        if len(listing.get(name, ())) > 1 and name not in lifecycle.served:
             yield _row(name, None, State.UNAVAILABLE, DUPLICATE)
         elif name in unreadable:
             yield _row(name, None, State.UNAVAILABLE, unreadable[name])
         else:
-            yield from list(_model_rows(roster, name, retiring)) or [{"name": name}]
+            yield from list(_model_rows(lifecycle, name, retiring)) or [{"name": name}]
 
 
-def _model_rows(roster: Roster, name: str, retiring: set[tuple[str, int]]) -> Iterator[Row]:
-    entry = roster.catalog.get(name)
-    serving = roster.served.get(name, {})
-    absent = roster.absent.get(name, {})
+def _model_rows(
+    lifecycle: ModelLifecycle, name: str, retiring: set[tuple[str, int]]
+) -> Iterator[Row]:
+    entry = lifecycle.catalog.get(name)
+    serving = lifecycle.served.get(name, {})
+    absent = lifecycle.absent.get(name, {})
     if entry and not serving and entry.reason not in absent.values():
         yield _row(name, None, entry.state, entry.reason)
         return

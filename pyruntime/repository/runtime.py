@@ -14,12 +14,12 @@ from functools import partial
 from typing import Protocol
 
 from pyruntime import _core
-from pyruntime.repository.cores import unpin
-from pyruntime.repository.workers.environments import Environments
-from pyruntime.repository.workers.model_metrics import ModelMetrics
-from pyruntime.repository.workers.process import Process, Template
-from pyruntime.repository.workers.readiness import Readiness
-from pyruntime.worker import board, remains
+from pyruntime.supervisor.affinity import unpin
+from pyruntime.supervisor.environments import Environments
+from pyruntime.supervisor.model_metrics import ModelMetrics
+from pyruntime.supervisor.process import ForkServer, Process
+from pyruntime.supervisor.readiness import Readiness
+from pyruntime.worker import cleanup, shared_counters
 
 log = logging.getLogger("pyruntime")
 
@@ -29,7 +29,9 @@ _open: set[Runtime] = set()
 def share_log_level() -> None:
     """Tell workers which records the server's loggers now drop, so that they send none."""
     for runtime in tuple(_open):  # embedded servers open and close on threads of their own
-        runtime.cells[board.LOG_LEVEL] = logging.getLogger("pyruntime.model").getEffectiveLevel()
+        runtime.cells[shared_counters.LOG_LEVEL] = logging.getLogger(
+            "pyruntime.model"
+        ).getEffectiveLevel()
 
 
 class ModelControl(Protocol):
@@ -58,13 +60,13 @@ class Runtime:
         self.engine = _core.Engine(  # first, as it is the likeliest to fail
             pool_bytes, hands_off, lambda message: log.warning("%s", message)
         )
-        self._remains = remains.Register()
-        self.template = Template(owns_process, register=self._remains)
+        self._remains = cleanup.Register()
+        self.template = ForkServer(owns_process, register=self._remains)
         self.environments = Environments(owns_process)
         self.processes: set[Process] = set()
         self.keepers: set[asyncio.Task[None]] = set()  # which replace workers that end
-        self.board_fd = board.create()
-        self.cells = board.cells_of(self.board_fd)
+        self.shared_counters_fd = shared_counters.create()
+        self.cells = shared_counters.cells_of(self.shared_counters_fd)
         self.model_metrics = ModelMetrics(self.cells)
         _open.add(self)
         share_log_level()
@@ -77,7 +79,7 @@ class Runtime:
             partial(self._loop.call_soon, self.engine.on_deferred, context=Context())
         )
 
-    def watch(self, pid: int, template: Template) -> Process:
+    def watch(self, pid: int, template: ForkServer) -> Process:
         try:
             process = Process(pid, template)
         except OSError:  # descriptors are short, and it must not go on unwatched
@@ -106,7 +108,7 @@ class Runtime:
         self._loop.remove_reader(self.engine.doorbell_fd)
         self._loop.remove_reader(self.engine.timer_fd)
         _open.remove(self)
-        os.close(self.board_fd)
+        os.close(self.shared_counters_fd)
 
     async def _end_processes(self) -> None:
         for process in self.processes:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from pyruntime.repository.cores import unpin
+from pyruntime.supervisor.affinity import unpin
 
 _Result = TypeVar("_Result")
 

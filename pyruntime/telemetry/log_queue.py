@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from pyruntime.repository.cores import unpin
+from pyruntime.supervisor.affinity import unpin
 
 THREAD_NAME = "pyruntime-log"
 

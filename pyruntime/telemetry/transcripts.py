@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from pyruntime import _core
 from pyruntime._core import Code, Error, Packet
+from pyruntime.common.transcript import Call, Edge, Node, Role, Tensor
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs import form
+from pyruntime.graphs import ir
 from pyruntime.repository.catalog import Catalog, Version
-from pyruntime.transcript import Call, Edge, Node, Role, Tensor
 
 
 def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog) -> Call:
     """The request's own call. Raises Error."""
     calls: dict[int, Call] = {}
-    graphs: dict[int, form.Graph] = {}
+    graphs: dict[int, ir.Graph] = {}
     for id_, parent, node, model, number, request, response, ns in recorded.take(engine):
         if parent and (node is None or parent not in graphs):
             continue  # a Python model made it, and will again
@@ -25,7 +25,7 @@ def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog)
             calls[parent].calls.append(call)
             if node >= len(graphs[parent].nodes):
                 raise _reloaded(calls[parent].model)
-            if not isinstance(graphs[parent].nodes[node], form.Call):
+            if not isinstance(graphs[parent].nodes[node], ir.Call):
                 call.obstacle = "it runs on another server"
                 continue
             if graphs[parent].nodes[node].batch_rows:
@@ -78,20 +78,20 @@ def _obstacle(config: ModelConfig, engine: _core.Engine) -> str:
     return ""
 
 
-def _nodes(graph: form.Graph) -> list[Node]:
+def _nodes(graph: ir.Graph) -> list[Node]:
     nodes = [Node(_role(node), node.label, []) for node in graph.nodes]
     for edge in graph.edges:
-        if not edge.is_trigger and edge.only is not form.Only.FAILURE:
+        if not edge.is_trigger and edge.only is not ir.Only.FAILURE:
             nodes[edge.target].edges.append(Edge(edge.source, list(edge.tensors), edge.takes_rest))
     return nodes
 
 
-def _role(node: form.Node) -> Role:
+def _role(node: ir.Node) -> Role:
     match node:
-        case form.Input():
+        case ir.Input():
             return Role.INPUT
-        case form.Output():
+        case ir.Output():
             return Role.OUTPUT
-        case form.Call() | form.Host(metric=tuple()):
+        case ir.Call() | ir.Host(metric=tuple()):
             return Role.STEP
     return Role.ROUTING

@@ -9,8 +9,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from pyruntime.backends import python_utils
 from pyruntime.backends.base import Instance, LoadError
+from pyruntime.backends.python import pb_utils
 
 _SHARED_PATH = tuple(sys.path)
 _PACKAGE_FOLDERS = tuple(entry for entry in _SHARED_PATH if entry.endswith("-packages"))
@@ -51,7 +51,7 @@ class Imports:
         sys.modules.update(self._modules)
         for place in _pool_globals:
             setattr(*place, self._pool.get(place))
-        python_utils.set_model_dir(self._model_dir)
+        pb_utils.set_model_dir(self._model_dir)
 
     def refuse_namesakes(self) -> None:
         """Raises LoadError if a shared module would stand in for one of the model's own."""

@@ -7,7 +7,7 @@ import logging
 import sys
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import board, relay, server
+from pyruntime.worker import relay, server, shared_counters
 
 
 def write(level: int, message: object, depth: int) -> None:
@@ -20,7 +20,7 @@ def write(level: int, message: object, depth: int) -> None:
 
 
 def _may_be_shown(level: int) -> bool:
-    return relay.is_child or level >= server.current().cells[board.LOG_LEVEL]
+    return relay.is_child or level >= server.current().cells[shared_counters.LOG_LEVEL]
 
 
 def _send(level: int, text: str, path: str, line: int) -> None:

@@ -14,15 +14,15 @@ from typing import cast
 
 from pyruntime import _worker
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
-from pyruntime.backends.sequences import states
+from pyruntime.backends.common.sequences import states
 from pyruntime.worker import control, failures, lifetime, logs, outputs, threads
 from pyruntime.worker.server import Server, connect
 
 
-def run(control_fd: int, board_fd: int, *channel_fds: int) -> None:
+def run(control_fd: int, shared_counters_fd: int, *channel_fds: int) -> None:
     """A worker that gives up ends at once. Python would first wait for the model's threads."""
     lifetime.restore_signals_in_children()
-    server = connect(control_fd, board_fd)
+    server = connect(control_fd, shared_counters_fd)
     try:
         _live(server, channel_fds)
     except BaseException as error:

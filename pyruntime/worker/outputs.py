@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 
 from pyruntime.backends.base import Config
-from pyruntime.backends.sequences import states
+from pyruntime.backends.common.sequences import states
 from pyruntime.worker import logs
 
 NameCheck = Callable[[list[str], list[str]], str | None]

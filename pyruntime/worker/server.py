@@ -10,7 +10,7 @@ import socket
 import threading
 from typing import Any
 
-from pyruntime.worker import board, control
+from pyruntime.worker import control, shared_counters
 
 _current: Server
 
@@ -19,10 +19,12 @@ def current() -> Server:
     return _current
 
 
-def connect(control_fd: int, board_fd: int) -> Server:
+def connect(control_fd: int, shared_counters_fd: int) -> Server:
     global _current
-    _current = Server(socket.socket(fileno=control_fd), board.cells_of(board_fd))
-    os.close(board_fd)
+    _current = Server(
+        socket.socket(fileno=control_fd), shared_counters.cells_of(shared_counters_fd)
+    )
+    os.close(shared_counters_fd)
     return _current
 
 

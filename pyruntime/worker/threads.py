@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from pyruntime.backends.base import Config
-from pyruntime.backends.parameters import default_threads, instance_count
-from pyruntime.cgroups import usable_cores
+from pyruntime.backends.common.parameters import default_threads, instance_count
+from pyruntime.common.cgroups import usable_cores
 
 _VARIABLES = {"blas": "OPENBLAS_NUM_THREADS", "openmp": "OMP_NUM_THREADS"}
 

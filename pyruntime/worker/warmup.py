@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime import _worker
-from pyruntime.backends import sequences
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
-from pyruntime.datatypes import CONFIGURED_DTYPES
+from pyruntime.backends.common import sequences
+from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
 log = logging.getLogger("pyruntime")
 

@@ -9,7 +9,7 @@ from harness import X_TO_Y, write_model
 
 from pyruntime.config import rules
 from pyruntime.config.check import fill_defaults
-from pyruntime.config.errors import Excuse
+from pyruntime.config.errors import DeferredCheck
 from pyruntime.config.read import read_config, to_dict
 
 FILES = {
@@ -153,7 +153,9 @@ def test_a_sequences_responses_cannot_be_cached(tmp_path):
     assert "response_cache cannot go with sequence_batching" in problem
 
 
-@pytest.mark.parametrize(("name", "excuse"), [("gone", Excuse.MACHINE), ("../../outside", None)])
+@pytest.mark.parametrize(
+    ("name", "excuse"), [("gone", DeferredCheck.MACHINE), ("../../outside", None)]
+)
 def test_only_a_missing_file_may_be_on_another_machine(tmp_path, name, excuse):
     (problem,) = problems(write(tmp_path, from_file(name)))
     assert problem.excuse is excuse

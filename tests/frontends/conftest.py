@@ -2,8 +2,6 @@ import pytest
 from gates import Gate
 from harness import X_TO_Y, serve, write_chain, write_expression, write_model
 
-from pyruntime import _core
-
 BATCHED = """
 max_batch_size: 8
 input { name: "X" data_type: TYPE_FP32 dims: [2] }
@@ -52,13 +50,6 @@ def server(models):
 def grpcio_server(models):
     with serve(models, "--id=under test", "--grpc-transport=grpcio") as running:
         yield running
-
-
-@pytest.fixture
-def native_server(server):
-    if not hasattr(_core, "GrpcSession"):
-        pytest.skip("built without libnghttp2")
-    return server
 
 
 @pytest.fixture(params=["native", "grpcio"])

@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "../native/simulation.h"
-#include "channel/worker_link.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "ipc/worker_link.h"
 #include "target.h"
 
 using namespace pyruntime;
@@ -31,7 +31,7 @@ bool run_channel(std::string_view input) {
   std::vector<Descriptor> fds = link.take_worker_fds();
   const SharedMemory memory(std::move(fds[channel_fd]), Access::read_write);
   ChannelPage& page = *reinterpret_cast<ChannelPage*>(memory.data());
-  Outbox outbox(page.to_server);
+  ExportQueue outbox(page.to_server);
 
   Ids calls;
   for (int count = 0; count < 3; ++count) {
@@ -39,7 +39,7 @@ bool run_channel(std::string_view input) {
   }
   if ((settings & 2) != 0) sim.cancel(calls.back());
   while (!choices.rest().empty() && !is_corrupt) {
-    if ((settings & 4) == 0) std::ranges::fill(page.slots, 0);  // it claims every job
+    if ((settings & 4) == 0) std::ranges::fill(page.slots, 0);  // it claims every batch
     const std::string_view message = choices.bytes(choices.two_bytes());
     outbox.post([&] {
       for (const char byte : message) outbox.put(byte);
@@ -73,7 +73,7 @@ class Script {
 
   void result() {
     post(ToServer::result, [&] {
-      put(JobId{1}, std::size_t{1});
+      put(BatchId{1}, std::size_t{1});
       out_.put_flag(true);
       put_response(out_, response(true), put_bytes_);
       put(std::size_t{0}, Instant{}, Timing{});
@@ -133,9 +133,9 @@ class Script {
 
   Placement placement_;
   std::unique_ptr<Ring> ring_ = std::make_unique<Ring>();
-  Outbox out_{*ring_};
+  ExportQueue out_{*ring_};
   std::size_t handed_over_ = 0;
-  PutBytes put_bytes_ = [this](const Lease& bytes) {
+  PutBytes put_bytes_ = [this](const BufferRef& bytes) {
     const Extent part{0, bytes.size()};
     put(placement_);
     if (placement_ == Placement::here) out_.put_text(bytes.view());

@@ -6,10 +6,10 @@
 #include <set>
 
 #include "../native/simulation.h"
-#include "core/text.h"
-#include "grpc/session.h"
+#include "base/text.h"
+#include "codec/proto_codec.h"
+#include "frontend/grpc/session.h"
 #include "target.h"
-#include "wire/proto_codec.h"
 
 using namespace pyruntime;
 using namespace pyruntime::testing;
@@ -68,14 +68,14 @@ class Echo final : public HeldModel {
 };
 
 // Python's part. Its one method is an echo, and its compression changes nothing.
-class Connection final : GrpcHost {
+class Connection final : GrpcTransport {
  public:
   explicit Connection(GrpcSettings settings) {
     for (const char* name : {"m", "d", "p"}) {
       models_.push_back(std::make_shared<Echo>(engine_.core(), name, *name == 'd'));
       engine_.core().publish(name, {models_.back()});
     }
-    session_.emplace(engine_, static_cast<GrpcHost&>(*this), settings);
+    session_.emplace(engine_, static_cast<GrpcTransport&>(*this), settings);
     receive("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(settings_frame, 0, 0, ""));
   }
 

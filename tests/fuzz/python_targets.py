@@ -8,6 +8,7 @@ from collections import deque
 from pathlib import Path
 
 from pyruntime._core import Engine, Error
+from pyruntime.common.compression import CODINGS, inflated
 from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError, refuse
 from pyruntime.config.origin import Origin
@@ -17,14 +18,16 @@ from pyruntime.config.syntax import parse
 from pyruntime.frontends.http.compression import preferred_coding
 from pyruntime.frontends.http.messages import Intake
 from pyruntime.frontends.http.reader import RequestReader
-from pyruntime.graphs import ensemble, kserve, seldon
 from pyruntime.graphs.definition import Scope
-from pyruntime.graphs.kserve.conditions import Condition
+from pyruntime.graphs.ensemble import compiler
 from pyruntime.graphs.manifests import read_manifests
 from pyruntime.graphs.remote.address import parse_url
-from pyruntime.inflating import CODINGS, inflated
+from pyruntime.integrations.kserve import definition as kserve
+from pyruntime.integrations.kserve import inference_service
+from pyruntime.integrations.kserve.conditions import Condition
+from pyruntime.integrations.seldon import definition as seldon
+from pyruntime.integrations.seldon import model
 from pyruntime.options import parse_options
-from pyruntime.repository.manifest_models import inference_service, seldon_model
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -157,8 +160,8 @@ class Documents:
             refuse(self.FOLDER, identify(config, self.FOLDER))
             origin.locate(finish_config(config, self.FOLDER))
             to_dict(config)
-            if steps := ensemble.step_models(config):
-                ensemble.compile_ensemble(config, self.FOLDER, self._models(steps))
+            if steps := compiler.step_models(config):
+                compiler.compile_ensemble(config, self.FOLDER, self._models(steps))
         except ConfigError as error:
             raise ConfigError(origin.explain(error)) from None
 
@@ -166,7 +169,7 @@ class Documents:
         definitions = {}
         for document in read_manifests(data, "a.yaml").documents:
             if document.kind == "Model":
-                seldon_model.read(document)
+                model.read(document)
             elif document.kind != "InferenceService":
                 dialect = seldon if document.kind == "Pipeline" else kserve
                 definitions[document.name] = dialect.read(document, self.OPTIONS)

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "../native/check.h"
-#include "core/status.h"
+#include "base/status.h"
 
 namespace pyruntime::testing {
 

@@ -2,17 +2,17 @@
 #include <bit>
 
 #include "../native/codec_samples.h"
+#include "base/base64.h"
+#include "codec/decimal.h"
+#include "codec/generate_codec.h"
+#include "codec/grpc_framing.h"
+#include "codec/json_reader.h"
+#include "codec/json_writer.h"
+#include "codec/v1_codec.h"
 #include "core/sent_as.h"
+#include "frontend/seldon_headers.h"
 #include "target.h"
 #include "trace/traceparent.h"
-#include "wire/base64.h"
-#include "wire/decimal.h"
-#include "wire/generate_codec.h"
-#include "wire/grpc_framing.h"
-#include "wire/json_reader.h"
-#include "wire/json_writer.h"
-#include "wire/seldon_headers.h"
-#include "wire/v1_codec.h"
 
 using namespace pyruntime;
 using namespace pyruntime::testing;

@@ -2,15 +2,15 @@
 // raw inputs, BYTES prefixes, a signature's checks, classification, and the packet codecs.
 #include "../native/codec_samples.h"
 #include "../native/simulation.h"
+#include "codec/classification.h"
+#include "codec/grpc_framing.h"
+#include "codec/json_codec.h"
+#include "codec/packet_codec.h"
+#include "codec/proto_codec.h"
+#include "codec/protobuf.h"
+#include "codec/raw_input.h"
+#include "codec/v1_codec.h"
 #include "target.h"
-#include "wire/classification.h"
-#include "wire/grpc_framing.h"
-#include "wire/json_codec.h"
-#include "wire/packet_codec.h"
-#include "wire/proto_codec.h"
-#include "wire/protobuf.h"
-#include "wire/raw_input.h"
-#include "wire/v1_codec.h"
 
 using namespace pyruntime;
 using namespace pyruntime::testing;

@@ -12,7 +12,7 @@ from harness import X_TO_Y, serve, write_chain, write_model
 from onnx_models import DOUBLE, write_onnx
 from pipelines import fetch
 
-from pyruntime.backends.parameters import default_threads
+from pyruntime.backends.common.parameters import default_threads
 
 # Notes where it was asked to run. With the file `cpu_only`, it cannot do so on a GPU.
 SETTLER = """
@@ -169,5 +169,5 @@ def test_a_manifests_model_and_hugging_face_take_no_gpu_unasked(tmp_path, fake_g
 
 
 def test_instances_on_several_gpus_share_the_cores(monkeypatch):
-    monkeypatch.setattr("pyruntime.backends.parameters.usable_cores", lambda: 16)
+    monkeypatch.setattr("pyruntime.backends.common.parameters.usable_cores", lambda: 16)
     assert default_threads({"instance_group": [{"count": 2, "gpus": [0, 1, 2, 3]}]}) == 4

@@ -2,7 +2,7 @@ import numpy as np
 from gpu_models import ADD_ONE, numbers, serve_on_gpus, write_step
 from harness import write_chain
 
-from pyruntime.verify import main
+from pyruntime.tools.verify.command import main
 
 
 def test_tensors_that_pass_between_steps_on_a_gpu_are_verified(gpu_env, tmp_path):

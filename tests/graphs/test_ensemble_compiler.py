@@ -8,8 +8,8 @@ from harness import X_TO_Y, signature, write_ensemble, write_model
 from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
-from pyruntime.graphs.ensemble import compile_ensemble, step_models
-from pyruntime.graphs.form import LATEST, Call, Edge, Graph, Input, Output
+from pyruntime.graphs.ensemble.compiler import compile_ensemble, step_models
+from pyruntime.graphs.ir import LATEST, Call, Edge, Graph, Input, Output
 
 BATCH = "max_batch_size: {}\n".format
 MODELS = {

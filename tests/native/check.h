@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "core/status.h"
+#include "base/status.h"
 
 namespace pyruntime::testing {
 

@@ -7,11 +7,11 @@
 #include <string>
 #include <string_view>
 
+#include "base/text.h"
+#include "base/utf8.h"
 #include "check.h"
-#include "core/text.h"
-#include "wire/elements.h"
-#include "wire/infer.h"
-#include "wire/utf8.h"
+#include "codec/elements.h"
+#include "codec/infer.h"
 
 namespace pyruntime::testing {
 
@@ -103,7 +103,7 @@ class ProportionateStorage : public Storage {
  public:
   explicit ProportionateStorage(std::size_t size) : most_(size * sizeof(std::uint64_t)) {}
 
-  Lease allocate(std::size_t size) override {
+  BufferRef allocate(std::size_t size) override {
     CHECK(size <= most_);
     return Storage::allocate(size);
   }

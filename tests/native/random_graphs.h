@@ -81,7 +81,7 @@ class GraphMaker {
         return either({inner({split, from.adds, 0}), inner({split, from.adds, 1})});
       }
       case 1: {
-        const NodeIndex condition = add({HostNode{host_, static_cast<When>(below(3))}}, from);
+        const NodeIndex condition = add({CallbackNode{host_, static_cast<When>(below(3))}}, from);
         return either({inner({condition, from.adds, 0}), inner({condition, from.adds, 1})});
       }
       case 2:
@@ -156,7 +156,7 @@ class GraphMaker {
 
   // The host leaves one tensor of the several that it may be given.
   Source pick(Source from) {
-    const NodeIndex host = graph_.add({HostNode{host_}});
+    const NodeIndex host = graph_.add({CallbackNode{host_}});
     graph_.connect({.source = from.node, .target = host, .takes_rest = true});
     return either({Source{host, from.adds, 0}, Source{host, from.adds, 1}});
   }
@@ -198,7 +198,7 @@ class GraphMaker {
   // Calls the first model until the value is a multiple of three.
   Source loop(Source from) {
     const NodeIndex top = add({PassNode{}, "", Join::any}, from);
-    const NodeIndex test = add({HostNode{host_}}, call({top}, callees_.front(), OnError::end));
+    const NodeIndex test = add({CallbackNode{host_}}, call({top}, callees_.front(), OnError::end));
     graph_.connect(edge({.node = test, .port = 1}, top));
     return {test, from.adds + Range{1, 3}};
   }

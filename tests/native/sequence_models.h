@@ -1,8 +1,8 @@
 // A stateful model for the simulation: it adds X to its state, and answers with the sum.
 #pragma once
 
-#include "sequence/controls.h"
-#include "sequence/sequence_scheduler.h"
+#include "scheduler/sequence/controls.h"
+#include "scheduler/sequence/sequence_scheduler.h"
 #include "simulation.h"
 
 namespace pyruntime::testing {
@@ -56,9 +56,9 @@ class StatefulWorker final : public SimulatedWorker {
     core.settle();
   }
 
-  void offer(JobId job, std::span<Call* const> calls) override {
-    SimulatedWorker::offer(job, calls);
-    Rows& rows = rows_[job];
+  void offer(BatchId batch, std::span<Call* const> calls) override {
+    SimulatedWorker::offer(batch, calls);
+    Rows& rows = rows_[batch];
     for (const Call* call : calls) {
       const Tensors& inputs = call->request.inputs;
       const auto value = [&](const char* name) {
@@ -71,7 +71,7 @@ class StatefulWorker final : public SimulatedWorker {
                       state == inputs.end() ? 0 : state->shape.back()});
     }
   }
-  const Rows& next_rows() const { return rows_.at(next_job()); }
+  const Rows& next_rows() const { return rows_.at(next_batch()); }
 
   static Response sum(const Row& row, std::int64_t state_size, Storage& storage) {
     Response response;
@@ -83,16 +83,16 @@ class StatefulWorker final : public SimulatedWorker {
 
   void finish(Duration took = 1ms, const Status& status = {}, std::int64_t state_size = 1) {
     Storage heap;
-    JobResult result{.timing = {.compute_infer = took}};
+    BatchResult result{.timing = {.compute_infer = took}};
     for (const Row& row : next_rows()) {
       result.responses.emplace_back(status.ok() ? sum(row, state_size, heap)
                                                 : Response{.status = status});
     }
-    end_job(std::move(result));
+    end_batch(std::move(result));
   }
 
  private:
-  std::map<JobId, Rows> rows_;
+  std::map<BatchId, Rows> rows_;
 };
 
 }  // namespace pyruntime::testing

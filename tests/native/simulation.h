@@ -3,8 +3,8 @@
 
 #include <list>
 
-#include "route/router.h"
-#include "schedule/queue_scheduler.h"
+#include "graph/graph_scheduler.h"
+#include "scheduler/queue_scheduler.h"
 #include "stand_ins.h"
 
 namespace pyruntime::testing {
@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 
 inline Tensor filled(std::string name, Shape shape, std::int32_t value, Storage& storage) {
   const std::size_t count = element_count(shape).value_or(0);
-  Lease data = storage.allocate(count * sizeof value);
+  BufferRef data = storage.allocate(count * sizeof value);
   std::fill_n(reinterpret_cast<std::int32_t*>(data.data()), count, value);
   return {std::move(name), DataType::int32, std::move(shape), std::move(data), {}};
 }
@@ -43,7 +43,7 @@ class FakeWorker final : public SimulatedWorker {
 
   void finish(Duration took = 1ms, const Status& status = {}, Storage* storage = nullptr) {
     Storage heap;
-    JobResult result{.started = now(), .timing = {.compute_infer = took}};
+    BatchResult result{.started = now(), .timing = {.compute_infer = took}};
     for (const Call* call : next_calls()) {
       Response& response = result.responses.emplace_back().emplace(Response{.status = status});
       std::int32_t sum = 1;
@@ -59,7 +59,7 @@ class FakeWorker final : public SimulatedWorker {
         response.outputs.push_back(std::move(output));
       }
     }
-    end_job(std::move(result));
+    end_batch(std::move(result));
   }
 
   // With no value, the empty final response.
@@ -79,8 +79,10 @@ class Simulation final : public Caller {
     core.registry().publish(name, {model});
     return model;
   }
-  std::shared_ptr<Router> add_graph(const std::string& name, Signature signature, Graph graph) {
-    auto model = std::make_shared<Router>(core, name, 1, std::move(signature), std::move(graph));
+  std::shared_ptr<GraphScheduler> add_graph(const std::string& name, Signature signature,
+                                            Graph graph) {
+    auto model =
+        std::make_shared<GraphScheduler>(core, name, 1, std::move(signature), std::move(graph));
     core.registry().publish(name, {model});
     return model;
   }
@@ -94,7 +96,7 @@ class Simulation final : public Caller {
                 std::vector<std::string> outputs = {}, Instant deadline = never) {
     Request request{std::make_shared<Context>(std::move(context)), {}, std::move(outputs)};
     request.inputs.push_back(std::move(input));
-    request.charge = {model->allowance(), Charge::Kind::work, charged_bytes};
+    request.reservation = {model->model_quota(), Reservation::Kind::work, reserved_bytes};
     request.throttle = throttle;
     const std::size_t tag = ids_.size();
     const CallId id = core.submit(std::move(model), std::move(request), *this, tag, deadline);
@@ -125,7 +127,7 @@ class Simulation final : public Caller {
   }
   Code code(CallId call) const { return responses.at(call).status.code; }
 
-  std::size_t charged_bytes = 0;       // for each request, as a transport would
+  std::size_t reserved_bytes = 0;      // for each request, as a transport would
   std::shared_ptr<Throttle> throttle;  // likewise
   std::vector<std::string> warnings;
   Core core{[this](const std::string& warning) { warnings.push_back(warning); }};

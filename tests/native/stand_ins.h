@@ -4,13 +4,13 @@
 #include <deque>
 
 #include "check.h"
-#include "schedule/scheduler.h"
+#include "scheduler/scheduler.h"
 
 namespace pyruntime::testing {
 
 using Ids = std::vector<CallId>;
 
-// Holds its jobs until a test says what became of them. A subclass is its model.
+// Holds its batches until a test says what became of them. A subclass is its model.
 class SimulatedWorker : public Worker {
  public:
   SimulatedWorker(Core& core, std::shared_ptr<Scheduler> scheduler)
@@ -21,44 +21,44 @@ class SimulatedWorker : public Worker {
   SimulatedWorker& operator=(const SimulatedWorker&) = delete;
   virtual ~SimulatedWorker() = default;
 
-  void offer(JobId job, std::span<Call* const> calls) override {
-    CHECK(jobs_.size() < max_jobs_per_worker);
-    Job& offered = jobs_.emplace_back(Job{job, {calls.begin(), calls.end()}});
+  void offer(BatchId batch, std::span<Call* const> calls) override {
+    CHECK(batches_.size() < max_batches_per_worker);
+    Batch& offered = batches_.emplace_back(Batch{batch, {calls.begin(), calls.end()}});
     for (const Call* call : calls) offered.ids.push_back(is_filler(call->id) ? 0 : call->id);
   }
-  bool revoke(JobId job) override {
-    CHECK(jobs_.back().id == job);
-    if (jobs_.back().is_claimed) return false;
-    jobs_.pop_back();
+  bool revoke(BatchId batch) override {
+    CHECK(batches_.back().id == batch);
+    if (batches_.back().is_claimed) return false;
+    batches_.pop_back();
     return true;
   }
   void cancel(CallId call) override { cancelled.push_back(call); }
   void credit(CallId, std::size_t cost) override { credited += cost; }
 
-  // The calls of each job that it holds, with zero for a filler.
-  std::vector<Ids> jobs() const {
+  // The calls of each batch that it holds, with zero for a filler.
+  std::vector<Ids> batches() const {
     std::vector<Ids> all;
-    for (const Job& job : jobs_) all.push_back(job.ids);
+    for (const Batch& batch : batches_) all.push_back(batch.ids);
     return all;
   }
-  bool is_idle() const { return jobs_.empty(); }
+  bool is_idle() const { return batches_.empty(); }
   bool is_dead() const { return is_dead_; }
   // Only for a model that gets no fillers, which last no longer than their offer.
-  std::span<Call* const> next_calls() const { return jobs_.front().calls; }
+  std::span<Call* const> next_calls() const { return batches_.front().calls; }
 
-  // Says whether the job was unclaimed until now.
-  bool claim() { return !std::exchange(jobs_.front().is_claimed, true); }
-  void end_job(JobResult result) {
-    result.job = next_job();
-    jobs_.pop_front();
+  // Says whether the batch was unclaimed until now.
+  bool claim() { return !std::exchange(batches_.front().is_claimed, true); }
+  void end_batch(BatchResult result) {
+    result.batch = next_batch();
+    batches_.pop_front();
     scheduler_->on_result(*this, std::move(result));
     core_.settle();
   }
-  // Ends the job, and leaves its calls open for `respond`.
+  // Ends the batch, and leaves its calls open for `respond`.
   void leave_open() {
-    JobResult result;
-    result.responses.resize(jobs_.front().ids.size());
-    end_job(std::move(result));
+    BatchResult result;
+    result.responses.resize(batches_.front().ids.size());
+    end_batch(std::move(result));
   }
   void respond(CallId call, Response response) {
     scheduler_->on_response(*this, call, now(), std::move(response));
@@ -68,7 +68,7 @@ class SimulatedWorker : public Worker {
   void die() {
     is_dead_ = true;
     scheduler_->on_worker_lost(*this, "crashed");
-    jobs_.clear();
+    batches_.clear();
     core_.settle();
   }
   void revive() {
@@ -82,11 +82,11 @@ class SimulatedWorker : public Worker {
 
  protected:
   Instant now() const { return core_.now(); }
-  JobId next_job() const { return jobs_.front().id; }
+  BatchId next_batch() const { return batches_.front().id; }
 
  private:
-  struct Job {
-    JobId id;
+  struct Batch {
+    BatchId id;
     std::vector<Call*> calls;
     Ids ids{};
     bool is_claimed = false;
@@ -94,7 +94,7 @@ class SimulatedWorker : public Worker {
 
   Core& core_;
   std::shared_ptr<Scheduler> scheduler_;
-  std::deque<Job> jobs_;
+  std::deque<Batch> batches_;
   bool is_dead_ = false;
 };
 
@@ -121,7 +121,7 @@ class HeldModel : public Model {
     core().respond(call, {.status = {Code::cancelled, "cancelled"}});
   }
   void regulate(Call&) override {}
-  bool is_stuck(const Call&, Visited&) const override { return false; }
+  bool is_stuck(const Call&, DeadlockSearch&) const override { return false; }
 
   std::map<CallId, Call*> calls_;
 };

@@ -179,5 +179,5 @@ def test_the_graph_json_flag_loads_in_explicit_mode(root):
 
 
 def test_a_server_without_graphs_imports_no_yaml():
-    code = "import sys, pyruntime.check, pyruntime.launch; sys.exit('yaml' in sys.modules)"
+    code = "import sys, pyruntime.check, pyruntime.server; sys.exit('yaml' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd="/").returncode == 0

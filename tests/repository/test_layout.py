@@ -6,7 +6,7 @@ from harness import write_model
 from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
-from pyruntime.repository.layout import model_folders, select_versions
+from pyruntime.repository.sources.layout import model_folders, select_versions
 
 
 def versions(tmp_path, text, folders):

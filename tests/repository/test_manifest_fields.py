@@ -13,10 +13,10 @@ from mlserver_protocol import infer, tensor
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
-from pyruntime.graphs.kserve.admission import admit
 from pyruntime.graphs.manifests import graph_json_document, read_manifests
-from pyruntime.repository.manifest_models import place_of
-from pyruntime.repository.places import Scratch
+from pyruntime.integrations.kserve.validation import admit
+from pyruntime.repository.sources.manifest_models import place_of
+from pyruntime.repository.sources.model_source import Scratch
 
 SKLEARN = "mlserver_sklearn.SKLearnModel"
 HUGGINGFACE = "mlserver_huggingface.HuggingFaceRuntime"

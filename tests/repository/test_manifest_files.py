@@ -5,7 +5,7 @@ import os
 import yaml
 from manifest_writing import sequence, write_manifests
 
-from pyruntime.repository.manifest_files import ManifestFiles
+from pyruntime.repository.sources.manifest_files import ManifestFiles
 
 
 def names(files):

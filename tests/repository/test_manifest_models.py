@@ -19,8 +19,8 @@ from onnx_models import DOUBLE, write_onnx
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
 from pyruntime.graphs.manifests import read_manifests
-from pyruntime.repository.manifest_models import place_of
-from pyruntime.repository.places import Scratch
+from pyruntime.repository.sources.manifest_models import place_of
+from pyruntime.repository.sources.model_source import Scratch
 
 SKLEARN = "mlserver_sklearn.SKLearnModel"
 

@@ -17,7 +17,7 @@ from harness import (
 )
 from wire import fetch
 
-from pyruntime.repository.places import Folder
+from pyruntime.repository.sources.model_source import Folder
 
 
 @pytest.fixture(scope="module")

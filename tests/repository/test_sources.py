@@ -11,7 +11,7 @@ from wire import fetch
 
 from pyruntime._core import Error
 from pyruntime.options import ControlMode, RepositoryOptions
-from pyruntime.repository.repository import Repository
+from pyruntime.repository.manager import Repository
 from pyruntime.repository.runtime import Runtime
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeGuard
 import numpy as np
 from numpy.typing import DTypeLike
 
+from pyruntime.common.datatypes import CONFIGURED_DTYPES
 from pyruntime.config.errors import ConfigError
-from pyruntime.datatypes import CONFIGURED_DTYPES
 
 _DATA_TYPES = {
     **{dtype.name: one for one, dtype in CONFIGURED_DTYPES.items() if one != "TYPE_BF16"},

@@ -7,7 +7,12 @@ import threading
 import zlib
 
 from pyruntime._core import MAX_GRPC_MESSAGE_BYTES, Code, Error
-from pyruntime.inflating import CODINGS, MAX_DEFLATED_ON_LOOP, MAX_INFLATED_ON_LOOP, deflated
+from pyruntime.common.compression import (
+    CODINGS,
+    MAX_DEFLATED_ON_LOOP,
+    MAX_INFLATED_ON_LOOP,
+    deflated,
+)
 
 # By --grpc-infer-response-compression-level.
 LEVELS = {"low": 1, "medium": 6, "high": 9}

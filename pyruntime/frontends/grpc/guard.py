@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from pyruntime.frontends.keys import Keys, missing_header
+from pyruntime.frontends.access_keys import Keys, missing_header
 from pyruntime.options import Api, Restriction
 
 

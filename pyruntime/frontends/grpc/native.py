@@ -15,7 +15,7 @@ from pyruntime.frontends.grpc import compression
 from pyruntime.frontends.grpc.metadata import is_forwarded
 from pyruntime.frontends.grpc.methods import Methods
 from pyruntime.frontends.listener import Connection, Listener
-from pyruntime.frontends.turns import BULK_BYTES
+from pyruntime.frontends.read_fairness import BULK_BYTES
 from pyruntime.options import KeepaliveOptions, Options
 
 _Result = TypeVar("_Result")
@@ -24,7 +24,7 @@ _Result = TypeVar("_Result")
 class GrpcConnection(Connection, asyncio.BufferedProtocol):
     """Python runs once for each read and each write here, however many requests they hold.
 
-    It is the session's host, whose methods csrc/grpc/host.h describes.
+    It is the session's host, whose methods csrc/frontend/grpc/transport.h describes.
     """
 
     _session: _core.GrpcSession

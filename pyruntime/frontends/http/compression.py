@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import zlib
 
+from pyruntime.common.compression import CODINGS, deflated
+from pyruntime.common.compression import inflated as inflated  # it was released under this module
 from pyruntime.frontends.http.messages import Reply
-from pyruntime.inflating import CODINGS, deflated
-from pyruntime.inflating import inflated as inflated  # it was released under this module
 
 
 @functools.lru_cache(maxsize=64)

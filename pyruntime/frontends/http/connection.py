@@ -6,14 +6,14 @@ import asyncio
 from collections import deque
 from http import HTTPStatus
 
-from pyruntime.frontends.http.charges import charge_answer
-from pyruntime.frontends.http.inflating import handle_encoded
+from pyruntime.frontends.http.compressed_requests import handle_encoded
 from pyruntime.frontends.http.messages import Intake, Pending, Reply, Request, Source
 from pyruntime.frontends.http.reader import RequestReader
+from pyruntime.frontends.http.reservations import reserve_answer
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.http.stalls import StallWatch
 from pyruntime.frontends.listener import Connection, Listener
-from pyruntime.frontends.turns import BULK_BYTES
+from pyruntime.frontends.read_fairness import BULK_BYTES
 
 _PHRASES = {one.value: one.phrase.encode() for one in HTTPStatus}
 # A graph passes on a remote step's status, which may be any three digits.
@@ -106,8 +106,9 @@ class HttpConnection(Connection, asyncio.Protocol):
         if requests and not (self._pending or self._is_socket_full or self._is_advance_due):
             request = requests[0]
             request.regions = self._regions
-            if request.charge is not None:
-                request.charge.arrive()  # until now, an unread answer could have kept it waiting
+            if request.reservation is not None:
+                # Until now, an unread answer could have kept it waiting.
+                request.reservation.arrive()
             if b"content-encoding" in request.headers:
                 outcome = handle_encoded(request, self._intake, self._routes.handle)
             else:
@@ -138,8 +139,8 @@ class HttpConnection(Connection, asyncio.Protocol):
 
     def _end_request(self, request: Request, size: int) -> None:
         """`size` bytes of its reply have just been written."""
-        if request.charge is not None:
-            request.charge.release()
+        if request.reservation is not None:
+            request.reservation.release()
         if self._is_socket_full:
             self._hold_answer(request, size)
         if (self._requests or self._unparsed) and not self._is_advance_due:
@@ -152,7 +153,7 @@ class HttpConnection(Connection, asyncio.Protocol):
 
     def _hold_answer(self, request: Request, size: int) -> None:
         size = max(size, self.transport.get_write_buffer_size())
-        self._stalls.hold_answer(charge_answer(self._intake.engine, request, size), self._source)
+        self._stalls.hold_answer(reserve_answer(self._intake.engine, request, size), self._source)
 
     def _respond(self, reply: Reply) -> None:
         if reply.more is None and self._source is None:
@@ -197,7 +198,12 @@ class HttpConnection(Connection, asyncio.Protocol):
         else:
             self.write(head)
             self._write_large(reply.body)
-        if request.charge is not None or self._is_socket_full or self._requests or self._unparsed:
+        if (
+            request.reservation is not None
+            or self._is_socket_full
+            or self._requests
+            or self._unparsed
+        ):
             self._end_request(request, len(reply.body))
         if not request.keeps_alive:
             self.finish()

@@ -11,7 +11,7 @@ def context_of(request: Request, model: Model) -> Context:
     if not model.reads_headers:
         return Context()
     if model.takes_packets:
-        from pyruntime.graphs.kserve.headers import is_propagated
+        from pyruntime.integrations.kserve.headers import is_propagated
 
         headers = [one for one in request.all_headers() if is_propagated(one[0])]
     else:  # a pipeline
@@ -25,8 +25,8 @@ def check_seldon_model(request: Request, name: str) -> None:
 
 
 def pass_headers(request: Request, inference: Inference) -> None:
-    if request.charge is not None:
-        inference.take_over(request.charge)
+    if request.reservation is not None:
+        inference.take_over(request.reservation)
     if request.forwarded:
         inference.forward_headers(request.forwarded)
     if parent := request.headers.get(b"traceparent"):

@@ -8,8 +8,8 @@ from functools import partial
 
 from pyruntime._core import Code, Engine, Error, Inference
 from pyruntime.frontends.http.contexts import pass_headers
-from pyruntime.frontends.http.jobs import Job
 from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply
+from pyruntime.frontends.http.offload import Job
 from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, MAX_TENSOR_BYTES_PRINTED_ON_LOOP
 
 # The last line stops nginx from holding events back.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from pyruntime.frontends.access_keys import Keys, missing_header
 from pyruntime.frontends.http.messages import Reply, Request, error_reply
+from pyruntime.frontends.http.origin_check import Sites
 from pyruntime.frontends.http.routing import Routes
-from pyruntime.frontends.http.sites import Sites
-from pyruntime.frontends.keys import Keys, missing_header
 from pyruntime.frontends.port import Port
 
 

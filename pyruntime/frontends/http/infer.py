@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 
 from pyruntime._core import Engine, Error, Inference
+from pyruntime.common.compression import MAX_DEFLATED_ON_LOOP
 from pyruntime.frontends.http.compression import compressed, preferred_coding
 from pyruntime.frontends.http.contexts import check_seldon_model, json_size_of, pass_headers
-from pyruntime.frontends.http.jobs import Job
 from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply
+from pyruntime.frontends.http.offload import Job
 from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, MAX_TENSOR_BYTES_PRINTED_ON_LOOP
-from pyruntime.inflating import MAX_DEFLATED_ON_LOOP
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from pyruntime._core import Charge, Code, Engine, Error, SharedRegions
+from pyruntime._core import Code, Engine, Error, Reservation, SharedRegions
 
 log = logging.getLogger("pyruntime")
 
@@ -85,8 +85,8 @@ class Request:
     refusal: Reply | None = None  # the answer to a request that is not taken in
     replaced: list[tuple[bytes, bytes]] | None = None  # headers whose names came again
     regions: SharedRegions | None = None  # those of the client's user
-    charge: Charge | None = None  # for a large body, until its call takes that over
-    charged_bytes: int = 0
+    reservation: Reservation | None = None  # for a large body, until its call takes that over
+    reserved_bytes: int = 0
 
     def all_headers(self) -> list[tuple[bytes, bytes]]:
         headers = (*(self.replaced or ()), *self.headers.items())

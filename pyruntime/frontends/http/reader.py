@@ -8,7 +8,6 @@ from typing import NoReturn
 import httptools
 
 from pyruntime._core import Error
-from pyruntime.frontends.http.charges import MAX_UNCHARGED_BYTES, charge_body
 from pyruntime.frontends.http.messages import (
     Intake,
     KnownHead,
@@ -19,6 +18,7 @@ from pyruntime.frontends.http.messages import (
     quoted,
     too_large_reply,
 )
+from pyruntime.frontends.http.reservations import MAX_UNRESERVED_BYTES, reserve_body
 
 MAX_HEAD_BYTES = 64 << 10  # the URL and the headers together
 
@@ -66,7 +66,7 @@ class RequestReader:
         Clients send the same heads again and again, so a read that is exactly a head seen before
         and its body skips the parser.
         """
-        if self.has_begun or self._is_skipping or self.is_done or len(data) > MAX_UNCHARGED_BYTES:
+        if self.has_begun or self._is_skipping or self.is_done or len(data) > MAX_UNRESERVED_BYTES:
             self._feed_parser(data)
             return
         head, blank_line, body = data.partition(b"\r\n\r\n")
@@ -180,12 +180,12 @@ class RequestReader:
             self.expects_continue = headers[b"expect"].strip().lower() == b"100-continue"
         if self._parser.should_upgrade():  # the head will be parsed again
             return
-        if size > MAX_UNCHARGED_BYTES:
+        if size > MAX_UNRESERVED_BYTES:
             self.body_to_come = size
         if (refusal := self._refusal(self._request)) is not None:
             self._refuse(refusal)
-        elif size > MAX_UNCHARGED_BYTES:
-            self._charge(size)
+        elif size > MAX_UNRESERVED_BYTES:
+            self._reservation(size)
 
     def on_body(self, piece: bytes) -> None:
         self._bytes_without_progress = 0
@@ -197,8 +197,8 @@ class RequestReader:
         if (size := len(body) + len(piece)) > self._max_body_bytes:
             self._abandon(too_large_reply("the body", self._max_body_bytes))
         body += piece
-        if size > MAX_UNCHARGED_BYTES and size > self._request.charged_bytes:  # it is chunked
-            self._charge(size)
+        if size > MAX_UNRESERVED_BYTES and size > self._request.reserved_bytes:  # it is chunked
+            self._reservation(size)
 
     def on_message_complete(self) -> None:
         self._bytes_without_progress = 0
@@ -208,9 +208,9 @@ class RequestReader:
             self._request.keeps_alive = self._parser.should_keep_alive() and not self._is_last
             self._hand_over(self._request)
 
-    def _charge(self, size: int) -> None:
+    def _reservation(self, size: int) -> None:
         try:
-            charge_body(self._engine, self._request, size)
+            reserve_body(self._engine, self._request, size)
         except Error as error:
             self._refuse(failure_reply(error))
 

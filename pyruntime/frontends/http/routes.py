@@ -11,17 +11,17 @@ from pyruntime.frontends.http.infer import InferCall
 from pyruntime.frontends.http.log_settings import LOG_ROUTES
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.model_control import repository_routes
-from pyruntime.frontends.http.pipelines import pipeline_routes
-from pyruntime.frontends.http.predict import v1_routes
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.http.shared_memory import shared_memory_routes
 from pyruntime.frontends.http.trace_settings import trace_routes
 from pyruntime.frontends.http.transcript import transcript_routes
-from pyruntime.frontends.http.ui import ui_routes
 from pyruntime.frontends.port import Port
+from pyruntime.integrations.kserve.v1_routes import v1_routes
+from pyruntime.integrations.seldon.routes import pipeline_routes
 from pyruntime.options import Api
 from pyruntime.service import Service
-from pyruntime.telemetry.exposition import CONTENT_TYPE
+from pyruntime.telemetry.metrics.exposition import CONTENT_TYPE
+from pyruntime.tools.ui import ui_routes
 
 _MODEL = rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?"
 

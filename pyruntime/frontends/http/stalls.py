@@ -89,7 +89,7 @@ class StallWatch:
     def _check_sender(self) -> bool:
         request = self._client.awaited_request()
         before, self._received = self._received, self._client.received_bytes
-        is_in_the_way = request and request.charge and request.charge.is_in_the_way()
+        is_in_the_way = request and request.reservation and request.reservation.is_in_the_way()
         if request is None or before is None:
             self._silent_s = self._slow_s = 0
             self._received = None if request is None else self._received

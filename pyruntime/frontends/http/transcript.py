@@ -10,9 +10,10 @@ import msgspec
 from pyruntime._core import Code, Error, Packet, Transcript
 from pyruntime.frontends.http.contexts import json_size_of
 from pyruntime.frontends.http.messages import Reply, Request, failure_reply
-from pyruntime.frontends.http.predict import PredictCall
 from pyruntime.frontends.http.routing import Route
-from pyruntime.graphs import bodies, calls, codecs
+from pyruntime.graphs import calls, codecs
+from pyruntime.integrations.kserve import bodies
+from pyruntime.integrations.kserve.v1_routes import PredictCall
 from pyruntime.options import Api
 from pyruntime.service import Service
 

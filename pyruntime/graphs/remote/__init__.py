@@ -1,4 +1,4 @@
-"""Calls to services on other servers, for a graph's errands.
+"""Calls to services on other servers, for a graph's callbacks.
 
 A call that gets no usable reply raises `Error`, as UNAVAILABLE or DEADLINE_EXCEEDED. Cancelling
 its task cancels it at the remote too.

@@ -7,10 +7,10 @@ import re
 from urllib.parse import urljoin
 
 from pyruntime._core import Error
+from pyruntime.common.compression import CODINGS, MAX_INFLATED_ON_LOOP, inflated
 from pyruntime.graphs.remote.address import MAX_REPLY_BYTES, Address, Headers, parse_url
 from pyruntime.graphs.remote.dialer import Dialer
 from pyruntime.graphs.remote.http_connection import BadReplyError, HttpConnection, Reply, too_large
-from pyruntime.inflating import CODINGS, MAX_INFLATED_ON_LOOP, inflated
 
 MAX_CONNECTIONS = 256  # further calls wait their turn
 # Then a connection is closed. Many servers close theirs after 5 s, and a call that crosses such a
@@ -50,7 +50,7 @@ class HttpService:
                 assert target is not None
                 head = _HEAD % (target.encode(), self._host, len(body), lines)
                 async with self._turns:
-                    reply = await self._exchange(head, body)
+                    reply = await self._infer_context(head, body)
                 if (target := self._redirected(target, reply)) is None:
                     return await _decompressed(reply)
         except OSError as error:
@@ -66,7 +66,7 @@ class HttpService:
             connection.close()
         return await self._dialer.connect(lambda: HttpConnection(self._forget))
 
-    async def _exchange(self, head: bytes, body: bytes) -> Reply:
+    async def _infer_context(self, head: bytes, body: bytes) -> Reply:
         """Sends once. The service may have acted on a call that it did not answer."""
         connection = await self._connection()
         try:

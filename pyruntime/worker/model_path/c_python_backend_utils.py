@@ -2,6 +2,6 @@
 
 import sys
 
-from pyruntime.backends import python_utils
+from pyruntime.backends.python import pb_utils
 
-sys.modules[__name__] = python_utils
+sys.modules[__name__] = pb_utils

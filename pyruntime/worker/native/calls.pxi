@@ -86,10 +86,10 @@ cdef ResponseIterator start_call(InferenceRequest request, bint is_stream, bint 
     call.takes_stream = is_stream
     call.request.context = request._context
     call.request.outputs = request._outputs
-    call.request.blocks_worker = link.would_block_job()
+    call.request.blocks_worker = link.would_block_batch()
     call.request.parent = request._parent
-    if call.request.parent == 0 and call.request.blocks_worker and link.job().size() == 1:
-        call.request.parent = link.job()[0].call
+    if call.request.parent == 0 and call.request.blocks_worker and link.batch().size() == 1:
+        call.request.parent = link.batch()[0].call
     cdef ResponseIterator responses = ResponseIterator.__new__(ResponseIterator)
     responses._place = place_of_outputs(request)
     responses._uploads = request._preferred_memory is not None and devices.has_pool(responses._place)

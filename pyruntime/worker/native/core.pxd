@@ -21,7 +21,7 @@ cdef extern from *:
     PyObject* cuda_error_type
     void raise_cuda_error()
 
-cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
+cdef extern from "ipc/server_link.h" namespace "pyruntime" nogil:
     const int on_host
     const size_t max_rank
     const size_t smallest_pooled_tensor
@@ -48,7 +48,7 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
         string message
         cbool is_bad_output
 
-    cdef cppclass Lease:
+    cdef cppclass BufferRef:
         void* data()
         size_t size()
         int device()
@@ -75,7 +75,7 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
         string name
         DataType type
         vector[int64_t] shape
-        Lease data
+        BufferRef data
         vector[Parameter] parameters
 
     cdef cppclass Context:
@@ -126,10 +126,10 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
         cbool owns(const void*)
         size_t array_size(void*)
         void free_array(void*)
-        Holding* show(const Lease&, cbool)
+        Holding* show(const BufferRef&, cbool)
         void* shown_address(const Holding*)
         void release(Holding*)
-        Lease capture(const void*, size_t, size_t) except +
+        BufferRef capture(const void*, size_t, size_t) except +
         void count_copy(size_t)
         void before_fork()
         void after_fork_in_parent()
@@ -147,12 +147,12 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
 
     cdef cppclass DeviceMemory:
         shared_ptr[Buffer] allocate(int, size_t) except +raise_cuda_error
-        shared_ptr[Buffer] show(const Lease&, int) except +raise_cuda_error
-        DeviceBytes bytes_of(const Lease&) except +raise_cuda_error
+        shared_ptr[Buffer] show(const BufferRef&, int) except +raise_cuda_error
+        DeviceBytes bytes_of(const BufferRef&) except +raise_cuda_error
         void download(const DeviceBytes&, void*) except +raise_cuda_error
         void gather(const vector[DeviceBytes]&, int, uint64_t) except +raise_cuda_error
-        Lease capture(const DeviceBytes&, size_t) except +raise_cuda_error
-        Lease capture_on_host(const DeviceBytes&) except +raise_cuda_error
+        BufferRef capture(const DeviceBytes&, size_t) except +raise_cuda_error
+        BufferRef capture_on_host(const DeviceBytes&) except +raise_cuda_error
         cbool has_pool(int)
         cbool is_settled()
         void settle() except +raise_cuda_error
@@ -164,18 +164,18 @@ cdef extern from "channel/server_link.h" namespace "pyruntime" nogil:
         ServerLink(const vector[int]&, cbool, DeviceMemory&) except +
         WorkerMemory& memory()
         cbool is_decoupled()
-        cbool would_block_job()
+        cbool would_block_batch()
         void pump() except +
         cbool is_flushed()
         Nap prepare_sleep() except +
         void sleep(const Nap&)
         void end_sleep(const Nap&)
-        cbool claim_job() except +
+        cbool claim_batch() except +
         cbool must_stop()
-        vector[Assignment]& job()
+        vector[Assignment]& batch()
         void begin_compute()
         void end_compute()
-        void finish_job() except +
+        void finish_batch() except +
         void close_call(uint64_t)
         cbool is_cancelled(uint64_t)
         cbool has_credit(uint64_t)

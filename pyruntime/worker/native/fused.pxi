@@ -1,9 +1,9 @@
-# A job's way through fused steps, each of which is executed as if it had the worker to itself.
+# A batch's way through fused steps, each of which is executed as if it had the worker to itself.
 
 from libcpp.optional cimport optional
 from libcpp.utility cimport pair
 
-cdef extern from "fuse/passage.h" namespace "pyruntime" nogil:
+cdef extern from "ipc/fused_steps.h" namespace "pyruntime" nogil:
     cdef cppclass TensorSpec:
         string name
         DataType type
@@ -130,8 +130,8 @@ cdef class FusedStep:
 
 @cython.final
 @cython.internal
-cdef class Relay(Rehearsal):
-    """Stands in for the server, for one request of the job, at each step in turn."""
+cdef class Relay(DryRun):
+    """Stands in for the server, for one request of the batch, at each step in turn."""
 
     cdef InferenceRequest _request  # as the server sent it
     cdef Passage _passage

@@ -1,4 +1,4 @@
-# A worker's life: claim a job, execute it, answer.
+# A worker's life: claim a batch, execute it, answer.
 
 from posix.unistd cimport _exit
 
@@ -40,13 +40,13 @@ cdef int exit_status(error) noexcept:
     return 1
 
 
-cdef list execute_job(execute, list requests):
+cdef list execute_batch(execute, list requests):
     global is_executing
     is_executing = True
     try:
         try:
-            for i in range(link.job().size()):
-                requests.append(take_request(link.job()[i]))
+            for i in range(link.batch().size()):
+                requests.append(take_request(link.batch()[i]))
         finally:
             link.begin_compute()
         return checked_responses(execute(requests[:]), len(requests))
@@ -87,37 +87,37 @@ cdef fail(InferenceRequest request, str message, Assignment& native):
 
 
 cdef close(InferenceRequest request, Assignment& native):
-    """The job's result answers this request, so no sender may."""
+    """The batch's result answers this request, so no sender may."""
     native.has_response = True
     link.close_call(native.call)
     if request is not None and request._sender is not None:
         request._sender._has_ended = request._sender._is_closed = True
 
 
-# On return, only the model still refers to the job's arrays.
-cdef run_job(execute, describe):
+# On return, only the model still refers to the batch's arrays.
+cdef run_batch(execute, describe):
     cdef list requests = []
     cdef size_t i
     try:
-        responses = execute_job(execute, requests)
+        responses = execute_batch(execute, requests)
     except Exception as error:
         message = describe(error)
-        for i in range(link.job().size()):
-            fail(requests[i] if i < <size_t>len(requests) else None, message, link.job()[i])
+        for i in range(link.batch().size()):
+            fail(requests[i] if i < <size_t>len(requests) else None, message, link.batch()[i])
         return settle_devices()
-    for i in range(link.job().size()):
+    for i in range(link.batch().size()):
         try:
-            answer(requests[i], responses[i], link.job()[i])
+            answer(requests[i], responses[i], link.batch()[i])
         except Exception as error:
-            fail(requests[i], describe(error), link.job()[i])
+            fail(requests[i], describe(error), link.batch()[i])
     settle_devices()
 
 
 cdef check_gpu_after_failure():
     """A model that uses CUDA by itself turns a fault into an error, and would do so for ever."""
     cdef size_t i
-    for i in range(link.job().size()):
-        if link.job()[i].response.status.code != Code.ok:
+    for i in range(link.batch().size()):
+        if link.batch()[i].response.status.code != Code.ok:
             with nogil:
                 exit_if_faulted()
             return
@@ -132,10 +132,10 @@ def serve(fds, execute, bint model_writes_inputs, check_names, describe):
     link = opened
     link.pump()
     while not link.must_stop():
-        if link.claim_job():
-            run_job(execute, describe)
+        if link.claim_batch():
+            run_batch(execute, describe)
             check_gpu_after_failure()
-            link.finish_job()
+            link.finish_batch()
             link.pump()
         elif not link.must_stop():
             await_news()

@@ -235,8 +235,8 @@ def get_input_tensor_by_name(InferenceRequest inference_request not None, name):
     return find_tensor(inference_request._inputs, name)
 
 
-cdef list take_tensors(vector[NativeTensor]& native, bint is_of_job, int place):
-    cdef list tensors = [take_tensor(native[i], is_of_job, place) for i in range(native.size())]
+cdef list take_tensors(vector[NativeTensor]& native, bint is_of_batch, int place):
+    cdef list tensors = [take_tensor(native[i], is_of_batch, place) for i in range(native.size())]
     native.clear()
     return tensors
 

@@ -14,7 +14,7 @@ cdef class InferenceResponseSender:
     cdef bint _has_ended  # the server has had the final response
     cdef bint _is_closed  # the model has sent the final flag
     cdef bint _is_resting  # its request waits for another round
-    cdef Rehearsal _rehearsal
+    cdef DryRun _rehearsal
 
     def send(self, InferenceResponse response=None, flags=0):
         return self.send_checked(response, flag_bits(flags))
@@ -90,7 +90,7 @@ def fail_request(InferenceRequest request not None, str message not None):
     request.get_response_sender().fail(message)
 
 
-cdef class Rehearsal:
+cdef class DryRun:
     """Stands in for the server, for a request that no client sent."""
 
     cdef object _ended
@@ -111,7 +111,7 @@ cdef class Rehearsal:
 
 
 def rehearsal(InferenceRequest request not None, bint is_decoupled=True):
-    cdef Rehearsal stage = Rehearsal.__new__(Rehearsal)
+    cdef DryRun stage = DryRun.__new__(DryRun)
     stage._ended = threading.Event()
     stage._sender = request._sender = new_sender(0, request._outputs, is_decoupled)
     request._sender._rehearsal = stage

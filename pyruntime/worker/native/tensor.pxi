@@ -172,7 +172,7 @@ def device_array_of(Tensor tensor not None):
     return tensor._on_device
 
 
-cdef Tensor take_tensor(NativeTensor& native, bint is_of_job, int place):
+cdef Tensor take_tensor(NativeTensor& native, bint is_of_batch, int place):
     """`place` is for a tensor that is on a GPU."""
     cdef Tensor tensor = Tensor.__new__(Tensor)
     tensor._name = native.name.decode()
@@ -186,7 +186,7 @@ cdef Tensor take_tensor(NativeTensor& native, bint is_of_job, int place):
         take_from_device(tensor, native, cnp.PyArray_DescrFromType(kind), place)
         return tensor
     if native.type != DataType.bytes:
-        holding = memory.show(native.data, is_of_job)
+        holding = memory.show(native.data, is_of_batch)
     if holding != NULL:
         shown = ShownInput.__new__(ShownInput)
         shown.holding = holding

@@ -1,0 +1,150 @@
+// How a running graph reaches Python: its hosts, and receipts.
+#include <pybind11/stl.h>
+
+#include <unordered_map>
+
+#include "bindings/bindings.h"
+#include "bindings/packets.h"
+#include "core/completion_tracker.h"
+#include "engine/engine.h"
+
+namespace py = pybind11;
+
+namespace pyruntime {
+namespace {
+
+// A model whose calls Python answers. It hears of them when the turn ends, so that it never runs in
+// the middle of the core's work.
+class CallbackModel final : public Model, Flushable {
+ public:
+  CallbackModel(Engine& engine, std::string label, py::function on_start, py::function on_cancel)
+      : Model(engine.core(), std::move(label), 1, {.inputs = {}, .outputs = {}, .is_open = true}),
+        engine_(engine),
+        on_start_(std::move(on_start)),
+        on_cancel_(std::move(on_cancel)) {}
+
+  bool is_ready() const override { return true; }
+  bool takes_packets() const override { return true; }
+
+  // Does nothing if the call was cancelled.
+  void answer(CallId id, Response response) {
+    const auto open = calls_.extract(id);
+    if (!open) return;
+    core().set_time(Engine::now());
+    core().respond(*open.mapped(), std::move(response));
+    engine_.turn();
+  }
+
+ private:
+  void start(Call& call) override {
+    calls_.emplace(call.id, &call);
+    tell_python(call.id);
+  }
+  void cancel(Call& call) override {
+    calls_.erase(call.id);
+    tell_python(call.id);
+    core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
+  }
+  void regulate(Call&) override {}
+  bool is_stuck(const Call&, DeadlockSearch&) const override { return false; }
+
+  // Python is told that the call has started, or that it has gone, whichever is so by then.
+  void tell_python(CallId id) {
+    news_.push_back(id);
+    self_ = shared_from_this();
+    engine_.flush_later(*this);
+  }
+
+  void flush() override {
+    const std::shared_ptr<Model> self = std::move(self_);
+    for (const CallId id : std::exchange(news_, {})) {
+      if (!guarded(on_start_, [&] { tell(id); })) {
+        answer(id, {.status = {Code::internal, "it failed; the server's log has the cause"}});
+      }
+    }
+  }
+
+  void tell(CallId id) {
+    const auto open = calls_.find(id);
+    if (open == calls_.end()) {
+      on_cancel_(id);
+      return;
+    }
+    Request& request = open->second->request;
+    std::optional<double> seconds;
+    if (request.deadline != never) {
+      seconds = std::chrono::duration<double>(request.deadline - Engine::now()).count();
+    }
+    on_start_(std::static_pointer_cast<CallbackModel>(shared_from_this()), id,
+              HeldPacket{py::cast(&engine_), std::move(*request.packet)}, seconds);
+  }
+
+  Engine& engine_;
+  py::function on_start_;
+  py::function on_cancel_;
+  std::unordered_map<CallId, Call*> calls_;
+  std::vector<CallId> news_;
+  std::shared_ptr<Model> self_;  // until Python has had the news
+};
+
+// Like a host, it tells Python when the turn ends. By then it may be busy again.
+class PythonCompletionTracker final : public CompletionTracker, Flushable {
+ public:
+  PythonCompletionTracker(Engine& engine, py::function on_change)
+      : engine_(engine), on_change_(std::move(on_change)) {}
+
+  // From then on it holds nothing of Python's, so any thread may let go of it.
+  void close() override {
+    CompletionTracker::close();
+    on_change_ = {};
+  }
+
+ private:
+  void on_change() override {
+    if (!is_open()) return;
+    self_ = shared_from_this();
+    engine_.flush_later(*this);
+    if (is_undone()) engine_.turn_soon();  // a graph is destroyed outside of any turn
+  }
+
+  void flush() override {
+    const std::shared_ptr<CompletionTracker> self = std::move(self_);
+    if (is_open()) guarded(on_change_, [&] { on_change_(); });
+  }
+
+  Engine& engine_;
+  py::function on_change_;
+  std::shared_ptr<CompletionTracker> self_;  // until Python has been told
+};
+
+}  // namespace
+
+void bind_callbacks(py::module_& module) {
+  py::class_<CallbackModel, Model, std::shared_ptr<CallbackModel>>(module, "CallbackModel")
+      .def(py::init<Engine&, std::string, py::function, py::function>())
+      .def("finish",
+           [](CallbackModel& self, CallId call, std::uint32_t port, const HeldPacket& held) {
+             Response response{.status = held.packet.status};
+             response.packet = std::make_shared<Packet>(held.packet.share());
+             response.packet->port = port;
+             self.answer(call, std::move(response));
+           })
+      .def("fail", [](CallbackModel& self, CallId call, Code code, std::string message) {
+        self.answer(call, {.status = {code, std::move(message)}});
+      });
+
+  py::class_<CompletionTracker, std::shared_ptr<CompletionTracker>>(module, "CompletionTracker")
+      .def(py::init(
+          [](Engine& engine, py::function on_change) -> std::shared_ptr<CompletionTracker> {
+            return std::make_shared<PythonCompletionTracker>(engine, std::move(on_change));
+          }))
+      .def_property_readonly("is_busy", &CompletionTracker::is_busy)
+      .def_property_readonly("is_working", &CompletionTracker::is_working)
+      .def_property_readonly("is_undone", &CompletionTracker::is_undone)
+      .def_property_readonly("is_awaited", &CompletionTracker::is_awaited)
+      .def_property_readonly("nbytes", &CompletionTracker::bytes)
+      .def("leave_undone", &CompletionTracker::leave_undone)
+      .def("close", &CompletionTracker::close);
+}
+
+}  // namespace pyruntime

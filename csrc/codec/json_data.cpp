@@ -1,0 +1,196 @@
+#include "codec/json_data.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <future>
+#include <limits>
+#include <memory>
+
+#include "base/utf8.h"
+#include "codec/elements.h"
+#include "codec/json_writer.h"
+#include "codec/request_rules.h"
+
+namespace pyruntime {
+namespace {
+
+constexpr std::string_view an_array = "an array for 'data'";
+
+// For data that is known not to fit the shape.
+[[noreturn]] void refuse_data(JsonReader data, const Shape& shape) {
+  std::size_t found = 0;
+  data.read_flattened(an_array, [&] {
+    data.skip_value();
+    ++found;
+  });
+  refuse_count(shape, text(found));
+}
+
+// Calls `read_element` with each index, and never with one beyond the shape.
+template <typename ReadElement>
+void read_counted(JsonReader& reader, const Shape& shape, std::size_t count,
+                  ReadElement read_element) {
+  const JsonReader start = reader;
+  std::size_t index = 0;
+  reader.read_flattened(an_array, [&] {
+    if (index == count) refuse_data(start, shape);
+    read_element(index++);
+  });
+  if (index != count) refuse_count(shape, text(index));
+}
+
+// Reads elements and commas to the end of `text`. Nothing if there is anything else, or no room.
+template <typename T>
+std::optional<std::size_t> read_listed(std::string_view text, std::span<T> out) {
+  JsonReader reader(text);
+  std::size_t count = 0;
+  do {
+    if (count == out.size() || !reader.try_read(out[count])) return std::nullopt;
+    ++count;
+  } while (reader.try_symbol(','));
+  reader.peek();
+  return reader.remaining() == 0 ? std::optional(count) : std::nullopt;
+}
+
+// A long, flat array takes milliseconds, so a second thread reads half of it. Anything else,
+// mistakes included, is left unread.
+template <typename T>
+bool try_read_in_halves(JsonReader& reader, std::span<T> out) {
+  constexpr std::size_t least_count = 1 << 16;
+  if (out.size() < least_count) return false;
+  JsonReader ahead = reader;
+  if (!ahead.try_symbol('[') || ahead.peek() == '[') return false;
+  const std::string_view text = ahead.take_until(']');
+  const std::size_t middle = text.find(',', text.size() / 2);
+  if (middle == std::string_view::npos || !ahead.try_symbol(']')) return false;
+
+  const auto spare = std::make_unique_for_overwrite<T[]>(out.size());  // NOLINT(*-c-arrays)
+  auto later =
+      std::async(read_listed<T>, text.substr(middle + 1), std::span(spare.get(), out.size()));
+  const auto first = read_listed(text.substr(0, middle), out);
+  const auto second = later.get();
+  if (!first || !second || *first + *second != out.size()) return false;
+  std::copy_n(spare.get(), *second, out.data() + *first);
+  reader = ahead;
+  return true;
+}
+
+// The text of a number, a boolean or a null, if one comes next.
+std::optional<std::string_view> try_read_unquoted(JsonReader& reader, LooseElements& loose) {
+  const JsonReader start = reader;
+  if (bool flag = false; reader.try_read(flag)) {
+    loose.has_boolean = true;
+  } else if (reader.try_null()) {
+    loose.has_null = true;
+  } else if (double number = 0; !reader.try_read(number)) {
+    return std::nullopt;
+  }
+  return reader.read_since(start);
+}
+
+BufferRef read_strings(JsonReader& reader, const Shape& shape, std::size_t count, Storage& storage,
+                       LooseElements* loose) {
+  std::string bytes;
+  std::string scratch;
+  read_counted(reader, shape, count, [&](std::size_t index) {
+    if (reader.peek() != '"' && loose != nullptr) {
+      if (const auto unquoted = try_read_unquoted(reader, *loose)) {
+        loose->unquoted.push_back(index);
+        return append_bytes_element(bytes, *unquoted);
+      }
+    }
+    append_bytes_element(bytes, reader.read_string(scratch, "a string for BYTES"));
+  });
+  return storage.copy(bytes);
+}
+
+void put_strings(std::string& out, std::string_view rest, bool are_json) {
+  for (std::size_t index = 0; !rest.empty(); ++index) {
+    const std::string_view element = take_bytes_element(rest);
+    if (!is_utf8(element)) {
+      refuse("element ", index, " is not UTF-8, so JSON cannot hold it; ask for the output with ",
+             R"("parameters": {"binary_data": true})");
+    }
+    if (index != 0) out += ',';
+    if (are_json) {
+      out += element;
+    } else {
+      put_json(out, element);
+    }
+  }
+}
+
+template <typename T>
+void put_numbers(std::string& out, std::string_view bytes) {
+  // A model's BOOL byte may be neither 0 nor 1, and a C++ bool may not.
+  using Stored = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
+  std::array<char, 4096> chunk;  // NOLINT(*-member-init): written before it is read
+  char* at = chunk.data();
+  for (std::size_t offset = 0; offset < bytes.size(); offset += sizeof(T)) {
+    if (at >= chunk.data() + (chunk.size() - max_printed_size)) {
+      out.append(chunk.data(), at);
+      at = chunk.data();
+    }
+    if (offset != 0) *at++ = ',';
+    Stored element{};
+    std::memcpy(&element, bytes.data() + offset, sizeof element);
+    at = print_json(at, widened(static_cast<T>(element)));
+  }
+  out.append(chunk.data(), at);
+}
+
+}  // namespace
+
+BufferRef read_json_data(JsonReader& reader, DataType type, const Shape& shape, Storage& storage,
+                         LooseElements* loose) {
+  const std::size_t count = checked_count(shape);
+  // An element takes a character, and another after it.
+  if (count > reader.remaining() / 2) refuse_data(reader, shape);
+  if (type == DataType::bytes) return read_strings(reader, shape, count, storage, loose);
+
+  BufferRef data = storage.allocate(count * element_size(type));
+  if (count == 0) {
+    read_counted(reader, shape, count, [](std::size_t /*index*/) {});
+    return data;
+  }
+  visit_element_type(type, [&]<typename T>(T) {
+    T* const out = reinterpret_cast<T*>(data.data());
+    if (try_read_in_halves(reader, std::span(out, count))) return;
+    read_counted(reader, shape, count, [&](std::size_t index) {
+      if (reader.try_read(out[index])) return;
+      if constexpr (!std::is_integral_v<T>) {
+        if (loose != nullptr && reader.try_null()) {
+          try_round(std::numeric_limits<double>::quiet_NaN(), out[index]);
+          loose->has_null = true;
+          return;
+        }
+      }
+      reader.fail(text(reader.expected_element<T>(type), " element ", index));
+    });
+  });
+  return data;
+}
+
+std::optional<Value> try_read_value(JsonReader& reader, std::string& scratch) {
+  if (reader.peek() == '"') return checked_text(reader.read_string(scratch), "a parameter's value");
+  if (bool flag = false; reader.try_read(flag)) return flag;
+  if (std::int64_t number = 0; reader.try_read(number)) return number;
+  if (std::uint64_t number = 0; reader.try_read(number)) return number;
+  if (double number = 0; reader.try_read(number)) return number;
+  return std::nullopt;
+}
+
+void put_json_data(std::string& out, const Tensor& tensor) {
+  if (auto problem = size_problem(tensor)) throw Error(Code::internal, std::move(*problem));
+  out += '[';
+  if (tensor.type == DataType::bytes) {
+    put_strings(out, tensor.data.view(), holds_json(tensor));
+  } else {
+    visit_element_type(tensor.type,
+                       [&]<typename T>(T) { put_numbers<T>(out, tensor.data.view()); });
+  }
+  out += ']';
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,152 @@
+#include <algorithm>
+#include <variant>
+
+#include "codec/json_codec.h"
+#include "codec/json_data.h"
+#include "codec/json_writer.h"
+#include "codec/request_rules.h"
+
+namespace pyruntime {
+namespace {
+
+bool is_binary(const ReplyFormat& format, const Tensor& output) {
+  return format.is_all_binary ||
+         std::ranges::find(format.binary_outputs, output.name) != format.binary_outputs.end();
+}
+
+// Ends an array or an object in which a comma follows every item.
+void close_list(std::string& out, char closer) {
+  if (out.back() == ',') out.pop_back();
+  out += closer;
+}
+
+void put_parameter(std::string& out, const Parameter& parameter) {
+  put_json(out, parameter.name);
+  out += ':';
+  std::visit([&](const auto& value) { put_json(out, value); }, parameter.value);
+  out += ',';
+}
+
+void put_tensor(std::string& out, const Tensor& tensor, bool as_binary, bool is_shared) {
+  out += R"({"name":)";
+  put_json(out, tensor.name);
+  out += R"(,"datatype":")";
+  out += name_of(tensor.type);
+  out += R"(","shape":[)";
+  for (const std::int64_t dim : tensor.shape) {
+    put_json(out, dim);
+    out += ',';
+  }
+  close_list(out, ']');
+
+  const bool is_as_sent = tensor.type == DataType::bytes
+                              ? !as_binary && !is_shared && holds_json(tensor)
+                              : is_loose(tensor);
+  const Parameters restored = is_as_sent ? parameters_as_sent(tensor) : Parameters();
+  const Parameters& parameters = is_as_sent ? restored : tensor.parameters;
+  if (as_binary || !parameters.empty()) {
+    out += R"(,"parameters":{)";
+    for (const Parameter& parameter : parameters) {
+      if (parameter.name != "binary_data_size") put_parameter(out, parameter);
+    }
+    if (as_binary) {
+      out += R"("binary_data_size":)";
+      put_json(out, tensor.data.size());
+    }
+    close_list(out, '}');
+  }
+  if (!as_binary && !is_shared) {
+    out += R"(,"data":)";
+    put_json_data(out, tensor);
+  }
+  out += '}';
+}
+
+// Each of these is followed by a comma, if it writes anything.
+void put_id(std::string& out, std::string_view id) {
+  if (id.empty()) return;
+  out += R"("id":)";
+  put_json(out, id);
+  out += ',';
+}
+
+void put_parameters(std::string& out, const Parameters& parameters) {
+  if (parameters.empty()) return;
+  out += R"("parameters":{)";
+  for (const Parameter& parameter : parameters) put_parameter(out, parameter);
+  close_list(out, '}');
+  out += ',';
+}
+
+void put_envelope(std::string& out, const ReplyHeader& header, const Parameters& parameters) {
+  put_id(out, header.id);
+  out += R"("model_name":)";
+  put_json(out, header.model);
+  out += R"(,"model_version":")";
+  put_json(out, header.version);
+  out += R"(",)";
+  put_parameters(out, parameters);
+}
+
+}  // namespace
+
+std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
+                                             const Response& response, std::string& out) {
+  const std::size_t start = out.size();
+  out += '{';
+  put_envelope(out, header, response.parameters);
+  out += R"("outputs":[)";
+  std::size_t binary_size = 0;
+  for (std::size_t index = 0; index < response.outputs.size(); ++index) {
+    const Tensor& output = response.outputs[index];
+    const bool as_binary = is_binary(format, output);
+    if (as_binary) binary_size += output.data.size();
+    try {
+      put_tensor(out, output, as_binary, format.is_shared(output.name));
+    } catch (const Error& error) {
+      out.resize(start);
+      throw about_tensor(error, "output", index, output.name);
+    }
+    out += ',';
+  }
+  close_list(out, ']');
+  out += '}';
+  if (binary_size == 0) return std::nullopt;
+
+  const std::size_t json_size = out.size() - start;
+  out.reserve(out.size() + binary_size);
+  for (const Tensor& output : response.outputs) {
+    if (is_binary(format, output)) out += output.data.view();
+  }
+  return json_size;
+}
+
+void encode_request_json(const OutgoingRequest& request, std::string& out) {
+  const std::size_t start = out.size();
+  out += '{';
+  put_id(out, request.id);
+  put_parameters(out, request.parameters);
+  out += R"("inputs":[)";
+  for (std::size_t index = 0; index < request.inputs.size(); ++index) {
+    try {
+      put_tensor(out, request.inputs[index], false, false);
+    } catch (const Error& error) {
+      out.resize(start);
+      throw about_tensor(error, "input", index, request.inputs[index].name);
+    }
+    out += ',';
+  }
+  close_list(out, ']');
+  if (!request.outputs.empty()) {
+    out += R"(,"outputs":[)";
+    for (const std::string& name : request.outputs) {
+      out += R"({"name":)";
+      put_json(out, name);
+      out += "},";
+    }
+    close_list(out, ']');
+  }
+  out += '}';
+}
+
+}  // namespace pyruntime

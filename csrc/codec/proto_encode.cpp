@@ -1,0 +1,115 @@
+#include <string>
+#include <variant>
+
+#include "codec/proto_codec.h"
+#include "codec/protobuf.h"
+
+namespace pyruntime {
+namespace {
+
+using protobuf::put_bytes;
+using protobuf::put_nested;
+using protobuf::put_varint;
+
+// No protobuf library reads more.
+constexpr std::size_t max_message_size = INT32_MAX;
+// A tag and a length.
+constexpr std::size_t max_field_overhead = 6;
+
+struct PutValue {
+  std::string& out;
+
+  void operator()(bool flag) const {
+    put_varint(out, protobuf::parameter::bool_param, flag ? 1 : 0);
+  }
+  void operator()(std::int64_t number) const {
+    put_varint(out, protobuf::parameter::int64_param, static_cast<std::uint64_t>(number));
+  }
+  void operator()(std::uint64_t number) const {
+    put_varint(out, protobuf::parameter::uint64_param, number);
+  }
+  void operator()(double number) const {
+    protobuf::put_double(out, protobuf::parameter::double_param, number);
+  }
+  void operator()(const std::string& string) const {
+    put_bytes(out, protobuf::parameter::string_param, string);
+  }
+};
+
+void put_parameters(std::string& out, protobuf::Tag field, const Parameters& parameters) {
+  for (const Parameter& parameter : parameters) {
+    put_nested(out, field, [&] {
+      put_bytes(out, protobuf::map_entry::key, parameter.name);
+      put_nested(out, protobuf::map_entry::value,
+                 [&] { std::visit(PutValue{out}, parameter.value); });
+    });
+  }
+}
+
+void describe_tensor(std::string& out, const Tensor& tensor) {
+  put_bytes(out, protobuf::tensor::name, tensor.name);
+  put_bytes(out, protobuf::tensor::datatype, name_of(tensor.type));
+  if (!tensor.shape.empty()) {
+    put_nested(out, protobuf::tensor::packed_shape, [&] {
+      for (const std::int64_t dim : tensor.shape) put_varint(out, static_cast<std::uint64_t>(dim));
+    });
+  }
+  put_parameters(out, protobuf::tensor::parameters, tensor.parameters);
+}
+
+// The fields of a message that its tensors go in, and what to say if they do not fit.
+struct TensorFields {
+  protobuf::Tag descriptions;
+  protobuf::Tag contents;
+  std::string_view message;
+  std::string_view remedy;
+};
+
+constexpr TensorFields input_fields{protobuf::infer::inputs, protobuf::infer::raw_input_contents,
+                                    "request", "send a smaller batch"};
+constexpr TensorFields output_fields{protobuf::infer::outputs, protobuf::infer::raw_output_contents,
+                                     "response", "ask for fewer outputs or a smaller batch"};
+
+// Ends the message that began at `start`.
+void put_tensors(std::string& out, std::size_t start, const Tensors& tensors,
+                 const TensorFields& fields) {
+  std::size_t raw_size = 0;
+  for (const Tensor& tensor : tensors) {
+    put_nested(out, fields.descriptions, [&] { describe_tensor(out, tensor); });
+    raw_size += max_field_overhead + tensor.data.size();
+  }
+  if (const std::size_t size = out.size() - start + raw_size; size > max_message_size) {
+    out.resize(start);
+    refuse("the ", fields.message, " takes ", size, " bytes, and a gRPC message holds ",
+           max_message_size, "; ", fields.remedy);
+  }
+  out.reserve(out.size() + raw_size);
+  for (const Tensor& tensor : tensors) put_bytes(out, fields.contents, tensor.data.view());
+}
+
+}  // namespace
+
+void encode_infer_proto(const ReplyHeader& header, const ReplyFormat& /*format*/,
+                        const Response& response, std::string& out) {
+  const std::size_t start = out.size();
+  put_bytes(out, protobuf::infer::model_name, header.model);
+  put_bytes(out, protobuf::infer::model_version, std::to_string(header.version));
+  if (!header.id.empty()) put_bytes(out, protobuf::infer::id, header.id);
+  put_parameters(out, protobuf::infer::parameters, response.parameters);
+  put_tensors(out, start, response.outputs, output_fields);
+}
+
+void encode_request_proto(const OutgoingRequest& request, std::string& out) {
+  const std::size_t start = out.size();
+  if (!request.model.empty()) put_bytes(out, protobuf::infer::model_name, request.model);
+  if (!request.version.empty()) put_bytes(out, protobuf::infer::model_version, request.version);
+  if (!request.id.empty()) put_bytes(out, protobuf::infer::id, request.id);
+  put_parameters(out, protobuf::infer::parameters, request.parameters);
+  for (const std::string& name : request.outputs) {
+    put_nested(out, protobuf::infer::requested_outputs,
+               [&] { put_bytes(out, protobuf::requested_output::name, name); });
+  }
+  put_tensors(out, start, request.inputs, input_fields);
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,67 @@
+// What a request may say, whether it came as protobuf or as JSON.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/text.h"
+#include "codec/infer.h"
+
+namespace pyruntime {
+
+// These keep a message of tiny entries from costing many times its size.
+inline constexpr std::size_t max_tensors = 8192;    // inputs, and likewise outputs
+inline constexpr std::size_t max_parameters = 256;  // on the request, and on each tensor
+
+// Throws for a client's mistake. The parts are those of `text`.
+template <typename... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
+  throw Error(Code::invalid_argument, text(parts...));
+}
+
+// A client's string in quotes, cut short if it is long.
+std::string quoted_text(std::string_view string);
+
+// `error`, said of one tensor. `role` is "input" or "output"; `index` stands in for an empty name.
+Error about_tensor(const Error& error, std::string_view role, std::size_t index,
+                   std::string_view name);
+
+// A copy of `bytes`, which must be UTF-8. `what` names them in the error.
+std::string checked_text(std::string_view bytes, std::string_view what);
+
+DataType checked_datatype(std::string_view name);
+void add_dimension(Shape& shape, std::int64_t dimension);
+// Refuses a negative dimension, and a count that overflows.
+std::size_t checked_count(const Shape& shape);
+[[noreturn]] void refuse_count(const Shape& shape, std::string_view found);
+
+// Call it before adding a tensor to the `count` that the request has in this role.
+void check_room_for_tensor(std::size_t count, std::string_view role);
+
+void add_parameter(Parameters& parameters, std::string name, Value value);
+// Like `add_parameter`, but it replaces the value of one that has this name.
+void set_parameter(Parameters& parameters, std::string name, Value value);
+
+// Makes headers, whose values are strings, parameters of a decoded request. They outrank its own.
+void forward_headers(Request& request, const Parameters& headers);
+
+// Each removes a parameter and returns its value, which must be of that kind. Where a name is
+// repeated, here and below, the last value holds.
+std::optional<bool> take_flag(Parameters& parameters, std::string_view name);
+std::optional<std::uint64_t> take_unsigned(Parameters& parameters, std::string_view name);
+
+// Moves the protocol's own parameters to their fields, and keeps the rest for the model.
+void settle_request_parameters(DecodedRequest& decoded, std::string id, Parameters parameters);
+// The reverse: the context's parameters, with the protocol's own among them.
+Parameters spelled_out_parameters(const Context& context);
+// Leaves the parameters that travel with a response, or with a tensor.
+void settle_carried_parameters(Parameters& parameters);
+// Leaves the parameters that travel with an input. Returns whether its bytes are in shared memory.
+bool settle_input_parameters(DecodedRequest& decoded, std::size_t index);
+// Notes in `format` what a requested output's parameters ask for.
+void settle_output_parameters(ReplyFormat& format, const std::string& name, Parameters parameters);
+
+}  // namespace pyruntime

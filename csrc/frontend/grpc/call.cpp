@@ -1,0 +1,346 @@
+#include "frontend/grpc/call.h"
+
+#include <new>
+#include <utility>
+
+#include "base/text.h"
+#include "codec/proto_codec.h"
+#include "engine/engine.h"
+
+namespace pyruntime {
+namespace {
+
+constexpr std::string_view infer_path = "/inference.GRPCInferenceService/ModelInfer";
+constexpr std::string_view stream_infer_path = "/inference.GRPCInferenceService/ModelStreamInfer";
+
+constexpr std::size_t max_unsent_bytes = 256 << 10;  // past this, no further message is written
+constexpr std::size_t min_compressed_bytes = 1024;   // less shares a packet with its headers anyway
+
+// For `put_message`, a message that is encoded already.
+auto append(std::string& out, std::string_view message) {
+  return [&out, message] {
+    out += message;
+    return true;
+  };
+}
+
+}  // namespace
+
+GrpcCall::GrpcCall(StreamId id, Engine& engine, GrpcTransport& host, Connection& connection,
+                   const GrpcSettings& settings)
+    : id_(id), engine_(engine), host_(host), connection_(connection), settings_(settings) {}
+
+GrpcCall::~GrpcCall() {
+  if (call_ != 0) engine_.cancel(call_);
+}
+
+// Runs one step of a call that has not ended, and ends it if the step throws.
+template <typename Step>
+void GrpcCall::attempt(Step step) {
+  if (status_) return;
+  try {
+    step();
+  } catch (const Error& error) {
+    end(error.status());
+  } catch (const std::bad_alloc&) {
+    end({Code::unavailable, "the server has no memory for this request"});
+  }
+}
+
+void GrpcCall::on_header(std::string_view name, std::string_view value) {
+  attempt([&] { read_header(name, value); });
+}
+
+void GrpcCall::read_header(std::string_view name, std::string_view value) {
+  if (name == ":path") {
+    path_ = value;
+  } else if (name == "content-type") {
+    has_grpc_content_ = value.starts_with("application/grpc");
+  } else if (name == "grpc-timeout") {
+    const std::optional<Duration> timeout = parse_grpc_timeout(value);
+    if (!timeout) {
+      throw Error(Code::invalid_argument,
+                  text("grpc-timeout is '", value, "'; expected the like of '250m'"));
+    }
+    deadline_ = after(Engine::now(), *timeout);
+  } else if (name == "grpc-encoding") {
+    request_encoding_ = value;
+  } else if (name == "grpc-accept-encoding") {
+    if (settings_.compresses && reply_encoding_.empty()) reply_encoding_ = choose_encoding(value);
+  } else if (settings_.guard != nullptr && settings_.guard->secret_names.contains(name)) {
+    secrets_[std::string(name)] = value;
+  } else if (!name.starts_with(':') && name != "te") {
+    metadata_.read(name, value);
+    if (connection_.forwards(name)) metadata_.forward(name, value);
+  }
+}
+
+void GrpcCall::check_keys(const GrpcGuard& guard) const {
+  if (!guard.restricts_inference && (path_ == infer_path || path_ == stream_infer_path)) return;
+  if (const std::string refusal = guard.refusal(path_, secrets_); !refusal.empty()) {
+    throw Error(Code::unavailable, refusal);
+  }
+}
+
+void GrpcCall::on_headers_end() {
+  attempt([&] {
+    if (!has_grpc_content_) {
+      http_status_ = "415";
+      throw Error(Code::invalid_argument, "expected content-type application/grpc");
+    }
+    if (settings_.guard != nullptr) check_keys(*settings_.guard);
+    if (path_ == infer_path) {
+      method_ = Method::infer;
+      return;
+    }
+    if (path_ == stream_infer_path) {
+      stream_ = std::make_unique<InferStream>(engine_, metadata_, settings_.regions,
+                                              static_cast<InferStream::Transport&>(*this),
+                                              connection_.quota());
+      method_ = Method::stream_infer;
+    } else if (host_.on_open(id_, path_, metadata_.model)) {
+      reply_encoding_ = {};
+      method_ = Method::hosted;
+    } else {
+      throw Error(Code::unsupported, text("method ", path_, " is not supported"));
+    }
+    deadline_timer_.set(engine_.core().timers(), deadline_, [this] {
+      end({Code::deadline_exceeded, "the deadline passed before the call ended"});
+    });
+  });
+}
+
+void GrpcCall::on_data(std::string_view bytes) {
+  if (is_cut_short_ && stream_) return;
+  attempt([&] {
+    progress_ += bytes.size();
+    const std::string_view rest = backlog_.empty() ? fill_reader(bytes) : bytes;
+    if (rest.empty()) return;
+    if (is_unary())
+      throw Error(Code::invalid_argument, text(path_, " takes one message, and got more"));
+    backlog_ += rest;
+    weigh_backlog();
+  });
+}
+
+std::string_view GrpcCall::fill_reader(std::string_view bytes) {
+  std::string_view rest = reader_.read(bytes, engine_.pool());
+  if (reader_.needs_room() && (!stream_ || wants_message())) {
+    find_room();
+    rest = reader_.read(rest, engine_.pool());
+  }
+  if (rest.size() < bytes.size()) connection_.on_consumed(id_, bytes.size() - rest.size());
+  return rest;
+}
+
+void GrpcCall::refill_reader() {
+  if (backlog_.empty() && !reader_.needs_room()) return;
+  backlog_reservation_.resize(
+      0);  // or a large message would not be alone, because of its own bytes
+  const std::string_view rest = fill_reader(std::string_view(backlog_).substr(backlog_read_));
+  backlog_read_ = backlog_.size() - rest.size();
+  if (backlog_read_ >= rest.size()) backlog_.erase(0, std::exchange(backlog_read_, 0));
+  if (backlog_.empty()) backlog_.shrink_to_fit();
+  weigh_backlog();
+}
+
+void GrpcCall::drain() {
+  is_cut_short_ = !is_half_closed_;
+  advance();
+}
+
+bool GrpcCall::advance() {
+  bool has_moved = false;
+  attempt([&] {
+    const auto put_response = [&] {
+      return stream_ && has_room() && put_message([&] { return stream_->next(out_); });
+    };
+    while (put_response() || take_message()) has_moved = true;
+    if (!stream_ || !is_input_over_ || !stream_->is_idle() || is_deflating_) return;
+    if (is_cut_short_) throw Error(Code::unavailable, "the server is shutting down");
+    end({});
+  });
+  return has_moved;
+}
+
+bool GrpcCall::wants_message() const {
+  if (is_inflating_) return false;
+  switch (method_) {
+    case Method::infer:
+      return is_half_closed_ && !is_input_over_;
+    case Method::stream_infer:
+      return !is_input_over_ && stream_->takes_request() &&
+             (out_.empty() || !stream_->is_crowded());
+    case Method::hosted:
+      return is_host_reading_ && has_room();
+    case Method::unknown:
+      break;
+  }
+  return false;
+}
+
+bool GrpcCall::take_message() {
+  if (!wants_message()) return false;
+  if (reader_.needs_room()) refill_reader();
+  if (!is_unary() && !reader_.is_whole()) {
+    on_input_end();
+    return false;
+  }
+  is_input_over_ = is_unary();
+  const bool is_compressed = reader_.is_compressed();
+  BufferRef message = reader_.take();
+  taken_ = std::move(arriving_);
+  if (refusal_) {
+    stream_->refuse(message.view(), *refusal_);
+    refusal_.reset();
+  } else if (is_compressed) {
+    check_encoding(request_encoding_);
+    is_inflating_ = true;
+    host_.inflate(id_, request_encoding_, message.view());
+  } else {
+    deliver(std::move(message));
+  }
+  refill_reader();
+  return true;
+}
+
+// No whole message is left. Notes whether that is for good.
+void GrpcCall::on_input_end() {
+  if (is_cut_short_ && stream_) {
+    is_input_over_ = true;
+  } else if (is_half_closed_) {
+    if (!reader_.is_empty()) reader_.refuse_unfinished();
+    is_input_over_ = true;
+    if (std::exchange(is_host_reading_, false)) host_.on_message(id_, std::nullopt);
+  }
+}
+
+void GrpcCall::on_inflated(std::string_view message) {
+  attempt([&] {
+    is_inflating_ = false;
+    deliver(copy_message(message, engine_.pool()));
+  });
+  advance();
+}
+
+void GrpcCall::deliver(BufferRef message) {
+  if (stream_) {
+    stream_->submit(std::move(message), std::move(taken_));
+  } else if (is_unary()) {
+    infer(std::move(message));
+  } else {
+    is_host_reading_ = false;
+    host_.on_message(id_, message.view());
+  }
+}
+
+void GrpcCall::infer(BufferRef message) {
+  DecodedRequest decoded = metadata_.decode(std::move(message), engine_.pool());
+  decoded.request.reservation = std::move(taken_);
+  decoded.request.throttle = connection_.quota();
+  infer_context_ = std::make_unique<InferContext>(engine_, std::move(decoded), settings_.regions);
+  InferContext& infer_context = *infer_context_;
+  try {
+    infer_context.require_one_response("ModelInfer RPC");
+    metadata_.apply(infer_context, false);
+    call_ = infer_context.submit(*this, 0, deadline_);
+  } catch (const Error&) {
+    infer_context_.reset();  // it holds the request, and the client may never read the refusal
+    throw;
+  }
+}
+
+void GrpcCall::on_response(std::uint64_t, Response response) {
+  call_ = 0;
+  InferContext& infer_context = *infer_context_;
+  infer_context.prepare(response);
+  if (!response.status.ok()) {
+    end(response.status);
+    return;
+  }
+  attempt([&] {
+    out_.reserve(small_reply_bytes);
+    put_message([&] {
+      encode_infer_proto(infer_context.header(), infer_context.format(), response, out_);
+      return true;
+    });
+  });
+}
+
+void GrpcCall::read() {
+  is_host_reading_ = true;
+  advance();
+}
+
+void GrpcCall::write(std::string_view message) {
+  attempt([&] { put_message(append(out_, message)); });
+}
+
+void GrpcCall::on_deflated(std::string_view message) {
+  attempt([&] {
+    is_deflating_ = false;
+    put_message(append(out_, message), true);
+  });
+  advance();
+}
+
+bool GrpcCall::has_room() const { return !is_deflating_ && unsent().size() < max_unsent_bytes; }
+
+// `encode` appends a message to `out_`, or says that it has none.
+template <typename Encode>
+bool GrpcCall::put_message(Encode encode, bool is_compressed) {
+  out_.erase(0, std::exchange(sent_, 0));
+  const std::size_t start = out_.size();
+  try {
+    out_.append(grpc_prefix_bytes, '\0');
+    if (!encode()) {
+      out_.resize(start);
+      return false;
+    }
+    write_grpc_prefix(std::span(out_).subspan(start), is_compressed);
+  } catch (...) {
+    out_.resize(start);
+    throw;
+  }
+  weigh_output(out_.size());
+  const std::string_view message = std::string_view(out_).substr(start + grpc_prefix_bytes);
+  if (!is_compressed && !reply_encoding_.empty() && message.size() >= min_compressed_bytes) {
+    is_deflating_ = true;
+    host_.deflate(id_, reply_encoding_, message);
+    out_.resize(start);
+  } else if (is_unary()) {
+    end({});
+  } else {
+    connection_.on_output(*this);
+  }
+  return true;
+}
+
+void GrpcCall::on_sent(std::size_t bytes) {
+  sent_ += bytes;
+  progress_ += bytes;
+  if (sent_ < out_.size()) return;
+  unread_.resize(0);
+  if (is_unary()) return;
+  out_.clear();
+  sent_ = 0;
+  if (out_.capacity() > 2 * max_unsent_bytes) out_.shrink_to_fit();  // an idle stream holds little
+}
+
+void GrpcCall::end(const Status& status) {
+  if (status_) return;
+  status_ = status;
+  reader_ = {};
+  arriving_ = {};
+  taken_ = {};
+  std::string().swap(backlog_);
+  backlog_read_ = 0;
+  backlog_reservation_.resize(0);
+  if (unsent().empty()) unread_.resize(0);
+  deadline_timer_.clear();
+  if (call_ != 0) engine_.cancel(std::exchange(call_, 0));
+  if (stream_) stream_->cancel();
+  connection_.on_output(*this);
+}
+
+}  // namespace pyruntime

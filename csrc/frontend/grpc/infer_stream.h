@@ -1,0 +1,128 @@
+// The requests of one ModelStreamInfer call, and the order of their responses, on either transport.
+//
+// A decoupled model's responses go out as they come. All others keep the order of their requests.
+// Responses wait here until the transport takes them. When too many do, the models that send them
+// are paused, and no more requests are taken.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "core/connection_quota.h"
+#include "frontend/grpc/metadata.h"
+#include "frontend/grpc/stream_sequences.h"
+#include "frontend/infer_context.h"
+
+namespace pyruntime {
+
+// Follow `submit`, `next` and destruction with `Engine::turn`.
+class InferStream final : Caller {
+ public:
+  class Transport {
+   public:
+    // `next` has something to give. This comes in the middle of a turn, and may call any method
+    // of the stream, but not destroy it.
+    virtual void on_responses() = 0;
+
+   protected:
+    ~Transport() = default;
+  };
+
+  InferStream(Engine& engine, CallMetadata metadata, const SharedRegions* regions,
+              Transport& transport, std::shared_ptr<ConnectionQuota> connection);
+  InferStream(const InferStream&) = delete;
+  InferStream& operator=(const InferStream&) = delete;
+  ~InferStream() { cancel(); }
+
+  bool takes_request() const;
+  // Whether a request like the last would take its model past half of its allowance. The stream
+  // then waits for its own requests, if it safely can, rather than be refused.
+  bool is_crowded() const;
+  // Whether every request has had its last response taken.
+  bool is_idle() const { return open_.empty(); }
+
+  // Starts a ModelInferRequest. A bad one is answered like any other, so look at `next`.
+  void submit(BufferRef message, Reservation reservation = {});
+  // Answers a request of which only the first bytes were kept. Throws the Error that ends the call,
+  // if they do not say whose it is.
+  void refuse(std::string_view head, const Status& why);
+  // Appends a ModelStreamInferResponse, if one is ready. Throws the Error that ends the call, if
+  // the client asked for that, and then leaves `out` as it was.
+  bool next(std::string& out);
+  // Of the model that the last request named, and of that whose response `next` gave last.
+  const std::shared_ptr<ModelQuota>& last_asked() const { return last_asked_; }
+  const std::shared_ptr<ModelQuota>& last_answered() const { return last_answered_; }
+  // Drops every request and response.
+  void cancel();
+
+ private:
+  using Tag = std::uint64_t;
+
+  struct Open {
+    std::string id;
+    std::optional<InferContext>
+        infer_context;  // none if the request named no model, or was malformed
+    CallId call = 0;    // zero unless the engine owes a response
+    std::size_t room = 0;
+    bool is_decoupled = false;
+    bool is_paused = false;
+    bool is_in_sequence = false;
+    StreamSequences::Place sequence;
+    std::optional<Response> early;  // waits for those of earlier requests
+    Reservation early_reservation;
+  };
+
+  struct Ready {
+    Tag tag = 0;
+    Response response;
+    UnreadAnswer reservation;
+  };
+
+  // For requests that keep their order. While many responses wait for the first, only it may start.
+  struct OrderThrottle final : Throttle {
+    explicit OrderThrottle(std::shared_ptr<ConnectionQuota> own) : quota(std::move(own)) {}
+
+    bool holds(Tag tag) override {
+      return quota->is_behind() || (early_bytes > quota->bytes() && tag != first);
+    }
+    ConnectionQuota* connection() override { return quota.get(); }
+
+    std::shared_ptr<ConnectionQuota> quota;
+    std::size_t early_bytes = 0;
+    Tag first = 0;
+  };
+
+  bool can_wait() const;
+  void end_sequence(const DecodedRequest& refused);
+  const std::shared_ptr<ModelQuota>& model_quota(const Open& open) const;
+  void on_response(Tag tag, Response response) override;
+  void accept(Tag tag, Response response);
+  void push(Tag tag, Response response);
+  void resume_senders();
+  void write(Open& open, Response response, std::string& out) const;
+
+  Engine& engine_;
+  CallMetadata metadata_;
+  const SharedRegions* regions_;
+  Transport& transport_;
+  std::shared_ptr<OrderThrottle> order_;
+  Tag last_tag_ = 0;
+  std::unordered_map<Tag, Open> open_;
+  std::size_t room_taken_ = 0;         // by `open_`
+  std::size_t largest_response_ = 0;   // so far, or declared, of those that keep their order
+  std::size_t outside_sequences_ = 0;  // of the calls that the engine has not ended
+  StreamSequences sequences_;
+  std::shared_ptr<ModelQuota> last_asked_;
+  std::size_t last_size_ = 0;
+  std::shared_ptr<ModelQuota> last_answered_;
+  std::deque<Tag> ordered_;
+  std::deque<Ready> ready_;
+  std::size_t ready_bytes_ = 0;
+  std::vector<Tag> paused_;
+};
+
+}  // namespace pyruntime

@@ -1,0 +1,94 @@
+// One gRPC connection, on libnghttp2: bytes in, bytes out, and no socket.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/engine.h"
+#include "frontend/grpc/call.h"
+#include "frontend/grpc/http2_guard.h"
+#include "frontend/grpc/transport.h"
+
+struct nghttp2_session;
+
+namespace pyruntime {
+
+// Whatever a session has to say is written when the engine's turn ends, so follow each call, to it
+// or to one of its GrpcCalls, with `Engine::turn`.
+class GrpcSession final : GrpcCall::Connection, Flushable {
+ public:
+  GrpcSession(Engine& engine, GrpcTransport& host, GrpcSettings settings);
+  GrpcSession(const GrpcSession&) = delete;
+  GrpcSession& operator=(const GrpcSession&) = delete;
+  ~GrpcSession();  // cancels the calls that are open
+
+  // Where the socket's next bytes go. Call `receive` before any other session of this thread does.
+  std::span<std::byte> read_buffer();
+  void receive(std::size_t count);
+  // If not, `read_buffer` is the one that the thread's sessions share, until the next `receive`.
+  bool is_in_large_frame() const;
+
+  // Null if the client has left the call.
+  GrpcCall* find(StreamId id);
+
+  // While the socket is full, replies wait in their calls, whose number is bounded.
+  void pause_writing() { is_paused_ = true; }
+  void resume_writing();
+
+  // Takes no new call, and finishes once the open ones have ended.
+  void drain();
+
+ private:
+  struct Callbacks;
+
+  BufferRef direct_target();
+  void go_away(std::uint32_t error_code, std::string_view reason = {});
+  void on_client_ping();
+  void keep_alive();
+  void wake(StreamId id);
+  bool advance_calls();
+  void watch_for_stalls();
+  bool do_calls_hold_others_up();
+  void on_close(StreamId id);
+
+  void on_output(GrpcCall& call) override;
+  void on_consumed(StreamId id, std::size_t bytes) override;
+  bool forwards(std::string_view name) override;
+  const std::shared_ptr<ConnectionQuota>& quota() const override { return quota_; }
+
+  void begin_reply(GrpcCall& call);
+  void want_flush();
+  void flush() override;
+  void send();
+  void write_out();
+
+  Engine& engine_;
+  GrpcTransport& host_;
+  GrpcSettings settings_;
+  std::shared_ptr<ConnectionQuota> quota_;
+  std::map<std::string, bool, std::less<>> is_forwarded_;  // the host's answers so far
+  std::unordered_map<StreamId, GrpcCall> calls_;
+  std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
+  Http2Guard http2_guard_;
+  std::vector<StreamId> awake_;  // calls that may advance, once libnghttp2 has returned
+  StreamId frame_stream_ = 0;
+  std::size_t frame_unread_ = 0;  // of the DATA frame that is arriving
+  std::string out_;
+  Timer stall_timer_;
+  Keepalive keepalive_;
+  Timer keepalive_timer_;
+  bool has_heard_ = false;  // from the client, since the last check for stalls
+  bool is_paused_ = false;
+  bool is_draining_ = false;
+  bool is_broken_ = false;
+  bool is_given_up_ = false;  // it closes once what is queued has been written
+  bool is_finished_ = false;
+};
+
+}  // namespace pyruntime

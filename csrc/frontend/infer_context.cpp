@@ -1,0 +1,178 @@
+#include "frontend/infer_context.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "codec/classification.h"
+#include "codec/raw_input.h"
+#include "codec/request_rules.h"
+#include "engine/engine.h"
+#include "frontend/admission.h"
+#include "frontend/seldon_headers.h"
+#include "frontend/shared_regions.h"
+#include "graph/graph_scheduler.h"
+
+namespace pyruntime {
+
+InferContext::InferContext(Engine& engine, DecodedRequest decoded, const SharedRegions* regions)
+    : engine_(&engine),
+      model_(engine.find(decoded.model, decoded.version, *decoded.request.context)),
+      request_(std::move(decoded.request)),
+      format_(std::move(decoded.format)) {
+  if (decoded.is_raw) describe_raw_input(request_.inputs.front(), *model_, engine.pool());
+  if (!decoded.shared_inputs.empty() || !format_.shared_outputs.empty()) {
+    if (regions == nullptr) refuse(shared_memory_is_off);
+    open_regions(*regions, decoded.shared_inputs);
+  }
+  for (const ClassifiedOutput& output : format_.classified_outputs) {
+    labels_.push_back(model_->labels(output.name));
+  }
+}
+
+// Reads the inputs, and holds the outputs' regions. What is on a GPU is left to the core.
+void InferContext::open_regions(const SharedRegions& regions,
+                                const std::vector<SharedInput>& inputs) {
+  Pool& pool = engine_->pool();
+  // A sparse object costs the client nothing, however large it is.
+  std::uint64_t room = pool.ledger().limit();
+  CudaRanges cuda;
+  for (const auto& [index, range] : inputs) {
+    Tensor& input = request_.inputs[index];
+    try {
+      const auto region = regions.find(range.region);
+      region->check_range(range.offset, range.size);
+      if (range.size > room) {
+        refuse("a request may have ", pool.ledger().limit(),
+               " bytes of inputs in shared memory; raise --pool-byte-size");
+      }
+      room -= range.size;
+      if (region->cuda()) {
+        cuda.inputs.emplace_back(index, CudaRange{region->cuda(), range.offset, range.size});
+      } else {
+        admit(range.size);
+        input.data = region->read(range.offset, range.size, pool);
+      }
+    } catch (const Error& error) {
+      throw about_tensor(error, "input", index, input.name);
+    }
+  }
+  for (const auto& [name, range] : format_.shared_outputs) {
+    try {
+      const auto is_twin = [&](const auto& other) { return other.name == name; };
+      if (std::ranges::count_if(format_.shared_outputs, is_twin) > 1) {
+        refuse("it is asked for in several ranges of shared memory; name one");
+      }
+      auto region = regions.find(range.region);
+      region->check_range(range.offset, range.size);
+      if (region->cuda()) {
+        cuda.outputs.emplace_back(name, CudaRange{region->cuda(), range.offset, range.size});
+      }
+      regions_.push_back(std::move(region));
+    } catch (const Error& error) {
+      throw about_tensor(error, "output", regions_.size(), name);
+    }
+  }
+  if (!cuda.inputs.empty() || !cuda.outputs.empty()) {
+    request_.cuda_ranges = std::make_shared<CudaRanges>(std::move(cuda));
+  }
+}
+
+void InferContext::require_one_response(std::string_view endpoint) const {
+  if (!model_->signature().is_decoupled) return;
+  throw Error(
+      Code::unsupported,
+      text(endpoint, " doesn't support models with decoupled transaction policy; call model '",
+           model_->name(), "' through generate_stream or ModelStreamInfer"));
+}
+
+void InferContext::give_headers(Headers headers, bool is_on_stream) {
+  auto context = std::make_shared<Context>(*request_.context);
+  if (is_pipeline()) context->server_id = settle_pipeline_headers(headers);
+  if (is_on_stream) context->server_id.clear();
+  const auto* graph_scheduler = dynamic_cast<const GraphScheduler*>(model_.get());
+  if (graph_scheduler != nullptr && graph_scheduler->graph().rules().admits_header) {
+    const auto& admits = graph_scheduler->graph().rules().admits_header;
+    std::erase_if(headers, [&](const auto& header) { return !admits(header.first); });
+  }
+  context->headers = std::move(headers);
+  request_.context = std::move(context);
+}
+
+Headers InferContext::reply_headers() const {
+  if (context_ == nullptr || context_->headers.empty() || !is_pipeline()) return {};
+  Headers headers;
+  headers.reserve(context_->headers.size() + 1);
+  headers.assign(context_->headers.begin(), context_->headers.end());
+  headers.emplace_back(server_id_header, context_->server_id);
+  return headers;
+}
+
+void InferContext::admit(std::size_t more) {
+  try {
+    pyruntime::admit(*model_, request_, more);
+  } catch (const Error&) {
+    // What follows this START must not go on with an earlier sequence of the same id.
+    const Context& context = *request_.context;
+    if (context.sequence_start) engine_->core().abandon(*model_, context.sequence_id);
+    throw;
+  }
+}
+
+CallId InferContext::submit(Caller& caller, std::uint64_t tag, Instant deadline) {
+  invariant(context_ == nullptr);
+  if (is_refusable_) {
+    admit(0);
+  } else {
+    request_.reservation = {model_->model_quota(), Reservation::Kind::work, weight(request_)};
+  }
+  context_ = request_.context;
+  if (engine_->tracer().is_on() && request_.trace == nullptr) {
+    trace_ = engine_->tracer().sample(model_->name(), arrival_);
+    if (trace_) request_.trace = trace_.trace();
+  }
+  return engine_->submit(model_, std::move(request_), caller, tag, deadline);
+}
+
+void InferContext::prepare(Response& response) {
+  if (trace_) trace_.on_send();
+  if (regions_.empty() && labels_.empty()) return;
+  for (std::size_t index = 0; index < response.outputs.size() && response.status.ok(); ++index) {
+    Tensor& output = response.outputs[index];
+    try {
+      prepare_output(output, response.outputs);
+    } catch (const Error& error) {
+      response.status = about_tensor(error, "output", index, output.name).status();
+    } catch (const std::bad_alloc&) {
+      response.status = {Code::unavailable, "the server has no memory for this response"};
+    }
+  }
+  if (!response.status.ok()) response.outputs.clear();
+}
+
+void InferContext::prepare_output(Tensor& output, const Tensors& all) {
+  for (std::size_t index = 0; index < regions_.size(); ++index) {
+    const auto& [name, range] = format_.shared_outputs[index];
+    if (name != output.name) continue;
+    if (std::ranges::count(all, name, &Tensor::name) > 1) {
+      refuse("several outputs have this name, and a range of shared memory holds one");
+    }
+    if (output.data.size() > range.size) {
+      refuse("shared memory size specified with the request (", range.size,
+             " bytes) should be at least ", output.data.size(), " bytes to hold the results");
+    }
+    if (regions_[index] == nullptr) refuse(range_is_filled);
+    if (!regions_[index]->cuda()) regions_[index]->write(range.offset, output.data.view());
+    regions_[index].reset();
+    output.data = {};
+    return;
+  }
+  for (std::size_t index = 0; index < labels_.size(); ++index) {
+    const auto& [name, classes] = format_.classified_outputs[index];
+    if (name != output.name) continue;
+    classify(output, model_->signature().batches(), classes, labels_[index].get());
+    return;
+  }
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,181 @@
+#include "frontend/shared_regions.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "codec/request_rules.h"
+
+namespace pyruntime {
+namespace {
+
+constexpr std::size_t max_name_bytes = 1024;  // and likewise a key
+
+std::string reason(int error) { return std::generic_category().message(error); }
+
+bool holds(std::uint64_t whole, std::uint64_t offset, std::uint64_t size) {
+  return offset <= whole && size <= whole - offset;
+}
+
+// Zero for anything but a plain file.
+std::uint64_t object_size(const Descriptor& file) {
+  struct stat facts{};
+  if (fstat(file.get(), &facts) != 0 || !S_ISREG(facts.st_mode)) return 0;
+  return static_cast<std::uint64_t>(facts.st_size);
+}
+
+Descriptor open_object(const std::string& key, uid_t user) {
+  const std::size_t start = key.find_first_not_of('/');
+  if (start == std::string::npos || key.size() > max_name_bytes ||
+      key.find_first_of(std::string_view("/\0", 2), start) != std::string::npos) {
+    refuse("invalid shm key ", quoted_text(key), "; expected a name for shm_open, like '/input'");
+  }
+  Descriptor file(shm_open(key.c_str(), O_RDWR | O_NONBLOCK, 0));
+  if (file.get() < 0) {
+    const int error = errno;
+    refuse("Unable to open shared memory region: ", quoted_text(key), ": ", reason(error),
+           "; the client must create it in the server's /dev/shm, writable by the server's user");
+  }
+  if (user != geteuid() && !may_read_and_write(user, file)) {
+    refuse("Unable to open shared memory region: ", quoted_text(key), ": the client, user ", user,
+           ", may not read and write it");
+  }
+  return file;
+}
+
+}  // namespace
+
+SharedRegion::SharedRegion(std::string name, std::string key, std::uint64_t offset,
+                           std::uint64_t size, uid_t user)
+    : name_(std::move(name)),
+      key_(std::move(key)),
+      offset_(offset),
+      size_(size),
+      file_(open_object(key_, user)) {
+  const std::uint64_t whole = object_size(file_);
+  if (size == 0 || !holds(whole, offset, size)) {
+    refuse("failed to register shared memory region ", quoted_text(name_), ": invalid args: found ",
+           size, " bytes at offset ", offset, "; expected at least 1, within the ", whole,
+           " bytes of ", quoted_text(key_));
+  }
+}
+
+void SharedRegion::check_range(std::uint64_t offset, std::uint64_t size) const {
+  if (holds(size_, offset, size)) return;
+  refuse("Invalid offset", offset >= size_ ? "" : " + byte size",
+         " for shared memory region: ", quoted_text(name_), " has ", size_,
+         " bytes, and the request names ", size, " at offset ", offset);
+}
+
+void SharedRegion::refuse_truncated() const {
+  refuse("shared memory region ", quoted_text(name_), " was truncated: ", quoted_text(key_),
+         " has ", object_size(file_), " bytes, and needs ", offset_ + size_);
+}
+
+// `move` is a `pread` or `pwrite`, given how much is done, how much is left and the file's offset.
+template <typename Move>
+void SharedRegion::transfer(std::uint64_t offset, std::uint64_t size, Move move) const {
+  for (std::uint64_t done = 0; done < size;) {
+    const ssize_t count = move(done, size - done, static_cast<off_t>(offset_ + offset + done));
+    if (count > 0) {
+      done += static_cast<std::uint64_t>(count);
+    } else if (count == 0) {
+      refuse_truncated();
+    } else if (const int error = errno; error != EINTR) {
+      refuse("cannot use shared memory region ", quoted_text(name_), ": ", reason(error));
+    }
+  }
+}
+
+BufferRef SharedRegion::read(std::uint64_t offset, std::uint64_t size, Storage& storage) const {
+  check_range(offset, size);
+  BufferRef bytes = storage.allocate(size);
+  transfer(offset, size, [&](std::size_t done, std::size_t left, off_t at) {
+    return pread(file_.get(), bytes.data() + done, left, at);
+  });
+  return bytes;
+}
+
+void SharedRegion::write(std::uint64_t offset, std::string_view bytes) const {
+  check_range(offset, bytes.size());
+  // `pwrite` would grow the object again.
+  if (!holds(object_size(file_), offset_ + offset, bytes.size())) refuse_truncated();
+  transfer(offset, bytes.size(), [&](std::size_t done, std::size_t left, off_t at) {
+    return pwrite(file_.get(), bytes.data() + done, left, at);
+  });
+}
+
+SharedRegions SharedRegions::for_client(SocketAddress client, SocketAddress server,
+                                        bool trusts_unknown) const {
+  SharedRegions regions(by_user_);
+  regions.client_ = std::move(client);
+  regions.server_ = std::move(server);
+  regions.trusts_unknown_ = trusts_unknown;
+  return regions;
+}
+
+uid_t SharedRegions::user() const {
+  if (!user_) {
+    const std::optional<uid_t> found = user_of_connection(client_, server_);
+    if (!found && !trusts_unknown_) {
+      refuse(
+          "shared memory is only for this host's users, and the kernel cannot tell which user "
+          "made this connection; to trust every client, listen on 0.0.0.0 with "
+          "--allow-client-shm=true");
+    }
+    user_ = found && *found != 0 ? *found : geteuid();
+  }
+  return *user_;
+}
+
+void SharedRegions::check_name(const std::string& name) const {
+  if (name.empty() || name.size() > max_name_bytes) {
+    refuse("a shared memory region needs a name of 1 to ", max_name_bytes, " bytes, got ",
+           name.size());
+  }
+  if (own().contains(name)) {
+    throw Error(Code::already_exists, text("shared memory region ", quoted_text(name),
+                                           " already in manager; unregister it first"));
+  }
+  // Each region holds a descriptor, and connections and workers need some too.
+  std::size_t count = 0;
+  for (const auto& [owner, regions] : *by_user_) count += regions.size();
+  if (std::cmp_greater_equal(count, sysconf(_SC_OPEN_MAX) / 2)) {
+    throw Error(Code::unavailable,
+                text(count,
+                     " shared memory regions are registered, which is half of the "
+                     "server's limit on open files; unregister some"));
+  }
+}
+
+void SharedRegions::add(const std::string& name, std::string key, std::uint64_t offset,
+                        std::uint64_t size) {
+  check_name(name);
+  own().emplace(name, std::make_shared<SharedRegion>(name, std::move(key), offset, size, user()));
+}
+
+void SharedRegions::add_cuda(const std::string& name, CudaMemory memory, std::uint64_t size) {
+  check_name(name);
+  own().emplace(name, std::make_shared<SharedRegion>(name, std::move(memory), size));
+}
+
+void SharedRegions::remove(const std::string& name) {
+  const auto removed = own().extract(name);
+  if (removed && removed.mapped()->cuda()) removed.mapped()->cuda()->is_registered = false;
+}
+
+std::shared_ptr<const SharedRegion> SharedRegions::find(std::string_view name) const {
+  const ByName& regions = own();
+  const auto found = regions.find(name);
+  if (found == regions.end()) {
+    refuse("Unable to find shared memory region: ", quoted_text(name), "; register it first");
+  }
+  return found->second;
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,199 @@
+#include "graph/graph_scheduler.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/text.h"
+#include "graph/paths.h"
+
+namespace pyruntime {
+namespace {
+
+// SplitMix64.
+std::uint64_t next_random(std::uint64_t& state) {
+  std::uint64_t bits = state += 0x9e3779b97f4a7c15;
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+  return bits ^ (bits >> 31);
+}
+
+}  // namespace
+
+GraphScheduler::GraphScheduler(Core& core, std::string name, std::int64_t version,
+                               Signature signature, Graph graph, std::uint64_t seed)
+    : Model(core, std::move(name), version, std::move(signature)),
+      graph_(std::move(graph)),
+      states_(graph_.nodes().size()),
+      delays_answer_(awaited_nodes(graph_, Awaited::perhaps)),
+      has_entries_(std::ranges::any_of(graph_.nodes(), &Node::is<EntryNode>)),
+      random_(seed) {
+  take_device_tensors();
+  const std::vector<Node>& nodes = graph_.nodes();
+  for (NodeIndex index = 0; index < nodes.size(); ++index) {
+    const Node& node = nodes[index];
+    states_[index].only_answers = std::ranges::all_of(node.outgoing, [&](EdgeIndex edge) {
+      return nodes[graph_.edges()[edge].target].is<OutputNode>();
+    });
+    if (node.batching.rows != 0) states_[index].batcher = std::make_shared<StepBatcher>(core, node);
+    has_batches_ = has_batches_ || node.batching.rows != 0;
+    states_[index].growth.graph_scheduler = this;
+    if (has_entries_ && node.is<CallNode>()) pipeline_steps_.push_back(index);  // found by name
+  }
+}
+
+// A last step whose outputs go to the host copies them itself, which saves a hop to the mover.
+bool GraphScheduler::takes_device_outputs(NodeIndex step, const Call* caller) const {
+  return !states_[step].only_answers || caller == nullptr || caller->request.wants_device_outputs();
+}
+
+void GraphScheduler::bind_steps() {
+  pipeline_steps_.clear();
+  for (NodeIndex index = 0; index < states_.size(); ++index) {
+    if (!graph_.nodes()[index].is<CallNode>()) continue;
+    const auto* inner =
+        dynamic_cast<const GraphScheduler*>((states_[index].bound = callee(index)).get());
+    if (inner)
+      states_[index].growth.has_grown = true;  // a call to it cannot wait once it has begun
+    if (inner && (inner->graph_.rules().outlives_answer() || !inner->pipeline_steps_.empty())) {
+      pipeline_steps_.push_back(index);
+      leads_to_feeding_ = leads_to_feeding_ || inner->leads_to_feeding_;
+    }
+  }
+  is_bound_ = true;
+  stateful_ = StatefulSteps::of(graph_, [this](NodeIndex step) { return callee(step); });
+}
+
+bool GraphScheduler::may_be_stuck(DeadlockSearch& search) const {
+  return calls_unbound_ || search.is_stuck(&states_, [&] {
+    return std::ranges::any_of(states_, [&](const NodeState& state) {
+      return state.open_calls != 0 && state.bound && state.bound->may_be_stuck(search);
+    });
+  });
+}
+
+std::shared_ptr<Model> GraphScheduler::callee(NodeIndex step) const {
+  if (is_bound_) return states_[step].bound;
+  const auto& call = std::get<CallNode>(graph_.nodes()[step].action);
+  return core().registry().find(call.model, call.version);
+}
+
+bool GraphScheduler::is_ready() const {
+  for (NodeIndex index = 0; index < graph_.nodes().size(); ++index) {
+    if (!graph_.nodes()[index].is<CallNode>()) continue;
+    const auto model = callee(index);
+    if (model == nullptr || !model->is_ready()) return false;
+  }
+  return true;
+}
+
+std::shared_ptr<const Labels> GraphScheduler::labels(std::string_view output) const {
+  if (auto own = Model::labels(output)) return own;
+  const std::vector<Node>& nodes = graph_.nodes();
+  for (const Edge& edge : graph_.edges()) {
+    if (!nodes[edge.target].is<OutputNode>()) continue;
+    const auto tensor = std::ranges::find(edge.tensors, output, &Rename::to);
+    if (tensor == edge.tensors.end() || !nodes[edge.source].is<CallNode>()) continue;
+    const auto model = callee(edge.source);
+    return model == nullptr ? nullptr : model->labels(tensor->from);
+  }
+  return nullptr;
+}
+
+void GraphScheduler::start(Call& call) {
+  if (leads_to_feeding_ && !call.request.context->origin) {
+    auto context = std::make_shared<Context>(*call.request.context);
+    context->origin = std::make_shared<Origin>();
+    if (call.request.packet) call.request.packet->context = context;
+    call.request.context = std::move(context);
+  }
+  const bool has_place = takes_place_in_line(call);
+  if (!has_place || (waiting() == 0 && !ThrottledCalls::must_wait(call) && has_room_for_run())) {
+    return begin(call, has_place);
+  }
+  admission_queue_.add(call);
+  core().wake(*this);
+}
+
+// Only a client's call, or a step of one, and only where no run can need a later one in order to
+// end.
+bool GraphScheduler::takes_place_in_line(const Call& call) const {
+  return (call.request.reservation.bytes() != 0 || call.request.throttle) && !is_stateful() &&
+         !signature().is_decoupled && !has_entries_;
+}
+
+bool GraphScheduler::has_room_for_run() {
+  if (!admission_queue_.is_tried() && !trial_.is_set()) {
+    trial_.set(core().timers(), core().now() + AdmissionQueue::trial, [this] {
+      admission_queue_.end_trial();
+      core().wake(*this);
+    });
+  }
+  return admission_queue_.lets_run(model_quota()->room_for_work()) &&
+         !model_quota()->must_hold_back();
+}
+
+void GraphScheduler::begin(Call& call, bool has_place) {
+  if (refuses(call)) return;
+  if (has_place) admission_queue_.on_begin();
+  runs_.try_emplace(call.id, *this, core(), call.id, call.request.context)
+      .first->second.start(call, has_place);
+}
+
+void GraphScheduler::cancel(Call& call) {
+  if (!admission_queue_.remove(call.id) && !throttled_.erase(call))
+    return runs_.at(call.id).cancel();
+  core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
+}
+
+bool GraphScheduler::has_room(NodeIndex step) const {
+  const std::uint32_t most = graph_.rules().max_calls_per_step;
+  return most == 0 || (states_[step].open_calls < most && states_[step].waiting.empty());
+}
+
+void GraphScheduler::free_room(NodeIndex step) {
+  --states_[step].open_calls;
+  if (!states_[step].waiting.empty()) core().wake(*this);
+}
+
+void GraphScheduler::dispatch() {
+  throttled_.release([this](Call& call) { admission_queue_.add(call); });
+  while (admission_queue_.size() != 0 && has_room_for_run()) {
+    Call& call = admission_queue_.take();
+    if (ThrottledCalls::must_wait(call)) {
+      throttled_.add(call);
+    } else {
+      begin(call, true);
+    }
+  }
+  close_quiet_runs();
+  give_turns();
+  break_deadlock();
+  for (NodeIndex step = 0; step < states_.size(); ++step) {
+    NodeState& state = states_[step];
+    while (!state.waiting.empty() && state.open_calls < graph_.rules().max_calls_per_step) {
+      const auto run = runs_.find(state.waiting.front());
+      state.waiting.pop_front();
+      if (run != runs_.end()) run->second.retry(step);
+    }
+  }
+}
+
+std::uint32_t GraphScheduler::draw(const SplitNode& split) {
+  const auto total = std::accumulate(split.weights.begin(), split.weights.end(), std::uint64_t{0});
+  invariant(total != 0);
+  std::uint32_t port = 0;
+  for (std::uint64_t lot = next_random(random_) % total; lot >= split.weights[port]; ++port) {
+    lot -= split.weights[port];
+  }
+  return port;
+}
+
+void GraphScheduler::count(NodeIndex node, const Status& status, Duration took) {
+  NodeStatistics& tallies = states_[node].statistics;
+  if (status.ok()) return tallies.success.observe(took, core().now());
+  tallies.failure.add(took);
+  tallies.last_error.note(status);
+  if (status.code == Code::cancelled) ++tallies.cancels;
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,102 @@
+#include "graph/reachability.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace pyruntime {
+namespace {
+
+std::string title(const Node& node) {
+  if (node.is<InputNode>()) return "the request";
+  if (node.is<OutputNode>()) return "the output";
+  return node.label.empty() ? "a join" : text("step '", node.label, "'");
+}
+
+std::string wanted(const Edge& edge) {
+  if (edge.takes_rest) return "tensor";
+  std::string names;
+  for (const Rename& one : edge.tensors)
+    names += text(names.empty() ? "'" : " or '", one.from, "'");
+  return text("tensor ", names);
+}
+
+}  // namespace
+
+Reachability::Reachability(const Graph& graph, const Joins& joins, std::vector<bool> may_yield)
+    : graph_(graph), joins_(joins), may_yield_(std::move(may_yield)) {
+  std::vector<NodeIndex> unsure(graph.nodes().size());
+  for (NodeIndex index = 0; index < unsure.size(); ++index) unsure[index] = index;
+  while (!unsure.empty()) {
+    const NodeIndex index = unsure.back();
+    unsure.pop_back();
+    const Node& node = graph.nodes()[index];
+    if (may_yield_[index] || !may_fire(node)) continue;
+    may_yield_[index] = true;
+    for (const EdgeIndex edge : node.outgoing) unsure.push_back(graph.edges()[edge].target);
+  }
+}
+
+bool Reachability::may_deliver(EdgeIndex edge) const {
+  const Edge& shape = graph_.edges()[edge];
+  return may_yield_[shape.source] &&
+         (shape.only != Only::failure || !graph_.nodes()[shape.target].is<OutputNode>());
+}
+
+bool Reachability::may_fire(const Node& node) const {
+  const auto is_lost = [&](EdgeIndex edge) { return this->is_lost(edge); };
+  if (std::ranges::all_of(node.incoming, is_lost)) return false;
+  return node.join != Join::inner || std::ranges::none_of(node.incoming, [&](EdgeIndex edge) {
+           return joins_.is_needed(edge) && is_lost(edge);
+         });
+}
+
+bool Reachability::may_answer() const {
+  return std::ranges::any_of(
+      graph_.nodes(), [&](auto& node) { return node.template is<OutputNode>() && may_fire(node); });
+}
+
+bool Reachability::may_get_more(const Node& node) const {
+  return std::ranges::any_of(
+      node.incoming, [&](EdgeIndex edge) { return !joins_.holds(edge) && may_deliver(edge); });
+}
+
+// Walks back from the outputs, along the edges that will bring nothing, to the nearest silent one.
+Reachability::Cause Reachability::why_no_answer() const {
+  std::vector<NodeIndex> path;
+  std::vector<bool> is_seen(graph_.nodes().size());
+  for (NodeIndex index = 0; index < is_seen.size(); ++index) {
+    if (graph_.nodes()[index].is<OutputNode>()) path.push_back(index);
+  }
+  bool has_way_out = false;
+  for (std::size_t next = 0; next < path.size(); ++next) {
+    for (const EdgeIndex index : graph_.nodes()[path[next]].incoming) {
+      const Edge& edge = graph_.edges()[index];
+      if (edge.only == Only::failure || !is_lost(index)) continue;
+      has_way_out = true;
+      if (joins_.silence(index) != Silence::none) return describe(index);
+      if (!is_seen[edge.source]) path.push_back(edge.source);
+      is_seen[edge.source] = true;
+    }
+  }
+  return {{}, has_way_out ? "no step is left that could produce it" : "it names no step"};
+}
+
+Reachability::Cause Reachability::describe(EdgeIndex index) const {
+  const Edge& edge = graph_.edges()[index];
+  const Node& source = graph_.nodes()[edge.source];
+  const Node& target = graph_.nodes()[edge.target];
+  switch (joins_.silence(index)) {
+    case Silence::too_late:
+      return {target.label, text(title(target), " went quiet: its join window of ",
+                                 target.window_us / 1000, " ms ended before all its sources came")};
+    case Silence::no_tensor:
+      return {source.label,
+              text(title(source), source.is<InputNode>() ? " has" : " went quiet: it gave", " no ",
+                   wanted(edge), " for ", title(target))};
+    default:
+      return {source.label, text(title(source), " went quiet: it gave nothing to ", title(target))};
+  }
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,216 @@
+#include "graph/step_batcher.h"
+
+#include <algorithm>
+
+#include "core/completion_tracker.h"
+#include "graph/messages.h"
+#include "graph/rows.h"
+
+namespace pyruntime {
+namespace {
+
+Packet& packet_of(const Call& call) { return *call.request.packet; }
+std::int64_t rows_of(const Call& call) { return packet_of(call).tensors.front().shape[0]; }
+const std::shared_ptr<CompletionTracker>& tracker_of(const Call& call) {
+  return call.request.context->tracker;
+}
+
+// If not, the rows of the calls after it in a batch would be out of line with one another.
+bool has_equal_rows(const Call& call) {
+  return std::ranges::all_of(packet_of(call).tensors,
+                             [&](const Tensor& one) { return one.shape[0] == rows_of(call); });
+}
+
+bool may_share_batch(const Call& one, const Call& other) {
+  if (one.request.is_side_work != other.request.is_side_work ||
+      !std::ranges::equal(packet_of(one).tensors, packet_of(other).tensors, are_alike)) {
+    return false;
+  }
+  if (one.request.is_side_work) return has_equal_rows(one) == has_equal_rows(other);
+  // A batch has one call's parameters, which must not change another client's answer. With a
+  // receipt it is tried again without end, where a client must be told of the failure.
+  return packet_of(one).context->parameters == packet_of(other).context->parameters &&
+         (tracker_of(one) == nullptr) == (tracker_of(other) == nullptr);
+}
+
+// Returns the last call that has a receipt, or else the last. The others' receipts follow its own.
+const Call& choose_leader(const std::map<CallId, Call*>& calls) {
+  const Call* leader = calls.rbegin()->second;
+  for (const auto& [id, call] : calls) {
+    if (tracker_of(*call)) leader = call;
+  }
+  for (const auto& [id, call] : calls) {
+    if (tracker_of(*call)) tracker_of(*call)->follow(*tracker_of(*leader));
+  }
+  return *leader;
+}
+
+Packet joined_rows(const std::map<CallId, Call*>& calls) {
+  Packet& last = packet_of(*calls.rbegin()->second);
+  Packet whole = last.envelope();
+  if (calls.size() == 1) {
+    whole.tensors = std::move(last.tensors);
+    return whole;
+  }
+  // The step may be a pipeline, whose work on these rows outlasts its answer.
+  auto context = std::make_shared<Context>(*whole.context);
+  context->tracker = tracker_of(choose_leader(calls));
+  context->has_others_rows = true;
+  whole.context = std::move(context);
+  for (std::size_t place = 0; place < last.tensors.size(); ++place) {
+    std::vector<const Tensor*> parts;
+    parts.reserve(calls.size());
+    for (const auto& [id, call] : calls) parts.push_back(&packet_of(*call).tensors[place]);
+    whole.tensors.push_back(concatenate_rows(parts));
+  }
+  return whole;
+}
+
+}  // namespace
+
+StepBatcher::StepBatcher(Core& core, const Node& node)
+    : Model(core, node.label, 1, {.inputs = {}, .outputs = {}, .is_open = true}),
+      rule_(node.batching) {
+  if (const auto* step = node.as<CallNode>()) step_ = *step;
+}
+
+void StepBatcher::send_all() {
+  while (!filling_.empty()) send(filling_.front());
+}
+
+void StepBatcher::start(Call& call) {
+  Packet& packet = packet_of(call);
+  if (!packet.model.empty() && (!step_ || step_->carries_parameters)) carry_parameters(packet);
+  packet.model.clear();
+  if (is_retired() || packet.tensors.empty() || !std::ranges::all_of(packet.tensors, has_rows) ||
+      !(call.request.is_side_work || (is_divisible_ && has_equal_rows(call)))) {
+    return send_alone(call);
+  }
+  const GroupId id = batch_of_[call.id] = batch_for(call);
+  Group& batch = batches_.at(id);
+  batch.calls.emplace(call.id, &call);
+  ++waiting_;
+  batch.rows += rows_of(call);
+  batch.bytes += packet.bytes();
+  if (batch.rows >= rule_.rows || batch.bytes >= max_bytes) send(id);
+  if (filling_.size() > max_kinds) send(filling_.front());
+}
+
+StepBatcher::GroupId StepBatcher::batch_for(const Call& call) {
+  for (const GroupId id : filling_) {
+    if (may_share_batch(*batches_.at(id).calls.begin()->second, call)) return id;
+  }
+  const GroupId id = filling_.emplace_back(++last_batch_);
+  Instant end = call.request.is_side_work ? never : core().now() + client_window;
+  if (rule_.window_us != 0) end = after(core().now(), microseconds(rule_.window_us));
+  batches_[id].window.set(core().timers(), end, [this, id] { send(id); });
+  return id;
+}
+
+void StepBatcher::send_alone(Call& call) {
+  const GroupId id = batch_of_[call.id] = ++last_batch_;
+  batches_[id].calls.emplace(call.id, &call);
+  ++waiting_;
+  send(id);
+}
+
+void StepBatcher::send(GroupId id) {
+  std::erase(filling_, id);
+  Group& batch = batches_.at(id);
+  batch.window.clear();
+  waiting_ -= batch.calls.size();
+  bool blocks_worker = false;
+  for (const auto& [member, call] : batch.calls) {
+    batch.members.push_back(member);
+    if (batch.calls.size() != 1) batch.counts.push_back(rows_of(*call));
+    blocks_worker = blocks_worker || call->request.blocks_worker;
+  }
+  Packets packets;
+  packets.push_back(joined_rows(batch.calls));
+  Request request = step_ ? step_request(*step_, target_->signature(), std::move(packets))
+                          : packet_request(std::move(packets.front()));
+  const Request& last = batch.calls.rbegin()->second->request;
+  request.parent = last.parent;
+  request.is_step = true;
+  request.is_side_work = last.is_side_work;
+  request.blocks_worker = blocks_worker;
+  batch.sent = core().submit(target_, std::move(request), *this, id);
+}
+
+void StepBatcher::cancel(Call& call) {
+  const GroupId id = batch_of_.extract(call.id).mapped();
+  Group& batch = batches_.at(id);
+  batch.calls.erase(call.id);
+  if (batch.sent == 0) {
+    --waiting_;
+    batch.rows -= rows_of(call);
+    batch.bytes -= packet_of(call).bytes();
+  }
+  if (batch.calls.empty()) {
+    core().cancel(batch.sent);
+    std::erase(filling_, id);
+    batches_.erase(id);
+  }
+  core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
+}
+
+void StepBatcher::on_response(std::uint64_t id, Response response) {
+  const auto ended = batches_.extract(id);
+  const Group& batch = ended.mapped();
+  Call& last = *batch.calls.rbegin()->second;
+  const bool is_empty = response.is_empty;  // the model is a pipeline, with a batch of its own
+  Packet result = response_packet(std::move(response), *target_, {packet_of(last).context});
+  for (const auto& [member, call] : batch.calls) batch_of_.erase(member);
+  const auto has_all_rows = [&](const Tensor& output) {
+    return !output.shape.empty() && output.shape[0] == batch.rows;
+  };
+  if (is_empty) {
+    for (const auto& [member, call] : batch.calls) core().respond(*call, {.is_empty = true});
+  } else if (batch.members.size() == 1) {
+    answer(last, std::move(result));
+  } else if (last.request.is_side_work) {
+    give_whole(batch, result);
+  } else if (result.status.ok() && std::ranges::all_of(result.tensors, has_all_rows)) {
+    divide(batch, result);
+  } else {
+    if (result.status.ok()) is_divisible_ = false;
+    for (const auto& [member, call] : batch.calls) send_alone(*call);
+  }
+}
+
+void StepBatcher::give_whole(const Group& batch, const Packet& result) {
+  const Call* heir = &choose_leader(batch.calls);  // the first choice may have been cancelled
+  for (const auto& [member, call] : batch.calls) {
+    if (result.status.ok() && call != heir) {
+      core().respond(*call, {.is_empty = true});
+      continue;
+    }
+    Packet whole = result.share();
+    whole.context = packet_of(*call).context;
+    mark_others_rows(whole);
+    answer(*call, std::move(whole));
+  }
+}
+
+void StepBatcher::divide(const Group& batch, const Packet& result) {
+  std::vector<Tensors> parts;  // by output, and then by member
+  parts.reserve(result.tensors.size());
+  for (const Tensor& output : result.tensors) parts.push_back(split_rows(output, batch.counts));
+  for (std::size_t place = 0; place < batch.members.size(); ++place) {
+    const auto call = batch.calls.find(batch.members[place]);
+    if (call == batch.calls.end()) continue;
+    Packet own = result.envelope();
+    own.context = packet_of(*call->second).context;
+    if (own.rows != 0) own.rows = static_cast<std::uint32_t>(batch.counts[place]);
+    for (Tensors& output : parts) own.tensors.push_back(std::move(output[place]));
+    answer(*call->second, std::move(own));
+  }
+}
+
+void StepBatcher::answer(Call& call, Packet packet) {
+  Response response{.status = packet.status};
+  response.packet = std::make_shared<Packet>(std::move(packet));
+  core().respond(call, std::move(response));
+}
+
+}  // namespace pyruntime

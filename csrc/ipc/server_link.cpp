@@ -1,0 +1,278 @@
+#include "ipc/server_link.h"
+
+#include <malloc.h>
+
+#include <cerrno>
+
+namespace pyruntime {
+
+ServerLink::ServerLink(const std::vector<int>& fds, bool writes_inputs, DeviceMemory& devices)
+    : channel_(Descriptor(fds.at(channel_fd)), Access::read_write),
+      inbox_(page().to_worker),
+      outbox_(page().to_server),
+      doorbell_(Descriptor(fds.at(worker_doorbell_fd))),
+      server_doorbell_(Descriptor(fds.at(server_doorbell_fd))),
+      memory_(page().arena, page().account, Descriptor(fds.at(arena_fd)),
+              Descriptor(fds.at(ledger_fd)), Descriptor(fds.at(arena_socket_fd)), writes_inputs,
+              devices) {}
+
+void ServerLink::post(ToServer kind, auto write) {
+  outbox_.post([&] {
+    outbox_.put(kind);
+    write();
+    if (!memory_.devices().is_settled()) memory_.devices().settle();
+    outbox_.put<std::uint64_t>(memory_.take_copied_bytes());
+    memory_.put_repayments(outbox_);
+  });
+}
+
+void ServerLink::post_dropped_slabs() {
+  post(ToServer::drop, [&] { memory_.devices().put_dropped_slabs(outbox_); });
+}
+
+void ServerLink::ring_server() {
+  if (!page().server_was_rung.exchange(true)) server_doorbell_.ring();
+}
+
+void ServerLink::push() {
+  if (outbox_.empty() || !outbox_.has_room()) return;
+  outbox_.push();
+  ring_server();
+}
+
+void ServerLink::pump() {
+  if (inbox_.pull()) {
+    if (page().server_needs_room && page().server_needs_room.exchange(false)) ring_server();
+    while (auto message = inbox_.next()) handle(*message);
+  }
+  if (memory_.devices().has_dropped_slabs()) post_dropped_slabs();
+  push();
+  if (outbox_.empty()) return;
+  page().worker_needs_room = true;
+  push();
+  ring_server();
+}
+
+ServerLink::Nap ServerLink::prepare_sleep() {
+  if (std::exchange(has_sleeper_, true)) {
+    ++followers_;
+    return {.is_needless = ask_for_room(), .round = round_};
+  }
+  page().sleeper_is_main_thread = std::this_thread::get_id() == main_thread_;
+  page().worker_is_asleep = true;
+  return {.is_on_doorbell = true, .is_needless = ask_for_room() || inbox_.has_news()};
+}
+
+// Says whether there is room already. `pump` has asked too, but the server may have answered that
+// while we were awake, and after a read that made room only for what `pump` then pushed.
+bool ServerLink::ask_for_room() {
+  if (outbox_.empty()) return false;
+  page().worker_needs_room = true;
+  return outbox_.has_room();
+}
+
+void ServerLink::sleep(const Nap& nap) {
+  if (!nap.is_on_doorbell) {
+    if (!nap.is_needless) round_.wait(nap.round);
+    return;
+  }
+  const bool was_rung = !nap.is_needless && doorbell_.answer();
+  // The server may have begun to wake us. Its ring tells us that the handoff is whole.
+  if (!page().worker_is_asleep.exchange(false) && !was_rung) {
+    while (!doorbell_.answer() && errno == EINTR) {
+    }
+  }
+  page().worker_handoff.restore();
+}
+
+void ServerLink::end_sleep(const Nap& nap) {
+  if (!nap.is_on_doorbell) {
+    --followers_;
+    return;
+  }
+  has_sleeper_ = false;
+  ++round_;
+  if (followers_ != 0) round_.notify_all();
+}
+
+void ServerLink::handle(Message& message) {
+  switch (message.take<ToWorker>()) {
+    case ToWorker::batch:
+      offers_.emplace_back(message.take_rest());
+      break;
+    case ToWorker::stop:
+      is_stopping_ = true;
+      break;
+    case ToWorker::cancel:
+      if (const auto call = open_calls_.find(message.take<CallId>()); call != open_calls_.end()) {
+        call->second.is_cancelled = true;
+      }
+      break;
+    case ToWorker::credit:
+      if (const auto call = open_calls_.find(message.take<CallId>()); call != open_calls_.end()) {
+        call->second.uncredited -= message.take<std::size_t>();
+      }
+      break;
+    case ToWorker::answer: {
+      const auto answers = answers_.find(message.take<ModelCallId>());
+      Response response =
+          take_response(message, [&](Message& in) { return memory_.take_bytes(in); });
+      if (answers == answers_.end()) break;
+      answers->second.is_open = !response.is_final;
+      answers->second.waiting.push_back(std::move(response));
+      if (std::exchange(answers->second.is_awaited, false)) answered_.push_back(answers->first);
+      break;
+    }
+    case ToWorker::free:
+      memory_.on_free(message.take<Extent>());
+      break;
+    case ToWorker::free_on_device: {
+      const auto slab = message.take<ArenaId>();
+      memory_.devices().on_free(slab, message.take<Extent>());
+      break;
+    }
+    case ToWorker::give_back:
+      memory_.on_given_back(message.take<LoanId>());
+      break;
+    case ToWorker::detach:
+      memory_.detach(message.take<ArenaId>());
+      break;
+    case ToWorker::rest:
+      malloc_trim(0);
+      break;
+    case ToWorker::trim:
+      memory_.trim();
+      if (memory_.owes_repayments()) post(ToServer::repay, [] {});
+      break;
+  }
+}
+
+bool ServerLink::claim_batch() {
+  // A result leaves whole before the next batch starts, which might crash or take long.
+  while (!offers_.empty() && is_flushed()) {
+    const std::string offer = std::move(offers_.front());
+    offers_.pop_front();
+    Message message(offer);
+    batch_id_ = message.take<BatchId>();
+    if (!page().take_batch(message.take<std::size_t>(), batch_id_)) continue;
+    started_ = now();
+    is_decoupled_ = message.take_flag();
+    for (std::size_t left = message.take_count(); left != 0; --left) {
+      batch_.push_back(
+          {message.take<CallId>(), std::string(message.take_text()),
+           take_request(message, [&](Message& in) { return memory_.take_bytes(in); })});
+      open_calls_[batch_.back().call].started = started_;
+    }
+    return true;
+  }
+  return false;
+}
+
+void ServerLink::finish_batch() {
+  for (Assignment& one : batch_) one.request.inputs.clear();
+  memory_.detach_from_lenders();
+  post(ToServer::result, [&] {
+    outbox_.put(batch_id_);
+    outbox_.put(batch_.size());
+    for (const Assignment& one : batch_) {
+      outbox_.put_flag(one.has_response);
+      if (!one.has_response) continue;
+      put_response(outbox_, one.response,
+                   [&](const BufferRef& bytes) { memory_.put_bytes(outbox_, bytes); });
+    }
+    outbox_.put<std::size_t>(std::ranges::count_if(batch_, &Assignment::is_rescheduled));
+    for (const Assignment& one : batch_) {
+      if (one.is_rescheduled) outbox_.put(one.call);
+    }
+    batch_.clear();
+    outbox_.put(started_);
+    outbox_.put(Timing{.compute_input = compute_began_ - started_,
+                       .compute_infer = compute_ended_ - compute_began_,
+                       .compute_output = now() - compute_ended_});
+  });
+  // Threads of a decoupled model go on working, so its core is not free.
+  if (page().server_is_idle.exchange(false) && open_calls_.empty()) {
+    page().server_handoff.pull(page().server_thread);
+    outbox_.push();
+    ring_server();
+  }
+}
+
+bool ServerLink::is_cancelled(CallId call) const {
+  const auto open = open_calls_.find(call);
+  return open != open_calls_.end() && open->second.is_cancelled;
+}
+
+bool ServerLink::has_credit(CallId call) const {
+  const auto open = open_calls_.find(call);
+  return open == open_calls_.end() || open->second.is_cancelled ||
+         open->second.uncredited < stream_credit;
+}
+
+void ServerLink::send(CallId call, const Response& response) {
+  const auto open = open_calls_.find(call);
+  if (open == open_calls_.end() || (open->second.is_cancelled && !response.is_final)) return;
+  if (response.is_final) memory_.detach_from_lenders();
+  post(ToServer::response, [&] {
+    outbox_.put(call);
+    put_response(outbox_, response,
+                 [&](const BufferRef& bytes) { memory_.put_bytes(outbox_, bytes); });
+    outbox_.put(open->second.started);
+    outbox_.put(Timing{.compute_infer = now() - open->second.started});
+  });
+  open->second.uncredited += stream_cost(response);
+  if (response.is_final) open_calls_.erase(open);
+}
+
+ModelCallId ServerLink::call_model(const ModelCall& call) {
+  answers_[++last_model_call_];
+  post(ToServer::call, [&] {
+    outbox_.put(last_model_call_);
+    outbox_.put_text(call.model);
+    outbox_.put(call.version);
+    outbox_.put_flag(call.takes_stream);
+    outbox_.put(call.request.parent);
+    outbox_.put_flag(call.request.blocks_worker);
+    std::size_t input = 0;
+    put_request(outbox_, call.request, [&](const BufferRef& bytes) {
+      if (!call.may_lend[input++] || !memory_.lend(outbox_, bytes))
+        memory_.put_bytes(outbox_, bytes);
+    });
+  });
+  return last_model_call_;
+}
+
+void ServerLink::await_answer(ModelCallId id) {
+  if (has_answer(id)) return answered_.push_back(id);
+  answers_.at(id).is_awaited = true;
+}
+
+Response ServerLink::take_answer(ModelCallId id) {
+  Answers& answers = answers_.at(id);
+  Response response = std::move(answers.waiting.front());
+  answers.waiting.pop_front();
+  answers.read += response.weight();
+  if (answers.is_open && answers.read >= max_unread_by_model / 8) {
+    report_read(id, std::exchange(answers.read, 0));
+  }
+  return response;
+}
+
+void ServerLink::forget_model_call(ModelCallId id) {
+  const auto answers = answers_.extract(id);
+  if (answers && answers.mapped().is_open) report_read(id, never_reads);
+}
+
+void ServerLink::report_read(ModelCallId id, std::size_t bytes) {
+  post(ToServer::read, [&] {
+    outbox_.put(id);
+    outbox_.put(bytes);
+  });
+  push();
+}
+
+void ServerLink::cancel_model_call(ModelCallId id) {
+  post(ToServer::cancel, [&] { outbox_.put(id); });
+}
+
+}  // namespace pyruntime

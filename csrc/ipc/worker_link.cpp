@@ -1,0 +1,259 @@
+#include "ipc/worker_link.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/trace.h"
+#include "ipc/arena_socket.h"
+
+namespace pyruntime {
+namespace {
+
+// A worker on the server's core may keep the server from it for as long as its batch takes.
+constexpr Duration longest_batch_for_handoff = std::chrono::microseconds(500);
+// The server reads no socket while it follows a batch.
+constexpr Duration longest_batch_to_follow = std::chrono::microseconds(100);
+
+// A worker's times are only counted, so nonsense is merely kept from overflowing their sums.
+Instant take_instant(Message& message) {
+  return std::clamp(message.take<Instant>(), Instant{}, Instant{std::chrono::years(50)});
+}
+
+Timing take_timing(Message& message) {
+  auto timing = message.take<Timing>();
+  for (Duration* part :
+       {&timing.queue, &timing.compute_input, &timing.compute_infer, &timing.compute_output}) {
+    *part = std::clamp<Duration>(*part, {}, std::chrono::days(100));
+  }
+  return timing;
+}
+
+}  // namespace
+
+void WorkerLink::guard(auto action) {
+  if (!is_heard_) return;
+  try {
+    action();
+  } catch (const Error& error) {
+    is_heard_ = false;
+    if (on_corrupt_) on_corrupt_(error.status().message);
+  }
+}
+
+WorkerLink::WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell)
+    : memory_("pyruntime-channel", sizeof(ChannelPage)),
+      outbox_(page().to_worker),
+      inbox_(page().to_server),
+      doorbell_(Doorbell::Kind::slept_on),
+      worker_fds_(worker_fd_count),
+      loans_(pool, outbox_, open_arena_socket()),
+      put_bytes_([this](const BufferRef& bytes) {
+        scheduler_->statistics().copied_bytes += loans_.put_bytes(bytes);
+      }),
+      take_bytes_([this](Message& message) { return loans_.take_bytes(message); }),
+      model_calls_(core,
+                   [this](ModelCallId id, const Response& response) { answer(id, response); }) {
+  worker_fds_[channel_fd] = memory_.file().duplicate();
+  worker_fds_[ledger_fd] = pool.ledger().file().duplicate();
+  worker_fds_[arena_fd] = loans_.arena().file().duplicate();
+  worker_fds_[worker_doorbell_fd] = doorbell_.file().duplicate();
+  worker_fds_[server_doorbell_fd] = server_doorbell.file().duplicate();
+  page().arena = loans_.arena().id();
+  page().account = loans_.arena().account();
+  page().server_thread = gettid();
+}
+
+Descriptor WorkerLink::open_arena_socket() {
+  auto [ours, theirs] = make_arena_socket();
+  worker_fds_[arena_socket_fd] = std::move(theirs);
+  return std::move(ours);
+}
+
+void WorkerLink::serve(std::shared_ptr<Scheduler> scheduler, pid_t pid, OnCorrupt on_corrupt) {
+  invariant(is_heard_ && scheduler_ == nullptr);
+  scheduler_ = std::move(scheduler);
+  pid_ = pid;
+  on_corrupt_ = std::move(on_corrupt);
+  scheduler_->add_worker(*this);
+  receive();
+}
+
+void WorkerLink::close(const std::string& cause) {
+  page().server_handoff.recover();
+  on_corrupt_ = nullptr;
+  if (scheduler_) {
+    guard([&] { read_messages(); });
+    model_calls_.close();
+    std::exchange(scheduler_, nullptr)->on_worker_lost(*this, cause);
+  }
+  is_heard_ = false;
+  worker_fds_.clear();
+  loans_.close();
+}
+
+void WorkerLink::trim() {
+  if (!scheduler_) return;
+  loans_.trim();
+  if (trims_until_rest_ == 1) outbox_.post_values(ToWorker::rest);
+  if (trims_until_rest_ != 0) --trims_until_rest_;
+  must_wake_ = !outbox_.empty();
+}
+
+void WorkerLink::offer(BatchId batch, std::span<Call* const> calls) {
+  // Only a corrupt page has no free slot. Its batch is then lost with the worker.
+  std::size_t slot = 0;
+  while (slot + 1 < page().slots.size() && page().slots[slot] != 0) ++slot;
+  page().slots[slot] = batch;
+
+  const LoanId first_loan = loans_.next_loan();
+  outbox_.post([&] {
+    outbox_.put(ToWorker::batch);
+    outbox_.put(batch);
+    outbox_.put(slot);
+    outbox_.put_flag(scheduler_->signature().is_decoupled);
+    outbox_.put(calls.size());
+    for (const Call* call : calls) {
+      outbox_.put(call->id);
+      outbox_.put_text(call->request.trace ? call->request.trace->context(call->id) : "");
+      put_request(outbox_, call->request, put_bytes_);
+    }
+  });
+  offers_.push_back({batch, slot, first_loan, loans_.next_loan()});
+  must_wake_ = true;
+}
+
+bool WorkerLink::revoke(BatchId batch) {
+  const Offer offer = offers_.back();
+  invariant(offer.batch == batch);
+  if (!page().take_batch(offer.slot, batch)) return false;
+  loans_.withdraw(offer.first_loan, offer.end_loan);
+  offers_.pop_back();
+  return true;
+}
+
+void WorkerLink::answer(ModelCallId id, const Response& response) {
+  outbox_.post([&] {
+    outbox_.put(ToWorker::answer);
+    outbox_.put(id);
+    put_response(outbox_, response, put_bytes_);
+  });
+  must_wake_ = true;
+}
+
+bool WorkerLink::receive() {
+  if (!scheduler_ || !page().server_was_rung) return false;
+  page().server_was_rung = false;
+  page().server_handoff.restore();
+  guard([&] {
+    read_messages();
+    if (page().worker_needs_room && page().worker_needs_room.exchange(false)) wake(false);
+  });
+  return true;
+}
+
+void WorkerLink::read_messages() {
+  inbox_.pull();
+  while (auto message = inbox_.next()) {
+    handle(*message);
+    loans_.end_message();
+    scheduler_->statistics().copied_bytes += message->take<std::uint64_t>();
+    loans_.on_repayments(*message);
+  }
+}
+
+void WorkerLink::handle(Message& message) {
+  switch (message.take<ToServer>()) {
+    case ToServer::result:
+      return on_result(message);
+    case ToServer::response:
+      return on_response(message);
+    case ToServer::call:
+      if (const auto call = model_calls_.start(message, take_bytes_))
+        scheduler_->on_wait(*this, *call);
+      return;
+    case ToServer::cancel:
+      return model_calls_.cancel(message.take<ModelCallId>());
+    case ToServer::read: {
+      const auto id = message.take<ModelCallId>();
+      return model_calls_.on_read(id, message.take<std::size_t>());
+    }
+    case ToServer::drop:
+      return loans_.on_dropped_slabs(message);
+    case ToServer::repay:
+      return;
+  }
+  Message::expect(false);
+}
+
+void WorkerLink::on_result(Message& message) {
+  BatchResult result{.batch = message.take<BatchId>()};
+  for (std::size_t left = message.take_count(); left != 0; --left) {
+    std::optional<Response>& response = result.responses.emplace_back();
+    if (message.take_flag()) response = take_response(message, take_bytes_);
+  }
+  for (std::size_t left = message.take_count(); left != 0; --left) {
+    result.rescheduled.push_back(message.take<CallId>());
+  }
+  result.started = take_instant(message);
+  result.timing = take_timing(message);
+  last_batch_ = result.timing.compute_infer;
+  trims_until_rest_ = 2;
+  scheduler_->on_result(*this, std::move(result));
+  offers_.pop_front();
+}
+
+void WorkerLink::on_response(Message& message) {
+  const auto call = message.take<CallId>();
+  Response response = take_response(message, take_bytes_);
+  const auto started = take_instant(message);
+  trims_until_rest_ = 2;
+  response.timing = take_timing(message);
+  scheduler_->on_response(*this, call, started, std::move(response));
+}
+
+void WorkerLink::flush(bool is_idle) {
+  if (offers_.empty()) {
+    is_idle = false;
+  } else if (page().server_is_idle != is_idle) {
+    page().server_is_idle = is_idle;
+  }
+  send(is_idle && last_batch_ < longest_batch_for_handoff);
+}
+
+bool WorkerLink::is_worth_following() const {
+  return must_wake_ && last_batch_ < longest_batch_to_follow && page().worker_is_asleep &&
+         page().sleeper_is_main_thread;
+}
+
+void WorkerLink::follow() {
+  page().server_is_idle = false;
+  page().server_was_rung = true;  // so the worker saves itself the ring
+  send(true);
+  guard([&] {
+    if (!inbox_.has_news()) sched_yield();  // the worker may have taken the core by itself
+  });
+}
+
+void WorkerLink::send(bool hands_off) {
+  if (loans_.detach_slabs()) must_wake_ = true;
+  if (outbox_.empty()) return;
+  guard([&] {
+    outbox_.push();
+    if (!outbox_.empty()) {
+      page().server_needs_room = true;
+      outbox_.push();
+      must_wake_ = true;
+    }
+    if (must_wake_) wake(hands_off);
+    must_wake_ = must_wake_ && !outbox_.empty();
+  });
+}
+
+void WorkerLink::wake(bool hands_off) {
+  if (!page().worker_is_asleep.exchange(false)) return;
+  if (hands_off && page().sleeper_is_main_thread) page().worker_handoff.pull(pid_);
+  doorbell_.ring();
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,118 @@
+// Counted references to tensor bytes, in the server's process.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+#include "base/status.h"
+
+namespace pyruntime {
+
+class Arena;
+
+inline constexpr int on_host = -1;  // in place of a GPU's number
+
+// A run of bytes, in a shared arena or on the heap. The counts are not atomic: all the leases of
+// one block belong to one thread at a time.
+class Block {
+ public:
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+
+ protected:
+  Block(std::byte* data, std::size_t size, const Arena* arena)
+      : data_(data), size_(size), arena_(arena) {}
+  virtual ~Block() = default;
+
+  // Whether a model still has these bytes, and has only lent them for a call.
+  virtual bool is_borrowed() const { return false; }
+
+  // The last lease has gone.
+  virtual void destroy() noexcept = 0;
+
+ private:
+  friend class BufferRef;
+  std::byte* data_;
+  std::size_t size_;
+  const Arena* arena_;
+  std::size_t references_ = 0;
+};
+
+// One reference to part of a block. The last one to go returns the block to its owner.
+class [[nodiscard]] BufferRef {
+ public:
+  BufferRef() = default;  // no bytes
+  explicit BufferRef(Block& block) : BufferRef(&block, block.data_, block.size_) {}
+  BufferRef(BufferRef&& other) noexcept { swap(other); }
+  BufferRef& operator=(BufferRef&& other) noexcept {
+    BufferRef(std::move(other)).swap(*this);
+    return *this;
+  }
+  BufferRef(const BufferRef&) = delete;
+  BufferRef& operator=(const BufferRef&) = delete;
+  ~BufferRef() {
+    if (block_ != nullptr && --block_->references_ == 0) block_->destroy();
+  }
+
+  // Uninitialised private memory, aligned for any element type. Any thread may ask.
+  static BufferRef on_heap(std::size_t size);
+
+  BufferRef share() const { return {block_, data_, size_}; }
+  BufferRef slice(std::size_t offset, std::size_t size) const {
+    invariant(offset <= size_ && size <= size_ - offset);
+    return {block_, data_ + offset, size};
+  }
+
+  // Whether writing to these bytes could be seen by nobody else.
+  bool is_exclusive() const {
+    return block_ == nullptr || (block_->references_ == 1 && !is_borrowed());
+  }
+  // If so, the bytes may change once the call that they came with has ended.
+  bool is_borrowed() const { return block_ != nullptr && block_->is_borrowed(); }
+  Block* block() const { return block_; }
+  // Null for bytes on the heap.
+  const Arena* arena() const { return block_ == nullptr ? nullptr : block_->arena_; }
+
+  int device() const { return arena() == nullptr ? on_host : device_of(*arena()); }
+  bool is_on_device() const { return device() != on_host; }
+
+  // On a GPU, this only says where in their arena the bytes are, and reading them crashes.
+  std::byte* data() const { return data_; }
+  std::size_t size() const { return size_; }
+  std::string_view view() const { return {reinterpret_cast<const char*>(data_), size_}; }
+
+ private:
+  static int device_of(const Arena& arena);
+
+  BufferRef(Block* block, std::byte* data, std::size_t size)
+      : block_(block), data_(data), size_(size) {
+    if (block_ != nullptr) ++block_->references_;
+  }
+  void swap(BufferRef& other) noexcept {
+    std::swap(block_, other.block_);
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+  }
+
+  Block* block_ = nullptr;
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+// Where a codec puts the tensors it reads. This one uses the heap, and suits any thread; the
+// loop's thread uses the Pool.
+class Storage {
+ public:
+  Storage() = default;
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  virtual ~Storage() = default;
+
+  // Uninitialised, and aligned to 16 bytes at least.
+  virtual BufferRef allocate(std::size_t size) { return BufferRef::on_heap(size); }
+  BufferRef copy(std::string_view bytes);
+};
+
+}  // namespace pyruntime

@@ -1,0 +1,55 @@
+#include "scheduler/dynamic_batcher.h"
+
+#include <algorithm>
+
+namespace pyruntime {
+
+bool can_share_batch(const Tensors& first, const Tensors& other, const Signature& signature) {
+  if (signature.is_open) return true;  // only the backend can tell which requests go together
+  if (first.size() != other.size()) return false;
+  return std::ranges::all_of(first, [&](const Tensor& tensor) {
+    const auto twin = std::ranges::find(other, tensor.name, &Tensor::name);
+    if (twin == other.end()) return false;
+    return std::ranges::equal(std::span(tensor.shape).subspan(1),
+                              std::span(twin->shape).subspan(1)) ||
+           signature.input(tensor.name)->is_ragged;
+  });
+}
+
+BatchPlan plan_batch(const Queue& queue, const Signature& signature,
+                     const SchedulerOptions& options, Instant now) {
+  if (!options.batches || !signature.batches()) return {.calls = 1, .is_full = true};
+
+  const auto& preferred = options.preferred_sizes;
+  const std::size_t enough =
+      preferred.empty() ? signature.max_batch_size : std::ranges::max(preferred);
+  const Call& first = *queue.begin()->second;
+  std::size_t calls = 0;
+  std::size_t rows = 0;
+  std::size_t preferred_calls = 0;
+  bool is_closed = false;
+  Instant oldest = never;
+  for (const auto& [place, call] : queue) {
+    if (calls != 0) {
+      // Rather than pass every preferred size, stop short of the largest.
+      if (rows + call->weight() > enough && preferred_calls == 0) preferred_calls = calls;
+      is_closed = rows + call->weight() > signature.max_batch_size ||
+                  !can_share_batch(first.request.inputs, call->request.inputs, signature);
+      if (is_closed) break;
+    }
+    ++calls;
+    rows += call->weight();
+    oldest = std::min(oldest, call->arrived);
+    if (std::ranges::count(preferred, rows) != 0) preferred_calls = calls;
+  }
+
+  const bool is_full = is_closed || rows >= enough;
+  const bool has_delay = options.max_delay_us != 0;
+  const Instant due = after(oldest, microseconds(options.max_delay_us));
+  const bool is_overdue = has_delay && now >= due;
+  if (preferred_calls != 0 && !is_overdue) return {.calls = preferred_calls, .is_full = is_full};
+  if (is_full || is_overdue || !has_delay) return {.calls = calls, .is_full = is_full};
+  return {.retry = due};
+}
+
+}  // namespace pyruntime

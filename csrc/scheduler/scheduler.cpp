@@ -1,0 +1,213 @@
+#include "scheduler/scheduler.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace pyruntime {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Enough work to keep a worker busy while the server wakes and sends more.
+constexpr Duration work_ahead = 200us;
+// A worker that has spent this long on one batch is offered no more: it may be stuck.
+constexpr Duration stalled = 5ms;
+
+}  // namespace
+
+void Scheduler::add_worker(Worker& worker) {
+  on_instance_added(instances_.emplace_back(Instance{&worker}));
+  unavailable_.reset();
+  core().wake(*this);
+}
+
+void Scheduler::start(Call& call) {
+  QueueEntry& entry = entries_[call.id];
+  entry.call = &call;
+  if (unavailable_) return fail(entry, Code::unavailable, *unavailable_);
+  enqueue(entry);
+}
+
+void Scheduler::regulate(Call& call) {
+  QueueEntry& entry = entries_.at(call.id);
+  if (is_in_oldest_batch(entry)) entry.instance->streamed = core().now();
+  if (call.is_paused) return core().wake(*this);  // to `unblock_senders`, if others wait
+  if (entry.instance == nullptr || entry.uncredited < stream_credit / 2) return;
+  entry.instance->worker->credit(call.id, std::exchange(entry.uncredited, 0));
+}
+
+Instant Scheduler::silent_since(const Worker& worker) {
+  const Instance& instance = *instance_of(worker);
+  if (instance.batches.empty()) return never;
+  for (const CallId call : instance.batches.front().calls) {
+    const QueueEntry* entry = entry_at(instance, call);
+    if (entry != nullptr && entry->call->is_paused && signature().is_decoupled) return never;
+  }
+  return signature().is_decoupled ? std::max(instance.busy_since, instance.streamed)
+                                  : instance.busy_since;
+}
+
+bool Scheduler::is_in_oldest_batch(const QueueEntry& entry) {
+  return entry.instance != nullptr && !entry.instance->batches.empty() &&
+         std::ranges::count(entry.instance->batches.front().calls, entry.call->id) != 0;
+}
+
+void Scheduler::assign(QueueEntry& entry, Instance* instance) {
+  if (entry.instance != nullptr) --entry.instance->open_calls;
+  if (instance != nullptr) ++instance->open_calls;
+  entry.instance = instance;
+}
+
+bool Scheduler::takes_batch(const Instance& instance) const {
+  const std::size_t batches = instance.batches.size();
+  return batches == 0 || (typical_batch_ && batches < max_batches_per_worker &&
+                          *typical_batch_ * batches < work_ahead && instance.awaited.empty() &&
+                          core().now() - instance.busy_since < stalled);
+}
+
+void Scheduler::offer(Instance& instance, std::span<Call* const> calls) {
+  if (instance.batches.empty()) instance.busy_since = core().now();
+  Batch& batch = instance.batches.emplace_back(Batch{++last_batch_, {}});
+  batch.calls.reserve(calls.size());
+  for (const Call* call : calls) {
+    batch.calls.push_back(call->id);
+    batch.rows += call->weight();
+    if (is_filler(call->id)) continue;
+    QueueEntry& entry = entries_.at(call->id);
+    assign(entry, &instance);
+    batch.last_place = entry.place;
+  }
+  instance.worker->offer(batch.id, calls);
+}
+
+void Scheduler::recall(Instance& instance, std::size_t keep) {
+  while (instance.batches.size() > keep && instance.worker->revoke(instance.batches.back().id)) {
+    for (const CallId call : instance.batches.back().calls) {
+      const auto found = entries_.find(call);
+      // Only a corrupt worker answers a call that it has not claimed.
+      if (found == entries_.end() || found->second.instance == nullptr) continue;
+      if (!found->second.is_rescheduled) assign(found->second, nullptr);
+      restore(found->second, instance);
+    }
+    instance.batches.pop_back();
+  }
+}
+
+bool Scheduler::answers_oldest_batch(const Instance& instance, const BatchResult& result) {
+  if (instance.batches.empty() || instance.batches.front().id != result.batch) return false;
+  const std::vector<CallId>& calls = instance.batches.front().calls;
+  if (calls.size() != result.responses.size()) return false;
+  auto rescheduled = result.rescheduled.begin();
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    if (is_filler(calls[i])) continue;
+    if (!result.responses[i]) {
+      if (rescheduled == result.rescheduled.end() || *rescheduled != calls[i]) continue;
+      if (!reschedules()) return false;
+      ++rescheduled;
+    }
+    if (entry_at(instance, calls[i]) == nullptr) return false;
+  }
+  return rescheduled == result.rescheduled.end();
+}
+
+void Scheduler::on_result(Worker& worker, BatchResult result) {
+  Instance& instance = *instance_of(worker);
+  if (!answers_oldest_batch(instance, result))
+    throw Error(Code::internal, "its result matches no job");
+  const Batch batch = std::move(instance.batches.front());
+  instance.batches.pop_front();
+  instance.busy_since = core().now();
+  instance.awaited.clear();
+
+  const Timing& timing = result.timing;
+  const Duration took = timing.compute_input + timing.compute_infer + timing.compute_output;
+  typical_batch_ = typical_batch_ ? (*typical_batch_ * 3 + took) / 4 : took;
+  batch_times_.add(took);
+
+  bool all_failed = true;
+  for (std::size_t i = 0; i < batch.calls.size(); ++i) {
+    if (is_filler(batch.calls[i])) continue;
+    std::optional<Response>& response = result.responses[i];
+    all_failed = all_failed && response && !response->status.ok();
+    if (!response) continue;
+    response->timing = timing;
+    response->is_final = true;
+    response->is_empty = false;
+    take_response(entries_.at(batch.calls[i]), result.started, std::move(*response));
+  }
+  if (!all_failed) statistics().add_execution(batch.rows, timing);
+  on_batch_end(instance, batch, result.rescheduled);
+  core().wake(*this);
+}
+
+void Scheduler::on_response(Worker& worker, CallId call, Instant started, Response response) {
+  if (is_filler(call)) return worker.credit(call, stream_cost(response));
+  QueueEntry* entry = entry_at(*instance_of(worker), call);
+  const bool needs_decoupled = !response.is_final || response.is_empty;
+  if (entry == nullptr || (needs_decoupled && !signature().is_decoupled)) {
+    throw Error(Code::internal, "its response matches no request");
+  }
+  take_response(*entry, started, std::move(response));
+}
+
+Scheduler::QueueEntry* Scheduler::entry_at(const Instance& instance, CallId call) {
+  const auto found = entries_.find(call);
+  return found != entries_.end() && found->second.instance == &instance ? &found->second : nullptr;
+}
+
+void Scheduler::on_worker_lost(Worker& worker, const std::string& cause) {
+  const auto instance = instance_of(worker);
+  recall(*instance);
+  on_instance_lost(*instance, cause);
+  // A claimed call may have had its inputs overwritten, so it cannot run again.
+  std::vector<CallId> claimed;
+  for (const auto& [call, entry] : entries_) {
+    if (entry.instance == &*instance) claimed.push_back(call);
+  }
+  for (const CallId call : claimed) {
+    fail(entries_.at(call), Code::internal,
+         text("a worker of model '", name(), "' ", cause, " while it ran this request"));
+  }
+  instances_.erase(instance);
+  core().wake(*this);
+}
+
+void Scheduler::give_up(const std::string& reason) {
+  if (!instances_.empty()) return;
+  const std::string why = text("model '", name(), "' is unavailable: ", reason);
+  unavailable_ = why;
+  // With no instance, every call is waiting.
+  while (!entries_.empty()) refuse(entries_.begin()->second, Code::unavailable, why);
+}
+
+std::list<Scheduler::Instance>::iterator Scheduler::instance_of(const Worker& worker) {
+  const auto found = std::ranges::find(instances_, &worker, &Instance::worker);
+  invariant(found != instances_.end());
+  return found;
+}
+
+void Scheduler::fail(QueueEntry& entry, Code code, std::string message) {
+  Status status{code, std::move(message)};
+  status.is_worker_lost = entry.instance != nullptr && code == Code::internal;
+  assign(entry, nullptr);
+  respond(entry, {.status = std::move(status)});
+}
+
+void Scheduler::take_response(QueueEntry& entry, Instant started, Response&& response) {
+  response.timing.queue = std::max(started - entry.call->arrived, Duration{});
+  if (response.is_final) {
+    assign(entry, nullptr);
+  } else {
+    entry.uncredited += stream_cost(response);
+  }
+  answer(entry, std::move(response));
+}
+
+void Scheduler::respond(QueueEntry& entry, Response&& response) {
+  Call& call = *entry.call;
+  if (response.is_final) entries_.erase(call.id);
+  core().respond(call, std::move(response));
+}
+
+}  // namespace pyruntime

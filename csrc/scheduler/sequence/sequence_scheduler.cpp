@@ -1,0 +1,285 @@
+#include "scheduler/sequence/sequence_scheduler.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "scheduler/sequence/controls.h"
+
+namespace pyruntime {
+namespace {
+
+Signature with_lent_inputs(Signature signature, const SequenceOptions& options) {
+  for (const Control& control : options.controls) {
+    signature.inputs.push_back({control.name, control.type, {1}});
+  }
+  for (const StateSpec& state : options.states) {
+    signature.inputs.push_back({.name = state.input,
+                                .type = state.type,
+                                .dims = state.dims,
+                                .is_ragged = !options.joins_states});
+  }
+  return signature;
+}
+
+// A context is shared with the request's other steps.
+Context& edit_context(Request& request) {
+  auto copy = std::make_shared<Context>(*request.context);
+  request.context = copy;
+  return *copy;
+}
+
+}  // namespace
+
+SequenceScheduler::SequenceScheduler(Core& core, std::string name, std::int64_t version,
+                                     Signature signature, SequenceOptions options)
+    : Scheduler(core, std::move(name), version, std::move(signature)),
+      options_(std::move(options)),
+      batching_{.batches = true,
+                .preferred_sizes = options_.preferred_sizes,
+                .max_delay_us = options_.max_delay_us},
+      lent_signature_(with_lent_inputs(Model::signature(), options_)) {
+  sequences_.max_load_factor(0.5F);
+  const auto current = core.registry().find(Model::name(), latest_version);
+  const auto* earlier = dynamic_cast<const SequenceScheduler*>(current.get());
+  termination_reasons_ =
+      earlier != nullptr ? earlier->termination_reasons_ : std::make_shared<TerminationReasons>();
+}
+
+std::size_t SequenceScheduler::waiting() const {
+  std::size_t calls = entries_.size();
+  for (const Instance& instance : instances_) calls -= instance.open_calls;
+  return calls;
+}
+
+bool SequenceScheduler::holds(const SequenceId& id) const {
+  const auto found = sequences_.find(id);
+  return found != sequences_.end() && found->second.is_open;
+}
+
+void SequenceScheduler::enqueue(QueueEntry& entry) {
+  Call& call = *entry.call;
+  Request& request = call.request;
+  if (options_.is_iterative && !is_sequence(request.context->sequence_id)) make_up_id(request);
+  if (auto why = refusal(call)) {
+    if (request.context->sequence_start) abandon(request.context->sequence_id);
+    return fail(entry, Code::invalid_argument, std::move(*why));
+  }
+  if (options_.is_iterative) {  // each round must get them as they came
+    for (Tensor& input : request.inputs) input.data = protect(input.data);
+  }
+
+  const Context& context = *request.context;
+  const SequenceId& own = context.sequence_id;
+  Sequence& sequence = sequences_.try_emplace(own, own, lasting_).first->second;
+  if (context.sequence_start) termination_reasons_->forget(sequence.id);
+  sequence.is_open = !context.sequence_end && !options_.is_iterative;
+  sequence.steps.push_back({.call = call.id,
+                            .entry = &entry,
+                            .inputs = request.inputs.size(),
+                            .outputs = request.outputs.size(),
+                            .is_start = context.sequence_start,
+                            .is_last = !sequence.is_open});
+  owners_.emplace(call.id, &sequence);
+  if (options_.preserves_order) unanswered_.emplace(sequence.id, call.id);
+  if (context.timeout_us != 0) {
+    entry.timeout.set(core().timers(), after(call.arrived, microseconds(context.timeout_us)),
+                      [this, id = call.id] { time_out(id); });
+  }
+  core().wake(*this);
+  if (sequence.steps.size() != 1) return;
+  leave_line(sequence);
+  advance(sequence);
+}
+
+void SequenceScheduler::make_up_id(Request& request) {
+  Context& context = edit_context(request);
+  do {
+    context.sequence_id = made_up_id(options_.controls, made_up_ids_++);
+  } while (sequences_.contains(context.sequence_id));
+  context.sequence_start = true;
+  context.sequence_end = false;
+}
+
+// Clients match on the texts that Triton has too.
+std::optional<std::string> SequenceScheduler::refusal(const Call& call) const {
+  const Context& context = *call.request.context;
+  const SequenceId& id = context.sequence_id;
+  if (signature().batches() && call.rows != 1 && !call.request.inputs.empty()) {
+    return text("inference request to model '", name(),
+                "' must specify batch-size 1 due to requirements of sequence batcher, got ",
+                call.rows);
+  }
+  if (!is_sequence(id)) {
+    return text("inference request to model '", name(),
+                "' must specify a non-zero or non-empty correlation ID, as its sequence_id");
+  }
+  const auto about = [&](const auto&... problem) {
+    return text("inference request for sequence ", sequence_text(id), " to model '", name(), "'",
+                problem...);
+  };
+  if (const auto problem = id_problem(options_.controls, id)) return about(": ", *problem);
+  if (context.sequence_start || holds(id)) return std::nullopt;
+  const std::string* fate = termination_reasons_->find(id);
+  return about(" must specify the START flag on the first request of the sequence",
+               fate == nullptr ? "" : "; the sequence with this id has ended, because " + *fate);
+}
+
+// Puts a sequence that is in no line, and has no step under way, where it belongs now.
+void SequenceScheduler::advance(Sequence& sequence) {
+  invariant(sequence.phase == Phase::none);
+  if (sequence.steps.empty() && !sequence.is_open) {
+    sequences_.erase(sequences_.find(sequence.id));
+  } else if (sequence.lane == nullptr) {
+    sequence.phase = Phase::backlog;
+    backlog_.emplace(sequence.steps.front().call, &sequence);
+  } else if (!sequence.steps.empty()) {
+    begin_step(sequence);
+  } else if (sequence.streams.empty()) {
+    sequence.phase = Phase::idle;
+    sequence.idle_since = core().now();
+    idle_.push_back(sequence);
+    if (!idle_timer_.is_set()) watch_idle();
+  }
+  fill_slots();
+  core().wake(*this);
+}
+
+void SequenceScheduler::fill_slots() {
+  while (!backlog_.empty() && !lanes_.empty()) {
+    Lane& lane = *std::ranges::min_element(lanes_, {}, [](Lane& one) { return one.slots.taken(); });
+    if (!lane.slots.has_free()) return;
+    Sequence& sequence = *backlog_.begin()->second;
+    leave_line(sequence);
+    sequence.lane = &lane;
+    sequence.slot = lane.slots.take();
+    begin_step(sequence);
+  }
+}
+
+void SequenceScheduler::begin_step(Sequence& sequence) {
+  const Step& step = sequence.steps.front();
+  QueueEntry& entry = *step.entry;
+  Request& request = entry.call->request;
+  const bool starts = !entry.is_rescheduled && (step.is_start || sequence.must_start);
+  if (starts) sequence.state.reset(options_.states);
+  if (starts != request.context->sequence_start) {
+    Context& context = edit_context(request);
+    context.sequence_start = starts;
+    if (entry.is_rescheduled) context.sequence_end = false;
+  }
+  sequence.must_start = false;
+
+  // It may have begun before: in an earlier round, or on an instance that was lost.
+  request.inputs.resize(step.inputs);
+  request.inputs.reserve(step.inputs + options_.controls.size() + options_.states.size());
+  add_controls(options_.controls, signature().batches(), request);
+  sequence.state.lend(options_.states, signature().batches(), request);
+
+  entry.place = {.turn = ++last_turn_};
+  sequence.phase = Phase::ready;
+  if (ThrottledCalls::must_wait(*entry.call)) return throttled_.add(*entry.call);
+  sequence.lane->ready.insert(entry.place, *entry.call);
+}
+
+void SequenceScheduler::answer(QueueEntry& entry, Response response) {
+  const CallId call = entry.call->id;
+  const bool is_final = response.is_final;
+  const auto owner = owners_.find(call);
+  if (owner == owners_.end()) return respond_in_order(entry, std::move(response));
+  Sequence& sequence = *owner->second;
+  if (sequence.steps.empty() || sequence.steps.front().call != call) {
+    respond_in_order(entry, std::move(response));
+    if (is_final) end_stream(sequence, call);
+    return;
+  }
+
+  if (!options_.states.empty() && response.status.ok()) take_state(sequence, response);
+  if (!response.is_empty || !response.status.ok()) {
+    sequence.must_start = entry.call->request.context->sequence_start && !response.status.ok();
+  }
+  if (!is_final) return respond_in_order(entry, std::move(response));
+  // Only a corrupt worker ends a rescheduled call that is `ready`.
+  const bool is_in_batch = sequence.phase == Phase::offered;
+  if (!is_in_batch) leave_line(sequence);
+  sequence.steps.front().entry = nullptr;
+  respond_in_order(entry, std::move(response));
+  if (!is_in_batch) end_step(sequence);
+}
+
+void SequenceScheduler::take_state(Sequence& sequence, Response& response) {
+  const Step& step = sequence.steps.front();
+  const auto asked = std::span(step.entry->call->request.outputs).first(step.outputs);
+  const bool is_required = !step.is_last && !signature().is_decoupled;
+  if (const auto problem = sequence.state.take(options_.states, signature().batches(), is_required,
+                                               asked, response.outputs)) {
+    response.status = {Code::internal, text("model '", name(), "' returned ", *problem)};
+  }
+}
+
+void SequenceScheduler::on_batch_end(Instance&, const Batch& batch,
+                                     std::span<const CallId> rescheduled) {
+  for (const CallId call : batch.calls) {
+    if (is_filler(call)) continue;
+    Sequence& sequence = *owners_.at(call);
+    QueueEntry* entry = sequence.steps.front().entry;
+    leave_line(sequence);
+    if (!rescheduled.empty() && rescheduled.front() == call) {
+      rescheduled = rescheduled.subspan(1);
+      entry->is_rescheduled = true;
+      begin_step(sequence);
+    } else if (entry != nullptr && !options_.states.empty()) {
+      sequence.phase = Phase::answering;
+    } else {
+      end_step(sequence);
+    }
+  }
+}
+
+void SequenceScheduler::end_step(Sequence& sequence) {
+  const Step step = sequence.steps.front();
+  sequence.steps.pop_front();
+  if (step.entry == nullptr) {
+    owners_.erase(step.call);
+  } else {
+    sequence.streams.push_back(step.call);
+  }
+  if (step.is_last) release(sequence);
+  advance(sequence);
+}
+
+void SequenceScheduler::end_stream(Sequence& sequence, CallId call) {
+  owners_.erase(call);
+  std::erase(sequence.streams, call);
+  if (sequence.steps.empty()) advance(sequence);
+}
+
+void SequenceScheduler::leave_line(Sequence& sequence) {
+  switch (std::exchange(sequence.phase, Phase::none)) {
+    case Phase::backlog:
+      backlog_.erase(sequence.steps.front().call);
+      break;
+    case Phase::idle:
+      idle_.erase(sequence);
+      break;
+    case Phase::ready:
+      sequence.lane->ready.erase(sequence.steps.front().entry->place);
+      throttled_.erase(*sequence.steps.front().entry->call);
+      break;
+    case Phase::offered:
+      --sequence.lane->offered;
+      break;
+    case Phase::none:
+    case Phase::answering:
+      break;
+  }
+}
+
+void SequenceScheduler::release(Sequence& sequence) {
+  invariant(sequence.phase == Phase::none);
+  if (Lane* lane = std::exchange(sequence.lane, nullptr)) lane->slots.free(sequence.slot);
+  sequence.state.clear();
+  sequence.must_start = false;
+  for (const CallId stream : std::exchange(sequence.streams, {})) owners_.erase(stream);
+}
+
+}  // namespace pyruntime

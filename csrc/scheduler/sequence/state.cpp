@@ -1,0 +1,110 @@
+#include "scheduler/sequence/state.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "core/signature.h"
+
+namespace pyruntime {
+namespace {
+
+// Pooled bytes under a count of their own, so that how a worker may treat them (ipc/loans.h)
+// does not follow from our keeping them too.
+class View final : public Block {
+ public:
+  View(const BufferRef& bytes, bool is_protected)
+      : Block(bytes.data(), bytes.size(), bytes.arena()),
+        bytes_(bytes.share()),
+        is_protected_(is_protected) {}
+
+  // A model that works in place returns part of its view, and views must not pile up.
+  static BufferRef unwrap(const BufferRef& part) {
+    const auto* view = dynamic_cast<const View*>(part.block());
+    if (view == nullptr) return part.share();
+    return view->bytes_.slice(static_cast<std::size_t>(part.data() - view->bytes_.data()),
+                              part.size());
+  }
+
+ private:
+  bool is_borrowed() const override { return is_protected_; }
+  void destroy() noexcept override { delete this; }
+
+  BufferRef bytes_;
+  bool is_protected_;
+};
+
+// A worker is sent a copy of bytes that are not in the pool.
+BufferRef view(const BufferRef& bytes, bool is_protected) {
+  return bytes.arena() == nullptr ? bytes.share() : BufferRef(*new View(bytes, is_protected));
+}
+
+// Such a state is cheaper to copy in and out than to keep a block of the heap for.
+bool is_tiny(const BufferRef& bytes) { return bytes.size() <= 1024 && bytes.arena() == nullptr; }
+
+Shape with_batch(Shape dims, bool batches) {
+  if (batches) dims.insert(dims.begin(), 1);
+  return dims;
+}
+
+bool fits_spec(const Tensor& next, const StateSpec& spec, bool batches) {
+  if (next.type != spec.type) return false;
+  if (!batches) return fits(next.shape, spec.dims);
+  return !next.shape.empty() && next.shape[0] == 1 &&
+         fits(std::span(next.shape).subspan(1), spec.dims);
+}
+
+}  // namespace
+
+BufferRef protect(const BufferRef& bytes) { return view(bytes, true); }
+
+void State::reset(std::span<const StateSpec> specs) {
+  values_.clear();
+  for (const StateSpec& spec : specs) {
+    values_.push_back({spec.initial.share(), std::pmr::string(values_.get_allocator())});
+  }
+}
+
+void State::lend(std::span<const StateSpec> specs, bool batches, Request& request) const {
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    const auto& [data, tiny, shape] = values_[i];
+    const StateSpec& spec = specs[i];
+    const bool may_overwrite = spec.is_in_place && data.is_exclusive();
+    request.inputs.push_back({spec.input,
+                              spec.type,
+                              shape.empty() ? with_batch(spec.initial_dims, batches) : shape,
+                              tiny.empty() ? view(data, !may_overwrite) : Storage().copy(tiny),
+                              {}});
+    if (std::ranges::count(request.outputs, specs[i].output) == 0) {
+      request.outputs.push_back(specs[i].output);
+    }
+  }
+}
+
+std::optional<std::string> State::take(std::span<const StateSpec> specs, bool batches,
+                                       bool is_required, std::span<const std::string> asked,
+                                       Tensors& outputs) {
+  for (const StateSpec& spec : specs) {
+    const auto next = std::ranges::find(outputs, spec.output, &Tensor::name);
+    if (next == outputs.end()) {
+      if (is_required) return text("no output '", spec.output, "', the sequence's next state");
+    } else if (!fits_spec(*next, spec, batches)) {
+      return text("state '", spec.output, "' as ", name_of(next->type), " ",
+                  shape_text(next->shape), ", but its configuration says ", name_of(spec.type), " ",
+                  shape_text(with_batch(spec.dims, batches)));
+    }
+  }
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    const auto next = std::ranges::find(outputs, specs[i].output, &Tensor::name);
+    if (next == outputs.end()) continue;
+    auto& [data, tiny, shape] = values_[i];
+    const bool is_as_initial =
+        std::ranges::equal(std::span(next->shape).subspan(batches ? 1 : 0), specs[i].initial_dims);
+    shape = is_as_initial ? Shape{} : next->shape;
+    tiny = is_tiny(next->data) ? next->data.view() : std::string_view();
+    data = tiny.empty() ? View::unwrap(next->data) : BufferRef();
+    if (std::ranges::count(asked, next->name) == 0) outputs.erase(next);
+  }
+  return std::nullopt;
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,142 @@
+// How a sequence ends without an END: by a cancel, a timeout, the loss of its worker, or a reload.
+#include <algorithm>
+
+#include "base/text.h"
+#include "scheduler/sequence/controls.h"
+#include "scheduler/sequence/sequence_scheduler.h"
+
+namespace pyruntime {
+
+void SequenceScheduler::cancel(Call& call) {
+  const QueueEntry& entry = entries_.at(call.id);
+  if (!entry.held.empty() && entry.held.back().is_final) return;
+  const auto owner = owners_.find(call.id);
+  if (owner == owners_.end() || std::ranges::count(owner->second->streams, call.id) != 0) {
+    return entry.instance->worker->cancel(call.id);
+  }
+  Sequence& sequence = *owner->second;
+  const auto step = std::ranges::find(sequence.steps, call.id, &Step::call);
+  const std::string why = "one of its requests was cancelled";
+  if (entry.instance != nullptr && !entry.is_rescheduled) recall(*entry.instance);
+  core().wake(*this);
+  if (entry.instance == nullptr) return drop(sequence, step, Code::cancelled, why);
+  // The model has it, and may stop halfway.
+  entry.instance->worker->cancel(call.id);
+  break_off(sequence, std::next(step), Code::cancelled, why);
+}
+
+void SequenceScheduler::refuse(QueueEntry& entry, Code code, std::string message) {
+  const CallId call = entry.call->id;
+  Sequence& sequence = *owners_.at(call);
+  drop(sequence, std::ranges::find(sequence.steps, call, &Step::call), code, message);
+}
+
+// A request's timeout limits only the wait for a slot, so the whole sequence is still to run.
+void SequenceScheduler::time_out(CallId call) {
+  const auto owner = owners_.find(call);
+  if (owner == owners_.end() || owner->second->phase != Phase::backlog) return;
+  Sequence& sequence = *owner->second;
+  auto step = std::ranges::find(sequence.steps, call, &Step::call);
+  while (!step->is_start) --step;
+  drop(sequence, step, Code::unavailable,
+       "the timeout of the corresponding sequence has been expired while it waited for a slot");
+}
+
+// One timer serves all, since they expire in the order in which they fell idle. It is left alone
+// when a sequence wakes, so it may find nothing to do.
+void SequenceScheduler::watch_idle() {
+  const auto due = [this] {
+    return idle_.empty() ? never
+                         : after(idle_.front()->idle_since, microseconds(options_.max_idle_us));
+  };
+  idle_timer_.set(core().timers(), due(), [this, due] {
+    while (due() <= core().now()) {
+      evict(*idle_.front(),
+            text("it timed out after max_sequence_idle_microseconds, ", options_.max_idle_us));
+    }
+    watch_idle();
+  });
+}
+
+bool SequenceScheduler::needs_state_of(const QueueEntry& entry, const Instance& instance) const {
+  const auto owner = owners_.find(entry.call->id);
+  if (owner == owners_.end()) return false;
+  const Sequence& sequence = *owner->second;
+  // If its first step is a START, that has either been claimed, and speaks for itself, or can move.
+  return sequence.lane != nullptr && sequence.lane->instance == &instance &&
+         !sequence.steps.empty() && !sequence.steps.front().is_start;
+}
+
+void SequenceScheduler::on_instance_lost(Instance& instance, const std::string& cause) {
+  // Set aside, so that it is given no more sequences.
+  std::list<Lane> lost;
+  lost.splice(lost.end(), lanes_, std::ranges::find(lanes_, &instance, &Lane::instance));
+  std::vector<std::pair<std::uint32_t, Sequence*>> held;
+  for (auto& [id, sequence] : sequences_) {
+    if (sequence.lane == &lost.front()) held.emplace_back(sequence.slot, &sequence);
+  }
+  std::ranges::sort(held);
+
+  const std::string why = text("its worker died, and its state is lost: the worker ", cause);
+  for (const auto& [slot, sequence] : held) {
+    // A START that the worker had not claimed has lost nothing, and waits for another slot.
+    const auto first = sequence->steps.begin();
+    if (first != sequence->steps.end() &&
+        (first->entry == nullptr || first->entry->instance != nullptr)) {
+      drop(*sequence, first, Code::internal, why);
+    } else {
+      break_off(*sequence, first, Code::internal, why);
+    }
+  }
+}
+
+// After a reload a START follows at once, so nobody is told this reason.
+void SequenceScheduler::abandon(const SequenceId& id) {
+  if (!holds(id)) return;
+  evict(sequences_.at(id),
+        "one of its requests was refused, or failed or was cancelled on its way to this model");
+}
+
+void SequenceScheduler::abandon_all() {
+  is_abandoned_ = true;
+  core().wake(*this);
+}
+
+// The steps that it has still run.
+void SequenceScheduler::evict(Sequence& sequence, const std::string& why) {
+  break_off(sequence, sequence.steps.end(), Code::ok, why);
+}
+
+// As `break_off`, but `step` goes even if it is a START.
+void SequenceScheduler::drop(Sequence& sequence, Steps::iterator step, Code code,
+                             const std::string& why) {
+  step->is_start = false;
+  break_off(sequence, step, code, why);
+}
+
+// Ends the sequence before `from`, and fails the steps from there up to the next START. No living
+// worker has any of them. It may destroy the sequence.
+void SequenceScheduler::break_off(Sequence& sequence, Steps::iterator from, Code code,
+                                  const std::string& why) {
+  const bool is_at_once = from == sequence.steps.begin();
+  if (is_at_once) {
+    leave_line(sequence);
+  } else {
+    std::prev(from)->is_last = true;
+  }
+  for (; from != sequence.steps.end() && !from->is_start; from = sequence.steps.erase(from)) {
+    owners_.erase(from->call);
+    if (from->entry == nullptr) continue;
+    fail(*from->entry, code,
+         text("sequence ", sequence_text(sequence.id), " of model '", name(),
+              "' has ended, because ", why));
+  }
+  if (from == sequence.steps.end() && std::exchange(sequence.is_open, false)) {
+    termination_reasons_->record(sequence.id, why);
+  }
+  if (!is_at_once) return;
+  release(sequence);
+  advance(sequence);
+}
+
+}  // namespace pyruntime

@@ -1,0 +1,48 @@
+// A decoupled model that sends from `execute` blocks its instance while its client does not read.
+// If other clients wait for that instance, the sender runs on into the connection's quota. Past
+// that, the connection is reported, and dropped if it has stalled.
+#include <algorithm>
+
+#include "core/connection_quota.h"
+#include "scheduler/scheduler.h"
+
+namespace pyruntime {
+
+ConnectionQuota* Scheduler::connection_of(const Call& call) const {
+  const Call* root = &call;
+  while (root != nullptr && root->request.parent != 0) root = core().find(root->request.parent);
+  return root != nullptr && root->request.throttle ? root->request.throttle->connection() : nullptr;
+}
+
+bool Scheduler::do_others_wait(const Instance& instance, const Queue& waiting,
+                               const ConnectionQuota* connection) {
+  const auto is_others = [&](const Call* call) { return connection_of(*call) != connection; };
+  for (const Batch& batch : instance.batches) {
+    for (const CallId call : batch.calls) {
+      const QueueEntry* entry = entry_at(instance, call);
+      if (entry != nullptr && is_others(entry->call)) return true;
+    }
+  }
+  return std::ranges::any_of(waiting, [&](const auto& entry) { return is_others(entry.second); });
+}
+
+void Scheduler::unblock_senders(Instance& instance, const Queue& waiting) {
+  if (instance.batches.empty()) return;
+  for (const CallId call : instance.batches.front().calls) {
+    QueueEntry* entry = entry_at(instance, call);
+    if (entry == nullptr || !entry->call->is_paused || entry->uncredited < stream_credit / 2) {
+      continue;
+    }
+    ConnectionQuota* connection = connection_of(*entry->call);
+    if (connection == nullptr || !do_others_wait(instance, waiting, connection)) continue;
+    // A step's responses might pile up at the next step instead.
+    if (connection->takes_more_of_stream() && entry->call->request.parent == 0) {
+      instance.worker->credit(call, std::exchange(entry->uncredited, 0));
+    } else {
+      connection->report_in_the_way();
+      throttled_.look_again_soon();
+    }
+  }
+}
+
+}  // namespace pyruntime

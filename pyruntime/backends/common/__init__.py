@@ -1,0 +1,1 @@
+"""What several backends share: batching, signatures and settings."""

@@ -1,0 +1,106 @@
+"""What the backends that run a function of arrays have in common."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyruntime._worker import DeviceArray, InferenceResponse, TritonError, count_copy
+from pyruntime.backends.base import Config
+from pyruntime.common.datatypes import CONFIGURED_DTYPES, DATATYPES
+
+# By tensor name. BYTES is an object array of bytes, and BF16 is its bits as uint16.
+Arrays = dict[str, NDArray[Any]]
+# A NumPy array or, for a model on a GPU, a DeviceArray, which may then be among `Arrays` too.
+AnyArray = Any
+
+# Of an input that a backend makes up, to learn something of its model.
+MOST_MADE_UP_ELEMENTS = 1 << 24
+
+
+class RunError(Exception):
+    """A model could not compute these inputs. The client gets the message and the code."""
+
+    def __init__(self, message: str, code: int = TritonError.INTERNAL) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def response(self) -> InferenceResponse:
+        return InferenceResponse(error=TritonError(str(self), self.code))
+
+
+def refusal(message: str) -> RunError:
+    """For a request that is itself at fault."""
+    return RunError(message, TritonError.INVALID_ARG)
+
+
+def configured_shape(tensor: Config, config: Config) -> list[int]:
+    """The shape that the model sees: after `reshape`, and with the batch axis."""
+    dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
+    return [-1, *dims] if config["max_batch_size"] > 0 else list(dims)
+
+
+def no_rows(output: Config, config: Config) -> NDArray[Any]:
+    """An empty array for a declared output, each of whose variable axes is 0."""
+    shape = [max(size, 0) for size in configured_shape(output, config)]
+    return np.empty(shape, CONFIGURED_DTYPES[output["data_type"]])
+
+
+def cast(name: str, output: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """To its declared type. A float may be rounded to a narrower one, and nothing else change."""
+    if output.dtype == dtype or dtype.hasobject:
+        return output.astype(dtype, copy=False)
+    problem = f"output {name!r} is declared as {DATATYPES[dtype]}, which cannot hold"
+    try:
+        with np.errstate(all="ignore"):
+            if output.dtype.kind in "SU" or any(isinstance(one, str) for one in _objects(output)):
+                output = output.astype(np.int64 if dtype.kind in "iub" else np.float64)
+            result = output.astype(dtype)
+            if dtype.kind == "f" and output.dtype.kind in "fO":
+                changed = np.isinf(result) & ~np.isinf(output.astype(np.float64))
+            else:
+                changed = result != output
+    except (ValueError, TypeError, OverflowError) as error:
+        raise RunError(f"{problem} the model's result: {error}") from None
+    if changed.any():
+        raise RunError(f"{problem} the model's {output[changed].tolist()[0]!r}")
+    return result
+
+
+def _objects(array: NDArray[Any]) -> list[Any]:
+    return array.ravel().tolist() if array.dtype.hasobject else []
+
+
+def reshaped(array: AnyArray, shape: Sequence[int]) -> AnyArray:
+    if array.shape == shape:
+        return array
+    return array.view(shape) if isinstance(array, DeviceArray) else array.reshape(shape)
+
+
+def join(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Along the first axis. Only a single part is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    whole = np.concatenate(parts)
+    if not whole.dtype.hasobject:  # joining strings copies only references to them
+        count_copy(whole.nbytes)
+    return whole
+
+
+def split_rows(name: str, output: AnyArray, counts: Sequence[int]) -> list[AnyArray]:
+    """Each request's rows of a batch's output."""
+    check_rows(name, output, sum(counts))
+    ends = itertools.accumulate(counts, initial=0)
+    return [output[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def check_rows(name: str, output: AnyArray, rows: int) -> None:
+    if output.shape[:1] != (rows,):
+        raise RunError(
+            f"output {name!r} has shape {list(output.shape)} for a batch of {rows}; its first "
+            "dimension must be the batch's size, or the model needs max_batch_size: 0"
+        )

@@ -1,0 +1,221 @@
+"""A model file's inputs and outputs, which complete a configuration and check it.
+
+Types are spelt as in ONNX, for a SavedModel and a TensorRT engine too.
+"""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.common.arrays import configured_shape
+from pyruntime.backends.common.ragged import model_inputs, scattered_outputs
+from pyruntime.backends.common.sequences import added_inputs, states
+from pyruntime.common.datatypes import CONFIGURED_DTYPES
+
+log = logging.getLogger(__name__)
+
+_ONNX_NAMES = {  # where they are not NumPy's
+    "TYPE_FP32": "float",
+    "TYPE_FP64": "double",
+    "TYPE_STRING": "string",
+    "TYPE_BF16": "bfloat16",
+}
+_ELEMENT_TYPES = {_ONNX_NAMES.get(one, dtype.name): one for one, dtype in CONFIGURED_DTYPES.items()}
+_TENSOR_TYPES = {
+    form.format(element): data_type
+    for element, data_type in _ELEMENT_TYPES.items()
+    for form in ("tensor({})", "optional(tensor({}))")
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, as the model file declares it."""
+
+    name: str
+    onnx_type: str  # such as "tensor(float)"
+    # A size, a symbol, or None for each axis. ONNX Runtime reports an unknown rank as a scalar.
+    shape: tuple[int | str | None, ...]
+    optional: bool
+
+    @property
+    def is_servable(self) -> bool:
+        return self.onnx_type in _TENSOR_TYPES
+
+    @property
+    def data_type(self) -> str:
+        return _TENSOR_TYPES[self.onnx_type]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return CONFIGURED_DTYPES[self.data_type]
+
+    @property
+    def dims(self) -> list[int]:
+        return [size if isinstance(size, int) else -1 for size in self.shape]
+
+    @property
+    def can_batch(self) -> bool:
+        return self.dims[:1] == [-1]
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: dict[str, Port]
+    initializers: dict[str, Port]  # weights that a request may override
+    outputs: dict[str, Port]
+
+    def ports(self, side: str) -> dict[str, Port]:
+        """All that a configuration may list under "input" or "output"."""
+        return self.inputs | self.initializers if side == "input" else self.outputs
+
+
+def completed(config: Config, signature: Signature, default_max_batch_size: int) -> Config:
+    """Fill in the inputs or the outputs where none are listed, and batch if the model can."""
+    made = {name for entry in config["batch_input"] for name in entry["target_name"]}
+    made |= {tensor["name"] for tensor in added_inputs(config)}
+    sent = [port for port in signature.inputs.values() if port.name not in made]
+    sides = {
+        "input": [] if config["input"] else sent,
+        "output": [] if config["output"] else _servable_outputs(config["name"], signature),
+    }
+    kept = {state["output_name"] for state in states(config)}
+    sides["output"] = [port for port in sides["output"] if port.name not in kept] or sides["output"]
+    config = dict(config)
+    if config["max_batch_size"] == 0 and _may_batch(config, signature, sides):
+        config["max_batch_size"] = default_max_batch_size
+    if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+        config.setdefault("dynamic_batching", {})
+    for side, ports in sides.items():
+        if ports:
+            config[side] = [describe(side, port, config["max_batch_size"] > 0) for port in ports]
+    return config
+
+
+def _servable_outputs(model: str, signature: Signature) -> list[Port]:
+    outputs = list(signature.outputs.values())
+    servable = [port for port in outputs if port.is_servable]
+    if not servable:
+        _check_servable("output", outputs[0])
+    for port in outputs:
+        if not port.is_servable:
+            log.warning("model %r: leaving out output %r, a %s", model, port.name, port.onnx_type)
+    return servable
+
+
+def _may_batch(config: Config, signature: Signature, added: dict[str, list[Port]]) -> bool:
+    """Whether every tensor has a variable first axis, which those already listed leave out."""
+    for side, ports in added.items():
+        if not all(port.can_batch for port in ports):
+            return False
+        for tensor in config[side]:
+            port = find(side, tensor["name"], signature)
+            if not port.can_batch or len(configured_shape(tensor, config)) == len(port.shape):
+                return False
+    return True
+
+
+def describe(side: str, port: Port, batches: bool) -> Config:
+    _check_servable(side, port)
+    if batches:
+        _check_batchable(side, port)
+    dims = port.dims[1:] if batches else port.dims
+    tensor: Config = {"name": port.name, "data_type": port.data_type, "dims": dims or [1]}
+    if batches and not dims:
+        tensor["reshape"] = {"shape": []}
+    if side == "input":
+        tensor |= {"optional": port.optional, "allow_ragged_batch": False}
+    return tensor
+
+
+def check(config: Config, signature: Signature) -> None:
+    """Refuse a configuration that does not describe the model."""
+    scattered = scattered_outputs(config)
+    for side, tensors in (("input", model_inputs(config)), ("output", config["output"])):
+        for tensor in tensors:
+            port = find(side, tensor["name"], signature)
+            _check_servable(side, port)
+            if tensor["data_type"] != port.data_type:
+                raise LoadError(
+                    f"{side} {port.name!r} is {tensor['data_type']} in the configuration, "
+                    f"but the model has {port.data_type}"
+                )
+            # Without a declared axis it is a scalar or has any rank, and only a run can tell.
+            if not port.shape or (side == "output" and port.name in scattered):
+                continue
+            if tensor.get("allow_ragged_batch") or "dims" not in tensor:
+                _check_ragged_rank(port, len(tensor["shape"]))
+            else:
+                _check_shape(side, port, tensor, config)
+    _check_required_inputs(config, signature)
+
+
+def find(side: str, name: str, signature: Signature) -> Port:
+    if port := signature.ports(side).get(name):
+        return port
+    names = list(signature.inputs if side == "input" else signature.outputs)
+    raise LoadError(f"the model has no {side} {name!r}; its {side}s are {names}")
+
+
+def _check_servable(side: str, port: Port) -> None:
+    if not port.is_servable:
+        raise LoadError(
+            f"{side} {port.name!r} is a {port.onnx_type}, which the protocol cannot carry; "
+            f"export it as a tensor of one of {', '.join(_ELEMENT_TYPES)}"
+        )
+
+
+def _check_batchable(side: str, port: Port) -> None:
+    if not port.can_batch:
+        raise LoadError(
+            f"{side} {port.name!r} has shape {port.dims} in the model, and batching needs a "
+            "variable first dimension; set max_batch_size: 0, or export with a dynamic batch axis"
+        )
+
+
+def _check_ragged_rank(port: Port, rank: int) -> None:
+    if len(port.dims) != rank or not port.can_batch:
+        raise LoadError(
+            f"input {port.name!r} has shape {port.dims} in the model, but as a ragged input or a "
+            f"batch_input it gets {[-1] * rank}"
+        )
+
+
+def _check_shape(side: str, port: Port, tensor: Config, config: Config) -> None:
+    batches = config["max_batch_size"] > 0
+    if batches:
+        _check_batchable(side, port)
+    shape = configured_shape(tensor, config)
+    # An input must not promise more than the model takes. An output may promise less.
+    if len(shape) != len(port.dims) or not all(
+        declared in (-1, size) or (side == "output" and size == -1)
+        for size, declared in zip(shape, port.dims, strict=True)
+    ):
+        field = "reshape" if "reshape" in tensor else "dims"
+        raise LoadError(
+            f"{side} {port.name!r} has shape {shape} in the configuration "
+            f"({'the batch axis, then ' if batches else ''}{field}), but the model has "
+            f"{port.dims}; {field} {port.dims[1:] if batches else port.dims} would fit"
+        )
+
+
+def _check_required_inputs(config: Config, signature: Signature) -> None:
+    listed = {tensor["name"]: tensor for tensor in model_inputs(config)}
+    for port in signature.inputs.values():
+        if port.optional:
+            continue
+        if port.name not in listed:
+            raise LoadError(
+                f"the configuration lacks input {port.name!r}, a {port.onnx_type} "
+                f"of shape {port.dims} that the model needs"
+            )
+        if listed[port.name]["optional"]:
+            raise LoadError(
+                f"input {port.name!r} is optional in the configuration, but the model needs it; "
+                "only an initializer or an input of an optional type may be left out"
+            )

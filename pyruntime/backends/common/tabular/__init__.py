@@ -1,0 +1,1 @@
+"""What the scikit-learn and XGBoost backends share."""

@@ -1,0 +1,174 @@
+"""Serves an object with scikit-learn's methods. Each output is the method of that name."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyruntime._worker import InferenceRequest, InferenceResponse, Tensor, requested_outputs
+from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.common.arrays import (
+    Arrays,
+    RunError,
+    cast,
+    configured_shape,
+    no_rows,
+    refusal,
+    split_rows,
+)
+from pyruntime.backends.common.content_types import decoded
+from pyruntime.backends.common.failure_isolation import answer_each
+from pyruntime.backends.common.model_settings import input_content_types
+from pyruntime.backends.common.tabular.settings import Settings, Style
+from pyruntime.backends.common.tabular.tables import Features, Table
+from pyruntime.common.datatypes import CONFIGURED_DTYPES
+from pyruntime.common.loose_elements import carried
+
+# Takes what `Features.arrange` gives.
+Method = Callable[[Any], Any]
+
+_KSERVE_OUTPUT = "output-0"
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    table: Table
+    wanted: tuple[str, ...]  # empty for the default
+
+
+class EstimatorRunner:
+    def __init__(
+        self, config: Config, settings: Settings, methods: Mapping[str, Method], features: Features
+    ) -> None:
+        """The first of `methods` is the default, unless the settings name another."""
+        self._config = config
+        self._settings = settings
+        self._features = features
+        self._methods = dict(methods)
+        self._default = settings.default_method or next(iter(methods))
+        if self._default not in methods:
+            raise LoadError(f"predict_fn is {self._default!r}, but the model has {list(methods)}")
+        self._content_types = input_content_types(config)
+        self._input_order = [one["name"] for one in config["input"]]
+        self._declared = {one["name"]: one for one in config["output"]}
+        if len(self._declared) == 1 and not self._declared.keys() & methods:
+            self._methods = dict.fromkeys(self._declared, methods[self._default])
+        elif settings.style is Style.KSERVE:
+            self._methods[_KSERVE_OUTPUT] = methods[self._default]
+            self._default = _KSERVE_OUTPUT
+        for name, output in self._declared.items():
+            if name not in self._methods:
+                raise LoadError(
+                    f"the model has no output {name!r}; where there are several, each is named "
+                    f"for one of its methods: {list(methods)}"
+                )
+            if output["data_type"] == "TYPE_BF16":
+                raise LoadError(f"output {name!r} cannot be TYPE_BF16; use TYPE_FP32")
+
+    def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:
+        """Requests for the same outputs, whose tables differ only in length, run as one."""
+        return answer_each(requests, self._read, self._key, self._answer)
+
+    def _key(self, call: _Call) -> Hashable | None:
+        if "sequence_batching" in self._config:  # a model with state must not run a call twice
+            return None
+        return (call.table.layout, call.wanted) if call.table.rows else None
+
+    def _read(self, request: InferenceRequest) -> _Call:
+        wanted = tuple(requested_outputs(request))
+        for name in wanted:
+            if name not in self._methods:
+                raise refusal(f"the model has no output {name!r}; it has {list(self._methods)}")
+        tensors = request.inputs()
+        if self._input_order:
+            tensors.sort(key=lambda tensor: self._input_order.index(tensor.name()))
+        settings = self._settings
+        content_type = json.loads(request.parameters()).get("content_type") or settings.content_type
+        default = content_type if content_type in ("base64", "datetime") else ""
+        named = [
+            (one.name(), decoded(one, self._content_types.get(one.name()) or default))
+            for one in tensors
+        ]
+        return _Call(Table.of(named, content_type == "pd", settings.style is Style.KSERVE), wanted)
+
+    def _answer(self, calls: list[_Call]) -> list[InferenceResponse]:
+        if not calls[0].table.rows:
+            return [self._response(self._no_rows(calls[0]))]
+        outputs = self._compute(Table.joined([call.table for call in calls]), calls[0].wanted)
+        if len(calls) == 1:
+            return [self._response(outputs)]
+        counts = [call.table.rows for call in calls]
+        shares = {name: split_rows(name, array, counts) for name, array in outputs.items()}
+        return [
+            self._response({name: parts[index] for name, parts in shares.items()})
+            for index in range(len(calls))
+        ]
+
+    def _no_rows(self, call: _Call) -> Arrays:
+        """Estimators refuse an empty table, so a made-up row shows their outputs' forms."""
+        try:
+            outputs = self._compute(self._features.example(call.table), call.wanted)
+        except RunError:
+            return {
+                name: no_rows(self._declared[name], self._config)
+                if name in self._declared
+                else np.empty(0)
+                for name in call.wanted or (self._default,)
+            }
+        return {name: array[:0] for name, array in outputs.items()}
+
+    def _compute(self, table: Table, wanted: tuple[str, ...]) -> Arrays:
+        outputs: Arrays = {}
+        try:
+            for name in wanted or (self._default,):
+                # A transformer with `copy=False` overwrites its input, which the next method needs.
+                own = table.copy() if len(wanted) > 1 else table
+                result = self._methods[name](self._features.arrange(own))
+                if not wanted and hasattr(result, "columns"):  # a DataFrame
+                    return {str(column): result[column].to_numpy() for column in result.columns}
+                outputs[name] = self._as_declared(name, _as_array(result))
+        except RunError:
+            raise
+        except (ValueError, TypeError, LookupError) as error:  # how estimators refuse a table
+            raise refusal(_brief(error)) from None
+        except Exception as error:
+            raise RunError(_brief(error)) from None
+        return outputs
+
+    def _as_declared(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        if not (output := self._declared.get(name)):
+            return array
+        if array.ndim == 1 and len(configured_shape(output, self._config)) == 2:
+            array = array[:, np.newaxis]
+        return cast(name, array, CONFIGURED_DTYPES[output["data_type"]])
+
+    def _response(self, outputs: Arrays) -> InferenceResponse:
+        make = _mlserver_tensor if self._settings.style is Style.MLSERVER else _plain_tensor
+        return InferenceResponse([make(name, array) for name, array in outputs.items()])
+
+
+def _as_array(result: Any) -> NDArray[Any]:
+    if hasattr(result, "toarray"):  # sparse
+        result = result.toarray()
+    elif isinstance(result, list) and result and isinstance(result[0], np.ndarray):
+        result = np.stack(result, axis=1)  # the probabilities of several targets, one array each
+    array: NDArray[Any] = np.atleast_1d(result)
+    return array
+
+
+def _plain_tensor(name: str, array: NDArray[Any]) -> Tensor:
+    return Tensor(name, *carried(array, {}))
+
+
+def _mlserver_tensor(name: str, array: NDArray[Any]) -> Tensor:
+    column = array[:, np.newaxis] if array.ndim == 1 else array
+    return Tensor(name, *carried(column, {"content_type": "np"}))
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\nStack trace:")[0]  # XGBoost's own

@@ -1,0 +1,158 @@
+"""A request's tensors as the table that an estimator takes: one array, or named columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyruntime.backends.common.arrays import MOST_MADE_UP_ELEMENTS, Arrays, RunError, join, refusal
+from pyruntime.backends.common.tabular.categories import Categories
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    arrays: Arrays  # each has as many rows
+    has_columns: bool  # each array is one column; otherwise there is one array
+
+    @classmethod
+    def of(
+        cls, named: Sequence[tuple[str, NDArray[Any]]], wants_columns: bool, stacks: bool
+    ) -> Table:
+        """If it `stacks`, columns of one shape [N, M] are N tables of M rows, as in KServe."""
+        if not named:
+            raise refusal("the request has no input; send one tensor, or one for each column")
+        arrays = dict(named)
+        if len(arrays) < len(named):
+            raise refusal(f"each input needs a name of its own: {[name for name, _ in named]}")
+        for name, array in named:
+            if not array.ndim:
+                raise refusal(f"input {name!r} has shape []; its first dimension is for the rows")
+        if len(arrays) == 1 and not wants_columns:
+            return cls(arrays, has_columns=False)
+        shape, *other_shapes = {array.shape for array in arrays.values()}
+        if stacks and len(arrays) > 1 and len(shape) == 2 and not other_shapes:
+            arrays = {name: array.ravel() for name, array in arrays.items()}
+        rows = len(next(iter(arrays.values())))
+        for name, array in arrays.items():
+            if array.shape not in ((rows,), (rows, 1)):
+                raise refusal(
+                    f"input {name!r} has shape {list(array.shape)}; as one column of a table of "
+                    f"{rows} rows, it needs [{rows}] or [{rows}, 1]"
+                )
+        return cls({name: array.reshape(rows) for name, array in arrays.items()}, has_columns=True)
+
+    @classmethod
+    def joined(cls, tables: Sequence[Table]) -> Table:
+        """Of tables with equal layouts."""
+        first = tables[0]
+        arrays = {name: join([one.arrays[name] for one in tables]) for name in first.arrays}
+        return cls(arrays, first.has_columns)
+
+    def copy(self) -> Table:
+        return Table({name: array.copy() for name, array in self.arrays.items()}, self.has_columns)
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    @property
+    def layout(self) -> Hashable:
+        kinds = ((name, array.dtype, array.shape[1:]) for name, array in self.arrays.items())
+        return self.has_columns, *kinds
+
+
+@dataclass(frozen=True)
+class Features:
+    """What an estimator remembers of the table that it was fitted on."""
+
+    count: int | None  # None for one that takes a list of texts
+    names: list[str]  # empty unless it was a DataFrame
+    categories: dict[int, Categories]  # by position
+    selects_by_name: bool = False  # a bare array will not do
+    takes_numbers: bool = False  # only a matrix of them will do
+
+    def arrange(self, table: Table) -> Any:
+        if table.has_columns:
+            if missing := [name for name in self.names if name not in table.arrays]:
+                raise refusal(f"the inputs lack the columns {missing}, of the model's {self.names}")
+            columns = {name: table.arrays[name] for name in self.names or table.arrays}
+            return self._of_columns(columns, as_frame=not self.takes_numbers)
+        (array,) = table.arrays.values()
+        if self.count is None and array.dtype.hasobject and array.shape[1:] in ((), (1,)):
+            return array.ravel().tolist()
+        if self.count == 1 and self.names and array.ndim == 1:
+            array = array[:, np.newaxis]
+        if array.shape[1:] != (self.count,):
+            if self.takes_numbers:  # XGBoost would take absent features for missing values
+                raise self._misfit(array.shape)
+            return array
+        if array.dtype.hasobject or not all(one.passes_numbers for one in self.categories.values()):
+            keys: Sequence[Any] = self.names or range(array.shape[1])
+            return self._of_columns(dict(zip(keys, array.T, strict=True)), self.selects_by_name)
+        return _frame(array, self.names) if self.selects_by_name else array
+
+    def example(self, like: Table) -> Table:
+        """One row that the model is likely to take, for a table that has none."""
+        if any(math.prod(one.shape[1:]) > MOST_MADE_UP_ELEMENTS for one in like.arrays.values()):
+            raise refusal("the table is too wide")
+        arrays = {
+            name: np.full((1, *array.shape[1:]), "1" if array.dtype.hasobject else 1, array.dtype)
+            for name, array in like.arrays.items()
+        }
+        examples = {position: one.example for position, one in self.categories.items()}
+        if like.has_columns:
+            for position, name in enumerate(self.names or list(arrays)):
+                if position in examples:
+                    arrays[name] = np.array([examples[position]], object)
+            return Table(arrays, has_columns=True)
+        ((name, row),) = arrays.items()
+        if self.count is None:
+            row = np.array(["1"], object) if row.ndim == 1 else row
+        elif examples or row.shape != (1, self.count):  # an empty list has no width to show
+            row = np.array([[examples.get(index, 1.0) for index in range(self.count)]], object)
+        return Table({name: row}, has_columns=False)
+
+    def _of_columns(self, columns: dict[Any, NDArray[Any]], as_frame: bool) -> Any:
+        if self.takes_numbers and len(columns) != self.count:
+            raise self._misfit((len(next(iter(columns.values()))), len(columns)))
+        for position, (name, values) in enumerate(columns.items()):
+            if categories := self.categories.get(position):
+                columns[name] = categories.for_model(repr(name), values)
+            elif self.takes_numbers:
+                columns[name] = _numbers(name, values)
+        if as_frame:
+            return _frame({name: _typed(values) for name, values in columns.items()})
+        return np.column_stack(list(columns.values()))
+
+    def _misfit(self, shape: tuple[int, ...]) -> RunError:
+        return refusal(f"the input has shape {list(shape)}; the model takes [-1, {self.count}]")
+
+
+def _numbers(column: object, values: NDArray[Any]) -> NDArray[Any]:
+    try:
+        return values.astype(np.float64, copy=False)
+    except (ValueError, TypeError) as error:
+        raise refusal(f"column {column!r} must hold numbers: {error}") from None
+
+
+def _typed(values: NDArray[Any]) -> Any:
+    """A column of objects takes the type that they share, if it has any but missing ones."""
+    if not values.dtype.hasobject:
+        return values
+    listed = values.tolist()
+    if None not in listed and any(one == one for one in listed):
+        return listed
+    import pandas
+
+    return pandas.Series(values, dtype=object)  # or None would become NaN
+
+
+def _frame(values: Any, columns: list[str] | None = None) -> Any:
+    import pandas  # slow to import, and most models are never sent columns
+
+    return pandas.DataFrame(values, columns=columns)

@@ -1,0 +1,86 @@
+"""Opens a pipeline, and refuses one for which `transformers` made up what the files lack."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import transformers
+
+from pyruntime.backends.base import LoadError
+from pyruntime.backends.huggingface.settings import Settings
+
+_MOST_NAMES_SHOWN = 4
+_PLACEHOLDER_TOKENS = 2  # the most, beside its special ones, in a tokenizer that had no files
+# Checkpoints often leave these out: features are taken before a bare model's pooler, and only
+# training masks speech.
+_UNUSED = re.compile(r"^pooler\.|masked_spec_embed$")
+_CANNOT_CUT = ("table-question-answering", "question-answering")
+
+
+def open_pipeline(settings: Settings) -> Any:
+    transformers.logging.disable_progress_bar()
+    try:
+        transformers.pipelines.check_task(settings.task_name)
+    except KeyError:
+        raise LoadError(
+            f"transformers {transformers.__version__} has no task {settings.task_name!r}; "
+            "for the tasks that version 5 dropped, run pip install 'transformers<5'"
+        ) from None
+    model_kwargs = dict(settings.model_kwargs)
+    # `pipeline` passes these on itself, and would otherwise pass them twice.
+    own = {key: model_kwargs.pop(key) for key in ("revision", "dtype") if key in model_kwargs}
+    try:
+        pipeline = transformers.pipeline(
+            settings.task_name,
+            model=settings.model,
+            tokenizer=settings.tokenizer,
+            device=settings.device,
+            trust_remote_code=model_kwargs.pop("trust_remote_code", False),
+            model_kwargs=model_kwargs,
+            **own,
+        )
+    except OSError as error:
+        raise LoadError(f"cannot load {settings.model!r}: {error}") from None
+    _check_weights(pipeline.model, settings)
+    _check_tokenizer(pipeline.tokenizer, settings)
+    if settings.max_length:
+        _set_max_length(pipeline.tokenizer, settings)
+    return pipeline
+
+
+def _check_weights(model: Any, settings: Settings) -> None:
+    """A model that was saved for another task gets random weights where it has none."""
+    saved_as = model.config.architectures or []
+    if type(model).__name__ in saved_as or hasattr(model, "peft_config"):  # an adapter adds some
+        return
+    # A pipeline does not say what it found, so only these few models are read twice.
+    _, found = type(model).from_pretrained(
+        settings.model, output_loading_info=True, **settings.model_kwargs
+    )
+    if missing := sorted(key for key in found["missing_keys"] if not _UNUSED.search(key)):
+        raise LoadError(
+            f"{settings.model!r} was saved as {saved_as}, and has no weights for "
+            f"{', '.join(sorted(missing, key=len)[:_MOST_NAMES_SHOWN])}, so its answers would be "
+            f"random; choose a model that was trained for {settings.task_name}, or another task"
+        )
+
+
+def _check_tokenizer(tokenizer: Any, settings: Settings) -> None:
+    if tokenizer is None or len(tokenizer) - len(tokenizer.all_special_ids) > _PLACEHOLDER_TOKENS:
+        return
+    raise LoadError(
+        f"{settings.tokenizer or settings.model!r} lacks its tokenizer's files, such as "
+        "tokenizer.json; save them there, or set the parameter 'pretrained_tokenizer'"
+    )
+
+
+def _set_max_length(tokenizer: Any, settings: Settings) -> None:
+    if settings.task.medium != "text" or settings.task_name in _CANNOT_CUT:
+        raise LoadError(f"parameter 'max_length' is not for {settings.task_name}; remove it")
+    if settings.max_length > tokenizer.model_max_length:
+        raise LoadError(
+            f"parameter 'max_length' is {settings.max_length}, but the model takes at most "
+            f"{tokenizer.model_max_length} tokens"
+        )
+    tokenizer.model_max_length = settings.max_length

@@ -1,0 +1,200 @@
+"""Runs requests through a pipeline, together where that leaves each one's results as they are."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from pyruntime._worker import InferenceRequest, InferenceResponse, TritonError
+from pyruntime.backends.base import Config
+from pyruntime.backends.common.failure_isolation import answer_each
+from pyruntime.backends.huggingface.arguments import Call, Reader, listed, response_of
+from pyruntime.backends.huggingface.loading import open_pipeline
+from pyruntime.backends.huggingface.media import is_image
+from pyruntime.backends.huggingface.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_USUAL_NEW_TOKENS = 256  # the default of the text-generation pipeline
+
+
+class Runner:
+    def __init__(self, settings: Settings, config: Config) -> None:
+        self._name = config["name"]
+        self._task_name = settings.task_name
+        self._pipeline = open_pipeline(settings)
+        self._max_length = settings.max_length
+        rate = getattr(getattr(self._pipeline, "feature_extractor", None), "sampling_rate", 0)
+        generates = self._pipeline.model.can_generate()
+        withheld = vars(transformers.GenerationConfig()).keys()
+        self._reader = Reader(settings.task, rate, generates, withheld)
+        self._medium = settings.task.medium
+        self._is_whisper = getattr(self._pipeline, "type", "") == "seq2seq_whisper"
+        self._batch_size = config["max_batch_size"]
+        self._batches = settings.task.batches and self._batch_size > 1 and self._ignores_padding()
+
+    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        return answer_each(requests, self._read, self._batch_key, self._run, self._failure)
+
+    def _read(self, request: InferenceRequest) -> Call:
+        call = self._reader.read(request)
+        if self._max_length and not call.is_empty:
+            self._limit(call)
+        return call
+
+    def _batch_key(self, call: Call) -> str | None:
+        return repr((call.others, sorted(call.keywords.items()))) if self._can_batch(call) else None
+
+    def _run(self, calls: list[Call]) -> list[InferenceResponse]:
+        subjects = [one for call in calls for one in listed(call.subject)]
+        if not subjects:
+            return [response_of(call, []) for call in calls]
+        if len(calls) > 1:
+            return self._run_joined(calls, subjects)
+        (call,) = calls
+        if len(subjects) > 1 and self._can_batch(call):
+            with contextlib.suppress(Exception):  # images of two sizes, say, may pass one by one
+                return self._run_joined(calls, subjects)
+        try:
+            return [self._run_alone(call)]
+        except (RuntimeError, IndexError) as error:
+            raise self._overflow(call) or error from None
+
+    def _limit(self, call: Call) -> None:
+        """As in KServe, a text that is read is cut to `max_length`, and a prompt must fit in it."""
+        keywords = call.keywords
+        if self._task_name == "fill-mask":
+            keywords.setdefault("tokenizer_kwargs", {}).setdefault("truncation", True)
+        elif self._task_name == "text-generation":
+            options = keywords.pop("generate_kwargs", {}) | keywords
+            room = self._max_length - self._prompt_length(call.subject)
+            usual = self._pipeline.model.generation_config.max_new_tokens or _USUAL_NEW_TOKENS
+            wanted = options.setdefault("max_new_tokens", max(1, min(room, usual)))
+            if wanted > room:
+                raise ValueError(
+                    f"the model's max_length is {self._max_length} tokens, but the prompt has "
+                    f"{self._max_length - room} and max_new_tokens is {wanted}"
+                )
+            call.keywords = options
+        elif self._task_name not in ("token-classification", "zero-shot-classification"):
+            keywords.setdefault("truncation", True)  # which those two do unasked
+
+    def _prompt_length(self, subject: Any) -> int:
+        """In tokens, of the longest prompt or chat."""
+        tokenizer = self._pipeline.tokenizer
+        if isinstance(subject, str):
+            return len(tokenizer(subject)["input_ids"])
+        if not isinstance(subject, list):
+            raise ValueError(f"the model takes a text or a chat, not {type(subject).__name__}")
+        if isinstance(subject[0], dict):
+            chat = tokenizer.apply_chat_template(
+                subject, add_generation_prompt=True, return_dict=True
+            )
+            return len(chat["input_ids"])
+        return max(map(self._prompt_length, subject))
+
+    def _run_alone(self, call: Call) -> InferenceResponse:
+        args = [] if call.subject is None else [call.subject, *call.others]
+        is_long = self._is_whisper and not self._fits_window(call)
+        if is_long and "chunk_length_s" not in call.keywords:
+            call.keywords.setdefault("return_timestamps", True)  # or Whisper refuses it
+        return response_of(call, self._pipeline(*args, **call.keywords))
+
+    def _overflow(self, call: Call) -> ValueError | None:
+        """The model's own error for too long a text speaks only of its tensors."""
+        tokenizer = self._pipeline.tokenizer
+        for one in listed(call.subject) if self._medium == "text" else ():
+            if isinstance(one, str) or _is_text_object(one):
+                tokens = tokenizer(one) if isinstance(one, str) else tokenizer(**one)
+                if (count := len(tokens["input_ids"])) > tokenizer.model_max_length:
+                    return ValueError(
+                        f"a text has {count} tokens, but the most is {tokenizer.model_max_length}; "
+                        "shorten it, or add the input 'truncation' as true"
+                    )
+        return None
+
+    def _run_joined(self, calls: list[Call], subjects: list[Any]) -> list[InferenceResponse]:
+        others, keywords = copy.deepcopy((calls[0].others, calls[0].keywords))
+        results = iter(self._pipeline(subjects, *others, **keywords, batch_size=self._batch_size))
+        responses = []
+        for call in calls:
+            own = [next(results) for _ in listed(call.subject)]
+            # Alone, fill-mask answers a list of one as it does a bare subject.
+            is_bare = len(own) == 1 and (
+                self._task_name == "fill-mask" or not isinstance(call.subject, list)
+            )
+            responses.append(response_of(call, own[0] if is_bare else own))
+        return responses
+
+    def _can_batch(self, call: Call) -> bool:
+        if not self._batches or call.is_empty:
+            return False
+        subjects = listed(call.subject)
+        if self._medium == "image":
+            return all(map(is_image, subjects))
+        if self._medium == "text":
+            # A blank text may have no tokens, which fails alone and would pass when padded.
+            texts = (one["text"] if _is_text_object(one) else one for one in subjects)
+            return all(isinstance(text, str) and text.strip() for text in texts)
+        options = call.keywords.keys() | call.keywords.get("generate_kwargs", {}).keys()
+        return options <= {"generate_kwargs", "language", "task"} and self._fits_window(call)
+
+    def _fits_window(self, call: Call) -> bool:
+        """Whisper pads such clips to one length, whether or not they share a batch."""
+        window = self._pipeline.feature_extractor.n_samples
+        clips = listed(call.subject)
+        return all(isinstance(one, np.ndarray) and one.size <= window for one in clips)
+
+    def _ignores_padding(self) -> bool:
+        """Whether a short subject's results are the same beside a long one. For text, it tries."""
+        model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
+        if self._medium != "text":
+            return self._medium == "image" or self._is_whisper
+        if _depends_on_padded_length(model.config):
+            return False
+
+        def first_logits(*texts: str) -> Any:
+            tokens = tokenizer(list(texts), padding=len(texts) > 1, return_tensors="pt")
+            return model(**tokens.to(model.device)).logits[0].float()
+
+        try:
+            with torch.inference_mode():
+                alone, padded = first_logits("one two"), first_logits("one two", "one " * 12)
+            if torch.allclose(alone, padded[: len(alone)], rtol=1e-4, atol=1e-4):
+                return True
+        except Exception:  # it has no padding token, say
+            log.debug("model %r cannot pad", self._name, exc_info=True)
+        log.info("model %r runs one text at a time, as padding would change it", self._name)
+        return False
+
+    def _failure(self, error: Exception) -> InferenceResponse:
+        if isinstance(error, ValueError | TypeError | transformers.pipelines.PipelineException):
+            code, why = TritonError.INVALID_ARG, str(error)
+        else:
+            log.error("model %r failed", self._name, exc_info=error)
+            code, why = TritonError.INTERNAL, f"{type(error).__name__}: {error}"
+        why = why.encode(errors="backslashreplace").decode()  # JSON can spell half a character
+        return InferenceResponse(error=TritonError(f"model {self._name!r}: {why}", code))
+
+
+def _depends_on_padded_length(config: Any) -> bool:
+    """Such a model attends in another way past some length, which a short trial cannot show."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return getattr(config, "attention_type", None) == "block_sparse" or (
+        rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope")
+    )
+
+
+def _is_text_object(subject: Any) -> bool:
+    """Such as a transcript, which text-classification takes as it is."""
+    return (
+        isinstance(subject, dict)
+        and {"text"} <= subject.keys() <= {"text", "text_pair"}
+        and all(isinstance(one, str) for one in subject.values())
+    )

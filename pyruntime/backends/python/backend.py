@@ -1,0 +1,127 @@
+"""Runs a `TritonPythonModel`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import json
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pyruntime._worker import InferenceRequest, InferenceResponse, allow_rescheduling
+from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.common.parameters import given_in
+from pyruntime.backends.common.sequences import is_iterative
+from pyruntime.backends.python import auto_complete, cupy_pool, pb_utils
+from pyruntime.worker import relay
+
+if TYPE_CHECKING:
+    from pyruntime.backends.python.async_execute import ModelLoop
+
+log = logging.getLogger(__name__)
+
+
+class PythonBackend:
+    writes_inputs: ClassVar[bool] = True
+
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        self._model: Any = None
+        self._streams_behind = False
+        self.takes_device_inputs = False
+        self.is_ready: Callable[[], bool] | None = None
+        relay.listen()
+        pb_utils.add_model_dir(str(instance.version_folder))
+        sys.modules["triton_python_backend_utils"] = pb_utils
+        sys.modules["c_python_backend_utils"] = pb_utils
+        sys.path += [str(instance.version_folder), str(instance.model_folder)]
+
+    def complete_config(self, config: Config) -> Config:
+        model_class = self._import_class(config)
+        if hasattr(model_class, "auto_complete_config"):
+            config = auto_complete.completed(config, model_class.auto_complete_config)
+        if not config["input"] and not config["output"]:
+            raise LoadError(
+                f"{self._instance.model_folder}: a Python model needs a config.pbtxt that lists "
+                "its inputs and outputs, or an auto_complete_config that adds them"
+            )
+        return config
+
+    def load(self, config: Config) -> None:
+        instance = self._instance
+        self.takes_device_inputs = _takes_device_inputs(config)
+        self._streams_behind = pb_utils.using_decoupled_model_transaction_policy(config)
+        if is_iterative(config):
+            allow_rescheduling()
+            self._streams_behind = False  # `execute` says by its end whether it reschedules
+        self._model = self._import_class(config)()
+        if hasattr(self._model, "initialize"):
+            self._model.initialize(
+                {
+                    "model_config": json.dumps(config),
+                    "model_instance_kind": instance.group(config)["kind"].removeprefix("KIND_"),
+                    "model_instance_name": instance.name,
+                    "model_instance_device_id": str(instance.device or 0),
+                    "model_repository": str(instance.model_folder),
+                    "model_version": str(instance.version),
+                    "model_name": instance.model_name,
+                }
+            )
+        cupy_pool.install()
+        if hasattr(self._model, "is_ready"):
+            self.is_ready = self._ask_if_ready
+            if inspect.iscoroutinefunction(self._model.is_ready):
+                _ = self._loop  # made now, or two threads might each make one
+
+    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        outcome = self._model.execute(requests)
+        responses: list[InferenceResponse] = (
+            self._loop.run(outcome, requests) if type(outcome) is CoroutineType else outcome
+        )
+        return responses
+
+    @functools.cached_property
+    def _loop(self) -> ModelLoop:
+        from pyruntime.backends.python.async_execute import ModelLoop  # asyncio is slow to import
+
+        return ModelLoop(self._instance.model_name, self._streams_behind)
+
+    def unload(self) -> None:
+        if hasattr(self._model, "finalize"):
+            self._model.finalize()
+
+    def _ask_if_ready(self) -> bool:
+        answer = self._model.is_ready()
+        if isinstance(answer, CoroutineType):
+            answer = self._loop.wait_for(answer)
+        if not isinstance(answer, bool):
+            raise TypeError(f"is_ready must return True or False, not {answer!r}")
+        return answer
+
+    def _import_class(self, config: Config) -> Any:
+        return _import_class(self._instance.version_folder / config["default_model_filename"])
+
+
+def _takes_device_inputs(config: Config) -> bool:
+    key = "FORCE_CPU_ONLY_INPUT_TENSORS"
+    value = given_in(config).get(key, "yes")
+    if value not in ("yes", "no"):
+        log.warning("parameter %r is %r, which is taken as 'yes'; write yes or no", key, value)
+    return value == "no"
+
+
+def _import_class(path: Path) -> Any:
+    """Import the file as a module of its version folder, so that relative imports work."""
+    if not path.is_file():
+        raise LoadError(f"{path}: no such file")
+    package = path.parent.name
+    module = importlib.import_module(f"{package}.{path.stem}")
+    model_class = getattr(module, "TritonPythonModel", None)
+    if not hasattr(model_class, "execute"):
+        raise LoadError(f"{path}: it must define a class TritonPythonModel with a method execute")
+    return model_class

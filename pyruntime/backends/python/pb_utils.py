@@ -1,0 +1,128 @@
+"""What a Python model imports as `triton_python_backend_utils`."""
+
+from __future__ import annotations
+
+import enum
+import operator
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pyruntime import _worker
+from pyruntime._worker import InferenceRequest as InferenceRequest
+from pyruntime._worker import InferenceResponse as InferenceResponse
+from pyruntime._worker import Tensor as Tensor
+from pyruntime._worker import TritonError as TritonError
+from pyruntime._worker import TritonModelException as TritonModelException
+from pyruntime._worker import get_input_tensor_by_name as get_input_tensor_by_name
+from pyruntime._worker import get_output_tensor_by_name as get_output_tensor_by_name
+from pyruntime.backends.base import Config
+from pyruntime.backends.python.auto_complete import ModelConfig as ModelConfig
+from pyruntime.backends.python.metrics import Metric as Metric
+from pyruntime.backends.python.metrics import MetricFamily as MetricFamily
+from pyruntime.backends.python.metrics import MetricKind as MetricKind
+from pyruntime.backends.python.server_api import Logger as Logger
+from pyruntime.backends.python.server_api import is_model_ready as is_model_ready
+from pyruntime.backends.python.server_api import load_model as load_model
+from pyruntime.backends.python.server_api import unload_model as unload_model
+from pyruntime.common.datatypes import CONFIGURED_DTYPES
+from pyruntime.worker import relay
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+
+
+class MemoryType(enum.IntEnum):
+    TRITONSERVER_MEMORY_GPU = 0
+    TRITONSERVER_MEMORY_CPU = 1
+
+
+TRITONSERVER_MEMORY_GPU = MemoryType.TRITONSERVER_MEMORY_GPU
+TRITONSERVER_MEMORY_CPU = MemoryType.TRITONSERVER_MEMORY_CPU
+
+
+@dataclass(frozen=True)
+class PreferredMemory:
+    """Where a model would like the outputs of its call."""
+
+    preferred_memory_type: MemoryType
+    preferred_device_id: int = 0
+
+    def __post_init__(self) -> None:
+        if self.preferred_memory_type not in list(MemoryType):
+            raise TypeError(
+                f"preferred_memory_type is {self.preferred_memory_type!r}; "
+                "use TRITONSERVER_MEMORY_CPU or TRITONSERVER_MEMORY_GPU"
+            )
+        operator.index(self.preferred_device_id)
+
+
+# In the order of their numbers, from 1.
+TRITON_STRING_TO_NUMPY: dict[str, type] = {
+    name: dtype.type for name, dtype in CONFIGURED_DTYPES.items() if name != "TYPE_BF16"
+} | {"TYPE_BOOL": bool}
+_TYPES_BY_NUMBER = dict(enumerate(TRITON_STRING_TO_NUMPY.values(), start=1))
+
+_model_dir = ""
+_model_dirs: set[str] = set()  # several, if steps are fused
+
+
+def add_model_dir(folder: str) -> None:
+    _model_dirs.add(folder)
+    set_model_dir(folder)
+
+
+def set_model_dir(folder: str) -> None:
+    global _model_dir
+    _model_dir = folder
+
+
+def get_model_dir() -> str:
+    if not _model_dir:  # in a child that was not forked
+        set_model_dir(_model_dir_among(list(sys.path)))
+    return _model_dir
+
+
+@relay.in_worker
+def _model_dir_among(folders: list[str]) -> str:
+    return next((one for one in folders if one in _model_dirs), _model_dir)
+
+
+def triton_string_to_numpy(triton_type_string: str) -> type:
+    return TRITON_STRING_TO_NUMPY[triton_type_string]
+
+
+def triton_to_numpy_type(data_type: int) -> type | None:
+    return _TYPES_BY_NUMBER.get(data_type)
+
+
+def numpy_to_triton_type(data_type: DTypeLike) -> int | None:
+    dtype = np.dtype(data_type)
+    wanted = np.dtype(object) if dtype.kind in "SU" else dtype
+    return next((number for number, kind in _TYPES_BY_NUMBER.items() if wanted == kind), None)
+
+
+def get_input_config_by_name(model_config: Config, name: str) -> Config | None:
+    return next((one for one in model_config.get("input", ()) if one["name"] == name), None)
+
+
+def get_output_config_by_name(model_config: Config, name: str) -> Config | None:
+    return next((one for one in model_config.get("output", ()) if one["name"] == name), None)
+
+
+def using_decoupled_model_transaction_policy(model_config: Config) -> bool:
+    return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
+
+
+def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes | None:
+    return _worker.serialize_strings(input_tensor) if input_tensor.dtype.kind in "OSU" else None
+
+
+def deserialize_bytes_tensor(encoded_tensor: bytes | NDArray[np.uint8]) -> NDArray[np.object_]:
+    return _worker.deserialize_strings(bytes(encoded_tensor))

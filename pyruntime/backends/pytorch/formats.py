@@ -1,0 +1,196 @@
+"""Opens each kind of PyTorch model file as the same thing: a function of numbered arguments."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.common.ragged import model_inputs
+from pyruntime.backends.pytorch.naming import STRINGS, TENSOR, Argument, leaves, path_of
+from pyruntime.backends.pytorch.settings import Settings
+
+DATA_TYPES = {
+    torch.bool: "TYPE_BOOL",
+    torch.uint8: "TYPE_UINT8",
+    torch.uint16: "TYPE_UINT16",
+    torch.uint32: "TYPE_UINT32",
+    torch.uint64: "TYPE_UINT64",
+    torch.int8: "TYPE_INT8",
+    torch.int16: "TYPE_INT16",
+    torch.int32: "TYPE_INT32",
+    torch.int64: "TYPE_INT64",
+    torch.float16: "TYPE_FP16",
+    torch.float32: "TYPE_FP32",
+    torch.float64: "TYPE_FP64",
+    torch.bfloat16: "TYPE_BF16",
+}
+_SCRIPT_TYPES = {"Optional[Tensor]": TENSOR, "Optional[List[str]]": STRINGS}
+
+Values = dict[int, Any]  # by index in `arguments`, without the optional ones that are absent
+
+
+@dataclass(frozen=True)
+class Program:
+    arguments: list[Argument]
+    call: Callable[[Values], Any]
+    is_exported: bool = False
+
+
+def open_program(settings: Settings, config: Config) -> Program:
+    path = settings.path
+    if path.suffix == ".py":
+        return _open_source(settings, config)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [name.partition("/")[2] for name in archive.namelist()]
+        if "constants.pkl" in members:
+            return _open_script(settings, config)
+        if any(name.startswith("data/aotinductor/") for name in members):
+            return _open_compiled(path, settings.device)
+        if "data.pkl" not in members:
+            return _open_exported(path, settings.device)
+    except zipfile.BadZipFile:
+        pass
+    except LoadError:
+        raise
+    except Exception as error:  # PyTorch's errors have no other base in common
+        raise LoadError(f"PyTorch cannot load {path}: {error}") from None
+    raise LoadError(
+        f"{path} is neither TorchScript nor an exported program; write it with torch.jit.save or "
+        "torch.export.save. Weights from torch.save need their class in a model.py beside them, "
+        'and runtime: "model.py"'
+    )
+
+
+def _location(settings: Settings) -> str | None:
+    """Where the weights go. None is where they were when they were saved."""
+    if settings.device is not None:
+        return f"cuda:{settings.device}"
+    return None if settings.places_itself and torch.cuda.is_available() else "cpu"
+
+
+def _open_script(settings: Settings, config: Config) -> Program:
+    forward = torch.jit.load(settings.path, map_location=_location(settings)).eval().forward
+    formals = forward.schema.arguments[1:]  # after self
+    if [formal.type.annotation_str for formal in formals] == ["Dict[str, Tensor]"]:
+        keys = [tensor["name"] for tensor in model_inputs(config)]
+        return Program(
+            [Argument(key, optional=True) for key in keys],
+            lambda values: forward({keys[place]: value for place, value in values.items()}),
+        )
+
+    arguments = []
+    absent: dict[str, None] = {}
+    for formal in formals:
+        takes = formal.type.annotation_str
+        if takes.startswith("Optional[") and not formal.has_default_value():
+            absent[formal.name] = None
+        optional = formal.name in absent or formal.has_default_value()
+        arguments.append(Argument(formal.name, _SCRIPT_TYPES.get(takes, takes), optional))
+
+    def call(values: Values) -> Any:
+        return forward(**absent | {arguments[place].name: one for place, one in values.items()})
+
+    return Program(arguments, call)
+
+
+def _open_exported(path: Path, device: int | None) -> Program:
+    with path.open("rb") as file:  # by its name, PyTorch would insist on the suffix .pt2
+        exported = torch.export.load(file)
+    if device is not None:  # `module.to` would miss the devices that are named inside the graph
+        passes = importlib.import_module("torch.export.passes")
+        exported = passes.move_to_device_pass(exported, f"cuda:{device}")
+    module, spec = exported.module(), exported.call_spec.in_spec
+    examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+    formals = [
+        one.arg for one in exported.graph_signature.input_specs if one.kind.name == "USER_INPUT"
+    ]
+    arguments = _arguments_in(spec, exported.module_call_graph[0].signature.forward_arg_names or [])
+    constants = {}
+    for place, formal in enumerate(formals):
+        if isinstance(example := examples.get(formal.name), torch.Tensor):
+            shape = [size if isinstance(size, int) else -1 for size in example.shape]
+            data_type = DATA_TYPES.get(example.dtype, str(example.dtype))
+            arguments[place] = replace(arguments[place], data_type=data_type, shape=shape)
+        elif hasattr(formal, "value"):  # export fixed it
+            constants[place] = formal.value
+            takes = f"only {formal.value!r}"
+            arguments[place] = replace(arguments[place], takes=takes, optional=True)
+    return Program(arguments, _caller(module, spec, constants), is_exported=True)
+
+
+def _open_compiled(path: Path, device: int | None) -> Program:
+    # Otherwise the compiled code trusts its inputs' shapes, and reads past a smaller one.
+    os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
+    load = importlib.import_module("torch._inductor").aoti_load_package
+    model = load(str(path))  # on the current GPU, if it was compiled for one
+    target = model.get_metadata()["AOTI_DEVICE_KEY"]
+    if target != ("cpu" if device is None else "cuda"):
+        kind = "KIND_CPU" if target == "cpu" else "KIND_GPU"
+        raise LoadError(f"{path} was compiled for {target}, so its instance_group needs {kind}")
+    spec = pytree.treespec_loads(model.loader.get_call_spec()[0])
+    return Program(_arguments_in(spec, []), _caller(model, spec, {}), is_exported=True)
+
+
+def _arguments_in(spec: Any, positional_names: list[str]) -> list[Argument]:
+    """One for each leaf of an exported call's (args, kwargs), named by its key if it has one."""
+    args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
+    arguments = {}
+    for root, tree in (("ARGS", args), ("KWARGS", kwargs)):
+        for keys, place in leaves(tree):
+            name = path = path_of(root, keys)
+            if isinstance(keys[-1], str):
+                name = keys[-1]
+            elif len(keys) == 1 and keys[-1] < len(positional_names):
+                name = positional_names[keys[-1]]
+            arguments[place] = Argument(name, path=path)
+    return [arguments[place] for place in range(spec.num_leaves)]
+
+
+def _caller(model: Any, spec: Any, constants: Values) -> Callable[[Values], Any]:
+    places = range(spec.num_leaves)
+
+    def call(values: Values) -> Any:
+        values = constants | values
+        args, kwargs = pytree.tree_unflatten([values[place] for place in places], spec)
+        return model(*args, **kwargs)
+
+    return call
+
+
+def _open_source(settings: Settings, config: Config) -> Program:
+    """A file that defines a torch.nn.Module, with its weights beside it if it has any."""
+    path = settings.path
+    sys.path.insert(0, str(path.parent))
+    classes = [
+        value
+        for _, value in sorted(vars(importlib.import_module(path.stem)).items())
+        if isinstance(value, type)
+        and issubclass(value, torch.nn.Module)
+        and not value.__module__.startswith("torch.")
+    ]
+    if not classes:
+        raise LoadError(
+            f"{path}: it must define a subclass of torch.nn.Module; "
+            'a TritonPythonModel needs backend: "python"'
+        )
+    module = classes[0]()
+    if (weights := path.with_suffix(".pt")).exists():
+        module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+    module.eval()
+    if settings.device is not None:
+        module.to(_location(settings))
+    if settings.compile_options is not None:
+        module = torch.compile(module, **settings.compile_options)
+    arguments = [Argument(tensor["name"]) for tensor in model_inputs(config)]
+    return Program(arguments, lambda values: module(*(values[place] for place in sorted(values))))

@@ -1,0 +1,116 @@
+"""Runs arrays through a PyTorch model. Inputs are seen in place, and outputs are copied out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pyruntime._worker import device_view
+from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.common.arrays import AnyArray, Arrays, RunError, configured_shape
+from pyruntime.backends.common.device_batching import on_device
+from pyruntime.backends.common.ragged import model_inputs, scattered_outputs
+from pyruntime.backends.common.torch_cuda import use_gpu
+from pyruntime.backends.common.torch_threads import set_threads
+from pyruntime.backends.pytorch.formats import DATA_TYPES, open_program
+from pyruntime.backends.pytorch.naming import ResultPicker, is_strings, place_inputs
+from pyruntime.backends.pytorch.settings import Settings
+
+
+class Runner:
+    def __init__(self, settings: Settings, config: Config) -> None:
+        inputs, scattered = model_inputs(config), scattered_outputs(config)
+        outputs = [
+            one | {"shape": [-1] if one["name"] in scattered else configured_shape(one, config)}
+            for one in config["output"]
+        ]
+        _check_string_shapes("input", inputs)
+        _check_string_shapes("output", outputs)
+        self._input_types = {tensor["name"]: tensor["data_type"] for tensor in inputs}
+        self._outputs = {tensor["name"]: tensor for tensor in outputs}
+
+        self._device = settings.device
+        _apply(settings)
+        program = open_program(settings, config)
+        by_name = not settings.ignores_names
+        self._call = program.call
+        self._places = place_inputs(config, program.arguments, by_name)
+        self._picker = ResultPicker(config, by_name, by_path=program.is_exported)
+        self._mode = torch.inference_mode if settings.inference_mode else torch.no_grad
+
+    def run(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        with self._mode():
+            values = {
+                place: _to_torch(inputs[name], self._input_types[name], self._device)
+                for name, place in self._places.items()
+                if name in inputs
+            }
+            try:
+                result = self._call(values)
+            except Exception as error:  # the model's code may raise anything
+                raise RunError(f"PyTorch failed: {str(error).strip() or repr(error)}") from None
+            return {
+                name: _from_torch(value, self._outputs[name], self._device)
+                for name, value in self._picker.pick(result, wanted).items()
+                if value is not None
+            }
+
+
+def _apply(settings: Settings) -> None:
+    """These hold for the whole process, which is this instance's alone."""
+    set_threads(settings.intra_op_threads, settings.inter_op_threads, settings.most_threads)
+    for setter, value in settings.jit_switches.items():
+        getattr(torch._C, setter)(value)
+    if settings.device is not None:
+        use_gpu(settings.device)
+    if not settings.uses_cudnn:
+        torch.backends.cudnn.enabled = False
+
+
+def _check_string_shapes(side: str, tensors: list[Config]) -> None:
+    for tensor in tensors:
+        if tensor["data_type"] == "TYPE_STRING" and tensor["shape"].count(-1) > 1:
+            raise LoadError(
+                f"{side} {tensor['name']!r} has shape {tensor['shape']}, but strings travel as a "
+                "flat List[str], so only one axis may be variable; use dims: [1]"
+            )
+
+
+def _to_torch(array: AnyArray, data_type: str, device: int | None) -> Any:
+    if data_type == "TYPE_STRING":
+        return array.ravel().tolist()  # TorchScript takes bytes for str
+    if device is None:
+        tensor = torch.from_numpy(array)
+    elif array.nbytes:
+        tensor = torch.from_dlpack(on_device(array, device))
+    else:
+        tensor = torch.from_numpy(array).cuda(device)
+    return tensor.view(torch.bfloat16) if data_type == "TYPE_BF16" else tensor
+
+
+def _from_torch(value: Any, output: Config, device: int | None) -> AnyArray:
+    name, data_type, shape = output["name"], output["data_type"], output["shape"]
+    if isinstance(value, torch.Tensor):
+        found = DATA_TYPES.get(value.dtype, str(value.dtype))
+    else:
+        found = "TYPE_STRING" if is_strings(value) else f"a {type(value).__name__}"
+    if found != data_type:
+        raise RunError(
+            f"output {name!r} is {data_type} in the configuration, but the model returned {found}"
+        )
+    try:
+        if data_type == "TYPE_STRING":
+            return np.array([text.encode() for text in value], object).reshape(shape)
+        bits = value.detach().view(torch.uint16) if data_type == "TYPE_BF16" else value
+        if device is not None and bits.get_device() == device and bits.numel():
+            dense = bits.detach().resolve_neg().contiguous()
+            dtype = str(dense.dtype).removeprefix("torch.")
+            return device_view(dense, device, dense.data_ptr(), tuple(dense.shape) or (1,), dtype)
+        array: NDArray[Any] = bits.numpy(force=True)
+    except (RuntimeError, TypeError, ValueError) as error:  # a sparse tensor, say
+        raise RunError(f"output {name!r} is not an array of shape {shape}: {error}") from None
+    return array if array.ndim else array.reshape(1)

@@ -1,0 +1,107 @@
+"""One signature of a SavedModel, as a function of arrays.
+
+It runs in a session, as in Triton and TF Serving. `tf.saved_model.load` would rebuild the model's
+Python objects, and refuses inputs whose names a Python parameter could not have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.common.arrays import Arrays, RunError, refusal
+from pyruntime.backends.common.parameters import default_threads, given_in, thread_count
+from pyruntime.backends.common.signature import Port, Signature
+
+_DEFAULT_SIGNATURE = "serving_default"
+_ELEMENT_TYPES = {"float32": "float", "float64": "double"}  # where a Port's name is another
+_BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
+
+
+class SavedModel:
+    def __init__(self, folder: Path, config: Config) -> None:
+        given = given_in(config)
+        threads = default_threads(config)
+        options = tf.compat.v1.ConfigProto(
+            device_count={"GPU": 0},
+            allow_soft_placement=True,
+            intra_op_parallelism_threads=thread_count(given, "TF_NUM_INTRA_THREADS", threads),
+            inter_op_parallelism_threads=thread_count(given, "TF_NUM_INTER_THREADS", threads),
+        )
+        tf.get_logger().setLevel("ERROR")  # or it says that sessions are deprecated
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=options)
+        tags = [given.get("TF_GRAPH_TAG") or "serve"]
+        try:
+            graph = tf.compat.v1.saved_model.load(self._session, tags, str(folder))
+        except (OSError, ValueError, RuntimeError, tf.errors.OpError) as error:
+            raise LoadError(f"cannot load {folder}: {error}") from None
+        chosen = _choose(graph.signature_def, given.get("TF_SIGNATURE_DEF"))
+        self.signature = Signature(_ports(chosen.inputs), {}, _ports(chosen.outputs))
+        self.inputs_of_any_rank = sorted(
+            name for name, one in chosen.inputs.items() if one.tensor_shape.unknown_rank
+        )
+        self._feeds = {name: one.name for name, one in chosen.inputs.items()}
+        self._fetches = {name: one.name for name, one in chosen.outputs.items()}
+
+    def run(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        feeds = {self._feeds[name]: self._fed(name, array) for name, array in inputs.items()}
+        try:
+            results = self._session.run([self._fetches[name] for name in wanted], feeds)
+        except ValueError as error:
+            raise refusal(str(error)) from None
+        except tf.errors.InvalidArgumentError as error:
+            raise refusal(_brief(error)) from None
+        except tf.errors.OpError as error:
+            raise RunError(_brief(error)) from None
+        return dict(zip(wanted, map(_array, results), strict=True))
+
+    def _fed(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        port = self.signature.inputs[name]
+        if port.data_type == "TYPE_BF16":
+            array = array.view(_BFLOAT16)
+        # The protocol's form of a scalar has the shape [1].
+        is_scalar = not port.shape and name not in self.inputs_of_any_rank
+        return array.reshape(()) if is_scalar and array.size == 1 else array
+
+
+def _choose(signatures: Mapping[str, Any], named: str | None) -> Any:
+    names = sorted(name for name in signatures if not name.startswith("__saved_model"))
+    name = named or (names[0] if len(names) == 1 else _DEFAULT_SIGNATURE)
+    if name not in names:
+        raise LoadError(
+            f"the SavedModel has no signature {name!r}; set the parameter TF_SIGNATURE_DEF to one "
+            f"of {names}"
+        )
+    return signatures[name]
+
+
+def _ports(tensors: Mapping[str, Any]) -> dict[str, Port]:
+    ports = {}
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        kind = "sparse or ragged tensor"
+        if tensor.name:
+            element = tf.as_dtype(tensor.dtype).base_dtype.name
+            kind = f"tensor({_ELEMENT_TYPES.get(element, element)})"
+        shape = tuple(None if axis.size < 0 else axis.size for axis in tensor.tensor_shape.dim)
+        ports[name] = Port(name, kind, shape, optional=False)
+    return ports
+
+
+def _array(result: Any) -> NDArray[Any]:
+    array: NDArray[Any] = np.atleast_1d(
+        np.array(result, object) if isinstance(result, bytes) else result
+    )
+    return array.view(np.uint16) if array.dtype == _BFLOAT16 else array
+
+
+def _brief(error: Any) -> str:
+    """The reason alone, which stands between two reports of where the node was made."""
+    report = str(error.message).partition("\n\t [[")[0]
+    return report.strip().rpartition("\n")[2]

@@ -1,0 +1,93 @@
+"""Runs arrays through an engine, which reads its inputs in place and writes into the pool."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pyruntime._worker import DeviceArray, device_empty
+from pyruntime.backends.base import Config
+from pyruntime.backends.common.arrays import AnyArray, Arrays, RunError, refusal, reshaped
+from pyruntime.backends.common.device_batching import on_device, on_host
+from pyruntime.backends.tensorrt.context import Context, Workspace
+from pyruntime.backends.tensorrt.cuda_graphs import Graphs
+from pyruntime.backends.tensorrt.engine import Engine
+from pyruntime.backends.tensorrt.outline import Profile, nearest
+
+
+class Runner:
+    def __init__(
+        self, engine: Engine, profiles: list[Profile], config: Config, device: int
+    ) -> None:
+        self._device = device
+        self._profiles = profiles
+        self._inputs = engine.outline.signature.inputs
+        self._outputs = engine.outline.signature.outputs
+        self._shape_tensors = engine.outline.shape_tensors
+        self._workspace = Workspace(engine, profiles, device)
+        # One for each, because changing a context's profile is slow.
+        self._contexts = {profile.index: Context(self._workspace, profile) for profile in profiles}
+        self._graphs = Graphs(self._workspace, profiles, config)
+        # TensorRT writes these whenever it works out shapes, so they stay where they are.
+        self._shape_outputs = {
+            name: np.zeros(port.dims, port.dtype)
+            for name, port in self._outputs.items()
+            if name in self._shape_tensors
+        }
+        for context in self._contexts.values():
+            context.bind(self._shape_outputs)
+
+    @property
+    def input_buffers(self) -> dict[str, DeviceArray]:
+        return self._graphs.input_buffers
+
+    def run(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        given = {name: self._for_engine(name, inputs[name]) for name in self._inputs}
+        outputs = self._graphs.run(given) or self._run(given)
+        if missing := [name for name in wanted if name not in outputs]:
+            raise RunError(f"TensorRT did not produce output {missing[0]!r}")
+        return {name: reshaped(outputs[name], outputs[name].shape or (1,)) for name in wanted}
+
+    def _for_engine(self, name: str, array: AnyArray) -> AnyArray:
+        if not self._inputs[name].shape:  # a scalar, which a configuration gives dims of 1
+            if array.nbytes != array.dtype.itemsize:
+                shape = list(array.shape)
+                raise refusal(f"input {name!r} is a scalar in the engine, but has {shape}")
+            array = reshaped(array, ())
+        return on_host(array).copy() if name in self._shape_tensors else array
+
+    def _run(self, inputs: dict[str, AnyArray]) -> dict[str, AnyArray]:
+        context = self._contexts[self._profile_for(inputs).index]
+        placed = {
+            name: on_device(array, self._device)
+            if array.nbytes and name not in self._shape_tensors
+            else array
+            for name, array in inputs.items()
+        }
+        context.bind(placed)
+        outputs: dict[str, AnyArray] = {}
+        for name, shape in context.resize({n: one.shape for n, one in placed.items()}).items():
+            if -1 in shape:
+                context.allocate_late(name)
+            elif name not in self._shape_outputs:  # even one that nobody wants needs an address
+                outputs[name] = device_empty(self._device, shape, self._outputs[name].dtype)
+        context.bind(outputs)
+        try:
+            context.enqueue()
+        finally:
+            self._workspace.stream.synchronize()
+            late = context.take_late()
+        return self._shape_outputs | outputs | late
+
+    def _profile_for(self, inputs: dict[str, AnyArray]) -> Profile:
+        sizes = {
+            name: tuple(array.ravel().tolist()) if name in self._shape_tensors else array.shape
+            for name, array in inputs.items()
+        }
+        if profile := nearest(self._profiles, sizes):
+            return profile
+        found = ", ".join(f"{name!r} {list(one)}" for name, one in sizes.items())
+        raise refusal(
+            f"no optimization profile takes {found}; " + "; ".join(map(str, self._profiles))
+        )

@@ -1,0 +1,1 @@
+"""Small helpers that both the server and its workers use."""

@@ -1,0 +1,202 @@
+"""An inference call, between the caller's thread and the server's.
+
+No lock is taken, because the collector may cancel a call on any thread, at any moment. What the
+two threads share is changed only by operations that the GIL makes atomic.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from pyruntime import _core
+from pyruntime.embedded.errors import Error, UnsupportedError, typed
+from pyruntime.embedded.response import Response
+from pyruntime.embedded.thread import ServerThread
+
+_MOST_UNREAD = 8  # then the model's sender blocks, after a few more
+
+
+class Call:
+    def __init__(
+        self,
+        thread: ServerThread,
+        inference: _core.Inference,
+        timeout_us: int | None,
+        is_stream: bool,
+    ) -> None:
+        self.is_stream = is_stream
+        self._thread = thread
+        self._inference = inference
+        self._arrivals: deque[_core.Packet | Error] = deque()
+        self._wakers: set[Callable[[], object]] = set()
+        self._has_ended = False
+        self._is_cancelled = False
+        self._is_paused = False
+        thread.begin(self, partial(self._start, timeout_us))
+
+    # On the caller's thread.
+
+    def next(self) -> Response | None:
+        """None after the last."""
+        self._thread.require_other_thread()
+        while not self._is_over():
+            if (response := self._take()) is not None:
+                return response
+            woken = threading.Lock()
+            woken.acquire()
+            self._wakers.add(woken.release)
+            try:
+                if not self._has_news():
+                    woken.acquire()
+            finally:
+                self._wakers.discard(woken.release)
+        return None
+
+    async def async_next(self) -> Response | None:
+        self._thread.require_other_thread()
+        while not self._is_over():
+            if (response := self._take()) is not None:
+                return response
+            woken = asyncio.Event()
+            wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+            self._wakers.add(wake)
+            try:
+                if not self._has_news():
+                    await woken.wait()
+            finally:
+                self._wakers.discard(wake)
+        return None
+
+    def cancel(self) -> None:
+        if not self._is_over() and self._thread.is_in_this_process:
+            self._is_cancelled = True
+            self._wake()
+            self._thread.post(self._drop)
+
+    def _is_over(self) -> bool:
+        return self._is_cancelled or (self._has_ended and not self._arrivals)
+
+    def _has_news(self) -> bool:
+        return self._is_cancelled or self._has_ended or bool(self._arrivals)
+
+    def _take(self) -> Response | None:
+        try:
+            arrival = self._arrivals.popleft()
+        except IndexError:
+            return None
+        if self._is_paused and len(self._arrivals) <= _MOST_UNREAD // 2:
+            self._thread.post(self._resume_if_read)
+        if isinstance(arrival, Error):
+            raise arrival
+        response = Response(arrival)
+        if arrival.nbytes >= _core.SMALLEST_POOLED_TENSOR:
+            engine = arrival.engine
+            del arrival
+            self._thread.post(engine.turn)  # which gives the blocks back to their worker
+        return response
+
+    def _wake(self) -> None:
+        for _ in range(len(self._wakers)):
+            with contextlib.suppress(KeyError, RuntimeError):  # it has left, or its loop is closed
+                self._wakers.pop()()
+
+    # On the server's thread.
+
+    def abort(self, error: Error) -> None:
+        if not self._has_ended:
+            self._arrivals.append(error)
+            self._end()
+
+    def _start(self, timeout_us: int | None) -> None:
+        try:
+            if self.is_stream:
+                self._inference.start_stream(self._on_responses, timeout_us, list)
+            else:
+                self._inference.start(self._on_response, timeout_us, list)
+        except _core.Error as error:
+            if error.args[0] is _core.Code.UNSUPPORTED:
+                self.abort(UnsupportedError("the model is decoupled; call it with stream()"))
+            else:
+                self.abort(typed(error))
+
+    def _on_response(self) -> None:
+        self._receive()
+        self._end()
+
+    def _on_responses(self) -> None:
+        while self._inference.next_response():
+            is_final = self._inference.is_final
+            if not self._inference.is_empty:
+                self._receive()
+            if is_final:
+                return self._end()
+        if len(self._arrivals) >= _MOST_UNREAD:
+            self._is_paused = True
+            self._inference.pause()
+            self._resume_if_read()  # the reader may have caught up, and seen no pause
+        return self._wake()
+
+    def _receive(self) -> None:
+        try:
+            self._arrivals.append(self._inference.take_reply())
+        except _core.Error as error:
+            self._arrivals.append(typed(error))
+
+    def _resume_if_read(self) -> None:
+        if self._is_paused and len(self._arrivals) <= _MOST_UNREAD // 2:
+            self._is_paused = False
+            self._inference.resume()
+
+    def _drop(self) -> None:
+        self._arrivals.clear()
+        self._end()
+
+    def _end(self) -> None:
+        self._has_ended, self._is_paused = True, False
+        self._inference.close()
+        self._thread.end(self)
+        self._wake()
+
+
+class Stream:
+    """A call's responses, for `for` or `async for`. Dropping it cancels the call.
+
+    A response that is an error is raised. The model may send more, so iteration may go on.
+    """
+
+    def __init__(self, call: Call, server: object) -> None:
+        self._call = call
+        self._server = server  # which would close if it were dropped
+        weakref.finalize(self, call.cancel).atexit = False
+
+    def cancel(self) -> None:
+        """From any thread. Iteration ends, and the model's `is_cancelled` turns true."""
+        self._call.cancel()
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Response:
+        if (response := self._call.next()) is None:
+            raise StopIteration
+        return response
+
+    def __aiter__(self) -> Stream:
+        return self
+
+    async def __anext__(self) -> Response:
+        if (response := await self._call.async_next()) is None:
+            raise StopAsyncIteration
+        return response

@@ -1,0 +1,1 @@
+"""Triton's ensembles: checking them, and compiling them to the graph IR."""

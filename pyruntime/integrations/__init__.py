@@ -1,0 +1,1 @@
+"""Other systems' manifests, routes and transports. Each folder holds one system's."""

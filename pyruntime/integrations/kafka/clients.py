@@ -1,0 +1,134 @@
+"""Makes librdkafka's clients from the flags and the user's properties, and logs for them."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
+
+from pyruntime.config.errors import ConfigError
+from pyruntime.integrations.kafka.properties import Property, read_properties
+from pyruntime.options import KafkaOptions
+
+log = logging.getLogger("pyruntime")
+
+METADATA_TIMEOUT_S = 3.0
+_REPEAT_AFTER_S = 30.0
+
+_DEFAULTS = {
+    "client.id": "pyruntime",
+    "linger.ms": "1",
+    # A broker cuts off a client that sends over 100 MiB at once, unless it is set otherwise.
+    "message.max.bytes": str(100_000_000),
+    "receive.message.max.bytes": str(2**31 - 1),
+    # A broker would give the topic its own limit on a record's size, of 1 MiB.
+    "allow.auto.create.topics": "false",
+    "auto.commit.interval.ms": "1000",
+    "queued.max.messages.kbytes": str(16 << 10),
+    "fetch.queue.backoff.ms": "50",
+}
+# Delivery rests on how the server sets these.
+_RESERVED = {
+    "auto.commit.enable",
+    "delivery.report.only.error",
+    "enable.auto.commit",
+    "enable.auto.offset.store",
+    "enable.partition.eof",
+}
+_REFUSED = {
+    "group.id": "each topic has a group of its own; name them with --kafka-consumer-group",
+    "transactional.id": "the server uses no transactions, and delivers at least once",
+}
+_RESET = "auto.offset.reset"
+_SKIPS_OLD_RECORDS = {
+    **dict.fromkeys(("earliest", "smallest", "beginning"), False),
+    **dict.fromkeys(("latest", "largest", "end"), True),
+}
+_SERVERS = ("bootstrap.servers", "metadata.broker.list")
+_ACKS = ("acks", "request.required.acks")
+_ALIASES = {"queue.buffering.max.ms": "linger.ms"}
+
+
+class Clients:
+    def __init__(self, options: KafkaOptions) -> None:
+        """Raises ConfigError."""
+        self._path = options.properties_path
+        self._given = read_properties(self._path) if self._path else []
+        secrets = (one.value for one in self._given if one.is_secret)
+        self._secrets = sorted(secrets, key=len, reverse=True)
+        self._warned_at: dict[str, float] = {}
+        self._properties: dict[str, Any] = {
+            **_DEFAULTS,
+            **{_ALIASES.get(one.name, one.name): one.value for one in self._given if _keeps(one)},
+            "bootstrap.servers": options.bootstrap_servers,
+            "logger": self,
+        }
+        self.started = time.time()
+        self.max_record_bytes: str = self._properties["message.max.bytes"]
+        # Of a new group; None leaves it to the topic. One that has lost its place skips nothing.
+        self.skips_old_records = _SKIPS_OLD_RECORDS.get(self._properties.get(_RESET, "").lower())
+        if self.skips_old_records is not None or _RESET not in self._properties:
+            self._properties[_RESET] = "earliest"
+
+    def producer(self, on_error: Callable[[KafkaError], None]) -> Producer:
+        """Raises ConfigError, also for what only a consumer would refuse."""
+        try:
+            self.consumer("check", {"bootstrap.servers": ""}).close()
+            return Producer(self._properties | {"error_cb": on_error})
+        except (KafkaException, TypeError, ValueError) as error:
+            reason = self._without_secrets(describe(error))
+            places = (one.place for one in self._given if f'"{one.name}"' in reason)
+            place = next(places, self._path or "--kafka-bootstrap-servers")
+            raise ConfigError(f"{place}: {reason}") from None
+
+    def consumer(self, group: str, own: dict[str, str]) -> Consumer:
+        """It commits no offset that it is not told to store."""
+        fixed = {"group.id": group, "enable.auto.offset.store": False, "error_cb": self.complain}
+        return Consumer(self._properties | fixed | own)
+
+    def admin(self) -> AdminClient:
+        return AdminClient(self._properties | {"allow.auto.create.topics": "true"})
+
+    def warn(self, kind: str, message: str) -> None:
+        """From any thread. Trouble comes in floods, so each kind is logged only now and then."""
+        now = time.monotonic()
+        if now >= self._warned_at.get(kind, -_REPEAT_AFTER_S) + _REPEAT_AFTER_S:
+            self._warned_at[kind] = now
+            log.warning("Kafka: %s", self._without_secrets(message), stacklevel=2)
+
+    def complain(self, error: KafkaError) -> None:
+        self.warn(error.name(), error.str())
+
+    def log(self, level: int, _: str, facility: str, client: str, message: str) -> None:
+        """librdkafka's logger."""
+        # FAIL is also reported as an error, and CONFWARN is about sharing one set of properties.
+        if level >= logging.WARNING and facility not in ("FAIL", "CONFWARN"):
+            self.warn(facility, message)
+        else:
+            log.debug("Kafka: %s %s %s", facility, client, self._without_secrets(message))
+
+    def _without_secrets(self, message: str) -> str:
+        for secret in self._secrets:
+            message = message.replace(secret, "[redacted]")
+        return message
+
+
+def _keeps(given: Property) -> bool:
+    if given.name in _ACKS and given.value == "0":
+        raise ConfigError(f"{given.place}: with {given.name}=0 results can be lost; use all or 1")
+    if given.name in _REFUSED:
+        raise ConfigError(f"{given.place}: remove {given.name}: {_REFUSED[given.name]}")
+    if given.is_secret and given.value[0] == given.value[-1] and given.value[0] in "\"'":
+        log.warning("%s: the quotes are part of the value of %s", given.place, given.name)
+    if given.name in _RESERVED:
+        log.warning("%s: %s has no effect: the server sets it", given.place, given.name)
+    return given.name not in (*_RESERVED, *_SERVERS)
+
+
+def describe(error: Exception) -> str:
+    cause = error.args[0] if error.args else None
+    return cause.str() if isinstance(cause, KafkaError) else str(error)

@@ -1,0 +1,93 @@
+"""Seldon's conventions for topics, keys and headers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from confluent_kafka import Message
+
+from pyruntime._core import Context
+from pyruntime.options import KafkaOptions
+
+PIPELINE = "pipeline"
+VERSION = "x-pipeline-version"
+REQUEST_ID = "x-request-id"
+FAILED_STEP = "seldon-pipeline-errors"
+PAYLOAD_TYPE = "seldon-infer-type"
+CALL = "pyruntime-call"  # tells apart the calls that one request makes to one model
+
+Headers = Sequence[tuple[str, bytes | None]]
+
+_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
+_LEADING_NUMBER = re.compile(rb"([0-9]{1,9})(?:\.|\Z)")
+
+
+class TopicNames:
+    def __init__(self, options: KafkaOptions) -> None:
+        self._start = f"{options.topic_prefix}.{options.namespace}"
+        self.errors = f"{self._start}.errors.errors"
+
+    def pipeline(self, name: str, side: str) -> str:
+        return f"{self._start}.pipeline.{name}.{side}"
+
+    def model(self, name: str, side: str) -> str:
+        return f"{self._start}.model.{name}.{side}"
+
+
+def is_topic_name(name: str) -> bool:
+    return bool(_TOPIC.fullmatch(name))
+
+
+class Record(NamedTuple):
+    key: bytes | None
+    headers: Headers
+    value: bytes = b""
+    lost_headers: bool = False  # it had some that cannot be read
+
+    @staticmethod
+    def of(message: Message) -> Record:
+        try:
+            headers = message.headers() or ()
+        except (UnicodeDecodeError, SystemError):  # a name is not UTF-8, as Kafka requires
+            return Record(message.key(), (), lost_headers=True)
+        return Record(message.key(), headers, message.value() or b"")  # type: ignore[arg-type]
+
+    @staticmethod
+    def of_request(context: Context, pipeline: str) -> Record:
+        """The key and headers for what `pipeline` makes of a request, from Kafka or not."""
+        headers = [(name.decode(errors="replace"), value) for name, value in context.headers]
+        record = Record(context.key or None, headers)
+        if context.tracker is None:  # a caller knows its request by the reply's header
+            record = record._replace(key=record.header(REQUEST_ID))
+        return record.within(pipeline)
+
+    @property
+    def nbytes(self) -> int:
+        headers = sum(len(name) + len(value or b"") for name, value in self.headers)
+        return len(self.key or b"") + headers + len(self.value)
+
+    @property
+    def named_partition(self) -> int | None:
+        """The key's leading number."""
+        match = _LEADING_NUMBER.match(self.key or b"")
+        return int(match[1]) if match else None
+
+    def header(self, name: str) -> bytes | None:
+        return next((value for one, value in reversed(self.headers) if one == name), None)
+
+    def without(self, names: Collection[str]) -> Record:
+        return self._replace(headers=[one for one in self.headers if one[0] not in names])
+
+    def with_header(self, name: str, value: bytes) -> Record:
+        return self._replace(headers=[*self.without([name]).headers, (name, value)])
+
+    def within(self, pipeline: str) -> Record:
+        """With the headers that a pipeline gives all that it produces."""
+        kept = self.without((PIPELINE, VERSION, FAILED_STEP, PAYLOAD_TYPE, CALL)).headers
+        return self._replace(headers=[*kept, (PIPELINE, pipeline.encode()), (VERSION, b"1")])
+
+    def context(self) -> Context:
+        headers = [(name.encode().lower(), value or b"") for name, value in self.headers]
+        return Context().replace(headers=headers, key=self.key or b"")

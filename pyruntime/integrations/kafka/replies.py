@@ -1,0 +1,121 @@
+"""Reads models' outputs topics and the errors topic, for the answers to this server's calls.
+
+It is in no group: a call's state is in this server's memory, so each server must see every answer.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, TopicPartition
+
+from pyruntime.integrations.kafka import records
+from pyruntime.integrations.kafka.admin import end_of, partitions_of
+from pyruntime.integrations.kafka.clients import METADATA_TIMEOUT_S, Clients, describe
+from pyruntime.integrations.kafka.records import Record
+from pyruntime.integrations.kafka.threads import POLL_S, post, start_thread, wait_for
+
+_RETRY_S = 1.0
+_RECOUNT_S = 30.0  # how soon a topic's new partitions are found
+
+
+class Replies:
+    def __init__(self, clients: Clients, group: str, errors_topic: str) -> None:
+        self._clients = clients
+        self._group = group
+        self._errors_topic = errors_topic
+        self._loop = asyncio.get_running_loop()
+        # Each is set once nothing that is produced to its topic can be missed.
+        self._topics = {errors_topic: asyncio.Event()}
+        self._awaited: dict[bytes, tuple[str, asyncio.Future[Record]]] = {}  # by call
+        self._open_calls: Counter[str] = Counter()  # by topic
+        self._has_news = True
+        self._closing = threading.Event()
+        self._ended = start_thread("kafka-replies", self._run)
+
+    def follow(self, topics: Collection[str]) -> None:
+        """These, and of the others only those on which a call waits."""
+        wanted = {self._errors_topic, *topics, *+self._open_calls}
+        self._topics = {topic: self._topics.get(topic) or asyncio.Event() for topic in wanted}
+        self._has_news = True
+
+    @contextlib.contextmanager
+    def expecting(self, topic: str) -> Iterator[tuple[bytes, asyncio.Future[Record]]]:
+        """A new value for the header `CALL`, and the first response or error that has it."""
+        call = uuid.uuid4().hex.encode()
+        self._awaited[call] = topic, self._loop.create_future()
+        self._open_calls[topic] += 1
+        if topic not in self._topics:
+            self.follow(self._topics)
+        try:
+            yield call, self._awaited[call][1]
+        finally:
+            del self._awaited[call]
+            self._open_calls[topic] -= 1
+
+    async def until_reading(self, topic: str) -> None:
+        await self._topics[topic].wait()
+        await self._topics[self._errors_topic].wait()
+
+    async def close(self) -> None:
+        self._closing.set()
+        await wait_for(self._ended, 4 * POLL_S)
+
+    def _answer(self, call: bytes, topic: str, record: Record) -> None:
+        if call in self._awaited:
+            expected, reply = self._awaited[call]
+            if topic in (expected, self._errors_topic) and not reply.done():
+                reply.set_result(record)
+
+    # The rest runs on the thread.
+
+    def _run(self) -> None:
+        consumer = self._clients.consumer(self._group, {"enable.auto.commit": "false"})
+        assigned: dict[str, set[int]] = {}
+        due = 0.0
+        while not self._closing.is_set():
+            try:
+                if self._has_news or time.monotonic() > due:
+                    self._has_news, due = False, time.monotonic() + METADATA_TIMEOUT_S + _RETRY_S
+                    is_complete = self._assign(consumer, assigned)
+                    due = time.monotonic() + (_RECOUNT_S if is_complete else _RETRY_S)
+                self._read(consumer)
+            except KafkaException as error:
+                self._clients.warn("replies", f"cannot read steps' answers: {describe(error)}")
+                self._closing.wait(POLL_S)
+        consumer.close()
+
+    def _read(self, consumer: Consumer) -> None:
+        if (message := consumer.poll(POLL_S)) is None:
+            return
+        if error := message.error():
+            self._clients.complain(error)
+        elif (call := (record := Record.of(message)).header(records.CALL)) in self._awaited:
+            post(self._loop, self._answer, call, message.topic(), record)
+
+    def _assign(self, consumer: Consumer, assigned: dict[str, set[int]]) -> bool:
+        """Whether every topic is being read."""
+        topics = self._topics
+        for topic in assigned.keys() - topics.keys():
+            consumer.incremental_unassign([TopicPartition(topic, n) for n in assigned.pop(topic)])
+        for topic, is_read in topics.items():
+            found = set(partitions_of(self._clients, consumer, topic))
+            new = [TopicPartition(topic, n) for n in found.difference(assigned.get(topic, ()))]
+            for one in new:
+                # Not OFFSET_END, which is looked up later, perhaps after the first answer.
+                is_added = topic in assigned
+                one.offset = (
+                    OFFSET_BEGINNING if is_added else end_of(consumer, topic, one.partition)
+                )
+            if new:
+                consumer.incremental_assign(new)
+                assigned.setdefault(topic, set()).update(one.partition for one in new)
+            if topic in assigned:
+                post(self._loop, is_read.set)
+        return assigned.keys() == topics.keys()

@@ -1,0 +1,1 @@
+"""KServe: InferenceGraphs, InferenceServices, the V1 protocol and the graph router."""

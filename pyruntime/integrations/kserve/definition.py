@@ -1,0 +1,54 @@
+"""KServe's InferenceGraph, as a dialect."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from pyruntime.config.schema import ModelConfig
+from pyruntime.graphs import ir
+from pyruntime.graphs.definition import Definition, Scope
+from pyruntime.graphs.documents import Document, Part
+from pyruntime.graphs.steps import Models, config_of
+from pyruntime.integrations.kserve.compiler import compile_graph
+from pyruntime.integrations.kserve.metadata import describe, misfits
+from pyruntime.integrations.kserve.spec import Spec
+from pyruntime.integrations.kserve.validation import admit
+from pyruntime.options import Options
+
+if TYPE_CHECKING:
+    from pyruntime.graphs.diagram import Diagram
+
+
+@dataclass(frozen=True)
+class InferenceGraph:
+    name: str
+    spec: Spec
+    steps: Mapping[str, Part]
+    sources: Mapping[str, Part] = field(default_factory=dict)
+
+    def compile(self, scope: Scope) -> tuple[ModelConfig, ir.Graph]:
+        models = {name: config_of(scope.models, name) for name in self.steps}
+        return describe(self.name, self.spec, models), compile_graph(self.spec, models)
+
+    def misfits(self, models: Models) -> Iterable[str]:
+        return misfits(self.spec, {name: config_of(models, name) for name in self.steps})
+
+    def draw(self, models: Models) -> Diagram:
+        from pyruntime.integrations.kserve.diagram import draw
+
+        return draw(self.name, self.spec, models)
+
+    def warnings(self, definitions: Mapping[str, Definition]) -> Iterable[str]:
+        return ()
+
+
+def read(document: Document, options: Options) -> InferenceGraph:
+    spec = admit(document)
+    steps: dict[str, Part] = {}
+    for node in spec.nodes.values():
+        for step in node.steps:
+            if step.model:
+                steps.setdefault(step.model, step.part["serviceName"])
+    return InferenceGraph(document.name, spec, steps)

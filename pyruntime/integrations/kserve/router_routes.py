@@ -1,0 +1,106 @@
+"""With --graph-json, the HTTP port stands in for KServe's router."""
+
+from __future__ import annotations
+
+import asyncio
+from functools import partial
+
+from pyruntime.frontends.http.connection import HttpConnection
+from pyruntime.frontends.http.messages import Intake, Pending, Reply, Request, error_reply
+from pyruntime.frontends.http.routing import Routes
+from pyruntime.frontends.listener import Listener
+from pyruntime.frontends.port import Port
+from pyruntime.integrations.kserve.definition import InferenceGraph
+from pyruntime.integrations.kserve.spec import Timeouts
+from pyruntime.integrations.kserve.v1_routes import PredictCall
+from pyruntime.options import GRAPH_JSON_NAME, Api
+from pyruntime.options.access import API_NAMES
+from pyruntime.service import Service
+
+# KServe's clients address a router as they would a model, by a name that it never learns.
+_MODEL = rb"/v[12]/models/([^/?]+?)(?:/versions/[^/?]+)?(?::predict|:explain|/infer|/generate)"
+# Every caller of the graph reaches the router's port, so these are off until they have a key.
+_CONTROL = Api.MODEL_REPOSITORY | Api.SHARED_MEMORY | Api.TRACE | Api.LOGGING
+
+
+def router_listener(port: Port, service: Service, routes: Routes, intake: Intake) -> Listener:
+    def connect(listener: Listener) -> HttpConnection:
+        graph = service.repository.definition_of(GRAPH_JSON_NAME)
+        if isinstance(graph, InferenceGraph):
+            return _TimedConnection(routes, listener, intake, graph.spec.timeouts)
+        return HttpConnection(routes, listener, intake)
+
+    return Listener(port, connect)
+
+
+def router_routes(port: Port, service: Service, protocol: Routes) -> Routes:
+    graph = partial(PredictCall, service, name=GRAPH_JSON_NAME, version="")
+    closed = _CONTROL
+    for restriction in port.address.restrictions:
+        closed &= ~restriction.apis
+
+    async def ready(_: Request) -> Reply:
+        if await service.is_model_ready(GRAPH_JSON_NAME, ""):
+            return Reply(200)
+        return error_reply(503, "the graph is not ready")
+
+    def to_model(request: Request, name: str) -> Reply | Pending:
+        return protocol.handle(request) if name in service.catalog else graph(request)
+
+    def to_any(request: Request) -> Reply | Pending:
+        return to_protocol(request) if protocol.has(request) else graph(request)
+
+    def to_protocol(request: Request) -> Reply | Pending:
+        api = protocol.api_of(request)
+        if isinstance(api, Reply) or not api & closed:
+            return protocol.handle(request)
+        names = ",".join(name for name, one in API_NAMES.items() if one & api & closed)
+        problem = "with --graph-json, this route is off unless it has a key"
+        return error_reply(403, f"{problem}; give --http-restricted-api={names}:KEY=VALUE")
+
+    def api_of_any(request: Request) -> Api | Reply:
+        return protocol.api_of(request) if protocol.has(request) else Api.INFERENCE
+
+    return Routes(
+        *((method, b"/readyz", Api.HEALTH, ready) for method in (b"GET", b"HEAD", b"POST")),
+        (b"POST", _MODEL, Api.INFERENCE, to_model),
+        (b"POST", b"[^?]*", api_of_any, to_any),
+        (b"GET", b"[^?]*", protocol.api_of, to_protocol),
+    )
+
+
+class _TimedConnection(HttpConnection):
+    """Ends when a request takes `serverRead` to arrive, or none begins for `serverIdle`."""
+
+    def __init__(
+        self, routes: Routes, listener: Listener, intake: Intake, timeouts: Timeouts
+    ) -> None:
+        super().__init__(routes, listener, intake)
+        self._timeouts = timeouts
+        self._timer: asyncio.TimerHandle | None = None
+        self._arriving: Request | None = None  # the one that the timer is for
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._watch()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._watch()
+
+    def _advance(self) -> None:
+        super()._advance()
+        self._watch()
+
+    def _watch(self) -> None:
+        is_waiting = not (self._requests or self.is_finished)
+        arriving = self._reader.arriving if is_waiting else None
+        if arriving is not None and arriving is self._arriving:
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._arriving = None, arriving
+        limit_s = self._timeouts.server_read if arriving else self._timeouts.server_idle
+        if is_waiting and limit_s is not None:
+            end = self.transport.close if arriving else self.drain
+            self._timer = asyncio.get_running_loop().call_later(limit_s, end)

@@ -1,0 +1,136 @@
+"""SageMaker's routes, for an endpoint with one model and for one with many."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+import msgspec
+
+from pyruntime._core import Code, Error
+from pyruntime.frontends.http.json_bodies import decode_small
+from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, json_reply
+from pyruntime.frontends.http.routing import Routes
+from pyruntime.integrations import cloud_routes
+from pyruntime.integrations.sagemaker.archives import Archives
+from pyruntime.options import Api, SageMakerOptions
+from pyruntime.service import Service
+
+_BINARY_TYPE = b"application/vnd.sagemaker-triton.binary+json;json-header-size="
+_PROTOCOL_BINARY_HEADERS = re.compile(
+    rb"application/octet-stream\r\nInference-Header-Content-Length: "
+)
+_MODEL = rb"/models/([^/?]+)"
+
+# How the frameworks say it. At a 507, SageMaker unloads other models and tries again.
+_OUT_OF_MEMORY = re.compile(
+    rb"(?i:out[ _]?of[ _]?memory|failed to allocate memory)"
+    rb"|MemoryError|\bOOM\b|ALLOC_FAILED|No space left on device"
+)
+
+
+class _Load(msgspec.Struct):
+    model_name: str
+    url: str
+
+
+class SageMaker:
+    def __init__(
+        self,
+        options: SageMakerOptions,
+        service: Service,
+        protocol: Routes,
+        archives: Archives,
+    ) -> None:
+        self._options = options
+        self._service = service
+        self._protocol = protocol
+        self._archives = archives
+        self._default_path = b""
+        service.preparations["sagemaker"] = self._choose_default_model
+        self._why_no_default = ""
+        self.routes = Routes(
+            (b"POST", b"/invocations", Api.INFERENCE, self._invoke_default),
+            (b"POST", _MODEL + b"/invoke", Api.INFERENCE, self._invoke),
+            (b"GET", b"/ping", Api.HEALTH, self._ping),
+            (b"GET", b"/models/?", Api.MODEL_REPOSITORY, self._list),
+            (b"POST", b"/models/?", Api.MODEL_REPOSITORY, self._load),
+            (b"GET", _MODEL, Api.MODEL_REPOSITORY, self._show),
+            (b"DELETE", _MODEL, Api.MODEL_REPOSITORY, self._unload),
+        )
+
+    def _choose_default_model(self) -> None:
+        options, name = self._options, self._options.default_model
+        try:
+            name = cloud_routes.default_model(
+                self._service.catalog, name, "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"
+            )
+        except Error as error:
+            if options.needs_default_model:
+                raise
+            self._why_no_default = error.args[1]
+        if name:  # one that is named may be loaded later
+            self._default_path = cloud_routes.model_path(name, options.inference_type)
+
+    def _ping(self, request: Request) -> Reply | Pending:
+        self._service.require_started()  # even if a ping asks only for liveness
+        path = b"/v2/health/" + self._options.ping_mode.encode()
+        return cloud_routes.pass_on(self._protocol, request, b"GET", path, _BINARY_TYPE)
+
+    def _invoke_default(self, request: Request) -> Reply | Pending:
+        self._service.require_started()
+        if not self._default_path:
+            return error_reply(400, self._why_no_default)
+        return self._call(request, self._default_path)
+
+    def _invoke(self, request: Request, name: str) -> Reply | Pending:
+        return self._call(
+            request, cloud_routes.model_path(self._archives.find(name).model, "infer")
+        )
+
+    def _call(self, request: Request, path: bytes) -> Reply | Pending:
+        outcome = cloud_routes.pass_on(self._protocol, request, b"POST", path, _BINARY_TYPE)
+        return _translate(outcome) if isinstance(outcome, Reply) else _Translated(outcome)
+
+    def _list(self, _: Request) -> Reply:
+        return json_reply({"models": [self._describe(name) for name in self._archives.names()]})
+
+    def _show(self, _: Request, name: str) -> Reply:
+        return json_reply(self._describe(name))
+
+    def _describe(self, name: str) -> dict[str, str]:
+        return {"modelName": name, "modelUrl": self._archives.find(name).url}
+
+    async def _load(self, request: Request) -> Reply:
+        self._service.require_started()
+        load = decode_small(request.body, _Load, '{"model_name": NAME, "url": FOLDER}')
+        target = request.headers.get(b"x-amzn-sagemaker-target-model", b"").strip()
+        try:
+            await self._archives.load(load.model_name, load.url, target.decode(errors="replace"))
+        except Error as error:
+            code, message = error.args
+            return _translate(error_reply(409 if code is Code.ALREADY_EXISTS else 400, message))
+        return Reply(200)
+
+    async def _unload(self, _: Request, name: str) -> Reply:
+        await self._archives.unload(name)
+        return Reply(200)
+
+
+class _Translated:
+    def __init__(self, pending: Pending) -> None:
+        self._pending = pending
+
+    def start(self, respond: Callable[[Reply], None]) -> None:
+        self._pending.start(lambda reply: respond(_translate(reply)))
+
+    def cancel(self) -> None:
+        self._pending.cancel()
+
+
+def _translate(reply: Reply) -> Reply:
+    if reply.status == 200:
+        reply.headers = _PROTOCOL_BINARY_HEADERS.sub(_BINARY_TYPE, reply.headers)
+    elif reply.status in (400, 500) and _OUT_OF_MEMORY.search(reply.body):
+        reply.status = 507
+    return reply

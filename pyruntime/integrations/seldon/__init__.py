@@ -1,0 +1,1 @@
+"""Seldon Core 2: Pipelines, Models and their routes."""

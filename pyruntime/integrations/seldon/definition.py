@@ -1,0 +1,82 @@
+"""Seldon Core 2's Pipeline, as a dialect of the one graph form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from pyruntime.config.errors import ConfigError
+from pyruntime.config.schema import ModelConfig
+from pyruntime.graphs import ir
+from pyruntime.graphs.definition import Definition, Scope
+from pyruntime.graphs.documents import Document, Part
+from pyruntime.graphs.steps import Models, cycle_problems
+from pyruntime.integrations.seldon.compiler import compile_pipeline
+from pyruntime.integrations.seldon.feeding import never_coming
+from pyruntime.integrations.seldon.flow import refuse_loops
+from pyruntime.integrations.seldon.metadata import describe
+from pyruntime.integrations.seldon.pipeline import Pipeline
+from pyruntime.integrations.seldon.reading import read_pipeline
+from pyruntime.integrations.seldon.sequences import refuse_stateful_steps
+from pyruntime.integrations.seldon.signatures import misfits
+from pyruntime.options import Options
+
+if TYPE_CHECKING:
+    from pyruntime.graphs.diagram import Diagram
+
+
+@dataclass(frozen=True)
+class PipelineDefinition:
+    name: str
+    steps: Mapping[str, Part]
+    sources: Mapping[str, Part]
+    pipeline: Pipeline
+
+    def compile(self, scope: Scope) -> tuple[ModelConfig, ir.Graph]:
+        definitions = {name: _with_all_steps(one) for name, one in scope.definitions.items()}
+        whole = _with_all_steps(self)
+        steps_of = {name: one.steps for name, one in definitions.items()}
+        if problem := "".join(cycle_problems(whole, steps_of)):
+            raise ConfigError(problem)
+        refuse_loops(whole, definitions)
+        refuse_stateful_steps(self.pipeline, scope)
+        listeners = [one.pipeline for one in scope.listeners if isinstance(one, PipelineDefinition)]
+        graph = compile_pipeline(self.pipeline, listeners, scope)
+        return describe(self.pipeline, scope.models), graph
+
+    def misfits(self, models: Models) -> Iterator[str]:
+        return misfits(self.pipeline, models)
+
+    def draw(self, models: Models) -> Diagram:
+        from pyruntime.integrations.seldon.diagram import draw
+
+        return draw(self.pipeline, self.steps, models)
+
+    def warnings(self, definitions: Mapping[str, Definition]) -> Iterator[str]:
+        for name, part in self.sources.items():
+            if isinstance(source := definitions.get(name), PipelineDefinition):
+                yield from never_coming(source.pipeline, self.pipeline)
+            else:
+                yield part.locate(f"{part.value!r} is from {name!r}, which is no pipeline here")
+
+
+def read(document: Document, options: Options) -> PipelineDefinition:
+    pipeline = read_pipeline(document)
+    # A step that is called through its topics may be on any server.
+    steps = {} if options.kafka and options.kafka.carries_steps else _steps_of(pipeline)
+    sources: dict[str, Part] = {}
+    for source in pipeline.input.awaited if pipeline.input else ():
+        sources.setdefault(source.stream.pipeline, source.part)
+    return PipelineDefinition(pipeline.name, steps, sources, pipeline)
+
+
+def _steps_of(pipeline: Pipeline) -> dict[str, Part]:
+    return {step.name: step.part for step in pipeline.steps}
+
+
+def _with_all_steps(definition: Definition) -> Definition:
+    """A loop is no better for passing through Kafka."""
+    if isinstance(definition, PipelineDefinition):
+        return replace(definition, steps=_steps_of(definition.pipeline))
+    return definition

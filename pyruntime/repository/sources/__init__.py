@@ -1,0 +1,1 @@
+"""Where models come from: folders, object stores, manifests and load requests."""

@@ -1,0 +1,76 @@
+"""The files that --graph names. Each is parsed again only when it has changed. All of it blocks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pyruntime.config.errors import ConfigError
+from pyruntime.graphs.documents import Document
+from pyruntime.graphs.manifests import read_manifests
+from pyruntime.graphs.yaml_values import MOST_BYTES
+from pyruntime.repository.sources.model_source import is_incidental, is_open_for_writing
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a file holds. With a `problem`, `documents` are those that it held when last sound."""
+
+    documents: list[Document] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    problem: str = ""
+    stamp: object = None
+
+
+class ManifestFiles:
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._last: dict[Path, dict[Path, Reading]] = {Path(path): {} for path in paths}
+
+    def read(self) -> dict[Path, Reading]:
+        for root, last in self._last.items():
+            try:
+                files = _files_at(root)
+            except OSError as error:
+                problem = f"{root}: cannot read it, for --graph: {error.strerror}"
+                held = [one for reading in last.values() for one in reading.documents]
+                self._last[root] = {root: Reading(held, problem=problem)}
+            else:
+                self._last[root] = {
+                    path: _read(path, last.get(path), path == root) for path in files
+                }
+        return {path: one for last in self._last.values() for path, one in last.items()}
+
+
+def _files_at(root: Path) -> list[Path]:
+    """As `kubectl apply -f` chooses them. A ConfigMap's are links into its hidden folders."""
+    try:
+        names = sorted(entry.name for entry in os.scandir(root))
+    except NotADirectoryError:
+        return [root]
+    paths = (root / name for name in names if not is_incidental(name))
+    return [path for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file()]
+
+
+def _read(path: Path, last: Reading | None, is_named: bool) -> Reading:
+    stamp: object = None
+    try:
+        status = path.stat()
+        if last and not path.is_file():
+            return last  # a pipe, as from `--graph <(helm template ...)`, can be read only once
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if last and (last.stamp == stamp or is_open_for_writing(path)):
+            return last
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if not data.strip() and (is_named or (last and last.documents)):
+            raise ConfigError(f"{path}: the file is empty; if that is meant, put a # comment in it")
+        found = read_manifests(data, str(path))
+    except OSError as error:
+        return replace(last or Reading(), problem=f"{path}: {error.strerror}", stamp=None)
+    except ConfigError as error:
+        return replace(last or Reading(), problem=str(error), stamp=stamp)
+    return Reading(found.documents, found.skipped, stamp=stamp)

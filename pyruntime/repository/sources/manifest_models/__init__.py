@@ -1,0 +1,50 @@
+"""The models that `InferenceService` and `Model` documents name, as places to load from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from pyruntime.config.errors import ConfigError
+from pyruntime.graphs.documents import Document
+from pyruntime.integrations.kserve import inference_service
+from pyruntime.integrations.seldon import model as seldon_model
+from pyruntime.repository.sources.manifest_models.artifact import Artifact, arrange
+from pyruntime.repository.sources.manifest_models.storage import Storage
+from pyruntime.repository.sources.model_source import Files, ModelSource, Scratch, Stamps
+
+
+def skipped(document: Document) -> str:
+    """Why the document is no model of this server's, though nothing is wrong with it."""
+    return inference_service.skipped(document) if document.kind == "InferenceService" else ""
+
+
+def place_of(document: Document, scratch: Scratch) -> ModelSource:
+    """Reads nothing but the document. Raises ConfigError."""
+    dialect = inference_service if document.kind == "InferenceService" else seldon_model
+    return _ManifestModel(dialect.read(document), scratch)
+
+
+class _ManifestModel:
+    def __init__(self, artifact: Artifact, scratch: Scratch) -> None:
+        self._artifact = artifact
+        self._scratch = scratch
+        self._storage = Storage(artifact.uri, Path(artifact.where.file).parent, scratch)
+
+    @property
+    def label(self) -> str:
+        return self._storage.label or self._artifact.where.place
+
+    def stamps(self) -> Stamps:
+        return self._storage.stamps()
+
+    def is_writing(self, paths: Iterable[str]) -> bool:
+        return self._storage.is_writing(paths)
+
+    def fetch(self, stamps: Stamps | None) -> Files:
+        try:
+            source = self._storage.fetch(self._artifact.name, self.label, stamps)
+        except OSError as error:
+            problem = f"cannot read {self.label}: {error.strerror or error}"
+            raise ConfigError(self._artifact.where.locate(problem)) from None
+        return arrange(self._artifact, source, self._scratch)

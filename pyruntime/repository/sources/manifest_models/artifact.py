@@ -1,0 +1,180 @@
+"""What a manifest says of a model, and how the files that it names become a model's folder."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pyruntime.config.errors import ConfigError, DeferredCheck
+from pyruntime.config.files import config_path
+from pyruntime.config.formats import FORMATS
+from pyruntime.config.schema import ModelConfig
+from pyruntime.graphs.documents import Part
+from pyruntime.repository.sources import mlserver_settings
+from pyruntime.repository.sources.layout import is_model_name
+from pyruntime.repository.sources.mlserver_settings import IMPLEMENTATIONS
+from pyruntime.repository.sources.model_source import Files, Scratch
+from pyruntime.repository.sources.staging import numbered_folders, stage
+
+NO_PAYLOAD_LOG = (
+    "requests are not sent to a logger, so its record would be lost; remove it, and record them "
+    "with a trace of the level TENSORS, or in a step of a graph"
+)
+# Seldon would write the settings for these runtimes, for which no backend stands in.
+OTHER_RUNTIMES = ("mlflow", "alibi-detect", "alibi-explain", "lightgbm")
+
+_BY_SUFFIX = {".onnx": "onnxruntime", ".pt": "pytorch", ".pt2": "pytorch"}
+_CUSTOM_CLASS = re.compile(rb"^class (\w+)\((?:\w+\.)*MLModel\)", re.MULTILINE)
+_MOST_NAMES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Artifact:
+    name: str
+    uri: str  # empty if the model has no files
+    where: Part  # of the URI
+    backend: str = ""  # for files that do not say
+    version: int | None = None
+    extra: dict[str, Any] = field(default_factory=dict)  # for MLServer's `parameters.extra`
+    # If there are any, a KServe server would run it, and it has these in place of MLServer's.
+    kserve_parameters: dict[str, str] = field(default_factory=dict)
+
+
+def arrange(artifact: Artifact, source: Files, scratch: Scratch) -> Files:
+    """Raises ConfigError and OSError."""
+    source = _enter(artifact, source)
+    links, config = _plan(artifact, source)
+    _refuse_unused_settings(artifact, source, config)
+    return stage(artifact.name, source, scratch, links, config)
+
+
+def _refuse_unused_settings(artifact: Artifact, source: Files, config: ModelConfig | None) -> None:
+    has_settings = config is not None and mlserver_settings.PARAMETER in config.parameters
+    unused = [] if has_settings else [*artifact.extra]
+    if config is None and "predict_fn" in artifact.kserve_parameters:
+        unused.append("PREDICT_PROBA")
+    if unused:
+        artifact.where.refuse(
+            f"the setting {unused[0]!r} would be lost, as {source.label} is served as a Triton "
+            "model; remove it here, and give it among the parameters of a config.pbtxt"
+        )
+
+
+def _enter(artifact: Artifact, source: Files) -> Files:
+    """The model's own folder, if `source` is a model repository or an archive of a folder."""
+    entries = [path for path in source.folder.iterdir() if is_model_name(path.name)]
+    folders = {path.name: path for path in entries if path.is_dir()}
+    if numbered_folders(source.folder) or "model.savedmodel" in folders:
+        return source
+    if len(folders) < len(entries):  # a repository may have a README
+        folders = {name: path for name, path in folders.items() if config_path(path).exists()}
+        if config_path(source.folder).exists() or mlserver_settings.find(source):
+            return source
+    name = next(iter(folders)) if len(folders) == 1 else artifact.name
+    if name in folders:
+        return _enter(
+            artifact, Files(folders[name], f"{source.label}/{name}", source.stamps, source)
+        )
+    if any(config_path(path).exists() or numbered_folders(path) for path in folders.values()):
+        artifact.where.refuse(
+            f"{source.label} is a repository of the models {sorted(folders)}; name one of them, "
+            "or serve them all with --model-repository"
+        )
+    return source
+
+
+def _plan(artifact: Artifact, source: Files) -> tuple[dict[str, Path], ModelConfig | None]:
+    """The links of the model's folder, and its configuration unless one is among them."""
+    root = source.folder
+    if config_path(root).exists():
+        links = {path.name: path for path in root.iterdir() if not path.name.isdecimal()}
+        return links | {str(n): path for n, path in _versions(artifact, source).items()}, None
+
+    if not artifact.kserve_parameters and (
+        found := mlserver_settings.find(source, artifact.version)
+    ):
+        settings = mlserver_settings.read(source, found[1])
+        default = IMPLEMENTATIONS.get(artifact.backend)
+        config = mlserver_settings.config_of(
+            artifact.name, found[0], settings, artifact.extra, default
+        )
+        return {str(found[0]): found[1]}, config
+
+    version, folder = max(_versions(artifact, source).items())
+    if (folder / "saved_model.pb").exists():
+        return {f"{version}/model.savedmodel": folder}, _config(artifact, "tensorflow")
+    return {str(version): folder}, _config_for_files(artifact, source, version, folder)
+
+
+def _versions(artifact: Artifact, source: Files) -> dict[int, Path]:
+    versions = numbered_folders(source.folder)
+    if artifact.version is None:
+        return versions or {1: source.folder}
+    if artifact.version not in versions:
+        _refuse_absent(
+            artifact,
+            f"artifactVersion is {artifact.version}, but the version folders of {source.label} "
+            f"are {list(versions)}",
+        )
+    return {artifact.version: versions[artifact.version]}
+
+
+def _config_for_files(artifact: Artifact, source: Files, version: int, folder: Path) -> ModelConfig:
+    if artifact.kserve_parameters and artifact.backend in IMPLEMENTATIONS:
+        return _config(artifact, artifact.backend)
+    if implementation := IMPLEMENTATIONS.get(artifact.backend) or _custom_class(folder):
+        settings = replace(artifact.where, value={}, path=())  # its faults are the manifest's
+        return mlserver_settings.config_of(
+            artifact.name, version, settings, artifact.extra, implementation
+        )
+    if artifact.backend in OTHER_RUNTIMES:
+        _refuse_absent(
+            artifact,
+            f"the requirement {artifact.backend!r} needs a {mlserver_settings.FILENAME} in "
+            f"{source.label} that names its runtime's class, whose package must be installed",
+        )
+    for known in FORMATS:
+        if (folder / known.filename).exists():
+            return _config(artifact, known.backend, known.filename)
+    models = [path for path in folder.iterdir() if path.suffix in _BY_SUFFIX]
+    if len(models) != 1:
+        _refuse_files(artifact, source)
+    return _config(artifact, _BY_SUFFIX[models[0].suffix], models[0].name)
+
+
+def _config(artifact: Artifact, backend: str, filename: str = "") -> ModelConfig:
+    config = ModelConfig(backend=backend, default_model_filename=filename)
+    # A manifest has no way to refuse the GPUs that KIND_AUTO would take.
+    group = config.instance_group.add()
+    group.kind = group.KIND_CPU
+    for key, value in artifact.kserve_parameters.items():
+        config.parameters[key].string_value = value
+    return config
+
+
+def _custom_class(folder: Path) -> str | None:
+    for path in sorted(folder.glob("[!.]*.py")):
+        if found := _CUSTOM_CLASS.search(path.read_bytes()):
+            return f"{path.stem}.{found[1].decode()}"
+    return None
+
+
+def _refuse_files(artifact: Artifact, source: Files) -> NoReturn:
+    names = sorted(path.name for path in source.folder.iterdir())
+    if "model-store" in names or any(name.endswith(".mar") for name in names):
+        artifact.where.refuse(
+            f"{source.label} is for TorchServe, whose archives cannot run here; export the model "
+            "as TorchScript, to 1/model.pt beside a config.pbtxt"
+        )
+    _refuse_absent(
+        artifact,
+        f"found no model in {source.label}, which holds {names[:_MOST_NAMES_SHOWN]}; it needs a "
+        f"config.pbtxt, a {mlserver_settings.FILENAME}, or a file such as model.onnx",
+    )
+
+
+def _refuse_absent(artifact: Artifact, problem: str) -> NoReturn:
+    """Another machine may have the files."""
+    raise ConfigError(artifact.where.locate(problem), excuse=DeferredCheck.MACHINE)

@@ -1,0 +1,133 @@
+"""The graphs and models that --graph and --graph-json describe, as part of the listing."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from pyruntime.config.errors import ConfigError
+from pyruntime.graphs.definition import DIALECTS, define
+from pyruntime.graphs.documents import Document
+from pyruntime.graphs.manifests import graph_json_document
+from pyruntime.options import GRAPH_JSON_NAME, Options
+from pyruntime.repository.sources.manifest_files import ManifestFiles
+from pyruntime.repository.sources.manifest_sources import GraphSource, StoredSource
+from pyruntime.repository.sources.model_source import ModelSource, Refused, Scratch
+
+log = logging.getLogger("pyruntime")
+
+
+class ManifestStore:
+    def __init__(self, options: Options, scratch: Scratch) -> None:
+        self.skipped: list[str] = []  # what the last listing passed over, and why
+        self._options = options
+        self._scratch = scratch
+        self._files = ManifestFiles(options.repository.graph_paths)
+        self._lock = threading.Lock()
+        # A document is the same object for as long as its file is unchanged.
+        self._places: dict[Document, ModelSource | str] = {}
+        self._from_flag: list[Document] = []
+        self._flag_problem: dict[str, ModelSource] = {}
+        if spec := options.repository.graph_json:
+            try:
+                self._from_flag.append(graph_json_document(spec))
+            except ConfigError as error:
+                self._flag_problem[GRAPH_JSON_NAME] = Refused("--graph-json", str(error))
+
+    def models(self, local: Mapping[str, Sequence[ModelSource]]) -> dict[str, ModelSource]:
+        """Blocks. `local` is what the model repositories hold, and the result overrides that."""
+        with self._lock:
+            skipped: list[str] = []
+            places = dict(self._flag_problem)
+            named: dict[str, list[Document]] = defaultdict(list)
+            for document in self._from_flag:
+                named[document.name].append(document)
+            for path, reading in self._files.read().items():
+                skipped += reading.skipped
+                if reading.problem:
+                    places |= _broken(str(path), reading.problem, reading.documents, local)
+                    continue
+                for document in reading.documents:
+                    named[document.name].append(document)
+
+            known = {one for documents in named.values() for one in documents}
+            self._places = {one: place for one, place in self._places.items() if one in known}
+            for name, documents in named.items():
+                place = self._choose(documents, local.get(name, ()))
+                if isinstance(place, str):
+                    skipped.append(documents[0].root.locate(f"skipped: {place}"))
+                else:
+                    places[name] = place
+            if not named and not places:
+                skipped += self._nothing_found()
+
+            logged, self.skipped = set(self.skipped), skipped
+            for line in skipped:
+                if line not in logged:
+                    log.warning("%s", line)
+            return places
+
+    def _choose(
+        self, documents: Sequence[Document], local: Sequence[ModelSource]
+    ) -> ModelSource | str:
+        """The place for all the documents of one name, or why they are skipped."""
+        graphs = [one for one in documents if one.kind in DIALECTS]
+        first = (graphs or documents)[0]
+        if local and not graphs:
+            return f"the model of that name in {local[0].label} is used instead"
+        if local:
+            return _clash(first, f"the model in {local[0].label}")
+        for other in documents:
+            if other.content != first.content:
+                return _clash(first, f"a different {other.kind}, at {other.root.place},")
+        place, *repeats = map(self._kept_place_of, documents)
+        for other, repeat in zip(documents[1:], repeats, strict=True):
+            if _are_different_files(place, repeat):
+                return _clash(first, f"a {other.kind} with other files, at {other.root.place},")
+        return place
+
+    def _kept_place_of(self, document: Document) -> ModelSource | str:
+        if document not in self._places:
+            try:
+                self._places[document] = self._place_of(document)
+            except ConfigError as error:
+                self._places[document] = Refused(document.root.file, str(error))
+        return self._places[document]
+
+    def _place_of(self, document: Document) -> ModelSource | str:
+        if document.kind in DIALECTS:
+            return GraphSource(document, define(document, self._options))
+        from pyruntime.repository.sources.manifest_models import place_of, skipped
+
+        return skipped(document) or StoredSource(place_of(document, self._scratch), document)
+
+    def _nothing_found(self) -> Iterator[str]:
+        for path in self._options.repository.graph_paths:
+            yield f"{path}: no InferenceGraph, InferenceService, Pipeline or Model is here"
+
+
+def _broken(
+    path: str, problem: str, held: Sequence[Document], local: Mapping[str, object]
+) -> dict[str, ModelSource]:
+    """What the file held fails to reload, and so goes on serving."""
+    if not held:
+        return {path: Refused(path, problem, is_file=True)}
+    own = (one for one in held if one.kind in DIALECTS or one.name not in local)
+    return {one.name: Refused(path, problem) for one in own}
+
+
+def _are_different_files(one: ModelSource | str, other: ModelSource | str) -> bool:
+    """One relative storageUri means two things in the manifests of two folders."""
+    if isinstance(one, StoredSource) and isinstance(other, StoredSource):
+        with contextlib.suppress(OSError):  # a URL, or nothing at all
+            return not Path(one.label).samefile(other.label)
+    return False
+
+
+def _clash(document: Document, other: str) -> Refused:
+    problem = f"{other} has this name too; rename one of them"
+    return Refused(document.root.file, document.root["metadata"]["name"].locate(problem))

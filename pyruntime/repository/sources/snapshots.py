@@ -1,0 +1,153 @@
+"""The files that a version was loaded from, so that a worker that starts later gets the same.
+
+Small files are copied. Large ones are only held open, which costs nothing and outlasts their
+removal or replacement, but not their being overwritten. Everything here blocks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pyruntime.config.errors import ConfigError
+from pyruntime.repository.model_spec import belongs_to
+from pyruntime.repository.sources.model_source import Files, Folder, Scratch, is_incidental
+
+COPIED_BYTES = 64 << 20  # of one version
+_MOST_COPIED = 2000
+_MOST_HELD = 32  # each takes a descriptor
+
+
+@dataclass
+class _File:
+    status: os.stat_result
+    fd: int | None = None  # where its bytes are kept, if they are
+    offset: int | None = None  # there, if they were copied
+
+    def is_as(self, now: os.stat_result) -> bool:
+        """A file's ctime also moves with its name or owner, so only a copied one's counts."""
+        then = self.status
+        is_touched = self.offset is not None and now.st_ctime_ns != then.st_ctime_ns
+        fields = ("st_ino", "st_size", "st_mtime_ns")
+        return not is_touched and all(getattr(now, one) == getattr(then, one) for one in fields)
+
+
+class Snapshot:
+    def __init__(self, files: Files, version: int, scratch: Scratch) -> None:
+        self._files = files
+        self._version = version
+        self._scratch = scratch
+        self._kept: dict[str, _File] = {}
+        self._live: list[str] = []  # which are used as they are
+        self._restored: dict[frozenset[str], Files] = {}  # by what had changed
+        self._restoring = threading.Lock()  # a copy that is dropped takes its folder along
+        self._fds: list[int] = []
+        weakref.finalize(self, _close_all, self._fds).atexit = False
+        stamps = {p: one for p, one in Folder(files.folder).stamps().items() if self._has(p)}
+        self._folders = [p for p in stamps if stamps[p] is None and (files.folder / p).is_dir()]
+        for path in stamps.keys() - self._folders:
+            if (files.folder / path).is_file() and os.access(files.folder / path, os.R_OK):
+                self._kept[path] = _File((files.folder / path).stat())
+            else:
+                self._live.append(path)
+        self._keep_bytes()
+
+    def settle(self) -> None:
+        """Once the version has loaded. What has changed meanwhile is the model's own to write."""
+        for path in self._changed():
+            del self._kept[path]
+            self._live.append(path)
+
+    def folder(self) -> Path:
+        """The model's own, unless its files have changed. Raises ConfigError and OSError."""
+        if not (changed := frozenset(self._changed())):
+            return self._files.folder
+        with self._restoring:
+            if changed not in self._restored:
+                self._restored[changed] = self._restore(changed)
+            return self._restored[changed].folder
+
+    def _has(self, path: str) -> bool:
+        return belongs_to(path, self._version)
+
+    def _keep_bytes(self) -> None:
+        """The copies share one file that has no name. Without room for it, files are held open."""
+        paths = sorted(self._kept, key=lambda p: (p.count("/"), self._kept[p].status.st_size))
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as pack:
+            self._fds.append(copies := os.dup(pack.fileno()))
+            end = 0
+            for path in paths[:_MOST_COPIED]:
+                file = self._kept[path]
+                if end + file.status.st_size <= COPIED_BYTES:
+                    with (self._files.folder / path).open("rb") as source:
+                        _copy(source.fileno(), 0, file.status.st_size, copies)
+                    file.fd, file.offset = copies, end
+                    end += file.status.st_size
+        for path in [path for path in paths if self._kept[path].fd is None][:_MOST_HELD]:
+            self._fds.append(held := os.open(self._files.folder / path, os.O_RDONLY))
+            self._kept[path].fd = held
+
+    def _changed(self) -> list[str]:
+        def is_same(path: str, file: _File) -> bool:
+            try:
+                return file.is_as((self._files.folder / path).stat())
+            except (FileNotFoundError, NotADirectoryError):
+                return False
+
+        return [path for path, file in self._kept.items() if not is_same(path, file)]
+
+    def _restore(self, changed: frozenset[str]) -> Files:
+        real, label = self._files.folder, self._files.label
+        for path in sorted(changed):
+            file = self._kept[path]
+            if file.fd is None or (file.offset is None and not file.is_as(os.fstat(file.fd))):
+                raise ConfigError(
+                    f"{label}/{path} has been overwritten since version {self._version} loaded, "
+                    "and was too large to keep a copy of; restart the server, or reload the "
+                    "model if --model-control-mode allows that"
+                )
+        copy = self._scratch.new_files(real.name, label, {}, self._files)
+        for path in self._folders:
+            (copy.folder / path).mkdir()
+        for path, file in self._kept.items():
+            if file.fd is None or (file.offset is None and path not in changed):
+                (copy.folder / path).symlink_to(real / path)
+                continue
+            with (copy.folder / path).open("wb") as target:
+                _copy(file.fd, file.offset or 0, file.status.st_size, target.fileno())
+                os.fchmod(target.fileno(), file.status.st_mode & 0o777)
+        for path in (*self._live, *self._others()):
+            (copy.folder / path).symlink_to(real / path)
+        return copy
+
+    def _others(self) -> Iterator[str]:
+        """What is no part of the version, but may be reached from its folder."""
+        real = self._files.folder
+        yield from (f"../{name}" for name in _names_in(real.parent) if name != real.name)
+        for prefix in ("", *(f"{one}/" for one in self._folders)):
+            for name in _names_in(real / prefix):
+                if name != "__pycache__" and (is_incidental(name) or not self._has(prefix + name)):
+                    yield prefix + name
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*")]
+
+
+def _copy(source: int, offset: int, size: int, target: int) -> None:
+    end = offset + size
+    while offset < end:
+        if not (sent := os.sendfile(target, source, offset, end - offset)):
+            raise OSError("a file shrank while it was copied")
+        offset += sent
+
+
+def _close_all(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)

@@ -1,0 +1,67 @@
+"""The model repositories and manifests that the server was given, as one listing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from pyruntime.config.errors import as_utf8
+from pyruntime.options import Options
+from pyruntime.repository.sources.layout import model_folders
+from pyruntime.repository.sources.model_source import Folder, ModelSource, Refused, Scratch
+
+if TYPE_CHECKING:
+    from pyruntime.repository.sources.manifest_store import ManifestStore
+
+# By name. A model with more than one place cannot be loaded.
+Listing = dict[str, list[ModelSource]]
+
+DUPLICATE = "model appears in two or more repositories"  # Triton's words
+
+
+class Store(Protocol):
+    def models(self) -> dict[str, ModelSource]:
+        """Blocks, and raises ConfigError."""
+
+
+class LocalStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root.absolute()
+
+    def models(self) -> dict[str, ModelSource]:
+        return {as_utf8(folder.name): _place_of(folder) for folder in model_folders(self._root)}
+
+
+def _place_of(folder: Path) -> ModelSource:
+    if folder.name == as_utf8(folder.name):
+        return Folder(folder)
+    label = as_utf8(str(folder))
+    return Refused(label, f"{label}: the folder's name is not UTF-8; rename it")
+
+
+class Stores:
+    def __init__(self, options: Options, scratch: Scratch) -> None:
+        self._stores = [_open(location, scratch) for location in options.repository.locations]
+        self.manifests: ManifestStore | None = None
+        if options.repository.graph_paths or options.repository.graph_json:
+            from pyruntime.repository.sources import manifest_store
+
+            self.manifests = manifest_store.ManifestStore(options, scratch)
+
+    def listing(self) -> Listing:
+        """Blocks, and raises ConfigError."""
+        listing: Listing = {}
+        for store in self._stores:
+            for name, place in store.models().items():
+                listing.setdefault(name, []).append(place)
+        if self.manifests:
+            listing |= {name: [place] for name, place in self.manifests.models(listing).items()}
+        return listing
+
+
+def _open(location: str, scratch: Scratch) -> Store:
+    if "://" not in location:
+        return LocalStore(Path(location))
+    from pyruntime.repository.sources.remote import RemoteStore
+
+    return RemoteStore(location, scratch)

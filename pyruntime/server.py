@@ -1,0 +1,197 @@
+"""A server's life, as a command or embedded: open the endpoints, load the models, and drain."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from pyruntime._core import Error, Phase
+from pyruntime.config.errors import ConfigError
+from pyruntime.frontends.endpoints import Endpoint, reserve_endpoints
+from pyruntime.frontends.port import PortError
+from pyruntime.options import Options
+from pyruntime.repository.catalog import Entry, State
+from pyruntime.repository.manager import Repository
+from pyruntime.repository.runtime import Runtime
+from pyruntime.service import Service
+from pyruntime.shutdown import Stops
+from pyruntime.telemetry import startup
+from pyruntime.telemetry.tracing.tracer import TracingError
+
+if TYPE_CHECKING:
+    from pyruntime.integrations.kafka.frontend import Kafka
+
+log = logging.getLogger("pyruntime")
+
+# Also how long the other models may load on after a failure, so that one message lists them all.
+_PROGRESS_INTERVAL_S = 5.0
+_SEQUENCES_PAUSE_S = 0.02
+_DRAIN_RESERVE_S = 5.0  # of the exit timeout, which the wait for sequences leaves for the rest
+
+
+class StartError(Exception):
+    """A model that the server needs did not load."""
+
+
+class Owner(Protocol):
+    """Whoever runs the server."""
+
+    def on_loaded(self) -> None:
+        """The models have loaded, and no request has been served yet."""
+
+    def on_serving(self, service: Service, endpoints: Sequence[Endpoint]) -> None: ...
+
+    def on_failure(self, error: Exception) -> None:
+        """The server cannot start, and the error's text says why."""
+
+    def on_stopping(self, seconds: float) -> None:
+        """The endpoints are about to close, and the server has this long to end."""
+
+
+async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) -> bool:
+    """Serves until a stop, and closes the runtime. Returns whether all went well."""
+    async with contextlib.AsyncExitStack() as at_exit:
+        at_exit.push_async_callback(runtime.close)
+        if options.without_effect:
+            log.warning("these have no effect here: %s", " ".join(options.without_effect))
+        if options.cache_bytes:
+            runtime.engine.open_cache(options.cache_bytes)
+        runtime.engine.spin_for(options.spin_us)
+        runtime.engine.phase = Phase.STARTING
+        repository = Repository(runtime, options)
+        endpoints: list[Endpoint] = []
+        kafka = None
+        is_well = True
+        left_s: float = options.exit_timeout_s
+        try:
+            service = Service(options, runtime, repository)
+            at_exit.callback(service.close)
+            service.tracing.check()
+            at_exit.push_async_callback(service.tracing.close)
+            endpoints = reserve_endpoints(options, service)
+            for endpoint in endpoints:
+                at_exit.push_async_callback(endpoint.close)
+            if options.kafka:
+                from pyruntime.integrations.kafka import open_kafka
+
+                kafka = open_kafka(options, service)
+                at_exit.push_async_callback(kafka.close)
+            service.tracing.start()
+            # A shared port waits, or it would take connections from a server that is ready.
+            await _open(one for one in endpoints if not one.port.address.is_shared)
+            if await stops.race(_load_models(repository, options)):
+                owner.on_loaded()
+                _begin_serving(service, kafka)
+                await _open(one for one in endpoints if one.port.address.is_shared)
+                _announce(endpoints, repository)
+                owner.on_serving(service, endpoints)
+                await stops.wait()
+                runtime.engine.phase = Phase.LEAVING
+                if options.exit_delay_s:
+                    log.info("serving for %d s more (--exit-delay-secs)", options.exit_delay_s)
+                    await stops.race(asyncio.sleep(options.exit_delay_s))
+                runtime.engine.phase = Phase.STOPPING
+                repository.send_batches()
+                if any(one.port.endpoint != "metrics" for one in endpoints):
+                    left_s -= await _await_sequences(repository, stops, left_s)
+            owner.on_stopping(left_s)
+        except (ConfigError, PortError, StartError, TracingError) as error:
+            owner.on_failure(error)
+            is_well = False
+        if not await stops.race(_stop(endpoints, repository, kafka, left_s), left_s):
+            log.critical(
+                "stopped before every request was answered and every model unloaded "
+                "(--exit-timeout-secs is %d)",
+                options.exit_timeout_s,
+            )
+            is_well = False
+    return is_well
+
+
+async def _load_models(repository: Repository, options: Options) -> None:
+    for location in options.repository.locations:
+        log.info("loading the models in %s", location)
+    for path in options.repository.graph_paths:
+        log.info("loading the manifests in %s", path)
+    began = time.monotonic()
+    loading = asyncio.create_task(repository.load())
+    try:
+        while True:
+            done, _ = await asyncio.wait([loading], timeout=_PROGRESS_INTERVAL_S)
+            if done:
+                loading.result()
+            if options.exits_on_error and (failed := _failed(repository)):
+                raise StartError(startup.load_failures(failed))
+            if done:
+                return
+            log.info("%s", startup.progress(repository.catalog, time.monotonic() - began))
+    finally:
+        loading.cancel()
+        await asyncio.wait([loading])
+
+
+async def _open(endpoints: Iterable[Endpoint]) -> None:
+    # grpcio takes a while to start, and HTTP must not say meanwhile that the server is ready.
+    for endpoint in sorted(endpoints, key=lambda one: one.port.endpoint != "grpc"):
+        await endpoint.start()
+
+
+def _begin_serving(service: Service, kafka: Kafka | None) -> None:
+    for endpoint, prepare in service.preparations.items():
+        try:
+            prepare()
+        except Error as error:
+            raise StartError(f"cannot serve {endpoint}: {error.args[1]}") from None
+    service.engine.phase = Phase.SERVING
+    if kafka:
+        kafka.start()
+
+
+def _announce(endpoints: Sequence[Endpoint], repository: Repository) -> None:
+    ports = [endpoint.port for endpoint in endpoints]
+    log.info("%s", startup.summary(repository.catalog, ports))
+    for port in ports:
+        log.info("%s", startup.started(port))
+
+
+async def _await_sequences(repository: Repository, stops: Stops, timeout_s: float) -> float:
+    """The endpoints stay open for the rest of the open sequences. Returns the time that it took."""
+
+    async def ended() -> None:
+        while repository.with_open_sequences():
+            await asyncio.sleep(_SEQUENCES_PAUSE_S)
+
+    if not (names := repository.with_open_sequences()):
+        return 0
+    began = time.monotonic()
+    log.info("waiting for the open sequences of %s; another signal ends them", _listed(names))
+    await stops.race(ended(), timeout_s - min(_DRAIN_RESERVE_S, timeout_s / 2))
+    if names := repository.with_open_sequences():
+        log.warning("ending the open sequences of %s", _listed(names))
+    return min(time.monotonic() - began, timeout_s)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+async def _stop(
+    endpoints: Sequence[Endpoint], repository: Repository, kafka: Kafka | None, left_s: float
+) -> None:
+    repository.abandon_sequences()
+    draining = [endpoint.drain() for endpoint in endpoints]
+    if kafka is None:
+        await asyncio.gather(*draining)
+        await repository.unload()
+    else:
+        await asyncio.gather(*draining, kafka.stop_pipelines(left_s))
+        await kafka.stop_steps()
+        await repository.unload()
+
+
+def _failed(repository: Repository) -> list[Entry]:
+    return [entry for entry in repository.catalog.values() if entry.state is State.UNAVAILABLE]

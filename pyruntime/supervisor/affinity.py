@@ -1,0 +1,24 @@
+"""Keeps the handoff (csrc/ipc/cpu_handoff.h) from pinning what the server starts.
+
+A worker may narrow the loop's thread to one core at any moment, until the loop next reads its
+channel. A thread or process that is started meanwhile would inherit that for life.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+_usable = os.sched_getaffinity(0)
+
+
+def note_usable() -> None:
+    """Take the calling thread's cores for the server's: a program may have changed its own."""
+    global _usable
+    _usable = os.sched_getaffinity(0)
+
+
+def unpin(pid: int = 0) -> None:
+    """Let a new process, or else the calling thread, run on all the server's cores."""
+    with contextlib.suppress(OSError):  # the process has ended, or those cores were taken away
+        os.sched_setaffinity(pid, _usable)

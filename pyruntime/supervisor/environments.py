@@ -1,0 +1,133 @@
+"""Models' own environments (EXECUTION_ENV_PATH), each with a template of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pyruntime.repository.tasks import off_loop
+from pyruntime.supervisor import orphans
+from pyruntime.supervisor.process import PYTHON, ForkServer, packages_of
+from pyruntime.worker import cleanup
+
+if TYPE_CHECKING:
+    from pyruntime.config.schema import ModelConfig
+
+PARAMETER = "EXECUTION_ENV_PATH"
+
+_MODEL_FOLDER = "$$TRITON_MODEL_DIRECTORY"
+_LINGER_S = 10.0  # longer than the pause before a dead worker is replaced
+
+
+def named_by(config: ModelConfig) -> str:
+    return config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
+
+
+class UnusableEnvironmentError(Exception):
+    """Says why, to follow the parameter's value."""
+
+
+class Environment:
+    """Shared by every worker that names the same path, while its contents stay the same."""
+
+    def __init__(self, path: Path, adopts_workers: bool) -> None:
+        self._adopts_workers = adopts_workers
+        self.users = 0
+        self.expiry: asyncio.TimerHandle | None = None
+        self._unpacked: Path | None = None
+        self._template: ForkServer | None = None
+        self._opening = asyncio.create_task(self._open(path))
+
+    @property
+    def has_failed(self) -> bool:
+        return self._opening.done() and self._template is None
+
+    async def template(self) -> ForkServer:
+        return await asyncio.shield(self._opening)
+
+    async def close(self) -> None:
+        self._opening.cancel()
+        await asyncio.gather(self._opening, return_exceptions=True)
+        if self._template:
+            self._template.close()
+        if self._unpacked:
+            await asyncio.to_thread(shutil.rmtree, self._unpacked, ignore_errors=True)
+
+    async def _open(self, path: Path) -> ForkServer:
+        if not path.is_dir():
+            suffix = cleanup.folder_suffix()
+            self._unpacked = Path(tempfile.mkdtemp(suffix, prefix="pyruntime-environment-"))
+            await _unpack(path, self._unpacked)
+            path = self._unpacked
+        if not packages_of(path).is_dir():
+            found = [one.parent.name for one in path.glob("lib/python*/site-packages")]
+            if not found:
+                raise UnusableEnvironmentError(f"it has no lib/{PYTHON}/site-packages at its top")
+            raise UnusableEnvironmentError(
+                f"it is for {max(found, key=len)}, but the server runs on {PYTHON}; build it with "
+                "that version, or run the server on the environment's"
+            )
+        self._template = ForkServer(self._adopts_workers, path)
+        return self._template
+
+
+class Environments:
+    def __init__(self, adopts_workers: bool) -> None:
+        self._adopts_workers = adopts_workers
+        self._open: dict[tuple[Path, int, int], Environment] = {}
+        self._all: set[Environment] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def take(self, parameter: str, model_folder: Path) -> Environment:
+        """Raises OSError if there is no such path. Each call needs its `release`."""
+        path = Path(os.path.realpath(parameter.replace(_MODEL_FOLDER, str(model_folder))))
+        status = (packages_of(path) if packages_of(path).is_dir() else path).stat()
+        key = (path, status.st_ctime_ns, status.st_size)
+        if key not in self._open or self._open[key].has_failed:
+            self._open[key] = Environment(path, self._adopts_workers)
+            self._all.add(self._open[key])
+        environment = self._open[key]
+        environment.users += 1
+        if environment.expiry:
+            environment.expiry.cancel()
+        return environment
+
+    def release(self, environment: Environment) -> None:
+        environment.users -= 1
+        if not environment.users:
+            loop = asyncio.get_running_loop()
+            environment.expiry = loop.call_later(_LINGER_S, self._discard, environment)
+
+    async def close(self) -> None:
+        for environment in list(self._all):
+            self._discard(environment)
+        await asyncio.gather(*self._closing)
+
+    def _discard(self, environment: Environment) -> None:
+        if environment in self._all:
+            self._all.remove(environment)
+            self._open = {key: one for key, one in self._open.items() if one is not environment}
+            closing = asyncio.create_task(environment.close())
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.remove)
+
+
+async def _unpack(archive: Path, folder: Path) -> None:
+    command = (sys.executable, "-m", "pyruntime.worker.unpack", str(os.getpid()), archive, folder)
+    # Not asyncio's, for which the loop takes the process's SIGCHLD.
+    process = subprocess.Popen(command, stderr=subprocess.PIPE)
+    orphans.note_own(process)
+    try:
+        _, complaint = await off_loop(process.communicate)
+    finally:
+        process.kill()
+        process.wait()
+    if process.returncode:
+        why = complaint.decode(errors="replace").strip() or f"status {process.returncode}"
+        raise UnusableEnvironmentError(f"it cannot be unpacked: {why}")

@@ -1,0 +1,1 @@
+"""Request traces: which requests are sampled, and how their records are written or exported."""

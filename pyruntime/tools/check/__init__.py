@@ -1,0 +1,1 @@
+"""`pyruntime check`: validates models and graphs without serving them."""

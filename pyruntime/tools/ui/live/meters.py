@@ -1,0 +1,170 @@
+"""Turns the core's counters, which only rise, into rates and means over the last few seconds."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from pyruntime._core import GraphScheduler, Latency
+from pyruntime.repository.catalog import Version
+
+WINDOW_S = 10.0
+_LEAST_GAP_S = 0.25  # between the readings that are kept, however many people look
+
+
+class Traffic(Struct):
+    """Of a model, or of one step of a graph. None is a figure that no request has given yet."""
+
+    rate: float | None  # requests that end, in a second
+    errors: int  # within the window
+    total_errors: int
+    p50_ms: float | None
+    p99_ms: float | None
+    last_error: str
+    inside: float  # the mean number of requests that it holds, which is its rate times their time
+    calls: int  # that were open at some time in the window
+    open_calls: int
+    stalled_s: float  # for how long calls have been open with none of them ending
+
+
+class Work(Struct):
+    """Of a model's workers, whoever calls them."""
+
+    queue_ms: float | None
+    compute_ms: float | None
+    batch: float | None
+    busy: float | None  # the share of their time that they spend on batches
+    waiting: int
+    instances: int  # that it is meant to have
+    running: int  # those of them that have a worker
+
+
+class _Counts(NamedTuple):
+    seconds: float
+    successes: float
+    failures: float
+    errors: float
+    ns: float
+    queue_ns: float = 0
+    compute_ns: float = 0
+    rows: float = 0
+    executions: float = 0
+    busy_ns: float = 0
+    worker_s: float = 0  # the time for which its workers have been up, summed over them
+
+    @property
+    def ended(self) -> float:
+        return self.successes + self.failures
+
+
+class _Meter:
+    def __init__(self, latency: Latency) -> None:
+        latency.keep_quantiles(True)
+        self.latency = latency
+        self._readings: deque[_Counts] = deque()
+        self._now = self._change = _Counts(0, 0, 0, 0, 0)
+        self._open_calls = 0
+        self._progressed_at = 0.0  # the last reading that did not find the same calls still open
+
+    def _note(self, now: _Counts, open_calls: int) -> None:
+        if not self._open_calls or now.ended != self._now.ended:
+            self._progressed_at = now.seconds
+        self._open_calls = open_calls
+        readings = self._readings
+        if not readings or now.seconds - readings[-1].seconds >= _LEAST_GAP_S:
+            readings.append(now)
+        while len(readings) > 1 and now.seconds - readings[1].seconds >= WINDOW_S:
+            readings.popleft()
+        self._now = now
+        self._change = _Counts(*(new - old for new, old in zip(now, readings[0], strict=True)))
+
+    def _traffic(self, last_error: str) -> Traffic:
+        change, open_calls = self._change, self._open_calls
+        stalled_s = self._now.seconds - self._progressed_at
+        inside = _ratio(change.ns / 1e9, change.seconds) or 0
+        # A request's time is counted when it ends, so a step that hangs would seem idle.
+        if stalled_s >= _LEAST_GAP_S or not change.ended:
+            inside = max(inside, open_calls)
+        p50, p99 = (self.latency.quantile_ns(fraction) for fraction in (0.5, 0.99))
+        return Traffic(
+            rate=_ratio(change.ended, change.seconds),
+            errors=int(change.errors),
+            total_errors=int(self._now.errors),
+            p50_ms=None if p50 is None else p50 / 1e6,
+            p99_ms=None if p99 is None else p99 / 1e6,
+            last_error=last_error,
+            inside=inside,
+            calls=int(change.ended) + open_calls,
+            open_calls=open_calls,
+            stalled_s=stalled_s,
+        )
+
+
+class ModelMeter(_Meter):
+    def __init__(self, version: Version) -> None:
+        super().__init__(version.model.statistics.success)
+        self._version = version
+
+    def read(self) -> None:
+        counts = self._version.model.statistics
+        phases = ("compute_input", "compute_infer", "compute_output")
+        now = time.monotonic()
+        self._note(
+            _Counts(
+                now,
+                counts.success.count,
+                counts.fail.count,
+                counts.fail.count,
+                counts.success.ns + counts.fail.ns,
+                counts.queue.ns,
+                sum(getattr(counts, phase).ns for phase in phases),
+                counts.inference_count,
+                counts.execution_count,
+                sum(getattr(one, phase).ns for one in counts.batches.values() for phase in phases),
+                self._now.worker_s + (now - self._now.seconds) * self._version.health.running,
+            ),
+            self._version.model.open_calls,
+        )
+
+    def traffic(self) -> Traffic:
+        return self._traffic(self._version.model.statistics.last_error)
+
+    def work(self) -> Work | None:
+        """A graph has no workers of its own."""
+        if self._version.graph:
+            return None
+        change, health = self._change, self._version.health
+        busy = _ratio(change.busy_ns / 1e9, change.worker_s)
+        return Work(
+            queue_ms=_ratio(change.queue_ns / 1e6, change.successes),
+            compute_ms=_ratio(change.compute_ns / 1e6, change.successes),
+            batch=_ratio(change.rows, change.executions),
+            busy=busy and min(busy, 1.0),  # a batch may have begun before the window did
+            waiting=self._version.model.waiting,
+            instances=health.instances,
+            running=health.running,
+        )
+
+
+class StepMeter(_Meter):
+    def __init__(self, router: GraphScheduler, place: int) -> None:
+        self._router, self._place = router, place
+        self._counts = router.node_statistics(place)
+        super().__init__(self._counts.success)
+
+    def read(self) -> None:
+        success, failure = self._counts.success, self._counts.failure
+        errors = failure.count - self._counts.cancels  # as when another step has failed
+        ns = success.ns + failure.ns
+        counts = _Counts(time.monotonic(), success.count, failure.count, errors, ns)
+        self._note(counts, self._router.open_calls_of(self._place))
+
+    def traffic(self) -> Traffic:
+        return self._traffic(self._counts.last_error)
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

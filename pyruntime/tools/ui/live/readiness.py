@@ -1,0 +1,68 @@
+"""Whether each model is ready, and if not, why."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from pyruntime.repository.catalog import Catalog, State, Version
+from pyruntime.repository.lifecycle import UNLOADED
+from pyruntime.repository.manager import Repository
+from pyruntime.repository.model_spec import ModelSpec
+from pyruntime.supervisor.readiness import Readiness
+
+
+class ModelReadiness(Struct):
+    name: str
+    version: str  # empty if the model has none that has loaded or failed
+    state: str
+    reason: str
+
+
+async def standings(repository: Repository, readiness: Readiness) -> list[ModelReadiness]:
+    """Of the models that are meant to serve. It reads no store, since one may be remote."""
+    asked = list({probe.model for probe in readiness.probes})
+    answers = await asyncio.gather(*(readiness.check([model]) for model in asked))
+    unwilling = {model for model, answer in zip(asked, answers, strict=True) if not answer}
+
+    catalog, graphs = repository.catalog, repository.graphs()
+    found = []
+    for row in repository.known_rows():
+        one = ModelReadiness(
+            row["name"], row.get("version", ""), row["state"], row.get("reason", "")
+        )
+        if one.state == State.UNLOADING.value or one.reason == UNLOADED:
+            continue
+        if version := serving(catalog, one.name, one.version):
+            if not version.model.is_ready:
+                draft = graphs.get(one.name)
+                blame = _blame(draft, catalog) if draft else ""
+                one.reason = blame or version.health.outage or one.reason
+            elif version.model in unwilling:
+                one.state, one.reason = State.UNAVAILABLE.value, "its is_ready() does not say yes"
+        found.append(one)
+    for name in graphs.keys() - {one.name for one in found}:
+        found.append(
+            ModelReadiness(name, "", State.UNAVAILABLE.value, _blame(graphs[name], catalog))
+        )
+    return sorted(found, key=lambda one: one.name)
+
+
+def serving(catalog: Catalog, name: str, version: str) -> Version | None:
+    """An empty `version` is the latest."""
+    versions = catalog[name].versions if name in catalog else {}
+    return versions.get(int(version) if version else max(versions, default=0))
+
+
+def _blame(graph: ModelSpec, catalog: Catalog) -> str:
+    return "; ".join(_troubled_steps(graph, catalog))
+
+
+def _troubled_steps(graph: ModelSpec, catalog: Catalog) -> Iterator[str]:
+    for step in graph.steps:
+        if not (versions := catalog[step].versions if step in catalog else {}):
+            yield f"its step {step!r} is not loaded"
+        elif not all(one.model.is_ready for one in versions.values()):
+            yield f"its step {step!r} is not ready"

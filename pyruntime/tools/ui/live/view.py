@@ -1,0 +1,206 @@
+"""All that the live view shows. Looking starts the timing of requests, which lapses by itself."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from pyruntime import _core
+from pyruntime.graphs import diagram, ir
+from pyruntime.graphs.diagram import Diagram, Tensor
+from pyruntime.options import Options
+from pyruntime.repository import diagrams
+from pyruntime.repository.catalog import Entry, Version
+from pyruntime.repository.manager import Repository
+from pyruntime.supervisor.readiness import Readiness
+from pyruntime.tools.ui.live import bottleneck, waterfall
+from pyruntime.tools.ui.live.bottleneck import Bottleneck
+from pyruntime.tools.ui.live.meters import WINDOW_S, ModelMeter, StepMeter, Traffic, Work
+from pyruntime.tools.ui.live.readiness import ModelReadiness, serving, standings
+from pyruntime.tools.ui.live.waterfall import Waterfall
+
+LAPSE_S = 30.0
+_MODELS_TO_A_TURN = 16  # of the loop
+
+
+class Row(ModelReadiness):
+    is_graph: bool
+    platform: str = ""
+    warnings: tuple[str, ...] = ()  # what is wrong, although it may serve
+    restarts: int | None = None  # of its own workers, or those of its fused steps
+    last_outage: str = ""
+    traffic: Traffic | None = None
+    work: Work | None = None
+
+
+class Step(Struct):
+    row: int | None  # its model's, if that is here
+    traffic: Traffic | None
+
+
+class Chosen(Struct):
+    row: int
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    slowest: Waterfall | None
+    diagram: Diagram | None = None
+    steps: dict[int, Step] | None = None  # by their nodes
+    bottleneck: Bottleneck | None = None
+
+
+class Pool(Struct):
+    name: str
+    limit: int
+    resident: int
+    leased: int
+
+
+class Snapshot(Struct):
+    pools: list[Pool]
+    rows: list[Row]
+    chosen: Chosen | None
+
+    def replace_errors(self, text: str) -> None:
+        """Puts `text` in place of that of each request's error."""
+        steps = (self.chosen and self.chosen.steps) or {}
+        for traffic in (*(row.traffic for row in self.rows), *(s.traffic for s in steps.values())):
+            if traffic and traffic.last_error:
+                traffic.last_error = text
+        if self.chosen and self.chosen.slowest:
+            for bar in self.chosen.slowest.bars:
+                bar.error = None if bar.error is None else text
+
+
+class _Meters:
+    def __init__(self, version: Version) -> None:
+        self.own = ModelMeter(version)
+        self.steps: dict[int, StepMeter] = {}  # by their places
+        if version.graph and isinstance(version.model, _core.GraphScheduler):
+            places = diagrams.step_places(version.graph)
+            self.steps = {place: StepMeter(version.model, place) for place in places}
+
+
+class LiveView:
+    def __init__(
+        self, engine: _core.Engine, repository: Repository, readiness: Readiness, options: Options
+    ) -> None:
+        self._engine = engine
+        self._repository = repository
+        self._readiness = readiness
+        self._metrics_need_quantiles = options.metrics_config.summary_latencies
+        self._meters: dict[_core.Model, _Meters] = {}
+        self._lapse: asyncio.TimerHandle | None = None
+
+    async def look(self, name: str, version: str) -> Snapshot:
+        """It has more of the model that is named. An empty `version` is that model's latest."""
+        rows = []
+        found = await standings(self._repository, self._readiness)
+        self._stay_awake()
+        graphs = self._repository.graphs()
+        for count, one in enumerate(found, 1):
+            rows.append(self._row(one, one.name in graphs))
+            if count % _MODELS_TO_A_TURN == 0:
+                await asyncio.sleep(0)
+        row = _find(rows, name, version)
+        return Snapshot(self._pools(), rows, None if row is None else self._chosen(rows, row))
+
+    def _stay_awake(self) -> None:
+        if self._lapse:
+            self._lapse.cancel()
+        self._lapse = asyncio.get_running_loop().call_later(LAPSE_S, self._sleep)
+        self._engine.tracer.set_watched(True)
+        entries = self._repository.catalog.values()
+        served = {one.model for entry in entries for one in entry.versions.values()}
+        for model in self._meters.keys() - served:
+            del self._meters[model]
+
+    def _sleep(self) -> None:
+        self._engine.tracer.set_watched(False)
+        for meters in self._meters.values():
+            meters.own.latency.keep_quantiles(self._metrics_need_quantiles)
+            for step in meters.steps.values():
+                step.latency.keep_quantiles(False)
+        self._meters.clear()
+
+    def _serving(self, one: ModelReadiness) -> Version | None:
+        return serving(self._repository.catalog, one.name, one.version) if one.version else None
+
+    def _meters_of(self, version: Version) -> _Meters:
+        if version.model not in self._meters:
+            self._meters[version.model] = _Meters(version)
+        return self._meters[version.model]
+
+    def _row(self, one: ModelReadiness, is_graph: bool) -> Row:
+        row = Row(one.name, one.version, one.state, one.reason, is_graph)
+        if version := self._serving(one):
+            meters = self._meters_of(version)
+            meters.own.read()
+            for step in meters.steps.values():
+                step.read()
+            row.platform = version.config.backend or version.config.platform
+            health = version.health
+            row.last_outage = health.outage
+            row.traffic, row.work = meters.own.traffic(), meters.own.work()
+            row.restarts = health.restarts if health.instances else None
+            entry = self._repository.catalog[one.name]
+            row.warnings = tuple(_warnings(entry, version, row.traffic))
+        return row
+
+    def _chosen(self, rows: list[Row], row: int) -> Chosen:
+        name, version = rows[row].name, self._serving(rows[row])
+        line = version and self._engine.tracer.slow_request(name, version.model.version)
+        chosen = Chosen(
+            row,
+            diagram.inputs_of(version.config) if version else (),
+            diagram.outputs_of(version.config) if version else (),
+            waterfall.read(line) if line else None,
+        )
+        if draft := self._repository.graphs().get(name):
+            drawing = diagrams.draw_served(draft, self._repository.catalog, version)
+            meters = self._meters_of(version).steps if version else {}
+            steps = {
+                index: Step(
+                    _find(rows, node.model, _version_of(node)),
+                    None if node.place is None else meters[node.place].traffic(),
+                )
+                for index, node in enumerate(drawing.nodes)
+                if node.is_step
+            }
+            loads = {
+                index: bottleneck.Load(one.traffic.inside, one.traffic.calls)
+                for index, one in steps.items()
+                if one.traffic
+            }
+            chosen.diagram, chosen.steps = drawing, steps
+            if (traffic := rows[row].traffic) and len(loads) == len(steps):
+                chosen.bottleneck = bottleneck.find(drawing, loads, traffic.calls)
+        return chosen
+
+    def _pools(self) -> list[Pool]:
+        engine = self._engine
+        host = engine.pool_limit_bytes, engine.pool_resident_bytes, engine.pool_leased_bytes
+        on_gpus = enumerate(_core.device_pools(engine))
+        return [Pool("Pool", *host), *(Pool(f"GPU {gpu} pool", *sizes) for gpu, sizes in on_gpus)]
+
+
+def _warnings(entry: Entry, version: Version, traffic: Traffic) -> Iterator[str]:
+    health = version.health
+    if 0 < health.running < health.instances:  # with none, it is not ready
+        yield f"{health.running} of {health.instances} instances are running: {health.outage}"
+    if entry.refused_reload:
+        yield f"Its last reload was refused, so it serves as it did before: {entry.refused_reload}"
+    # A stream may rightly stay open for long.
+    if traffic.stalled_s >= WINDOW_S and not version.config.model_transaction_policy.decoupled:
+        yield f"No request has ended for {traffic.stalled_s:.0f} s, with {traffic.open_calls} open."
+
+
+def _version_of(step: diagram.Node) -> str:
+    return "" if step.version == ir.LATEST else str(step.version)
+
+
+def _find(rows: list[Row], name: str, version: str) -> int | None:
+    """With no version, the latest that serves, or else the latest."""
+    fitting = (i for i, row in enumerate(rows) if row.name == name and version in ("", row.version))
+    return max(fitting, key=lambda i: (rows[i].traffic is not None, i), default=None)

@@ -1,0 +1,1 @@
+"""`pyruntime verify`: compares a running graph with its models called one by one."""

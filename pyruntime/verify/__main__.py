@@ -1,5 +1,0 @@
-import sys
-
-from pyruntime.verify import main
-
-sys.exit(main())

@@ -1,0 +1,45 @@
+#include <algorithm>
+#include <cmath>
+
+#include "check.h"
+#include "core/latency_distribution.h"
+#include "trace/export_queue.h"
+
+using namespace pyruntime;
+using namespace std::chrono_literals;
+
+TEST(a_quantile_is_within_a_percent_at_every_scale) {
+  const Instant now(1h);
+  for (Duration unit = 1ns; unit < 1h; unit = (unit * 3) / 2 + 1ns) {
+    Window window;
+    for (int i = 1; i <= 100; ++i) window.add(unit * i, now);
+    for (const int rank : {1, 25, 50, 75, 100}) {
+      const Duration found = window.quantile(rank / 100.0, now).value_or(0ns);
+      CHECK(std::chrono::abs(found - (unit * rank)) * 100 <= unit * rank);
+    }
+  }
+}
+
+TEST(a_window_forgets_what_is_a_minute_old) {
+  const Instant start(1h);
+  Window window;
+  window.add(100ns, start);
+  window.add(7ns, start + 30s);
+  CHECK(window.quantile(1, start + 59s) == 100ns);
+  CHECK(window.quantile(1, start + 60s) == 7ns);
+  window.add(9ns, start + 60s);
+  CHECK(window.quantile(1, start + 60s) == 9ns);
+  CHECK(!window.quantile(1, start + 120s));
+}
+
+TEST(a_full_outbox_drops_traces_but_not_the_end_of_a_series) {
+  TraceExportQueue outbox;
+  for (int i = 0; i < 3; ++i)
+    outbox.post({{}, TraceRecord{.bytes = TraceExportQueue::max_bytes / 2}});
+  outbox.post({});
+  outbox.close();
+  CHECK(outbox.dropped() == 1);
+  const std::vector<Letter> letters = outbox.take();
+  CHECK(letters.size() == 3 && !letters.back().record);
+  CHECK(outbox.take().empty());
+}

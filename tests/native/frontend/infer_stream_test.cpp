@@ -1,0 +1,31 @@
+#include "frontend/grpc/infer_stream.h"
+
+#include "codec/proto_codec.h"
+#include "engine/engine.h"
+#include "simulation.h"
+
+using namespace pyruntime;
+using namespace pyruntime::testing;
+
+TEST(request_that_finds_no_room_leaves_its_stream_open_even_if_it_could_never_have_run) {
+  struct Unheard final : InferStream::Transport {
+    void on_responses() override {}
+  } transport;
+  Engine engine(1 << 20, false, [](const std::string&) {});
+  InferStream stream(engine, {}, nullptr, transport,
+                     std::make_shared<ConnectionQuota>(engine.core().memory_limiter()));
+  Tensors inputs;
+  inputs.push_back(filled("X", {1}));
+
+  for (const Value& sequence_id : {Value(std::int64_t{7}), Value(1.5)}) {
+    std::string request;
+    encode_request_proto({"unloaded", "", "its id", {{"sequence_id", sequence_id}}, inputs, {}},
+                         request);
+
+    stream.refuse(request, {Code::unavailable, "no room"});
+
+    std::string reply;
+    CHECK(stream.next(reply) && stream.is_idle());
+    CHECK(reply.find("no room") != std::string::npos && reply.find("its id") != std::string::npos);
+  }
+}

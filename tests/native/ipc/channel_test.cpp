@@ -1,0 +1,158 @@
+// Both real ends of a channel, in one process, taking turns.
+#include <unistd.h>
+
+#include <random>
+
+#include "base/text.h"
+#include "ipc/server_link.h"
+#include "ipc/worker_link.h"
+#include "simulation.h"
+
+using namespace pyruntime;
+using namespace pyruntime::testing;
+
+namespace {
+
+struct Rig {
+  explicit Rig(std::size_t pool_bytes = std::size_t{1} << 24) : pool(pool_bytes) {
+    link.serve(model, getpid(),
+               [this](const std::string& problem) { complaints.push_back(problem); });
+  }
+
+  std::vector<int> take_fds() {
+    std::vector<int> fds;
+    for (Descriptor& file : link.take_worker_fds()) fds.push_back(file.release());
+    channel = Descriptor(dup(fds[channel_fd]));
+    return fds;
+  }
+
+  void serve() {
+    link.receive();
+    sim.core.settle();
+    link.flush(false);
+  }
+
+  // The model answers with its input.
+  void work() {
+    worker.pump();
+    if (!worker.claim_batch()) return;
+    worker.begin_compute();
+    worker.end_compute();
+    for (Assignment& one : worker.batch()) {
+      Tensor& input = one.request.inputs[0];
+      input.data = worker.memory().capture(input.data.data(), input.data.size(), 4);
+      one.response.outputs.emplace_back(std::move(input)).name = "Y";
+      one.has_response = true;
+      worker.close_call(one.call);
+    }
+    worker.finish_batch();
+  }
+
+  Pool pool;
+  Simulation sim;
+  std::shared_ptr<Scheduler> model = sim.add_model("m", x_to_y());
+  Doorbell doorbell{Doorbell::Kind::polled};
+  WorkerLink link{sim.core, pool, doorbell};
+  Descriptor channel;
+  DeviceMemory devices;
+  ServerLink worker{take_fds(), true, devices};
+  std::vector<std::string> complaints;
+};
+
+}  // namespace
+
+TEST(tensors_of_any_size_cross_a_channel_whole_even_when_the_pool_is_full) {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    note() = text("(seed ", seed, ")");
+    std::mt19937 random(seed);
+    Rig rig(seed % 2 == 0 ? 1 << 24 : 1 << 17);
+    std::map<CallId, Tensor> sent;
+    for (int event = 0; event < 1000 || rig.sim.core.open_calls() != 0; ++event) {
+      CHECK(event < 100'000);
+      const auto choice = random() % 20;
+      if (choice < 2 && event < 1000) {
+        const auto size = static_cast<std::int64_t>(random() % (1U << random() % 17));
+        const Tensor input = filled("X", {size}, event, rig.pool);
+        sent[rig.sim.submit(rig.model, input.share())] = filled("X", {size}, event);
+      } else if (choice == 2 && !sent.empty()) {
+        rig.sim.cancel(sent.rbegin()->first);
+        sent.erase(sent.rbegin()->first);
+      } else if (choice < 12) {
+        rig.serve();
+      } else {
+        rig.work();
+      }
+    }
+    for (const auto& [call, input] : sent) {
+      CHECK(rig.sim.responses.at(call).outputs.at(0).data.view() == input.data.view());
+    }
+    rig.sim.responses.clear();
+    CHECK(!sent.empty() && rig.complaints.empty() && rig.pool.leased_bytes() == 0);
+  }
+}
+
+TEST(input_returned_as_output_is_the_same_memory) {
+  Rig rig;
+  Tensor input = filled("X", {100'000}, 5, rig.pool);
+  const std::byte* place = input.data.data();
+  const CallId call = rig.sim.submit(rig.model, std::move(input));
+  rig.serve();
+  rig.work();
+  rig.work();
+  rig.serve();
+  const BufferRef& output = rig.sim.responses.at(call).outputs.at(0).data;
+  CHECK(output.data() == place && output.is_exclusive());
+}
+
+TEST(worker_that_sleeps_on_a_full_ring_is_woken_when_it_has_been_read) {
+  Rig rig(1 << 17);
+  const SharedMemory memory(std::move(rig.channel), Access::read_write);
+  ChannelPage& page = *reinterpret_cast<ChannelPage*>(memory.data());
+  rig.sim.submit(rig.model, filled("X", {100'000}));
+  while (!page.worker_needs_room) {
+    rig.serve();
+    rig.work();
+    rig.worker.pump();
+  }
+  page.worker_needs_room = false;  // as the server does, late, for a read before the ring refilled
+  CHECK(!rig.worker.prepare_sleep().is_needless);
+  rig.serve();
+  CHECK(!page.worker_is_asleep);
+  rig.link.close("was killed");
+  rig.sim.core.settle();
+}
+
+TEST(result_sent_just_before_a_crash_still_counts) {
+  Rig rig;
+  const CallId call = rig.sim.submit(rig.model);
+  rig.serve();
+  rig.work();
+  rig.work();
+  rig.link.close("crashed");
+  rig.sim.core.settle();
+  CHECK(rig.sim.code(call) == Code::ok);
+}
+
+TEST(garbled_result_never_harms_the_server) {
+  std::size_t complaints = 0;
+  for (unsigned seed = 0; seed < 500; ++seed) {
+    note() = text("(seed ", seed, ")");
+    std::mt19937 random(seed);
+    Rig rig;
+    const CallId call = rig.sim.submit(rig.model, filled("X", {seed % 2 == 0 ? 4 : 4096}));
+    rig.serve();
+    rig.work();
+    rig.work();
+    const SharedMemory memory(std::move(rig.channel), Access::read_write);
+    Ring& ring = reinterpret_cast<ChannelPage*>(memory.data())->to_server;
+    ring.bytes[random() % ring.written] = static_cast<char>(random());
+    rig.serve();
+    rig.link.close("was killed");
+    rig.sim.core.settle();
+    CHECK(rig.sim.responses.contains(call));
+    complaints += rig.complaints.size();
+    rig.sim.responses.clear();
+    CHECK(rig.pool.leased_bytes() == 0);
+  }
+  CHECK(complaints > 100);
+}
