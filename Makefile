@@ -4,7 +4,7 @@ BIN := .venv/bin
 QUICKSTART := examples/quickstart
 MISSING_TOOLS := $(foreach tool,cmake ninja,$(if $(shell command -v $(tool)),,$(tool)))
 
-.PHONY: build demo serve bench test lint format dist packages clean
+.PHONY: build demo serve bench test lint docs format dist packages clean
 
 demo: build
 	$(BIN)/python $(QUICKSTART)/demo.py
@@ -22,6 +22,10 @@ test: .venv/test.installed build
 
 lint: .venv/test.installed .venv/lint.installed build
 	PATH="$(CURDIR)/$(BIN):$$PATH" ci/lint
+
+# The manual, as a site in build/site.
+docs: .venv/docs.installed build
+	$(BIN)/mkdocs build --strict
 
 format: .venv/lint.installed
 	$(BIN)/ruff check --quiet --fix-only .

@@ -2,7 +2,7 @@ site_name: pyruntime
 site_dir: build/site
 use_directory_urls: false  # so that the site can be read from disk
 
-hooks: [docs/hooks/project_links.py]
+hooks: [docs/hooks/project_links.py, docs/hooks/reference.py]
 exclude_docs: /hooks/
 
 theme:
@@ -69,14 +69,21 @@ nav:
           - how-to/verify.md
       - Run in production:
           - how-to/model-control.md
-          - how-to/reliability.md
+          - how-to/faults.md
+          - how-to/overload.md
+          - how-to/access.md
           - how-to/deploying.md
           - how-to/scaling.md
           - how-to/cloud-platforms.md
   - Reference:
+      - reference/flags.md
+      - reference/config-fields.md
+      - reference/metrics.md
       - reference/model-repository.md
       - reference/protocols.md
+      - reference/limits.md
       - reference/compatibility.md
   - Design:
       - design/architecture.md
       - design/performance.md
+      - design/testing.md

@@ -136,7 +136,7 @@ class Documents:
     def seeds(self):
         for kind, suffix, fence in ((b"\0", "pbtxt", b"protobuf"), (b"\1", "yaml", b"yaml")):
             texts = [path.read_bytes() for path in sorted(ROOT.glob(f"examples/**/*.{suffix}"))]
-            for page in sorted(ROOT.glob("docs/*.md")):
+            for page in sorted(ROOT.glob("docs/**/*.md")):
                 texts += re.findall(rb"(?s)```%b\n(.*?)```" % fence, page.read_bytes())
             for text in texts:
                 if suffix == "pbtxt" and not re.search(rb"backend:|platform:", text):

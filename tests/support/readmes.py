@@ -1,8 +1,13 @@
-"""Follows a README as its reader would: each command of its `sh` and `console` blocks, in order.
+"""Follows a README, or a page of the manual, as its reader would: block by block, in order.
 
-They run in a copy of the examples, and what a `console` block shows must be what is printed. The
-environment is this one, so `pip install` only checks that it has the packages asked for, and
-`make` runs a target's own commands but builds nothing. Free ports stand for 8000 to 8002.
+- A block with a title, such as ```python title="client.py", is written to that file.
+- The commands of `sh` and `console` blocks are run, and what a `console` block shows must be what
+  is printed. Any other block, such as `bash`, is only shown.
+
+They run in a copy of the examples. The environment is this one, so `pip install` only checks that
+it has the packages asked for, and `make` runs a target's own commands but builds nothing.
+`pyruntime serve` starts in the background, in place of any earlier server. Free ports stand for
+its usual ones, in the commands and the files that follow it.
 """
 
 import contextlib
@@ -16,7 +21,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
-from harness import ROOT, launch_command, serving
+from harness import ROOT, free_ports, launch_command, serving
 from packaging.requirements import Requirement
 from programs import program
 
@@ -30,22 +35,31 @@ _TARGETS_RUN = ("demo", "serve")
 # What the examples' commands make, which a checkout may already have.
 _MADE = shutil.ignore_patterns("*.onnx", "*.pt2", "__pycache__")
 _NUMBER = re.compile(r"-?\d+\.\d+")
+_BLOCK = re.compile(r'^```(\w*)(?: title="(.*?)")?\n(.*?)^```', re.M | re.S)
+_CURL_SETTINGS = "silent\nshow-error\nnoproxy = *\n"
 
 
 class Command(NamedTuple):
     text: str
-    shown: str  # its output, if the README has it
+    shown: str  # its output, if the page has it
 
 
-def commands_of(readme):
-    blocks = re.findall(r"^```(sh|console)\n(.*?)^```", readme.read_text("utf-8"), re.M | re.S)
-    for kind, block in blocks:
-        lines = block.replace("\\\n", " ")
-        pieces = lines.splitlines() if kind == "sh" else re.split(r"^\$ ", lines, flags=re.M)
-        for piece in pieces:
-            text, _, shown = piece.partition("\n")
-            if text := re.sub(r"(^|\s+)# .*", "", text):
-                yield Command(text, shown)
+class File(NamedTuple):
+    path: str
+    text: str
+
+
+def steps_of(page):
+    for kind, title, block in _BLOCK.findall(page.read_text("utf-8")):
+        if title:
+            yield File(title, block)
+        elif kind in ("sh", "console"):
+            lines = block.replace("\\\n", " ")
+            pieces = lines.splitlines() if kind == "sh" else re.split(r"^\$ ", lines, flags=re.M)
+            for piece in pieces:
+                text, _, shown = piece.partition("\n")
+                if text := re.sub(r"(^|\s+)# .*", "", text):
+                    yield Command(text, shown)
 
 
 def assert_reads_as(printed, shown):
@@ -56,16 +70,14 @@ def assert_reads_as(printed, shown):
 
 
 @contextlib.contextmanager
-def following(folder, scratch, env=None, lacks=()):
-    """A reader who has run the commands of the README in `folder`."""
+def following(path, scratch, env=None, lacks=()):
+    """A reader who has followed the page at `path`, or the README of that folder."""
+    page = ROOT / path / "README.md" if (ROOT / path).is_dir() else ROOT / path
     with contextlib.ExitStack() as servers:
         reader = Reader(scratch, servers, env, lacks)
-        commands = list(commands_of(ROOT / folder / "README.md"))
-        assert commands
-        for command in commands:
-            reader.printed[command.text] = printed = reader.run(command.text)
-            if command.shown:
-                assert_reads_as(printed, command.shown)
+        for step in steps_of(page):
+            reader.follow(step)
+        assert reader.printed, f"{page} has no commands"
         yield reader
 
 
@@ -80,6 +92,7 @@ class Reader:
         self._folder = root
         self._lacks = lacks
         self._serving = servers
+        self._addresses = {}  # of the server, by the port that each stands for
         path = f"{root}/.venv/bin{os.pathsep}{os.environ['PATH']}"
         self._env = {"PATH": path, "CURL_HOME": str(root), "MAKEFLAGS": ""} | (env or {})
         self._site = root / ".venv/site"  # for an example that is a package
@@ -88,14 +101,26 @@ class Reader:
 
         shutil.copytree(ROOT / "examples", root / "examples", ignore=_MADE, dirs_exist_ok=True)
         shutil.copy(ROOT / "Makefile", root)
-        (root / ".curlrc").write_text("fail\nsilent\nshow-error\nnoproxy = *\n")
+        (root / "deploy").symlink_to(ROOT / "deploy")
         (root / ".venv/bin").mkdir(parents=True)
         for name, arguments in (("python", ""), ("pyruntime", "-m pyruntime")):
             script = root / ".venv/bin" / name
             script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
             script.chmod(0o755)
 
-    def run(self, command):
+    def follow(self, step):
+        match step:
+            case File(path, text):
+                (self._folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (self._folder / path).write_text(self._readdressed(text), "utf-8")
+            case Command(text, shown):
+                self.printed[text] = self.run(text, allows_http_error=bool(shown))
+                if shown:
+                    printed = self.printed[text].replace(str(self.root), "/path/to/clone")
+                    assert_reads_as(printed, shown)
+
+    def run(self, command, allows_http_error=False):
+        (self.root / ".curlrc").write_text(_CURL_SETTINGS + ("" if allows_http_error else "fail"))
         for placeholder, path in _PLACEHOLDERS.items():
             command = command.replace(placeholder, path)
         match shlex.split(command.removeprefix(".venv/bin/")):
@@ -112,8 +137,10 @@ class Reader:
                 return self._make(target)
             case ["pyruntime", "serve", *_] | ["python", "-m", "pyruntime.serve", *_]:
                 self._serve(command)
-            case ["curl", *_]:
-                program("curl")
+            case ["curl" as name, *_] | ["helm" as name, "template", *_]:
+                program(name)
+                return self._call(command)
+            case ["cat" | "cp" | "grep" | "mkdir", *_]:
                 return self._call(command)
             case ["pyruntime" | "python", *arguments]:
                 assert "verify" not in arguments or "--url" in arguments, "it would call port 8000"
@@ -130,15 +157,22 @@ class Reader:
 
     def _serve(self, command):
         self._serving.close()
+        flags = []
+        if "--allow-sagemaker" in command:
+            (port,) = free_ports(1)
+            flags.append(f"--sagemaker-port={port}")
+            self._addresses["8080"] = f"127.0.0.1:{port}"
         script = f'cd {shlex.quote(str(self._folder))} && exec {command} "$@"'
-        launching = launch_command(["bash", "-c", script, "bash"], env=self._env)
+        launching = launch_command(["bash", "-c", script, "bash"], *flags, env=self._env)
         self.server = self._serving.enter_context(serving(launching))
+        self._addresses |= {port: getattr(self.server, name) for port, name in _PORTS.items()}
         for client in self.root.glob("examples/*/client.py"):
             client.write_text(self._readdressed((ROOT / client.relative_to(self.root)).read_text()))
 
     def _readdressed(self, text):
-        address = r"(?:localhost|127\.0\.0\.1):(800[012])"
-        return re.sub(address, lambda found: getattr(self.server, _PORTS[found[1]]), text)
+        address = r"(?:localhost|127\.0\.0\.1):(800[012]|8080)\b"
+        # A KeyError means that the page calls a port before it has started a server there.
+        return re.sub(address, lambda found: self._addresses[found[1]], text)
 
     def _call(self, command):
         assert self.server or not re.search("curl|client.py", command), "nothing is serving"

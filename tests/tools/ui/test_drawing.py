@@ -14,7 +14,7 @@ def draw(repository, *flags):
 def test_manuals_drawing_is_what_the_command_prints():
     drawn = draw(ROOT / "examples/quickstart/models", "--configs-only", "--draw", "digits")
     assert (drawn.returncode, drawn.stderr) == (0, "4 models, 0 errors, 0 warnings\n")
-    assert f"```mermaid\n{drawn.stdout}```" in (ROOT / "docs/ui.md").read_text("utf-8")
+    assert f"```mermaid\n{drawn.stdout}```" in (ROOT / "docs/how-to/check.md").read_text("utf-8")
 
 
 def test_every_dialect_is_drawn_and_no_name_can_be_read_as_markup(tmp_path):
