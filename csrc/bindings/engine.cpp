@@ -94,6 +94,11 @@ void bind_engine(py::module_& module) {
            [](Engine& self, const std::string& name, Code code, std::string why) {
              self.core().registry().explain_absence(name, {code, std::move(why)});
            })
+      .def("when_drained",
+           [](Engine& self, std::shared_ptr<Model> model, bool counts_calls, py::function done) {
+             self.core().when_drained(std::move(model), counts_calls,
+                                      [done = std::move(done)] { guarded(done, [&] { done(); }); });
+           })
       .def("open_cache",
            [](Engine& self, std::size_t bytes) { self.core().open_cache(bytes, Engine::now); })
       .def_property_readonly("has_cache",

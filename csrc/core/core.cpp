@@ -158,7 +158,8 @@ void Core::wake(Model& model) {
 }
 
 void Core::settle() {
-  while (deliver_one() || timers_.fire_one(now_) || dispatch_one()) {
+  while (deliver_one() || timers_.fire_one(now_) || dispatch_one() ||
+         (!drain_watches_.empty() && report_one_drained())) {
   }
 }
 
@@ -189,6 +190,17 @@ bool Core::dispatch_one() {
   } else {
     model->dispatch();
   }
+  return true;
+}
+
+bool Core::report_one_drained() {
+  const auto drained = std::ranges::find_if(drain_watches_, [](const DrainWatch& watch) {
+    return !(watch.counts_calls && watch.model->open_calls() != 0) && !watch.model->has_backlog();
+  });
+  if (drained == drain_watches_.end()) return false;
+  const DrainWatch watch = std::move(*drained);
+  drain_watches_.erase(drained);
+  watch.callback();
   return true;
 }
 

@@ -62,6 +62,12 @@ class Core {
     if (!transfers_ || !transfers_->hold_abandon(model, id)) model.abandon(id);
   }
   void settle();
+  // Calls `callback` once, at the end of the first `settle` that leaves the model with no backlog
+  // and, if `counts_calls`, no open call. This is how a replaced version learns that it may stop.
+  void when_drained(std::shared_ptr<Model> model, bool counts_calls,
+                    std::function<void()> callback) {
+    drain_watches_.push_back({std::move(model), counts_calls, std::move(callback)});
+  }
 
   // Null once the call's final response has been delivered.
   const Call* find(CallId id) const;
@@ -83,6 +89,12 @@ class Core {
   friend class Retries;
   friend class Transfers;
 
+  struct DrainWatch {
+    std::shared_ptr<Model> model;
+    bool counts_calls;
+    std::function<void()> callback;
+  };
+
   void start(Call& call, Instant deadline);
   // Whether the call is for its model to start. If not, it has been answered.
   bool admit(Call& call);
@@ -94,6 +106,7 @@ class Core {
   void present(Model& model, Tensors& outputs);
   bool deliver_one();
   bool dispatch_one();
+  bool report_one_drained();
 
   Warn warn_;
   Instant now_;
@@ -108,6 +121,7 @@ class Core {
   std::unordered_map<CallId, Call> calls_;
   std::deque<std::pair<Call*, Response>> responses_;
   std::deque<std::shared_ptr<Model>> awake_;
+  std::vector<DrainWatch> drain_watches_;
 };
 
 }  // namespace pyruntime

@@ -72,6 +72,8 @@ class Model : public std::enable_shared_from_this<Model> {
 
   // Work that has no open call, and that a replaced version must still see through.
   virtual std::size_t backlog() const { return 0; }
+  // Cheap enough to ask after every event, which `backlog` may not be.
+  virtual bool has_backlog() { return backlog() != 0; }
   // See `Request::packet` and `Context::headers`.
   virtual bool takes_packets() const { return false; }
   virtual bool reads_headers() const { return false; }

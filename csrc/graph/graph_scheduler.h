@@ -37,6 +37,9 @@ class GraphScheduler final : public Model {
   std::size_t backlog() const override {
     return backlog_.busy() + (is_abandoned_ ? 0 : turns_.open_sequences());
   }
+  bool has_backlog() override {
+    return backlog_.busy() != 0 || (!is_abandoned_ && turns_.has_open_sequence());
+  }
   bool is_stateful() const override { return !stateful_.nodes.empty(); }
   bool holds(const SequenceId& id) const override { return turns_.holds(id); }
   void abandon(const SequenceId& id) override { turns_.abandon(id, stateful_.nodes); }

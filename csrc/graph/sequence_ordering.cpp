@@ -99,6 +99,14 @@ std::size_t SequenceOrdering::open_sequences() const {
       lines_, [&](auto& entry) { return is_live(entry.first, entry.second); }));
 }
 
+bool SequenceOrdering::has_open_sequence() {
+  auto first = lines_.begin();
+  while (first != lines_.end() && !is_live(first->first, first->second)) {
+    first = lines_.erase(first);
+  }
+  return first != lines_.end();
+}
+
 void SequenceOrdering::abandon(const SequenceId& id, const std::vector<NodeIndex>& steps) {
   const auto found = lines_.find(id);
   if (found == lines_.end()) return;

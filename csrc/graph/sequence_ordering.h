@@ -49,6 +49,8 @@ class SequenceOrdering {
   // Whether the sequence has runs here, or may have more.
   bool holds(const SequenceId& id) const;
   std::size_t open_sequences() const;
+  // Takes constant time on average, because it forgets the ended sequences that it passes over.
+  bool has_open_sequence();
   // Ends a sequence at each step, after the runs that it has here.
   void abandon(const SequenceId& id, const std::vector<NodeIndex>& steps);
 

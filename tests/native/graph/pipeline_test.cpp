@@ -106,8 +106,12 @@ TEST(outer_join_goes_exactly_at_the_end_of_its_window) {
   CHECK(p.sim.responses.empty());
   p.sim.advance(1us);
   CHECK(p.sim.responses.at(call).outputs.size() == 1 && p.graph_scheduler().backlog() == 1);
+  int drained = 0;
+  p.sim.core.when_drained(p.graph_scheduler().shared_from_this(), true, [&] { ++drained; });
+  p.sim.core.settle();
+  CHECK(drained == 0);
   p["right"].finish();
-  CHECK(p.graph_scheduler().backlog() == 0 && p.sim.core.open_calls() == 0);
+  CHECK(p.graph_scheduler().backlog() == 0 && p.sim.core.open_calls() == 0 && drained == 1);
 }
 
 TEST(outer_join_does_not_wait_for_what_cannot_come) {
