@@ -22,8 +22,7 @@ from pyruntime.repository.catalog import Catalog, State
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.runtime import Runtime
 from pyruntime.repository.sources.overrides import FILE_PREFIX
-from pyruntime.telemetry.metrics import custom
-from pyruntime.telemetry.metrics.server import Metrics
+from pyruntime.telemetry.metrics.collector import MetricsCollector
 from pyruntime.telemetry.statistics import statistics
 from pyruntime.telemetry.tracing.settings import Settings
 from pyruntime.telemetry.tracing.tracer import Tracing
@@ -57,7 +56,7 @@ class Service:
         self.engine.max_waiting_bytes = options.max_waiting_bytes
         self._runtime = runtime
         self.tracing = Tracing(runtime.engine, options.trace, options.exit_timeout_s)
-        self._metrics = Metrics(runtime.engine, options.metrics_config)
+        self._metrics = MetricsCollector(runtime.engine, options.metrics_config)
         repository.on_publish(self._metrics.watch)
         self._options = options
         self.repository = repository
@@ -162,8 +161,8 @@ class Service:
         return statistics(self.catalog, name, version)
 
     def metrics(self) -> bytes:
-        own = self._metrics.scrape(self.catalog, self.repository.feeders)
-        return own + custom.exposition(self._runtime.model_metrics)
+        custom = self._runtime.model_metrics
+        return self._metrics.scrape(self.catalog, self.repository.feeders, custom)
 
     def trace_settings(self, name: str, changes: Mapping[str, object]) -> Settings:
         """Makes the changes, and returns every setting. An empty name means the global ones."""

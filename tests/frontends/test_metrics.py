@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 from wire import fetch
+
+from pyruntime.telemetry.metrics.definitions import METRICS
 
 
 def test_counters_are_declared_under_tritons_names(server):
@@ -13,6 +16,14 @@ def test_counters_are_declared_under_tritons_names(server):
     declared = {line.split()[2] for line in lines if line.startswith("# TYPE")}
     sampled = {line.split("{")[0].split()[0] for line in lines if not line.startswith("#")}
     assert sampled == declared
+
+
+def test_samples_have_the_labels_that_the_manual_lists(server):
+    declared = {metric.name: metric.labels for section in METRICS.values() for metric in section}
+    lines = fetch(server.metrics, "/metrics").body.decode().splitlines()
+    samples = "\n".join(line for line in lines if line.startswith(("nv_", "pyruntime_")))
+    for family in text_string_to_metric_families(samples):
+        assert tuple(family.samples[0].labels) == declared[family.name]
 
 
 def test_metrics_agree_with_statistics(server):

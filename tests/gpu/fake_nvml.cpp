@@ -22,9 +22,9 @@ Device devices[] = {{0}, {1}, {2}};
 bool is_initialized = false;
 
 template <typename T>
-Result report(const Device* device, T* place, T value) {
+Result report(const Device* device, T* result, T value) {
   if (device->index != 0) return not_supported;
-  *place = value;
+  *result = value;
   return success;
 }
 
@@ -32,7 +32,7 @@ Result report(const Device* device, T* place, T value) {
 
 extern "C" {
 
-Result nvmlInit_v2() {
+Result nvmlInitWithFlags(unsigned) {
   is_initialized = true;
   return success;
 }

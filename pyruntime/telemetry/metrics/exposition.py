@@ -1,4 +1,4 @@
-"""Prometheus's text format.
+"""Writes Prometheus's text format.
 
 Written here because prometheus_client adds `_total` to the name of every counter, and neither
 Triton's counters nor its models' have that ending.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
@@ -18,19 +18,10 @@ _IN_HELP = str.maketrans({"\\": r"\\", "\n": r"\n"})
 _IN_LABEL = _IN_HELP | {ord('"'): r"\""}
 
 
-def family(kind: str, name: str, meaning: str, samples: Iterable[str]) -> str:
-    """Nothing, if it has no samples."""
+def family(kind: str, name: str, help: str, samples: Iterable[str]) -> str:
+    """A metric's HELP and TYPE lines and its samples, or nothing if it has no samples."""
     lines = "".join(samples)
-    return lines and f"# HELP {name} {meaning.translate(_IN_HELP)}\n# TYPE {name} {kind}\n{lines}"
-
-
-def plain_family(kind: str, name: str, meaning: str, values: Iterable[tuple[Labels, float]]) -> str:
-    """A counter or a gauge: each of its series is one sample."""
-    return family(kind, name, meaning, (sample(name, at, value) for at, value in values))
-
-
-def gauge(name: str, meaning: str, value: float) -> str:
-    return plain_family("gauge", name, meaning, [((), value)])
+    return lines and f"# HELP {name} {help.translate(_IN_HELP)}\n# TYPE {name} {kind}\n{lines}"
 
 
 def sample(name: str, labels: Labels, value: float) -> str:
@@ -40,12 +31,14 @@ def sample(name: str, labels: Labels, value: float) -> str:
 
 def histogram(
     name: str, labels: Labels, bounds: Sequence[float], counts: Sequence[float], total: float
-) -> Iterator[str]:
-    """The last bound is infinity, and each count is of its own bucket alone."""
-    yield sample(f"{name}_count", labels, sum(counts))
-    yield sample(f"{name}_sum", labels, total)
-    for bound, count in zip(bounds, itertools.accumulate(counts), strict=True):
-        yield sample(f"{name}_bucket", (*labels, ("le", number(bound))), count)
+) -> str:
+    """The last bound is infinity. The counts are not cumulative."""
+    buckets = (
+        sample(f"{name}_bucket", (*labels, ("le", number(bound))), count)
+        for bound, count in zip(bounds, itertools.accumulate(counts), strict=True)
+    )
+    totals = sample(f"{name}_count", labels, sum(counts)) + sample(f"{name}_sum", labels, total)
+    return totals + "".join(buckets)
 
 
 def number(value: float) -> str:
