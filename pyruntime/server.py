@@ -7,13 +7,14 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from pyruntime._core import Error, Phase
+from pyruntime._core import Phase
 from pyruntime.config.errors import ConfigError
 from pyruntime.frontends.endpoints import Endpoint, reserve_endpoints
 from pyruntime.frontends.port import PortError
 from pyruntime.options import Options
+from pyruntime.plugins import Plugin, load_plugins, manifest_kinds
 from pyruntime.repository.catalog import Entry, State
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.runtime import Runtime
@@ -21,9 +22,6 @@ from pyruntime.service import Service
 from pyruntime.shutdown import Stops
 from pyruntime.telemetry import startup
 from pyruntime.telemetry.tracing.tracer import TracingError
-
-if TYPE_CHECKING:
-    from pyruntime.integrations.kafka.frontend import Kafka
 
 log = logging.getLogger("pyruntime")
 
@@ -62,9 +60,9 @@ async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) ->
             runtime.engine.open_cache(options.cache_bytes)
         runtime.engine.spin_for(options.spin_us)
         runtime.engine.phase = Phase.STARTING
-        repository = Repository(runtime, options)
+        plugins = load_plugins(options)
+        repository = Repository(runtime, options, manifest_kinds=manifest_kinds(plugins))
         endpoints: list[Endpoint] = []
-        kafka = None
         is_well = True
         left_s: float = options.exit_timeout_s
         try:
@@ -72,20 +70,20 @@ async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) ->
             at_exit.callback(service.close)
             service.tracing.check()
             at_exit.push_async_callback(service.tracing.close)
-            endpoints = reserve_endpoints(options, service)
+            endpoints = reserve_endpoints(options, service, plugins)
             for endpoint in endpoints:
                 at_exit.push_async_callback(endpoint.close)
-            if options.kafka:
-                from pyruntime.integrations.kafka import open_kafka
-
-                kafka = open_kafka(options, service)
-                at_exit.push_async_callback(kafka.close)
+            for plugin in plugins:
+                at_exit.push_async_callback(plugin.close)
+                plugin.open(service, plugins)
             service.tracing.start()
             # A shared port waits, or it would take connections from a server that is ready.
             await _open(one for one in endpoints if not one.port.address.is_shared)
             if await stops.race(_load_models(repository, options)):
                 owner.on_loaded()
-                _begin_serving(service, kafka)
+                for plugin in plugins:
+                    plugin.start()
+                runtime.engine.phase = Phase.SERVING
                 await _open(one for one in endpoints if one.port.address.is_shared)
                 _announce(endpoints, repository)
                 owner.on_serving(service, endpoints)
@@ -102,7 +100,7 @@ async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) ->
         except (ConfigError, PortError, StartError, TracingError) as error:
             owner.on_failure(error)
             is_well = False
-        if not await stops.race(_stop(endpoints, repository, kafka, left_s), left_s):
+        if not await stops.race(_stop(endpoints, repository, plugins, left_s), left_s):
             log.critical(
                 "stopped before every request was answered and every model unloaded "
                 "(--exit-timeout-secs is %d)",
@@ -140,17 +138,6 @@ async def _open(endpoints: Iterable[Endpoint]) -> None:
         await endpoint.start()
 
 
-def _begin_serving(service: Service, kafka: Kafka | None) -> None:
-    for endpoint, prepare in service.preparations.items():
-        try:
-            prepare()
-        except Error as error:
-            raise StartError(f"cannot serve {endpoint}: {error.args[1]}") from None
-    service.engine.phase = Phase.SERVING
-    if kafka:
-        kafka.start()
-
-
 def _announce(endpoints: Sequence[Endpoint], repository: Repository) -> None:
     ports = [endpoint.port for endpoint in endpoints]
     log.info("%s", startup.summary(repository.catalog, ports))
@@ -180,17 +167,15 @@ def _listed(names: Iterable[str]) -> str:
 
 
 async def _stop(
-    endpoints: Sequence[Endpoint], repository: Repository, kafka: Kafka | None, left_s: float
+    endpoints: Sequence[Endpoint], repository: Repository, plugins: Sequence[Plugin], left_s: float
 ) -> None:
     repository.abandon_sequences()
-    draining = [endpoint.drain() for endpoint in endpoints]
-    if kafka is None:
-        await asyncio.gather(*draining)
-        await repository.unload()
-    else:
-        await asyncio.gather(*draining, kafka.stop_pipelines(left_s))
-        await kafka.stop_steps()
-        await repository.unload()
+    await asyncio.gather(
+        *(endpoint.drain() for endpoint in endpoints), *(plugin.drain(left_s) for plugin in plugins)
+    )
+    for plugin in plugins:
+        await plugin.stop()
+    await repository.unload()
 
 
 def _failed(repository: Repository) -> list[Entry]:

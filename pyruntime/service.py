@@ -7,8 +7,7 @@ refusal is a `_core.Error`. Inference needs nothing from here but `engine`.
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +15,7 @@ from pyruntime import _core
 from pyruntime._core import Code, Error, Phase
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.tensors import tensor_metadata
-from pyruntime.integrations.seldon.results import Result
-from pyruntime.options import Api, Options
+from pyruntime.options import Options
 from pyruntime.repository.catalog import Catalog, State
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.runtime import Runtime
@@ -29,7 +27,6 @@ from pyruntime.telemetry.tracing.tracer import Tracing
 
 if TYPE_CHECKING:
     from pyruntime.graphs.diagram import Diagram
-    from pyruntime.tools.ui.live.view import LiveView
 
 Json = dict[str, Any]
 
@@ -60,10 +57,7 @@ class Service:
         repository.on_publish(self._metrics.watch)
         self._options = options
         self.repository = repository
-        # What endpoints do once the models have loaded, by their names. Each may raise Error.
-        self.preparations: dict[str, Callable[[], None]] = {}
-        # One for all endpoints, made when it is first wanted.
-        self.live_view = functools.cache(lambda: _live_view(options, runtime, repository))
+        self.readiness = runtime.readiness
         self.regions: _core.SharedRegions | None = _core.SharedRegions()  # None if not allowed
 
     def close(self) -> None:
@@ -98,33 +92,11 @@ class Service:
         entries = self.catalog.values()
         models = {one.model for entry in entries for one in entry.versions.values()}
         are_loaded = all(entry.state is State.READY for entry in entries)
-        return are_loaded and await self._runtime.readiness.check(models)
+        return are_loaded and await self.readiness.check(models)
 
     async def is_model_ready(self, name: str, version: str) -> bool:
-        is_ready = await self._runtime.readiness.check_model(name, version)
+        is_ready = await self.readiness.check_model(name, version)
         return is_ready and self.engine.phase is Phase.SERVING
-
-    def require_pipeline(self, name: str) -> None:
-        """Unless a Seldon pipeline of this name is meant to serve, whether or not it can."""
-        if (definition := self.repository.definition_of(name)) is not None:
-            from pyruntime.integrations.seldon.definition import PipelineDefinition
-
-            if isinstance(definition, PipelineDefinition):
-                return
-        self.require_started()
-        raise Error(Code.NOT_FOUND, f"no pipeline named {name[:200]!r} is loaded")
-
-    def pipeline_results(self, name: str, step: str | None, after: int) -> Iterator[Result]:
-        """See `Results.find`."""
-        self.require_pipeline(name)
-        if (results := self.repository.results) is None:
-            raise Error(Code.UNSUPPORTED, "no results are kept: --pipeline-results-count is 0")
-        return results.find(name, step, after)
-
-    def has_key(self, api: Api) -> bool:
-        """Whether the HTTP port restricts it."""
-        http = self._options.http
-        return http is not None and any(one.apis & api for one in http.restrictions)
 
     def server_metadata(self) -> Json:
         version = metadata.version("pyruntime")
@@ -198,9 +170,3 @@ class Service:
             raise Error(Code.INVALID_ARGUMENT, "unload_dependents must be true or false")
         self.require_started()
         await self.repository.unload_model(name, dependents)
-
-
-def _live_view(options: Options, runtime: Runtime, repository: Repository) -> LiveView:
-    from pyruntime.tools.ui.live.view import LiveView
-
-    return LiveView(runtime.engine, repository, runtime.readiness, options)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from pyruntime import _core
 from pyruntime.frontends.listener import Listener
 from pyruntime.frontends.port import Port
-from pyruntime.options import Options
+from pyruntime.options import Address, Options
 from pyruntime.service import Service
 
 if TYPE_CHECKING:
     from pyruntime.frontends.http.messages import Intake
-    from pyruntime.frontends.http.routing import Routes
+    from pyruntime.frontends.http.routing import Route, Routes
 
 log = logging.getLogger("pyruntime")
 
@@ -34,17 +35,29 @@ class Endpoint(Protocol):
         """Drops whatever is left."""
 
 
-def reserve_endpoints(options: Options, service: Service) -> list[Endpoint]:
+class EndpointPlugin(Protocol):
+    """The part of `plugins.Plugin` that adds routes and endpoints."""
+
+    def routes(self, service: Service, port: Port) -> Iterable[Route]: ...
+
+    def address(self) -> Address | None: ...
+
+    def endpoint(self, port: Port, service: Service, protocol: Routes) -> Endpoint: ...
+
+
+def reserve_endpoints(
+    options: Options, service: Service, plugins: Sequence[EndpointPlugin]
+) -> list[Endpoint]:
     """Takes the ports, or raises PortError or ConfigError. Nothing answers until it is started."""
+    factories: dict[Address | None, Callable[[Port, Options, Service], Endpoint]] = {
+        options.http: partial(_http, plugins, None),
+        options.grpc: _grpc,
+        options.metrics: _metrics,
+    }
+    factories |= {plugin.address(): partial(_http, plugins, plugin) for plugin in plugins}
     endpoints = []
     with contextlib.ExitStack() as on_error:
-        for address, create in (
-            (options.http, _http),
-            (options.grpc, _grpc),
-            (options.metrics, _metrics),
-            (options.sagemaker, _sagemaker),
-            (options.vertex_ai, _vertex_ai),
-        ):
+        for address, create in factories.items():
             if address is not None:
                 port = Port(address)
                 on_error.callback(port.release)
@@ -53,17 +66,19 @@ def reserve_endpoints(options: Options, service: Service) -> list[Endpoint]:
     return endpoints
 
 
-def _http(port: Port, options: Options, service: Service) -> Endpoint:
+def _http(
+    plugins: Sequence[EndpointPlugin],
+    owner: EndpointPlugin | None,
+    port: Port,
+    options: Options,
+    service: Service,
+) -> Endpoint:
     from pyruntime.frontends.http.routes import inference_routes
 
-    routes = inference_routes(service, port)
-    if options.repository.graph_json is None:
-        return _http_listener(port, options, service, routes, options.http_forward_pattern)
-    from pyruntime.integrations.kserve.router_routes import router_listener, router_routes
-
-    routes = router_routes(port, service, routes)
-    intake = _intake(port, options, service, routes, options.http_forward_pattern)
-    return router_listener(port, service, routes, intake)
+    routes = inference_routes(service, [r for one in plugins for r in one.routes(service, port)])
+    if owner is not None:
+        return owner.endpoint(port, service, routes)
+    return http_listener(port, options, service, routes, options.http_forward_pattern)
 
 
 def _grpc(port: Port, options: Options, service: Service) -> Endpoint:
@@ -87,32 +102,10 @@ def _grpc(port: Port, options: Options, service: Service) -> Endpoint:
 def _metrics(port: Port, options: Options, service: Service) -> Endpoint:
     from pyruntime.frontends.http.routes import metrics_routes
 
-    return _http_listener(port, options, service, metrics_routes(service))
+    return http_listener(port, options, service, metrics_routes(service))
 
 
-def _sagemaker(port: Port, options: Options, service: Service) -> Endpoint:
-    from pyruntime.frontends.http.routes import inference_routes
-    from pyruntime.integrations.sagemaker.archives import SAGEMAKER_ROOT, Archives
-    from pyruntime.integrations.sagemaker.routes import SageMaker
-
-    # Loading a folder runs its code, so other hosts may name only what SageMaker unpacked.
-    root = None if options.repository.allows_upload else SAGEMAKER_ROOT
-    archives = Archives(service.repository, root, takes_own=port.is_loopback)
-    protocol = inference_routes(service, port)
-    platform = SageMaker(options.sagemaker_config, service, protocol, archives)
-    return _http_listener(port, options, service, platform.routes)
-
-
-def _vertex_ai(port: Port, options: Options, service: Service) -> Endpoint:
-    from pyruntime.frontends.http.routes import inference_routes, metrics_routes
-    from pyruntime.integrations.vertex.routes import VertexAi
-
-    protocol, metrics = inference_routes(service, port), metrics_routes(service)
-    platform = VertexAi(options.vertex_ai_config, service, protocol, metrics)
-    return _http_listener(port, options, service, platform.routes)
-
-
-def _http_listener(
+def http_listener(
     port: Port,
     options: Options,
     service: Service,
@@ -121,11 +114,11 @@ def _http_listener(
 ) -> Endpoint:
     from pyruntime.frontends.http.connection import HttpConnection
 
-    intake = _intake(port, options, service, routes, forwarded)
+    intake = http_intake(port, options, service, routes, forwarded)
     return Listener(port, partial(HttpConnection, routes, intake=intake))
 
 
-def _intake(
+def http_intake(
     port: Port,
     options: Options,
     service: Service,

@@ -2,44 +2,26 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
-from pyruntime.graphs.documents import Document, Part
+from pyruntime.graphs.documents import Part
 from pyruntime.graphs.feeders import Feeders
-from pyruntime.graphs.steps import Models
-from pyruntime.integrations.seldon.results import Results
-from pyruntime.integrations.seldon.topics import Topics
-from pyruntime.options import Options
+from pyruntime.graphs.steps import Caller, Models
 
 if TYPE_CHECKING:
     from pyruntime.graphs.diagram import Diagram
 
-# By kind, the module whose `read(document, options)` returns a Definition. That runs off the
-# loop, and raises ConfigError for all that can be refused without knowing the models.
-DIALECTS = {
-    "InferenceGraph": "pyruntime.integrations.kserve.definition",
-    "Pipeline": "pyruntime.integrations.seldon.definition",
-}
 
-
-class Definition(Protocol):
+class Definition(Caller, Protocol):
     """A graph that is sound in itself."""
 
     @property
-    def name(self) -> str: ...
-
-    @property
-    def steps(self) -> Mapping[str, Part]:
-        """The local models and graphs that it calls, each with the first place that names it."""
-
-    @property
     def sources(self) -> Mapping[str, Part]:
-        """Likewise, the graphs that feed it. It does not wait for them."""
+        """The graphs that feed it, each with the first field that names it. It does not wait for them."""
 
     def compile(self, scope: Scope) -> tuple[ModelConfig, ir.Graph]:
         """The configuration is only for metadata. Raises ConfigError.
@@ -60,18 +42,7 @@ class Definition(Protocol):
 
 @dataclass(frozen=True)
 class Scope:
-    options: Options
     models: Models
     definitions: Mapping[str, Definition]  # every graph that has been read, loaded or not
     listeners: Sequence[Definition] = ()  # the loaded graphs whose `sources` have this one
-    results: Results | None = None  # None if none are kept
     feeders: Feeders | None = None  # None if the graph is only being checked
-    topics: Topics | None = None  # None likewise, or without Kafka
-
-
-def define(document: Document, options: Options) -> Definition:
-    """Raises ConfigError."""
-    definition: Definition = importlib.import_module(DIALECTS[document.kind]).read(
-        document, options
-    )
-    return definition

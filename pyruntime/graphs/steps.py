@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from pyruntime.config.errors import choices
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.tensors import type_name
+from pyruntime.graphs.documents import Part
 from pyruntime.graphs.ir import LATEST
-
-if TYPE_CHECKING:
-    from pyruntime.graphs.definition import Definition
 
 Models = Mapping[str, Mapping[int, ModelConfig]]  # by name, then by loaded version
 StepsOf = Mapping[str, Iterable[str]]  # by the name of each graph
+
+
+class Caller(Protocol):
+    """A graph from a manifest, as far as the checks of its steps need it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def steps(self) -> Mapping[str, Part]:
+        """The local models and graphs that it calls, each with the first field that names it."""
 
 
 def config_of(models: Models, name: str, version: int = LATEST) -> ModelConfig:
@@ -37,14 +46,14 @@ def find_cycle(name: str, steps: Iterable[str], steps_of: StepsOf) -> list[str] 
     return None
 
 
-def cycle_problems(definition: Definition, steps_of: StepsOf) -> Iterator[str]:
+def cycle_problems(definition: Caller, steps_of: StepsOf) -> Iterator[str]:
     if cycle := find_cycle(definition.name, definition.steps, steps_of):
         problem = f"graphs call each other in a loop: {' -> '.join(map(repr, cycle))}"
         yield definition.steps[cycle[1]].locate(problem)
 
 
 def problems(
-    definition: Definition,
+    definition: Caller,
     models: Models,
     failed: Collection[str] = (),
     unknown: Collection[str] = (),

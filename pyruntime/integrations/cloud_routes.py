@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from urllib.parse import quote
 
-from pyruntime._core import Code, Error
+from pyruntime.config.errors import ConfigError
 from pyruntime.frontends.http.messages import Pending, Reply, Request
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.graphs.ensemble.compiler import step_models
@@ -34,7 +34,7 @@ def default_model(catalog: Catalog, name: str, setting: str) -> str:
         if name in loaded:
             return name
         problem = f"{setting} is {name!r}, which is not loaded"
-        raise Error(Code.INVALID_ARGUMENT, f"{problem}; the loaded models are {sorted(loaded)}")
+        raise ConfigError(f"{problem}; the loaded models are {sorted(loaded)}")
     steps = (
         one.definition.steps if one.definition else step_models(one.config)
         for versions in loaded.values()
@@ -43,5 +43,5 @@ def default_model(catalog: Catalog, name: str, setting: str) -> str:
     outermost = sorted(set(loaded).difference(*steps))
     if len(outermost) != 1:
         problem = f"expected a single model to be the default, and found {outermost}"
-        raise Error(Code.INVALID_ARGUMENT, f"{problem}; name one with {setting}")
+        raise ConfigError(f"{problem}; name one with {setting}")
     return outermost[0]

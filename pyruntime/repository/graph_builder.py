@@ -14,8 +14,6 @@ from pyruntime.graphs.ensemble import fusion
 from pyruntime.graphs.ensemble.compiler import compile_ensemble, failed_steps
 from pyruntime.graphs.feeders import Feeders
 from pyruntime.graphs.steps import Models
-from pyruntime.integrations.seldon.results import Results
-from pyruntime.integrations.seldon.topics import Topics
 from pyruntime.options import Options
 from pyruntime.repository import lowering
 from pyruntime.repository.catalog import Version
@@ -31,10 +29,7 @@ class GraphBuilder:
         self._engine = engine
         self._options = options
         self._fusions = fusions
-        count, nbytes = options.pipelines.results_count, options.pipelines.results_bytes
-        self.results = Results(count, nbytes) if count else None
         self.feeders = Feeders(self._lower)
-        self.topics: Topics | None = None
 
     def rehearse(
         self,
@@ -44,7 +39,7 @@ class GraphBuilder:
         graphs: Mapping[str, ModelSpec],
     ) -> ModelConfig:
         """The configuration that `build` would give it, with no effect. Raises ConfigError."""
-        config, graph = self._compile(draft, Scope(self._options, models, {}), failed, graphs)
+        config, graph = self._compile(draft, Scope(models, {}), failed, graphs)
         labels_of(config, draft.files.folder)
         if chosen := self._options.repository.fused_steps.get(draft.name):
             fusion.chosen_runs(draft.config, graph, models, chosen)
@@ -62,7 +57,7 @@ class GraphBuilder:
         """`graphs` are all that are wanted, and it feeds the `listeners`. Raises ConfigError."""
         fed = [one.definition for one in listeners if one.definition]
         models = configs_in(served)
-        scope = Scope(self._options, models, {}, fed, self.results, self.feeders, self.topics)
+        scope = Scope(models, {}, fed, self.feeders)
         config, graph = self._compile(draft, scope, failed, graphs)
         bound = {one for step in draft.steps for one in served[step].values()}
         versions = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -32,7 +32,7 @@ from pyruntime.supervisor.gpus import open_gpus
 
 if TYPE_CHECKING:
     from pyruntime.graphs.definition import Definition
-    from pyruntime.integrations.seldon.topics import Topics
+    from pyruntime.repository.sources.manifests.kinds import ManifestKind
 
 log = logging.getLogger("pyruntime")
 
@@ -41,7 +41,11 @@ _FEEDING_PAUSE_S = 0.02
 
 class Repository:
     def __init__(
-        self, runtime: Runtime, options: Options | RepositoryOptions, stores: Stores | None = None
+        self,
+        runtime: Runtime,
+        options: Options | RepositoryOptions,
+        stores: Stores | None = None,
+        manifest_kinds: Sequence[ManifestKind] = (),
     ) -> None:
         """`stores` are those of `options`, if the caller has opened them already."""
         if isinstance(options, RepositoryOptions):  # the server's other settings are the defaults
@@ -52,7 +56,7 @@ class Repository:
         self._gpu_options = options.gpus
         self._exits_on_error = options.exits_on_error
         self._scratch = Scratch()
-        self._stores = stores or Stores(options, self._scratch)
+        self._stores = stores or Stores(options, self._scratch, manifest_kinds)
         self._fusions = Fusions(runtime, options.repository)
         self._builder = GraphBuilder(runtime.engine, options, self._fusions)
         self._lifecycle = ModelLifecycle(runtime.engine, self._builder)
@@ -67,7 +71,6 @@ class Repository:
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_closed = False
         self.catalog = self._lifecycle.catalog
-        self.results = self._builder.results
         self.feeders = self._builder.feeders
 
     def on_publish(self, watch: Callable[[Version], None]) -> None:
@@ -77,10 +80,6 @@ class Repository:
     def on_change(self, follow: Callable[[], None]) -> None:
         """`follow` is called when models have been loaded, replaced or unloaded."""
         self._lifecycle.followers.append(follow)
-
-    def use_topics(self, topics: Topics) -> None:
-        """Before the first load."""
-        self._builder.topics = topics
 
     def definition_of(self, name: str) -> Definition | None:
         """Of a graph from a manifest that is meant to serve, whether or not its steps let it."""

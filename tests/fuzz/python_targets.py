@@ -2,10 +2,13 @@
 
 import contextlib
 import gzip
+import importlib
 import re
 import zlib
 from collections import deque
 from pathlib import Path
+
+from manifest_reading import KINDS, read_graph, read_manifests, read_model
 
 from pyruntime._core import Engine, Error
 from pyruntime.common.compression import CODINGS, inflated
@@ -20,14 +23,8 @@ from pyruntime.frontends.http.messages import Intake
 from pyruntime.frontends.http.reader import RequestReader
 from pyruntime.graphs.definition import Scope
 from pyruntime.graphs.ensemble import compiler
-from pyruntime.graphs.manifests import read_manifests
 from pyruntime.graphs.remote.address import parse_url
-from pyruntime.integrations.kserve import definition as kserve
-from pyruntime.integrations.kserve import inference_service
 from pyruntime.integrations.kserve.conditions import Condition
-from pyruntime.integrations.seldon import definition as seldon
-from pyruntime.integrations.seldon import model
-from pyruntime.options import parse_options
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -103,7 +100,6 @@ class Documents:
     """config.pbtxt and manifests, from their text to a compiled graph. None is loaded."""
 
     FOLDER = ROOT / "examples" / "quickstart" / "models" / "labels"  # only listed
-    OPTIONS = parse_options(["--model-repository", str(FOLDER)])
     STEP, _ = parse(
         'name: "step" backend: "python" input { name: "X" data_type: TYPE_FP32 dims: -1 }'
         'output { name: "Y" data_type: TYPE_FP32 dims: -1 }'
@@ -168,20 +164,26 @@ class Documents:
     def _read_manifests(self, data):
         definitions = {}
         for document in read_manifests(data, "a.yaml").documents:
-            if document.kind == "Model":
-                model.read(document)
-            elif document.kind != "InferenceService":
-                dialect = seldon if document.kind == "Pipeline" else kserve
-                definitions[document.name] = dialect.read(document, self.OPTIONS)
-            elif not inference_service.skipped(document):
-                inference_service.read(document)
+            if KINDS[document.kind].read_graph:
+                definitions[document.name] = read_graph(document)
+            else:
+                read_model(document)
         for one in definitions.values():
             list(one.warnings(definitions))
             fed = [other for other in definitions.values() if one.name in other.sources]
-            one.compile(Scope(self.OPTIONS, self._models(one.steps), definitions, fed))
+            one.compile(Scope(self._models(one.steps), definitions, fed))
 
     def _models(self, names):
         return {name: {1: self.STEP} for name in names}
 
+
+# The plugins import these lazily, and the fuzzer instruments only what has been imported.
+for _module in (
+    "kserve.definition",
+    "kserve.inference_service",
+    "seldon.definition",
+    "seldon.model",
+):
+    importlib.import_module(f"pyruntime.integrations.{_module}")
 
 TARGETS = {"http": Http(), "documents": Documents()}

@@ -4,10 +4,11 @@ import json
 
 import pytest
 import yaml
+from manifest_reading import read_manifests
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.graphs.manifests import graph_json_document, read_manifests
 from pyruntime.graphs.yaml_values import MOST_BYTES, read_values
+from pyruntime.integrations.kserve.definition import graph_json_document
 
 HEAD = """\
 apiVersion: mlops.seldon.io/v1alpha1

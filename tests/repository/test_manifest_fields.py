@@ -7,15 +7,15 @@ import sys
 import pytest
 import yaml
 from harness import serve, write_expression
+from manifest_reading import model_source, read_manifests
 from manifest_writing import inference_service as service
 from manifest_writing import seldon_model, sequence
 from mlserver_protocol import infer, tensor
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
-from pyruntime.graphs.manifests import graph_json_document, read_manifests
+from pyruntime.integrations.kserve.definition import graph_json_document
 from pyruntime.integrations.kserve.validation import admit
-from pyruntime.repository.sources.manifest_models import place_of
 from pyruntime.repository.sources.model_source import Scratch
 
 SKLEARN = "mlserver_sklearn.SKLearnModel"
@@ -35,7 +35,7 @@ def fetched(tmp_path):
     scratch = Scratch()
 
     def fetch(document):
-        files = place_of(*read(document, tmp_path).documents, scratch).fetch(None)
+        files = model_source(*read(document, tmp_path).documents, scratch).fetch(None)
         return read_config(files.folder)
 
     yield fetch

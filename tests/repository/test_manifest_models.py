@@ -12,14 +12,13 @@ import pytest
 import yaml
 from estimator_models import FLOWERS, boosted, logistic, save
 from harness import X_TO_Y, serve, wait_until, write_expression
+from manifest_reading import model_source, read_manifests
 from manifest_writing import inference_service as service
 from manifest_writing import seldon_model as model
 from onnx_models import DOUBLE, write_onnx
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
-from pyruntime.graphs.manifests import read_manifests
-from pyruntime.repository.sources.manifest_models import place_of
 from pyruntime.repository.sources.model_source import Scratch
 
 SKLEARN = "mlserver_sklearn.SKLearnModel"
@@ -101,7 +100,7 @@ def fetched(root):
 
     def fetch(document):
         (read,) = read_manifests(yaml.dump(document).encode(), f"{root}/m.yaml").documents
-        files = place_of(read, scratch).fetch(None)
+        files = model_source(read, scratch).fetch(None)
         return read_config(files.folder)
 
     yield fetch

@@ -2,21 +2,8 @@
 
 from __future__ import annotations
 
-from pyruntime._core import Code, Context, Error, Inference, Model, choose_model
+from pyruntime._core import Code, Error, Inference, choose_model
 from pyruntime.frontends.http.messages import Request, quoted
-
-
-def context_of(request: Request, model: Model) -> Context:
-    """For a request that is not of the V2 protocol, whose decoder makes a context of its own."""
-    if not model.reads_headers:
-        return Context()
-    if model.takes_packets:
-        from pyruntime.integrations.kserve.headers import is_propagated
-
-        headers = [one for one in request.all_headers() if is_propagated(one[0])]
-    else:  # a pipeline
-        headers = [one for one in request.all_headers() if one[0].startswith(b"x-")]
-    return Context().replace(headers=headers)
 
 
 def check_seldon_model(request: Request, name: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 
 from pyruntime.config.read import to_dict
@@ -11,22 +12,18 @@ from pyruntime.frontends.http.infer import InferCall
 from pyruntime.frontends.http.log_settings import LOG_ROUTES
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.model_control import repository_routes
-from pyruntime.frontends.http.routing import Routes
+from pyruntime.frontends.http.routing import Route, Routes
 from pyruntime.frontends.http.shared_memory import shared_memory_routes
 from pyruntime.frontends.http.trace_settings import trace_routes
 from pyruntime.frontends.http.transcript import transcript_routes
-from pyruntime.frontends.port import Port
-from pyruntime.integrations.kserve.v1_routes import v1_routes
-from pyruntime.integrations.seldon.routes import pipeline_routes
 from pyruntime.options import Api
 from pyruntime.service import Service
 from pyruntime.telemetry.metrics.exposition import CONTENT_TYPE
-from pyruntime.tools.ui import ui_routes
 
 _MODEL = rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?"
 
 
-def inference_routes(service: Service, port: Port) -> Routes:
+def inference_routes(service: Service, plugin_routes: Iterable[Route]) -> Routes:
     async def server_ready(_: Request) -> Reply:
         return Reply(200 if await service.is_ready() else 400)
 
@@ -64,12 +61,10 @@ def inference_routes(service: Service, port: Port) -> Routes:
         (b"GET", _MODEL + b"/config", Api.MODEL_CONFIG, model_config),
         (b"GET", _MODEL + b"/graph", Api.MODEL_CONFIG, model_graph),
         (b"GET", _MODEL + b"/stats", Api.STATISTICS, statistics),
-        *pipeline_routes(service),
-        *v1_routes(service),
+        *plugin_routes,
         *LOG_ROUTES,
         *trace_routes(service),
         *transcript_routes(service),
-        *ui_routes(service, port),
         *shared_memory_routes(service),
         *repository_routes(service),
     )

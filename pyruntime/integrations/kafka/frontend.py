@@ -49,7 +49,7 @@ class Kafka:
             self._replies = Replies(clients, f"{kafka.consumer_group}.replies", names.errors)
         publisher = Publisher(clients, sender, names, kafka.carries_steps)
         self._handlers = Handlers(engine, publisher)
-        self._callbacks = Callbacks(
+        self.callbacks = Callbacks(
             clients, sender, self._replies, publisher, names, kafka.step_timeout_s
         )
         self._pipelines: dict[str, Pipeline] = {}
@@ -57,7 +57,6 @@ class Kafka:
         self._of_models: dict[str, Subscription] = {}
         self._stopping: set[asyncio.Task[None]] = set()
         self._is_following = False
-        repository.use_topics(self._callbacks)
         repository.on_change(self._follow)
 
     def start(self) -> None:
@@ -68,7 +67,7 @@ class Kafka:
         """The server has `left_s` to end."""
         self._grace_s = left_s * _GRACE_SHARE
         self._is_following = False
-        asyncio.get_running_loop().call_later(left_s / 2, self._callbacks.stop_waiting_for_broker)
+        asyncio.get_running_loop().call_later(left_s / 2, self.callbacks.stop_waiting_for_broker)
         await self._stop_all(self._of_pipelines)
 
     async def stop_steps(self) -> None:
@@ -76,11 +75,11 @@ class Kafka:
         deadline = time.monotonic() + self._grace_s
         while self._replies and self._has_runs() and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_PAUSE_S)
-        self._callbacks.abandon()
+        self.callbacks.abandon()
         await self._stop_all(self._of_models)
 
     async def close(self) -> None:
-        self._callbacks.abandon()
+        self.callbacks.abandon()
         await asyncio.gather(
             self._sender.close(), *([self._replies.close()] if self._replies else [])
         )

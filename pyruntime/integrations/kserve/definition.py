@@ -6,16 +6,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from pyruntime.config.errors import ConfigError
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.documents import Document, Part
 from pyruntime.graphs.steps import Models, config_of
+from pyruntime.graphs.yaml_values import read_values
 from pyruntime.integrations.kserve.compiler import compile_graph
 from pyruntime.integrations.kserve.metadata import describe, misfits
 from pyruntime.integrations.kserve.spec import Spec
 from pyruntime.integrations.kserve.validation import admit
-from pyruntime.options import Options
+from pyruntime.options import GRAPH_JSON_NAME
 
 if TYPE_CHECKING:
     from pyruntime.graphs.diagram import Diagram
@@ -44,7 +46,7 @@ class InferenceGraph:
         return ()
 
 
-def read(document: Document, options: Options) -> InferenceGraph:
+def read(document: Document) -> InferenceGraph:
     spec = admit(document)
     steps: dict[str, Part] = {}
     for node in spec.nodes.values():
@@ -52,3 +54,12 @@ def read(document: Document, options: Options) -> InferenceGraph:
             if step.model:
                 steps.setdefault(step.model, step.part["serviceName"])
     return InferenceGraph(document.name, spec, steps)
+
+
+def graph_json_document(spec: str) -> Document:
+    flag = "--graph-json"
+    values = read_values(spec.encode(errors="surrogateescape"), flag)
+    if len(values) != 1 or not isinstance(values[0].value, dict):
+        raise ConfigError(f'{flag}: it takes the spec of an InferenceGraph, as in {{"nodes": ...}}')
+    whole = {"metadata": {"name": GRAPH_JSON_NAME}, "spec": values[0].value}
+    return Document("InferenceGraph", GRAPH_JSON_NAME, Part(whole, flag, {}), is_from_flag=True)

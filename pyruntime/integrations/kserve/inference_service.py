@@ -8,8 +8,8 @@ from typing import Any
 from pyruntime.config.errors import choices
 from pyruntime.graphs.documents import Document, Part
 from pyruntime.integrations.kserve.container import MOUNT, options_in, variables_in
-from pyruntime.repository.sources.manifest_models.artifact import NO_PAYLOAD_LOG, Artifact
-from pyruntime.repository.sources.manifest_models.storage import uri_in
+from pyruntime.repository.sources.manifests.artifact import NO_PAYLOAD_LOG, Artifact
+from pyruntime.repository.sources.manifests.storage import uri_in
 
 _FORMATS = ("sklearn", "xgboost", "tensorflow", "onnx", "pytorch", "triton", "huggingface")
 _OTHER_FIELDS = ("lightgbm", "pmml", "paddle")  # the older form's formats that have no backend
@@ -75,17 +75,14 @@ _TASKS = {
 }
 
 
-def skipped(document: Document) -> str:
+def read(document: Document) -> Artifact | str:
+    """The model, or why the document is skipped."""
     predictor = document.spec["predictor"]
-    if _described_by(predictor) or not predictor["containers"].is_given:
-        return ""
-    return (
-        "containers are not run; put a model of this name in a "
-        "--model-repository, or give the graph's step a serviceUrl"
-    )
-
-
-def read(document: Document) -> Artifact:
+    if not _described_by(predictor) and predictor["containers"].is_given:
+        return (
+            "containers are not run; put a model of this name in a "
+            "--model-repository, or give the graph's step a serviceUrl"
+        )
     spec = _admitted(document.spec, ["predictor"], _REFUSED_IN_SPEC)
     predictor = spec["predictor"].required()
     name, model = _format_of(predictor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from functools import partial
 
+from pyruntime.frontends.endpoints import http_intake
 from pyruntime.frontends.http.connection import HttpConnection
 from pyruntime.frontends.http.messages import Intake, Pending, Reply, Request, error_reply
 from pyruntime.frontends.http.routing import Routes
@@ -12,8 +13,8 @@ from pyruntime.frontends.listener import Listener
 from pyruntime.frontends.port import Port
 from pyruntime.integrations.kserve.definition import InferenceGraph
 from pyruntime.integrations.kserve.spec import Timeouts
-from pyruntime.integrations.kserve.v1_routes import PredictCall
-from pyruntime.options import GRAPH_JSON_NAME, Api
+from pyruntime.integrations.kserve.v1_routes import PredictRequest
+from pyruntime.options import GRAPH_JSON_NAME, Api, Options
 from pyruntime.options.access import API_NAMES
 from pyruntime.service import Service
 
@@ -23,7 +24,10 @@ _MODEL = rb"/v[12]/models/([^/?]+?)(?:/versions/[^/?]+)?(?::predict|:explain|/in
 _CONTROL = Api.MODEL_REPOSITORY | Api.SHARED_MEMORY | Api.TRACE | Api.LOGGING
 
 
-def router_listener(port: Port, service: Service, routes: Routes, intake: Intake) -> Listener:
+def router_listener(port: Port, options: Options, service: Service, protocol: Routes) -> Listener:
+    routes = _router_routes(port, service, protocol)
+    intake = http_intake(port, options, service, routes, options.http_forward_pattern)
+
     def connect(listener: Listener) -> HttpConnection:
         graph = service.repository.definition_of(GRAPH_JSON_NAME)
         if isinstance(graph, InferenceGraph):
@@ -33,8 +37,8 @@ def router_listener(port: Port, service: Service, routes: Routes, intake: Intake
     return Listener(port, connect)
 
 
-def router_routes(port: Port, service: Service, protocol: Routes) -> Routes:
-    graph = partial(PredictCall, service, name=GRAPH_JSON_NAME, version="")
+def _router_routes(port: Port, service: Service, protocol: Routes) -> Routes:
+    graph = partial(PredictRequest, service, name=GRAPH_JSON_NAME, version="")
     closed = _CONTROL
     for restriction in port.address.restrictions:
         closed &= ~restriction.apis

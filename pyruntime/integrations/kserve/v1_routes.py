@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import codecs
 from collections.abc import Callable
 from functools import partial
 
-from pyruntime._core import Code, Error, Packet, UnreadAnswer, forward_headers
+from pyruntime._core import Code, Error, Packet, UnreadAnswer
 from pyruntime.common.compression import MAX_DEFLATED_ON_LOOP
 from pyruntime.frontends.http.compression import compressed, preferred_coding
-from pyruntime.frontends.http.contexts import context_of
 from pyruntime.frontends.http.messages import (
     JSON,
     Reply,
@@ -19,7 +17,9 @@ from pyruntime.frontends.http.messages import (
     failure_reply,
     json_reply,
 )
+from pyruntime.frontends.http.packet_request import PacketRequest
 from pyruntime.frontends.http.routing import Route
+from pyruntime.frontends.http.transcript import TranscriptRequest, transcript_routes
 from pyruntime.graphs import calls
 from pyruntime.integrations.kserve import bodies, v1
 from pyruntime.options import Api
@@ -47,82 +47,38 @@ def v1_routes(service: Service) -> list[Route]:
         return error_reply(501, "there is no :explain; serve the explainer as a model of its own")
 
     return [
-        (b"POST", _MODEL + b":predict", Api.INFERENCE, partial(PredictCall, service)),
+        (b"POST", _MODEL + b":predict", Api.INFERENCE, partial(PredictRequest, service)),
         (b"POST", _MODEL + b":explain", Api.INFERENCE, explain),
         (b"GET", b"/v1/models/?", Api.METADATA, models),
         (b"GET", _MODEL + b"(?<!:predict)(?<!:explain)", Api.HEALTH, model_ready),
+        *transcript_routes(service, _PredictTranscript),
     ]
 
 
-class PredictCall:
-    _respond: Callable[[Reply], None] | None = None
-    _task: asyncio.Task[Reply]
-    _timer: asyncio.TimerHandle | None = None
-
+class PredictRequest(PacketRequest):
     def __init__(self, service: Service, request: Request, name: str, version: str) -> None:
-        number = service.engine.find(name, version).version
-        found = service.catalog[name].versions[number]
-        if found.model.is_decoupled:
+        super().__init__(service, request, name, version)
+        if self.target.model.is_decoupled:
             problem = f"model {name!r} is decoupled, and :predict takes a single response"
             raise Error(Code.UNSUPPORTED, f"{problem}; use generate_stream or ModelStreamInfer")
-        self._name, self._version = name, version
-        self._inputs = None if found.model.takes_packets else v1.Inputs(found.config)
-        self._limit_s = _server_write_s(found)
-        self._coding = preferred_coding(request.headers.get(b"accept-encoding", b""))
-        body, request.body = bytes(request.body).removeprefix(codecs.BOM_UTF8), bytearray()
+        self.time_limit = _time_limit(self.target)
         headers = request.headers
+        self._coding = preferred_coding(headers.get(b"accept-encoding", b""))
         self._trace = headers.get(b"traceparent", b""), headers.get(b"tracestate", b"")
-        packet = Packet(service.engine, context_of(request, found.model)).replace(body=body)
-        if request.forwarded:
-            packet = forward_headers(packet, request.forwarded)
-        self._packet: Packet | None = packet
         self._reservation = request.reservation
 
-    def start(self, respond: Callable[[Reply], None]) -> None:
-        self._respond = respond
-        loop = asyncio.get_running_loop()
-        self._task = loop.create_task(self._answer())
-        self._task.add_done_callback(self._on_done)
-        if self._limit_s is not None:
-            late = f"no reply in {self._limit_s} s, which is routerTimeouts.serverWrite"
-            self._timer = loop.call_later(self._limit_s, lambda: self._end(error_reply(504, late)))
-
-    def cancel(self) -> None:
-        self._respond = None
-        self._task.cancel()
-        if self._timer is not None:
-            self._timer.cancel()
-
-    def _on_done(self, task: asyncio.Task[Reply]) -> None:
-        if not task.cancelled():
-            self._end(task.result())
-
-    def _end(self, reply: Reply) -> None:
-        respond = self._respond
-        self.cancel()
-        if respond is not None:
-            respond(reply)
-
-    async def _answer(self) -> Reply:
-        packet, self._packet = self._packet, None
-        assert packet is not None
+    async def answer(self) -> Reply:
+        packet = self.take_packet()
+        if not self.target.model.takes_packets:
+            packet = await bodies.to_inputs(packet, v1.Inputs(self.target.config))
+        packet = await calls.call(
+            self.name, self.version, packet, http_trace=self._trace, reservation=self._reservation
+        )
+        unprinted = UnreadAnswer(packet.engine, self.name, self.version, packet.nbytes)
         try:
-            if self._inputs is not None:
-                packet = await bodies.to_inputs(packet, self._inputs)
-            packet = await calls.call(
-                self._name,
-                self._version,
-                packet,
-                http_trace=self._trace,
-                reservation=self._reservation,
-            )
-            unprinted = UnreadAnswer(packet.engine, self._name, self._version, packet.nbytes)
-            try:
-                reply = await _reply(packet)
-            finally:
-                unprinted.release()
-        except Exception as error:
-            return failure_reply(error)
+            reply = await _reply(packet)
+        finally:
+            unprinted.release()
         if self._coding is None or reply.status != 200:
             return reply
         if len(reply.body) <= MAX_DEFLATED_ON_LOOP:
@@ -130,13 +86,32 @@ class PredictCall:
         return await asyncio.to_thread(compressed, reply, self._coding)
 
 
-def _server_write_s(version: Version) -> int | None:
+class _PredictTranscript(TranscriptRequest):
+    """Lets the transcript route take the body of `:predict` too."""
+
+    def start(self, respond: Callable[[Reply], None]) -> None:
+        self.time_limit = _time_limit(self.target)
+        super().start(respond)
+
+    async def decode(self, packet: Packet) -> Packet:
+        if self.json_size is not None:
+            return await super().decode(packet)
+        if not self.target.model.takes_packets:
+            return await bodies.to_inputs(packet, v1.Inputs(self.target.config))
+        found = await bodies.outline_if_json(packet.body or b"")
+        return await bodies.to_inputs(packet) if found and found.is_v2 else packet
+
+
+def _time_limit(version: Version) -> tuple[float, str] | None:
     if not version.model.takes_packets:
         return None
     from pyruntime.integrations.kserve.definition import InferenceGraph
 
     graph = version.definition
-    return graph.spec.timeouts.server_write if isinstance(graph, InferenceGraph) else None
+    seconds = graph.spec.timeouts.server_write if isinstance(graph, InferenceGraph) else None
+    if seconds is None:
+        return None
+    return seconds, f"no reply in {seconds} s, which is routerTimeouts.serverWrite"
 
 
 async def _reply(packet: Packet) -> Reply:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from pyruntime.config.errors import choices
 from pyruntime.graphs.documents import Document, Part
-from pyruntime.graphs.manifests import SWITCH_ANNOTATION
+from pyruntime.integrations.kserve import SWITCH_ANNOTATION
 from pyruntime.integrations.kserve.conditions import Condition
 from pyruntime.integrations.kserve.spec import ROOT, Node, RouterType, Spec, Step, Timeouts
 

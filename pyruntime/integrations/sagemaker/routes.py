@@ -8,12 +8,14 @@ from collections.abc import Callable
 import msgspec
 
 from pyruntime._core import Code, Error
+from pyruntime.config.errors import ConfigError
 from pyruntime.frontends.http.json_bodies import decode_small
 from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Routes
+from pyruntime.frontends.port import Port
 from pyruntime.integrations import cloud_routes
-from pyruntime.integrations.sagemaker.archives import Archives
-from pyruntime.options import Api, SageMakerOptions
+from pyruntime.integrations.sagemaker.archives import SAGEMAKER_ROOT, Archives
+from pyruntime.options import Api, Options
 from pyruntime.service import Service
 
 _BINARY_TYPE = b"application/vnd.sagemaker-triton.binary+json;json-header-size="
@@ -35,19 +37,14 @@ class _Load(msgspec.Struct):
 
 
 class SageMaker:
-    def __init__(
-        self,
-        options: SageMakerOptions,
-        service: Service,
-        protocol: Routes,
-        archives: Archives,
-    ) -> None:
-        self._options = options
+    def __init__(self, options: Options, service: Service, port: Port, protocol: Routes) -> None:
+        self._options = options.sagemaker_config
         self._service = service
         self._protocol = protocol
-        self._archives = archives
+        # Loading a folder runs its code, so other hosts may name only what SageMaker unpacked.
+        root = None if options.repository.allows_upload else SAGEMAKER_ROOT
+        self._archives = Archives(service.repository, root, takes_own=port.is_loopback)
         self._default_path = b""
-        service.preparations["sagemaker"] = self._choose_default_model
         self._why_no_default = ""
         self.routes = Routes(
             (b"POST", b"/invocations", Api.INFERENCE, self._invoke_default),
@@ -59,16 +56,16 @@ class SageMaker:
             (b"DELETE", _MODEL, Api.MODEL_REPOSITORY, self._unload),
         )
 
-    def _choose_default_model(self) -> None:
+    def choose_default_model(self) -> None:
         options, name = self._options, self._options.default_model
         try:
             name = cloud_routes.default_model(
                 self._service.catalog, name, "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"
             )
-        except Error as error:
+        except ConfigError as error:
             if options.needs_default_model:
-                raise
-            self._why_no_default = error.args[1]
+                raise ConfigError(f"cannot serve sagemaker: {error}") from None
+            self._why_no_default = str(error)
         if name:  # one that is named may be loaded later
             self._default_path = cloud_routes.model_path(name, options.inference_type)
 

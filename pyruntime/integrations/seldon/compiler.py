@@ -8,42 +8,43 @@ from functools import partial
 
 from pyruntime._core import Code, Packet
 from pyruntime.graphs import ir
-from pyruntime.graphs.definition import Scope
+from pyruntime.graphs.feeders import Feeders
 from pyruntime.graphs.ir import Join, Only
 from pyruntime.integrations.seldon import feeding, flow
 from pyruntime.integrations.seldon.pipeline import Pipeline, Step
-from pyruntime.integrations.seldon.topics import Topics
+from pyruntime.integrations.seldon.settings import Settings, Topics
 from pyruntime.integrations.seldon.wiring import Wiring
 
 _OUTPUT = "output"
 
 
-def compile_pipeline(pipeline: Pipeline, listeners: Sequence[Pipeline], scope: Scope) -> ir.Graph:
+def compile_pipeline(
+    pipeline: Pipeline, listeners: Sequence[Pipeline], feeders: Feeders | None, settings: Settings
+) -> ir.Graph:
     wiring = Wiring(flow.paces(pipeline))
-    taps, feeders = feeding.taps(pipeline, listeners, scope)
+    taps, fed = feeding.taps(pipeline, listeners, feeders, settings) if feeders else ({}, ())
     inner = (source.stream for inlet in pipeline.inlets.values() for source in inlet.awaited)
     heard = {*inner, *taps}
     wiring.yields[pipeline.inputs()] = 0
-    kafka = scope.options.kafka
-    carrier = scope.topics if kafka and kafka.carries_steps else None
+    carrier = settings.topics if settings.has_remote_steps else None
     for step in pipeline.steps:
         call = _call(pipeline, step, carrier)
         call = replace(call, batch_rows=step.batch_rows, batch_window_us=step.batch_window_us)
         _add_step(wiring, pipeline, step, call, is_overheard=pipeline.inputs(step.name) in heard)
     _add_answers(wiring, pipeline, is_overheard=pipeline.outputs() in heard)
     for name in flow.side_steps(pipeline):
-        if scope.results:
-            keep = ir.Host(label=name, callback=partial(scope.results.keep, pipeline.name, name))
+        if settings.results:
+            keep = ir.Host(label=name, callback=partial(settings.results.keep, pipeline.name, name))
             wiring.follow(pipeline.outputs(name), keep, Only.EITHER)
-        if scope.topics and not carrier:
-            publish = partial(scope.topics.publish_step, pipeline.name, name)
+        if settings.topics and not carrier:
+            publish = partial(settings.topics.publish_step, pipeline.name, name)
             wiring.follow(
                 pipeline.outputs(name), ir.Host(label=name, callback=publish), Only.EITHER
             )
     for stream, callback in taps.items():
         wiring.follow(stream, ir.Host(label=stream.owner, callback=callback))
-    graph = wiring.graph(scope.options.pipelines.max_backlog, pipeline.max_visits)
-    return replace(graph, feeds=feeders)
+    graph = wiring.graph(settings.max_backlog, pipeline.max_visits)
+    return replace(graph, feeds=fed)
 
 
 def _call(pipeline: Pipeline, step: Step, carrier: Topics | None) -> ir.Node:

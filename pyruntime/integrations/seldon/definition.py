@@ -19,8 +19,8 @@ from pyruntime.integrations.seldon.metadata import describe
 from pyruntime.integrations.seldon.pipeline import Pipeline
 from pyruntime.integrations.seldon.reading import read_pipeline
 from pyruntime.integrations.seldon.sequences import refuse_stateful_steps
+from pyruntime.integrations.seldon.settings import Settings
 from pyruntime.integrations.seldon.signatures import misfits
-from pyruntime.options import Options
 
 if TYPE_CHECKING:
     from pyruntime.graphs.diagram import Diagram
@@ -32,6 +32,7 @@ class PipelineDefinition:
     steps: Mapping[str, Part]
     sources: Mapping[str, Part]
     pipeline: Pipeline
+    settings: Settings
 
     def compile(self, scope: Scope) -> tuple[ModelConfig, ir.Graph]:
         definitions = {name: _with_all_steps(one) for name, one in scope.definitions.items()}
@@ -42,7 +43,7 @@ class PipelineDefinition:
         refuse_loops(whole, definitions)
         refuse_stateful_steps(self.pipeline, scope)
         listeners = [one.pipeline for one in scope.listeners if isinstance(one, PipelineDefinition)]
-        graph = compile_pipeline(self.pipeline, listeners, scope)
+        graph = compile_pipeline(self.pipeline, listeners, scope.feeders, self.settings)
         return describe(self.pipeline, scope.models), graph
 
     def misfits(self, models: Models) -> Iterator[str]:
@@ -61,14 +62,14 @@ class PipelineDefinition:
                 yield part.locate(f"{part.value!r} is from {name!r}, which is no pipeline here")
 
 
-def read(document: Document, options: Options) -> PipelineDefinition:
+def read(document: Document, settings: Settings) -> PipelineDefinition:
     pipeline = read_pipeline(document)
     # A step that is called through its topics may be on any server.
-    steps = {} if options.kafka and options.kafka.carries_steps else _steps_of(pipeline)
+    steps = {} if settings.has_remote_steps else _steps_of(pipeline)
     sources: dict[str, Part] = {}
     for source in pipeline.input.awaited if pipeline.input else ():
         sources.setdefault(source.stream.pipeline, source.part)
-    return PipelineDefinition(pipeline.name, steps, sources, pipeline)
+    return PipelineDefinition(pipeline.name, steps, sources, pipeline, settings)
 
 
 def _steps_of(pipeline: Pipeline) -> dict[str, Part]:

@@ -14,10 +14,11 @@ from functools import partial
 
 from pyruntime._core import GraphScheduler, Packet
 from pyruntime.graphs import ir
-from pyruntime.graphs.definition import Scope
+from pyruntime.graphs.feeders import Feeders
 from pyruntime.graphs.ir import Only
 from pyruntime.integrations.seldon.flow import Pace
 from pyruntime.integrations.seldon.pipeline import Inlet, Pipeline, Stream
+from pyruntime.integrations.seldon.settings import Settings
 from pyruntime.integrations.seldon.wiring import Wiring
 
 log = logging.getLogger("pyruntime")
@@ -26,22 +27,20 @@ _Entry = tuple[GraphScheduler, int]  # a feeder, and its node
 
 
 def taps(
-    pipeline: Pipeline, listeners: Sequence[Pipeline], scope: Scope
+    pipeline: Pipeline, listeners: Sequence[Pipeline], feeders: Feeders, settings: Settings
 ) -> tuple[dict[Stream, ir.Callback], tuple[GraphScheduler, ...]]:
     """What passes on each of this pipeline's streams that others listen to, and their feeders."""
-    if scope.feeders is None:
-        return {}, ()
     entries: dict[Stream, list[_Entry]] = defaultdict(list)
     for listener in listeners:
         assert listener.input is not None
-        graph, nodes = _feeder(listener, listener.input, scope)
-        feeder = scope.feeders.shared(listener.name, listener, graph)
+        graph, nodes = _feeder(listener, listener.input, settings)
+        feeder = feeders.shared(listener.name, listener, graph)
         for stream in pipeline.streams & nodes.keys():
             entries[stream].append((feeder, nodes[stream]))
         for warning in never_coming(pipeline, listener):
             log.warning("%s", warning)
-    feeders = {feeder: None for targets in entries.values() for feeder, _ in targets}
-    return {stream: partial(_feed, targets) for stream, targets in entries.items()}, tuple(feeders)
+    fed = {feeder: None for targets in entries.values() for feeder, _ in targets}
+    return {stream: partial(_feed, targets) for stream, targets in entries.items()}, tuple(fed)
 
 
 def never_coming(pipeline: Pipeline, listener: Pipeline) -> Iterator[str]:
@@ -53,7 +52,9 @@ def never_coming(pipeline: Pipeline, listener: Pipeline) -> Iterator[str]:
             yield source.part.locate(problem)
 
 
-def _feeder(pipeline: Pipeline, inlet: Inlet, scope: Scope) -> tuple[ir.Graph, dict[Stream, int]]:
+def _feeder(
+    pipeline: Pipeline, inlet: Inlet, settings: Settings
+) -> tuple[ir.Graph, dict[Stream, int]]:
     """The graph, and its entries."""
     streams = dict.fromkeys((source.stream for source in inlet.awaited), Pace.ONCE)
     wiring = Wiring(streams)
@@ -68,13 +69,15 @@ def _feeder(pipeline: Pipeline, inlet: Inlet, scope: Scope) -> tuple[ir.Graph, d
         carries_parameters=True,
     )
     result = wiring.receive(inlet, call)
-    if pipeline.output and scope.results:
-        keep = ir.Host(label=pipeline.name, callback=partial(scope.results.keep, pipeline.name, ""))
+    if pipeline.output and settings.results:
+        keep = ir.Host(
+            label=pipeline.name, callback=partial(settings.results.keep, pipeline.name, "")
+        )
         wiring.follow(result, keep, Only.EITHER)
-    if pipeline.output and scope.topics:
-        publish = partial(scope.topics.publish_result, pipeline)
+    if pipeline.output and settings.topics:
+        publish = partial(settings.topics.publish_result, pipeline)
         wiring.follow(result, ir.Host(label=pipeline.name, callback=publish), Only.EITHER)
-    graph = wiring.graph(scope.options.pipelines.max_backlog)
+    graph = wiring.graph(settings.max_backlog)
     if len({stream.pipeline for stream in streams}) > 1:
         graph = replace(graph, key_window_us=inlet.window_us)
     return graph, wiring.yields

@@ -14,8 +14,9 @@ from pyruntime.frontends.http.contexts import check_seldon_model
 from pyruntime.frontends.http.infer import InferCall
 from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Route
+from pyruntime.frontends.port import Port
 from pyruntime.graphs import codecs
-from pyruntime.integrations.seldon.results import Result
+from pyruntime.integrations.seldon.results import Result, Results
 from pyruntime.options import Api
 from pyruntime.service import Service
 
@@ -32,10 +33,18 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
     limit: int = 100
 
 
-def pipeline_routes(service: Service) -> list[Route]:
+def pipeline_routes(service: Service, port: Port, results: Results | None) -> list[Route]:
+    has_results_key = any(one.apis & Api.PIPELINE_RESULTS for one in port.address.restrictions)
+
+    def find_results(name: str, query: _Query) -> Iterator[Result]:
+        _require_pipeline(service, name)
+        if results is None:
+            raise Error(Code.UNSUPPORTED, "no results are kept: --pipeline-results-count is 0")
+        return results.find(name, query.step, query.after)
+
     def chosen(request: Request, name: str) -> str:
         check_seldon_model(request, name)
-        service.require_pipeline(name)
+        _require_pipeline(service, name)
         return name
 
     def infer(request: Request, name: str) -> Pending:
@@ -52,7 +61,7 @@ def pipeline_routes(service: Service) -> list[Route]:
 
     async def own_results(request: Request, name: str) -> Reply:
         query = _read_query(request.url)
-        found = service.pipeline_results(name, query.step, query.after)
+        found = find_results(name, query)
         if not _SERVER_ID.fullmatch(query.request_id or ""):
             return error_reply(
                 403,
@@ -62,14 +71,14 @@ def pipeline_routes(service: Service) -> list[Route]:
         return await page((one for one in found if one.owner == query.request_id), query.limit)
 
     async def all_results(request: Request, name: str) -> Reply:
-        if not service.has_key(Api.PIPELINE_RESULTS):
+        if not has_results_key:
             return error_reply(
                 403,
                 "every caller's results can be read only with a key; start the server with "
                 "--http-restricted-api=pipeline-results:KEY=VALUE",
             )
         query = _read_query(request.url)
-        found = service.pipeline_results(name, query.step, query.after)
+        found = find_results(name, query)
         if wanted := query.request_id:
             found = (one for one in found if wanted in (one.owner, one.request_id, one.id))
         return await page(found, query.limit)
@@ -86,6 +95,17 @@ def pipeline_routes(service: Service) -> list[Route]:
         (b"GET", _PIPELINE + b"/results/all", Api.PIPELINE_RESULTS, all_results),
         (b"GET", _PIPELINE, Api.METADATA, metadata),
     ]
+
+
+def _require_pipeline(service: Service, name: str) -> None:
+    """Raises Error unless a pipeline of this name is meant to serve, whether or not it can."""
+    if (definition := service.repository.definition_of(name)) is not None:
+        from pyruntime.integrations.seldon.definition import PipelineDefinition
+
+        if isinstance(definition, PipelineDefinition):
+            return
+    service.require_started()
+    raise Error(Code.NOT_FOUND, f"no pipeline named {name[:200]!r} is loaded")
 
 
 def _read_query(url: bytes) -> _Query:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
+from pyruntime.config.errors import ConfigError
 from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, quoted
+from pyruntime.frontends.http.routes import metrics_routes
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.integrations import cloud_routes
 from pyruntime.options import Api, VertexAiOptions
@@ -26,28 +28,23 @@ _FORBIDDEN = re.compile(rb"/v2/(?:repository|systemsharedmemory|cudasharedmemory
 
 
 class VertexAi:
-    def __init__(
-        self,
-        options: VertexAiOptions,
-        service: Service,
-        protocol: Routes,
-        metrics: Routes,
-    ) -> None:
+    def __init__(self, options: VertexAiOptions, service: Service, protocol: Routes) -> None:
         self._options = options
         self._service = service
         self._protocol = protocol
-        self._metrics = metrics
+        self._metrics = metrics_routes(service)
         self._default_path = b""
-        service.preparations["vertex-ai"] = self._choose_default_model
         self.routes = Routes(
             (b"POST", re.escape(options.predict_route.encode()), self._api_of, self._predict),
             (b"GET", re.escape(options.health_route.encode()), Api.HEALTH, self._health),
         )
 
-    def _choose_default_model(self) -> None:
-        name = cloud_routes.default_model(
-            self._service.catalog, self._options.default_model, "--vertex-ai-default-model"
-        )
+    def choose_default_model(self) -> None:
+        catalog, name = self._service.catalog, self._options.default_model
+        try:
+            name = cloud_routes.default_model(catalog, name, "--vertex-ai-default-model")
+        except ConfigError as error:
+            raise ConfigError(f"cannot serve vertex-ai: {error}") from None
         self._default_path = cloud_routes.model_path(name, "infer")
 
     def _health(self, request: Request) -> Reply | Pending:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from pyruntime.config.errors import as_utf8
 from pyruntime.options import Options
 from pyruntime.repository.sources.layout import model_folders
+from pyruntime.repository.sources.manifests.kinds import ManifestKind
 from pyruntime.repository.sources.model_source import Folder, ModelSource, Refused, Scratch
 
 if TYPE_CHECKING:
-    from pyruntime.repository.sources.manifest_store import ManifestStore
+    from pyruntime.repository.sources.manifests.store import ManifestStore
 
 # By name. A model with more than one place cannot be loaded.
 Listing = dict[str, list[ModelSource]]
@@ -40,13 +42,15 @@ def _place_of(folder: Path) -> ModelSource:
 
 
 class Stores:
-    def __init__(self, options: Options, scratch: Scratch) -> None:
+    def __init__(
+        self, options: Options, scratch: Scratch, manifest_kinds: Sequence[ManifestKind]
+    ) -> None:
         self._stores = [_open(location, scratch) for location in options.repository.locations]
         self.manifests: ManifestStore | None = None
         if options.repository.graph_paths or options.repository.graph_json:
-            from pyruntime.repository.sources import manifest_store
+            from pyruntime.repository.sources.manifests import store
 
-            self.manifests = manifest_store.ManifestStore(options, scratch)
+            self.manifests = store.ManifestStore(options.repository, scratch, manifest_kinds)
 
     def listing(self) -> Listing:
         """Blocks, and raises ConfigError."""

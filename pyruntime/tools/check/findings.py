@@ -16,6 +16,7 @@ from pyruntime.graphs.definition import Scope
 from pyruntime.graphs.diagram import Diagram
 from pyruntime.graphs.ensemble import compiler, fusion
 from pyruntime.options import ControlMode, Options
+from pyruntime.plugins import load_plugins, manifest_kinds
 from pyruntime.repository.catalog import Catalog
 from pyruntime.repository.diagrams import draw
 from pyruntime.repository.manager import Repository
@@ -40,7 +41,7 @@ def check(options: Options, configs_only: bool) -> tuple[dict[str, Findings], li
     Raises ConfigError if a repository cannot be listed.
     """
     scratch = Scratch()
-    stores = Stores(options, scratch)
+    stores = Stores(options, scratch, manifest_kinds(load_plugins(options)))
     reader = Reader(options.repository, scratch, _defines_auto_complete)
     excuses = [DeferredCheck.MACHINE] if configs_only else []
     report: dict[str, Findings] = {}
@@ -68,7 +69,7 @@ def check(options: Options, configs_only: bool) -> tuple[dict[str, Findings], li
     }
     ensembles = {name: steps_of[name] for name in steps_of if drafts[name].is_ensemble}
     _mark_decoupled(ensembles, outlines | models)
-    _check_graphs(options, drafts, models, outlines, report)
+    _check_graphs(drafts, models, outlines, report)
     callees = outlines | models
     for name, draft in drafts.items():
         if name in ensembles:
@@ -91,7 +92,6 @@ def check(options: Options, configs_only: bool) -> tuple[dict[str, Findings], li
 
 
 def _check_graphs(
-    options: Options,
     drafts: Mapping[str, ModelSpec],
     models: dict[str, dict[int, ModelConfig]],
     outlines: steps.Models,
@@ -110,7 +110,7 @@ def _check_graphs(
         for name in ready:
             fed = [one for one in definitions.values() if name in one.sources]
             try:
-                config, _ = definitions[name].compile(Scope(options, models, definitions, fed))
+                config, _ = definitions[name].compile(Scope(models, definitions, fed))
                 models[name] = {1: config}
             except ConfigError as error:
                 report[name].errors += str(error).split("\n")

@@ -3,20 +3,17 @@
 import pytest
 import yaml
 from inference_graphs import chain, graph, node, step
+from manifest_reading import read_graph, read_manifests
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
-from pyruntime.graphs.definition import Scope, define
-from pyruntime.graphs.manifests import read_manifests
-from pyruntime.options import parse_options
-
-OPTIONS = parse_options(["--graph=graphs.yaml"])
+from pyruntime.graphs.definition import Scope
 
 
 def read(manifest):
     text = yaml.safe_dump(manifest, sort_keys=False).encode()
-    return define(read_manifests(text, "g.yaml").documents[0], OPTIONS)
+    return read_graph(read_manifests(text, "g.yaml").documents[0])
 
 
 def to(name):
@@ -84,7 +81,7 @@ def test_plain_tensors_meet_no_python_between_local_steps():
     fork = node("Splitter", step("a", weight=50), to("all") | {"weight": 50})
     root = node("Sequence", step("a", dependency="Hard"), step("a", data="$response"), to("fork"))
     definition = read(graph("g", root, {"fork": fork, "all": node("Ensemble", "a", "a")}))
-    _, compiled = definition.compile(Scope(OPTIONS, {"a": {1: ModelConfig(name="a")}}, {}))
+    _, compiled = definition.compile(Scope({"a": {1: ModelConfig(name="a")}}, {}))
     hosts = [one for one in compiled.nodes if isinstance(one, ir.Host)]
     assert hosts
     assert all(host.when is not ir.When.ALWAYS for host in hosts)

@@ -3,24 +3,19 @@
 import textwrap
 
 import pytest
+from manifest_reading import read_graph, read_manifests
 from pipelines import manifest
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Scope
-from pyruntime.graphs.manifests import read_manifests
-from pyruntime.integrations.seldon import definition as seldon
 from pyruntime.integrations.seldon import flow
-from pyruntime.integrations.seldon.results import Results
-from pyruntime.options import parse_options
-
-OPTIONS = parse_options(["--graph=p.yaml"])
 
 
 def read_text(text):
     (document,) = read_manifests(text.encode(), "p.yaml").documents
-    return seldon.read(document, OPTIONS)
+    return read_graph(document)
 
 
 def read(spec, name="p"):
@@ -124,7 +119,7 @@ def test_a_step_that_only_triggers_the_output_is_not_on_the_side():
 def test_a_plain_chain_is_only_calls_so_that_no_python_runs_for_it():
     spec = "{steps: [{name: a}, {name: b, inputs: [a]}], output: {steps: [b]}}"
     models = {name: {1: ModelConfig(name=name)} for name in "ab"}
-    _, graph = read(spec).compile(Scope(OPTIONS, models, {}, results=Results(1, 1024)))
+    _, graph = read(spec).compile(Scope(models, {}))
     assert list(map(type, graph.nodes)) == [ir.Input, *[ir.Call] * 2, *[ir.Output] * 2]
 
 

@@ -10,31 +10,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.graphs.definition import DIALECTS, define
 from pyruntime.graphs.documents import Document
-from pyruntime.graphs.manifests import graph_json_document
-from pyruntime.options import GRAPH_JSON_NAME, Options
-from pyruntime.repository.sources.manifest_files import ManifestFiles
+from pyruntime.options import GRAPH_JSON_NAME, RepositoryOptions
 from pyruntime.repository.sources.manifest_sources import GraphSource, StoredSource
+from pyruntime.repository.sources.manifests.files import ManifestFiles
+from pyruntime.repository.sources.manifests.kinds import ManifestKind
 from pyruntime.repository.sources.model_source import ModelSource, Refused, Scratch
 
 log = logging.getLogger("pyruntime")
 
 
 class ManifestStore:
-    def __init__(self, options: Options, scratch: Scratch) -> None:
+    def __init__(
+        self, options: RepositoryOptions, scratch: Scratch, kinds: Sequence[ManifestKind]
+    ) -> None:
         self.skipped: list[str] = []  # what the last listing passed over, and why
         self._options = options
         self._scratch = scratch
-        self._files = ManifestFiles(options.repository.graph_paths)
+        self._kinds = {kind.name: kind for kind in kinds}
+        self._files = ManifestFiles(options.graph_paths, self._kinds)
         self._lock = threading.Lock()
         # A document is the same object for as long as its file is unchanged.
         self._places: dict[Document, ModelSource | str] = {}
         self._from_flag: list[Document] = []
         self._flag_problem: dict[str, ModelSource] = {}
-        if spec := options.repository.graph_json:
+        if spec := options.graph_json:
             try:
-                self._from_flag.append(graph_json_document(spec))
+                self._from_flag = [
+                    one.read_graph_json(spec) for one in kinds if one.read_graph_json
+                ]
             except ConfigError as error:
                 self._flag_problem[GRAPH_JSON_NAME] = Refused("--graph-json", str(error))
 
@@ -49,7 +53,7 @@ class ManifestStore:
             for path, reading in self._files.read().items():
                 skipped += reading.skipped
                 if reading.problem:
-                    places |= _broken(str(path), reading.problem, reading.documents, local)
+                    places |= self._broken(str(path), reading.problem, reading.documents, local)
                     continue
                 for document in reading.documents:
                     named[document.name].append(document)
@@ -75,7 +79,7 @@ class ManifestStore:
         self, documents: Sequence[Document], local: Sequence[ModelSource]
     ) -> ModelSource | str:
         """The place for all the documents of one name, or why they are skipped."""
-        graphs = [one for one in documents if one.kind in DIALECTS]
+        graphs = [one for one in documents if self._kinds[one.kind].read_graph]
         first = (graphs or documents)[0]
         if local and not graphs:
             return f"the model of that name in {local[0].label} is used instead"
@@ -99,25 +103,29 @@ class ManifestStore:
         return self._places[document]
 
     def _place_of(self, document: Document) -> ModelSource | str:
-        if document.kind in DIALECTS:
-            return GraphSource(document, define(document, self._options))
-        from pyruntime.repository.sources.manifest_models import place_of, skipped
+        kind = self._kinds[document.kind]
+        if kind.read_graph:
+            return GraphSource(document, kind.read_graph(document))
+        from pyruntime.repository.sources.manifests.stored_model import ManifestModel
 
-        return skipped(document) or StoredSource(place_of(document, self._scratch), document)
+        assert kind.read_model is not None
+        if isinstance(artifact := kind.read_model(document), str):
+            return artifact
+        return StoredSource(ManifestModel(artifact, self._scratch), document)
 
     def _nothing_found(self) -> Iterator[str]:
-        for path in self._options.repository.graph_paths:
-            yield f"{path}: no InferenceGraph, InferenceService, Pipeline or Model is here"
+        kinds = " or ".join(", ".join(self._kinds).rsplit(", ", 1)) or "manifest"
+        for path in self._options.graph_paths:
+            yield f"{path}: no {kinds} is here"
 
-
-def _broken(
-    path: str, problem: str, held: Sequence[Document], local: Mapping[str, object]
-) -> dict[str, ModelSource]:
-    """What the file held fails to reload, and so goes on serving."""
-    if not held:
-        return {path: Refused(path, problem, is_file=True)}
-    own = (one for one in held if one.kind in DIALECTS or one.name not in local)
-    return {one.name: Refused(path, problem) for one in own}
+    def _broken(
+        self, path: str, problem: str, held: Sequence[Document], local: Mapping[str, object]
+    ) -> dict[str, ModelSource]:
+        """What the file held fails to reload, and so goes on serving."""
+        if not held:
+            return {path: Refused(path, problem, is_file=True)}
+        own = (one for one in held if self._kinds[one.kind].read_graph or one.name not in local)
+        return {one.name: Refused(path, problem) for one in own}
 
 
 def _are_different_files(one: ModelSource | str, other: ModelSource | str) -> bool:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.graphs.documents import Document
-from pyruntime.graphs.manifests import read_manifests
 from pyruntime.graphs.yaml_values import MOST_BYTES
+from pyruntime.repository.sources.manifests.kinds import ManifestKind
+from pyruntime.repository.sources.manifests.parsing import read_manifests
 from pyruntime.repository.sources.model_source import is_incidental, is_open_for_writing
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -27,7 +28,8 @@ class Reading:
 
 
 class ManifestFiles:
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], kinds: Mapping[str, ManifestKind]) -> None:
+        self._kinds = kinds
         self._last: dict[Path, dict[Path, Reading]] = {Path(path): {} for path in paths}
 
     def read(self) -> dict[Path, Reading]:
@@ -40,7 +42,7 @@ class ManifestFiles:
                 self._last[root] = {root: Reading(held, problem=problem)}
             else:
                 self._last[root] = {
-                    path: _read(path, last.get(path), path == root) for path in files
+                    path: _read(path, last.get(path), path == root, self._kinds) for path in files
                 }
         return {path: one for last in self._last.values() for path, one in last.items()}
 
@@ -55,7 +57,9 @@ def _files_at(root: Path) -> list[Path]:
     return [path for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file()]
 
 
-def _read(path: Path, last: Reading | None, is_named: bool) -> Reading:
+def _read(
+    path: Path, last: Reading | None, is_named: bool, kinds: Mapping[str, ManifestKind]
+) -> Reading:
     stamp: object = None
     try:
         status = path.stat()
@@ -68,7 +72,7 @@ def _read(path: Path, last: Reading | None, is_named: bool) -> Reading:
             data = file.read(MOST_BYTES + 1)
         if not data.strip() and (is_named or (last and last.documents)):
             raise ConfigError(f"{path}: the file is empty; if that is meant, put a # comment in it")
-        found = read_manifests(data, str(path))
+        found = read_manifests(data, str(path), kinds)
     except OSError as error:
         return replace(last or Reading(), problem=f"{path}: {error.strerror}", stamp=None)
     except ConfigError as error:

@@ -6,26 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.graphs.documents import Document
-from pyruntime.integrations.kserve import inference_service
-from pyruntime.integrations.seldon import model as seldon_model
-from pyruntime.repository.sources.manifest_models.artifact import Artifact, arrange
-from pyruntime.repository.sources.manifest_models.storage import Storage
-from pyruntime.repository.sources.model_source import Files, ModelSource, Scratch, Stamps
+from pyruntime.repository.sources.manifests.artifact import Artifact, arrange
+from pyruntime.repository.sources.manifests.storage import Storage
+from pyruntime.repository.sources.model_source import Files, Scratch, Stamps
 
 
-def skipped(document: Document) -> str:
-    """Why the document is no model of this server's, though nothing is wrong with it."""
-    return inference_service.skipped(document) if document.kind == "InferenceService" else ""
-
-
-def place_of(document: Document, scratch: Scratch) -> ModelSource:
-    """Reads nothing but the document. Raises ConfigError."""
-    dialect = inference_service if document.kind == "InferenceService" else seldon_model
-    return _ManifestModel(dialect.read(document), scratch)
-
-
-class _ManifestModel:
+class ManifestModel:
     def __init__(self, artifact: Artifact, scratch: Scratch) -> None:
         self._artifact = artifact
         self._scratch = scratch

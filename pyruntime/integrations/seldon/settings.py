@@ -1,17 +1,27 @@
-"""What pipelines need of Kafka, in a server that has it."""
+"""What all of a server's pipelines share: their limits, and where their results go."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from pyruntime._core import Packet
     from pyruntime.graphs.ir import Outcome
     from pyruntime.integrations.seldon.pipeline import Pipeline
+    from pyruntime.integrations.seldon.results import Results
+
+
+@dataclass
+class Settings:
+    max_backlog: int
+    results: Results | None  # None if none are kept
+    has_remote_steps: bool  # steps are called through their models' Kafka topics
+    topics: Topics | None = None  # the Kafka plugin sets this before the first load
 
 
 class Topics(Protocol):
-    """With the arguments before the packet bound, each method is a callback."""
+    """What pipelines need of Kafka. With its first arguments bound, each method is a callback."""
 
     async def call_step(
         self, pipeline: str, step: str, is_side_step: bool, packet: Packet, _: float | None

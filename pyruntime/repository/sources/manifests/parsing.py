@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from pyruntime.config.errors import ConfigError, closest
+from pyruntime.config.errors import closest
 from pyruntime.graphs.documents import Document, Part
 from pyruntime.graphs.yaml_values import read_values
-from pyruntime.options import GRAPH_JSON_NAME
+from pyruntime.repository.sources.manifests.kinds import ManifestKind
 
-_API_VERSIONS = {
-    "InferenceGraph": "serving.kserve.io/v1alpha1",
-    "InferenceService": "serving.kserve.io/v1beta1",
-    "Pipeline": "mlops.seldon.io/v1alpha1",
-    "Model": "mlops.seldon.io/v1alpha1",
-}
 _METADATA = (
     *("name", "namespace", "labels", "annotations", "generateName", "uid", "resourceVersion"),
     *("generation", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
     *("ownerReferences", "finalizers", "managedFields", "selfLink"),
 )
-SWITCH_ANNOTATION = "pyruntime/unmatched-switch"
-_STOP = "serving.kserve.io/stop"
 _LONGEST_NAME = 253  # Kubernetes'
 _NEAR = 0.8  # how alike a misspelling is to what was meant
 
@@ -34,13 +26,16 @@ class Manifests:
     skipped: list[str] = field(default_factory=list)  # a line for the log about each of the others
 
 
-def read_manifests(data: bytes, file: str) -> Manifests:
+def read_manifests(data: bytes, file: str, kinds: Mapping[str, ManifestKind]) -> Manifests:
     """Raises ConfigError. `file` is only for messages."""
     found = Manifests()
+    annotations = [name for kind in kinds.values() for name in kind.annotations]
+    stop_annotations = [kind.stop_annotation for kind in kinds.values() if kind.stop_annotation]
     for part in (one for value in read_values(data, file) for one in _unlisted(value)):
-        if kind := _our_kind(part):
-            document = _document(kind, part)
-            if (stop := document.annotations[_STOP]).text("").lower() == "true":
+        if kind := _our_kind(part, kinds):
+            document = _document(kind, part, annotations)
+            stops = (document.annotations[name] for name in stop_annotations)
+            if stop := next((one for one in stops if one.text("").lower() == "true"), None):
                 found.skipped.append(stop.locate("skipped: it is stopped"))
             else:
                 found.documents.append(document)
@@ -48,16 +43,6 @@ def read_manifests(data: bytes, file: str) -> Manifests:
             what = f"{part['kind'].text()!r} of {part['apiVersion'].text()!r}"
             found.skipped.append(f"{part.place}: skipped a document of the kind {what}")
     return found
-
-
-def graph_json_document(spec: str) -> Document:
-    """Raises ConfigError."""
-    flag = "--graph-json"
-    values = read_values(spec.encode(errors="surrogateescape"), flag)
-    if len(values) != 1 or not isinstance(values[0].value, dict):
-        raise ConfigError(f'{flag}: it takes the spec of an InferenceGraph, as in {{"nodes": ...}}')
-    whole = {"metadata": {"name": GRAPH_JSON_NAME}, "spec": values[0].value}
-    return Document("InferenceGraph", GRAPH_JSON_NAME, Part(whole, flag, {}), is_from_flag=True)
 
 
 def _unlisted(part: Part) -> Iterator[Part]:
@@ -71,31 +56,31 @@ def _unlisted(part: Part) -> Iterator[Part]:
         yield part
 
 
-def _our_kind(part: Part) -> str | None:
+def _our_kind(part: Part, kinds: Mapping[str, ManifestKind]) -> str | None:
     """None for another program's. A near miss is refused, or its graph would silently be absent."""
     kind = part["kind"].text()
     if not (plain := unicodedata.normalize("NFKC", kind).strip()):
         part["kind"].refuse("this field is required")
     # An LLMInferenceService is no misspelling.
-    meant = closest(plain, (one for one in _API_VERSIONS if abs(len(one) - len(plain)) <= 1), _NEAR)
+    meant = closest(plain, (one for one in kinds if abs(len(one) - len(plain)) <= 1), _NEAR)
     if meant and not part["apiVersion"].is_given:
-        part["apiVersion"].refuse(f"this field is required; use {_API_VERSIONS[meant]!r}")
+        part["apiVersion"].refuse(f"this field is required; use {kinds[meant].api_version!r}")
     version = part["apiVersion"].text()
     if meant is None:
         return None
-    groups = {one.partition("/")[0] for one in _API_VERSIONS.values()}
+    groups = {one.api_version.partition("/")[0] for one in kinds.values()}
     group = version.partition("/")[0]
-    # Tekton has a Pipeline too, and others a Model. Nobody else has the other two.
-    if "." in group and not closest(group, groups, _NEAR) and not kind.startswith("Inference"):
+    # Tekton, for example, has a Pipeline too.
+    if "." in group and not closest(group, groups, _NEAR) and not kinds[meant].has_unique_name:
         return None
     if kind != meant:
         part["kind"].refuse(f"found {kind!r}; did you mean {meant!r}?")
-    if version != _API_VERSIONS[kind]:
-        part["apiVersion"].refuse(f"found {version!r}, but {kind} needs {_API_VERSIONS[kind]!r}")
+    if version != (needed := kinds[kind].api_version):
+        part["apiVersion"].refuse(f"found {version!r}, but {kind} needs {needed!r}")
     return kind
 
 
-def _document(kind: str, part: Part) -> Document:
+def _document(kind: str, part: Part, annotations: list[str]) -> Document:
     part.only("apiVersion", "kind", "metadata", "spec", ignored=["status"])
     named = part["metadata"].only(*_METADATA)["name"]
     name = named.text()
@@ -106,6 +91,7 @@ def _document(kind: str, part: Part) -> Document:
     root = replace(part, subject=f"{kind} {name!r}")
     root["spec"].required().entries()
     for key, annotation in root["metadata"]["annotations"].entries().items():
-        if key.startswith("pyruntime/") and key != SWITCH_ANNOTATION:
-            annotation.refuse(f"unknown annotation; did you mean {SWITCH_ANNOTATION!r}?")
+        if key.startswith("pyruntime/") and key not in annotations:
+            hint = "".join(f"; did you mean {name!r}?" for name in annotations)
+            annotation.refuse(f"unknown annotation{hint}")
     return Document(kind, name, root)

@@ -1,0 +1,70 @@
+"""Attaches KServe's manifests, its V1 routes and its graph router to the server."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from pyruntime.integrations.kserve import SWITCH_ANNOTATION
+from pyruntime.plugins import Plugin
+from pyruntime.repository.sources.manifests.kinds import ManifestKind
+
+if TYPE_CHECKING:
+    from pyruntime.frontends.endpoints import Endpoint
+    from pyruntime.frontends.http.routing import Route, Routes
+    from pyruntime.frontends.port import Port
+    from pyruntime.graphs.definition import Definition
+    from pyruntime.graphs.documents import Document
+    from pyruntime.options import Address
+    from pyruntime.repository.sources.manifests.artifact import Artifact
+    from pyruntime.service import Service
+
+
+class KServePlugin(Plugin):
+    def manifest_kinds(self) -> Iterable[ManifestKind]:
+        yield ManifestKind(
+            "InferenceGraph",
+            "serving.kserve.io/v1alpha1",
+            read_graph=_read_graph,
+            has_unique_name=True,
+            annotations=(SWITCH_ANNOTATION,),
+            read_graph_json=_read_graph_json,
+        )
+        yield ManifestKind(
+            "InferenceService",
+            "serving.kserve.io/v1beta1",
+            read_model=_read_model,
+            has_unique_name=True,
+            stop_annotation="serving.kserve.io/stop",
+        )
+
+    def routes(self, service: Service, port: Port) -> Iterable[Route]:
+        from pyruntime.integrations.kserve.v1_routes import v1_routes
+
+        return v1_routes(service)
+
+    def address(self) -> Address | None:
+        return None if self.options.repository.graph_json is None else self.options.http
+
+    def endpoint(self, port: Port, service: Service, protocol: Routes) -> Endpoint:
+        from pyruntime.integrations.kserve.router_routes import router_listener
+
+        return router_listener(port, self.options, service, protocol)
+
+
+def _read_graph(document: Document) -> Definition:
+    from pyruntime.integrations.kserve import definition
+
+    return definition.read(document)
+
+
+def _read_graph_json(spec: str) -> Document:
+    from pyruntime.integrations.kserve import definition
+
+    return definition.graph_json_document(spec)
+
+
+def _read_model(document: Document) -> Artifact | str:
+    from pyruntime.integrations.kserve import inference_service
+
+    return inference_service.read(document)

@@ -1,0 +1,74 @@
+"""The optional parts of the server, and the one interface through which they attach to it.
+
+Nothing else imports an integration or the live view. To remove one, delete its folder and its line
+in `PLUGINS`. Every server imports each module named there, so it must import the rest lazily.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pyruntime.frontends.endpoints import Endpoint
+    from pyruntime.frontends.http.routing import Route, Routes
+    from pyruntime.frontends.port import Port
+    from pyruntime.options import Address, Options
+    from pyruntime.repository.sources.manifests.kinds import ManifestKind
+    from pyruntime.service import Service
+
+PLUGINS = (
+    "pyruntime.integrations.kserve.plugin:KServePlugin",
+    "pyruntime.integrations.seldon.plugin:SeldonPlugin",
+    "pyruntime.integrations.sagemaker.plugin:SageMakerPlugin",
+    "pyruntime.integrations.vertex.plugin:VertexAiPlugin",
+    "pyruntime.integrations.kafka.plugin:KafkaPlugin",  # needs Seldon
+    "pyruntime.tools.ui.plugin:LiveViewPlugin",
+)
+
+
+class Plugin:
+    """Each server has one instance of each plugin, and calls its methods in the order below."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def manifest_kinds(self) -> Iterable[ManifestKind]:
+        """The kinds of document that it reads from --graph. `pyruntime check` calls only this."""
+        return ()
+
+    def routes(self, service: Service, port: Port) -> Iterable[Route]:
+        """The routes that it adds to the HTTP port."""
+        return ()
+
+    def address(self) -> Address | None:
+        """The address of an endpoint of its own. If that is the HTTP port, it takes that over."""
+        return None
+
+    def endpoint(self, port: Port, service: Service, protocol: Routes) -> Endpoint:
+        """The endpoint at `address`. It may pass requests on to `protocol`, the usual routes."""
+        raise NotImplementedError
+
+    def open(self, service: Service, plugins: Sequence[Plugin]) -> None:
+        """Called before the models load. Raises ConfigError."""
+
+    def start(self) -> None:
+        """Called when the models have loaded, before the first request. Raises ConfigError."""
+
+    async def drain(self, timeout_s: float) -> None:
+        """Stops taking requests, as the endpoints do. The server must exit within `timeout_s`."""
+
+    async def stop(self) -> None:
+        """Called when everything has drained, before the models are unloaded."""
+
+    async def close(self) -> None:
+        """Called last, even if the server failed to start."""
+
+
+def load_plugins(options: Options) -> list[Plugin]:
+    return [pkgutil.resolve_name(name)(options) for name in PLUGINS]
+
+
+def manifest_kinds(plugins: Iterable[Plugin]) -> list[ManifestKind]:
+    return [kind for plugin in plugins for kind in plugin.manifest_kinds()]

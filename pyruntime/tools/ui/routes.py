@@ -1,0 +1,67 @@
+"""The routes of the live view. Nothing more is imported or read until somebody opens it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import parse_qs
+
+from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
+from pyruntime.frontends.http.routing import Route
+from pyruntime.frontends.port import Port
+from pyruntime.options import Api
+
+if TYPE_CHECKING:
+    from pyruntime.tools.ui.live.view import LiveView
+
+# The page's own files say nothing about the server, and a browser could give no key for them.
+_SHOWN = (
+    Api.HEALTH | Api.METADATA | Api.MODEL_CONFIG | Api.MODEL_REPOSITORY | Api.STATISTICS | Api.TRACE
+)
+_TYPES = {
+    ".html": b"text/html; charset=utf-8",
+    ".css": b"text/css; charset=utf-8",
+    ".js": b"text/javascript; charset=utf-8",
+    ".svg": b"image/svg+xml",
+}
+_HEADERS = (
+    b"Content-Security-Policy: default-src 'none'; script-src 'self'; style-src 'self'; "
+    b"img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    b"frame-ancestors 'none'; require-trusted-types-for 'script'\r\n"
+    b"X-Content-Type-Options: nosniff\r\n"
+    b"Cache-Control: no-store\r\n"
+)
+
+
+def ui_routes(port: Port, live_view: Callable[[], LiveView]) -> list[Route]:
+    # The text of a request's error may quote its data, so it is only for the operator.
+    is_private = port.is_loopback and not port.address.allowed_hosts
+    keyed = [one.apis for one in port.address.restrictions]
+    shows_errors = any(apis & Api.TRACE for apis in keyed) or (
+        is_private and not any(apis & Api.INFERENCE for apis in keyed)
+    )
+
+    async def state(request: Request) -> Reply:
+        query = parse_qs(request.url.partition(b"?")[2].decode(errors="replace"))
+        name, version = (query.get(key, [""])[0] for key in ("model", "version"))
+        snapshot = await live_view().look(name, version)
+        if not shows_errors:
+            snapshot.replace_errors("The text is shown only if the trace API has a key.")
+        reply = json_reply(snapshot)
+        reply.headers += _HEADERS
+        return reply
+
+    return [
+        # Every address is relative, so that a proxy may put the page under any path.
+        (b"GET", b"/ui", Api.NONE, lambda _: Reply(307, headers=b"Location: ui/\r\n")),
+        (b"GET", b"/ui/state", _SHOWN, state),
+        (b"GET", rb"/ui/([a-z]{1,30}\.(?:css|js|svg))?", Api.NONE, _file),
+    ]
+
+
+def _file(_: Request, name: str) -> Reply:
+    path = Path(__file__).with_name("page") / (name or "index.html")
+    if not path.is_file():
+        return error_reply(404, f"Not Found: the page has no file {name!r}")
+    return Reply(200, path.read_bytes(), b"Content-Type: %b\r\n" % _TYPES[path.suffix] + _HEADERS)

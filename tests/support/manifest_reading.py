@@ -1,0 +1,24 @@
+"""Reads manifests as a server with every plugin does, but with no server."""
+
+from pyruntime.options import parse_options
+from pyruntime.plugins import load_plugins, manifest_kinds
+from pyruntime.repository.sources.manifests import parsing
+from pyruntime.repository.sources.manifests.stored_model import ManifestModel
+
+KINDS = {kind.name: kind for kind in manifest_kinds(load_plugins(parse_options(["--graph=g"], {})))}
+
+
+def read_manifests(data, file):
+    return parsing.read_manifests(data, file, KINDS)
+
+
+def read_graph(document):
+    return KINDS[document.kind].read_graph(document)
+
+
+def read_model(document):
+    return KINDS[document.kind].read_model(document)
+
+
+def model_source(document, scratch):
+    return ManifestModel(read_model(document), scratch)
