@@ -21,7 +21,7 @@ class Definition(Caller, Protocol):
 
     @property
     def sources(self) -> Mapping[str, Part]:
-        """The graphs that feed it, each with the first field that names it. It does not wait for them."""
+        """The graphs that feed it, each with the first field that names it. They may load later."""
 
     def compile(self, scope: Scope) -> tuple[ModelConfig, ir.Graph]:
         """The configuration is only for metadata. Raises ConfigError.
