@@ -22,10 +22,10 @@ from pyruntime.embedded.inputs import (
     timeout_us,
     version_text,
 )
+from pyruntime.embedded.keywords import options_from_keywords
 from pyruntime.embedded.response import Response
 from pyruntime.embedded.thread import ServerThread, close_at_exit
-from pyruntime.options.given import UsageError
-from pyruntime.options.keywords import options_from_keywords
+from pyruntime.options.flag_parser import UsageError
 from pyruntime.repository.sources.overrides import FILE_PREFIX
 from pyruntime.service import Service
 

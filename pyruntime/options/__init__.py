@@ -16,7 +16,7 @@ from pyruntime.options.fields import (
     TraceOptions,
     VertexAiOptions,
 )
-from pyruntime.options.parse import parse_options
+from pyruntime.options.resolve import parse_options
 
 __all__ = [
     "GRAPH_JSON_NAME",

@@ -1,15 +1,22 @@
-"""The flags that say who may use an endpoint: TLS, and keys for groups of calls."""
+"""Who may use an endpoint: its TLS files and its restricted APIs, as the flags give them."""
 
 from __future__ import annotations
 
 import enum
+import itertools
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from pyruntime.options.flag_parser import ParsedFlags, UsageError
 
 _GRPC_HEADER_PREFIX = "triton-grpc-protocol-"
 _MAX_FILE_BYTES = 64 << 10
+_HTTP_ENDPOINTS = ("http", "metrics", "sagemaker", "vertex-ai")  # they share the --http-* files
+_FILES = ("server-cert", "server-key", "root-cert")
+_HTTP_KEYS, _GRPC_KEYS = "http-restricted-api", "grpc-restricted-protocol"
+_FILE_OF_KEYS = "restricted-api-file"
 
 
 class Api(enum.Flag):
@@ -48,13 +55,13 @@ class Tls:
 
 
 def grpc_restriction(text: str) -> Restriction:
-    """With the header as HTTP would name it."""
+    """Checks that gRPC can carry the key, but keeps the header as HTTP would name it."""
     restriction = http_restriction(text)
-    as_metadata(restriction)
+    _as_metadata(restriction)
     return restriction
 
 
-def as_metadata(restriction: Restriction) -> Restriction:
+def _as_metadata(restriction: Restriction) -> Restriction:
     """gRPC's names are in lower case, and one that ends in -bin does not carry text."""
     name = _GRPC_HEADER_PREFIX + restriction.header.lower()
     if not re.fullmatch(r"[\w.-]+(?<!-bin)", name):
@@ -98,8 +105,76 @@ def http_restriction(text: str) -> Restriction:
     if secret != secret.strip() or not secret.isprintable():
         raise ValueError("VALUE has a control character or an outer space, which no header carries")
     apis = Api.NONE
-    for place, name in enumerate(names.split(","), 1):
+    for position, name in enumerate(names.split(","), 1):
         if name not in API_NAMES:
-            raise ValueError(f"name {place} before the ':' is not one of {', '.join(API_NAMES)}")
+            raise ValueError(f"name {position} before the ':' is not one of {', '.join(API_NAMES)}")
         apis |= API_NAMES[name]
     return Restriction(apis, key, os.fsencode(secret))
+
+
+def tls(flags: ParsedFlags, endpoint: str) -> Tls | None:
+    names = _tls_file_flags(flags, endpoint)
+    if missing := [f"--{flag}" for flag in names if not flags.last(flag)]:
+        raise UsageError(f"TLS on the {endpoint} port needs {' and '.join(missing)}")
+    return Tls(*map(flags.last, names)) if names else None
+
+
+def unused_tls_flags(flags: ParsedFlags) -> list[str]:
+    """The flags of TLS files that no port uses. Raises UsageError if --*-use-ssl was forgotten."""
+    read = {flag for one in (*_HTTP_ENDPOINTS, "grpc") for flag in _tls_file_flags(flags, one)}
+    names = (f"{protocol}-{file}" for protocol in ("http", "grpc") for file in _FILES)
+    unread = [flag for flag in names if flags.last(flag) and flag not in read]
+    for flag in unread:
+        protocol = flag.partition("-")[0]
+        if not any(flags.all(f"{protocol}-use-ssl{kind}") for kind in ("", "-mutual")):
+            raise UsageError(
+                f"--{flag} is given, but the port would be plain; add --{protocol}-use-ssl=true, "
+                "or =false if that is meant"
+            )
+    return [f"--{flag}" for flag in unread]
+
+
+def restrictions(flags: ParsedFlags, endpoint: str) -> tuple[Restriction, ...]:
+    """An API that has a key only for the other protocol needs that key here too."""
+    if endpoint == "metrics":  # as in Triton
+        return ()
+    own, other = (_GRPC_KEYS, _HTTP_KEYS) if endpoint == "grpc" else (_HTTP_KEYS, _GRPC_KEYS)
+    found = [(own, one) for one in flags.all(own)]
+    found += [(_FILE_OF_KEYS, one) for file in flags.all(_FILE_OF_KEYS) for one in file]
+    unrestricted = ~Api.NONE
+    for _, one in found:
+        unrestricted &= ~one.apis
+    for one in flags.all(other):
+        if apis := one.apis & unrestricted:
+            found.append((other, replace(one, apis=apis)))
+    for (flag, one), (next_flag, next_one) in itertools.combinations(found, 2):
+        if problem := _conflict(one, next_one):
+            raise UsageError(f"--{' and --'.join(dict.fromkeys((flag, next_flag)))}: {problem}")
+    return tuple(_for_grpc(flag, one) if endpoint == "grpc" else one for flag, one in found)
+
+
+def _conflict(one: Restriction, other: Restriction) -> str:
+    if twice := [name for name, api in API_NAMES.items() if api & one.apis & other.apis]:
+        return f"'{twice[0]}' is given twice; an API has one key"
+    if one.header.lower() == other.header.lower() and one.secret != other.secret:
+        return f"'{one.header}' is given two values, and a request has one; use two names"
+    return ""
+
+
+def _for_grpc(flag: str, restriction: Restriction) -> Restriction:
+    try:
+        return _as_metadata(restriction)
+    except ValueError as error:
+        raise UsageError(f"--{flag} restricts gRPC too, and {error}") from None
+
+
+def _tls_file_flags(flags: ParsedFlags, endpoint: str) -> list[str]:
+    protocol = "grpc" if endpoint == "grpc" else "http"
+    names = [f"{protocol}-{file}" for file in _FILES]
+    is_mutual = flags.last(f"{protocol}-use-ssl-mutual")
+    # In Triton even --grpc-use-ssl-mutual=false turns TLS on.
+    is_implied = bool(flags.all(f"{protocol}-use-ssl-mutual") and flags.all(names[0]))
+    is_on = is_mutual or flags.last(f"{protocol}-use-ssl", is_implied)
+    if endpoint != protocol:
+        is_on = flags.last(f"{endpoint}-use-ssl", is_on)
+    return names[: 3 if is_mutual else 2] if is_on else []

@@ -1,30 +1,15 @@
-"""Every flag, and its status here. docs/compatibility.md has the same table."""
+"""Every flag, in the order of --help and of the manual's table, which is generated from FLAGS.
+
+A flag that sets one field is declared in fields.py. Those here are combined by resolve.py.
+"""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
-from pyruntime.options import access, values
+from pyruntime.options import access, fields, values
+from pyruntime.options.flag_parser import Flag, Reader, Status, flags_of
 from pyruntime.options.values import boolean, byte_size, choice, integer, nonempty, number, setting
-
-Reader = Callable[[str], Any]
-
-
-class Status(enum.Enum):
-    HONOURED = "honoured"
-    OWN = "pyruntime only"
-    NO_EFFECT = "no effect"  # accepted, and reported once at start-up
-    REFUSED = "refused"  # unless its value is false
-
-
-class Flag(NamedTuple):
-    name: str
-    status: Status
-    read: Reader | None  # None takes no value
-    note: str  # what it does, or why it is not honoured
-    alias: str = ""
 
 
 def _honoured(name: str, read: Reader | None, note: str, alias: str = "") -> Flag:
@@ -46,108 +31,51 @@ def _refused(why: str, readers: dict[str, Reader]) -> Iterator[Flag]:
 _ADDRESS = "where to listen; 0.0.0.0 accepts other hosts (default: 127.0.0.1)"
 _PLATFORM_ADDRESS = "where to listen (default: 0.0.0.0 on the platform, else 127.0.0.1)"
 _REUSE = "let other servers with this flag listen on the same port"
-_FORWARD = "headers whose names match this regular expression become request parameters"
 _MUTUAL = "use TLS, and require a certificate of every client (default: false)"
 _AS_HTTP = "use TLS, with the HTTP port's files (default: if that port does)"
 _CERTIFICATE = "a PEM file: the server's certificate, then any intermediate ones"
 _KEY = "a PEM file: the certificate's key, with no passphrase"
 _AUTHORITIES = "a PEM file: the authorities that sign clients' certificates"
 _any_integer = integer(-(2**63), 2**63 - 1)
+_SERVER = flags_of(fields.Options).values()
 
 FLAGS = (
-    _honoured("id", str, "the name in the server's metadata (default: pyruntime)"),
-    _honoured("exit-on-error", boolean, "stop if a model fails to load (default: true)"),
-    _honoured("exit-timeout-secs", integer(), "how long shutdown may take (default: 30)"),
-    _own("exit-delay-secs", integer(), "how long to go on serving before shutdown (default: 0)"),
-    _honoured("strict-readiness", boolean, "ready only while every model is (default: true)"),
-    _own(
-        "pool-byte-size",
-        integer(1 << 20, 1 << 40),
-        "the most shared memory that tensors may take (default: 2 GiB)",
-    ),
-    _own(
-        "max-waiting-bytes",
-        integer(1 << 20, 1 << 50),
-        "the most that requests and unread answers may hold; more are refused "
-        "(default: 512 MiB, or a quarter of the container's memory if that is less)",
-    ),
-    _own("cpu-handoff", boolean, "keep a lone request on one core (default: unless spinning)"),
-    _own("spin-us", integer(0, 10**6), "how long to poll for work before sleeping (default: 0)"),
-    _own("auto-use-gpus", boolean, "KIND_AUTO takes every GPU, as in Triton (default: false)"),
+    *(flag for flag in _SERVER if not flag.name.startswith(("http-", "grpc-"))),
     _honoured(
         "cuda-memory-pool-byte-size",
         values.gpu_and_bytes,
         "GPU:BYTES, the most that tensors may take on a GPU (default: a quarter); repeatable",
     ),
-    _honoured(
-        "pinned-memory-pool-byte-size",
-        byte_size,
-        "the most host memory to pin, for copies to and from GPUs (default: 256 MiB)",
-    ),
+    *flags_of(fields.GpuOptions).values(),
+    # Models
     # Models
     _honoured("model-repository", nonempty, "a folder or URL of models; repeatable", "model-store"),
     _own("graph", nonempty, "a file or folder of KServe or Seldon manifests; repeatable"),
-    _own("graph-json", nonempty, "an InferenceGraph's spec, to serve as KServe's router does"),
     _honoured(
         "model-control-mode", choice("none", "poll", "explicit"), "none (default), poll or explicit"
     ),
-    _honoured("repository-poll-secs", integer(), "the time between polls (default: 15)"),
     _honoured("load-model", nonempty, "in explicit mode, a model to start with, or *; repeatable"),
     _own(
         "fuse-steps",
         values.ensemble_and_steps,
         "ENSEMBLE[:STEP,STEP...], steps to run in one worker, with no isolation; repeatable",
     ),
-    _own("allow-model-upload", boolean, "let a load request carry files (default: false)"),
-    _honoured("model-config-name", values.config_name, "prefer each model's configs/NAME.pbtxt"),
+    *flags_of(fields.RepositoryOptions).values(),
     _honoured("disable-auto-complete-config", None, "every config must be complete as written"),
     _honoured("strict-model-config", boolean, "older form of --disable-auto-complete-config"),
     _honoured("model-load-thread-count", integer(), "the most models that load at once"),
-    _honoured(
-        "model-load-retry-count", integer(), "further tries for a load that fails (default: 0)"
-    ),
     _honoured("backend-config", setting, "[BACKEND,]default-max-batch-size=N; repeatable"),
     _honoured("cache-config", setting, "local,size=BYTES turns the response cache on"),
     _honoured("response-cache-byte-size", byte_size, "older form of --cache-config"),
-    _honoured(
-        "allow-client-shm", boolean, "let clients register shared memory (default: on loopback)"
-    ),
-    # Seldon pipelines
-    _own(
-        "pipeline-max-backlog",
-        integer(1),
-        "refuse a pipeline's requests while this many have side steps left (default: 1024)",
-    ),
-    _own(
-        "pipeline-results-count",
-        integer(),
-        "results kept for each side step or fed pipeline; 0 keeps none (default: 1000)",
-    ),
-    _own(
-        "pipeline-results-byte-size",
-        integer(1 << 10, 1 << 40),
-        "the most memory that kept results may take (default: 64 MiB)",
-    ),
-    # Kafka
-    _own("kafka-bootstrap-servers", nonempty, "HOST:PORT,...; serve pipelines on their topics"),
-    _own("kafka-properties", nonempty, "a file of librdkafka properties, as for SASL and TLS"),
-    _own("kafka-topic-prefix", values.topic_part, "the first part of each topic (default: seldon)"),
-    _own("kafka-namespace", values.topic_part, "the second part of each topic (default: default)"),
-    _own("kafka-consumer-group", nonempty, "servers that share it share work (default: pyruntime)"),
-    _own("kafka-steps", boolean, "call steps, and serve models, on their topics (default: false)"),
-    _own("kafka-max-in-flight", integer(1), "unfinished records, per topic (default: 256)"),
-    _own(
-        "kafka-step-timeout-secs",
-        integer(1),
-        "how long an HTTP or gRPC request waits for a step's topic (default: 60)",
-    ),
+    # Seldon pipelines and Kafka
+    *flags_of(fields.PipelineOptions).values(),
+    *flags_of(fields.KafkaOptions).values(),
     # HTTP
     _honoured("allow-http", boolean, "serve HTTP (default: true)"),
     _honoured("http-address", nonempty, _ADDRESS),
     _honoured("http-port", values.port, "0 picks a free port (default: 8000)"),
     _honoured("reuse-http-port", boolean, _REUSE),
-    _honoured("http-header-forward-pattern", values.header_pattern, _FORWARD),
-    _honoured("http-max-input-size", integer(1, 2**63 - 1), "in bytes (default: 64 MiB)"),
+    *(flag for flag in _SERVER if flag.name.startswith("http-")),
     _own(
         "http-allowed-host",
         values.host_name,
@@ -173,49 +101,8 @@ FLAGS = (
     _honoured("grpc-address", nonempty, _ADDRESS),
     _honoured("grpc-port", values.port, "0 picks a free port (default: 8001)"),
     _honoured("reuse-grpc-port", boolean, _REUSE),
-    _honoured("grpc-header-forward-pattern", values.header_pattern, _FORWARD),
-    _honoured(
-        "grpc-infer-response-compression-level",
-        choice("none", "low", "medium", "high"),
-        "none (default), low, medium or high",
-    ),
-    _own("grpc-transport", choice("native", "grpcio"), "native (default), or the slower grpcio"),
-    _honoured(
-        "grpc-keepalive-time", integer(1), "milliseconds of silence before a ping (default: 30000)"
-    ),
-    _honoured(
-        "grpc-keepalive-timeout", integer(1), "milliseconds to wait for its answer (default: 20000)"
-    ),
-    _honoured(
-        "grpc-keepalive-permit-without-calls",
-        boolean,
-        "allow pings while no call is open (default: only with grpcio)",
-    ),
-    _honoured(
-        "grpc-http2-max-pings-without-data",
-        integer(),
-        "the most pings to send in a row (default: 0, any number)",
-    ),
-    _honoured(
-        "grpc-http2-min-recv-ping-interval-without-data",
-        integer(),
-        "milliseconds; a client's ping that comes sooner is a strike (default: 300000)",
-    ),
-    _honoured(
-        "grpc-http2-max-ping-strikes",
-        integer(),
-        "the most strikes (default: 2 if the interval is given, else 0, any number)",
-    ),
-    _honoured(
-        "grpc-max-connection-age",
-        integer(),
-        "milliseconds until a client must reconnect (default: 0, never)",
-    ),
-    _honoured(
-        "grpc-max-connection-age-grace",
-        integer(),
-        "milliseconds more for its open calls (default: 0, no limit)",
-    ),
+    *(flag for flag in _SERVER if flag.name.startswith("grpc-")),
+    *flags_of(fields.KeepaliveOptions).values(),
     _honoured("grpc-use-ssl", boolean, "use TLS (default: false)"),
     _honoured("grpc-use-ssl-mutual", boolean, _MUTUAL),
     _honoured("grpc-server-cert", str, _CERTIFICATE),
@@ -242,17 +129,10 @@ FLAGS = (
     _honoured("metrics-address", nonempty, _ADDRESS),
     _honoured("metrics-port", values.port, "0 picks a free port (default: 8002)"),
     _own("metrics-use-ssl", boolean, _AS_HTTP),
-    _honoured("allow-cpu-metrics", boolean, "include the host's CPU and memory (default: true)"),
-    _honoured("allow-gpu-metrics", boolean, "include the GPUs' load and memory (default: true)"),
-    _honoured("metrics-interval-ms", number, "the time between readings of GPUs (default: 2000)"),
+    *flags_of(fields.MetricsOptions).values(),
     _honoured("metrics-config", setting, "SETTING=VALUE; repeatable"),
     # Logs and traces
-    _honoured("log-verbose", values.verbosity, "1 or more logs verbose records (default: 0)"),
-    _honoured("log-info", boolean, "log information (default: true)"),
-    _honoured("log-warning", boolean, "log warnings (default: true)"),
-    _honoured("log-error", boolean, "log errors (default: true)"),
-    _honoured("log-format", choice("default", "ISO8601"), "default or ISO8601"),
-    _honoured("log-file", str, "append the log to this file, in place of standard error"),
+    *flags_of(fields.LogOptions).values(),
     _honoured("trace-config", setting, "[MODE,]SETTING=VALUE; repeatable"),
     _honoured("trace-file", str, "older form of --trace-config triton,file="),
     _honoured("trace-level", values.trace_level, "older form of --trace-config level="),

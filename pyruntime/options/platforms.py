@@ -1,4 +1,4 @@
-"""What SageMaker and Vertex AI say through environment variables. A typed flag outranks them."""
+"""Reads SageMaker's and Vertex AI's environment variables, as defaults for the flags."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from pyruntime.options import values
 from pyruntime.options.fields import SageMakerOptions, VertexAiOptions
-from pyruntime.options.given import Given, UsageError, read_as
+from pyruntime.options.flag_parser import ParsedFlags, UsageError, read_as
 
 _EVERY_INTERFACE = "0.0.0.0"
 _SAGEMAKER_REPOSITORY = "/opt/ml/model"
@@ -25,9 +25,9 @@ _SAGEMAKER_FLAGS = (
 )
 
 
-def sagemaker_options(given: Given, environment: Mapping[str, str]) -> SageMakerOptions:
+def sagemaker_options(flags: ParsedFlags, environment: Mapping[str, str]) -> SageMakerOptions:
     """With no --model-repository, this also does the work of Triton's `serve` script."""
-    if not given.last("allow-sagemaker"):
+    if not flags.last("allow-sagemaker"):
         return SageMakerOptions()
 
     def variable(name: str, *choices: str) -> str:
@@ -36,20 +36,21 @@ def sagemaker_options(given: Given, environment: Mapping[str, str]) -> SageMaker
 
     is_multi_model = environment.get("SAGEMAKER_MULTI_MODEL") == "true"
     model = environment.get("SAGEMAKER_TRITON_DEFAULT_MODEL_NAME", "")
-    is_entry_point = not given.all("model-repository")
+    is_entry_point = not flags.all("model-repository")
     if is_entry_point:
-        _imply_container(given, environment, is_multi_model, model)
-    given.imply_from("sagemaker-port", "SAGEMAKER_BIND_TO_PORT", environment)
+        _apply_container_defaults(flags, environment, is_multi_model, model)
+    flags.set_default_from("sagemaker-port", "SAGEMAKER_BIND_TO_PORT", environment)
     for flag in _SAGEMAKER_FLAGS:
-        given.imply_from(flag, f"SAGEMAKER_TRITON_{flag.upper().replace('-', '_')}", environment)
+        name = f"SAGEMAKER_TRITON_{flag.upper().replace('-', '_')}"
+        flags.set_default_from(flag, name, environment)
     if is_entry_point:
         for flag in ("allow-http", "allow-grpc", "allow-metrics"):
-            given.imply(flag, False)
+            flags.set_default(flag, False)
     if is_multi_model:
-        given.imply("model-control-mode", "explicit")
+        flags.set_default("model-control-mode", "explicit")
     if any(map(environment.get, _SAGEMAKER_OWN)):
-        given.imply("sagemaker-address", _EVERY_INTERFACE)
-        given.imply("sagemaker-use-ssl", False)  # the platform calls in plain text
+        flags.set_default("sagemaker-address", _EVERY_INTERFACE)
+        flags.set_default("sagemaker-use-ssl", False)  # the platform calls in plain text
     return SageMakerOptions(
         default_model=model,
         needs_default_model=is_entry_point and not is_multi_model,
@@ -63,29 +64,29 @@ def sagemaker_options(given: Given, environment: Mapping[str, str]) -> SageMaker
     )
 
 
-def _imply_container(
-    given: Given, environment: Mapping[str, str], is_multi_model: bool, model: str
+def _apply_container_defaults(
+    flags: ParsedFlags, environment: Mapping[str, str], is_multi_model: bool, model: str
 ) -> None:
-    given.extend(environment.get("SAGEMAKER_TRITON_ADDITIONAL_ARGS", "").split())
-    given.imply_from("sagemaker-safe-port-range", "SAGEMAKER_SAFE_PORT_RANGE", environment)
-    given.imply("model-control-mode", "explicit")
+    flags.parse(environment.get("SAGEMAKER_TRITON_ADDITIONAL_ARGS", "").split())
+    flags.set_default_from("sagemaker-safe-port-range", "SAGEMAKER_SAFE_PORT_RANGE", environment)
+    flags.set_default("model-control-mode", "explicit")
     if not is_multi_model:
-        given.all("model-repository").append(_SAGEMAKER_REPOSITORY)
-        if given.last("model-control-mode") == "explicit" and "*" not in given.all("load-model"):
-            given.all("load-model").append(model or "*")
+        flags.all("model-repository").append(_SAGEMAKER_REPOSITORY)
+        if flags.last("model-control-mode") == "explicit" and "*" not in flags.all("load-model"):
+            flags.all("load-model").append(model or "*")
 
 
-def vertex_ai_options(given: Given, environment: Mapping[str, str]) -> VertexAiOptions:
+def vertex_ai_options(flags: ParsedFlags, environment: Mapping[str, str]) -> VertexAiOptions:
     if environment.get("AIP_MODE") == "PREDICTION":
-        given.imply("allow-vertex-ai", True)
-        given.imply("allow-http", False)
-        given.imply("allow-grpc", False)
-        given.imply("vertex-ai-address", _EVERY_INTERFACE)
-        given.imply("vertex-ai-use-ssl", False)  # the platform calls in plain text
-    given.imply_from("model-repository", "AIP_STORAGE_URI", environment)
-    if not given.last("allow-vertex-ai"):
+        flags.set_default("allow-vertex-ai", True)
+        flags.set_default("allow-http", False)
+        flags.set_default("allow-grpc", False)
+        flags.set_default("vertex-ai-address", _EVERY_INTERFACE)
+        flags.set_default("vertex-ai-use-ssl", False)  # the platform calls in plain text
+    flags.set_default_from("model-repository", "AIP_STORAGE_URI", environment)
+    if not flags.last("allow-vertex-ai"):
         return VertexAiOptions()
-    given.imply_from("vertex-ai-port", "AIP_HTTP_PORT", environment)
+    flags.set_default_from("vertex-ai-port", "AIP_HTTP_PORT", environment)
 
     def route(name: str) -> str:
         path = environment.get(name, "")
@@ -96,5 +97,5 @@ def vertex_ai_options(given: Given, environment: Mapping[str, str]) -> VertexAiO
     return VertexAiOptions(
         predict_route=route("AIP_PREDICT_ROUTE"),
         health_route=route("AIP_HEALTH_ROUTE"),
-        default_model=given.last("vertex-ai-default-model", ""),
+        default_model=flags.last("vertex-ai-default-model", ""),
     )

@@ -34,16 +34,26 @@ def _mismatch(text: str, expected: str) -> ValueError:
     return ValueError(f"found {text!r}; expected {expected}")
 
 
+def to_text(value: object) -> str:
+    """A default, as the help shows it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20)):
+        if isinstance(value, int) and value and value % size == 0:
+            return f"{value // size} {unit}"
+    return str(value)
+
+
 def boolean(text: str) -> bool:
     if text.lower() not in _BOOLEANS:
         raise _mismatch(text, f"one of {', '.join(_BOOLEANS)}")
     return _BOOLEANS[text.lower()]
 
 
-def integer(least: int = 0, most: int = INT_MAX) -> Callable[[str], int]:
+def integer(minimum: int = 0, maximum: int = INT_MAX) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not (re.fullmatch(r"[-+]?[0-9]{1,20}", text) and least <= int(text) <= most):
-            raise _mismatch(text, f"a whole number from {least} to {most}")
+        if not (re.fullmatch(r"[-+]?[0-9]{1,20}", text) and minimum <= int(text) <= maximum):
+            raise _mismatch(text, f"a whole number from {minimum} to {maximum}")
         return int(text)
 
     return read
@@ -61,7 +71,7 @@ def number(text: str) -> float:
 
 
 def choice(*choices: str) -> Callable[[str], str]:
-    """In any case."""
+    """Ignores case."""
 
     def read(text: str) -> str:
         for one in choices:

@@ -3,7 +3,8 @@
 import pytest
 
 from pyruntime.options import Address, ControlMode, LogOptions, Tls, TraceOptions, parse_options
-from pyruntime.options.flags import FLAGS, Status
+from pyruntime.options.flag_parser import Status
+from pyruntime.options.flags import FLAGS
 
 VERTEX_AI = {"AIP_PREDICT_ROUTE": "/predict", "AIP_HEALTH_ROUTE": "/health"}
 
@@ -12,7 +13,7 @@ def parse(flags="", **environment):
     return parse_options(["--model-repository=m", *flags.split()], environment)
 
 
-def complaint(capsys, argv, **environment):
+def usage_error(capsys, argv, **environment):
     with pytest.raises(SystemExit) as stop:
         parse_options(argv, environment)
     assert stop.value.code == 2
@@ -88,7 +89,7 @@ def test_what_has_no_effect_is_listed_once_and_without_its_value():
 
 @pytest.mark.parametrize("name", [flag.name for flag in FLAGS if flag.status is Status.REFUSED])
 def test_a_flag_whose_loss_would_matter_is_refused(name, capsys):
-    assert f"--{name} is refused" in complaint(capsys, ["--model-store=m", f"--{name}=true"])
+    assert f"--{name} is refused" in usage_error(capsys, ["--model-store=m", f"--{name}=true"])
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_a_flag_whose_loss_would_matter_is_refused(name, capsys):
     ],
 )
 def test_a_bad_flag_is_refused_by_name(flags, capsys):
-    assert flags.split("=")[0] in complaint(capsys, ["--model-store=m", *flags.split()])
+    assert flags.split("=")[0] in usage_error(capsys, ["--model-store=m", *flags.split()])
 
 
 def test_flags_that_turn_tls_on_in_triton_do_so_here():
@@ -136,7 +137,7 @@ def test_flags_that_turn_tls_on_in_triton_do_so_here():
 
 
 def test_a_repository_is_required(capsys):
-    assert "--model-repository" in complaint(capsys, [])
+    assert "--model-repository" in usage_error(capsys, [])
 
 
 def test_an_endpoint_that_is_off_needs_no_port_of_its_own():
@@ -188,4 +189,4 @@ def test_the_namespacing_that_sagemakers_script_asks_for_is_let_through():
 
 @pytest.mark.parametrize("name", ["SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_TRITON_INFERENCE_TYPE"])
 def test_a_bad_variable_is_refused_by_name(name, capsys):
-    assert name in complaint(capsys, ["--allow-sagemaker=true"], **{name: "wrong"})
+    assert name in usage_error(capsys, ["--allow-sagemaker=true"], **{name: "wrong"})

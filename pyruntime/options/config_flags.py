@@ -1,4 +1,7 @@
-"""The --*-config flags, each of which holds settings of its own, and their older forms."""
+"""Reads --metrics-config, --trace-config, --cache-config and --backend-config.
+
+Each holds settings of its own, and some settings also have an older flag.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,7 @@ from typing import Any
 
 from pyruntime.options import values
 from pyruntime.options.fields import MetricsOptions, TraceOptions
-from pyruntime.options.flags import Reader
-from pyruntime.options.given import Given, UsageError, read_as
+from pyruntime.options.flag_parser import ParsedFlags, Reader, UsageError, read_as
 
 # From a setting to its field and its reader.
 _Table = dict[str, tuple[str, Reader]]
@@ -35,7 +37,7 @@ _TRACE: _Table = {
 }
 _CACHE: _Table = {"local,size": ("size", values.byte_size)}
 # Triton's settings that only tune, or size what does not exist here. No answer depends on them.
-_HARMLESS = {
+_IGNORED = {
     "backend-config": (
         "*backend-directory",
         "*min-compute-capability",
@@ -55,28 +57,20 @@ _HARMLESS = {
 }
 
 
-def metrics_options(given: Given) -> MetricsOptions:
-    fields = dict(_settings(given, "metrics-config", _METRICS))
-    fields |= given.fields(
-        has_cpu="allow-cpu-metrics",
-        has_gpu="allow-gpu-metrics",
-        gpu_interval_ms="metrics-interval-ms",
-    )
-    if not given.last("allow-metrics", True):
+def metrics_options(flags: ParsedFlags) -> MetricsOptions:
+    fields = dict(_settings(flags, "metrics-config", _METRICS))
+    fields |= flags.fields(MetricsOptions)
+    if not flags.last("allow-metrics", True):
         fields["has_gpu"] = False  # nobody would see the readings
     return MetricsOptions(**fields)
 
 
-def trace_options(given: Given) -> TraceOptions:
-    fields = given.fields(
-        file="trace-file",
-        rate="trace-rate",
-        count="trace-count",
-        log_frequency="trace-log-frequency",
-    )
-    levels = list(given.all("trace-level"))
+def trace_options(flags: ParsedFlags) -> TraceOptions:
+    older = ("file", "rate", "count", "log-frequency")  # each has a flag, as in --trace-file
+    fields = {name.replace("-", "_"): one for name in older for one in flags.all(f"trace-{name}")}
+    levels = list(flags.all("trace-level"))
     resource = []
-    for field, value in _settings(given, "trace-config", _TRACE):
+    for field, value in _settings(flags, "trace-config", _TRACE):
         if field == "levels":
             levels.append(value)
         elif field == "resource":
@@ -87,32 +81,32 @@ def trace_options(given: Given) -> TraceOptions:
     return TraceOptions(levels=unique_levels, resource=dict(resource), **fields)
 
 
-def cache_bytes(given: Given) -> int:
-    if given.all("cache-config") and given.all("response-cache-byte-size"):
+def cache_bytes(flags: ParsedFlags) -> int:
+    if flags.all("cache-config") and flags.all("response-cache-byte-size"):
         raise UsageError("--response-cache-byte-size is an older --cache-config; give only one")
-    sizes = [size for _, size in _settings(given, "cache-config", _CACHE)]
-    size: int = sizes[-1] if sizes else given.last("response-cache-byte-size", 0)
+    sizes = [size for _, size in _settings(flags, "cache-config", _CACHE)]
+    size: int = sizes[-1] if sizes else flags.last("response-cache-byte-size", 0)
     return size
 
 
-def default_max_batch_sizes(given: Given) -> dict[str, int]:
+def default_max_batch_sizes(flags: ParsedFlags) -> dict[str, int]:
     table: _Table = {
         setting.key: (setting.group, values.integer())
-        for setting in given.all("backend-config")
+        for setting in flags.all("backend-config")
         if setting.name == "default-max-batch-size"
     }
-    return dict(_settings(given, "backend-config", table))
+    return dict(_settings(flags, "backend-config", table))
 
 
-def _settings(given: Given, flag: str, table: _Table) -> Iterator[tuple[str, Any]]:
-    """Fields and values. Triton passes over a setting that it does not know; we refuse it."""
-    for setting in given.all(flag):
+def _settings(flags: ParsedFlags, flag: str, table: _Table) -> Iterator[tuple[str, Any]]:
+    """Fields and values. Triton ignores a setting that it does not know; we refuse it."""
+    for setting in flags.all(flag):
         source = f"--{flag}={setting.key}"  # without the value, which may be a password
         if setting.key in table:
             field, read = table[setting.key]
             yield field, read_as(source, read, setting.value)
-        elif any(fnmatchcase(setting.key, one) for one in _HARMLESS.get(flag, ())):
-            given.harmless_settings.append(source)
+        elif any(fnmatchcase(setting.key, one) for one in _IGNORED.get(flag, ())):
+            flags.ignored_settings.append(source)
         else:
             known = ", ".join(table) if flag != "backend-config" else "default-max-batch-size"
             raise UsageError(f"{source} is not a setting here; those that are: {known}")

@@ -7,10 +7,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from pyruntime.options.fields import Options
-from pyruntime.options.flags import FLAGS, Flag
-from pyruntime.options.given import Given, UsageError, read_as
-from pyruntime.options.parse import ENDPOINTS, options_of
+from pyruntime.options import Options
+from pyruntime.options.flag_parser import Flag, ParsedFlags, UsageError, read_as
+from pyruntime.options.flags import FLAGS
+from pyruntime.options.resolve import ENDPOINTS, resolve_options
 
 _FLAGS = {
     name.replace("-", "_"): flag for flag in FLAGS for name in (flag.name, flag.alias) if name
@@ -20,17 +20,18 @@ _FOLDERS = ("model-repository", "graph")  # read again later, when the program m
 
 def options_from_keywords(keywords: Mapping[str, object]) -> Options:
     """A list repeats its flag, and None leaves it out. Raises UsageError."""
-    given = Given([])
+    flags = ParsedFlags(FLAGS)
     for keyword, value in keywords.items():
         flag = _flag_for(keyword)
         for one in value if isinstance(value, list | tuple) else [value]:
             if one is not None:
-                given.all(flag.name).append(_read(keyword, flag, one))
+                flags.all(flag.name).append(_read(keyword, flag, one))
     for name in ENDPOINTS:
-        given.imply(f"allow-{name}", bool(given.all(f"{name}-port") + given.all(f"{name}-address")))
+        has_address = bool(flags.all(f"{name}-port") + flags.all(f"{name}-address"))
+        flags.set_default(f"allow-{name}", has_address)
     # A platform's variables describe the program, unless this server is to answer the platform.
-    is_hosted = given.last("allow-sagemaker") or given.last("allow-vertex-ai")
-    return options_of(given, os.environ if is_hosted else {})
+    is_hosted = flags.last("allow-sagemaker") or flags.last("allow-vertex-ai")
+    return resolve_options(flags, os.environ if is_hosted else {})
 
 
 def _flag_for(keyword: str) -> Flag:
