@@ -112,9 +112,16 @@ def wait_until(condition, seconds=30):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [one.getsockname()[1] for one in held]
+    return [_reserve_port() for _ in range(count)]
+
+
+def _reserve_port():
+    """A port in TIME_WAIT: a server can bind it, but no parallel test is given it for a minute."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as client:
+            listener.accept()[0].close()
+            client.recv(1)
+        return listener.getsockname()[1]
 
 
 def infer_inputs(client_module, arrays):
