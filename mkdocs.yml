@@ -28,18 +28,18 @@ validation:
 
 nav:
   - Home: index.md
+  - Tutorial: tutorial.md
   - How-to guides:
       - Start:
           - how-to/serving.md
           - how-to/migrating.md
           - how-to/check.md
       - Set up models:
-          - how-to/config-api.md
-          - how-to/model-manifests.md
+          - how-to/batching.md
           - how-to/sequences.md
-          - how-to/ragged-batching.md
           - how-to/warmup.md
           - how-to/response-cache.md
+          - how-to/config-api.md
       - Pick a backend:
           - how-to/python-models.md
           - how-to/streams-and-calls.md
@@ -76,13 +76,26 @@ nav:
           - how-to/scaling.md
           - how-to/cloud-platforms.md
   - Reference:
-      - reference/flags.md
-      - reference/config-fields.md
-      - reference/metrics.md
-      - reference/model-repository.md
-      - reference/protocols.md
-      - reference/limits.md
-      - reference/compatibility.md
+      - Server:
+          - reference/flags.md
+          - reference/metrics.md
+          - reference/protocols.md
+          - reference/limits.md
+          - reference/compatibility.md
+      - Models:
+          - reference/model-repository.md
+          - reference/config-fields.md
+          - reference/config-api.md
+          - reference/sequences.md
+          - reference/python-api.md
+          - reference/backends.md
+          - reference/huggingface.md
+          - reference/gpu.md
+      - Graphs:
+          - reference/manifests.md
+          - reference/inference-graphs.md
+          - reference/seldon-pipelines.md
+          - reference/kafka.md
   - Design:
       - design/architecture.md
       - design/performance.md

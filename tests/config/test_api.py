@@ -78,7 +78,7 @@ def test_the_server_imports_none_of_the_public_classes():
 
 
 def test_every_public_name_exists_and_is_documented():
-    manual = (ROOT / "docs/config-api.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/config-api.md").read_text(encoding="utf-8")
     for name in pyruntime.config.__all__:
         value = getattr(pyruntime.config, name)
         assert value.__name__ == name

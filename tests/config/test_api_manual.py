@@ -1,4 +1,4 @@
-"""The examples in docs/config-api.md write models that serve as the page says."""
+"""The examples in docs/reference/config-api.md write models that serve as the page says."""
 
 import re
 import subprocess
@@ -23,7 +23,7 @@ class TritonPythonModel:
 
 
 def test_a_sequence_through_the_written_ensemble_starts_from_the_file(tmp_path):
-    manual = (ROOT / "docs/config-api.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/config-api.md").read_text(encoding="utf-8")
     code = "".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
     (tmp_path / "counter.py").write_text(COUNTER)
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
