@@ -1,5 +1,7 @@
 """The tutorial and the how-to guides work as they are printed. `readmes` has the conventions."""
 
+import sys
+
 import pytest
 from brokers import MockCluster
 from confluent_kafka import Producer
@@ -19,8 +21,8 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_example_works_as_printed(tmp_path, page):
-    if page.stem == "mlserver":
-        pytest.importorskip("mlserver")  # which does not support every version of Python
+    if page.stem == "mlserver" and sys.version_info >= (3, 13):
+        pytest.skip("mlserver needs Python 3.12 or earlier")
     assert "```console" in page.read_text("utf-8"), "a guide shows an example and its output"
     with following(page, tmp_path) as reader:
         assert any(reader.printed.values())
