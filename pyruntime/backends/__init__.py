@@ -1,16 +1,12 @@
-"""Backends: each runs one kind of model inside a worker process. `base` has their interface.
+"""Backends, each of which loads and runs one kind of model inside a worker process.
 
-A backend's class is in the module of its name, and its parts have that name as a prefix. The
-class's module imports no framework, so that one that is missing gets a clear error (`extras`).
+`base.py` is the public interface that a worker calls. Each built-in backend is a package whose
+`backend.py` has the class that pyproject.toml registers. That module imports no framework, so a
+missing one gets an error that names the extra to install.
 
-    python          `python_utils` is what models import as `triton_python_backend_utils`
-    onnx, pytorch, tensorflow, tensorrt
-                    functions of arrays, which `batching` or `device_batching` serves
-    sklearn, xgboost
-                    `estimators` serves both, on a request's `tables`
-    huggingface, mlserver
-                    take any tensors, and read MLServer's `model_settings`
-
-Several share `parameters` (reading settings), `signature` (a model file's tensors), `ragged` and
-`sequences` (tensors that batching adds), `arrays`, and `torch_*`.
+    python                 Triton's Python backend; `pb_utils.py` is `triton_python_backend_utils`
+    onnx, pytorch,         turn a model file into a function of arrays, which
+    tensorflow, tensorrt   `common/batching.py` calls once for each batch
+    sklearn, xgboost       turn a request's tensors into a table, with `common/tabular`
+    huggingface, mlserver  take any tensors, and also read MLServer's model-settings.json
 """

@@ -1,4 +1,4 @@
-"""What a worker asks of a backend. These names are public: see docs/backends.md."""
+"""The interface between a worker and a backend. It is public: see docs/how-to/backends.md."""
 
 from __future__ import annotations
 
@@ -51,11 +51,12 @@ class Instance:
 class Backend(Protocol):
     """One instance of a model. The entry point group `pyruntime.backends` names the classes.
 
-    A configuration that declares no tensors is open: requests bring any, whose names may repeat,
-    and every output is sent. `max_batch_size` then counts requests, which may be quite unlike.
+    A model whose configuration declares no tensors is schemaless. Its requests may bring any
+    tensors, even with repeated names, and every output is sent. `max_batch_size` then counts
+    requests rather than rows, and the requests of a batch need not be alike.
 
-    Inputs are on the host, unless `load` sets an attribute `takes_device_inputs`. Then each is
-    where it was made: on the host, or else on the instance's GPU. Outputs may be anywhere.
+    Inputs are on the host, unless `load` sets an attribute `takes_device_inputs`. Then an input
+    that was made on a GPU arrives on the instance's GPU. Outputs may be on the host or a GPU.
     """
 
     # If true, every input is this worker's to overwrite. If false, inputs may be read-only, and a

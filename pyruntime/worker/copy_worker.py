@@ -20,7 +20,7 @@ from pyruntime._worker import (
     TritonModelException,
 )
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.arrays import RunError, refusal
+from pyruntime.backends.common.errors import RunError, bad_request
 
 
 class CopyWorker:
@@ -82,9 +82,9 @@ class CopyWorker:
             try:
                 whole = _worker.open_cuda_region(device, bytes.fromhex(handle))
             except TritonModelException as error:
-                raise refusal(f"failed to open CUDA IPC handle: {error}") from None
+                raise bad_request(f"failed to open CUDA IPC handle: {error}") from None
         if offset + size > whole.nbytes:
-            raise refusal(
+            raise bad_request(
                 f"invalid args: found {offset + size} bytes; "
                 f"expected at most the {whole.nbytes} of the handle's allocation"
             )

@@ -1,1 +1,1 @@
-"""What several backends share: batching, signatures and settings."""
+"""Code that several backends share: batching, errors, signatures and parameters."""

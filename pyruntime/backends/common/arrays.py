@@ -1,4 +1,4 @@
-"""What the backends that run a function of arrays have in common."""
+"""Helpers for the arrays that backends pass to a framework, on the host or on a GPU."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyruntime._worker import DeviceArray, InferenceResponse, TritonError, count_copy
+from pyruntime._worker import DeviceArray, count_copy, to_device, to_host
 from pyruntime.backends.base import Config
+from pyruntime.backends.common.errors import RunError
 from pyruntime.common.datatypes import CONFIGURED_DTYPES, DATATYPES
 
 # By tensor name. BYTES is an object array of bytes, and BF16 is its bits as uint16.
@@ -18,24 +19,26 @@ Arrays = dict[str, NDArray[Any]]
 # A NumPy array or, for a model on a GPU, a DeviceArray, which may then be among `Arrays` too.
 AnyArray = Any
 
-# Of an input that a backend makes up, to learn something of its model.
-MOST_MADE_UP_ELEMENTS = 1 << 24
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
+
+# The most elements in an input that a backend makes up in order to probe its model.
+MAX_SYNTHETIC_ELEMENTS = 1 << 24
+_DEVICE_ALIGNMENT = 256  # cudaMalloc's, which libraries' kernels rely on
 
 
-class RunError(Exception):
-    """A model could not compute these inputs. The client gets the message and the code."""
-
-    def __init__(self, message: str, code: int = TritonError.INTERNAL) -> None:
-        super().__init__(message)
-        self.code = code
-
-    def response(self) -> InferenceResponse:
-        return InferenceResponse(error=TritonError(str(self), self.code))
+def on_device(array: AnyArray, device: int) -> DeviceArray:
+    """The array itself if it is on that GPU and aligned, or else a copy that is."""
+    placed = to_device(array, device)
+    return placed.copy() if placed.address % _DEVICE_ALIGNMENT else placed
 
 
-def refusal(message: str) -> RunError:
-    """For a request that is itself at fault."""
-    return RunError(message, TritonError.INVALID_ARG)
+def on_host(array: AnyArray) -> AnyArray:
+    return to_host(array) if isinstance(array, DeviceArray) else array
+
+
+def address_of(array: AnyArray) -> int:
+    return array.address if isinstance(array, DeviceArray) else int(array.ctypes.data)
 
 
 def configured_shape(tensor: Config, config: Config) -> list[int]:
@@ -44,14 +47,14 @@ def configured_shape(tensor: Config, config: Config) -> list[int]:
     return [-1, *dims] if config["max_batch_size"] > 0 else list(dims)
 
 
-def no_rows(output: Config, config: Config) -> NDArray[Any]:
+def empty_output(output: Config, config: Config) -> NDArray[Any]:
     """An empty array for a declared output, each of whose variable axes is 0."""
     shape = [max(size, 0) for size in configured_shape(output, config)]
     return np.empty(shape, CONFIGURED_DTYPES[output["data_type"]])
 
 
 def cast(name: str, output: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """To its declared type. A float may be rounded to a narrower one, and nothing else change."""
+    """Casts an output to its declared type. Raises RunError if that does more than round floats."""
     if output.dtype == dtype or dtype.hasobject:
         return output.astype(dtype, copy=False)
     problem = f"output {name!r} is declared as {DATATYPES[dtype]}, which cannot hold"
@@ -82,7 +85,7 @@ def reshaped(array: AnyArray, shape: Sequence[int]) -> AnyArray:
 
 
 def join(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Along the first axis. Only a single part is not copied."""
+    """Concatenates along the first axis. A single part is returned without a copy."""
     if len(parts) == 1:
         return parts[0]
     whole = np.concatenate(parts)

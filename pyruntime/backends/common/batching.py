@@ -1,4 +1,8 @@
-"""Serves requests with a function of arrays: gather a batch, run it once, and scatter the rows."""
+"""Runs a batch of requests through a function of arrays, on the CPU or on a GPU.
+
+The ONNX, PyTorch, TensorFlow and TensorRT backends each provide that function. `BatchRunner`
+concatenates the requests' inputs, calls it once, and gives each request its rows of the outputs.
+"""
 
 from __future__ import annotations
 
@@ -11,36 +15,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyruntime._worker import (
-    InferenceRequest,
-    InferenceResponse,
-    Tensor,
-    array_of,
-    bf16_tensor,
-    count_copy,
-)
+from pyruntime import _worker
+from pyruntime._worker import DeviceArray, InferenceRequest, InferenceResponse, Tensor
 from pyruntime.backends.base import Config
 from pyruntime.backends.common.arrays import (
-    MOST_MADE_UP_ELEMENTS,
+    MAX_SYNTHETIC_ELEMENTS,
     AnyArray,
     Arrays,
-    RunError,
     check_rows,
     configured_shape,
+    empty_output,
     join,
-    no_rows,
+    on_host,
     split_rows,
 )
-from pyruntime.backends.common.failure_isolation import answer_each
+from pyruntime.backends.common.errors import RunError, answer_each
 from pyruntime.backends.common.ragged import RaggedLayout, is_ragged
+from pyruntime.backends.common.sequences import states
 
-# Computes the named outputs. It may overwrite its inputs if its backend `writes_inputs`: a request
-# runs again only after a batch of several, which was a copy. It may reuse its outputs' memory.
-Run = Callable[[Arrays, Sequence[str]], Arrays]
+# Takes the inputs and the names of the wanted outputs, and returns those outputs. It may reuse
+# their memory in its next call. If its backend `writes_inputs`, it may overwrite the inputs: a
+# request is only retried after a batch of several, whose inputs were a copy.
+RunArrays = Callable[[Arrays, Sequence[str]], Arrays]
 
 
 @dataclass(slots=True)
-class _Call:
+class _ArrayRequest:
     request: InferenceRequest
     inputs: Arrays
     wanted: set[str]
@@ -60,114 +60,157 @@ class _Call:
 class BatchRunner:
     """The `execute` of a backend whose model takes one array for each input.
 
-    The scheduler batches only requests with the same inputs, and, unless an input is ragged, equal
-    shapes past the first axis.
+    It relies on the scheduler to batch only requests that have the same inputs, with equal shapes
+    past the first axis unless an input is ragged.
     """
 
-    def __init__(self, config: Config, run: Run, keeps_state: bool = False) -> None:
-        """If a run may change the model itself, it `keeps_state`, and no run is repeated."""
+    def __init__(
+        self,
+        config: Config,
+        run: RunArrays,
+        *,
+        keeps_state: bool = False,
+        device: int | None = None,
+        input_buffers: dict[str, DeviceArray] | None = None,
+    ) -> None:
+        """`keeps_state` says that a run may change the model, so a failed one is never retried.
+
+        With a `device`, `run` must take arrays both on that GPU and on the host. A batch is then
+        gathered in the input's entry of `input_buffers`, if it has one that is large enough.
+        """
         self._config = config
         self._run = run
-        self._may_repeat = not keeps_state
+        self._may_retry = not keeps_state
         self._batches = config["max_batch_size"] > 0
         self._ragged = RaggedLayout(config, self._join) if is_ragged(config) else None
         self._tensor_makers: dict[str, Callable[[str, NDArray[Any]], Tensor]] = {
-            output["name"]: bf16_tensor if output["data_type"] == "TYPE_BF16" else Tensor
+            output["name"]: _worker.bf16_tensor if output["data_type"] == "TYPE_BF16" else Tensor
             for output in config["output"]
         }
+        self._device = device
+        self._array_of = _worker.array_of if device is None else _array_where_it_is
+        self._input_buffers = input_buffers or {}
+        self._state_outputs = {state["output_name"] for state in states(config)}
+        self._downloads_outputs = False
 
     def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:
-        def run(calls: list[_Call]) -> list[InferenceResponse]:
-            if len(calls) > 1:
-                shares = self._run_together(calls)
-                is_last = len(calls) == len(requests)
+        def run(batch: list[_ArrayRequest]) -> list[InferenceResponse]:
+            if len(batch) > 1:
+                results = self._run_together(batch)
+                is_last = len(batch) == len(requests)
             else:
-                (call,) = calls
-                shares = [self._without_rows(call) if call.has_no_rows else self._run_alone(call)]
-                is_last = call.request is requests[-1]
-            # Any further run comes before these responses are sent.
-            return [self._response(share if is_last else _copied(share)) for share in shares]
+                (only,) = batch
+                results = [self._without_rows(only) if only.has_no_rows else self._run_alone(only)]
+                is_last = only.request is requests[-1]
+            # A further run may reuse the outputs' memory before these responses are sent.
+            return [self._response(one if is_last else _copied(one)) for one in results]
 
-        return answer_each(requests, self._read, self._key, run, may_repeat=self._may_repeat)
+        if self._device is not None:
+            # One copy of a whole output to the host costs less than one for each request.
+            wants_device = any(map(_worker.wants_device_outputs, requests))
+            self._downloads_outputs = len(requests) > 1 and not wants_device
+        return answer_each(requests, self._read, self._key, run, may_retry=self._may_retry)
 
-    def _read(self, request: InferenceRequest) -> _Call:
+    def _read(self, request: InferenceRequest) -> _ArrayRequest:
         inputs = {tensor.name(): self._array_of(tensor) for tensor in request.inputs()}
-        return _Call(request, inputs, request.requested_output_names())
+        return _ArrayRequest(request, inputs, request.requested_output_names())
 
-    def _key(self, call: _Call) -> bool | None:
-        return True if self._batches and not call.has_no_rows else None
-
-    def _array_of(self, tensor: Tensor) -> AnyArray:
-        return array_of(tensor)
+    def _key(self, request: _ArrayRequest) -> bool | None:
+        return True if self._batches and not request.has_no_rows else None
 
     def _join(self, name: str, parts: Sequence[AnyArray]) -> AnyArray:
-        return join(parts)
+        if self._device is None or len(parts) == 1:
+            return join(parts)
+        dtype: np.dtype[Any] = parts[0].dtype
+        shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        size = math.prod(shape) * dtype.itemsize
+        if dtype.hasobject or not size:
+            return join(parts)
+        buffer = self._input_buffers.get(name)
+        if buffer is not None and size <= buffer.nbytes:
+            whole = buffer.view(shape, dtype)
+        else:
+            whole = _worker.device_empty(self._device, shape, dtype)
+        _worker.gather(parts, whole)
+        return whole
 
-    def _run_alone(self, call: _Call) -> Arrays:
+    def _compute(self, inputs: Arrays, wanted: set[str]) -> Arrays:
+        outputs = self._run(inputs, [name for name in self._tensor_makers if name in wanted])
+        if not self._downloads_outputs:
+            return outputs
+        return {
+            name: array if name in self._state_outputs else on_host(array)
+            for name, array in outputs.items()
+        }
+
+    def _run_alone(self, request: _ArrayRequest) -> Arrays:
         if self._ragged:
-            return self._run_together([call])[0]
-        outputs = self._run(call.inputs, self._in_order(call.wanted))
+            return self._run_together([request])[0]
+        outputs = self._compute(request.inputs, request.wanted)
         if self._batches:
             for name, array in outputs.items():
-                check_rows(name, array, call.rows)
+                check_rows(name, array, request.rows)
         return outputs
 
-    def _without_rows(self, call: _Call) -> Arrays:
-        """Many a model fails on an empty tensor, as where it reshapes one to [rows, -1]."""
-        declared = [one for one in self._config["output"] if one["name"] in call.wanted]
-        empty = {one["name"]: no_rows(one, self._config) for one in declared}
+    def _without_rows(self, request: _ArrayRequest) -> Arrays:
+        """Empty outputs. Many models fail on empty inputs, for example to reshape to [rows, -1]."""
+        declared = [one for one in self._config["output"] if one["name"] in request.wanted]
+        empty = {one["name"]: empty_output(one, self._config) for one in declared}
         shapes = [configured_shape(one, self._config) for one in declared]
-        if not self._batches:  # so its first axis need not be rows, and the model has the first say
+        if not self._batches:  # the first axis may not be rows, so try the model first
             try:
-                return self._run_alone(call)
+                return self._run_alone(request)
             except RunError:
-                if not self._may_repeat or any(shape[:1] != [-1] for shape in shapes):
+                if not self._may_retry or any(shape[:1] != [-1] for shape in shapes):
                     raise
-        # One row of zeros shows the variable sizes. An empty array can claim any width at no cost.
-        row_size = sum(math.prod(array.shape[1:]) for array in call.inputs.values())
-        if any(-1 in shape[1:] for shape in shapes) and row_size <= MOST_MADE_UP_ELEMENTS:
+        # Run one row of zeros to learn the outputs' variable sizes. The row's size is limited,
+        # because a client can give an empty array any width at no cost.
+        row_size = sum(math.prod(array.shape[1:]) for array in request.inputs.values())
+        if any(-1 in shape[1:] for shape in shapes) and row_size <= MAX_SYNTHETIC_ELEMENTS:
             row = {
                 name: np.full(
                     (1, *array.shape[1:]), b"" if array.dtype.hasobject else 0, array.dtype
                 )
-                for name, array in call.inputs.items()
+                for name, array in request.inputs.items()
             }
             with contextlib.suppress(RunError):
-                outputs = self._run_alone(_Call(call.request, row, call.wanted))
+                outputs = self._run_alone(_ArrayRequest(request.request, row, request.wanted))
                 return {
                     name: np.empty((0, *array.shape[1:]), array.dtype)
                     for name, array in outputs.items()
                 }
         return empty
 
-    def _run_together(self, calls: list[_Call]) -> list[Arrays]:
-        inputs = [call.inputs for call in calls]
+    def _run_together(self, batch: list[_ArrayRequest]) -> list[Arrays]:
+        inputs = [request.inputs for request in batch]
         if self._ragged:
-            batch = self._ragged.gather(inputs)
+            joined = self._ragged.gather(inputs)
         else:
-            batch = {name: self._join(name, [one[name] for one in inputs]) for name in inputs[0]}
-        wanted = {name for call in calls for name in call.wanted}
-        counts = [call.rows for call in calls] if self._batches else []
-        shares: list[Arrays] = [{} for _ in calls]
-        for name, array in self._run(batch, self._in_order(wanted)).items():
+            joined = {name: self._join(name, [one[name] for one in inputs]) for name in inputs[0]}
+        wanted = {name for request in batch for name in request.wanted}
+        counts = [request.rows for request in batch] if self._batches else []
+        results: list[Arrays] = [{} for _ in batch]
+        for name, array in self._compute(joined, wanted).items():
             if self._ragged and name in self._ragged.scattered:
                 parts = self._ragged.scatter(name, array, inputs)
             else:
                 parts = split_rows(name, array, counts) if self._batches else [array]
-            for call, share, part in zip(calls, shares, parts, strict=True):
-                if name in call.wanted:
-                    share[name] = part
-        return shares
-
-    def _in_order(self, wanted: set[str]) -> list[str]:
-        return [name for name in self._tensor_makers if name in wanted]
+            for request, result, part in zip(batch, results, parts, strict=True):
+                if name in request.wanted:
+                    result[name] = part
+        return results
 
     def _response(self, outputs: Arrays) -> InferenceResponse:
         makers = self._tensor_makers
         return InferenceResponse([makers[name](name, array) for name, array in outputs.items()])
 
 
+def _array_where_it_is(tensor: Tensor) -> AnyArray:
+    array = _worker.device_array_of(tensor)
+    return _worker.array_of(tensor) if array is None else array
+
+
 def _copied(outputs: Arrays) -> Arrays:
     # A DeviceArray counts its own copies.
-    count_copy(sum(one.nbytes for one in outputs.values() if isinstance(one, np.ndarray)))
+    _worker.count_copy(sum(one.nbytes for one in outputs.values() if isinstance(one, np.ndarray)))
     return {name: array.copy() for name, array in outputs.items()}

@@ -1,32 +1,37 @@
-"""Reads a configuration's `parameters`, in which every value is a string.
+"""Reads a model's `parameters`, including MLServer's model-settings.json, which is one of them.
 
-The server has checked them against `pyruntime.config.backend_parameters`.
+Every value is a string. The server has checked the names (`config/backend_parameters.py`).
 """
 
 from __future__ import annotations
 
+import json
+from typing import Any
+
 from pyruntime.backends.base import Config, LoadError
 from pyruntime.common.cgroups import usable_cores
 
-_SWITCHES = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+MLSERVER_SETTINGS = "model_settings"  # the parameter that holds model-settings.json
+
+_BOOLEANS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
-def given_in(config: Config) -> dict[str, str]:
+def string_parameters(config: Config) -> dict[str, str]:
     return {key: value["string_value"] for key, value in config["parameters"].items()}
 
 
-def switch(given: dict[str, str], key: str, default: bool) -> bool:
+def read_bool(given: dict[str, str], key: str, default: bool) -> bool:
     if key not in given:
         return default
     try:
-        return _SWITCHES[given[key].lower()]
+        return _BOOLEANS[given[key].lower()]
     except KeyError:
         raise LoadError(
             f"parameter {key!r} is {given[key]!r}; it must be 0 or 1, or false or true"
         ) from None
 
 
-def thread_count(given: dict[str, str], key: str, default: int) -> int:
+def read_thread_count(given: dict[str, str], key: str, default: int) -> int:
     try:
         count = int(given.get(key, 0))
     except ValueError:
@@ -37,7 +42,7 @@ def thread_count(given: dict[str, str], key: str, default: int) -> int:
 
 
 def default_threads(config: Config) -> int:
-    """Up to two threads to a core over all instances.
+    """The threads for one instance, such that all instances have up to two for each core.
 
     An ONNX model has two instances by default, and a lone request should still get every core.
     """
@@ -47,3 +52,40 @@ def default_threads(config: Config) -> int:
 def instance_count(config: Config) -> int:
     groups = config.get("instance_group", ())
     return max(1, sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups))
+
+
+def mlserver_settings(config: Config) -> dict[str, Any]:
+    """The model-settings.json, with `parameters` and `parameters.extra` always present.
+
+    Paths in it are relative to the version's folder.
+    """
+    settings = json_object(
+        MLSERVER_SETTINGS, string_parameters(config).get(MLSERVER_SETTINGS, "{}")
+    )
+    parameters = settings["parameters"] = settings.get("parameters") or {}
+    parameters["extra"] = parameters.get("extra") or {}
+    return settings
+
+
+def input_content_types(config: Config) -> dict[str, str]:
+    """The content type that model-settings.json gives each input, by the input's name."""
+    try:
+        return {
+            one["name"]: (one.get("parameters") or {}).get("content_type") or ""
+            for one in mlserver_settings(config).get("inputs") or ()
+        }
+    except (TypeError, KeyError, AttributeError):
+        raise LoadError(
+            "the settings' inputs must be a list of objects with a name, and perhaps parameters"
+        ) from None
+
+
+def json_object(key: str, given: object) -> dict[str, Any]:
+    """Reads a JSON object, which is a dict in model-settings.json and text in config.pbtxt."""
+    try:
+        value = json.loads(given) if isinstance(given, str) else given
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise LoadError(f"parameter {key!r} is {given!r}; it must be a JSON object")
+    return value

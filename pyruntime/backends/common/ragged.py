@@ -1,4 +1,8 @@
-"""Ragged batches: requests of different shapes, joined flat, with inputs that describe the join."""
+"""Triton's ragged batching, for `batching.py`.
+
+Inputs whose shapes differ between requests are flattened and concatenated. A `batch_input` tells
+the model where each request's elements are, and a `batch_output` is divided by an input's shapes.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pyruntime.backends.base import Config
-from pyruntime.backends.common.arrays import (
-    AnyArray,
-    Arrays,
-    RunError,
-    configured_shape,
-    refusal,
-    reshaped,
-)
+from pyruntime.backends.common.arrays import AnyArray, Arrays, configured_shape, reshaped
+from pyruntime.backends.common.errors import RunError, bad_request
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
 _Sources = Sequence[NDArray[Any]]  # one input of each request
@@ -95,7 +93,7 @@ class RaggedLayout:
     def scatter(
         self, name: str, output: NDArray[Any], requests: Sequence[Arrays]
     ) -> list[NDArray[Any]]:
-        """Divide an output, in shares whose variable axes are those of each request's source."""
+        """Splits a `batch_output`. Each request's variable axes are those of its `source_input`."""
         dims = self._dims[name]
         shapes = [
             [source.shape[axis] if size == -1 else size for axis, size in enumerate(dims)]
@@ -108,8 +106,8 @@ class RaggedLayout:
                 f"output {name!r} has {len(flat)} elements, but batch_output divides it by "
                 f"input {self.scattered[name]!r} into {shapes}, which needs {ends[-1]}"
             )
-        shares = (flat[start:end] for start, end in itertools.pairwise(ends))
-        return [reshaped(share, shape) for share, shape in zip(shares, shapes, strict=True)]
+        parts = (flat[start:end] for start, end in itertools.pairwise(ends))
+        return [reshaped(part, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _flat(array: AnyArray) -> AnyArray:
@@ -118,7 +116,7 @@ def _flat(array: AnyArray) -> AnyArray:
 
 def _sources(requests: Sequence[Arrays], name: str) -> _Sources:
     if name not in requests[0]:
-        raise refusal(
+        raise bad_request(
             f"input {name!r} is needed, as the source_input of a batch_input or batch_output"
         )
     return [request[name] for request in requests]

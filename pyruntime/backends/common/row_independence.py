@@ -1,6 +1,8 @@
-"""Tries whether a model answers each row by itself, which batching needs and no file records.
+"""Tests whether a model computes each row independently, before it is batched by default.
 
-A variable first axis may as well be time, or a set that the model normalises as a whole.
+No model file records that: a variable first axis may be time, or a set that is normalised as a
+whole. So the ONNX, TensorFlow and TensorRT backends run synthetic rows together and alone, and
+compare the outputs. A scikit-learn model is inspected instead (`sklearn/inspection.py`).
 """
 
 from __future__ import annotations
@@ -15,18 +17,17 @@ from numpy.typing import NDArray
 
 from pyruntime.backends.base import Config
 from pyruntime.backends.common.arrays import (
-    MOST_MADE_UP_ELEMENTS,
+    MAX_SYNTHETIC_ELEMENTS,
     Arrays,
-    RunError,
+    Shapes,
     configured_shape,
+    on_host,
 )
-from pyruntime.backends.common.batching import Run
-from pyruntime.backends.common.device_batching import on_host
+from pyruntime.backends.common.batching import RunArrays
+from pyruntime.backends.common.errors import RunError
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
 log = logging.getLogger(__name__)
-
-RowShapes = dict[str, tuple[int, ...]]  # by input, without the batch axis
 
 _ROWS = 3
 _LENGTHS = (8, 64, 224)  # of a variable axis, each tried if the model refuses the one before
@@ -35,17 +36,20 @@ _WORDS = np.array([b"one", b"two three", b"the good news"], object)
 _TOLERANCES = {"TYPE_FP64": 1e-6, "TYPE_FP32": 2e-3, "TYPE_FP16": 1e-2, "TYPE_BF16": 5e-2}
 
 
-def leaves_batching_open(config: Config) -> bool:
-    """Whether a configuration, as its user wrote it, says nothing of batches."""
+def asks_for_batching(config: Config) -> bool:
     schedulers = config.keys() & {"dynamic_batching", "sequence_batching"}
-    return not (config["max_batch_size"] or schedulers)
+    return bool(config["max_batch_size"] or schedulers)
 
 
 def batched_if_independent(
-    config: Config, make_run: Callable[[], Run], shapes: RowShapes | None = None
+    written: Config, config: Config, make_run: Callable[[], RunArrays], shapes: Shapes | None = None
 ) -> Config:
-    """Takes the `dynamic_batching` out of a completed configuration, unless the model passes."""
-    if "dynamic_batching" not in config:
+    """Takes `dynamic_batching` out of the completed `config` again, unless the model passes.
+
+    If the configuration as it was `written` asks for batching, the model is not tested. `shapes`
+    are those of one row of each input; without them, likely ones are tried.
+    """
+    if asks_for_batching(written) or "dynamic_batching" not in config:
         return config
     for tried in [shapes] if shapes else _likely_shapes(config):
         try:
@@ -69,7 +73,7 @@ def report_unbatched(config: Config, reason: str) -> None:
     )
 
 
-def _likely_shapes(config: Config) -> Iterator[RowShapes]:
+def _likely_shapes(config: Config) -> Iterator[Shapes]:
     dims = {
         one["name"]: configured_shape(one, config)[1:]
         for one in config["input"]
@@ -79,11 +83,11 @@ def _likely_shapes(config: Config) -> Iterator[RowShapes]:
         yield {name: tuple(length if n == -1 else n for n in one) for name, one in dims.items()}
 
 
-def _changed_output(config: Config, run: Run, shapes: RowShapes) -> str | None:
+def _changed_output(config: Config, run: RunArrays, shapes: Shapes) -> str | None:
     rows = min(_ROWS, config["max_batch_size"])
     types = {one["name"]: one["data_type"] for one in config["input"] + config["output"]}
     wanted = [one["name"] for one in config["output"]]
-    inputs = {name: _made_up((rows, *shape), types[name]) for name, shape in shapes.items()}
+    inputs = {name: _synthetic_rows((rows, *shape), types[name]) for name, shape in shapes.items()}
 
     def outputs(part: slice) -> Arrays:
         given = run({name: array[part].copy() for name, array in inputs.items()}, wanted)
@@ -99,9 +103,9 @@ def _changed_output(config: Config, run: Run, shapes: RowShapes) -> str | None:
     return None
 
 
-def _made_up(shape: tuple[int, ...], data_type: str) -> NDArray[Any]:
-    """Rows that are quite unlike. Integers may be indices, so they are 0 or 1, unless pixels."""
-    if math.prod(shape) > MOST_MADE_UP_ELEMENTS:
+def _synthetic_rows(shape: tuple[int, ...], data_type: str) -> NDArray[Any]:
+    """Rows that differ widely. Integers may be indices, so they are 0 or 1, except for pixels."""
+    if math.prod(shape) > MAX_SYNTHETIC_ELEMENTS:
         raise RunError(f"an input of shape {list(shape)} is too large")
     random = np.random.default_rng(shape)
     if data_type == "TYPE_STRING":

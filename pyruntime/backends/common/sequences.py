@@ -1,4 +1,4 @@
-"""The tensors that the sequence batcher adds to a model's requests: its controls and its state."""
+"""Reads from a configuration the control and state tensors that the sequence batcher adds."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ def states(config: Config) -> list[Config]:
 
 
 def keeps_own_state(config: Config) -> bool:
-    """For a kind of model that can change as it runs: whether its sequences' state is in it."""
+    """Whether a sequence's state lives in the model itself, rather than in state tensors."""
     return "sequence_batching" in config and not states(config)
 
 
 def controls(config: Config) -> Iterator[Config]:
-    """Each has a `name` and a `data_type`, and unless it carries the id, its value for `true`."""
+    """The control inputs: `name`, `data_type` and, except for the sequence id, the `true` value."""
     for tensor in config.get("sequence_batching", {}).get("control_input", ()):
         for control in tensor["control"]:
             found = {"name": tensor["name"], "data_type": control["data_type"]}
@@ -38,7 +38,7 @@ def controls(config: Config) -> Iterator[Config]:
 
 
 def added_inputs(config: Config) -> list[Config]:
-    """In the form of a configuration's `input`."""
+    """The control and state inputs, in the form of a configuration's `input`."""
     tensors = [(one["name"], one["data_type"], [1]) for one in controls(config)]
     tensors += [(one["input_name"], one["data_type"], one["dims"]) for one in states(config)]
     plain = {"optional": False, "allow_ragged_batch": False}
@@ -46,7 +46,7 @@ def added_inputs(config: Config) -> list[Config]:
 
 
 def with_sequence_tensors(config: Config) -> Config:
-    """The configuration as the model meets it, with these among its inputs and outputs."""
+    """The configuration with the control and state tensors among its inputs and outputs."""
     declared = {tensor["name"] for tensor in config["output"]}
     outputs = [
         {"name": one["output_name"], "data_type": one["data_type"], "dims": one["dims"]}

@@ -1,6 +1,7 @@
-"""A model file's inputs and outputs, which complete a configuration and check it.
+"""The inputs and outputs that a model file declares, used to complete and check a configuration.
 
-Types are spelt as in ONNX, for a SavedModel and a TensorRT engine too.
+The ONNX, TensorFlow and TensorRT backends each read a `ModelSignature` from their file. All three
+spell its types as ONNX does.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ _TENSOR_TYPES = {
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorInfo:
     """An input or an output, as the model file declares it."""
 
     name: str
@@ -65,157 +66,161 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Signature:
-    inputs: dict[str, Port]
-    initializers: dict[str, Port]  # weights that a request may override
-    outputs: dict[str, Port]
+class ModelSignature:
+    inputs: dict[str, TensorInfo]
+    initializers: dict[str, TensorInfo]  # weights that a request may override
+    outputs: dict[str, TensorInfo]
 
-    def ports(self, side: str) -> dict[str, Port]:
+    def tensors(self, side: str) -> dict[str, TensorInfo]:
         """All that a configuration may list under "input" or "output"."""
         return self.inputs | self.initializers if side == "input" else self.outputs
 
 
-def completed(config: Config, signature: Signature, default_max_batch_size: int) -> Config:
+def completed(config: Config, signature: ModelSignature, default_max_batch_size: int) -> Config:
     """Fill in the inputs or the outputs where none are listed, and batch if the model can."""
-    made = {name for entry in config["batch_input"] for name in entry["target_name"]}
-    made |= {tensor["name"] for tensor in added_inputs(config)}
-    sent = [port for port in signature.inputs.values() if port.name not in made]
+    generated = {name for entry in config["batch_input"] for name in entry["target_name"]}
+    generated |= {tensor["name"] for tensor in added_inputs(config)}
+    sent = [info for info in signature.inputs.values() if info.name not in generated]
     sides = {
         "input": [] if config["input"] else sent,
         "output": [] if config["output"] else _servable_outputs(config["name"], signature),
     }
-    kept = {state["output_name"] for state in states(config)}
-    sides["output"] = [port for port in sides["output"] if port.name not in kept] or sides["output"]
+    state_outputs = {state["output_name"] for state in states(config)}
+    sides["output"] = [info for info in sides["output"] if info.name not in state_outputs] or sides[
+        "output"
+    ]
     config = dict(config)
     if config["max_batch_size"] == 0 and _may_batch(config, signature, sides):
         config["max_batch_size"] = default_max_batch_size
     if config["max_batch_size"] > 1 and "sequence_batching" not in config:
         config.setdefault("dynamic_batching", {})
-    for side, ports in sides.items():
-        if ports:
-            config[side] = [describe(side, port, config["max_batch_size"] > 0) for port in ports]
+    for side, infos in sides.items():
+        if infos:
+            config[side] = [describe(side, info, config["max_batch_size"] > 0) for info in infos]
     return config
 
 
-def _servable_outputs(model: str, signature: Signature) -> list[Port]:
+def _servable_outputs(model: str, signature: ModelSignature) -> list[TensorInfo]:
     outputs = list(signature.outputs.values())
-    servable = [port for port in outputs if port.is_servable]
+    servable = [info for info in outputs if info.is_servable]
     if not servable:
         _check_servable("output", outputs[0])
-    for port in outputs:
-        if not port.is_servable:
-            log.warning("model %r: leaving out output %r, a %s", model, port.name, port.onnx_type)
+    for info in outputs:
+        if not info.is_servable:
+            log.warning("model %r: leaving out output %r, a %s", model, info.name, info.onnx_type)
     return servable
 
 
-def _may_batch(config: Config, signature: Signature, added: dict[str, list[Port]]) -> bool:
+def _may_batch(
+    config: Config, signature: ModelSignature, added: dict[str, list[TensorInfo]]
+) -> bool:
     """Whether every tensor has a variable first axis, which those already listed leave out."""
-    for side, ports in added.items():
-        if not all(port.can_batch for port in ports):
+    for side, infos in added.items():
+        if not all(info.can_batch for info in infos):
             return False
         for tensor in config[side]:
-            port = find(side, tensor["name"], signature)
-            if not port.can_batch or len(configured_shape(tensor, config)) == len(port.shape):
+            info = find(side, tensor["name"], signature)
+            if not info.can_batch or len(configured_shape(tensor, config)) == len(info.shape):
                 return False
     return True
 
 
-def describe(side: str, port: Port, batches: bool) -> Config:
-    _check_servable(side, port)
+def describe(side: str, info: TensorInfo, batches: bool) -> Config:
+    _check_servable(side, info)
     if batches:
-        _check_batchable(side, port)
-    dims = port.dims[1:] if batches else port.dims
-    tensor: Config = {"name": port.name, "data_type": port.data_type, "dims": dims or [1]}
+        _check_batchable(side, info)
+    dims = info.dims[1:] if batches else info.dims
+    tensor: Config = {"name": info.name, "data_type": info.data_type, "dims": dims or [1]}
     if batches and not dims:
         tensor["reshape"] = {"shape": []}
     if side == "input":
-        tensor |= {"optional": port.optional, "allow_ragged_batch": False}
+        tensor |= {"optional": info.optional, "allow_ragged_batch": False}
     return tensor
 
 
-def check(config: Config, signature: Signature) -> None:
+def check(config: Config, signature: ModelSignature) -> None:
     """Refuse a configuration that does not describe the model."""
     scattered = scattered_outputs(config)
     for side, tensors in (("input", model_inputs(config)), ("output", config["output"])):
         for tensor in tensors:
-            port = find(side, tensor["name"], signature)
-            _check_servable(side, port)
-            if tensor["data_type"] != port.data_type:
+            info = find(side, tensor["name"], signature)
+            _check_servable(side, info)
+            if tensor["data_type"] != info.data_type:
                 raise LoadError(
-                    f"{side} {port.name!r} is {tensor['data_type']} in the configuration, "
-                    f"but the model has {port.data_type}"
+                    f"{side} {info.name!r} is {tensor['data_type']} in the configuration, "
+                    f"but the model has {info.data_type}"
                 )
             # Without a declared axis it is a scalar or has any rank, and only a run can tell.
-            if not port.shape or (side == "output" and port.name in scattered):
+            if not info.shape or (side == "output" and info.name in scattered):
                 continue
             if tensor.get("allow_ragged_batch") or "dims" not in tensor:
-                _check_ragged_rank(port, len(tensor["shape"]))
+                _check_ragged_rank(info, len(tensor["shape"]))
             else:
-                _check_shape(side, port, tensor, config)
+                _check_shape(side, info, tensor, config)
     _check_required_inputs(config, signature)
 
 
-def find(side: str, name: str, signature: Signature) -> Port:
-    if port := signature.ports(side).get(name):
-        return port
+def find(side: str, name: str, signature: ModelSignature) -> TensorInfo:
+    if info := signature.tensors(side).get(name):
+        return info
     names = list(signature.inputs if side == "input" else signature.outputs)
     raise LoadError(f"the model has no {side} {name!r}; its {side}s are {names}")
 
 
-def _check_servable(side: str, port: Port) -> None:
-    if not port.is_servable:
+def _check_servable(side: str, info: TensorInfo) -> None:
+    if not info.is_servable:
         raise LoadError(
-            f"{side} {port.name!r} is a {port.onnx_type}, which the protocol cannot carry; "
+            f"{side} {info.name!r} is a {info.onnx_type}, which the protocol cannot carry; "
             f"export it as a tensor of one of {', '.join(_ELEMENT_TYPES)}"
         )
 
 
-def _check_batchable(side: str, port: Port) -> None:
-    if not port.can_batch:
+def _check_batchable(side: str, info: TensorInfo) -> None:
+    if not info.can_batch:
         raise LoadError(
-            f"{side} {port.name!r} has shape {port.dims} in the model, and batching needs a "
+            f"{side} {info.name!r} has shape {info.dims} in the model, and batching needs a "
             "variable first dimension; set max_batch_size: 0, or export with a dynamic batch axis"
         )
 
 
-def _check_ragged_rank(port: Port, rank: int) -> None:
-    if len(port.dims) != rank or not port.can_batch:
+def _check_ragged_rank(info: TensorInfo, rank: int) -> None:
+    if len(info.dims) != rank or not info.can_batch:
         raise LoadError(
-            f"input {port.name!r} has shape {port.dims} in the model, but as a ragged input or a "
+            f"input {info.name!r} has shape {info.dims} in the model, but as a ragged input or a "
             f"batch_input it gets {[-1] * rank}"
         )
 
 
-def _check_shape(side: str, port: Port, tensor: Config, config: Config) -> None:
+def _check_shape(side: str, info: TensorInfo, tensor: Config, config: Config) -> None:
     batches = config["max_batch_size"] > 0
     if batches:
-        _check_batchable(side, port)
+        _check_batchable(side, info)
     shape = configured_shape(tensor, config)
     # An input must not promise more than the model takes. An output may promise less.
-    if len(shape) != len(port.dims) or not all(
+    if len(shape) != len(info.dims) or not all(
         declared in (-1, size) or (side == "output" and size == -1)
-        for size, declared in zip(shape, port.dims, strict=True)
+        for size, declared in zip(shape, info.dims, strict=True)
     ):
         field = "reshape" if "reshape" in tensor else "dims"
         raise LoadError(
-            f"{side} {port.name!r} has shape {shape} in the configuration "
+            f"{side} {info.name!r} has shape {shape} in the configuration "
             f"({'the batch axis, then ' if batches else ''}{field}), but the model has "
-            f"{port.dims}; {field} {port.dims[1:] if batches else port.dims} would fit"
+            f"{info.dims}; {field} {info.dims[1:] if batches else info.dims} would fit"
         )
 
 
-def _check_required_inputs(config: Config, signature: Signature) -> None:
+def _check_required_inputs(config: Config, signature: ModelSignature) -> None:
     listed = {tensor["name"]: tensor for tensor in model_inputs(config)}
-    for port in signature.inputs.values():
-        if port.optional:
+    for info in signature.inputs.values():
+        if info.optional:
             continue
-        if port.name not in listed:
+        if info.name not in listed:
             raise LoadError(
-                f"the configuration lacks input {port.name!r}, a {port.onnx_type} "
-                f"of shape {port.dims} that the model needs"
+                f"the configuration lacks input {info.name!r}, a {info.onnx_type} "
+                f"of shape {info.dims} that the model needs"
             )
-        if listed[port.name]["optional"]:
+        if listed[info.name]["optional"]:
             raise LoadError(
-                f"input {port.name!r} is optional in the configuration, but the model needs it; "
+                f"input {info.name!r} is optional in the configuration, but the model needs it; "
                 "only an initializer or an input of an optional type may be left out"
             )

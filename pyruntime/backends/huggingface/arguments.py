@@ -27,12 +27,12 @@ _CONTENT_TYPES: dict[str, Callable[[list[bytes]], Any]] = {
     "pillow_image": lambda elements: [media.image(media.unwrapped(one)) for one in elements],
     "raw": lambda elements: _only(elements).decode(),
 }
-_NEAR = 0.82  # how alike a misspelt option is to what was meant
+_TYPO_SIMILARITY = 0.82  # how alike a misspelt option is to what was meant
 
 
 @dataclass
-class Call:
-    subject: Any  # the first positional argument; None if keywords say it all
+class PipelineArguments:
+    subject: Any  # what the model runs on: the first positional argument, or None
     others: list[Any]
     keywords: dict[str, Any]
     wants_text: bool = False  # it came as `text_input`, and so also gets `text_output`
@@ -42,16 +42,16 @@ class Call:
         return isinstance(self.subject, list) and not self.subject
 
 
-class Reader:
-    """Its methods raise ValueError for a request that cannot be served."""
+class RequestReader:
+    """Reads a request as `PipelineArguments`. Raises ValueError if it cannot be served."""
 
     def __init__(
-        self, task: tasks.Task, sampling_rate: int, generates: bool, withheld: Collection[str]
+        self, task: tasks.Task, sampling_rate: int, generates: bool, forbidden: Collection[str]
     ) -> None:
-        """`withheld` are generation options of `transformers` that a request may not set."""
+        """`forbidden` are generation options of `transformers` that a request may not set."""
         self._task = task
         self._rate = sampling_rate
-        self._withheld = withheld if generates else ()
+        self._forbidden = forbidden if generates else ()
         self._takes_text_pairs = {"text", "text_pair"} in task.object_keys
         # Every step of a graph gets the request's parameters, and these are for other models.
         self._for_others = frozenset().union(
@@ -61,12 +61,12 @@ class Reader:
             () if generates or task.medium == "text" else ["max_length"],
         )
 
-    def read(self, request: InferenceRequest) -> Call:
+    def read(self, request: InferenceRequest) -> PipelineArguments:
         parameters = json.loads(request.parameters())
         values: dict[str, Any] = {}
         for tensor in request.inputs():
             name = tensor.name()
-            with _naming(name):
+            with _errors_about(name):
                 if name in values:
                     raise ValueError("it is given more than once")
                 values[name] = self._value(tensor, parameters.get("content_type"))
@@ -74,23 +74,23 @@ class Reader:
             raise ValueError("the request has no input; send 'args' or 'array_inputs'")
         for name, value in parameters.items():
             if name not in values and self._is_option(name):
-                with _naming(name, "parameter"):
+                with _errors_about(name, "parameter"):
                     values[name] = _option(name, value)
         return self._call(values)
 
     def _is_option(self, parameter: str) -> bool:
         if parameter in tasks.KEYWORDS:
             return parameter not in self._for_others
-        if parameter in self._withheld:
+        if parameter in self._forbidden:
             raise ValueError(f"the parameter {parameter!r} cannot be set by a request")
         own = tasks.OPTIONS - self._for_others
-        if close := difflib.get_close_matches(parameter, own, n=1, cutoff=_NEAR):
+        if close := difflib.get_close_matches(parameter, own, n=1, cutoff=_TYPO_SIMILARITY):
             raise ValueError(f"there is no parameter {parameter!r}; did you mean {close[0]!r}?")
         return False
 
-    def _call(self, values: dict[str, Any]) -> Call:
+    def _call(self, values: dict[str, Any]) -> PipelineArguments:
         has_args = "args" in values
-        args = listed(values.pop("args", []))
+        args = as_list(values.pop("args", []))
         if len(args) > 1 and not self._task.takes_pair:
             args = [args]
         subjects = [name for name in values if name in tasks.SUBJECTS]
@@ -101,14 +101,14 @@ class Reader:
         if subjects:
             value = values.pop(name)
             if name == "array_inputs":
-                value = listed(value)
-            elif name == "text_input" and len(listed(value)) == 1:
-                (value,) = listed(value)
+                value = as_list(value)
+            elif name == "text_input" and len(as_list(value)) == 1:
+                (value,) = as_list(value)
             args.insert(0, value)
         if not args:
             has_no_rows = has_args or values.get("question") == []
-            return Call([] if has_no_rows else None, [], values)
-        with _naming(name):
+            return PipelineArguments([] if has_no_rows else None, [], values)
+        with _errors_about(name):
             subject = self._subject(args[0])
         if isinstance(subject, dict) and "role" in subject:
             subject = [subject]  # a chat of one message
@@ -116,7 +116,7 @@ class Reader:
             subject = _paired(name, subject, values.pop("text_pair", None))
         elif "text_pair" in values:
             raise ValueError("only text-classification takes 'text_pair'")
-        return Call(subject, args[1:], values, wants_text=name == "text_input")
+        return PipelineArguments(subject, args[1:], values, wants_text=name == "text_input")
 
     def _value(self, tensor: Tensor, default: object) -> Any:
         name, array = tensor.name(), tensor.as_numpy()
@@ -171,7 +171,7 @@ class Reader:
         raise ValueError(f"it is {array.dtype}, but the model takes {self._task.medium}, as BYTES")
 
     def _subject(self, value: Any) -> Any:
-        """With every file in it decoded, so that the pipeline sees no text to take for a path."""
+        """Decodes every file in the value, so that the pipeline cannot mistake text for a path."""
         if isinstance(value, list):
             if not all(one for one in value if isinstance(one, list)):
                 raise ValueError("it holds an empty list")
@@ -197,21 +197,21 @@ class Reader:
 
 
 @contextlib.contextmanager
-def _naming(name: str, role: str = "input") -> Iterator[None]:
+def _errors_about(name: str, role: str = "input") -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{role} {name!r}: {error}") from None
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
 def _paired(name: str, subject: Any, seconds: Any) -> Any:
-    """With each pair of texts as the one object that text-classification takes for it."""
+    """Turns each pair of texts into the dict that text-classification takes."""
     if seconds is not None:
-        firsts, seconds = listed(subject), listed(seconds)
+        firsts, seconds = as_list(subject), as_list(seconds)
         if len(firsts) != len(seconds):
             raise ValueError(
                 f"'text_pair' needs as many texts as {name!r}, which has {len(firsts)}, "
@@ -233,7 +233,7 @@ def _only(elements: list[bytes]) -> bytes:
 
 
 def _option(name: str, text: Any) -> Any:
-    """An option that is sent as text is the one value that it spells."""
+    """Parses an option that was sent as text, such as "true" or "3"."""
     if name in tasks.OPTIONS or name in tasks.PHRASES or name in tasks.GROUPS:
         if isinstance(text, list) and len(text) == 1:
             text = text[0]
@@ -252,8 +252,8 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
-def response_of(call: Call, prediction: Any) -> InferenceResponse:
-    results = listed(prediction)
+def response_of(call: PipelineArguments, prediction: Any) -> InferenceResponse:
+    results = as_list(prediction)
     rows = _column([json.dumps(one, default=_plain) for one in results])
     outputs = [Tensor("output", rows, {"content_type": "hg_jsonlist"})]
     if call.wants_text and (texts := list(_written_texts(results))):
@@ -266,7 +266,7 @@ def _column(texts: list[str]) -> NDArray[Any]:
 
 
 def _written_texts(results: list[Any]) -> Iterator[str]:
-    for result in (one for group in results for one in listed(group) if isinstance(one, dict)):
+    for result in (one for group in results for one in as_list(group) if isinstance(one, dict)):
         for key in result.keys() & tasks.WRITTEN_TEXTS:
             text = result[key]
             yield text if isinstance(text, str) else text[-1]["content"]  # a chat's last message

@@ -1,4 +1,7 @@
-"""Opens a pipeline, and refuses one for which `transformers` made up what the files lack."""
+"""Opens a `transformers` pipeline, and refuses one whose weights or tokenizer files are missing.
+
+`transformers` itself would fill those in with random weights or an empty vocabulary.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +11,17 @@ from typing import Any
 import transformers
 
 from pyruntime.backends.base import LoadError
-from pyruntime.backends.huggingface.settings import Settings
+from pyruntime.backends.huggingface.settings import HuggingFaceSettings
 
-_MOST_NAMES_SHOWN = 4
+_MAX_NAMES_SHOWN = 4
 _PLACEHOLDER_TOKENS = 2  # the most, beside its special ones, in a tokenizer that had no files
 # Checkpoints often leave these out: features are taken before a bare model's pooler, and only
 # training masks speech.
 _UNUSED = re.compile(r"^pooler\.|masked_spec_embed$")
-_CANNOT_CUT = ("table-question-answering", "question-answering")
+_TASKS_WITHOUT_TRUNCATION = ("table-question-answering", "question-answering")
 
 
-def open_pipeline(settings: Settings) -> Any:
+def open_pipeline(settings: HuggingFaceSettings) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         transformers.pipelines.check_task(settings.task_name)
@@ -49,7 +52,7 @@ def open_pipeline(settings: Settings) -> Any:
     return pipeline
 
 
-def _check_weights(model: Any, settings: Settings) -> None:
+def _check_weights(model: Any, settings: HuggingFaceSettings) -> None:
     """A model that was saved for another task gets random weights where it has none."""
     saved_as = model.config.architectures or []
     if type(model).__name__ in saved_as or hasattr(model, "peft_config"):  # an adapter adds some
@@ -61,12 +64,12 @@ def _check_weights(model: Any, settings: Settings) -> None:
     if missing := sorted(key for key in found["missing_keys"] if not _UNUSED.search(key)):
         raise LoadError(
             f"{settings.model!r} was saved as {saved_as}, and has no weights for "
-            f"{', '.join(sorted(missing, key=len)[:_MOST_NAMES_SHOWN])}, so its answers would be "
+            f"{', '.join(sorted(missing, key=len)[:_MAX_NAMES_SHOWN])}, so its answers would be "
             f"random; choose a model that was trained for {settings.task_name}, or another task"
         )
 
 
-def _check_tokenizer(tokenizer: Any, settings: Settings) -> None:
+def _check_tokenizer(tokenizer: Any, settings: HuggingFaceSettings) -> None:
     if tokenizer is None or len(tokenizer) - len(tokenizer.all_special_ids) > _PLACEHOLDER_TOKENS:
         return
     raise LoadError(
@@ -75,8 +78,8 @@ def _check_tokenizer(tokenizer: Any, settings: Settings) -> None:
     )
 
 
-def _set_max_length(tokenizer: Any, settings: Settings) -> None:
-    if settings.task.medium != "text" or settings.task_name in _CANNOT_CUT:
+def _set_max_length(tokenizer: Any, settings: HuggingFaceSettings) -> None:
+    if settings.task.medium != "text" or settings.task_name in _TASKS_WITHOUT_TRUNCATION:
         raise LoadError(f"parameter 'max_length' is not for {settings.task_name}; remove it")
     if settings.max_length > tokenizer.model_max_length:
         raise LoadError(

@@ -1,4 +1,4 @@
-"""Runs requests through a pipeline, together where that leaves each one's results as they are."""
+"""Runs requests through a pipeline, and batches them only where that cannot change a result."""
 
 from __future__ import annotations
 
@@ -13,27 +13,32 @@ import transformers
 
 from pyruntime._worker import InferenceRequest, InferenceResponse, TritonError
 from pyruntime.backends.base import Config
-from pyruntime.backends.common.failure_isolation import answer_each
-from pyruntime.backends.huggingface.arguments import Call, Reader, listed, response_of
+from pyruntime.backends.common.errors import answer_each
+from pyruntime.backends.huggingface.arguments import (
+    PipelineArguments,
+    RequestReader,
+    as_list,
+    response_of,
+)
 from pyruntime.backends.huggingface.loading import open_pipeline
 from pyruntime.backends.huggingface.media import is_image
-from pyruntime.backends.huggingface.settings import Settings
+from pyruntime.backends.huggingface.settings import HuggingFaceSettings
 
 log = logging.getLogger(__name__)
 
-_USUAL_NEW_TOKENS = 256  # the default of the text-generation pipeline
+_DEFAULT_NEW_TOKENS = 256  # the default of the text-generation pipeline
 
 
-class Runner:
-    def __init__(self, settings: Settings, config: Config) -> None:
+class PipelineRunner:
+    def __init__(self, settings: HuggingFaceSettings, config: Config) -> None:
         self._name = config["name"]
         self._task_name = settings.task_name
         self._pipeline = open_pipeline(settings)
         self._max_length = settings.max_length
         rate = getattr(getattr(self._pipeline, "feature_extractor", None), "sampling_rate", 0)
         generates = self._pipeline.model.can_generate()
-        withheld = vars(transformers.GenerationConfig()).keys()
-        self._reader = Reader(settings.task, rate, generates, withheld)
+        forbidden = vars(transformers.GenerationConfig()).keys()
+        self._reader = RequestReader(settings.task, rate, generates, forbidden)
         self._medium = settings.task.medium
         self._is_whisper = getattr(self._pipeline, "type", "") == "seq2seq_whisper"
         self._batch_size = config["max_batch_size"]
@@ -42,17 +47,17 @@ class Runner:
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         return answer_each(requests, self._read, self._batch_key, self._run, self._failure)
 
-    def _read(self, request: InferenceRequest) -> Call:
+    def _read(self, request: InferenceRequest) -> PipelineArguments:
         call = self._reader.read(request)
         if self._max_length and not call.is_empty:
-            self._limit(call)
+            self._apply_max_length(call)
         return call
 
-    def _batch_key(self, call: Call) -> str | None:
+    def _batch_key(self, call: PipelineArguments) -> str | None:
         return repr((call.others, sorted(call.keywords.items()))) if self._can_batch(call) else None
 
-    def _run(self, calls: list[Call]) -> list[InferenceResponse]:
-        subjects = [one for call in calls for one in listed(call.subject)]
+    def _run(self, calls: list[PipelineArguments]) -> list[InferenceResponse]:
+        subjects = [one for call in calls for one in as_list(call.subject)]
         if not subjects:
             return [response_of(call, []) for call in calls]
         if len(calls) > 1:
@@ -64,9 +69,9 @@ class Runner:
         try:
             return [self._run_alone(call)]
         except (RuntimeError, IndexError) as error:
-            raise self._overflow(call) or error from None
+            raise self._too_long_error(call) or error from None
 
-    def _limit(self, call: Call) -> None:
+    def _apply_max_length(self, call: PipelineArguments) -> None:
         """As in KServe, a text that is read is cut to `max_length`, and a prompt must fit in it."""
         keywords = call.keywords
         if self._task_name == "fill-mask":
@@ -74,7 +79,7 @@ class Runner:
         elif self._task_name == "text-generation":
             options = keywords.pop("generate_kwargs", {}) | keywords
             room = self._max_length - self._prompt_length(call.subject)
-            usual = self._pipeline.model.generation_config.max_new_tokens or _USUAL_NEW_TOKENS
+            usual = self._pipeline.model.generation_config.max_new_tokens or _DEFAULT_NEW_TOKENS
             wanted = options.setdefault("max_new_tokens", max(1, min(room, usual)))
             if wanted > room:
                 raise ValueError(
@@ -99,17 +104,17 @@ class Runner:
             return len(chat["input_ids"])
         return max(map(self._prompt_length, subject))
 
-    def _run_alone(self, call: Call) -> InferenceResponse:
+    def _run_alone(self, call: PipelineArguments) -> InferenceResponse:
         args = [] if call.subject is None else [call.subject, *call.others]
         is_long = self._is_whisper and not self._fits_window(call)
         if is_long and "chunk_length_s" not in call.keywords:
             call.keywords.setdefault("return_timestamps", True)  # or Whisper refuses it
         return response_of(call, self._pipeline(*args, **call.keywords))
 
-    def _overflow(self, call: Call) -> ValueError | None:
-        """The model's own error for too long a text speaks only of its tensors."""
+    def _too_long_error(self, call: PipelineArguments) -> ValueError | None:
+        """A clear error if a text is too long, since the model's own mentions only tensor sizes."""
         tokenizer = self._pipeline.tokenizer
-        for one in listed(call.subject) if self._medium == "text" else ():
+        for one in as_list(call.subject) if self._medium == "text" else ():
             if isinstance(one, str) or _is_text_object(one):
                 tokens = tokenizer(one) if isinstance(one, str) else tokenizer(**one)
                 if (count := len(tokens["input_ids"])) > tokenizer.model_max_length:
@@ -119,12 +124,14 @@ class Runner:
                     )
         return None
 
-    def _run_joined(self, calls: list[Call], subjects: list[Any]) -> list[InferenceResponse]:
+    def _run_joined(
+        self, calls: list[PipelineArguments], subjects: list[Any]
+    ) -> list[InferenceResponse]:
         others, keywords = copy.deepcopy((calls[0].others, calls[0].keywords))
         results = iter(self._pipeline(subjects, *others, **keywords, batch_size=self._batch_size))
         responses = []
         for call in calls:
-            own = [next(results) for _ in listed(call.subject)]
+            own = [next(results) for _ in as_list(call.subject)]
             # Alone, fill-mask answers a list of one as it does a bare subject.
             is_bare = len(own) == 1 and (
                 self._task_name == "fill-mask" or not isinstance(call.subject, list)
@@ -132,10 +139,10 @@ class Runner:
             responses.append(response_of(call, own[0] if is_bare else own))
         return responses
 
-    def _can_batch(self, call: Call) -> bool:
+    def _can_batch(self, call: PipelineArguments) -> bool:
         if not self._batches or call.is_empty:
             return False
-        subjects = listed(call.subject)
+        subjects = as_list(call.subject)
         if self._medium == "image":
             return all(map(is_image, subjects))
         if self._medium == "text":
@@ -145,14 +152,14 @@ class Runner:
         options = call.keywords.keys() | call.keywords.get("generate_kwargs", {}).keys()
         return options <= {"generate_kwargs", "language", "task"} and self._fits_window(call)
 
-    def _fits_window(self, call: Call) -> bool:
+    def _fits_window(self, call: PipelineArguments) -> bool:
         """Whisper pads such clips to one length, whether or not they share a batch."""
         window = self._pipeline.feature_extractor.n_samples
-        clips = listed(call.subject)
+        clips = as_list(call.subject)
         return all(isinstance(one, np.ndarray) and one.size <= window for one in clips)
 
     def _ignores_padding(self) -> bool:
-        """Whether a short subject's results are the same beside a long one. For text, it tries."""
+        """Whether padding leaves a short input's results unchanged. For text, this runs a test."""
         model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
         if self._medium != "text":
             return self._medium == "image" or self._is_whisper

@@ -1,56 +1,45 @@
-"""What a model's configuration, or its model-settings.json, asks of `transformers`."""
+"""Reads a pipeline's task, model and options from config.pbtxt or model-settings.json."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common import model_settings
-from pyruntime.backends.common.parameters import default_threads, given_in, thread_count
-from pyruntime.common.huggingface_tasks import ALIASES, TASKS, Task
+from pyruntime.backends.common.parameters import (
+    MLSERVER_SETTINGS,
+    default_threads,
+    json_object,
+    mlserver_settings,
+    read_thread_count,
+    string_parameters,
+)
+from pyruntime.common.huggingface_tasks import ALIASES, TASKS
 
 
-@dataclass(frozen=True)
-class Settings:
-    task_name: str  # as `transformers` knows it
-    task: Task
-    model: str  # a folder or a name on the hub
-    tokenizer: str | None
-    model_kwargs: dict[str, Any]
-    max_length: int  # in tokens; 0 is the model's own
-    device: int | str
-    intra_op_threads: int  # 0 is PyTorch's choice, up to `most_threads`
-    inter_op_threads: int  # likewise
-    most_threads: int
-
-    @classmethod
-    def of(cls, config: Config, instance: Instance) -> Settings:
+class HuggingFaceSettings:
+    def __init__(self, config: Config, instance: Instance) -> None:
         given = _given(config)
         texts = {key: str(value) for key, value in given.items()}
         folder = instance.version_folder
-        model = _locate(texts.get("pretrained_model"), folder) or _saved_model(config, folder)
-        name = texts.get("task") or _task_of(model)
+        self.model = _locate(texts.get("pretrained_model"), folder) or _saved_model(config, folder)
+        name = texts.get("task") or _task_of(self.model)
         name = ALIASES.get(name, name)
+        self.task_name = name + texts.get("task_suffix", "") if name == "translation" else name
+        self.task = TASKS[name]
+        self.tokenizer = _locate(texts.get("pretrained_tokenizer"), folder)
+        self.model_kwargs = json_object("model_kwargs", given.get("model_kwargs", {}))
+        self.max_length = int(texts.get("max_length", 0))  # in tokens; 0 is the model's own
         device = texts.get("device", "cpu" if instance.device is None else str(instance.device))
-        return cls(
-            task_name=name + texts.get("task_suffix", "") if name == "translation" else name,
-            task=TASKS[name],
-            model=model,
-            tokenizer=_locate(texts.get("pretrained_tokenizer"), folder),
-            model_kwargs=model_settings.json_object("model_kwargs", given.get("model_kwargs", {})),
-            max_length=int(texts.get("max_length", 0)),
-            device=int(device) if device.removeprefix("-").isdecimal() else device,
-            intra_op_threads=thread_count(texts, "intra_op_threads", default=0),
-            inter_op_threads=thread_count(texts, "inter_op_threads", default=0),
-            most_threads=default_threads(config),
-        )
+        self.device = int(device) if device.removeprefix("-").isdecimal() else device
+        self.intra_op_threads = read_thread_count(texts, "intra_op_threads", default=0)
+        self.inter_op_threads = read_thread_count(texts, "inter_op_threads", default=0)
+        self.max_threads = default_threads(config)  # applies where those two are 0
 
 
 def _given(config: Config) -> dict[str, Any]:
-    given = model_settings.settings_of(config)["parameters"]["extra"] | given_in(config)
-    given.pop(model_settings.PARAMETER, None)
+    given = mlserver_settings(config)["parameters"]["extra"] | string_parameters(config)
+    given.pop(MLSERVER_SETTINGS, None)
     return {key: value for key, value in given.items() if value is not None}
 
 
@@ -66,8 +55,8 @@ def _locate(name: str | None, folder: Path) -> str | None:
 
 
 def _saved_model(config: Config, folder: Path) -> str:
-    """Never a name on the hub, or files that went missing would be replaced by a stranger's."""
-    uri = model_settings.settings_of(config)["parameters"].get("uri") or ""
+    """The local model's folder. It never falls back to the hub, which could have a stranger's."""
+    uri = mlserver_settings(config)["parameters"].get("uri") or ""
     folder /= uri.removeprefix("file://")
     if not (folder / "config.json").is_file() and not (folder / "adapter_config.json").is_file():
         found = f"{folder} holds no config.json" if folder.is_dir() else f"{folder}: no such folder"

@@ -1,4 +1,4 @@
-"""Between a worker's requests and responses and MLServer's. A batch is joined by rows."""
+"""Converts a batch of requests to one MLServer `InferenceRequest`, and its response back."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from pyruntime._worker import (
     TritonModelException,
     requested_outputs,
 )
-from pyruntime.backends.common.arrays import cast, join, refusal, split_rows
+from pyruntime.backends.common.arrays import cast, join, split_rows
+from pyruntime.backends.common.errors import bad_request
 from pyruntime.common.datatypes import DATATYPES, DTYPES
 from pyruntime.common.loose_elements import JSON_CONTENT_TYPE, SENT_AS, carried
 
@@ -31,8 +32,8 @@ def batch_key(request: InferenceRequest, settings: Any) -> str | None:
     rows = {tuple(tensor.shape()[:1]) for tensor in inputs}
     if len(rows) != 1 or () in rows:
         return None
-    of_request = _content_type_of(request, settings)
-    if any(_depends_on_values(one, of_request, settings) for one in inputs):
+    request_type = _content_type_of(request, settings)
+    if any(_depends_on_values(one, request_type, settings) for one in inputs):
         return None
     # Each request of a pipeline has an id of its own.
     headers = {name: one for name, one in request.headers().items() if name != "x-request-id"}
@@ -44,25 +45,25 @@ def _content_type_of(request: InferenceRequest, settings: Any) -> Any:
     return json.loads(request.parameters()).get("content_type") or settings.parameters.content_type
 
 
-def _wants_text(tensor: Tensor, of_request: Any, settings: Any) -> bool:
-    """Given bytes, `pd` leaves a column undecoded, and `np` cuts them up by the last dimension."""
+def _wants_text(tensor: Tensor, request_type: Any, settings: Any) -> bool:
+    """Whether to pass `str`: MLServer's `pd` codec leaves bytes undecoded, and `np` splits them."""
     defaults = {one.name: one.parameters.content_type for one in settings.inputs if one.parameters}
     own = tensor.parameters().get("content_type") or defaults.get(tensor.name())
-    return bool(own == "np" if own else of_request in ("np", "pd"))
+    return bool(own == "np" if own else request_type in ("np", "pd"))
 
 
-def _may_be_numbers(tensor: Tensor, of_request: Any) -> bool:
+def _may_be_numbers(tensor: Tensor, request_type: Any) -> bool:
     """BYTES that came under `np` with only numbers travel as JSON, which only `pd` decodes."""
-    return of_request != "pd" and tensor.parameters().get("content_type") == JSON_CONTENT_TYPE
+    return request_type != "pd" and tensor.parameters().get("content_type") == JSON_CONTENT_TYPE
 
 
-def _depends_on_values(tensor: Tensor, of_request: Any, settings: Any) -> bool:
+def _depends_on_values(tensor: Tensor, request_type: Any, settings: Any) -> bool:
     """Whether its elements could change the form in which a batch's other rows reach the model."""
     if tensor.triton_dtype() != _BYTES or SENT_AS in tensor.parameters():
         return False
-    if _wants_text(tensor, of_request, settings):
+    if _wants_text(tensor, request_type, settings):
         return _texts(tensor.as_numpy().ravel().tolist()) is None
-    return _may_be_numbers(tensor, of_request)
+    return _may_be_numbers(tensor, request_type)
 
 
 def _texts(elements: list[bytes]) -> list[str] | None:
@@ -74,9 +75,9 @@ def _texts(elements: list[bytes]) -> list[str] | None:
 
 def payload_of(requests: list[InferenceRequest], settings: Any) -> types.InferenceRequest:
     first = requests[0]
-    of_request = _content_type_of(first, settings)
+    request_type = _content_type_of(first, settings)
     inputs = [
-        _input_of(tensors, of_request, settings)
+        _input_of(tensors, request_type, settings)
         for tensors in zip(*(request.inputs() for request in requests), strict=True)
     ]
     return types.InferenceRequest(
@@ -109,22 +110,24 @@ def no_rows_response(request: InferenceRequest, settings: Any) -> InferenceRespo
     )
 
 
-def _input_of(tensors: Sequence[Tensor], of_request: Any, settings: Any) -> types.RequestInput:
-    """`of_request` is the content type of the whole request."""
+def _input_of(tensors: Sequence[Tensor], request_type: Any, settings: Any) -> types.RequestInput:
+    """`request_type` is the content type of the whole request."""
     name = tensors[0].name()
     parameters: dict[str, Any] = tensors[0].parameters()
     try:
         array = join([tensor.as_numpy() for tensor in tensors])
     except TritonModelException:
-        raise refusal(f"input {name!r} is BF16, which MLServer lacks; send it as FP32") from None
+        raise bad_request(
+            f"input {name!r} is BF16, which MLServer lacks; send it as FP32"
+        ) from None
     data = array.ravel().tolist()
     sent_as = parameters.pop(SENT_AS, None)
     if array.dtype.hasobject and sent_as is not None:
         data = _from_json(name, data)
         parameters["content_type"] = sent_as or None
-    elif array.dtype.hasobject and _wants_text(tensors[0], of_request, settings):
+    elif array.dtype.hasobject and _wants_text(tensors[0], request_type, settings):
         data = _texts(data) or data
-    elif array.dtype.hasobject and _may_be_numbers(tensors[0], of_request):
+    elif array.dtype.hasobject and _may_be_numbers(tensors[0], request_type):
         values = _from_json(name, data)
         if values and all(type(one) in (int, float) for one in values):
             # As BYTES, the codec would cut their digits short.
@@ -143,7 +146,7 @@ def _from_json(name: str, texts: list[bytes]) -> list[Any]:
     try:
         return [json.loads(one) for one in texts]
     except (ValueError, RecursionError) as error:
-        raise refusal(f"input {name!r} must be JSON texts: {error}") from None
+        raise bad_request(f"input {name!r} must be JSON texts: {error}") from None
 
 
 def responses_of(prediction: Any, requests: list[InferenceRequest]) -> list[InferenceResponse]:

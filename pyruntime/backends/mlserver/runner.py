@@ -16,16 +16,15 @@ from mlserver.logging import logger as models_log
 
 from pyruntime._worker import InferenceRequest, InferenceResponse, TritonError
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common import model_settings
-from pyruntime.backends.common.arrays import RunError, refusal
-from pyruntime.backends.common.failure_isolation import answer_each
+from pyruntime.backends.common.errors import RunError, answer_each, bad_request
+from pyruntime.backends.common.parameters import mlserver_settings
 from pyruntime.backends.mlserver import codecs, payloads
 from pyruntime.backends.python.async_execute import ModelLoop
 
 log = logging.getLogger(__name__)
 
 
-class Runner:
+class MLModelRunner:
     def __init__(self, config: Config, instance: Instance) -> None:
         self._settings = _settings(config, instance)
         self._has_sequences = "sequence_batching" in config
@@ -34,7 +33,7 @@ class Runner:
         with contextlib.suppress(pandas.errors.OptionError):
             pandas.set_option("future.infer_string", False)  # mlserver's codecs predate pandas 3
         sys.path.insert(0, str(instance.version_folder))
-        self._loop = ModelLoop(instance.model_name, streams_behind=False)
+        self._loop = ModelLoop(instance.model_name, runs_in_background=False)
         self._model = self._wait_for(self._load())
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
@@ -90,14 +89,14 @@ class Runner:
         if isinstance(error, RunError):
             return error.response()
         if isinstance(error, MLServerError) and error.status_code < 500:
-            return refusal(str(error)).response()
+            return bad_request(str(error)).response()
         log.error("model %r: predict raised an exception", name, exc_info=error)
         why = f"model {name!r} failed: {type(error).__name__}: {error}"
         return InferenceResponse(error=TritonError(why))
 
 
 def _settings(config: Config, instance: Instance) -> ModelSettings:
-    given = model_settings.settings_of(config)
+    given = mlserver_settings(config)
     parameters = given["parameters"]
     parameters["uri"] = parameters.get("uri") or str(instance.version_folder)
     parameters["version"] = parameters.get("version") or str(instance.version)

@@ -1,12 +1,16 @@
-"""What a model's configuration asks of its ONNX Runtime session."""
+"""Reads the options of an ONNX Runtime session from a model's configuration."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.parameters import default_threads, given_in, switch, thread_count
+from pyruntime.backends.common.parameters import (
+    default_threads,
+    read_bool,
+    read_thread_count,
+    string_parameters,
+)
 
 _MODEL_FILE = "model.onnx"
 _GRAPH_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
@@ -23,41 +27,26 @@ _TENSORRT_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Settings:
-    path: Path
-    graph_level: str  # a member of onnxruntime.GraphOptimizationLevel
-    parallel: bool
-    intra_op_threads: int
-    inter_op_threads: int
-    mem_arena: bool
-    mem_pattern: bool
-    op_libraries: list[str]
-    session_entries: dict[str, str]
-    run_entries: dict[str, str]
-    gpu_providers: dict[str, dict[str, str]]  # their options, in the order that they take nodes
-
-    @classmethod
-    def of(cls, config: Config, instance: Instance) -> Settings:
-        given = given_in(config)
+class OnnxSettings:
+    def __init__(self, config: Config, instance: Instance) -> None:
+        given = string_parameters(config)
         level = config.get("optimization", {}).get("graph", {}).get("level", 0)
         threads = default_threads(config)
-        return cls(
-            path=_model_path(instance.version_folder, config["default_model_filename"]),
-            graph_level=_GRAPH_LEVELS.get(level, "ORT_ENABLE_ALL"),
-            parallel=switch(given, "execution_mode", default=False),
-            intra_op_threads=thread_count(given, "intra_op_thread_count", default=threads),
-            inter_op_threads=thread_count(given, "inter_op_thread_count", default=threads),
-            mem_arena=switch(given, "enable_mem_arena", default=True),
-            mem_pattern=switch(given, "enable_mem_pattern", default=True),
-            op_libraries=config.get("model_operations", {}).get("op_library_filename", []),
-            session_entries={key: given[key] for key in _SESSION_ENTRIES if key in given},
-            run_entries={key: given[key] for key in _RUN_ENTRIES if key in given},
-            gpu_providers=_gpu_providers(config, instance.device),
-        )
+        self.path = _model_path(instance.version_folder, config["default_model_filename"])
+        self.graph_level = _GRAPH_LEVELS.get(level, "ORT_ENABLE_ALL")
+        self.parallel = read_bool(given, "execution_mode", default=False)
+        self.intra_op_threads = read_thread_count(given, "intra_op_thread_count", default=threads)
+        self.inter_op_threads = read_thread_count(given, "inter_op_thread_count", default=threads)
+        self.mem_arena = read_bool(given, "enable_mem_arena", default=True)
+        self.mem_pattern = read_bool(given, "enable_mem_pattern", default=True)
+        self.op_libraries = config.get("model_operations", {}).get("op_library_filename", [])
+        self.session_entries = {key: given[key] for key in _SESSION_ENTRIES if key in given}
+        self.run_entries = {key: given[key] for key in _RUN_ENTRIES if key in given}
+        self.gpu_providers = _gpu_providers(config, instance.device)
 
 
 def _gpu_providers(config: Config, device: int | None) -> dict[str, dict[str, str]]:
+    """Each execution provider's options, in the order in which the providers are offered nodes."""
     if device is None:
         return {}
     accelerators = config.get("optimization", {}).get("execution_accelerators", {})
@@ -74,7 +63,7 @@ def _gpu_providers(config: Config, device: int | None) -> dict[str, dict[str, st
     providers["CUDAExecutionProvider"] = given.get("cuda", {})
     for options in providers.values():
         for key in options.keys() & _GRAPH_OPTIONS:
-            if switch(options, key, default=False):
+            if read_bool(options, key, default=False):
                 raise LoadError(
                     f"parameter {key!r} needs tensors at fixed addresses; "
                     "for CUDA graphs, use the tensorrt backend"
@@ -83,7 +72,7 @@ def _gpu_providers(config: Config, device: int | None) -> dict[str, dict[str, st
 
 
 def _tensorrt_options(given: dict[str, str]) -> dict[str, str]:
-    """From Triton's spelling to ONNX Runtime's, which takes no "1" or "on" for a switch."""
+    """From Triton's spelling to ONNX Runtime's, which takes no "1" or "on" for a boolean."""
     options = {_TENSORRT_NAMES.get(key, key): value for key, value in given.items()}
     precision = options.pop("precision_mode", "FP32")
     if precision in ("FP16", "INT8"):
@@ -91,7 +80,7 @@ def _tensorrt_options(given: dict[str, str]) -> dict[str, str]:
     elif precision != "FP32":
         raise LoadError(f"parameter 'precision_mode' is {precision!r}; use FP32, FP16 or INT8")
     return {
-        key: str(switch(options, key, default=False)) if key.endswith("_enable") else value
+        key: str(read_bool(options, key, default=False)) if key.endswith("_enable") else value
         for key, value in options.items()
     }
 

@@ -19,9 +19,9 @@ Execution = Coroutine[Any, Any, Any]
 
 
 class ModelLoop:
-    def __init__(self, model_name: str, streams_behind: bool) -> None:
+    def __init__(self, model_name: str, runs_in_background: bool) -> None:
         self._model_name = model_name
-        self._streams_behind = streams_behind
+        self._runs_in_background = runs_in_background
         self._background: set[Future[None]] = set()  # the loop holds its tasks only weakly
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._run_loop, name="pyruntime-loop", daemon=True).start()
@@ -37,8 +37,8 @@ class ModelLoop:
             os._exit(1)
 
     def run(self, execution: Execution, requests: list[InferenceRequest]) -> Any:
-        """A decoupled model's execution goes on behind the next ones. Any other is waited for."""
-        if self._streams_behind:
+        """Waits for the result, unless the model is decoupled: then it runs in the background."""
+        if self._runs_in_background:
             future = asyncio.run_coroutine_threadsafe(self._stream(execution, requests), self._loop)
             self._background.add(future)
             future.add_done_callback(self._background.discard)

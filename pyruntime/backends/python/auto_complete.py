@@ -1,4 +1,4 @@
-"""What a Python model's `auto_complete_config` is given, and what is kept of its answer."""
+"""`pb_utils.ModelConfig`, with which a Python model's `auto_complete_config` edits its config."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a `TritonPythonModel`."""
+"""The `python` backend's class, which imports a model.py and calls its `TritonPythonModel`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pyruntime._worker import InferenceRequest, InferenceResponse, allow_rescheduling
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.parameters import given_in
+from pyruntime.backends.common.parameters import string_parameters
 from pyruntime.backends.common.sequences import is_iterative
 from pyruntime.backends.python import auto_complete, cupy_pool, pb_utils
 from pyruntime.worker import relay
@@ -32,7 +32,7 @@ class PythonBackend:
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
         self._model: Any = None
-        self._streams_behind = False
+        self._runs_in_background = False
         self.takes_device_inputs = False
         self.is_ready: Callable[[], bool] | None = None
         relay.listen()
@@ -55,10 +55,10 @@ class PythonBackend:
     def load(self, config: Config) -> None:
         instance = self._instance
         self.takes_device_inputs = _takes_device_inputs(config)
-        self._streams_behind = pb_utils.using_decoupled_model_transaction_policy(config)
+        self._runs_in_background = pb_utils.using_decoupled_model_transaction_policy(config)
         if is_iterative(config):
             allow_rescheduling()
-            self._streams_behind = False  # `execute` says by its end whether it reschedules
+            self._runs_in_background = False  # `execute` says by its end whether it reschedules
         self._model = self._import_class(config)()
         if hasattr(self._model, "initialize"):
             self._model.initialize(
@@ -89,7 +89,7 @@ class PythonBackend:
     def _loop(self) -> ModelLoop:
         from pyruntime.backends.python.async_execute import ModelLoop  # asyncio is slow to import
 
-        return ModelLoop(self._instance.model_name, self._streams_behind)
+        return ModelLoop(self._instance.model_name, self._runs_in_background)
 
     def unload(self) -> None:
         if hasattr(self._model, "finalize"):
@@ -109,7 +109,7 @@ class PythonBackend:
 
 def _takes_device_inputs(config: Config) -> bool:
     key = "FORCE_CPU_ONLY_INPUT_TENSORS"
-    value = given_in(config).get(key, "yes")
+    value = string_parameters(config).get(key, "yes")
     if value not in ("yes", "no"):
         log.warning("parameter %r is %r, which is taken as 'yes'; write yes or no", key, value)
     return value == "no"

@@ -1,6 +1,6 @@
-"""Has CuPy take its arrays from the device pool during `execute`, so that outputs are born there.
+"""Makes CuPy allocate from the device pool during `execute`, so that outputs need no copy.
 
-PyTorch has no such hook: its allocator keeps whatever memory it is given, to use again.
+The same cannot be done for PyTorch, whose allocator keeps any memory that it is given.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""A Python model's own metrics. An update is a write to the board: see `worker.board`."""
+"""A Python model's custom metrics: `pb_utils.MetricFamily` and `pb_utils.Metric`.
+
+An update sends no message. It writes to memory that the server reads when it is scraped, whose
+layout `worker/shared_counters.py` describes.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +56,7 @@ class Metric:
             return
         family = self._family()  # held, so that the cells stay ours
         if family is None or self._bounds:
-            raise self._refusal("increment")
+            raise self._misuse_error("increment")
         value = float(value)
         if not value >= 0 and self._kind is MetricKind.COUNTER:
             raise _error(self._name, f"a counter cannot be incremented by {value}; use a gauge")
@@ -70,7 +74,7 @@ class Metric:
             return
         family = self._family()
         if family is None or self._kind is not MetricKind.GAUGE:
-            raise self._refusal("set")
+            raise self._misuse_error("set")
         cells = self._server.cells
         with _updating:
             cells[self._head + BASE] = float(value)
@@ -82,7 +86,7 @@ class Metric:
             return
         family = self._family()
         if family is None or not self._bounds:
-            raise self._refusal("observe")
+            raise self._misuse_error("observe")
         value = float(value)
         cells, bucket = self._server.cells, bisect.bisect_left(self._bounds, value)
         with _updating:
@@ -94,15 +98,15 @@ class Metric:
             return float(self._in_worker("value"))
         family = self._family()
         if family is None or self._bounds:
-            raise self._refusal("value")
+            raise self._misuse_error("value")
         return float(_call(self._name, "read_metric", family=self._handle, share=self._share))
 
     def _in_worker(self, method: str, *arguments: float) -> Any:
         if self._family() is None:
-            raise self._refusal(method)
+            raise self._misuse_error(method)
         return _use_metric(*self._definition, method, arguments)
 
-    def _refusal(self, operation: str) -> TritonModelException:
+    def _misuse_error(self, operation: str) -> TritonModelException:
         if self._family() is None:
             return _error(
                 self._name,
@@ -184,7 +188,7 @@ def _use_metric(
     method: str,
     arguments: tuple[float, ...],
 ) -> Any:
-    """For a child of the model, which has no cells of its own."""
+    """Updates a metric for one of the model's child processes, which have no counters."""
     name, _, kind = definition
     with _updating:
         family = next((one for one in _families if (one._name, one._kind) == (name, kind)), None)

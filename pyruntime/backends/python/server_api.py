@@ -1,4 +1,4 @@
-"""What a Python model asks of the server: to log, and to load and unload other models."""
+"""The parts of `pb_utils` that call the server: logging, and loading and unloading models."""
 
 from __future__ import annotations
 

@@ -16,8 +16,8 @@ from torch.utils import _pytree as pytree
 
 from pyruntime.backends.base import Config, LoadError
 from pyruntime.backends.common.ragged import model_inputs
-from pyruntime.backends.pytorch.naming import STRINGS, TENSOR, Argument, leaves, path_of
-from pyruntime.backends.pytorch.settings import Settings
+from pyruntime.backends.pytorch.settings import PyTorchSettings
+from pyruntime.backends.pytorch.tensor_mapping import STRINGS, TENSOR, Argument, leaves, path_of
 
 DATA_TYPES = {
     torch.bool: "TYPE_BOOL",
@@ -46,7 +46,7 @@ class Program:
     is_exported: bool = False
 
 
-def open_program(settings: Settings, config: Config) -> Program:
+def open_program(settings: PyTorchSettings, config: Config) -> Program:
     path = settings.path
     if path.suffix == ".py":
         return _open_source(settings, config)
@@ -72,21 +72,21 @@ def open_program(settings: Settings, config: Config) -> Program:
     )
 
 
-def _location(settings: Settings) -> str | None:
+def _location(settings: PyTorchSettings) -> str | None:
     """Where the weights go. None is where they were when they were saved."""
     if settings.device is not None:
         return f"cuda:{settings.device}"
     return None if settings.places_itself and torch.cuda.is_available() else "cpu"
 
 
-def _open_script(settings: Settings, config: Config) -> Program:
+def _open_script(settings: PyTorchSettings, config: Config) -> Program:
     forward = torch.jit.load(settings.path, map_location=_location(settings)).eval().forward
     formals = forward.schema.arguments[1:]  # after self
     if [formal.type.annotation_str for formal in formals] == ["Dict[str, Tensor]"]:
         keys = [tensor["name"] for tensor in model_inputs(config)]
         return Program(
             [Argument(key, optional=True) for key in keys],
-            lambda values: forward({keys[place]: value for place, value in values.items()}),
+            lambda values: forward({keys[position]: value for position, value in values.items()}),
         )
 
     arguments = []
@@ -99,7 +99,9 @@ def _open_script(settings: Settings, config: Config) -> Program:
         arguments.append(Argument(formal.name, _SCRIPT_TYPES.get(takes, takes), optional))
 
     def call(values: Values) -> Any:
-        return forward(**absent | {arguments[place].name: one for place, one in values.items()})
+        return forward(
+            **absent | {arguments[position].name: one for position, one in values.items()}
+        )
 
     return Program(arguments, call)
 
@@ -117,15 +119,15 @@ def _open_exported(path: Path, device: int | None) -> Program:
     ]
     arguments = _arguments_in(spec, exported.module_call_graph[0].signature.forward_arg_names or [])
     constants = {}
-    for place, formal in enumerate(formals):
+    for position, formal in enumerate(formals):
         if isinstance(example := examples.get(formal.name), torch.Tensor):
             shape = [size if isinstance(size, int) else -1 for size in example.shape]
             data_type = DATA_TYPES.get(example.dtype, str(example.dtype))
-            arguments[place] = replace(arguments[place], data_type=data_type, shape=shape)
+            arguments[position] = replace(arguments[position], data_type=data_type, shape=shape)
         elif hasattr(formal, "value"):  # export fixed it
-            constants[place] = formal.value
+            constants[position] = formal.value
             takes = f"only {formal.value!r}"
-            arguments[place] = replace(arguments[place], takes=takes, optional=True)
+            arguments[position] = replace(arguments[position], takes=takes, optional=True)
     return Program(arguments, _caller(module, spec, constants), is_exported=True)
 
 
@@ -147,28 +149,28 @@ def _arguments_in(spec: Any, positional_names: list[str]) -> list[Argument]:
     args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
     arguments = {}
     for root, tree in (("ARGS", args), ("KWARGS", kwargs)):
-        for keys, place in leaves(tree):
+        for keys, position in leaves(tree):
             name = path = path_of(root, keys)
             if isinstance(keys[-1], str):
                 name = keys[-1]
             elif len(keys) == 1 and keys[-1] < len(positional_names):
                 name = positional_names[keys[-1]]
-            arguments[place] = Argument(name, path=path)
-    return [arguments[place] for place in range(spec.num_leaves)]
+            arguments[position] = Argument(name, path=path)
+    return [arguments[position] for position in range(spec.num_leaves)]
 
 
 def _caller(model: Any, spec: Any, constants: Values) -> Callable[[Values], Any]:
-    places = range(spec.num_leaves)
+    positions = range(spec.num_leaves)
 
     def call(values: Values) -> Any:
         values = constants | values
-        args, kwargs = pytree.tree_unflatten([values[place] for place in places], spec)
+        args, kwargs = pytree.tree_unflatten([values[position] for position in positions], spec)
         return model(*args, **kwargs)
 
     return call
 
 
-def _open_source(settings: Settings, config: Config) -> Program:
+def _open_source(settings: PyTorchSettings, config: Config) -> Program:
     """A file that defines a torch.nn.Module, with its weights beside it if it has any."""
     path = settings.path
     sys.path.insert(0, str(path.parent))
@@ -193,4 +195,6 @@ def _open_source(settings: Settings, config: Config) -> Program:
     if settings.compile_options is not None:
         module = torch.compile(module, **settings.compile_options)
     arguments = [Argument(tensor["name"]) for tensor in model_inputs(config)]
-    return Program(arguments, lambda values: module(*(values[place] for place in sorted(values))))
+    return Program(
+        arguments, lambda values: module(*(values[position] for position in sorted(values)))
+    )

@@ -1,4 +1,4 @@
-"""Runs arrays through a PyTorch model. Inputs are seen in place, and outputs are copied out."""
+"""Runs arrays through a PyTorch model. Inputs are passed without a copy; outputs are copied."""
 
 from __future__ import annotations
 
@@ -11,18 +11,17 @@ from numpy.typing import NDArray
 
 from pyruntime._worker import device_view
 from pyruntime.backends.base import Config, LoadError
-from pyruntime.backends.common.arrays import AnyArray, Arrays, RunError, configured_shape
-from pyruntime.backends.common.device_batching import on_device
+from pyruntime.backends.common.arrays import AnyArray, Arrays, configured_shape, on_device
+from pyruntime.backends.common.errors import RunError
 from pyruntime.backends.common.ragged import model_inputs, scattered_outputs
-from pyruntime.backends.common.torch_cuda import use_gpu
-from pyruntime.backends.common.torch_threads import set_threads
+from pyruntime.backends.common.torch_setup import set_threads, use_gpu
 from pyruntime.backends.pytorch.formats import DATA_TYPES, open_program
-from pyruntime.backends.pytorch.naming import ResultPicker, is_strings, place_inputs
-from pyruntime.backends.pytorch.settings import Settings
+from pyruntime.backends.pytorch.settings import PyTorchSettings
+from pyruntime.backends.pytorch.tensor_mapping import ResultPicker, input_positions, is_strings
 
 
-class Runner:
-    def __init__(self, settings: Settings, config: Config) -> None:
+class PyTorchRunner:
+    def __init__(self, settings: PyTorchSettings, config: Config) -> None:
         inputs, scattered = model_inputs(config), scattered_outputs(config)
         outputs = [
             one | {"shape": [-1] if one["name"] in scattered else configured_shape(one, config)}
@@ -38,15 +37,15 @@ class Runner:
         program = open_program(settings, config)
         by_name = not settings.ignores_names
         self._call = program.call
-        self._places = place_inputs(config, program.arguments, by_name)
+        self._positions = input_positions(config, program.arguments, by_name)
         self._picker = ResultPicker(config, by_name, by_path=program.is_exported)
         self._mode = torch.inference_mode if settings.inference_mode else torch.no_grad
 
     def run(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         with self._mode():
             values = {
-                place: _to_torch(inputs[name], self._input_types[name], self._device)
-                for name, place in self._places.items()
+                position: _to_torch(inputs[name], self._input_types[name], self._device)
+                for name, position in self._positions.items()
                 if name in inputs
             }
             try:
@@ -60,9 +59,9 @@ class Runner:
             }
 
 
-def _apply(settings: Settings) -> None:
-    """These hold for the whole process, which is this instance's alone."""
-    set_threads(settings.intra_op_threads, settings.inter_op_threads, settings.most_threads)
+def _apply(settings: PyTorchSettings) -> None:
+    """These settings are process-wide, which is safe as the process runs only this instance."""
+    set_threads(settings.intra_op_threads, settings.inter_op_threads, settings.max_threads)
     for setter, value in settings.jit_switches.items():
         getattr(torch._C, setter)(value)
     if settings.device is not None:

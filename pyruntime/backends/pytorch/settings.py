@@ -1,18 +1,21 @@
-"""What a model's configuration asks of PyTorch."""
+"""Reads PyTorch's options from a model's configuration, and finds the model's file."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.model_settings import json_object
-from pyruntime.backends.common.parameters import default_threads, given_in, switch, thread_count
+from pyruntime.backends.common.parameters import (
+    default_threads,
+    json_object,
+    read_bool,
+    read_thread_count,
+    string_parameters,
+)
 
 _MODEL_FILES = ("model.pt", "model.pt2", "model.py")
 _COMPILE = "TORCH_COMPILE_OPTIONAL_PARAMETERS"
-# The functions of torch._C that set them.
+# For each parameter, the function of torch._C that sets it.
 _JIT_SWITCHES = {
     "ENABLE_JIT_EXECUTOR": "_jit_set_profiling_executor",
     "ENABLE_JIT_PROFILING": "_jit_set_profiling_mode",
@@ -20,47 +23,32 @@ _JIT_SWITCHES = {
 }
 
 
-@dataclass(frozen=True)
-class Settings:
-    path: Path
-    ignores_names: bool  # as Triton's Python runtime does: tensors go in the configuration's order
-    inference_mode: bool
-    intra_op_threads: int  # 0 is PyTorch's choice, up to `most_threads`
-    inter_op_threads: int  # likewise
-    most_threads: int
-    jit_switches: dict[str, bool]  # by the function of torch._C that sets each
-    compile_options: dict[str, Any] | None
-    device: int | None
-    places_itself: bool  # KIND_MODEL: the weights stay where they were saved
-    uses_cudnn: bool
+class PyTorchSettings:
+    def __init__(self, config: Config, instance: Instance) -> None:
+        given = string_parameters(config)
 
-    @classmethod
-    def of(cls, config: Config, instance: Instance) -> Settings:
-        given = given_in(config)
-        path = _model_path(instance.version_folder, config)
-        switches = {
-            setter: switch(given, key, default=True)
+        def threads(key: str, synonym: str) -> int:
+            return read_thread_count(given, key, read_thread_count(given, synonym, default=0))
+
+        self.path = _model_path(instance.version_folder, config)
+        # Triton's Python runtime passes tensors in the configuration's order, whatever their names.
+        self.ignores_names = self.path.suffix == ".py" or config["runtime"] == "model.py"
+        self.jit_switches = {
+            setter: read_bool(given, key, default=True)
             for key, setter in _JIT_SWITCHES.items()
             if key in given
         }
-        is_plain = switch(given, "DISABLE_OPTIMIZED_EXECUTION", default=False)
-
-        def threads(key: str, synonym: str) -> int:
-            return thread_count(given, key, default=thread_count(given, synonym, default=0))
-
-        return cls(
-            path=path,
-            ignores_names=path.suffix == ".py" or config["runtime"] == "model.py",
-            inference_mode=switch(given, "INFERENCE_MODE", default=True),
-            intra_op_threads=threads("INTRA_OP_THREAD_COUNT", "NUM_THREADS"),
-            inter_op_threads=threads("INTER_OP_THREAD_COUNT", "NUM_INTEROP_THREADS"),
-            most_threads=default_threads(config),
-            jit_switches=switches | {"_set_graph_executor_optimize": not is_plain},
-            compile_options=json_object(_COMPILE, given[_COMPILE]) if _COMPILE in given else None,
-            device=instance.device,
-            places_itself=instance.group(config)["kind"] == "KIND_MODEL",
-            uses_cudnn=not switch(given, "DISABLE_CUDNN", default=False),
-        )
+        optimizes = not read_bool(given, "DISABLE_OPTIMIZED_EXECUTION", default=False)
+        self.jit_switches["_set_graph_executor_optimize"] = optimizes
+        self.inference_mode = read_bool(given, "INFERENCE_MODE", default=True)
+        self.intra_op_threads = threads("INTRA_OP_THREAD_COUNT", "NUM_THREADS")
+        self.inter_op_threads = threads("INTER_OP_THREAD_COUNT", "NUM_INTEROP_THREADS")
+        self.max_threads = default_threads(config)  # applies where those two are 0
+        self.compile_options = json_object(_COMPILE, given[_COMPILE]) if _COMPILE in given else None
+        self.device = instance.device
+        # With KIND_MODEL, the weights stay on the device that they were saved from.
+        self.places_itself = instance.group(config)["kind"] == "KIND_MODEL"
+        self.uses_cudnn = not read_bool(given, "DISABLE_CUDNN", default=False)
 
 
 def _model_path(version_folder: Path, config: Config) -> Path:

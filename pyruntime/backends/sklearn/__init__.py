@@ -1,1 +1,1 @@
-"""The `sklearn` backend."""
+"""The `sklearn` backend, for pickled scikit-learn models."""

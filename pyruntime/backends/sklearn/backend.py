@@ -1,41 +1,41 @@
-"""The `sklearn` backend."""
+"""Loads a pickled scikit-learn model, and serves its methods through `common/tabular`."""
 
 from __future__ import annotations
 
 import sys
 import warnings
-from typing import Any, ClassVar
+from typing import Any
 
-from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.extras import require_extra
+from pyruntime.backends.common.builtin_backend import BuiltinBackend, require_extra
 from pyruntime.backends.common.tabular import categories
 from pyruntime.backends.common.tabular.estimator_runner import EstimatorRunner
-from pyruntime.backends.common.tabular.settings import Settings, completed
-from pyruntime.backends.common.tabular.tables import Features
-from pyruntime.backends.sklearn.row_independence import METHODS, looks_across_rows
-from pyruntime.backends.xgboost import backend
+from pyruntime.backends.common.tabular.settings import TabularSettings, with_batching
+from pyruntime.backends.common.tabular.tables import FeatureSchema
+from pyruntime.backends.sklearn.inspection import METHODS, find_row_mixing_part
+from pyruntime.backends.xgboost.backend import add_category_codes, features_of
 
 _SUFFIXES = (".joblib", ".pkl", ".pickle")
 
 
-class SklearnBackend:
-    # A transformer with `copy=False` does, and some compiled code refuses read-only arrays.
-    writes_inputs: ClassVar[bool] = True
+class SklearnBackend(BuiltinBackend):
+    # A transformer with `copy=False` writes its input, and some compiled code needs writable
+    # arrays.
+    writes_inputs = True
 
     def __init__(self, instance: Instance) -> None:
         require_extra("scikit-learn models", "sklearn", "sklearn")
-        self._instance = instance
+        super().__init__(instance)
         self._model: Any = None
 
     def complete_config(self, config: Config) -> Config:
-        settings = Settings.of(config, self._instance, _SUFFIXES)
-        return completed(config, lambda: looks_across_rows(self._open(settings)))
+        settings = TabularSettings(config, self._instance, _SUFFIXES)
+        return with_batching(config, lambda: find_row_mixing_part(self._open(settings)))
 
     def load(self, config: Config) -> None:
         import threadpoolctl
 
-        settings = Settings.of(config, self._instance, _SUFFIXES)
+        settings = TabularSettings(config, self._instance, _SUFFIXES)
         model = self._open(settings)
         methods = {name: getattr(model, name) for name in METHODS if hasattr(model, name)}
         if not methods:
@@ -46,18 +46,12 @@ class SklearnBackend:
         threadpoolctl.threadpool_limits(settings.threads)
         # A bare array is meant to be read by position.
         warnings.filterwarnings("ignore", "X (does not have valid|has) feature names")
-        features = _features_of(model)
+        features = _estimator_features(model)
         if "xgboost" in sys.modules:  # which only a model that holds one has imported
-            backend.add_category_codes(model)
+            add_category_codes(model)
         self._runner = EstimatorRunner(config, settings, methods, features)
 
-    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
-        return self._runner.execute(requests)
-
-    def unload(self) -> None:
-        """The model holds nothing that outlives the process."""
-
-    def _open(self, settings: Settings) -> Any:
+    def _open(self, settings: TabularSettings) -> Any:
         import joblib
 
         if self._model is None:
@@ -73,9 +67,9 @@ class SklearnBackend:
         return self._model
 
 
-def _features_of(model: Any) -> Features:
-    if type(model).__module__ == "backend.sklearn":
-        return backend.features_of(model.get_booster())
+def _estimator_features(model: Any) -> FeatureSchema:
+    if type(model).__module__ == "xgboost.sklearn":
+        return features_of(model.get_booster())
     names = [str(name) for name in getattr(model, "feature_names_in_", ())]
     # Making a DataFrame takes longer than a small model does, and one of scikit-learn's own
     # estimators needs none unless it holds others, as a pipeline does.
@@ -84,4 +78,4 @@ def _features_of(model: Any) -> Features:
     )
     count = getattr(model, "n_features_in_", None)
     encoded = categories.of_estimator(model, range(count)) if count else {}
-    return Features(count, names, encoded, selects_by_name=bool(names) and not is_simple)
+    return FeatureSchema(count, names, encoded, selects_by_name=bool(names) and not is_simple)

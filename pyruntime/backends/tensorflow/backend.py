@@ -1,16 +1,15 @@
-"""The `tensorflow` backend."""
+"""The `tensorflow` backend's class, which opens a SavedModel and completes the config from it."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
-from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.common.batching import BatchRunner
-from pyruntime.backends.common.extras import require_extra
-from pyruntime.backends.common.parameters import given_in
-from pyruntime.backends.common.row_independence import batched_if_independent, leaves_batching_open
+from pyruntime.backends.common.builtin_backend import BuiltinBackend, require_extra
+from pyruntime.backends.common.parameters import string_parameters
+from pyruntime.backends.common.row_independence import batched_if_independent
 from pyruntime.backends.common.sequences import keeps_own_state, with_sequence_tensors
 from pyruntime.backends.common.signature import check, completed
 
@@ -18,13 +17,11 @@ if TYPE_CHECKING:
     from pyruntime.backends.tensorflow.saved_model import SavedModel
 
 
-class TensorFlowBackend:
-    writes_inputs: ClassVar[bool] = False
-
+class TensorFlowBackend(BuiltinBackend):
     def __init__(self, instance: Instance) -> None:
         require_extra("TensorFlow models", "tensorflow", "tensorflow")
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # read as it is imported
-        self._instance = instance
+        super().__init__(instance)
         self._model: SavedModel | None = None
 
     def complete_config(self, config: Config) -> Config:
@@ -35,12 +32,10 @@ class TensorFlowBackend:
                 "list the inputs in config.pbtxt"
             )
         # TF Serving takes any number of rows, and does not batch unless it is told to.
-        is_unlimited = given_in(config).get("answers_as") == "kserve"
+        is_unlimited = string_parameters(config).get("answers_as") == "kserve"
         size = 0 if is_unlimited else self._instance.default_max_batch_size
         filled = completed(config, model.signature, size)
-        if not leaves_batching_open(config):
-            return filled
-        tried = batched_if_independent(filled, lambda: model.run)
+        tried = batched_if_independent(config, filled, lambda: model.run)
         if tried != filled:
             self._model = None  # the trial may have changed its variables
         return tried
@@ -49,13 +44,7 @@ class TensorFlowBackend:
         config = with_sequence_tensors(config)
         model = self._open(config)
         check(config, model.signature)
-        self._runner = BatchRunner(config, model.run, keeps_own_state(config))
-
-    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
-        return self._runner.execute(requests)
-
-    def unload(self) -> None:
-        """The model holds nothing that outlives the process."""
+        self._runner = BatchRunner(config, model.run, keeps_state=keeps_own_state(config))
 
     def _open(self, config: Config) -> SavedModel:
         if self._model is None:

@@ -15,24 +15,29 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pyruntime.backends.base import Config, LoadError
-from pyruntime.backends.common.arrays import Arrays, RunError, refusal
-from pyruntime.backends.common.parameters import default_threads, given_in, thread_count
-from pyruntime.backends.common.signature import Port, Signature
+from pyruntime.backends.common.arrays import Arrays
+from pyruntime.backends.common.errors import RunError, bad_request
+from pyruntime.backends.common.parameters import (
+    default_threads,
+    read_thread_count,
+    string_parameters,
+)
+from pyruntime.backends.common.signature import ModelSignature, TensorInfo
 
 _DEFAULT_SIGNATURE = "serving_default"
-_ELEMENT_TYPES = {"float32": "float", "float64": "double"}  # where a Port's name is another
+_ELEMENT_TYPES = {"float32": "float", "float64": "double"}  # where ONNX's names differ
 _BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
 
 
 class SavedModel:
     def __init__(self, folder: Path, config: Config) -> None:
-        given = given_in(config)
+        given = string_parameters(config)
         threads = default_threads(config)
         options = tf.compat.v1.ConfigProto(
             device_count={"GPU": 0},
             allow_soft_placement=True,
-            intra_op_parallelism_threads=thread_count(given, "TF_NUM_INTRA_THREADS", threads),
-            inter_op_parallelism_threads=thread_count(given, "TF_NUM_INTER_THREADS", threads),
+            intra_op_parallelism_threads=read_thread_count(given, "TF_NUM_INTRA_THREADS", threads),
+            inter_op_parallelism_threads=read_thread_count(given, "TF_NUM_INTER_THREADS", threads),
         )
         tf.get_logger().setLevel("ERROR")  # or it says that sessions are deprecated
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=options)
@@ -42,7 +47,9 @@ class SavedModel:
         except (OSError, ValueError, RuntimeError, tf.errors.OpError) as error:
             raise LoadError(f"cannot load {folder}: {error}") from None
         chosen = _choose(graph.signature_def, given.get("TF_SIGNATURE_DEF"))
-        self.signature = Signature(_ports(chosen.inputs), {}, _ports(chosen.outputs))
+        self.signature = ModelSignature(
+            _tensor_infos(chosen.inputs), {}, _tensor_infos(chosen.outputs)
+        )
         self.inputs_of_any_rank = sorted(
             name for name, one in chosen.inputs.items() if one.tensor_shape.unknown_rank
         )
@@ -54,19 +61,19 @@ class SavedModel:
         try:
             results = self._session.run([self._fetches[name] for name in wanted], feeds)
         except ValueError as error:
-            raise refusal(str(error)) from None
+            raise bad_request(str(error)) from None
         except tf.errors.InvalidArgumentError as error:
-            raise refusal(_brief(error)) from None
+            raise bad_request(_brief(error)) from None
         except tf.errors.OpError as error:
             raise RunError(_brief(error)) from None
         return dict(zip(wanted, map(_array, results), strict=True))
 
     def _fed(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        port = self.signature.inputs[name]
-        if port.data_type == "TYPE_BF16":
+        info = self.signature.inputs[name]
+        if info.data_type == "TYPE_BF16":
             array = array.view(_BFLOAT16)
         # The protocol's form of a scalar has the shape [1].
-        is_scalar = not port.shape and name not in self.inputs_of_any_rank
+        is_scalar = not info.shape and name not in self.inputs_of_any_rank
         return array.reshape(()) if is_scalar and array.size == 1 else array
 
 
@@ -81,7 +88,7 @@ def _choose(signatures: Mapping[str, Any], named: str | None) -> Any:
     return signatures[name]
 
 
-def _ports(tensors: Mapping[str, Any]) -> dict[str, Port]:
+def _tensor_infos(tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
     ports = {}
     for name in sorted(tensors):
         tensor = tensors[name]
@@ -90,7 +97,7 @@ def _ports(tensors: Mapping[str, Any]) -> dict[str, Port]:
             element = tf.as_dtype(tensor.dtype).base_dtype.name
             kind = f"tensor({_ELEMENT_TYPES.get(element, element)})"
         shape = tuple(None if axis.size < 0 else axis.size for axis in tensor.tensor_shape.dim)
-        ports[name] = Port(name, kind, shape, optional=False)
+        ports[name] = TensorInfo(name, kind, shape, optional=False)
     return ports
 
 
@@ -102,6 +109,6 @@ def _array(result: Any) -> NDArray[Any]:
 
 
 def _brief(error: Any) -> str:
-    """The reason alone, which stands between two reports of where the node was made."""
+    """Only the reason, without the stack traces that TensorFlow puts before and after it."""
     report = str(error.message).partition("\n\t [[")[0]
     return report.strip().rpartition("\n")[2]

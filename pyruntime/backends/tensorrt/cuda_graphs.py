@@ -16,10 +16,10 @@ import numpy as np
 
 from pyruntime._worker import DeviceArray, device_empty, gather
 from pyruntime.backends.base import Config, LoadError
-from pyruntime.backends.common.arrays import AnyArray, RunError
-from pyruntime.backends.tensorrt.context import Context, Workspace
-from pyruntime.backends.tensorrt.outline import Profile, nearest
-from pyruntime.backends.tensorrt.settings import Shape, Shapes
+from pyruntime.backends.common.arrays import AnyArray, Shape, Shapes
+from pyruntime.backends.common.errors import RunError
+from pyruntime.backends.tensorrt.engine_info import Profile, nearest_profile
+from pyruntime.backends.tensorrt.execution_context import ExecutionContext, Workspace
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ _SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)  # where launches are much of a run'
 
 class _Graph(NamedTuple):
     native: Any
-    context: Context  # kept alive for the graph
+    context: ExecutionContext  # kept alive for the graph
     outputs: dict[str, DeviceArray]
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, workspace: Workspace, profiles: list[Profile], config: Config) -> None:
         self._workspace = workspace
         self._graphs: dict[tuple[Shape, ...], _Graph] = {}
@@ -61,28 +61,30 @@ class Graphs:
         return dict(graph.outputs)
 
     def _capture_all(self, profiles: list[Profile], config: Config) -> None:
-        outline = self._workspace.engine.outline
-        if outline.shape_tensors:
-            raise RunError(f"{min(outline.shape_tensors)!r} is a shape tensor")
-        sized: dict[tuple[Shape, ...], tuple[Context, Shapes]] = {}
+        engine_info = self._workspace.engine.info
+        if engine_info.shape_tensors:
+            raise RunError(f"{min(engine_info.shape_tensors)!r} is a shape tensor")
+        sized: dict[tuple[Shape, ...], tuple[ExecutionContext, Shapes]] = {}
         for shapes, profile in _wanted_shapes(config, profiles):
             if (key := tuple(shapes.values())) not in sized:
-                context = Context(self._workspace, profile)
+                context = ExecutionContext(self._workspace, profile)
                 sized[key] = context, shapes | context.resize(shapes)
         if not sized:
             raise RunError("no profile takes the usual batch sizes; add a graph_spec")
 
-        ports = outline.signature.inputs | outline.signature.outputs
+        tensors = engine_info.signature.inputs | engine_info.signature.outputs
         buffers = {
-            name: self._buffer(name, [shapes[name] for _, shapes in sized.values()], port.dtype)
-            for name, port in ports.items()
+            name: self._buffer(name, [shapes[name] for _, shapes in sized.values()], info.dtype)
+            for name, info in tensors.items()
         }
         for key, (context, shapes) in sized.items():
-            views = {name: buffers[name].view(shapes[name], ports[name].dtype) for name in ports}
+            views = {
+                name: buffers[name].view(shapes[name], tensors[name].dtype) for name in tensors
+            }
             context.bind(views)
-            outputs = {name: views[name] for name in outline.signature.outputs}
+            outputs = {name: views[name] for name in engine_info.signature.outputs}
             self._graphs[key] = _Graph(self._capture(context), context, outputs)
-        self.input_buffers = {name: buffers[name] for name in outline.signature.inputs}
+        self.input_buffers = {name: buffers[name] for name in engine_info.signature.inputs}
         log.info("model %r has %d CUDA graphs", config["name"], len(self._graphs))
 
     def _buffer(self, name: str, shapes: list[Shape], dtype: np.dtype[Any]) -> DeviceArray:
@@ -95,7 +97,7 @@ class Graphs:
         self._workspace.stream.synchronize()  # it is dropped if a later step fails
         return buffer
 
-    def _capture(self, context: Context) -> Any:
+    def _capture(self, context: ExecutionContext) -> Any:
         stream = self._workspace.stream
         context.enqueue()  # the first run with new shapes does work that cannot be captured
         stream.synchronize()
@@ -108,11 +110,11 @@ class Graphs:
 
 
 def _wanted_shapes(config: Config, profiles: list[Profile]) -> Iterator[tuple[Shapes, Profile]]:
-    """Any size that the configuration leaves open is one that a profile was tuned for."""
+    """The input shapes to capture. An unspecified size is the one that a profile was tuned for."""
     specs = config["optimization"]["cuda"]["graph_spec"]
     for spec in specs or [{"batch_size": rows, "input": {}} for rows in _batch_sizes(config)]:
         candidates = [_shapes_of(spec, profile, config) for profile in profiles]
-        fitting = [(one, found) for one in candidates if (found := nearest(profiles, one))]
+        fitting = [(one, found) for one in candidates if (found := nearest_profile(profiles, one))]
         if specs and not fitting:
             found_shapes = ", ".join(f"{name!r} {list(one)}" for name, one in candidates[0].items())
             raise LoadError(
@@ -131,13 +133,13 @@ def _shapes_of(spec: Config, profile: Profile, config: Config) -> Shapes:
     return {
         name: rows + tuple(spec["input"][name]["dim"])
         if name in spec["input"]
-        else rows + one.best[len(rows) :]
+        else rows + one.opt_shape[len(rows) :]
         for name, one in profile.ranges.items()
     }
 
 
 def _batch_sizes(config: Config) -> list[int]:
-    most = config["max_batch_size"]
+    max_rows = config["max_batch_size"]
     batcher = config.get("dynamic_batching") or config.get("sequence_batching", {}).get("oldest")
     preferred = batcher["preferred_batch_size"] if batcher else ()
-    return sorted({size for size in (*_SMALL_BATCHES, *preferred, most) if size <= most})
+    return sorted({size for size in (*_SMALL_BATCHES, *preferred, max_rows) if size <= max_rows})

@@ -1,4 +1,4 @@
-"""Opens a plan as an engine, and reads its outline."""
+"""Deserializes a plan into a TensorRT engine, and reads its tensors and optimization profiles."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 import tensorrt as trt
 
 from pyruntime.backends.base import LoadError
-from pyruntime.backends.common.signature import Port, Signature
-from pyruntime.backends.tensorrt.outline import Outline, Profile, Range
+from pyruntime.backends.common.signature import ModelSignature, TensorInfo
+from pyruntime.backends.tensorrt.engine_info import EngineInfo, Profile, ShapeRange
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _KEPT_ERRORS = 4
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
-    """A call that fails returns only None or False, and tells the logger why."""
+    """Keeps recent errors, since a TensorRT call that fails returns only None or False."""
 
     def __init__(self) -> None:
         trt.ILogger.__init__(self)
@@ -46,7 +46,7 @@ class UnreadablePlan(LoadError):
 
 class Engine:
     def __init__(self, source: str, plan: Any, allows_host_code: bool) -> None:
-        """`source` tells this plan from any other."""
+        """`source` is the plan's path, which identifies it."""
         self.source = source
         self._runtime = trt.Runtime(LOGGER)  # which must outlive the engine
         self._runtime.engine_host_code_allowed = allows_host_code
@@ -57,18 +57,18 @@ class Engine:
                 "needs the version of TensorRT and the kind of GPU that built it; a model.onnx in "
                 "its place is built here"
             )
-        self.outline = _outline(self.native)
+        self.info = _engine_info(self.native)
 
 
-def _outline(engine: Any) -> Outline:
-    inputs: dict[str, Port] = {}
-    outputs: dict[str, Port] = {}
+def _engine_info(engine: Any) -> EngineInfo:
+    inputs: dict[str, TensorInfo] = {}
+    outputs: dict[str, TensorInfo] = {}
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
         _check_bindable(engine, name)
         element = engine.get_tensor_dtype(name).name
         shape = tuple(None if size < 0 else size for size in engine.get_tensor_shape(name))
         side = inputs if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT else outputs
-        side[name] = Port(
+        side[name] = TensorInfo(
             name, f"tensor({_ONNX_NAMES.get(element, element.lower())})", shape, False
         )
     shape_tensors = frozenset(
@@ -77,18 +77,18 @@ def _outline(engine: Any) -> Outline:
         if engine.get_tensor_location(name) == trt.TensorLocation.HOST
     )
 
-    def range_of(name: str, index: int) -> Range:
+    def range_of(name: str, index: int) -> ShapeRange:
         if name in shape_tensors:  # by position: the binding has its keywords the wrong way round
-            return Range(*map(tuple, engine.get_tensor_profile_values(index, name)))
+            return ShapeRange(*map(tuple, engine.get_tensor_profile_values(index, name)))
         if -1 not in inputs[name].dims:
-            return Range(*[tuple(inputs[name].dims)] * 3)
-        return Range(*map(tuple, engine.get_tensor_profile_shape(name, index)))
+            return ShapeRange(*[tuple(inputs[name].dims)] * 3)
+        return ShapeRange(*map(tuple, engine.get_tensor_profile_shape(name, index)))
 
     profiles = [
         Profile(index, {name: range_of(name, index) for name in inputs})
         for index in range(engine.num_optimization_profiles)
     ]
-    return Outline(Signature(inputs, {}, outputs), shape_tensors, profiles)
+    return EngineInfo(ModelSignature(inputs, {}, outputs), shape_tensors, profiles)
 
 
 def _check_bindable(engine: Any, name: str) -> None:

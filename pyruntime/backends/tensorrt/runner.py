@@ -8,31 +8,33 @@ import numpy as np
 
 from pyruntime._worker import DeviceArray, device_empty
 from pyruntime.backends.base import Config
-from pyruntime.backends.common.arrays import AnyArray, Arrays, RunError, refusal, reshaped
-from pyruntime.backends.common.device_batching import on_device, on_host
-from pyruntime.backends.tensorrt.context import Context, Workspace
-from pyruntime.backends.tensorrt.cuda_graphs import Graphs
+from pyruntime.backends.common.arrays import AnyArray, Arrays, on_device, on_host, reshaped
+from pyruntime.backends.common.errors import RunError, bad_request
+from pyruntime.backends.tensorrt.cuda_graphs import CudaGraphs
 from pyruntime.backends.tensorrt.engine import Engine
-from pyruntime.backends.tensorrt.outline import Profile, nearest
+from pyruntime.backends.tensorrt.engine_info import Profile, nearest_profile
+from pyruntime.backends.tensorrt.execution_context import ExecutionContext, Workspace
 
 
-class Runner:
+class TensorRTRunner:
     def __init__(
         self, engine: Engine, profiles: list[Profile], config: Config, device: int
     ) -> None:
         self._device = device
         self._profiles = profiles
-        self._inputs = engine.outline.signature.inputs
-        self._outputs = engine.outline.signature.outputs
-        self._shape_tensors = engine.outline.shape_tensors
+        self._inputs = engine.info.signature.inputs
+        self._outputs = engine.info.signature.outputs
+        self._shape_tensors = engine.info.shape_tensors
         self._workspace = Workspace(engine, profiles, device)
         # One for each, because changing a context's profile is slow.
-        self._contexts = {profile.index: Context(self._workspace, profile) for profile in profiles}
-        self._graphs = Graphs(self._workspace, profiles, config)
+        self._contexts = {
+            profile.index: ExecutionContext(self._workspace, profile) for profile in profiles
+        }
+        self._graphs = CudaGraphs(self._workspace, profiles, config)
         # TensorRT writes these whenever it works out shapes, so they stay where they are.
         self._shape_outputs = {
-            name: np.zeros(port.dims, port.dtype)
-            for name, port in self._outputs.items()
+            name: np.zeros(info.dims, info.dtype)
+            for name, info in self._outputs.items()
             if name in self._shape_tensors
         }
         for context in self._contexts.values():
@@ -53,7 +55,7 @@ class Runner:
         if not self._inputs[name].shape:  # a scalar, which a configuration gives dims of 1
             if array.nbytes != array.dtype.itemsize:
                 shape = list(array.shape)
-                raise refusal(f"input {name!r} is a scalar in the engine, but has {shape}")
+                raise bad_request(f"input {name!r} is a scalar in the engine, but has {shape}")
             array = reshaped(array, ())
         return on_host(array).copy() if name in self._shape_tensors else array
 
@@ -69,7 +71,7 @@ class Runner:
         outputs: dict[str, AnyArray] = {}
         for name, shape in context.resize({n: one.shape for n, one in placed.items()}).items():
             if -1 in shape:
-                context.allocate_late(name)
+                context.use_output_allocator(name)
             elif name not in self._shape_outputs:  # even one that nobody wants needs an address
                 outputs[name] = device_empty(self._device, shape, self._outputs[name].dtype)
         context.bind(outputs)
@@ -77,17 +79,17 @@ class Runner:
             context.enqueue()
         finally:
             self._workspace.stream.synchronize()
-            late = context.take_late()
-        return self._shape_outputs | outputs | late
+            allocated = context.take_allocated_outputs()
+        return self._shape_outputs | outputs | allocated
 
     def _profile_for(self, inputs: dict[str, AnyArray]) -> Profile:
         sizes = {
             name: tuple(array.ravel().tolist()) if name in self._shape_tensors else array.shape
             for name, array in inputs.items()
         }
-        if profile := nearest(self._profiles, sizes):
+        if profile := nearest_profile(self._profiles, sizes):
             return profile
         found = ", ".join(f"{name!r} {list(one)}" for name, one in sizes.items())
-        raise refusal(
+        raise bad_request(
             f"no optimization profile takes {found}; " + "; ".join(map(str, self._profiles))
         )

@@ -1,4 +1,4 @@
-"""What a model's configuration asks of TensorRT."""
+"""Reads TensorRT's options from a model's configuration, and finds the plan or the ONNX file."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.parameters import given_in, switch
+from pyruntime.backends.common.arrays import Shapes
+from pyruntime.backends.common.parameters import read_bool, string_parameters
 from pyruntime.backends.common.ragged import model_inputs
 from pyruntime.backends.common.sequences import with_sequence_tensors
-
-Shape = tuple[int, ...]
-Shapes = dict[str, Shape]
 
 BOUNDS = ("min_shapes", "opt_shapes", "max_shapes")
 
@@ -21,47 +19,36 @@ _SHAPE = re.compile(r"\s*(.+):\s*(\d+(?:x\d+)*)\s*", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildOptions:
     """How to build a plan from an ONNX file."""
 
-    profiles: list[tuple[Shapes, ...]]  # each has what is given of BOUNDS
-    configured: Shapes  # with -1 for a variable axis
-    most_rows: int  # the bound of a first axis that is a batch's, or 0
+    profiles: list[tuple[Shapes, ...]]  # for each profile, the shapes given for each of BOUNDS
+    configured: Shapes  # the configuration's input shapes, with -1 for a variable axis
+    max_rows: int  # the largest batch, or 0 if the first axis is not the batch's
     precision: str
     workspace_bytes: int  # 0 is TensorRT's choice
 
 
-@dataclass(frozen=True)
-class Settings:
-    folder: Path
-    filename: str
-    filenames_by_capability: dict[str, str]
-    plugins: list[str]
-    allows_host_code: bool
-    recipe: Recipe
-
-    @classmethod
-    def of(cls, config: Config, instance: Instance) -> Settings:
-        given = given_in(config)
+class TensorRTSettings:
+    def __init__(self, config: Config, instance: Instance) -> None:
+        given = string_parameters(config)
         inputs = model_inputs(with_sequence_tensors(config))
-        undecided_rows = 0 if config["input"] else instance.default_max_batch_size
-        return cls(
-            folder=instance.version_folder,
-            filename=config["default_model_filename"] or _PLAN_FILE,
-            filenames_by_capability=config["cc_model_filenames"],
-            plugins=config.get("model_operations", {}).get("op_library_filename", []),
-            allows_host_code=switch(given, "version_compatible", default=False),
-            recipe=Recipe(
-                profiles=_profiles(given),
-                configured={tensor["name"]: tuple(tensor["shape"]) for tensor in inputs},
-                most_rows=config["max_batch_size"] or undecided_rows,
-                precision=given.get("precision_mode", "TF32").upper(),
-                workspace_bytes=int(given.get("max_workspace_size_bytes", 0)),
-            ),
+        default_rows = 0 if config["input"] else instance.default_max_batch_size
+        self.folder = instance.version_folder
+        self.filename = config["default_model_filename"] or _PLAN_FILE
+        self.filenames_by_capability = config["cc_model_filenames"]
+        self.plugins = config.get("model_operations", {}).get("op_library_filename", [])
+        self.allows_host_code = read_bool(given, "version_compatible", default=False)
+        self.build_options = BuildOptions(
+            profiles=_profiles(given),
+            configured={tensor["name"]: tuple(tensor["shape"]) for tensor in inputs},
+            max_rows=config["max_batch_size"] or default_rows,
+            precision=given.get("precision_mode", "TF32").upper(),
+            workspace_bytes=int(given.get("max_workspace_size_bytes", 0)),
         )
 
     def path(self, capability: str) -> Path:
-        """Of the plan or the ONNX file, for a GPU of a compute capability such as "9.0"."""
+        """The plan or ONNX file to use on a GPU of this compute capability, such as "9.0"."""
         name = self.filenames_by_capability.get(capability, self.filename)
         for one in (name, _ONNX_FILE) if name == _PLAN_FILE else (name,):
             if (self.folder / one).is_file():

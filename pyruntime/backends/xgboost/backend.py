@@ -1,37 +1,34 @@
-"""The `xgboost` backend."""
+"""Loads a model that XGBoost saved as JSON or UBJSON, and serves it through `common/tabular`."""
 
 from __future__ import annotations
 
 import json
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.extras import require_extra
+from pyruntime.backends.common.builtin_backend import BuiltinBackend, require_extra
 from pyruntime.backends.common.tabular import categories
 from pyruntime.backends.common.tabular.estimator_runner import EstimatorRunner, Method
-from pyruntime.backends.common.tabular.settings import Settings, Style, completed
-from pyruntime.backends.common.tabular.tables import Features, Table
+from pyruntime.backends.common.tabular.settings import OutputStyle, TabularSettings, with_batching
+from pyruntime.backends.common.tabular.tables import FeatureSchema, Table
 
 _SUFFIXES = (".bst", ".json", ".ubj")
 
 
-class XgboostBackend:
-    writes_inputs: ClassVar[bool] = False
-
+class XgboostBackend(BuiltinBackend):
     def __init__(self, instance: Instance) -> None:
         require_extra("XGBoost models", "xgboost", "xgboost", "sklearn")
-        self._instance = instance
+        super().__init__(instance)
 
     def complete_config(self, config: Config) -> Config:
-        return completed(config)
+        return with_batching(config)
 
     def load(self, config: Config) -> None:
         import xgboost
 
-        settings = Settings.of(config, self._instance, _SUFFIXES)
+        settings = TabularSettings(config, self._instance, _SUFFIXES)
         saved = bytearray(settings.path.read_bytes())  # so that its content tells its format
         try:
             if not saved:
@@ -47,26 +44,20 @@ class XgboostBackend:
 
         methods = {"predict": _raw_prediction(booster, settings.threads)}
         kind = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
-        if kind is None and settings.style is Style.MLSERVER:
+        if kind is None and settings.style is OutputStyle.MLSERVER:
             kind = "regressor"  # which, unlike a booster, stops at the best iteration
         if kind in ("classifier", "regressor"):
             wrapper = xgboost.XGBClassifier if kind == "classifier" else xgboost.XGBRegressor
             model = wrapper(n_jobs=settings.threads)
             model.load_model(saved)
             model.get_booster().set_param({"nthread": settings.threads})
-            if settings.style is not Style.KSERVE:
+            if settings.style is not OutputStyle.KSERVE:
                 methods["predict"] = lambda table: model.predict(table, validate_features=False)
             if kind == "classifier":
                 methods["predict_proba"] = lambda table: model.predict_proba(
                     table, validate_features=False
                 )
         self._runner = EstimatorRunner(config, settings, methods, features_of(booster))
-
-    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
-        return self._runner.execute(requests)
-
-    def unload(self) -> None:
-        """The model holds nothing that outlives the process."""
 
 
 def _raw_prediction(booster: Any, threads: int) -> Method:
@@ -80,15 +71,15 @@ def _raw_prediction(booster: Any, threads: int) -> Method:
     return lambda table: booster.inplace_predict(table, validate_features=False)
 
 
-def features_of(booster: Any) -> Features:
+def features_of(booster: Any) -> FeatureSchema:
     names = list(booster.feature_names or ())
-    return Features(
+    return FeatureSchema(
         booster.num_features(), names, categories.of_booster(booster), takes_numbers=True
     )
 
 
 def add_category_codes(model: Any) -> None:
-    """Gives an XGBoost estimator that ends a pipeline or a search a step that makes its codes."""
+    """Adds a step that encodes categories before an XGBoost estimator in a pipeline or search."""
     from sklearn.pipeline import Pipeline, make_pipeline
     from sklearn.preprocessing import FunctionTransformer
 
@@ -108,7 +99,7 @@ def add_category_codes(model: Any) -> None:
         model.best_estimator_ = coded(model.best_estimator_)
 
 
-def _coded(table: Any, features: Features) -> Any:
+def _coded(table: Any, features: FeatureSchema) -> Any:
     if not hasattr(table, "iloc"):
         return features.arrange(Table({"": np.asarray(table)}, has_columns=False))
     if sum(one.name == "category" for one in table.dtypes) >= len(features.categories):

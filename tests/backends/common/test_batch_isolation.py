@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler, scale
 from sklearn.svm import SVC
 
-from pyruntime.backends.sklearn.row_independence import looks_across_rows
+from pyruntime.backends.sklearn.inspection import find_row_mixing_part
 
 ONE = "instance_group { count: 1 }"
 CENTRE = """(float[n, 2] X) => (float[n, 2] Y) <int64[1] first = {0}> {
@@ -86,12 +86,12 @@ def test_an_estimator_that_looks_across_rows_sees_one_callers_alone(server):
     ],
 )
 def test_ordinary_estimators_have_independent_rows(model):
-    assert looks_across_rows(model.fit(X, Y)) is None
+    assert find_row_mixing_part(model.fit(X, Y)) is None
 
 
 def test_a_function_of_one_text_keeps_rows_independent():
     model = make_pipeline(TfidfVectorizer(analyzer=lambda text: text.split()), LogisticRegression())
-    assert looks_across_rows(model.fit(["a b", "c"], [0, 1])) is None
+    assert find_row_mixing_part(model.fit(["a b", "c"], [0, 1])) is None
 
 
 @pytest.mark.parametrize(
@@ -105,4 +105,4 @@ def test_a_function_of_one_text_keeps_rows_independent():
     ],
 )
 def test_the_part_that_may_look_across_rows_is_found(model, part):
-    assert part in looks_across_rows(model.fit(X, Y))
+    assert part in find_row_mixing_part(model.fit(X, Y))

@@ -24,8 +24,9 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from tritonclient.utils import InferenceServerException
 
 import pyruntime
-from pyruntime.backends.common.arrays import RunError, cast
-from pyruntime.backends.common.content_types import decoded
+from pyruntime.backends.common.arrays import cast
+from pyruntime.backends.common.errors import RunError
+from pyruntime.backends.common.tabular.content_types import decoded
 
 PD = {"content_type": "pd"}
 PEOPLE = pd.DataFrame(

@@ -22,8 +22,8 @@ from PIL import Image
 from pyruntime._worker import InferenceRequest, Tensor, TritonError
 from pyruntime.backends.base import Instance, LoadError
 from pyruntime.backends.huggingface import media
-from pyruntime.backends.huggingface.runner import Runner
-from pyruntime.backends.huggingface.settings import Settings
+from pyruntime.backends.huggingface.runner import PipelineRunner
+from pyruntime.backends.huggingface.settings import HuggingFaceSettings
 
 TEXTS = ["good", "this film is very very bad", "one two film"]
 
@@ -38,14 +38,14 @@ def config_of(**parameters):
 
 
 def settings_of(folder, **parameters):
-    return Settings.of(config_of(**parameters), Instance("m", 1, folder.parent, "m_0", 4))
+    return HuggingFaceSettings(config_of(**parameters), Instance("m", 1, folder.parent, "m_0", 4))
 
 
 class Model:
     """Counts the forward passes."""
 
     def __init__(self, folder, **parameters):
-        self.runner = Runner(settings_of(folder, **parameters), config_of())
+        self.runner = PipelineRunner(settings_of(folder, **parameters), config_of())
         self.passes = []
         self.runner._pipeline.model.register_forward_hook(lambda *_: self.passes.append(1))
 

@@ -14,10 +14,10 @@ from harness import write_model
 from torch_models import Subtract, config_of, write_exported, write_script
 
 from pyruntime.backends.base import Instance, LoadError
-from pyruntime.backends.common.arrays import RunError
+from pyruntime.backends.common.errors import RunError
 from pyruntime.backends.pytorch.backend import PyTorchBackend
-from pyruntime.backends.pytorch.runner import Runner
-from pyruntime.backends.pytorch.settings import Settings
+from pyruntime.backends.pytorch.runner import PyTorchRunner
+from pyruntime.backends.pytorch.settings import PyTorchSettings
 from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config, to_dict
@@ -54,7 +54,7 @@ def loading(folder):
 
 def run(folder, **values):
     config, instance = loading(folder)
-    runner = Runner(Settings.of(config, instance), config)
+    runner = PyTorchRunner(PyTorchSettings(config, instance), config)
     inputs = {name: np.array(value, np.float32, ndmin=1) for name, value in values.items()}
     outputs = runner.run(inputs, [tensor["name"] for tensor in config["output"]])
     return {name: array.item() if array.size == 1 else array for name, array in outputs.items()}

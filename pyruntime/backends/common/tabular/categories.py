@@ -1,7 +1,7 @@
-"""The categorical columns of a fitted model, and how a request's values must reach each.
+"""Finds a fitted model's categorical columns, and converts a request's values for them.
 
-An encoder takes the text "2" for an unknown category, where it knows the number 2, and XGBoost
-takes any number for a category's code. Neither says a word.
+Without this, wrong values would be misread silently: an encoder that knows the number 2 treats the
+text "2" as an unknown category, and XGBoost takes any number as a category's code.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pyruntime.backends.common.arrays import refusal
+from pyruntime.backends.common.errors import bad_request
 from pyruntime.common.loose_elements import objects
 
 
-class Categories(Protocol):
+class CategoricalColumn(Protocol):
     @property
     def example(self) -> Any:
         """A value that the column takes."""
@@ -46,7 +46,7 @@ def _as_text(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Encoded:
+class _SklearnColumn:
     """A column of one of scikit-learn's encoders, whose categories are all texts or all numbers."""
 
     example: Any
@@ -63,7 +63,7 @@ class _Encoded:
         given = [_as_text(one) for one in values.tolist()]
         for one in given:
             if not (_is_nan(one) or (isinstance(one, str) if takes_text else _is_number(one))):
-                raise refusal(
+                raise bad_request(
                     f"column {column} has {one!r:.100}, but its categories are "
                     f"{'texts' if takes_text else 'numbers'}, such as {self.example!r}; send each "
                     "column as an input of its own type"
@@ -71,13 +71,13 @@ class _Encoded:
         return objects((self.missing if _is_nan(one) else one for one in given), values.shape)
 
 
-def of_estimator(model: Any, positions: Sequence[int]) -> dict[int, Categories]:
+def of_estimator(model: Any, positions: Sequence[int]) -> dict[int, CategoricalColumn]:
     """By position, the columns that reach an encoder as they came, or through an imputer."""
     return dict(_encoded(model, positions))
 
 
-def _encoded(model: Any, positions: Sequence[int]) -> dict[int, _Encoded]:
-    found: dict[int, _Encoded] = {}
+def _encoded(model: Any, positions: Sequence[int]) -> dict[int, _SklearnColumn]:
+    found: dict[int, _SklearnColumn] = {}
     if not type(model).__module__.startswith("sklearn."):
         return found
     if getattr(model, "n_features_in_", len(positions)) != len(positions):
@@ -101,20 +101,20 @@ def _encoded(model: Any, positions: Sequence[int]) -> dict[int, _Encoded]:
             known = [one for one in listed if one is not None and not _is_nan(one)]
             if known and (all(isinstance(c, str) for c in known) or all(map(_is_number, known))):
                 is_none = None in listed and not any(map(_is_nan, listed))
-                found[position] = _Encoded(known[0], None if is_none else math.nan)
+                found[position] = _SklearnColumn(known[0], None if is_none else math.nan)
     return found
 
 
 def _is_imputer(step: Any) -> bool:
-    """One that adds no columns, which would hide that it has dropped others."""
+    """Excludes one that adds indicator columns, since those could hide that it dropped others."""
     if type(step).__name__ != "SimpleImputer":
         return False
     return step.indicator_ is None or not len(step.indicator_.features_)
 
 
 @dataclass(frozen=True)
-class _Coded:
-    """A column of XGBoost's, which gets codes. Where its categories are texts, a number is one."""
+class _XgboostColumn:
+    """An XGBoost column, which takes codes. If its categories are texts, a number is a code."""
 
     codes: dict[Any, int]
     example: Any
@@ -125,14 +125,14 @@ class _Coded:
         try:
             codes = [one if _is_nan(one) else self.codes[_as_text(one)] for one in values.tolist()]
         except KeyError as error:
-            raise refusal(
+            raise bad_request(
                 f"column {column} has {error.args[0]!r:.100}, which is none of the categories that "
                 f"the model was fitted on, such as {self.example!r}{self.hint}"
             ) from None
         return np.array(codes, np.float64)
 
 
-def of_booster(booster: Any) -> dict[int, Categories]:
+def of_booster(booster: Any) -> dict[int, CategoricalColumn]:
     """By position. XGBoost saves categories since 3.1; an older model takes only their codes."""
     if "c" not in (booster.feature_types or ()):
         return {}
@@ -141,9 +141,11 @@ def of_booster(booster: Any) -> dict[int, Categories]:
     return {position: _coded(one) for position, one in enumerate(listed) if one["values"]}
 
 
-def _coded(saved: dict[str, Any]) -> _Coded:
+def _coded(saved: dict[str, Any]) -> _XgboostColumn:
     if "offsets" not in saved:
-        return _Coded({one: code for code, one in enumerate(saved["values"])}, saved["values"][0])
+        return _XgboostColumn(
+            {one: code for code, one in enumerate(saved["values"])}, saved["values"][0]
+        )
     text = bytes(one & 0xFF for one in saved["values"])
     # From pandas, the offsets count characters rather than bytes, and the text is cut short. From
     # Arrow they do not, and the file does not say which it was.
@@ -152,4 +154,4 @@ def _coded(saved: dict[str, Any]) -> _Coded:
     codes: dict[Any, int] = {code: code for code in range(len(spans))}
     codes |= {name: code for code, name in enumerate(names)}
     hint = "; XGBoost does not save names past one that is not ASCII intact, so send their codes"
-    return _Coded(codes, names[0] if names else 0, hint if len(names) < len(spans) else "")
+    return _XgboostColumn(codes, names[0] if names else 0, hint if len(names) < len(spans) else "")

@@ -1,4 +1,7 @@
-"""Serves an object with scikit-learn's methods. Each output is the method of that name."""
+"""Runs requests through an object with scikit-learn's methods, such as `predict`.
+
+Each output is the result of the method of the same name.
+"""
 
 from __future__ import annotations
 
@@ -14,36 +17,38 @@ from pyruntime._worker import InferenceRequest, InferenceResponse, Tensor, reque
 from pyruntime.backends.base import Config, LoadError
 from pyruntime.backends.common.arrays import (
     Arrays,
-    RunError,
     cast,
     configured_shape,
-    no_rows,
-    refusal,
+    empty_output,
     split_rows,
 )
-from pyruntime.backends.common.content_types import decoded
-from pyruntime.backends.common.failure_isolation import answer_each
-from pyruntime.backends.common.model_settings import input_content_types
-from pyruntime.backends.common.tabular.settings import Settings, Style
-from pyruntime.backends.common.tabular.tables import Features, Table
+from pyruntime.backends.common.errors import RunError, answer_each, bad_request
+from pyruntime.backends.common.parameters import input_content_types
+from pyruntime.backends.common.tabular.content_types import decoded
+from pyruntime.backends.common.tabular.settings import OutputStyle, TabularSettings
+from pyruntime.backends.common.tabular.tables import FeatureSchema, Table
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 from pyruntime.common.loose_elements import carried
 
-# Takes what `Features.arrange` gives.
+# Takes what `FeatureSchema.arrange` gives.
 Method = Callable[[Any], Any]
 
 _KSERVE_OUTPUT = "output-0"
 
 
 @dataclass(frozen=True, slots=True)
-class _Call:
+class _TableRequest:
     table: Table
     wanted: tuple[str, ...]  # empty for the default
 
 
 class EstimatorRunner:
     def __init__(
-        self, config: Config, settings: Settings, methods: Mapping[str, Method], features: Features
+        self,
+        config: Config,
+        settings: TabularSettings,
+        methods: Mapping[str, Method],
+        features: FeatureSchema,
     ) -> None:
         """The first of `methods` is the default, unless the settings name another."""
         self._config = config
@@ -58,7 +63,7 @@ class EstimatorRunner:
         self._declared = {one["name"]: one for one in config["output"]}
         if len(self._declared) == 1 and not self._declared.keys() & methods:
             self._methods = dict.fromkeys(self._declared, methods[self._default])
-        elif settings.style is Style.KSERVE:
+        elif settings.style is OutputStyle.KSERVE:
             self._methods[_KSERVE_OUTPUT] = methods[self._default]
             self._default = _KSERVE_OUTPUT
         for name, output in self._declared.items():
@@ -74,16 +79,16 @@ class EstimatorRunner:
         """Requests for the same outputs, whose tables differ only in length, run as one."""
         return answer_each(requests, self._read, self._key, self._answer)
 
-    def _key(self, call: _Call) -> Hashable | None:
-        if "sequence_batching" in self._config:  # a model with state must not run a call twice
+    def _key(self, parsed: _TableRequest) -> Hashable | None:
+        if "sequence_batching" in self._config:  # a model with state must not run a request twice
             return None
-        return (call.table.layout, call.wanted) if call.table.rows else None
+        return (parsed.table.layout, parsed.wanted) if parsed.table.rows else None
 
-    def _read(self, request: InferenceRequest) -> _Call:
+    def _read(self, request: InferenceRequest) -> _TableRequest:
         wanted = tuple(requested_outputs(request))
         for name in wanted:
             if name not in self._methods:
-                raise refusal(f"the model has no output {name!r}; it has {list(self._methods)}")
+                raise bad_request(f"the model has no output {name!r}; it has {list(self._methods)}")
         tensors = request.inputs()
         if self._input_order:
             tensors.sort(key=lambda tensor: self._input_order.index(tensor.name()))
@@ -94,31 +99,33 @@ class EstimatorRunner:
             (one.name(), decoded(one, self._content_types.get(one.name()) or default))
             for one in tensors
         ]
-        return _Call(Table.of(named, content_type == "pd", settings.style is Style.KSERVE), wanted)
+        return _TableRequest(
+            Table.of(named, content_type == "pd", settings.style is OutputStyle.KSERVE), wanted
+        )
 
-    def _answer(self, calls: list[_Call]) -> list[InferenceResponse]:
-        if not calls[0].table.rows:
-            return [self._response(self._no_rows(calls[0]))]
-        outputs = self._compute(Table.joined([call.table for call in calls]), calls[0].wanted)
-        if len(calls) == 1:
+    def _answer(self, batch: list[_TableRequest]) -> list[InferenceResponse]:
+        if not batch[0].table.rows:
+            return [self._response(self._no_rows(batch[0]))]
+        outputs = self._compute(Table.joined([parsed.table for parsed in batch]), batch[0].wanted)
+        if len(batch) == 1:
             return [self._response(outputs)]
-        counts = [call.table.rows for call in calls]
+        counts = [parsed.table.rows for parsed in batch]
         shares = {name: split_rows(name, array, counts) for name, array in outputs.items()}
         return [
             self._response({name: parts[index] for name, parts in shares.items()})
-            for index in range(len(calls))
+            for index in range(len(batch))
         ]
 
-    def _no_rows(self, call: _Call) -> Arrays:
-        """Estimators refuse an empty table, so a made-up row shows their outputs' forms."""
+    def _no_rows(self, parsed: _TableRequest) -> Arrays:
+        """Estimators refuse an empty table, so a synthetic row gives the outputs' shapes."""
         try:
-            outputs = self._compute(self._features.example(call.table), call.wanted)
+            outputs = self._compute(self._features.example(parsed.table), parsed.wanted)
         except RunError:
             return {
-                name: no_rows(self._declared[name], self._config)
+                name: empty_output(self._declared[name], self._config)
                 if name in self._declared
                 else np.empty(0)
-                for name in call.wanted or (self._default,)
+                for name in parsed.wanted or (self._default,)
             }
         return {name: array[:0] for name, array in outputs.items()}
 
@@ -135,7 +142,7 @@ class EstimatorRunner:
         except RunError:
             raise
         except (ValueError, TypeError, LookupError) as error:  # how estimators refuse a table
-            raise refusal(_brief(error)) from None
+            raise bad_request(_brief(error)) from None
         except Exception as error:
             raise RunError(_brief(error)) from None
         return outputs
@@ -148,7 +155,7 @@ class EstimatorRunner:
         return cast(name, array, CONFIGURED_DTYPES[output["data_type"]])
 
     def _response(self, outputs: Arrays) -> InferenceResponse:
-        make = _mlserver_tensor if self._settings.style is Style.MLSERVER else _plain_tensor
+        make = _mlserver_tensor if self._settings.style is OutputStyle.MLSERVER else _plain_tensor
         return InferenceResponse([make(name, array) for name, array in outputs.items()])
 
 

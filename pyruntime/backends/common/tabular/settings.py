@@ -1,67 +1,60 @@
-"""What a configuration asks of the `sklearn` and `xgboost` backends."""
+"""Reads the settings of a scikit-learn or XGBoost model, and chooses its default batching."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.model_settings import PARAMETER, settings_of
-from pyruntime.backends.common.parameters import given_in, thread_count
+from pyruntime.backends.common.parameters import (
+    MLSERVER_SETTINGS,
+    mlserver_settings,
+    read_thread_count,
+    string_parameters,
+)
 from pyruntime.backends.common.row_independence import report_unbatched
 
 _REQUESTS_IN_A_BATCH = 64
 _NOT_MODELS = ("model-settings.json", "settings.json")
 
 
-class Style(enum.Enum):
-    """Whose names and shapes the outputs have."""
+class OutputStyle(enum.Enum):
+    """Which server's names and shapes the outputs follow."""
 
     PLAIN = ""
     KSERVE = "kserve"
     MLSERVER = "mlserver"
 
 
-@dataclass(frozen=True)
-class Settings:
-    path: Path
-    default_method: str  # empty for the model's own
-    style: Style
-    content_type: str  # of a request that names none
-    threads: int
-
-    @classmethod
-    def of(cls, config: Config, instance: Instance, suffixes: Sequence[str]) -> Settings:
-        """`suffixes` are those of the model's file. The first is that of the default name."""
-        given = given_in(config)
-        parameters = settings_of(config)["parameters"]
-        style = given.get(
-            "answers_as", "mlserver" if PARAMETER in given and not config["output"] else ""
-        )
+class TabularSettings:
+    def __init__(self, config: Config, instance: Instance, suffixes: Sequence[str]) -> None:
+        """`suffixes` are those that the model's file may have. The first is the default."""
+        given = string_parameters(config)
+        parameters = mlserver_settings(config)["parameters"]
         named = config["default_model_filename"]
         uri = (parameters.get("uri") or "").removeprefix("file://")
         path = instance.version_folder / (uri or named)
         if not uri and named == f"model{suffixes[0]}" and not path.exists():
             path = instance.version_folder
-        return cls(
-            path=path if path.is_file() else _model_in(path, suffixes),
-            default_method=given.get("predict_fn") or parameters["extra"].get("predict_fn", ""),
-            style=Style(style),
-            content_type=parameters.get("content_type") or "",
-            threads=thread_count(given, "thread_count", default=1),
-        )
+        self.path = path if path.is_file() else _model_in(path, suffixes)
+        self.default_method = given.get("predict_fn") or parameters["extra"].get("predict_fn", "")
+        is_mlserver = MLSERVER_SETTINGS in given and not config["output"]
+        self.style = OutputStyle(given.get("answers_as", "mlserver" if is_mlserver else ""))
+        self.content_type = parameters.get("content_type") or ""  # for a request that names none
+        self.threads = read_thread_count(given, "thread_count", default=1)
 
 
-def completed(config: Config, suspect: Callable[[], str | None] = lambda: None) -> Config:
-    """`suspect` names a part of the model that may look across rows, if it has one."""
-    size, is_open = config["max_batch_size"], not config["input"]
-    # With declared tensors the size is also the most rows of one request, so it asks for nothing.
-    is_asked = config.keys() & {"dynamic_batching", "sequence_batching"} or (is_open and size)
-    if is_open and not size:
+def with_batching(
+    config: Config, row_mixing_part: Callable[[], str | None] = lambda: None
+) -> Config:
+    """Turns on dynamic batching by default, unless `row_mixing_part` names one in the model."""
+    size, is_schemaless = config["max_batch_size"], not config["input"]
+    # With declared tensors, max_batch_size alone only limits the rows of one request.
+    is_asked = config.keys() & {"dynamic_batching", "sequence_batching"} or (is_schemaless and size)
+    if is_schemaless and not size:
         size = _REQUESTS_IN_A_BATCH
-    if size > 1 and not is_asked and (part := suspect()):
+    if size > 1 and not is_asked and (part := row_mixing_part()):
         report_unbatched(config, f"its {part} may look across rows")
         return config
     config["max_batch_size"] = size

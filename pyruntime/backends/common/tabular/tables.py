@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyruntime.backends.common.arrays import MOST_MADE_UP_ELEMENTS, Arrays, RunError, join, refusal
-from pyruntime.backends.common.tabular.categories import Categories
+from pyruntime.backends.common.arrays import MAX_SYNTHETIC_ELEMENTS, Arrays, join
+from pyruntime.backends.common.errors import RunError, bad_request
+from pyruntime.backends.common.tabular.categories import CategoricalColumn
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,15 +24,19 @@ class Table:
     def of(
         cls, named: Sequence[tuple[str, NDArray[Any]]], wants_columns: bool, stacks: bool
     ) -> Table:
-        """If it `stacks`, columns of one shape [N, M] are N tables of M rows, as in KServe."""
+        """With `stacks`, columns that all have shape [N, M] are flattened to N * M rows, as in
+        KServe.
+        """
         if not named:
-            raise refusal("the request has no input; send one tensor, or one for each column")
+            raise bad_request("the request has no input; send one tensor, or one for each column")
         arrays = dict(named)
         if len(arrays) < len(named):
-            raise refusal(f"each input needs a name of its own: {[name for name, _ in named]}")
+            raise bad_request(f"each input needs a name of its own: {[name for name, _ in named]}")
         for name, array in named:
             if not array.ndim:
-                raise refusal(f"input {name!r} has shape []; its first dimension is for the rows")
+                raise bad_request(
+                    f"input {name!r} has shape []; its first dimension is for the rows"
+                )
         if len(arrays) == 1 and not wants_columns:
             return cls(arrays, has_columns=False)
         shape, *other_shapes = {array.shape for array in arrays.values()}
@@ -40,7 +45,7 @@ class Table:
         rows = len(next(iter(arrays.values())))
         for name, array in arrays.items():
             if array.shape not in ((rows,), (rows, 1)):
-                raise refusal(
+                raise bad_request(
                     f"input {name!r} has shape {list(array.shape)}; as one column of a table of "
                     f"{rows} rows, it needs [{rows}] or [{rows}, 1]"
                 )
@@ -48,7 +53,7 @@ class Table:
 
     @classmethod
     def joined(cls, tables: Sequence[Table]) -> Table:
-        """Of tables with equal layouts."""
+        """Concatenates the rows of tables that have equal layouts."""
         first = tables[0]
         arrays = {name: join([one.arrays[name] for one in tables]) for name in first.arrays}
         return cls(arrays, first.has_columns)
@@ -67,19 +72,22 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Features:
-    """What an estimator remembers of the table that it was fitted on."""
+class FeatureSchema:
+    """The columns that an estimator was fitted on, which a request's table must match."""
 
     count: int | None  # None for one that takes a list of texts
     names: list[str]  # empty unless it was a DataFrame
-    categories: dict[int, Categories]  # by position
+    categories: dict[int, CategoricalColumn]  # by position
     selects_by_name: bool = False  # a bare array will not do
     takes_numbers: bool = False  # only a matrix of them will do
 
     def arrange(self, table: Table) -> Any:
+        """The table as the estimator takes it: an array, a DataFrame or a list of texts."""
         if table.has_columns:
             if missing := [name for name in self.names if name not in table.arrays]:
-                raise refusal(f"the inputs lack the columns {missing}, of the model's {self.names}")
+                raise bad_request(
+                    f"the inputs lack the columns {missing}, of the model's {self.names}"
+                )
             columns = {name: table.arrays[name] for name in self.names or table.arrays}
             return self._of_columns(columns, as_frame=not self.takes_numbers)
         (array,) = table.arrays.values()
@@ -89,7 +97,7 @@ class Features:
             array = array[:, np.newaxis]
         if array.shape[1:] != (self.count,):
             if self.takes_numbers:  # XGBoost would take absent features for missing values
-                raise self._misfit(array.shape)
+                raise self._wrong_shape(array.shape)
             return array
         if array.dtype.hasobject or not all(one.passes_numbers for one in self.categories.values()):
             keys: Sequence[Any] = self.names or range(array.shape[1])
@@ -98,8 +106,8 @@ class Features:
 
     def example(self, like: Table) -> Table:
         """One row that the model is likely to take, for a table that has none."""
-        if any(math.prod(one.shape[1:]) > MOST_MADE_UP_ELEMENTS for one in like.arrays.values()):
-            raise refusal("the table is too wide")
+        if any(math.prod(one.shape[1:]) > MAX_SYNTHETIC_ELEMENTS for one in like.arrays.values()):
+            raise bad_request("the table is too wide")
         arrays = {
             name: np.full((1, *array.shape[1:]), "1" if array.dtype.hasobject else 1, array.dtype)
             for name, array in like.arrays.items()
@@ -119,7 +127,7 @@ class Features:
 
     def _of_columns(self, columns: dict[Any, NDArray[Any]], as_frame: bool) -> Any:
         if self.takes_numbers and len(columns) != self.count:
-            raise self._misfit((len(next(iter(columns.values()))), len(columns)))
+            raise self._wrong_shape((len(next(iter(columns.values()))), len(columns)))
         for position, (name, values) in enumerate(columns.items()):
             if categories := self.categories.get(position):
                 columns[name] = categories.for_model(repr(name), values)
@@ -129,19 +137,19 @@ class Features:
             return _frame({name: _typed(values) for name, values in columns.items()})
         return np.column_stack(list(columns.values()))
 
-    def _misfit(self, shape: tuple[int, ...]) -> RunError:
-        return refusal(f"the input has shape {list(shape)}; the model takes [-1, {self.count}]")
+    def _wrong_shape(self, shape: tuple[int, ...]) -> RunError:
+        return bad_request(f"the input has shape {list(shape)}; the model takes [-1, {self.count}]")
 
 
 def _numbers(column: object, values: NDArray[Any]) -> NDArray[Any]:
     try:
         return values.astype(np.float64, copy=False)
     except (ValueError, TypeError) as error:
-        raise refusal(f"column {column!r} must hold numbers: {error}") from None
+        raise bad_request(f"column {column!r} must hold numbers: {error}") from None
 
 
 def _typed(values: NDArray[Any]) -> Any:
-    """A column of objects takes the type that they share, if it has any but missing ones."""
+    """Lets pandas infer the type of a column of objects, unless that alters missing values."""
     if not values.dtype.hasobject:
         return values
     listed = values.tolist()

@@ -1,4 +1,4 @@
-"""An execution context: one profile of an engine, with the shapes and addresses bound to it."""
+"""Wraps a TensorRT execution context: one profile of an engine, with tensors bound to it."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import tensorrt as trt
 
 from pyruntime._worker import DeviceArray, TritonModelException, device_empty
 from pyruntime.backends.base import LoadError
-from pyruntime.backends.common.arrays import AnyArray, RunError, refusal
+from pyruntime.backends.common.arrays import AnyArray, Shape, Shapes, address_of
+from pyruntime.backends.common.errors import RunError, bad_request
 from pyruntime.backends.tensorrt.engine import LOGGER, Engine
-from pyruntime.backends.tensorrt.outline import Profile
-from pyruntime.backends.tensorrt.settings import Shape, Shapes
+from pyruntime.backends.tensorrt.engine_info import Profile
 
 
 class Workspace:
@@ -29,7 +29,7 @@ class Workspace:
         self.scratch = cupy.cuda.Memory(max(1, *(size_for(one.index) for one in profiles)))
 
 
-class _LateOutput(trt.IOutputAllocator):  # type: ignore[misc]
+class _OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
     """Gives pool memory to an output whose shape depends on data, once TensorRT knows its size."""
 
     def __init__(self, device: int) -> None:
@@ -49,10 +49,10 @@ class _LateOutput(trt.IOutputAllocator):  # type: ignore[misc]
         self.shape = tuple(shape)
 
 
-class Context:
+class ExecutionContext:
     def __init__(self, workspace: Workspace, profile: Profile) -> None:
         self._workspace = workspace
-        self._outline = workspace.engine.outline
+        self._engine_info = workspace.engine.info
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self._native = workspace.engine.native.create_execution_context(strategy)
         if self._native is None:
@@ -60,13 +60,11 @@ class Context:
         if profile.index:
             self._native.set_optimization_profile_async(profile.index, workspace.stream.ptr)
         self._native.set_device_memory(workspace.scratch.ptr, workspace.scratch.size)
-        self._late: dict[str, _LateOutput] = {}
+        self._allocators: dict[str, _OutputAllocator] = {}
 
     def bind(self, arrays: Mapping[str, AnyArray]) -> None:
         for name, array in arrays.items():
-            address = array.address if isinstance(array, DeviceArray) else array.ctypes.data
-            if not array.nbytes:
-                address = self._workspace.scratch.ptr
+            address = address_of(array) if array.nbytes else self._workspace.scratch.ptr
             if not self._native.set_tensor_address(name, address):
                 raise RunError(f"TensorRT cannot bind {name!r}: {LOGGER.take_errors()}")
 
@@ -79,28 +77,28 @@ class Context:
             fits = False
         if not fits:
             found = ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes.items())
-            raise refusal(f"the engine cannot take {found}: {LOGGER.take_errors()}")
+            raise bad_request(f"the engine cannot take {found}: {LOGGER.take_errors()}")
         return {
-            name: (-1,) if name in self._late else tuple(self._native.get_tensor_shape(name))
-            for name in self._outline.signature.outputs
+            name: (-1,) if name in self._allocators else tuple(self._native.get_tensor_shape(name))
+            for name in self._engine_info.signature.outputs
         }
 
-    def allocate_late(self, name: str) -> None:
-        if name not in self._late:
-            self._late[name] = _LateOutput(self._workspace.device)
-            self._native.set_output_allocator(name, self._late[name])
+    def use_output_allocator(self, name: str) -> None:
+        if name not in self._allocators:
+            self._allocators[name] = _OutputAllocator(self._workspace.device)
+            self._native.set_output_allocator(name, self._allocators[name])
         self._native.set_tensor_address(name, 0)  # the last run's memory has been given away
 
     def enqueue(self) -> None:
         if not self._native.execute_async_v3(self._workspace.stream.ptr):
             raise RunError(f"TensorRT failed: {LOGGER.take_errors()}")
 
-    def take_late(self) -> dict[str, DeviceArray]:
-        """Nothing here refers to them afterwards, so they can be handed over."""
+    def take_allocated_outputs(self) -> dict[str, DeviceArray]:
+        """Takes the outputs of the allocators, so that they can be sent without a copy."""
         outputs = {}
-        for name, late in self._late.items():
-            memory, late.memory = late.memory, None
-            shape, late.shape = late.shape, ()
+        for name, allocator in self._allocators.items():
+            memory, allocator.memory = allocator.memory, None
+            shape, allocator.shape = allocator.shape, ()
             if memory is not None and shape:
-                outputs[name] = memory.view(shape, self._outline.signature.outputs[name].dtype)
+                outputs[name] = memory.view(shape, self._engine_info.signature.outputs[name].dtype)
         return outputs

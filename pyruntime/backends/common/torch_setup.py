@@ -1,4 +1,4 @@
-"""Puts PyTorch on an instance's GPU."""
+"""PyTorch's process-wide settings, for the PyTorch and Hugging Face backends: GPU and threads."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pyruntime.backends.base import LoadError
 
 
 def use_gpu(device: int) -> None:
-    """PyTorch's own error would come later, if at all, and not say what to do."""
+    """Checks the GPU first, as PyTorch's own error would come late and not say what to do."""
     if not torch.cuda.is_available():
         why = "cannot use this driver" if torch.version.cuda else "was built without CUDA"
         raise LoadError(
@@ -18,3 +18,9 @@ def use_gpu(device: int) -> None:
     if device >= torch.cuda.device_count():
         raise LoadError(f"there is no GPU {device}; PyTorch sees {torch.cuda.device_count()}")
     torch.cuda.set_device(device)
+
+
+def set_threads(intra_op: int, inter_op: int, limit: int) -> None:
+    """A count of zero means PyTorch's default, up to `limit`."""
+    torch.set_num_threads(intra_op or min(torch.get_num_threads(), limit))
+    torch.set_num_interop_threads(inter_op or min(torch.get_num_interop_threads(), limit))

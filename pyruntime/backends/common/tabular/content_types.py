@@ -1,4 +1,4 @@
-"""A tensor's values, decoded as MLServer's content types say. What is missing is NaN."""
+"""Decodes an input tensor according to its MLServer content type. A missing value becomes NaN."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pyruntime._worker import Tensor, TritonModelException
-from pyruntime.backends.common.arrays import refusal
+from pyruntime.backends.common.errors import bad_request
 from pyruntime.common.loose_elements import JSON_CONTENT_TYPE, SENT_AS, objects
 
 
@@ -25,7 +25,7 @@ def _json(element: bytes) -> Any:
     return math.nan if value is None else value
 
 
-# With what each element must be.
+# By content type: the decoder, and for error messages, what it expects.
 _DECODERS: dict[str, tuple[Callable[[bytes], Any], str]] = {
     **dict.fromkeys(("str", "np", "pd"), (bytes.decode, "UTF-8 text")),
     "base64": (lambda element: base64.b64decode(element, validate=True), "base64"),
@@ -40,11 +40,13 @@ def decoded(tensor: Tensor, default: str) -> NDArray[Any]:
     try:
         array = tensor.as_numpy()
     except TritonModelException:
-        raise refusal(f"input {name!r} is BF16; send it as FP32") from None
+        raise bad_request(f"input {name!r} is BF16; send it as FP32") from None
     content_type = str(parameters.get("content_type") or default or "np")
     if not array.dtype.hasobject:
         if content_type in ("base64", "datetime"):
-            raise refusal(f"input {name!r} has the content type {content_type}, which needs BYTES")
+            raise bad_request(
+                f"input {name!r} has the content type {content_type}, which needs BYTES"
+            )
         return array
     values = _decode(name, array.ravel().tolist(), content_type)
     if SENT_AS in parameters:  # the texts among them are still as they were sent
@@ -55,7 +57,7 @@ def decoded(tensor: Tensor, default: str) -> NDArray[Any]:
 
 def _decode(name: str, elements: list[Any], content_type: str) -> list[Any]:
     if content_type not in _DECODERS:
-        raise refusal(
+        raise bad_request(
             f"input {name!r} has the content type {content_type!r}; use one of "
             + ", ".join(_DECODERS)
         )
@@ -63,4 +65,4 @@ def _decode(name: str, elements: list[Any], content_type: str) -> list[Any]:
     try:
         return [decode(one) if isinstance(one, bytes) else one for one in elements]
     except (ValueError, RecursionError) as error:
-        raise refusal(f"input {name!r} must be {expected}: {error}") from None
+        raise bad_request(f"input {name!r} must be {expected}: {error}") from None

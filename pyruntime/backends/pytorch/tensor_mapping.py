@@ -1,4 +1,7 @@
-"""Which of a PyTorch model's arguments and results each tensor of its configuration is."""
+"""Maps a configuration's inputs to a PyTorch model's arguments, and its results to the outputs.
+
+It follows Triton's conventions: by name, by the index in NAME__INDEX, or else in order.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyruntime.backends.base import Config, LoadError
-from pyruntime.backends.common.arrays import RunError
+from pyruntime.backends.common.errors import RunError
 from pyruntime.backends.common.ragged import model_inputs
 from pyruntime.backends.common.sequences import added_inputs
 
@@ -22,7 +25,7 @@ Keys = tuple[int | str, ...]  # the way into nested tuples, lists and dicts
 
 @dataclass(frozen=True)
 class Argument:
-    """A place for one input in a call of the model."""
+    """One of the model's arguments, which an input may fill."""
 
     name: str
     takes: str = TENSOR  # TENSOR, STRINGS, or a type that no input can be
@@ -53,38 +56,40 @@ def path_of(root: str, keys: Keys) -> str:
     return root + "".join(f"[{key}]" for key in keys)
 
 
-def place_inputs(config: Config, arguments: Sequence[Argument], by_name: bool) -> dict[str, int]:
+def input_positions(config: Config, arguments: Sequence[Argument], by_name: bool) -> dict[str, int]:
     """The index in `arguments` of each input and batch input, once it is checked to fit there."""
     tensors = model_inputs(config)
     names = [tensor["name"] for tensor in tensors]
-    places = _named_places(config, names, arguments) if by_name else None
-    places = places or {name: index for index, name in enumerate(names)}
+    positions = _positions_by_name(config, names, arguments) if by_name else None
+    positions = positions or {name: index for index, name in enumerate(names)}
     takes = f"the model takes ({', '.join(argument.name for argument in arguments)})"
     filled: dict[int, str] = {}
     for tensor in tensors:
         name = tensor["name"]
-        if name not in places:
+        if name not in positions:
             raise LoadError(f"batch_input {name!r} must be named the way the inputs are; {takes}")
-        if (place := places[name]) >= len(arguments):
-            raise LoadError(f"input {name!r} would be argument {place}, from 0, but {takes}")
-        if (other := filled.setdefault(place, name)) != name:
-            raise LoadError(f"inputs {other!r} and {name!r} are both argument {place}; {takes}")
-        _check_fit(tensor, arguments[place], config["max_batch_size"])
-    for place, argument in enumerate(arguments):
-        if place not in filled and not argument.optional:
+        if (position := positions[name]) >= len(arguments):
+            raise LoadError(f"input {name!r} would be argument {position}, from 0, but {takes}")
+        if (other := filled.setdefault(position, name)) != name:
+            raise LoadError(f"inputs {other!r} and {name!r} are both argument {position}; {takes}")
+        _check_fit(tensor, arguments[position], config["max_batch_size"])
+    for position, argument in enumerate(arguments):
+        if position not in filled and not argument.optional:
             raise LoadError(f"no input is the model's argument {argument.name!r}; {takes}")
-    return places
+    return positions
 
 
-def _named_places(
+def _positions_by_name(
     config: Config, names: list[str], arguments: Sequence[Argument]
 ) -> dict[str, int] | None:
-    """By the first convention that all the inputs follow. Batch inputs have no say in which.
+    """Positions by the first naming convention that all the inputs follow, or None.
 
-    A control or a state may follow either.
+    Batch inputs do not affect which that is. A control or state input may follow either.
     """
-    own = {argument.name: place for place, argument in enumerate(arguments)}
-    paths = {argument.path: place for place, argument in enumerate(arguments) if argument.path}
+    own = {argument.name: position for position, argument in enumerate(arguments)}
+    paths = {
+        argument.path: position for position, argument in enumerate(arguments) if argument.path
+    }
     indices = {name: index for name in names if (index := _index_in(name)) is not None}
     meant = indices | own | paths
     added = {
@@ -97,7 +102,7 @@ def _named_places(
         lost := [n for n in names if n.startswith(("ARGS[", "KWARGS[")) and n not in paths]
     ):
         raise LoadError(f"the model has no input {lost[0]!r}; its inputs are {list(paths)}")
-    if any(meant.get(name, place) != place for place, name in enumerate(names)):
+    if any(meant.get(name, position) != position for position, name in enumerate(names)):
         log.warning(
             "model %r: inputs %s follow no one naming convention, so they are passed in that "
             "order to the arguments %s",
@@ -154,18 +159,22 @@ class ResultPicker:
 
     def __init__(self, config: Config, by_name: bool, by_path: bool) -> None:
         names = [tensor["name"] for tensor in config["output"]]
-        marks: dict[str, int | str] = {}
+        selectors: dict[str, int | str] = {}
         for name in names:
             if by_path and name.partition("[")[0] == "RESULT":
-                marks[name] = name
+                selectors[name] = name
             elif (index := _index_in(name)) is not None:
-                marks[name] = index
-        self._is_in_order = not by_name or len(marks) < len(names)
-        self._marks = {name: i for i, name in enumerate(names)} if self._is_in_order else marks
+                selectors[name] = index
+        self._is_in_order = not by_name or len(selectors) < len(names)
+        self._selectors = (
+            {name: i for i, name in enumerate(names)} if self._is_in_order else selectors
+        )
 
     def pick(self, result: Any, wanted: Sequence[str]) -> dict[str, Any]:
         # A dict's keys are better evidence than its order.
-        if isinstance(result, dict) and (self._is_in_order or self._marks.keys() <= result.keys()):
+        if isinstance(result, dict) and (
+            self._is_in_order or self._selectors.keys() <= result.keys()
+        ):
             if missing := [name for name in wanted if name not in result]:
                 raise RunError(
                     f"the model returned no output {missing[0]!r}, but a dict of {list(result)}"
@@ -175,15 +184,15 @@ class ResultPicker:
         return {name: self._find(name, found) for name in wanted}
 
     def _find(self, name: str, found: list[tuple[Keys, Any]]) -> Any:
-        mark = self._marks[name]
-        if isinstance(mark, int):
-            if mark >= len(found):
+        selector = self._selectors[name]
+        if isinstance(selector, int):
+            if selector >= len(found):
                 raise RunError(
-                    f"output {name!r} would be result {mark}, from 0, "
+                    f"output {name!r} would be result {selector}, from 0, "
                     f"but the model returned {len(found)}"
                 )
-            return found[mark][1]
+            return found[selector][1]
         paths = {path_of("RESULT", keys): value for keys, value in found}
-        if mark not in paths:
+        if selector not in paths:
             raise RunError(f"the model returned no output {name!r}, but {list(paths)}")
-        return paths[mark]
+        return paths[selector]

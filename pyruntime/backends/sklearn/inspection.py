@@ -1,4 +1,8 @@
-"""Whether a fitted scikit-learn model answers each row by itself, judged by what it is made of."""
+"""Decides whether a scikit-learn model is safe to batch by default, by inspecting its parts.
+
+It is safe if no part can let one row change another row's result. Code that is not from a known
+library, such as a user's own transformer, is assumed to be unsafe.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +13,14 @@ import numpy as np
 
 # Libraries whose estimators promise that a subset of the rows gets that subset of the answers.
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm", "catboost")
-# Their exceptions. These solve for all the rows at once, or draw from one seed for each row.
+# These break that promise: they solve for all rows at once, or draw random numbers in row order.
 _EXCEPTIONS = ("NMF", "MiniBatchNMF", "IterativeImputer", "PatchExtractor")
 _RANDOM_STRATEGIES = ("stratified", "uniform")  # of DummyClassifier
 
 METHODS = ("predict", "predict_proba", "transform", "decision_function")
 
 
-def looks_across_rows(model: Any) -> str | None:
+def find_row_mixing_part(model: Any) -> str | None:
     """The name of a part that may let one row change another's answer, if there is one."""
     seen: dict[int, Any] = {}  # holding each, so that no other takes its id
     waiting = [model]
@@ -24,13 +28,13 @@ def looks_across_rows(model: Any) -> str | None:
         part = waiting.pop()
         if id(part) not in seen:
             seen[id(part)] = part
-            if _is_suspect(part):
+            if _may_mix_rows(part):
                 return _name(part)
             waiting += _parts_of(part)
     return None
 
 
-def _is_suspect(part: Any) -> bool:
+def _may_mix_rows(part: Any) -> bool:
     if isinstance(part, np.ufunc):
         return part.signature is not None  # without one, it works on each element
     if isinstance(part, type) or not (callable(part) or _is_estimator(part)):
@@ -61,7 +65,7 @@ def _is_estimator(part: Any) -> bool:
 
 
 def _library(part: Any) -> str:
-    """For a function that is `builtins`, wherever it was defined."""
+    """The package of the part's type. For any function, that is `builtins`."""
     return type(part).__module__.partition(".")[0]
 
 

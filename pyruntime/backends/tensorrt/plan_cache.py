@@ -1,4 +1,4 @@
-"""Finds a model's plan: in its folder, or else in the cache of those built from ONNX files."""
+"""Opens a model's engine: from its own plan, or from a cached plan built from its ONNX file."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ import cupy
 import tensorrt as trt
 
 from pyruntime.backends.base import LoadError
-from pyruntime.backends.tensorrt.build import Blueprint
 from pyruntime.backends.tensorrt.engine import LOGGER, Engine, UnreadablePlan
-from pyruntime.backends.tensorrt.settings import Settings
+from pyruntime.backends.tensorrt.plan_builder import PlanBuilder
+from pyruntime.backends.tensorrt.settings import TensorRTSettings
 
 log = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 1 << 20
 
 
-def open_engine(settings: Settings, device: int, opened: Engine | None) -> Engine:
-    """`opened` itself, if it is of the plan that the settings lead to."""
+def open_engine(settings: TensorRTSettings, device: int, opened: Engine | None) -> Engine:
+    """Returns `opened` itself if it was loaded from the same plan."""
     cupy.cuda.Device(device).use()
     _load_plugins(settings.plugins)
     gpu = cupy.cuda.runtime.getDeviceProperties(device)
@@ -36,20 +36,20 @@ def open_engine(settings: Settings, device: int, opened: Engine | None) -> Engin
             return opened
         return Engine(str(path), path.read_bytes(), settings.allows_host_code)
 
-    blueprint = Blueprint(path, settings.recipe)
-    facts = trt.__version__, gpu["name"], capability, path.name, blueprint.choices
+    builder = PlanBuilder(path, settings.build_options)
+    facts = trt.__version__, gpu["name"], capability, path.name, builder.cache_key
     files = [one for one in sorted(path.parent.rglob("*")) if one.is_file()]  # weights may be apart
     cached = _cache_folder() / f"{_digest(repr(facts), files, settings.plugins)}.plan"
     if opened and opened.source == str(cached):
         return opened
-    with _turn_at(cached):
+    with _build_lock(cached):
         try:
             return Engine(str(cached), cached.read_bytes(), allows_host_code=False)
         except UnreadablePlan as error:
             log.warning("building %s again: %s", path, error)
         except OSError:
             log.info("building a plan from %s, which can take minutes", path)
-        plan = blueprint.build()
+        plan = builder.build()
         try:
             partial = cached.with_suffix(".partial")
             partial.write_bytes(plan)
@@ -83,7 +83,7 @@ def _digest(facts: str, files: list[Path], plugins: list[str]) -> str:
 
 
 @contextlib.contextmanager
-def _turn_at(cached: Path) -> Iterator[None]:
+def _build_lock(cached: Path) -> Iterator[None]:
     """So that one instance builds, and the others wait for its plan."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a cache that is read-only can still be read

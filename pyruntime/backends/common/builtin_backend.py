@@ -1,0 +1,40 @@
+"""The base class of the backends that wrap a framework, and the check that it is installed."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import ClassVar, Protocol
+
+from pyruntime._worker import InferenceRequest, InferenceResponse
+from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.common.extras import from_extra
+
+
+class _Runner(Protocol):
+    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]: ...
+
+
+class BuiltinBackend:
+    """Defaults for `base.Backend`. A subclass adds `load`, which must set `_runner`."""
+
+    writes_inputs: ClassVar[bool] = False
+    _runner: _Runner
+
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+
+    def complete_config(self, config: Config) -> Config:
+        return config
+
+    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        return self._runner.execute(requests)
+
+    def unload(self) -> None:
+        """Most models hold nothing that outlives the process."""
+
+
+def require_extra(models: str, extra: str, *modules: str, note: str = "") -> None:
+    """Raises LoadError if one of `modules` is not installed. It does not import them."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise LoadError(f"{models} need {module}, {from_extra(extra)}{note}")
