@@ -13,10 +13,11 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.support import TABLE, Support
 from pyruntime.options.flags import FLAGS
+from pyruntime.telemetry.metrics.definitions import METRICS
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
-    generators = {"flags": _flags, "config-fields": _config_fields}
+    generators = {"flags": _flags, "metrics": _metrics, "config-fields": _config_fields}
     return re.sub(r"<!-- generated: (.*) -->", lambda at: "\n".join(generators[at[1]]()), markdown)
 
 
@@ -26,6 +27,13 @@ def _flags() -> Iterator[str]:
         names = (f"--{name}" for flag in flags for name in (flag.name, flag.alias) if name)
         rows.append((_code(names), status.value, _escaped(note)))
     yield from _table(("Flag", "Status", "Meaning"), rows)
+
+
+def _metrics() -> Iterator[str]:
+    for title, metrics in METRICS.items():
+        yield f"### {title}\n"
+        rows = ((_code([m.name]), m.kind, _code(m.labels), _escaped(m.help)) for m in metrics)
+        yield from _table(("Metric", "Type", "Labels", "Meaning"), rows)
 
 
 def _config_fields() -> Iterator[str]:
