@@ -22,11 +22,11 @@ class Error(Exception):
 
     def __init__(self, code: Code, message: str) -> None: ...
 
-class Tally:
+class DurationCounter:
     count: int
     ns: int
 
-class Latency(Tally):
+class Latency(DurationCounter):
     def keep_quantiles(self, keeps: bool, /) -> None: ...
     def quantile_ns(self, fraction: float, /) -> int | None:
         """Over the last minute. None if that had no request, or quantiles are not kept."""
@@ -37,18 +37,18 @@ class Histogram:
     sum: float
 
 class BatchStatistics:
-    compute_input: Tally
-    compute_infer: Tally
-    compute_output: Tally
+    compute_input: DurationCounter
+    compute_infer: DurationCounter
+    compute_output: DurationCounter
 
 class ResponseStatistics:
-    success: Tally
-    fail: Tally
-    empty_response: Tally
-    cancel: Tally
+    success: DurationCounter
+    fail: DurationCounter
+    empty_response: DurationCounter
+    cancel: DurationCounter
 
 class Statistics:
-    fail: Tally
+    fail: DurationCounter
     success: Latency
     queue: Latency
     compute_input: Latency
@@ -126,7 +126,7 @@ class Signature:
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec],
         is_decoupled: bool,
-        is_open: bool = False,
+        is_schemaless: bool = False,
     ) -> None: ...
 
 LEAST_PROGRESS_BYTES: int  # a client that moves less in a second has stalled
@@ -203,7 +203,7 @@ class Context:
     headers: list[tuple[bytes, bytes]]  # names are in lower case
     key: bytes  # a Kafka record's
     server_id: str  # of a request to a pipeline: a secret that only its caller is told
-    has_others_rows: bool  # what goes with it comes of several callers' batch
+    is_from_shared_batch: bool  # what goes with it comes of several callers' batch
     tracker: CompletionTracker | None  # likewise
     sequence_id: int | str  # zero is none
     def __init__(self) -> None: ...
@@ -368,16 +368,17 @@ class CompletionTracker:
 
     is_busy: bool
     is_working: bool
-    is_undone: bool
+    is_incomplete: bool
     is_awaited: bool
     nbytes: int
-    def __init__(self, engine: Engine, on_change: Callable[[], None], /) -> None: ...
-    def leave_undone(self) -> None: ...
+    def __init__(self, engine: Engine, subject: str, on_change: Callable[[], None], /) -> None:
+        """`subject` begins the warning "SUBJECT wait for 'MODEL', and will be tried again"."""
+    def mark_incomplete(self) -> None: ...
     def close(self) -> None: ...
 
 class NodeStatistics:
     success: Latency
-    failure: Tally
+    failure: DurationCounter
     cancels: int  # among the failures
     last_error: str
 
@@ -447,7 +448,7 @@ class Engine:
         `counts_calls`, no open call."""
 
     def open_cache(self, capacity_bytes: int, /) -> None: ...
-    def turn(self) -> None: ...
+    def run_pass(self) -> None: ...
     def defer_with(self, defer: Callable[[], object] | None) -> None: ...
     def on_deferred(self) -> None: ...
     def spin_for(self, microseconds: int) -> None: ...

@@ -117,11 +117,11 @@ class Rig final : public Caller {
 
   // Lets the workers take turns until every call is answered.
   void drain() {
-    core.settle();
+    core.run_until_idle();
     while (core.open_calls() != 0) {
       for (EchoWorker& worker : workers) {
         worker.finish_batch();
-        core.settle();
+        core.run_until_idle();
       }
     }
   }
@@ -175,7 +175,7 @@ void time_channel(const Stopwatch& watch, const char* title, std::size_t size) {
   const Shape shape{static_cast<std::int64_t>(size / sizeof(float))};
   watch.time(text("Channel: a request of ", title, " to a worker and back"), [&] {
     rig.submit(model, {"X", DataType::fp32, shape, pool.allocate(size), {}});
-    rig.core.settle();
+    rig.core.run_until_idle();
     link.flush(false);
     worker.pump();
     invariant(worker.claim_batch());
@@ -191,7 +191,7 @@ void time_channel(const Stopwatch& watch, const char* title, std::size_t size) {
     worker.finish_batch();
     worker.pump();
     link.receive();
-    rig.core.settle();
+    rig.core.run_until_idle();
     invariant(rig.core.open_calls() == 0);
   });
 }

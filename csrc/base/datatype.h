@@ -27,12 +27,12 @@ enum class DataType : std::uint8_t {
   bf16,
 };
 
-struct DataTypeFacts {
+struct DataTypeInfo {
   std::string_view name;
   std::size_t element_size;
 };
 
-inline constexpr std::array<DataTypeFacts, 14> datatype_facts{{
+inline constexpr std::array<DataTypeInfo, 14> datatype_info{{
     {"BOOL", 1},
     {"UINT8", 1},
     {"UINT16", 2},
@@ -51,23 +51,23 @@ inline constexpr std::array<DataTypeFacts, 14> datatype_facts{{
 
 // The protocol's spelling, such as "FP32".
 constexpr std::string_view name_of(DataType type) {
-  return datatype_facts[static_cast<std::size_t>(type) - 1].name;
+  return datatype_info[static_cast<std::size_t>(type) - 1].name;
 }
 
 // Zero for BYTES, whose elements vary.
 constexpr std::size_t element_size(DataType type) {
-  return datatype_facts[static_cast<std::size_t>(type) - 1].element_size;
+  return datatype_info[static_cast<std::size_t>(type) - 1].element_size;
 }
 
 constexpr std::optional<DataType> datatype_named(std::string_view name) {
-  for (std::size_t i = 0; i < datatype_facts.size(); ++i) {
-    if (datatype_facts[i].name == name) return static_cast<DataType>(i + 1);
+  for (std::size_t i = 0; i < datatype_info.size(); ++i) {
+    if (datatype_info[i].name == name) return static_cast<DataType>(i + 1);
   }
   return std::nullopt;
 }
 
 constexpr std::optional<DataType> datatype_numbered(std::size_t number) {
-  if (number < 1 || number > datatype_facts.size()) return std::nullopt;
+  if (number < 1 || number > datatype_info.size()) return std::nullopt;
   return static_cast<DataType>(number);
 }
 

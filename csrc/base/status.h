@@ -23,7 +23,7 @@ enum class Code : std::uint8_t {
   already_exists,
   cancelled,
   deadline_exceeded,
-  step_failed,  // in a Seldon pipeline, which answers 400 over HTTP but UNKNOWN over gRPC
+  step_failed,  // a graph's step failed, and the message begins with that step's name
 };
 
 struct Status {

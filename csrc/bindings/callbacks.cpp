@@ -18,7 +18,8 @@ namespace {
 class CallbackModel final : public Model, Flushable {
  public:
   CallbackModel(Engine& engine, std::string label, py::function on_start, py::function on_cancel)
-      : Model(engine.core(), std::move(label), 1, {.inputs = {}, .outputs = {}, .is_open = true}),
+      : Model(engine.core(), std::move(label), 1,
+              {.inputs = {}, .outputs = {}, .is_schemaless = true}),
         engine_(engine),
         on_start_(std::move(on_start)),
         on_cancel_(std::move(on_cancel)) {}
@@ -32,7 +33,7 @@ class CallbackModel final : public Model, Flushable {
     if (!open) return;
     core().set_time(Engine::now());
     core().respond(*open.mapped(), std::move(response));
-    engine_.turn();
+    engine_.run_pass();
   }
 
  private:
@@ -45,7 +46,7 @@ class CallbackModel final : public Model, Flushable {
     tell_python(call.id);
     core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
   }
-  void regulate(Call&) override {}
+  void update_flow_control(Call&) override {}
   bool is_stuck(const Call&, DeadlockSearch&) const override { return false; }
 
   // Python is told that the call has started, or that it has gone, whichever is so by then.
@@ -90,8 +91,8 @@ class CallbackModel final : public Model, Flushable {
 // Like a host, it tells Python when the turn ends. By then it may be busy again.
 class PythonCompletionTracker final : public CompletionTracker, Flushable {
  public:
-  PythonCompletionTracker(Engine& engine, py::function on_change)
-      : engine_(engine), on_change_(std::move(on_change)) {}
+  PythonCompletionTracker(Engine& engine, std::string subject, py::function on_change)
+      : CompletionTracker(std::move(subject)), engine_(engine), on_change_(std::move(on_change)) {}
 
   // From then on it holds nothing of Python's, so any thread may let go of it.
   void close() override {
@@ -104,7 +105,7 @@ class PythonCompletionTracker final : public CompletionTracker, Flushable {
     if (!is_open()) return;
     self_ = shared_from_this();
     engine_.flush_later(*this);
-    if (is_undone()) engine_.turn_soon();  // a graph is destroyed outside of any turn
+    if (is_incomplete()) engine_.run_pass_soon();  // a graph is destroyed outside of any turn
   }
 
   void flush() override {
@@ -134,16 +135,17 @@ void bind_callbacks(py::module_& module) {
       });
 
   py::class_<CompletionTracker, std::shared_ptr<CompletionTracker>>(module, "CompletionTracker")
-      .def(py::init(
-          [](Engine& engine, py::function on_change) -> std::shared_ptr<CompletionTracker> {
-            return std::make_shared<PythonCompletionTracker>(engine, std::move(on_change));
-          }))
+      .def(py::init([](Engine& engine, std::string subject,
+                       py::function on_change) -> std::shared_ptr<CompletionTracker> {
+        return std::make_shared<PythonCompletionTracker>(engine, std::move(subject),
+                                                         std::move(on_change));
+      }))
       .def_property_readonly("is_busy", &CompletionTracker::is_busy)
       .def_property_readonly("is_working", &CompletionTracker::is_working)
-      .def_property_readonly("is_undone", &CompletionTracker::is_undone)
+      .def_property_readonly("is_incomplete", &CompletionTracker::is_incomplete)
       .def_property_readonly("is_awaited", &CompletionTracker::is_awaited)
       .def_property_readonly("nbytes", &CompletionTracker::bytes)
-      .def("leave_undone", &CompletionTracker::leave_undone)
+      .def("mark_incomplete", &CompletionTracker::mark_incomplete)
       .def("close", &CompletionTracker::close);
 }
 

@@ -19,21 +19,21 @@ void open_devices(Engine& engine, std::shared_ptr<Model> copy_worker,
 py::list device_pools(Engine& engine) {
   py::list rows;
   int device = 0;
-  for (const std::size_t leased : engine.pool().books().leased_on_device) {
-    const Ledger ledger = engine.pool().ledger().of_device(device++);
-    rows.append(py::make_tuple(ledger.limit(), ledger.total(), leased));
+  for (const std::size_t leased : engine.pool().pool_state().leased_on_device) {
+    const UsageTable usage_table = engine.pool().usage_table().of_device(device++);
+    rows.append(py::make_tuple(usage_table.limit(), usage_table.total(), leased));
   }
   return rows;
 }
 
 py::tuple pinned_pool(Engine& engine) {
-  const Ledger ledger = engine.pool().ledger().of_pinned();
-  return py::make_tuple(ledger.limit(), ledger.total());
+  const UsageTable usage_table = engine.pool().usage_table().of_pinned();
+  return py::make_tuple(usage_table.limit(), usage_table.total());
 }
 
 void visit_cuda_memory(Engine& engine, std::string handle, std::int64_t device, std::uint64_t size,
                        bool is_registered, py::function on_done) {
-  Transfers* transfers = engine.core().transfers();
+  DeviceTransfers* transfers = engine.core().transfers();
   invariant(transfers != nullptr);
   auto memory = std::make_shared<CudaMemory>(CudaMemory{std::move(handle), device, is_registered});
   engine.core().set_time(Engine::now());
@@ -41,7 +41,7 @@ void visit_cuda_memory(Engine& engine, std::string handle, std::int64_t device, 
                    [on_done = std::move(on_done)](const Status& status) {
                      guarded(on_done, [&] { on_done(lossy_str(status.message)); });
                    });
-  engine.turn();
+  engine.run_pass();
 }
 
 }  // namespace

@@ -66,9 +66,9 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("timer_fd", &Engine::timer_fd)
       .def_property_readonly("open_calls", [](Engine& self) { return self.core().open_calls(); })
       .def_property_readonly("pool_limit_bytes",
-                             [](Engine& self) { return self.pool().ledger().limit(); })
+                             [](Engine& self) { return self.pool().usage_table().limit(); })
       .def_property_readonly("pool_resident_bytes",
-                             [](Engine& self) { return self.pool().ledger().total(); })
+                             [](Engine& self) { return self.pool().usage_table().total(); })
       .def_property_readonly("pool_leased_bytes",
                              [](Engine& self) { return self.pool().leased_bytes(); })
       .def_property(
@@ -103,7 +103,7 @@ void bind_engine(py::module_& module) {
            [](Engine& self, std::size_t bytes) { self.core().open_cache(bytes, Engine::now); })
       .def_property_readonly("has_cache",
                              [](Engine& self) { return self.core().cache() != nullptr; })
-      .def("turn", &Engine::turn)
+      .def("run_pass", &Engine::run_pass)
       .def("defer_with",
            [](Engine& self, py::object defer) {
              if (defer.is_none()) return self.defer_with(nullptr);

@@ -102,7 +102,7 @@ Graph read_graph(py::handle from, const py::function& make_callback_model) {
   GraphRules rules;
   read(from, "kind", rules.kind);
   read(from, "max_calls_per_step", rules.max_calls_per_step);
-  read(from, "is_open", rules.is_open);
+  read(from, "is_open", rules.is_schemaless);
   read(from, "takes_packets", rules.takes_packets);
   read(from, "reads_headers", rules.reads_headers);
   if (const py::object admits = from.attr("admits_header"); !admits.is_none()) {
@@ -159,7 +159,7 @@ void bind_graphs(py::module_& module) {
              auto& engine = held.engine.cast<Engine&>();
              engine.core().set_time(Engine::now());
              self.feed(entry, held.packet.share());
-             engine.turn();
+             engine.run_pass();
            })
       .def_property_readonly(
           "outlives_answer",

@@ -76,7 +76,7 @@ class BoundSession final : GrpcTransport {
   bool receive(std::size_t count) {
     if (!session_) return false;
     session_->receive(count);
-    engine_.turn_soon(this);
+    engine_.run_pass_soon(this);
     return session_ && session_->is_in_large_frame();
   }
 
@@ -85,7 +85,7 @@ class BoundSession final : GrpcTransport {
   void drive(const Arguments&... arguments) {
     if (!session_) return;
     (*session_.*method)(arguments...);
-    engine_.turn();
+    engine_.run_pass();
   }
 
   // The same for one of its calls, unless the client has left that.
@@ -94,7 +94,7 @@ class BoundSession final : GrpcTransport {
     GrpcCall* call = session_ ? session_->find(id) : nullptr;
     if (call == nullptr) return;
     (call->*method)(arguments...);
-    engine_.turn();
+    engine_.run_pass();
   }
 
   void end(StreamId id, Code code, std::string message) {
@@ -104,7 +104,7 @@ class BoundSession final : GrpcTransport {
   void close() {
     session_.reset();
     host_ = write_ = py::none();
-    engine_.turn();
+    engine_.run_pass();
   }
 
  private:

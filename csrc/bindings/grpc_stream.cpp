@@ -44,7 +44,7 @@ class BoundStream final : InferStream::Transport, Flushable {
 
   void submit(std::string_view message) {
     stream_.submit(copy_message(message, engine_.pool()));
-    engine_.turn();
+    engine_.run_pass();
   }
 
   py::object next() {
@@ -52,14 +52,14 @@ class BoundStream final : InferStream::Transport, Flushable {
     const bool has_message = stream_.next(message);
     unwritten_ = has_message ? UnreadAnswer(stream_.last_answered(), quota_, message.size())
                              : UnreadAnswer();
-    engine_.turn();
+    engine_.run_pass();
     return has_message ? py::object(py::bytes(message)) : py::none();
   }
 
   void close() {
     stream_.cancel();
     unwritten_ = {};
-    engine_.turn();
+    engine_.run_pass();
   }
 
  private:

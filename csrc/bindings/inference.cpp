@@ -151,7 +151,7 @@ class Inference final : Caller, Flushable {
     const Instant deadline = timeout_us ? after(Engine::now(), microseconds(*timeout_us)) : never;
     call_ = infer_context_->submit(*this, 0, deadline);
     on_done_ = std::move(on_done);
-    engine_.turn_soon();
+    engine_.run_pass_soon();
   }
 
   py::list reply_headers() const {
@@ -176,12 +176,12 @@ class Inference final : Caller, Flushable {
 
   void resume() {
     engine_.resume(call_);
-    engine_.turn();
+    engine_.run_pass();
   }
 
   void cancel() {
     abandon();
-    engine_.turn();
+    engine_.run_pass();
   }
 
   void close() {
@@ -194,7 +194,7 @@ class Inference final : Caller, Flushable {
     Request& unsent = infer_context_ ? infer_context_->request() : decoded_.request;
     unsent.inputs.clear();
     unsent.reservation = {};
-    if (has_news) engine_.turn();
+    if (has_news) engine_.run_pass();
   }
 
   std::size_t printed_bytes() const {

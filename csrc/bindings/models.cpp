@@ -23,7 +23,7 @@ void bind_signature(py::module_& module) {
            "name"_a, "datatype"_a, "dims"_a, "reshape"_a, "optional"_a = false, "ragged"_a = false);
   py::class_<Signature>(module, "Signature")
       .def(py::init<std::uint32_t, std::vector<TensorSpec>, std::vector<TensorSpec>, bool, bool>(),
-           "max_batch_size"_a, "inputs"_a, "outputs"_a, "is_decoupled"_a, "is_open"_a = false)
+           "max_batch_size"_a, "inputs"_a, "outputs"_a, "is_decoupled"_a, "is_schemaless"_a = false)
       .def_readwrite("takes_loose_elements", &Signature::takes_loose_elements);
 }
 

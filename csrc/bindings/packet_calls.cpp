@@ -5,7 +5,7 @@
 #include "bindings/packets.h"
 #include "engine/engine.h"
 #include "frontend/infer_context.h"
-#include "graph/messages.h"
+#include "graph/packet_conversion.h"
 #include "trace/transcript.h"
 
 namespace py = pybind11;
@@ -21,7 +21,7 @@ class PacketCall final : Caller, Flushable {
              std::optional<std::pair<std::string, std::string>> http_trace,
              std::shared_ptr<Transcript> transcript, Reservation* reservation)
       : result_{held.engine, {}},
-        sent_{held.packet.context, held.packet.is_v1},
+        sent_{held.packet.context, held.packet.tags.format},
         engine_(held.engine.cast<Engine&>()),
         infer_context_(engine_,
                        {std::move(model), std::move(version), {held.packet.context, {}, {}}, {}},
@@ -40,7 +40,7 @@ class PacketCall final : Caller, Flushable {
     }
     const Instant deadline = timeout_us ? after(Engine::now(), microseconds(*timeout_us)) : never;
     call_ = infer_context_.submit(*this, 0, deadline);
-    engine_.turn();
+    engine_.run_pass();
   }
   PacketCall(const PacketCall&) = delete;
   PacketCall& operator=(const PacketCall&) = delete;
@@ -48,7 +48,7 @@ class PacketCall final : Caller, Flushable {
 
   void cancel() {
     abandon();
-    engine_.turn();
+    engine_.run_pass();
   }
 
  private:

@@ -76,7 +76,7 @@ void bind_context(py::module_& module) {
                              })
       .def_property_readonly("key", [](const Context& self) { return py::bytes(self.key); })
       .def_readonly("server_id", &Context::server_id)
-      .def_readonly("has_others_rows", &Context::has_others_rows)
+      .def_readonly("is_from_shared_batch", &Context::is_from_shared_batch)
       .def("replace", [](const Context& self, py::kwargs given) {
         auto context = std::make_shared<Context>(self);
         Changes changes(std::move(given));
@@ -152,10 +152,12 @@ HeldPacket replace(const HeldPacket& self, py::kwargs given) {
   changes.apply("parameters", packet.parameters);
   changes.apply("outputs", packet.outputs);
   changes.apply("model", packet.model);
-  changes.apply("is_v1", packet.is_v1);
+  if (const py::object is_v1 = changes.take("is_v1")) {
+    packet.tags.format = is_v1.cast<bool>() ? v1_format : 0;
+  }
   changes.apply("code", packet.status.code);
   changes.apply("message", packet.status.message);
-  changes.apply("http_status", packet.http_status);
+  changes.apply("http_status", packet.tags.body);
   changes.require_all_used();
   return {self.engine, std::move(packet)};
 }
@@ -192,7 +194,8 @@ void bind_packet(py::module_& module) {
       .def_property_readonly("outputs", [](Self self) { return self.packet.outputs; })
       .def_property_readonly("model", [](Self self) { return lossy_str(self.packet.model); })
       .def_property_readonly("version", [](Self self) { return self.packet.version; })
-      .def_property_readonly("is_v1", [](Self self) { return self.packet.is_v1; })
+      .def_property_readonly("is_v1",
+                             [](Self self) { return self.packet.tags.format == v1_format; })
       .def_property_readonly("code", [](Self self) { return self.packet.status.code; })
       .def_property_readonly("message",
                              [](Self self) { return lossy_str(self.packet.status.message); })
@@ -201,7 +204,7 @@ void bind_packet(py::module_& module) {
                                if (!self.packet.body) return py::none();
                                return py::bytes(*self.packet.body);
                              })
-      .def_property_readonly("http_status", [](Self self) { return self.packet.http_status; })
+      .def_property_readonly("http_status", [](Self self) { return self.packet.tags.body; })
       .def_property_readonly("parts", &parts_of)
       .def_property_readonly("is_plain", [](Self self) { return self.packet.is_plain(); })
       .def_property_readonly("nbytes", [](Self self) { return self.packet.bytes(); })

@@ -9,6 +9,10 @@
 
 namespace pyruntime {
 
+// The KServe integration's use of `PacketTags`. This format means that the tensors are written as
+// V1's "instances" or "predictions". The body's tag is the HTTP status that came with it.
+inline constexpr std::uint16_t v1_format = 1;
+
 // The GIL guards its leases' counts: without it, only read the packet.
 struct HeldPacket {
   HeldPacket(pybind11::object owner, Packet held)

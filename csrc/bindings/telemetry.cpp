@@ -14,10 +14,10 @@ namespace pyruntime {
 namespace {
 
 void bind_tallies(py::module_& module) {
-  py::class_<Tally>(module, "Tally")
-      .def_readonly("count", &Tally::count)
-      .def_readonly("ns", &Tally::ns);
-  py::class_<Latency, Tally>(module, "Latency")
+  py::class_<DurationCounter>(module, "DurationCounter")
+      .def_readonly("count", &DurationCounter::count)
+      .def_readonly("ns", &DurationCounter::ns);
+  py::class_<Latency, DurationCounter>(module, "Latency")
       .def("keep_quantiles",
            [](Latency& self, bool keeps) {
              if (keeps != (self.recent != nullptr)) {

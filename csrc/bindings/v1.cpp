@@ -21,7 +21,9 @@ namespace {
 
 HeldPacket v1_packet(const HeldPacket& like, Tensors tensors) {
   return {like.engine,
-          {.context = like.packet.context, .tensors = std::move(tensors), .is_v1 = true}};
+          {.context = like.packet.context,
+           .tensors = std::move(tensors),
+           .tags = {.format = v1_format}}};
 }
 
 HeldPacket decode(const HeldPacket& like, std::string_view body, std::string_view key,

@@ -65,7 +65,7 @@ class Decoder {
         context_->id = checked_text(ahead.read_string(scratch_, "a string for 'id'"), "id");
       }
       // A model that declares no inputs may look for a text among either.
-      if (signature_.is_open && key != "id" && reader_.peek() == '"')
+      if (signature_.is_schemaless && key != "id" && reader_.peek() == '"')
         add_undeclared_input(key, reader_);
       read_member(key);
     });
@@ -78,7 +78,7 @@ class Decoder {
   void read_member(std::string_view name) {
     if (const TensorSpec* spec = signature_.input(name)) {
       add_input(*spec);
-    } else if (signature_.is_open && (reader_.peek() == '[' || reader_.peek() == '{')) {
+    } else if (signature_.is_schemaless && (reader_.peek() == '[' || reader_.peek() == '{')) {
       add_undeclared_input(name, reader_);
       reader_.skip_value();
     } else {

@@ -11,7 +11,6 @@
 #include <string_view>
 #include <vector>
 
-#include "core/sent_as.h"
 #include "core/tensor.h"
 
 namespace pyruntime {

@@ -45,7 +45,7 @@ Packet decode_request_packet(const Packet& like, const EncodedMessage& message, 
   context->key = like.context->key;
   context->server_id = like.context->server_id;
   context->origin = like.context->origin;
-  context->has_others_rows = like.context->has_others_rows;
+  context->is_from_shared_batch = like.context->is_from_shared_batch;
   return {.context = std::move(context),
           .tensors = std::move(decoded.request.inputs),
           .outputs = std::move(decoded.request.outputs)};

@@ -15,11 +15,11 @@ void describe_raw_input(Tensor& input, const Model& model, Storage& storage) {
   const Signature& signature = model.signature();
   // A model that declares no tensors gets the body as a file, under V1's name for a nameless input.
   const TensorSpec file{.name = "input-0", .type = DataType::bytes, .dims = {1}};
-  if (!signature.is_open && signature.inputs.size() != 1) {
+  if (!signature.is_schemaless && signature.inputs.size() != 1) {
     refuse_raw("needs it to have 1 input, and it has ", signature.inputs.size(),
                "; describe the inputs in JSON");
   }
-  const TensorSpec& spec = signature.is_open ? file : signature.inputs.front();
+  const TensorSpec& spec = signature.is_schemaless ? file : signature.inputs.front();
   if (std::ranges::count(spec.dims, -1) > 1) {
     refuse_raw("leaves the shape of input '", spec.name, "' open: ", shape_text(spec.dims),
                " has more than one variable dimension; describe the input in JSON");
@@ -27,7 +27,7 @@ void describe_raw_input(Tensor& input, const Model& model, Storage& storage) {
   input.name = spec.name;
   input.type = spec.type;
   input.shape = spec.dims;
-  if (signature.batches() && !signature.is_open) input.shape.insert(input.shape.begin(), 1);
+  if (signature.batches() && !signature.is_schemaless) input.shape.insert(input.shape.begin(), 1);
 
   const auto variable = std::ranges::find(input.shape, -1);
   if (variable != input.shape.end()) *variable = 1;

@@ -96,7 +96,7 @@ std::string checked_text(std::string_view bytes, std::string_view what) {
 DataType checked_datatype(std::string_view name) {
   if (const auto type = datatype_named(name)) return *type;
   std::string names;
-  for (const DataTypeFacts& facts : datatype_facts) {
+  for (const DataTypeInfo& facts : datatype_info) {
     names += text(names.empty() ? "" : ", ", facts.name);
   }
   refuse("unknown datatype ", quoted_text(name), "; expected one of ", names);

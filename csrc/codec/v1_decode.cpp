@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/base64.h"
+#include "codec/base64.h"
 #include "codec/elements.h"
 #include "codec/json_reader.h"
 #include "codec/json_writer.h"

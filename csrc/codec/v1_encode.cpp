@@ -4,8 +4,8 @@
 #include <set>
 #include <vector>
 
-#include "base/base64.h"
 #include "base/utf8.h"
+#include "codec/base64.h"
 #include "codec/elements.h"
 #include "codec/json_writer.h"
 #include "codec/loose_elements.h"

@@ -79,7 +79,7 @@ CacheKey::CacheKey(const Model& model, const Request& request) : model_(&model) 
     put(description_, context.sequence_start);
     put(description_, context.sequence_end);
   }
-  if (model.signature().is_open) {  // such a model may read its inputs by position
+  if (model.signature().is_schemaless) {  // such a model may read its inputs by position
     for (const Tensor& input : request.inputs) put(description_, input.name);
   }
   inputs_.reserve(request.inputs.size());

@@ -12,7 +12,9 @@ bool CompletionTracker::is_working() const {
 }
 
 bool CompletionTracker::is_awaited() const {
-  const auto waits = [](const CompletionTracker& one) { return one.is_open_ && !one.is_undone_; };
+  const auto waits = [](const CompletionTracker& one) {
+    return one.is_open_ && !one.is_incomplete_;
+  };
   return waits(*this) || std::ranges::any_of(followers_, [&](auto& one) { return waits(*one); });
 }
 
@@ -27,9 +29,9 @@ void CompletionTracker::follow(CompletionTracker& leader) {
   for (const auto& follower : followers_) add(*follower);
 }
 
-void CompletionTracker::leave_undone() {
-  is_undone_ = true;
-  for (const auto& follower : followers_) follower->is_undone_ = true;
+void CompletionTracker::mark_incomplete() {
+  is_incomplete_ = true;
+  for (const auto& follower : followers_) follower->is_incomplete_ = true;
   tell_all();
 }
 
@@ -39,7 +41,7 @@ void CompletionTracker::tell_all() {
 }
 
 CompletionTracker::Work::~Work() {
-  if (!is_finished_) tracker_->leave_undone();
+  if (!is_finished_) tracker_->mark_incomplete();
   update(false, 0);
   if (--tracker_->runs_ != 0) return;
   for (const auto& follower : tracker_->followers_) std::erase(follower->leaders_, tracker_.get());

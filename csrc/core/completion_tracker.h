@@ -4,6 +4,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace pyruntime {
@@ -12,24 +13,26 @@ class CompletionTracker : public std::enable_shared_from_this<CompletionTracker>
  public:
   class Work;
 
-  CompletionTracker() = default;
+  // `subject` is what the log calls such requests, in the plural.
+  explicit CompletionTracker(std::string subject) : subject_(std::move(subject)) {}
   CompletionTracker(const CompletionTracker&) = delete;
   CompletionTracker& operator=(const CompletionTracker&) = delete;
   virtual ~CompletionTracker() = default;
 
+  const std::string& subject() const { return subject_; }
   bool is_busy() const { return runs_ != 0 || !leaders_.empty(); }
   // False while all that is left waits for other requests, in a batch or in a join.
   bool is_working() const;
   // Of the tensors that its runs hold.
   std::size_t bytes() const { return bytes_; }
   // Some of its work cannot be done, so the request must be made again.
-  bool is_undone() const { return is_undone_; }
+  bool is_incomplete() const { return is_incomplete_; }
   // If not, its failures are of no interest, since the request will be made again.
   bool is_awaited() const;
 
   // Its data goes on with the leader's, in a batch or a join, so it waits for the leader's runs.
   void follow(CompletionTracker& leader);
-  void leave_undone();
+  void mark_incomplete();
   virtual void close() { is_open_ = false; }
 
  protected:
@@ -41,13 +44,14 @@ class CompletionTracker : public std::enable_shared_from_this<CompletionTracker>
   virtual void on_change() = 0;
   void tell_all();
 
+  std::string subject_;
   std::size_t runs_ = 0;
   std::size_t working_runs_ = 0;
   std::size_t bytes_ = 0;
   std::vector<const CompletionTracker*> leaders_;  // which their runs keep in being
   std::vector<std::shared_ptr<CompletionTracker>> followers_;
   bool is_open_ = true;
-  bool is_undone_ = false;
+  bool is_incomplete_ = false;
 };
 
 // One run of a pipeline. If it is destroyed before it has finished, the request is left undone.

@@ -96,7 +96,7 @@ void Core::set_paused(CallId id, bool is_paused) {
   if (found == calls_.end() || found->second.is_finished_) return;
   Call& call = found->second;
   if (std::exchange(call.is_paused, is_paused) != is_paused && call.is_with_model()) {
-    call.model->regulate(call);
+    call.model->update_flow_control(call);
   }
 }
 
@@ -124,7 +124,7 @@ void Core::record(Call& call, Response& response) {
   response.rows = call.rows;
   if (call.model->is_cached_ && cache_) {
     cache_->finish(call, response,
-                   call.caller_ != nullptr && !response.is_empty && !response.has_others_rows);
+                   call.caller_ != nullptr && !response.is_empty && !response.is_from_shared_batch);
   }
   present(*call.model, response.outputs);
   call.model->statistics().add_response(response, call.model->signature().is_decoupled,
@@ -157,7 +157,7 @@ void Core::wake(Model& model) {
   if (!std::exchange(model.is_awake_, true)) awake_.push_back(model.shared_from_this());
 }
 
-void Core::settle() {
+void Core::run_until_idle() {
   while (deliver_one() || timers_.fire_one(now_) || dispatch_one() ||
          (!drain_watches_.empty() && report_one_drained())) {
   }
@@ -175,7 +175,7 @@ bool Core::deliver_one() {
   if (is_final) {
     calls_.erase(call->id);
   } else if (call->is_with_model() && call->responses_in_transit_ == 0) {
-    call->model->regulate(*call);
+    call->model->update_flow_control(*call);
   }
   return true;
 }

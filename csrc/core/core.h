@@ -1,8 +1,9 @@
 // The state machine under the server. It has one thread, no I/O and no clock.
 //
-// An event (`submit`, `cancel`, a worker's result or loss) only changes state. `settle` then fires
-// timers, delivers responses and lets the schedulers dispatch, until nothing more can happen. So no
-// callback runs inside another, and a batch is formed from everything that one wake-up brought.
+// An event (`submit`, `cancel`, a worker's result or loss) only changes state. `run_until_idle`
+// then fires timers, delivers responses and lets the schedulers dispatch, until nothing more can
+// happen. So no callback runs inside another, and a batch is formed from everything that one
+// wake-up brought.
 #pragma once
 
 #include <deque>
@@ -26,8 +27,8 @@ class Core {
 
   explicit Core(Warn warn) : warn_(std::move(warn)) {}
 
-  Registry& registry() { return registry_; }
-  const Registry& registry() const { return registry_; }
+  ModelRegistry& registry() { return registry_; }
+  const ModelRegistry& registry() const { return registry_; }
   Timers& timers() { return timers_; }
   std::size_t open_calls() const { return calls_.size(); }
   const std::shared_ptr<MemoryLimiter>& memory_limiter() const { return memory_limiter_; }
@@ -44,8 +45,8 @@ class Core {
     transfers_.emplace(*this, std::move(copy_worker));
   }
   // Null on a machine with no GPU.
-  Transfers* transfers() { return transfers_ ? &*transfers_ : nullptr; }
-  // `Registry::publish`, which also drops the cached answers that it makes stale.
+  DeviceTransfers* transfers() { return transfers_ ? &*transfers_ : nullptr; }
+  // `ModelRegistry::publish`, which also drops the cached answers that it makes stale.
   void publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions);
 
   Instant now() const { return now_; }
@@ -61,9 +62,10 @@ class Core {
   void abandon(Model& model, const SequenceId& id) {
     if (!transfers_ || !transfers_->hold_abandon(model, id)) model.abandon(id);
   }
-  void settle();
-  // Calls `callback` once, at the end of the first `settle` that leaves the model with no backlog
-  // and, if `counts_calls`, no open call. This is how a replaced version learns that it may stop.
+  void run_until_idle();
+  // Calls `callback` once, at the end of the first `run_until_idle` that leaves the model with no
+  // backlog and, if `counts_calls`, no open call. This is how a replaced version learns that it may
+  // stop.
   void when_drained(std::shared_ptr<Model> model, bool counts_calls,
                     std::function<void()> callback) {
     drain_watches_.push_back({std::move(model), counts_calls, std::move(callback)});
@@ -87,7 +89,7 @@ class Core {
 
  private:
   friend class Retries;
-  friend class Transfers;
+  friend class DeviceTransfers;
 
   struct DrainWatch {
     std::shared_ptr<Model> model;
@@ -113,9 +115,9 @@ class Core {
   Timers timers_;
   std::shared_ptr<MemoryLimiter> memory_limiter_ = std::make_shared<MemoryLimiter>();
   std::shared_ptr<ModelQuota> common_quota_ = std::make_shared<ModelQuota>(memory_limiter_);
-  Registry registry_;
+  ModelRegistry registry_;
   std::optional<ResponseCache> cache_;
-  std::optional<Transfers> transfers_;
+  std::optional<DeviceTransfers> transfers_;
   Retries retries_{*this};
   CallId last_id_ = 0;
   std::unordered_map<CallId, Call> calls_;

@@ -51,18 +51,18 @@ bool is_watched(const Call& call) {
 
 }  // namespace
 
-void Transfers::Transit::fetch(Tensor& tensor, bool is_glimpse) {
+void DeviceTransfers::Transit::fetch(Tensor& tensor, bool is_glimpse) {
   orders.push_back(order("fetch", tensor.data));
   arrivals.push_back({&tensor.data, is_glimpse});
 }
 
-void Transfers::Transit::swap_glimpses() {
+void DeviceTransfers::Transit::swap_glimpses() {
   for (Arrival& arrival : arrivals) {
     if (arrival.is_glimpse) std::swap(*arrival.place, arrival.bytes);
   }
 }
 
-void Transfers::plan_request(Transit& transit) {
+void DeviceTransfers::plan_request(Transit& transit) {
   Request& request = transit.call->request;
   const bool may_stay = transit.call->model->takes_device_tensors();
   const bool is_read = is_watched(*transit.call);
@@ -81,7 +81,7 @@ void Transfers::plan_request(Transit& transit) {
   }
 }
 
-void Transfers::plan_response(Transit& transit, Response& response) {
+void DeviceTransfers::plan_response(Transit& transit, Response& response) {
   const Request& request = transit.call->request;
   for (const Tensor& output : response.outputs) {
     if (range_for(request, output.name) && request.cuda_ranges->filled.contains(output.name)) {
@@ -105,7 +105,7 @@ void Transfers::plan_response(Transit& transit, Response& response) {
   }
 }
 
-bool Transfers::hold(Call& call) {
+bool DeviceTransfers::hold(Call& call) {
   Transit transit{&call};
   plan_request(transit);
   if (transit.orders.empty() && !lanes_.contains(transit.lane())) return false;
@@ -114,7 +114,7 @@ bool Transfers::hold(Call& call) {
   return true;
 }
 
-bool Transfers::hold(Call& call, Response& response) {
+bool DeviceTransfers::hold(Call& call, Response& response) {
   Transit transit{&call};
   if (call.caller_ != nullptr) plan_response(transit, response);
   if (transit.orders.empty() && !lanes_.contains({call.model.get(), true})) return false;
@@ -125,14 +125,14 @@ bool Transfers::hold(Call& call, Response& response) {
   return true;
 }
 
-bool Transfers::hold_abandon(const Model& model, const SequenceId& id) {
+bool DeviceTransfers::hold_abandon(const Model& model, const SequenceId& id) {
   const auto queue = lanes_.find({&model, false});
   if (queue == lanes_.end()) return false;
   transits_.at(queue->second.back()).abandoned.push_back(id);
   return true;
 }
 
-void Transfers::depart(Transit transit) {
+void DeviceTransfers::depart(Transit transit) {
   const std::uint64_t tag = ++last_tag_;
   Tensors orders = std::exchange(transit.orders, {});
   if (orders.empty()) transit.outcome.emplace();
@@ -144,20 +144,20 @@ void Transfers::depart(Transit transit) {
   if (!orders.empty()) call_copy_worker(std::move(orders), tag);
 }
 
-void Transfers::call_copy_worker(Tensors orders, std::uint64_t tag) {
+void DeviceTransfers::call_copy_worker(Tensors orders, std::uint64_t tag) {
   Request request{std::make_shared<Context>(), std::move(orders), {}};
   request.takes_device_outputs = true;
   core_.submit(copy_worker_, std::move(request), *this, tag);
 }
 
-void Transfers::visit(const CudaRange& range, Done done) {
+void DeviceTransfers::visit(const CudaRange& range, Done done) {
   visits_.emplace(++last_tag_, std::move(done));
   Tensors orders;
   orders.push_back(order("visit", {}, describe(range)));
   call_copy_worker(std::move(orders), last_tag_);
 }
 
-void Transfers::on_response(std::uint64_t tag, Response response) {
+void DeviceTransfers::on_response(std::uint64_t tag, Response response) {
   if (const auto visit = visits_.extract(tag)) return visit.mapped()(response.status);
   Transit& arrived = transits_.at(tag);
   if (response.status.ok()) {
@@ -189,7 +189,7 @@ void Transfers::on_response(std::uint64_t tag, Response response) {
   }
 }
 
-void Transfers::release_request(Transit& transit, const Status& outcome) {
+void DeviceTransfers::release_request(Transit& transit, const Status& outcome) {
   Call& call = *transit.call;
   call.is_in_transit_ = false;
   if (!outcome.ok()) {
@@ -204,7 +204,8 @@ void Transfers::release_request(Transit& transit, const Status& outcome) {
   if (call.caller_ == nullptr && call.is_with_model()) call.model->cancel(call);
 }
 
-void Transfers::release_response(Transit& transit, Response& response, const Status& outcome) {
+void DeviceTransfers::release_response(Transit& transit, Response& response,
+                                       const Status& outcome) {
   Call& call = *transit.call;
   --call.responses_in_transit_;
   if (!outcome.ok()) {

@@ -16,15 +16,15 @@
 
 namespace pyruntime {
 
-class Transfers final : Caller {
+class DeviceTransfers final : Caller {
  public:
   using Done = std::function<void(const Status&)>;
 
-  Transfers(Core& core, std::shared_ptr<Model> copy_worker)
+  DeviceTransfers(Core& core, std::shared_ptr<Model> copy_worker)
       : core_(core), copy_worker_(std::move(copy_worker)) {}
-  Transfers(const Transfers&) = delete;
-  Transfers& operator=(const Transfers&) = delete;
-  ~Transfers() = default;
+  DeviceTransfers(const DeviceTransfers&) = delete;
+  DeviceTransfers& operator=(const DeviceTransfers&) = delete;
+  ~DeviceTransfers() = default;
 
   // Each says whether it has taken over, and will hand the call or the response on later.
   bool hold(Call& call);

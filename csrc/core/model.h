@@ -35,7 +35,7 @@ struct Call {
  private:
   friend class Core;
   friend class Retries;
-  friend class Transfers;
+  friend class DeviceTransfers;
 
   bool is_with_model() const { return !is_finished_ && !is_in_transit_; }
 
@@ -46,7 +46,7 @@ struct Call {
   Code first_failure_ = Code::ok;
   bool is_cache_hit_ = false;
   bool is_finished_ = false;
-  bool is_in_transit_ = false;  // Transfers holds its request, or its final response
+  bool is_in_transit_ = false;  // DeviceTransfers holds its request, or its final response
   std::uint32_t responses_in_transit_ = 0;
 };
 
@@ -77,6 +77,10 @@ class Model : public std::enable_shared_from_this<Model> {
   // See `Request::packet` and `Context::headers`.
   virtual bool takes_packets() const { return false; }
   virtual bool reads_headers() const { return false; }
+  // Removes those of a client's headers that the model must not see.
+  virtual void filter_headers(Headers&) const {}
+  // Whether it only calls other models, so that its timing is the sum of theirs.
+  virtual bool is_graph() const { return false; }
   // Whether its responses' parameters say which sequence they belong to.
   virtual bool echoes_sequence() const { return false; }
   // It has been replaced, or the server is stopping, so nothing here may wait for new requests.
@@ -123,16 +127,16 @@ class Model : public std::enable_shared_from_this<Model> {
 
  private:
   friend class Core;
-  friend class Registry;
+  friend class ModelRegistry;
   friend class Retries;
-  friend class Transfers;
+  friend class DeviceTransfers;
 
   // Takes a call that fits the signature, and owes it a final response.
   virtual void start(Call& call) = 0;
   // Nobody waits for the call any more: finish it as soon as that is safe.
   virtual void cancel(Call& call) = 0;
   // The call was paused or resumed, or one of its earlier responses was delivered.
-  virtual void regulate(Call& call) = 0;
+  virtual void update_flow_control(Call& call) = 0;
   // Whether the call waits for instances that all wait, in the end, for one another.
   virtual bool is_stuck(const Call& call, DeadlockSearch& search) const = 0;
   // Follows `Core::wake`, once every other ready event has been handled.

@@ -4,7 +4,7 @@
 
 namespace pyruntime {
 
-void Registry::publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions) {
+void ModelRegistry::publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions) {
   std::ranges::sort(versions, {}, &Model::version);
   std::vector<std::weak_ptr<Model>>& replaced = replaced_[name];
   std::erase_if(replaced, [](auto& old) { return old.expired(); });
@@ -28,8 +28,8 @@ void Registry::publish(const std::string& name, std::vector<std::shared_ptr<Mode
   if (replaced.empty()) replaced_.erase(name);
 }
 
-std::shared_ptr<Model> Registry::follow(std::string_view name, std::int64_t version,
-                                        const Context& context) const {
+std::shared_ptr<Model> ModelRegistry::follow(std::string_view name, std::int64_t version,
+                                             const Context& context) const {
   const SequenceId& id = context.sequence_id;
   std::shared_ptr<Model> current = find(name, version);
   const auto is_anothers = [&](const Model& model) {
@@ -58,7 +58,7 @@ std::shared_ptr<Model> Registry::follow(std::string_view name, std::int64_t vers
   return current;
 }
 
-void Registry::note_start(Model& model, const SequenceId& id, bool names_version) {
+void ModelRegistry::note_start(Model& model, const SequenceId& id, bool names_version) {
   if (!names_version) {
     model.named_.erase(id);
     return;

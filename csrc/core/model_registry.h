@@ -18,7 +18,7 @@ inline bool is_sequence(const SequenceId& id) {
   return number != nullptr ? *number != 0 : !std::get<std::string>(id).empty();
 }
 
-class Registry {
+class ModelRegistry {
  public:
   // Replaces all the versions of `name` at once. Calls under way keep the model they started on.
   void publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions);

@@ -18,7 +18,7 @@ Tensors Packet::all_tensors() const {
 }
 
 bool Packet::is_plain() const {
-  return status.ok() && body == nullptr && !is_v1 &&
+  return status.ok() && body == nullptr && tags.format == 0 &&
          std::ranges::all_of(parts, [](const Part& part) { return part.packet.is_plain(); });
 }
 
@@ -30,7 +30,7 @@ std::size_t Packet::bytes() const {
 }
 
 Packet Packet::envelope() const {
-  return {context, {}, rows, parameters, outputs, model, version, is_v1, status, body, http_status};
+  return {context, {}, rows, parameters, outputs, model, version, status, body, tags};
 }
 
 Packet Packet::share() const {

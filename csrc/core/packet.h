@@ -17,6 +17,13 @@ struct Keyed {
 };
 using Part = Keyed<Packet>;
 
+// Numbers to which an integration gives meaning. The core only copies them. Zero means none.
+struct PacketTags {
+  // How the tensors are written outside the server. A step's response inherits it from its request.
+  std::uint16_t format = 0;
+  std::uint16_t body = 0;  // says something about `Packet::body`, and is not inherited
+};
+
 struct Packet {
   std::shared_ptr<const Context> context;  // never null
   Tensors tensors{};                       // in order; names may repeat
@@ -25,13 +32,12 @@ struct Packet {
   std::vector<std::string> outputs{};      // those that a request asks for; empty is all
   std::string model{};                     // whose response this is; empty in a request
   std::int64_t version = 0;
-  bool is_v1 = false;  // as JSON it is KServe's "instances" or "predictions"
   Status status{};
   // As a client or a remote service wrote it. The core never reads it.
   std::shared_ptr<const std::string> body{};
-  std::uint16_t http_status = 0;  // that came with the body; zero if none did
+  PacketTags tags{};
+  std::uint32_t port = 0;  // in a callback's answer: which of the node's edges it takes
   std::vector<Part> parts{};
-  std::uint32_t port = 0;  // in a host's answer: the way that the graph goes on
 
   // Its own, and then those of its parts, named KEY.NAME.
   Tensors all_tensors() const;

@@ -41,8 +41,8 @@ struct Context {
   Headers headers{};        // only for a model that `reads_headers`
   std::string key{};        // a Kafka record's
   std::string server_id{};  // of a request to a pipeline: a secret that only its caller is told
-  std::shared_ptr<Origin> origin{};  // what pipelines that feed one another know the request by
-  bool has_others_rows = false;      // what goes with it comes of several callers' batch
+  std::shared_ptr<Origin> origin{};   // what pipelines that feed one another know the request by
+  bool is_from_shared_batch = false;  // what goes with it comes of several callers' batch
   std::shared_ptr<CompletionTracker> tracker{};  // a Kafka record's
 };
 
@@ -96,10 +96,10 @@ struct Response {
   std::uint32_t rows = 0;  // the request's batch size; zero from a model that does not batch
   // A decoupled model gives any number of responses, errors among them, and then a final one.
   bool is_final = true;
-  bool is_empty = false;             // it says only that the call has ended
-  std::shared_ptr<Packet> packet{};  // in place of `outputs`; it may go with any `status`
-  bool is_too_late = false;          // the call was dropped: see `Request::due`
-  bool has_others_rows = false;      // see `Context`
+  bool is_empty = false;              // it says only that the call has ended
+  std::shared_ptr<Packet> packet{};   // in place of `outputs`; it may go with any `status`
+  bool is_too_late = false;           // the call was dropped: see `Request::due`
+  bool is_from_shared_batch = false;  // see `Context`
 
   // Roughly the memory that it holds while it waits.
   std::size_t weight() const {

@@ -66,7 +66,7 @@ bool Retries::is_worth_another_try(const Call& call, Original& original, Status&
   CompletionTracker& tracker = *original.parts.context->tracker;
   if (!tracker.is_awaited()) return false;
   if (!is_retired(call)) return true;
-  tracker.leave_undone();  // only a new request finds what has taken its place
+  tracker.mark_incomplete();  // only a new request finds what has taken its place
   return false;
 }
 
@@ -115,8 +115,8 @@ bool Retries::try_next(Line& line) {
 void Retries::warn(const Call& call, const Status& status) {
   if (core_.now() < next_warning_) return;
   next_warning_ = core_.now() + between_warnings;
-  core_.warn_(text("Kafka: records wait for '", call.model->name(),
-                   "', and will be tried again: ", status.message));
+  core_.warn_(text(originals_.at(call.id).parts.context->tracker->subject(), " wait for '",
+                   call.model->name(), "', and will be tried again: ", status.message));
 }
 
 }  // namespace pyruntime

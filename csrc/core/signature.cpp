@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "core/sent_as.h"
 
 namespace pyruntime {
 namespace {
@@ -121,7 +120,7 @@ std::uint32_t Signature::admit(Request& request, std::string_view model) const {
   for (const Tensor& tensor : request.inputs) {
     if (!takes_loose_elements && is_loose(tensor)) refuse_loose(tensor, model);
   }
-  if (is_open) {
+  if (is_schemaless) {
     for (const Tensor& tensor : request.inputs) check_size(tensor, model);
     return 0;
   }

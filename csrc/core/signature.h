@@ -29,7 +29,7 @@ struct Signature {
   bool is_decoupled = false;  // a request may get any number of responses
   // It takes and gives any tensors, whose names may repeat, and a request that names no output
   // asks for whatever comes.
-  bool is_open = false;
+  bool is_schemaless = false;
   // It knows what to make of a tensor that has `sent_as`, or only passes it on.
   bool takes_loose_elements = false;
 

@@ -6,7 +6,7 @@
 namespace pyruntime {
 namespace {
 
-Tally& tally_for(const Response& response, ResponseStatistics& place) {
+DurationCounter& tally_for(const Response& response, ResponseStatistics& place) {
   if (response.status.code == Code::cancelled) return place.cancel;
   if (!response.status.ok()) return place.fail;
   return response.is_empty ? place.empty : place.success;

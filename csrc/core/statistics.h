@@ -11,7 +11,7 @@
 
 namespace pyruntime {
 
-struct Tally {
+struct DurationCounter {
   std::uint64_t count = 0;
   std::uint64_t ns = 0;
 
@@ -22,7 +22,7 @@ struct Tally {
 };
 
 // A tally that can also give quantiles.
-struct Latency : Tally {
+struct Latency : DurationCounter {
   std::unique_ptr<Window> recent;  // null unless summaries were asked for
 
   void observe(Duration time, Instant now) {
@@ -42,17 +42,17 @@ struct LastError {
 };
 
 struct BatchStatistics {
-  Tally compute_input;
-  Tally compute_infer;
-  Tally compute_output;
+  DurationCounter compute_input;
+  DurationCounter compute_infer;
+  DurationCounter compute_output;
 };
 
 // The responses at one place in their streams, each timed from the one before.
 struct ResponseStatistics {
-  Tally success;
-  Tally fail;
-  Tally empty;
-  Tally cancel;
+  DurationCounter success;
+  DurationCounter fail;
+  DurationCounter empty;
+  DurationCounter cancel;
 };
 
 // How far a call's responses have got.
@@ -64,7 +64,7 @@ struct Progress {
 struct Statistics {
   static constexpr std::size_t max_response_places = 1024;
 
-  Tally fail;
+  DurationCounter fail;
   // These count each successful request; the tallies in `batches`, each execution.
   Latency success;
   Latency queue;

@@ -1,6 +1,7 @@
 // A named array, and the parameters that travel with it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -49,6 +50,14 @@ struct Tensor {
   Tensor share() const { return {name, type, shape, data.share(), parameters, mismatch}; }
 };
 using Tensors = std::vector<Tensor>;
+
+// The parameter with which a codec marks a "loose" tensor: one that a client sent with elements
+// that its datatype cannot hold, such as nulls. Its value is the content type that came with it.
+inline constexpr std::string_view sent_as = "sent_as";
+
+inline bool is_loose(const Tensor& tensor) {
+  return std::ranges::count(tensor.parameters, sent_as, &Parameter::name) != 0;
+}
 
 // Nothing if a dimension is negative, or if the tensor's size in bytes could overflow.
 std::optional<std::size_t> element_count(std::span<const std::int64_t> shape);

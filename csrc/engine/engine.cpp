@@ -15,7 +15,7 @@ constexpr const char* still_starting = "the server is still loading its models; 
 
 // Warm memory goes back to the system within two of these after its last use.
 constexpr Duration trim_period = std::chrono::seconds(3);
-// A turn follows no further batch after this long, so that sockets get their share of the loop.
+// A pass follows no further batch after this long, so that sockets get their share of the loop.
 constexpr Duration longest_following = std::chrono::microseconds(250);
 // To be back this late means that others wanted the core. Following may lose a hundredth of the
 // time that way, or else it pauses. It can save that share up, so that one stall is no reason to.
@@ -77,13 +77,13 @@ void Engine::withdraw(Flushable& connection) {
   if (std::exchange(connection.is_flush_due_, false)) std::erase(unflushed_, &connection);
 }
 
-void Engine::turn() {
+void Engine::run_pass() {
   trims_owed_ = 2;
-  run_turn(false);
+  do_pass(false);
 }
 
-void Engine::turn_soon(const void* reader) {
-  if (is_turning_ || !defer_) return turn();
+void Engine::run_pass_soon(const void* reader) {
+  if (is_in_pass_ || !defer_) return run_pass();
   const bool is_alone = std::exchange(last_reader_, reader) == reader && reader != nullptr;
   if (is_alone && !is_deferred_) return on_deferred();
   if (!std::exchange(is_deferred_, true)) defer_();
@@ -92,31 +92,31 @@ void Engine::turn_soon(const void* reader) {
 void Engine::on_deferred() {
   is_deferred_ = false;
   trims_owed_ = 2;
-  run_turn(true);
+  do_pass(true);
 }
 
-void Engine::run_turn(bool may_follow) {
-  needs_turn_ = true;
-  if (std::exchange(is_turning_, true)) return;
+void Engine::do_pass(bool may_follow) {
+  needs_pass_ = true;
+  if (std::exchange(is_in_pass_, true)) return;
   const struct End {
     bool& flag;
     ~End() { flag = false; }
-  } end{is_turning_};
+  } end{is_in_pass_};
 
   core_.set_time(now());
   const Instant began = core_.now();
-  while (std::exchange(needs_turn_, false)) {
-    core_.settle();
+  while (std::exchange(needs_pass_, false)) {
+    core_.run_until_idle();
     trim_if_crowded();
     // A handoff gives our core away, so it comes last. Otherwise the workers should start first.
     WorkerLink* const sole = hands_off_ ? sole_busy_link() : nullptr;
     if (sole == nullptr) flush_links(false);
     flush_connections();
-    if (sole != nullptr && !needs_turn_) {
-      needs_turn_ = may_follow && follow(*sole, began);
-      if (!needs_turn_) flush_links(!is_spinning_);
+    if (sole != nullptr && !needs_pass_) {
+      needs_pass_ = may_follow && follow(*sole, began);
+      if (!needs_pass_) flush_links(!is_spinning_);
     }
-    if (needs_turn_) core_.set_time(now());
+    if (needs_pass_) core_.set_time(now());
   }
   if (trims_owed_ != 0 && !trim_timer_.is_set()) {
     trim_timer_.set(core_.timers(), core_.now() + trim_period, [this] { trim(); });
@@ -135,9 +135,9 @@ WorkerLink* Engine::sole_busy_link() const {
   return sole;
 }
 
-bool Engine::follow(WorkerLink& link, Instant turn_began) {
+bool Engine::follow(WorkerLink& link, Instant pass_began) {
   const Instant left = now();
-  if (left < follow_after_ || left - turn_began > longest_following || !link.is_worth_following()) {
+  if (left < follow_after_ || left - pass_began > longest_following || !link.is_worth_following()) {
     return false;
   }
   link.follow();
@@ -213,13 +213,13 @@ void Engine::on_doorbell() {
   if (is_spinning_ && !has_news) return;
   if (has_news) keep_spinning();
   trims_owed_ = 2;
-  run_turn(!is_deferred_);
+  do_pass(!is_deferred_);
 }
 
 void Engine::on_timer() {
   std::uint64_t expirations = 0;
   if (read(timer_.get(), &expirations, sizeof expirations) > 0) timer_due_ = never;
-  run_turn(false);
+  do_pass(false);
 }
 
 std::shared_ptr<WorkerLink> Engine::open_link() {
@@ -230,7 +230,7 @@ void Engine::close_link(WorkerLink& link, const std::string& cause) {
   core_.set_time(now());
   link.close(cause);
   std::erase_if(links_, [&](const auto& open) { return open.get() == &link; });
-  turn();
+  run_pass();
 }
 
 }  // namespace pyruntime

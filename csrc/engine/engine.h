@@ -15,7 +15,7 @@
 
 namespace pyruntime {
 
-// A connection that gathers its responses and writes them once, at the end of a turn.
+// A connection that gathers its responses and writes them once, at the end of a pass.
 class Flushable {
  public:
   virtual void flush() = 0;
@@ -51,12 +51,12 @@ class Engine {
   std::shared_ptr<Model> find(std::string_view name, std::string_view version) const {
     return look_up(name, version, {});
   }
-  // For a client's request that is to be submitted: see `Registry::find` and `Phase`.
+  // For a client's request that is to be submitted: see `ModelRegistry::find` and `Phase`.
   std::shared_ptr<Model> find(std::string_view name, std::string_view version,
                               const Context& context);
 
-  // Starts a call, which gets under way at the next `turn`. A request that does not fit the model
-  // is answered with an error like any other, and one unanswered at `deadline` likewise.
+  // Starts a call, which gets under way at the next `run_pass`. A request that does not fit the
+  // model is answered with an error like any other, and one unanswered at `deadline` likewise.
   CallId submit(std::shared_ptr<Model> model, Request request, Caller& caller, std::uint64_t tag,
                 Instant deadline = never);
   // The caller hears no more of this call, and may be destroyed. Does nothing after the response.
@@ -65,7 +65,7 @@ class Engine {
   void pause(CallId call) { core_.set_paused(call, true); }
   void resume(CallId call) { core_.set_paused(call, false); }
 
-  // Calls `flush` once, when this turn ends. A connection must withdraw before it dies.
+  // Calls `flush` once, when this pass ends. A connection must withdraw before it dies.
   void flush_later(Flushable& connection) {
     if (!std::exchange(connection.is_flush_due_, true)) unflushed_.push_back(&connection);
   }
@@ -73,12 +73,12 @@ class Engine {
 
   // Does all the work that is ready: reads the workers' results, routes them, answers callers,
   // wakes workers and flushes connections. Call it after a run of `submit`s and `cancel`s, and when
-  // `doorbell_fd` or `timer_fd` is readable. Called from inside a turn, it extends that turn.
-  void turn();
-  // For a frontend that has read requests: one turn then serves all the sockets that were ready
+  // `doorbell_fd` or `timer_fd` is readable. Called from inside a pass, it extends that pass.
+  void run_pass();
+  // For a frontend that has read requests: one pass then serves all the sockets that were ready
   // together. `defer` must have the loop call `on_deferred` before it next sleeps. A connection
   // that gives its address, and was the last to read as well, is taken to be alone and served now.
-  void turn_soon(const void* reader = nullptr);
+  void run_pass_soon(const void* reader = nullptr);
   void defer_with(std::function<void()> defer) { defer_ = std::move(defer); }
   void on_deferred();
   // Keeps the loop from sleeping for this long after each request and each result.
@@ -98,9 +98,9 @@ class Engine {
   std::shared_ptr<Model> look_up(std::string_view name, std::string_view version,
                                  const Context& context) const;
   // `may_follow` says that the loop has no other event in hand.
-  void run_turn(bool may_follow);
+  void do_pass(bool may_follow);
   WorkerLink* sole_busy_link() const;
-  bool follow(WorkerLink& link, Instant turn_began);
+  bool follow(WorkerLink& link, Instant pass_began);
   void keep_spinning();
   void flush_links(bool is_idle);
   void flush_connections();
@@ -127,8 +127,8 @@ class Engine {
   Instant spin_until_;
   bool is_spinning_ = false;  // the doorbell is left unanswered, so that the loop comes back to it
   bool is_deferred_ = false;
-  bool is_turning_ = false;
-  bool needs_turn_ = false;
+  bool is_in_pass_ = false;
+  bool needs_pass_ = false;
   Phase phase_ = Phase::serving;
 };
 

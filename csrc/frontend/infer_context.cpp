@@ -11,7 +11,6 @@
 #include "frontend/admission.h"
 #include "frontend/seldon_headers.h"
 #include "frontend/shared_regions.h"
-#include "graph/graph_scheduler.h"
 
 namespace pyruntime {
 
@@ -35,7 +34,7 @@ void InferContext::open_regions(const SharedRegions& regions,
                                 const std::vector<SharedInput>& inputs) {
   Pool& pool = engine_->pool();
   // A sparse object costs the client nothing, however large it is.
-  std::uint64_t room = pool.ledger().limit();
+  std::uint64_t room = pool.usage_table().limit();
   CudaRanges cuda;
   for (const auto& [index, range] : inputs) {
     Tensor& input = request_.inputs[index];
@@ -43,7 +42,7 @@ void InferContext::open_regions(const SharedRegions& regions,
       const auto region = regions.find(range.region);
       region->check_range(range.offset, range.size);
       if (range.size > room) {
-        refuse("a request may have ", pool.ledger().limit(),
+        refuse("a request may have ", pool.usage_table().limit(),
                " bytes of inputs in shared memory; raise --pool-byte-size");
       }
       room -= range.size;
@@ -90,11 +89,7 @@ void InferContext::give_headers(Headers headers, bool is_on_stream) {
   auto context = std::make_shared<Context>(*request_.context);
   if (is_pipeline()) context->server_id = settle_pipeline_headers(headers);
   if (is_on_stream) context->server_id.clear();
-  const auto* graph_scheduler = dynamic_cast<const GraphScheduler*>(model_.get());
-  if (graph_scheduler != nullptr && graph_scheduler->graph().rules().admits_header) {
-    const auto& admits = graph_scheduler->graph().rules().admits_header;
-    std::erase_if(headers, [&](const auto& header) { return !admits(header.first); });
-  }
+  model_->filter_headers(headers);
   context->headers = std::move(headers);
   request_.context = std::move(context);
 }

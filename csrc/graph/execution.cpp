@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "graph/graph_scheduler.h"
-#include "graph/messages.h"
+#include "graph/packet_conversion.h"
 
 namespace pyruntime {
 namespace {
@@ -41,7 +41,7 @@ void GraphExecution::start(Call& call, bool has_place) {
   first_reservation_ = reservation_.bytes();
   if (graph_scheduler_.is_stateful() && is_sequence(context_->sequence_id)) {
     join_sequence(request.outputs);
-  } else if (!graph_.rules().is_open) {
+  } else if (!graph_.rules().is_schemaless) {
     joins_.need_only(request.outputs);
   }
   if (graph_.rules().outlives_answer()) {
@@ -85,7 +85,7 @@ void GraphExecution::cancel() {
 void GraphExecution::retry(NodeIndex node) {
   blocked_.erase(node);
   fire(node, true);
-  regulate();
+  update_flow_control();
   conclude();
 }
 
@@ -110,7 +110,7 @@ void GraphExecution::fire(NodeIndex index, bool has_turn) {
     } else {
       blocked_.insert(index);
       graph_scheduler_.wait_for_room(index, id_);
-      regulate();
+      update_flow_control();
     }
   }
   watch(index);
@@ -125,7 +125,7 @@ void GraphExecution::act(NodeIndex index) {
   const auto* keyed = node.as<CollectNode>();
   Packet packet = keyed ? collect(*keyed, std::move(packets)) : std::move(merge(packets));
   if (const auto* host = node.as<CallbackNode>(); host && is_asked(*host, packet)) {
-    return call(index, host->host, packet_request(std::move(packet)), false);
+    return call(index, host->host, packet_request(std::move(packet)), 0);
   }
   graph_scheduler_.count(index, packet.status, {});
   if (const auto* split = node.as<SplitNode>()) packet.port = graph_scheduler_.draw(*split);
@@ -134,12 +134,13 @@ void GraphExecution::act(NodeIndex index) {
 
 void GraphExecution::answer(Packets packets) {
   if (call_ == nullptr) return;
-  const bool has_others_rows =
-      std::ranges::any_of(packets, [](const Packet& one) { return one.context->has_others_rows; });
+  const bool is_from_shared_batch = std::ranges::any_of(
+      packets, [](const Packet& one) { return one.context->is_from_shared_batch; });
   // It is the failure of a side step, which may quote the rows of its batch.
-  if (has_others_rows && !context_->has_others_rows && !call_->request.is_side_work) return;
+  if (is_from_shared_batch && !context_->is_from_shared_batch && !call_->request.is_side_work)
+    return;
   Response response = graph_response(*call_, std::move(packets));
-  response.has_others_rows = has_others_rows;
+  response.is_from_shared_batch = is_from_shared_batch;
   if (!graph_scheduler_.signature().is_decoupled) return finish(std::move(response));
   send_answer();
   response.timing = timing_;

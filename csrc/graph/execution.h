@@ -9,7 +9,7 @@
 #include "core/completion_tracker.h"
 #include "core/core.h"
 #include "graph/joins.h"
-#include "graph/messages.h"
+#include "graph/packet_conversion.h"
 #include "graph/reachability.h"
 
 namespace pyruntime {
@@ -37,7 +37,7 @@ class GraphExecution final : public Caller {
   // In place of `start`, for a run that has no caller. The window is for entries that have none.
   void await_entries(std::uint64_t window_us);
   // Resumes the streams that need no longer be paused.
-  void regulate();
+  void update_flow_control();
   // Whether a stream is paused while a step is full.
   bool is_throttled() const { return !paused_.empty() && !blocked_.empty(); }
   // Lets its streams outrun a full step, if that step waits for a paused sender.
@@ -93,7 +93,7 @@ class GraphExecution final : public Caller {
   // Calling models and hosts: run_steps.cpp.
   void call_model(NodeIndex index, const CallNode& step, Packets packets);
   bool is_asked(const CallbackNode& host, const Packet& packet) const;
-  void call(NodeIndex index, std::shared_ptr<Model> model, Request&& request, bool is_v1);
+  void call(NodeIndex index, std::shared_ptr<Model> model, Request&& request, std::uint16_t format);
   void pass_on(NodeIndex index, const Step& step, Response&& response);
   void fail_step(NodeIndex index, Packet packet);
   void end_at_step(NodeIndex index, Response failure);

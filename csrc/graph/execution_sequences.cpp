@@ -55,7 +55,7 @@ void GraphExecution::join_sequence(std::vector<std::string> outputs) {
   const StatefulSteps& stateful = graph_scheduler_.stateful_;
   graph_scheduler_.turns_.join(*context_, id_, stateful.nodes);
   std::ranges::copy(stateful.outputs, std::back_inserter(outputs));
-  if (!graph_.rules().is_open) joins_.need_only(outputs);
+  if (!graph_.rules().is_schemaless) joins_.need_only(outputs);
 }
 
 bool GraphExecution::must_wait_turn(NodeIndex node) {

@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "core/trace.h"
 #include "graph/graph_scheduler.h"
-#include "graph/messages.h"
+#include "graph/packet_conversion.h"
 
 namespace pyruntime {
 namespace {
@@ -27,20 +27,20 @@ std::vector<std::string> names_under(std::string_view prefix,
 }  // namespace
 
 void GraphExecution::call_model(NodeIndex index, const CallNode& step, Packets packets) {
-  if (!graph_.rules().is_open) take_marks(packets, *context_);
+  if (!graph_.rules().is_schemaless) take_marks(packets, *context_);
   std::shared_ptr<Model> model = graph_scheduler_.callee(index, *packets.front().context);
   if (model == nullptr) {
     return fail_step(index, {.context = packets.front().context,
                              .status = {Code::unavailable, "its model is not loaded"}});
   }
   if (model != graph_scheduler_.states_[index].bound) graph_scheduler_.calls_unbound_ = true;
-  const bool is_v1 = packets.front().is_v1;
+  const std::uint16_t format = packets.front().tags.format;
   Request request = graph_scheduler_.states_[index].batcher ||
                             (graph_.rules().takes_packets && model->takes_packets())
                         ? packet_request(std::move(merge(packets)))
                         : step_request(step, model->signature(), std::move(packets));
-  if (!graph_.rules().is_open && end_if_unfit(index, model->signature(), request)) return;
-  call(index, std::move(model), std::move(request), is_v1);
+  if (!graph_.rules().is_schemaless && end_if_unfit(index, model->signature(), request)) return;
+  call(index, std::move(model), std::move(request), format);
 }
 
 // An ensemble's wiring promises a step its inputs, so the step that should have given one is at
@@ -82,7 +82,7 @@ bool GraphExecution::is_asked(const CallbackNode& host, const Packet& packet) co
 }
 
 void GraphExecution::call(NodeIndex index, std::shared_ptr<Model> model, Request&& request,
-                          bool is_v1) {
+                          std::uint16_t format) {
   if (const std::uint32_t most = graph_.rules().max_visits; most != 0 && ++visits_[index] > most) {
     const std::string why =
         text("it has run ", most, most == 1 ? " time" : " times",
@@ -98,7 +98,8 @@ void GraphExecution::call(NodeIndex index, std::shared_ptr<Model> model, Request
   if (batcher) batcher->send_to(std::exchange(model, batcher));
   // A caller may ask for its own request's trace, with the tensors.
   const bool is_traced = call_ != nullptr && call_->request.trace &&
-                         !request.context->has_others_rows && !(batcher && request.is_side_work);
+                         !request.context->is_from_shared_batch &&
+                         !(batcher && request.is_side_work);
   if (is_traced) request.trace = call_->request.trace;
   if (call_ != nullptr) {
     request.blocks_worker = call_->request.blocks_worker && graph_scheduler_.delays_answer_[index];
@@ -115,7 +116,7 @@ void GraphExecution::call(NodeIndex index, std::shared_ptr<Model> model, Request
     }
   }
   Step step{.model = model,
-            .sent = {.context = request.context, .is_v1 = is_v1},
+            .sent = {.context = request.context, .format = format},
             .bytes = bytes_of(request),
             .started = core_.now()};
   if (const auto* rule = graph_.nodes()[index].as<CallNode>(); rule && rule->timeout_us != 0) {
@@ -143,7 +144,7 @@ void GraphExecution::on_response(std::uint64_t tag, Response response) {
     pass_on(node, step, std::move(response));
     advance();
     pause_if_due(tag);
-  } else if (step.model->signature().is_decoupled || graph_.rules().is_open ||
+  } else if (step.model->signature().is_decoupled || graph_.rules().is_schemaless ||
              !response.status.ok() || steps_.size() == 1 /* none is before it */) {
     close(tag, std::move(response));
   } else {
@@ -182,7 +183,7 @@ void GraphExecution::pass_on(NodeIndex index, const Step& step, Response&& respo
   Packet packet = response_packet(std::move(response), *step.model, step.sent);
   if (packet.status.code == Code::deadline_exceeded && core_.now() >= step.deadline)
     packet.port = 1;
-  if (!graph_.rules().is_open && !packet.parameters.empty()) mark_sequence(packet);
+  if (!graph_.rules().is_schemaless && !packet.parameters.empty()) mark_sequence(packet);
   if (is_final) graph_scheduler_.count(index, packet.status, core_.now() - step.started);
   if (!packet.status.ok() && !is_routed) return fail_step(index, std::move(packet));
   const std::size_t made = packet.bytes();

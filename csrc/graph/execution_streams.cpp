@@ -32,7 +32,7 @@ void GraphExecution::pause_if_due(std::uint64_t tag) {
   if (is_throttled()) graph_scheduler_.watch_streams();
 }
 
-void GraphExecution::regulate() {
+void GraphExecution::update_flow_control() {
   for (auto tag = paused_.begin(); tag != paused_.end();) {
     if (const NodeIndex node = node_of(*tag); must_pause(node)) {
       tag = paused_.lower_bound(first_tag(node + 1));
@@ -62,7 +62,7 @@ void GraphExecution::release_streams(DeadlockSearch& search) {
     return graph_scheduler_.is_full_in_vain(node, search);
   };
   if (feeds_full_step(node_of(*paused_.begin()), is_in_vain)) outruns_steps_ = true;
-  regulate();
+  update_flow_control();
 }
 
 bool GraphScheduler::is_full_in_vain(NodeIndex step, DeadlockSearch& search) const {

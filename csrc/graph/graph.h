@@ -100,7 +100,7 @@ struct Edge {
 struct GraphRules {
   std::string kind;
   std::uint32_t max_calls_per_step = 0;
-  bool is_open = false;
+  bool is_schemaless = false;
   bool takes_packets = false;
   bool reads_headers = false;
   std::function<bool(const std::string&)> admits_header{};  // only for a frontend to call

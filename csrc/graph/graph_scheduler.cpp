@@ -86,6 +86,12 @@ bool GraphScheduler::is_ready() const {
   return true;
 }
 
+void GraphScheduler::filter_headers(Headers& headers) const {
+  if (const auto& admits = graph_.rules().admits_header) {
+    std::erase_if(headers, [&](const auto& header) { return !admits(header.first); });
+  }
+}
+
 std::shared_ptr<const Labels> GraphScheduler::labels(std::string_view output) const {
   if (auto own = Model::labels(output)) return own;
   const std::vector<Node>& nodes = graph_.nodes();

@@ -20,7 +20,7 @@ namespace pyruntime {
 // A node's firings. Only a call or a host takes any time.
 struct NodeStatistics {
   Latency success;
-  Tally failure;
+  DurationCounter failure;
   std::uint64_t cancels = 0;  // among the failures
   LastError last_error;
 };
@@ -46,7 +46,9 @@ class GraphScheduler final : public Model {
   void abandon_all() override { is_abandoned_ = true; }
   bool takes_packets() const override { return graph_.rules().takes_packets; }
   bool reads_headers() const override { return graph_.rules().reads_headers; }
-  bool echoes_sequence() const override { return !signature().is_open; }
+  void filter_headers(Headers& headers) const override;
+  bool is_graph() const override { return true; }
+  bool echoes_sequence() const override { return !signature().is_schemaless; }
   bool may_be_stuck(DeadlockSearch& search) const override;
   // Its own, or else those of the step that makes the output.
   std::shared_ptr<const Labels> labels(std::string_view output) const override;
@@ -89,8 +91,8 @@ class GraphScheduler final : public Model {
 
   void start(Call& call) override;
   void cancel(Call& call) override;
-  void regulate(Call& call) override {
-    if (has_begun(call)) runs_.at(call.id).regulate();
+  void update_flow_control(Call& call) override {
+    if (has_begun(call)) runs_.at(call.id).update_flow_control();
   }
   bool is_stuck(const Call& call, DeadlockSearch& search) const override {
     return has_begun(call) && runs_.at(call.id).is_stuck(search);

@@ -86,7 +86,7 @@ Packet Joins::carry(const Edge& edge, const Packet& packet) const {
   const auto add = [&](const Tensor& tensor, const std::string& name) {
     carried.tensors.emplace_back(tensor.share()).name = name;
   };
-  if (!graph_.rules().is_open) {  // declared names are unique, and come in the reader's order
+  if (!graph_.rules().is_schemaless) {  // declared names are unique, and come in the reader's order
     for (const Rename& rename : edge.tensors) {
       const auto found = std::ranges::find(packet.tensors, rename.from, &Tensor::name);
       if (found != packet.tensors.end()) add(*found, rename.to);
@@ -183,9 +183,9 @@ std::size_t Joins::longest_queue() const {
 }
 
 void mark_others_rows(Packet& packet) {
-  if (packet.context->has_others_rows) return;
+  if (packet.context->is_from_shared_batch) return;
   auto context = std::make_shared<Context>(*packet.context);
-  context->has_others_rows = true;
+  context->is_from_shared_batch = true;
   packet.context = std::move(context);
 }
 
@@ -193,7 +193,7 @@ Packet& merge(Packets& packets) {
   Packet& merged = packets.front();
   for (Packet& packet : std::span(packets).subspan(1)) {
     std::ranges::move(packet.tensors, std::back_inserter(merged.tensors));
-    if (packet.context->has_others_rows) mark_others_rows(merged);
+    if (packet.context->is_from_shared_batch) mark_others_rows(merged);
   }
   return merged;
 }
@@ -202,7 +202,7 @@ Packet collect(const CollectNode& node, Packets packets) {
   Packet whole{packets.front().context};
   for (std::size_t place = 0; place < packets.size(); ++place) {
     if (node.hard.at(place) && !packets[place].status.ok()) return std::move(packets[place]);
-    if (packets[place].context->has_others_rows) mark_others_rows(whole);
+    if (packets[place].context->is_from_shared_batch) mark_others_rows(whole);
     whole.parts.push_back({node.keys.at(place), std::move(packets[place])});
   }
   return whole;

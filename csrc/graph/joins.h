@@ -71,7 +71,7 @@ class Joins {
   bool has_gaps_ = false;
 };
 
-// See `Context::has_others_rows`.
+// See `Context::is_from_shared_batch`.
 void mark_others_rows(Packet& packet);
 
 // Moves the others' tensors, in order, into the first packet, and returns that.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/completion_tracker.h"
-#include "graph/messages.h"
+#include "graph/packet_conversion.h"
 #include "graph/rows.h"
 
 namespace pyruntime {
@@ -55,7 +55,7 @@ Packet joined_rows(const std::map<CallId, Call*>& calls) {
   // The step may be a pipeline, whose work on these rows outlasts its answer.
   auto context = std::make_shared<Context>(*whole.context);
   context->tracker = tracker_of(choose_leader(calls));
-  context->has_others_rows = true;
+  context->is_from_shared_batch = true;
   whole.context = std::move(context);
   for (std::size_t place = 0; place < last.tensors.size(); ++place) {
     std::vector<const Tensor*> parts;
@@ -69,7 +69,7 @@ Packet joined_rows(const std::map<CallId, Call*>& calls) {
 }  // namespace
 
 StepBatcher::StepBatcher(Core& core, const Node& node)
-    : Model(core, node.label, 1, {.inputs = {}, .outputs = {}, .is_open = true}),
+    : Model(core, node.label, 1, {.inputs = {}, .outputs = {}, .is_schemaless = true}),
       rule_(node.batching) {
   if (const auto* step = node.as<CallNode>()) step_ = *step;
 }

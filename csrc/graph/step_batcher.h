@@ -5,9 +5,9 @@
 // If the batch fails or cannot be divided, each of its calls runs again alone. One whose tensors
 // differ in their rows is never batched.
 // The result for side work, such as a drift detector's, is about the whole batch. It goes to the
-// batch's last call, or the last that has a receipt, marked `has_others_rows`. The others end with
-// an empty response. A failure goes to them all.
-// A batch of either kind goes with the last of its calls' receipts, and the others follow that one.
+// batch's last call, or the last that has a receipt, marked `is_from_shared_batch`. The others end
+// with an empty response. A failure goes to them all. A batch of either kind goes with the last of
+// its calls' receipts, and the others follow that one.
 #pragma once
 
 #include <deque>
@@ -63,7 +63,7 @@ class StepBatcher final : public Model, Caller {
 
   void start(Call& call) override;
   void cancel(Call& call) override;
-  void regulate(Call&) override {}
+  void update_flow_control(Call&) override {}
   void on_retire() override { send_all(); }
   bool is_stuck(const Call& call, DeadlockSearch& search) const override {
     const auto batch = batch_of_.find(call.id);  // it has none while it waits to run again alone

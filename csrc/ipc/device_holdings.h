@@ -7,7 +7,7 @@ namespace pyruntime {
 
 class DeviceMemory::MappedSlab final : public Arena {
  public:
-  explicit MappedSlab(const SlabFacts& facts)
+  explicit MappedSlab(const SlabInfo& facts)
       : Arena(facts.id, Descriptor(), facts.size, static_cast<int>(facts.device)) {}
 
   std::unique_ptr<cuda::Mapping> mapping;  // another's is mapped when it is first read

@@ -25,12 +25,12 @@ void DeviceMemory::count_copy(std::size_t bytes) {
 
 std::span<std::byte> DeviceMemory::pinned(int device) {
   if (!pinned_.empty() || !membership_) return pinned_;
-  Ledger books = membership().ledger.of_pinned();
-  if (!books.try_add(membership().account, pinned_bytes)) return {};
+  UsageTable usage = membership().usage_table.of_pinned();
+  if (!usage.try_add(membership().account, pinned_bytes)) return {};
   try {
     pinned_ = cuda::Gpu::at(device).allocate_pinned(pinned_bytes);
   } catch (const Error&) {  // the system will lock no more pages, and copies work without
-    books.set(membership().account, 0);
+    usage.set(membership().account, 0);
   }
   return pinned_;
 }
@@ -66,7 +66,7 @@ void DeviceMemory::gather(const std::vector<DeviceBytes>& parts, int device, cud
 
 BufferRef DeviceMemory::take_loan(Message& message) {
   const auto loan = message.take<LoanId>();
-  const auto facts = message.take<SlabFacts>();
+  const auto facts = message.take<SlabInfo>();
   const auto extent = message.take<Extent>();
   const auto sharing = message.take<Sharing>();
   auto& slab = maker_of(facts.id) == membership().arena ? own_.at(facts.id) : others_[facts.id];
@@ -142,7 +142,7 @@ void DeviceMemory::put_bytes(ExportQueue& out, const BufferRef& bytes) {
     out.put(holding.loan);
   } else {
     out.put(Placement::device_handover);
-    out.put(SlabFacts{holding.slab.id(), holding.slab.size(), holding.slab.device()});
+    out.put(SlabInfo{holding.slab.id(), holding.slab.size(), holding.slab.device()});
     out.put(holding.extent);
     holding.is_handed_over = true;
   }

@@ -18,7 +18,7 @@ namespace pyruntime {
 
 class WorkerMemory;
 
-static_assert(cuda::max_gpus == Ledger::devices);
+static_assert(cuda::max_gpus == UsageTable::devices);
 
 // Row-major bytes that somebody keeps alive: on a GPU, or with `on_host`, in host memory.
 struct DeviceBytes {
@@ -35,7 +35,7 @@ class DeviceMemory {
     WorkerMemory& host;
     ArenaId arena;
     Account account;
-    Ledger ledger;
+    UsageTable usage_table;
     const Descriptor& socket;
     bool writes_inputs;
   };
@@ -48,7 +48,8 @@ class DeviceMemory {
 
   // Whether `device` is a GPU of this machine's on which the pool may have memory.
   bool has_pool(int device) {
-    return membership_ && device >= 0 && device < cuda::max_gpus && ledger(device).limit() != 0;
+    return membership_ && device >= 0 && device < cuda::max_gpus &&
+           usage_table(device).limit() != 0;
   }
 
   // For the model. Null if the pool is full.
@@ -98,7 +99,7 @@ class DeviceMemory {
 
   static Holding& holding_of(const BufferRef& buffer_ref);
   Membership& membership();
-  Ledger ledger(int device) { return membership().ledger.of_device(device); }
+  UsageTable usage_table(int device) { return membership().usage_table.of_device(device); }
   std::span<std::byte> pinned(int device);
   void count_copy(std::size_t bytes);
 

@@ -22,7 +22,7 @@ DeviceMemory::Buffer DeviceMemory::allocate(int device, std::size_t size) {
 // No bytes if the pool is full.
 BufferRef DeviceMemory::new_block(int device, std::size_t size) {
   cuda::Gpu::at(device);
-  if (!membership_ || size == 0 || size > ledger(device).limit()) return {};
+  if (!membership_ || size == 0 || size > usage_table(device).limit()) return {};
   BufferRef block = reuse(device, size);
   if (block.size() == 0 && !cooling_.empty()) {
     settle();
@@ -52,28 +52,28 @@ BufferRef DeviceMemory::reuse(int device, std::size_t size) {
 }
 
 bool DeviceMemory::grow(int device, std::size_t size) {
-  Ledger books = ledger(device);
+  UsageTable usage = usage_table(device);
   const Account account = membership().account;
   const std::size_t unit = cuda::Mapping::granularity(device);
   // A small pool must still have room for several workers.
   const std::size_t bytes =
-      round_up(std::max(size, std::min(usual_slab, books.limit() / 32)), unit);
-  const std::size_t before = books.balance(account);
-  if (!books.try_add(account, bytes)) return false;
+      round_up(std::max(size, std::min(usual_slab, usage.limit() / 32)), unit);
+  const std::size_t before = usage.bytes_of(account);
+  if (!usage.try_add(account, bytes)) return false;
 
   std::unique_ptr<cuda::Mapping> mapping;
   try {
     mapping = cuda::Mapping::create(device, bytes);
   } catch (const Error&) {
-    books.set(account, before);
+    usage.set(account, before);
     throw;
   }
   if (!mapping) {
-    books.set(account, before);
+    usage.set(account, before);
     return false;
   }
   const ArenaId id = slab_id(membership().arena, ++last_slab_);
-  MappedSlab& slab = *(own_[id] = std::make_unique<MappedSlab>(SlabFacts{id, bytes, device}));
+  MappedSlab& slab = *(own_[id] = std::make_unique<MappedSlab>(SlabInfo{id, bytes, device}));
   slab.mapping = std::move(mapping);
   slab.free.add({0, bytes});
   return true;
@@ -83,8 +83,8 @@ void DeviceMemory::drop_empty_slabs(auto is_chosen) {
   std::erase_if(own_, [&](const auto& entry) {
     const MappedSlab& slab = *entry.second;
     if (slab.free.bytes() != slab.size() || !is_chosen(slab)) return false;
-    Ledger books = ledger(slab.device());
-    books.set(membership().account, books.balance(membership().account) - slab.size());
+    UsageTable usage = usage_table(slab.device());
+    usage.set(membership().account, usage.bytes_of(membership().account) - slab.size());
     if (slab.is_announced) dropped_.push_back(slab.id());
     return true;
   });

@@ -10,12 +10,12 @@ BufferRef part_of(const BufferRef& whole, Extent part) {
   return whole.slice(part.offset, part.size);
 }
 
-std::vector<Ledger> device_ledgers(const Pool& pool) {
-  std::vector<Ledger> ledgers;
-  while (ledgers.size() < pool.books().leased_on_device.size()) {
-    ledgers.push_back(pool.ledger().of_device(static_cast<int>(ledgers.size())));
+std::vector<UsageTable> device_usage_tables(const Pool& pool) {
+  std::vector<UsageTable> usage_tables;
+  while (usage_tables.size() < pool.pool_state().leased_on_device.size()) {
+    usage_tables.push_back(pool.usage_table().of_device(static_cast<int>(usage_tables.size())));
   }
-  return ledgers;
+  return usage_tables;
 }
 
 }  // namespace
@@ -32,8 +32,8 @@ Loans::Loans(Pool& pool, ExportQueue& outbox, Descriptor arena_socket)
 
 void Loans::close() {
   if (!arena_) return;
-  for (Ledger& ledger : device_ledgers(pool_)) ledger.set(arena_->account(), 0);
-  pool_.ledger().of_pinned().set(arena_->account(), 0);
+  for (UsageTable& usage_table : device_usage_tables(pool_)) usage_table.set(arena_->account(), 0);
+  pool_.usage_table().of_pinned().set(arena_->account(), 0);
   for (const auto& [id, slab] : slabs_) slab->orphan();
   std::exchange(arena_, nullptr)->orphan();
   handed_over_.clear();
@@ -44,7 +44,7 @@ void Loans::close() {
 }
 
 bool Loans::detach() {
-  slabs_gone_ = pool_.books().slabs_gone;
+  slabs_gone_ = pool_.pool_state().slabs_gone;
   return 0 != std::erase_if(attached_, [&](const auto& entry) {
            if (!entry.second.expired()) return false;
            outbox_.post_values(ToWorker::detach, entry.first);
@@ -54,9 +54,9 @@ bool Loans::detach() {
 
 void Loans::trim() {
   detach();
-  bool holds_memory = pool_.ledger().balance(arena_->account()) != 0 || !loans_.empty();
-  for (const Ledger& ledger : device_ledgers(pool_)) {
-    holds_memory = holds_memory || ledger.balance(arena_->account()) != 0;
+  bool holds_memory = pool_.usage_table().bytes_of(arena_->account()) != 0 || !loans_.empty();
+  for (const UsageTable& usage_table : device_usage_tables(pool_)) {
+    holds_memory = holds_memory || usage_table.bytes_of(arena_->account()) != 0;
   }
   if (holds_memory) outbox_.post_values(ToWorker::trim);
 }
@@ -78,7 +78,7 @@ void Loans::put_device_bytes(const BufferRef& bytes) {
   if (maker_of(slab.id()) != arena_->id()) attach(slab);
   outbox_.put(Placement::device_loan);
   outbox_.put(next_loan_);
-  outbox_.put(SlabFacts{slab.id(), slab.size(), slab.device()});
+  outbox_.put(SlabInfo{slab.id(), slab.size(), slab.device()});
   outbox_.put(Extent{slab.offset_of(bytes.data()), bytes.size()});
   outbox_.put(bytes.is_exclusive() ? Sharing::exclusive : Sharing::shared);
   loans_.emplace(next_loan_++, bytes.share());
@@ -131,7 +131,7 @@ BufferRef Loans::take_bytes(Message& message) {
     return ours == 0 ? arena_->borrow(id, part) : arena_->borrow(id, part_of(loan(ours), part));
   }
   Message::expect(placement == Placement::handover || placement == Placement::device_handover);
-  Slab* home = placement == Placement::handover ? nullptr : &slab(message.take<SlabFacts>());
+  Slab* home = placement == Placement::handover ? nullptr : &slab(message.take<SlabInfo>());
   const auto block = message.take<Extent>();
   BufferRef& adopted = handed_over_[{home ? home->id() : arena_->id(), block.offset}];
   if (adopted.size() == 0) adopted = home ? home->adopt(block) : arena_->adopt(block);
@@ -144,7 +144,7 @@ void Loans::receive_slabs() {
   }
 }
 
-Slab& Loans::slab(const SlabFacts& facts) {
+Slab& Loans::slab(const SlabInfo& facts) {
   if (const auto known = slabs_.find(facts.id); known != slabs_.end()) return *known->second;
   receive_slabs();
   auto file = slab_files_.extract(facts.id);

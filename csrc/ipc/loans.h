@@ -34,7 +34,7 @@ class Loans {
   // Has the worker give back the memory and the mappings that it no longer needs.
   void trim();
   // Has it unmap the slabs that are gone, whose memory it would keep. Says whether there were any.
-  bool detach_slabs() { return slabs_gone_ != pool_.books().slabs_gone && detach(); }
+  bool detach_slabs() { return slabs_gone_ != pool_.pool_state().slabs_gone && detach(); }
   // The worker is dead.
   void close();
 
@@ -43,7 +43,7 @@ class Loans {
   bool detach();
   const BufferRef& loan(LoanId id) const;
   void put_device_bytes(const BufferRef& bytes);
-  Slab& slab(const SlabFacts& facts);
+  Slab& slab(const SlabInfo& facts);
   void receive_slabs();
 
   Pool& pool_;

@@ -9,8 +9,8 @@
 #include "ipc/cpu_handoff.h"
 #include "ipc/message.h"
 #include "pool/arena.h"
-#include "pool/ledger.h"
-#include "scheduler/worker.h"
+#include "pool/usage_table.h"
+#include "scheduler/worker_interface.h"
 
 namespace pyruntime {
 
@@ -45,7 +45,7 @@ struct ChannelPage {
 // The descriptors that a worker starts with, in order.
 enum WorkerFd : std::uint8_t {
   channel_fd,
-  ledger_fd,
+  usage_table_fd,
   arena_fd,
   arena_socket_fd,  // brings other arenas' descriptors
   worker_doorbell_fd,

@@ -13,8 +13,8 @@ ServerLink::ServerLink(const std::vector<int>& fds, bool writes_inputs, DeviceMe
       doorbell_(Descriptor(fds.at(worker_doorbell_fd))),
       server_doorbell_(Descriptor(fds.at(server_doorbell_fd))),
       memory_(page().arena, page().account, Descriptor(fds.at(arena_fd)),
-              Descriptor(fds.at(ledger_fd)), Descriptor(fds.at(arena_socket_fd)), writes_inputs,
-              devices) {}
+              Descriptor(fds.at(usage_table_fd)), Descriptor(fds.at(arena_socket_fd)),
+              writes_inputs, devices) {}
 
 void ServerLink::post(ToServer kind, auto write) {
   outbox_.post([&] {

@@ -55,7 +55,7 @@ WorkerLink::WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell)
       model_calls_(core,
                    [this](ModelCallId id, const Response& response) { answer(id, response); }) {
   worker_fds_[channel_fd] = memory_.file().duplicate();
-  worker_fds_[ledger_fd] = pool.ledger().file().duplicate();
+  worker_fds_[usage_table_fd] = pool.usage_table().file().duplicate();
   worker_fds_[arena_fd] = loans_.arena().file().duplicate();
   worker_fds_[worker_doorbell_fd] = doorbell_.file().duplicate();
   worker_fds_[server_doorbell_fd] = server_doorbell.file().duplicate();

@@ -54,15 +54,15 @@ WorkerMemory::Holding* holding_of(const BufferRef& buffer_ref) {
 
 }  // namespace
 
-WorkerMemory::WorkerMemory(ArenaId id, Account account, Descriptor arena, Descriptor ledger,
+WorkerMemory::WorkerMemory(ArenaId id, Account account, Descriptor arena, Descriptor usage_table,
                            Descriptor arena_socket, bool writes_inputs, DeviceMemory& devices)
     : arena_(id, std::move(arena), Access::read_write),
-      ledger_(std::move(ledger)),
-      allocator_(arena_, ledger_, account),
+      usage_table_(std::move(usage_table)),
+      allocator_(arena_, usage_table_, account),
       arena_socket_(std::move(arena_socket)),
       writes_inputs_(writes_inputs),
       devices_(devices) {
-  devices_.join({*this, id, account, ledger_, arena_socket_, writes_inputs});
+  devices_.join({*this, id, account, usage_table_, arena_socket_, writes_inputs});
 }
 
 WorkerMemory::Holding* WorkerMemory::hold_new_block(std::size_t size) {

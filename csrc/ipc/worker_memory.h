@@ -21,7 +21,7 @@ class WorkerMemory final : public Storage {
   class Holding;
 
   // With `writes_inputs` false, other arenas are mapped read-only.
-  WorkerMemory(ArenaId id, Account account, Descriptor arena, Descriptor ledger,
+  WorkerMemory(ArenaId id, Account account, Descriptor arena, Descriptor usage_table,
                Descriptor arena_socket, bool writes_inputs, DeviceMemory& devices);
 
   DeviceMemory& devices() { return devices_; }
@@ -79,7 +79,7 @@ class WorkerMemory final : public Storage {
 
   std::recursive_mutex mutex_;
   Arena arena_;
-  Ledger ledger_;
+  UsageTable usage_table_;
   Allocator allocator_;
   Descriptor arena_socket_;
   bool writes_inputs_;

@@ -49,8 +49,8 @@ void FreeList::erase(Extent extent) {
   bytes_ -= extent.size;
 }
 
-Allocator::Allocator(const Arena& arena, Ledger& ledger, Account account)
-    : arena_(arena), ledger_(ledger), account_(account) {
+Allocator::Allocator(const Arena& arena, UsageTable& usage_table, Account account)
+    : arena_(arena), usage_table_(usage_table), account_(account) {
   cold_.add({0, arena.size()});
 }
 
@@ -59,7 +59,7 @@ std::optional<Extent> Allocator::allocate(std::size_t size) {
   size = round_up_to_pages(size);
   std::optional<Extent> extent = warm_.take(size);
   if (!extent) extent = take_cold(size);
-  if (!extent && ledger_.total() - warm_.bytes() + size <= ledger_.limit()) {
+  if (!extent && usage_table_.total() - warm_.bytes() + size <= usage_table_.limit()) {
     cool(0);  // our own warm pages, in pieces too small, are what is in the way
     extent = take_cold(size);
   }
@@ -71,7 +71,7 @@ std::optional<Extent> Allocator::allocate(std::size_t size) {
 
 std::optional<Extent> Allocator::take_cold(std::size_t size) {
   const std::optional<Extent> extent = cold_.take(size);
-  if (!extent || ledger_.try_add(account_, size)) return extent;
+  if (!extent || usage_table_.try_add(account_, size)) return extent;
   cold_.add(*extent);
   return std::nullopt;
 }
@@ -92,7 +92,7 @@ void Allocator::cool(std::size_t keep) {
     arena_.punch(extent.offset, extent.size);
     cold_.add(extent);
   }
-  ledger_.set(account_, used_ + warm_.bytes());
+  usage_table_.set(account_, used_ + warm_.bytes());
 }
 
 }  // namespace pyruntime

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "pool/arena.h"
-#include "pool/ledger.h"
+#include "pool/usage_table.h"
 
 namespace pyruntime {
 
@@ -40,7 +40,7 @@ class FreeList {
 // Freed pages stay warm and are used first, as writing fresh ones is about five times slower.
 class Allocator {
  public:
-  Allocator(const Arena& arena, Ledger& ledger, Account account);
+  Allocator(const Arena& arena, UsageTable& usage_table, Account account);
 
   // Nothing if the pool is full. `size` is not zero.
   std::optional<Extent> allocate(std::size_t size);
@@ -55,7 +55,7 @@ class Allocator {
   void cool(std::size_t keep);
 
   const Arena& arena_;
-  Ledger& ledger_;
+  UsageTable& usage_table_;
   Account account_;
   FreeList warm_;
   FreeList cold_;

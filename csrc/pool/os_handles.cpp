@@ -37,9 +37,9 @@ SharedMemory::SharedMemory(const char* label, std::size_t size)
     : SharedMemory(sealed_file(label, size), Access::read_write) {}
 
 SharedMemory::SharedMemory(Descriptor file, Access access) : file_(std::move(file)) {
-  struct stat facts{};
-  checked(fstat(file_.get(), &facts), "fstat");
-  size_ = static_cast<std::size_t>(facts.st_size);
+  struct stat info{};
+  checked(fstat(file_.get(), &info), "fstat");
+  size_ = static_cast<std::size_t>(info.st_size);
   const int protection = access == Access::read_only ? PROT_READ : PROT_READ | PROT_WRITE;
   void* address = mmap(nullptr, size_, protection, MAP_SHARED | MAP_NORESERVE, file_.get(), 0);
   if (address == MAP_FAILED && errno == ENOMEM) {

@@ -10,12 +10,12 @@ class CountedArena::CountedBlock final : public Block {
       : Block(arena.data() + extent.offset, extent.size, &arena),
         owner_(std::static_pointer_cast<CountedArena>(arena.shared_from_this())),
         extent_(extent) {
-    owner_->books_->leased_bytes += extent_.size;
+    owner_->pool_state_->leased_bytes += extent_.size;
   }
 
  private:
   void destroy() noexcept override {
-    owner_->books_->leased_bytes -= extent_.size;
+    owner_->pool_state_->leased_bytes -= extent_.size;
     owner_->on_free(extent_);
     delete this;
   }
@@ -25,20 +25,20 @@ class CountedArena::CountedBlock final : public Block {
 };
 
 // Any one arena may hold all that the pool allows. That takes address space, and no memory.
-CountedArena::CountedArena(std::shared_ptr<Books> books)
-    : Arena(++books->last_arena, round_up_to_pages(books->ledger.limit() + 1)),
-      books_(std::move(books)) {
-  if (books_->open_accounts.all()) {
+CountedArena::CountedArena(std::shared_ptr<PoolState> pool_state)
+    : Arena(++pool_state->last_arena, round_up_to_pages(pool_state->usage_table.limit() + 1)),
+      pool_state_(std::move(pool_state)) {
+  if (pool_state_->open_accounts.all()) {
     throw Error(Code::unavailable,
-                text("the pool serves at most ", Ledger::accounts, " processes"));
+                text("the pool serves at most ", UsageTable::accounts, " processes"));
   }
-  while (books_->open_accounts[account_]) ++account_;
-  books_->open_accounts.set(account_);
+  while (pool_state_->open_accounts[account_]) ++account_;
+  pool_state_->open_accounts.set(account_);
 }
 
 CountedArena::~CountedArena() {
-  ledger().set(account_, 0);
-  books_->open_accounts[account_] = false;
+  usage_table().set(account_, 0);
+  pool_state_->open_accounts[account_] = false;
 }
 
 BufferRef CountedArena::buffer_ref(Extent extent) {
@@ -119,20 +119,20 @@ void WorkerArena::punch_unleased() {
     kept += length;
   }
   punch(gap, size() - gap);
-  ledger().set(account(), kept);
+  usage_table().set(account(), kept);
 }
 
 void WorkerArena::on_free(Extent extent) {
   leased_.erase(extent.offset);
   if (owner_) return owner_->on_free(extent);
   punch(extent.offset, extent.size);
-  ledger().set(account(), ledger().balance(account()) - extent.size);
+  usage_table().set(account(), usage_table().bytes_of(account()) - extent.size);
 }
 
 class Pool::OwnArena final : public CountedArena {
  public:
-  explicit OwnArena(std::shared_ptr<Books> books)
-      : CountedArena(std::move(books)), allocator_(*this, ledger(), account()) {}
+  explicit OwnArena(std::shared_ptr<PoolState> pool_state)
+      : CountedArena(std::move(pool_state)), allocator_(*this, usage_table(), account()) {}
 
   BufferRef allocate(std::size_t length) {
     const auto extent = allocator_.allocate(length);
@@ -147,7 +147,8 @@ class Pool::OwnArena final : public CountedArena {
 };
 
 Pool::Pool(std::size_t limit)
-    : books_(std::make_shared<Books>(limit)), own_(std::make_shared<OwnArena>(books_)) {}
+    : pool_state_(std::make_shared<PoolState>(limit)),
+      own_(std::make_shared<OwnArena>(pool_state_)) {}
 
 BufferRef Pool::allocate(std::size_t size) {
   return size < smallest_pooled_tensor ? BufferRef::on_heap(size) : own_->allocate(size);
@@ -156,11 +157,11 @@ BufferRef Pool::allocate(std::size_t size) {
 void Pool::trim() { own_->trim(); }
 
 void Pool::open_devices(const std::vector<std::size_t>& limits, std::size_t pinned) {
-  invariant(books_->leased_on_device.empty() && limits.size() <= Ledger::devices);
-  books_->leased_on_device.resize(limits.size());
+  invariant(pool_state_->leased_on_device.empty() && limits.size() <= UsageTable::devices);
+  pool_state_->leased_on_device.resize(limits.size());
   int device = 0;
-  for (const std::size_t limit : limits) ledger().of_device(device++).set_limit(limit);
-  ledger().of_pinned().set_limit(pinned);
+  for (const std::size_t limit : limits) usage_table().of_device(device++).set_limit(limit);
+  usage_table().of_pinned().set_limit(pinned);
 }
 
 }  // namespace pyruntime

@@ -13,11 +13,11 @@
 namespace pyruntime {
 
 // What all arenas share. Blocks keep it alive, so a lease may outlive the Pool.
-struct Books {
-  explicit Books(std::size_t limit) : ledger(limit) {}
+struct PoolState {
+  explicit PoolState(std::size_t limit) : usage_table(limit) {}
 
-  Ledger ledger;
-  std::bitset<Ledger::accounts> open_accounts;
+  UsageTable usage_table;
+  std::bitset<UsageTable::accounts> open_accounts;
   ArenaId last_arena = 0;
   std::size_t leased_bytes = 0;
   std::vector<std::size_t> leased_on_device;  // one for each GPU
@@ -33,12 +33,12 @@ void claim(LeasedExtents& leased, const Arena& arena, Extent extent, std::size_t
 // An arena whose blocks the server leases out. It lives until the last of them has gone.
 class CountedArena : public Arena {
  public:
-  explicit CountedArena(std::shared_ptr<Books> books);
+  explicit CountedArena(std::shared_ptr<PoolState> pool_state);
   virtual ~CountedArena();
 
   Account account() const { return account_; }
-  Books& books() const { return *books_; }
-  Ledger& ledger() const { return books_->ledger; }
+  PoolState& pool_state() const { return *pool_state_; }
+  UsageTable& usage_table() const { return pool_state_->usage_table; }
 
  protected:
   BufferRef buffer_ref(Extent extent);
@@ -47,7 +47,7 @@ class CountedArena : public Arena {
   class CountedBlock;
   virtual void on_free(Extent extent) = 0;
 
-  std::shared_ptr<Books> books_;
+  std::shared_ptr<PoolState> pool_state_;
   Account account_ = 0;
 };
 
@@ -87,19 +87,21 @@ class Pool final : public Storage {
 
   // From the heap if the size is small or the pool is full, so that work can always advance.
   BufferRef allocate(std::size_t size) override;
-  std::shared_ptr<WorkerArena> add_worker_arena() { return std::make_shared<WorkerArena>(books_); }
+  std::shared_ptr<WorkerArena> add_worker_arena() {
+    return std::make_shared<WorkerArena>(pool_state_);
+  }
   void trim();
   // Lets workers keep this many bytes on each GPU, and pin this many. Call it once.
   void open_devices(const std::vector<std::size_t>& limits, std::size_t pinned);
 
-  const Books& books() const { return *books_; }
-  const Ledger& ledger() const { return books_->ledger; }
-  std::size_t leased_bytes() const { return books_->leased_bytes; }
+  const PoolState& pool_state() const { return *pool_state_; }
+  const UsageTable& usage_table() const { return pool_state_->usage_table; }
+  std::size_t leased_bytes() const { return pool_state_->leased_bytes; }
 
  private:
   class OwnArena;
 
-  std::shared_ptr<Books> books_;
+  std::shared_ptr<PoolState> pool_state_;
   std::shared_ptr<OwnArena> own_;
 };
 

@@ -3,13 +3,13 @@
 namespace pyruntime {
 namespace {
 
-std::size_t checked_size(const SlabFacts& facts, const WorkerArena& maker) {
+std::size_t checked_size(const SlabInfo& info, const WorkerArena& maker) {
   const bool is_possible =
-      maker_of(facts.id) == maker.id() && facts.device >= 0 &&
-      std::cmp_less(facts.device, maker.books().leased_on_device.size()) && facts.size != 0 &&
-      facts.size <= maker.ledger().of_device(static_cast<int>(facts.device)).limit();
+      maker_of(info.id) == maker.id() && info.device >= 0 &&
+      std::cmp_less(info.device, maker.pool_state().leased_on_device.size()) && info.size != 0 &&
+      info.size <= maker.usage_table().of_device(static_cast<int>(info.device)).limit();
   if (!is_possible) throw Error(Code::internal, "it handed over GPU memory outside the pool");
-  return facts.size;
+  return info.size;
 }
 
 }  // namespace
@@ -24,7 +24,9 @@ class Slab::CountedBlock final : public Block {
   }
 
  private:
-  std::size_t& leased_bytes() { return slab_->maker_->books().leased_on_device[slab_->device()]; }
+  std::size_t& leased_bytes() {
+    return slab_->maker_->pool_state().leased_on_device[slab_->device()];
+  }
 
   void destroy() noexcept override {
     leased_bytes() -= extent_.size;
@@ -37,15 +39,16 @@ class Slab::CountedBlock final : public Block {
   Extent extent_;
 };
 
-Slab::Slab(const SlabFacts& facts, Descriptor file, std::shared_ptr<WorkerArena> maker,
+Slab::Slab(const SlabInfo& info, Descriptor file, std::shared_ptr<WorkerArena> maker,
            OnFree on_free)
-    : Arena(facts.id, std::move(file), checked_size(facts, *maker), static_cast<int>(facts.device)),
+    : Arena(info.id, std::move(file), checked_size(info, *maker), static_cast<int>(info.device)),
       maker_(std::move(maker)),
       on_free_(std::move(on_free)) {}
 
 Slab::~Slab() {
-  ++maker_->books().slabs_gone;
-  if (!on_free_) ledger().set(maker_->account(), ledger().balance(maker_->account()) - size());
+  ++maker_->pool_state().slabs_gone;
+  if (!on_free_)
+    usage_table().set(maker_->account(), usage_table().bytes_of(maker_->account()) - size());
 }
 
 BufferRef Slab::adopt(Extent extent) {
@@ -55,7 +58,7 @@ BufferRef Slab::adopt(Extent extent) {
 
 void Slab::orphan() {
   on_free_ = nullptr;
-  ledger().set(maker_->account(), ledger().balance(maker_->account()) + size());
+  usage_table().set(maker_->account(), usage_table().bytes_of(maker_->account()) + size());
 }
 
 }  // namespace pyruntime

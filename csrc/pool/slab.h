@@ -16,7 +16,7 @@ constexpr ArenaId slab_id(ArenaId maker, std::uint32_t number) { return maker <<
 // Zero for an arena of host memory.
 constexpr ArenaId maker_of(ArenaId id) { return id >> 32; }
 
-struct SlabFacts {
+struct SlabInfo {
   ArenaId id;
   std::size_t size;
   std::int64_t device;
@@ -26,8 +26,8 @@ class Slab final : public Arena {
  public:
   using OnFree = std::function<void(Extent)>;
 
-  // Throws Error if the facts cannot be true.
-  Slab(const SlabFacts& facts, Descriptor file, std::shared_ptr<WorkerArena> maker, OnFree on_free);
+  // Throws Error if the info cannot be true.
+  Slab(const SlabInfo& info, Descriptor file, std::shared_ptr<WorkerArena> maker, OnFree on_free);
   ~Slab();
 
   // As `WorkerArena::adopt`.
@@ -39,7 +39,7 @@ class Slab final : public Arena {
  private:
   class CountedBlock;
 
-  Ledger ledger() const { return maker_->ledger().of_device(device()); }
+  UsageTable usage_table() const { return maker_->usage_table().of_device(device()); }
 
   std::shared_ptr<WorkerArena> maker_;  // which keeps the account open
   OnFree on_free_;                      // null in an orphan

@@ -5,7 +5,7 @@
 namespace pyruntime {
 
 bool can_share_batch(const Tensors& first, const Tensors& other, const Signature& signature) {
-  if (signature.is_open) return true;  // only the backend can tell which requests go together
+  if (signature.is_schemaless) return true;  // only the backend can tell which requests go together
   if (first.size() != other.size()) return false;
   return std::ranges::all_of(first, [&](const Tensor& tensor) {
     const auto twin = std::ranges::find(other, tensor.name, &Tensor::name);

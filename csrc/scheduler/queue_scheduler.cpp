@@ -194,7 +194,7 @@ void QueueScheduler::answer(QueueEntry& entry, Response response) {
   }
   entry.held.push_back(std::move(response));
   // Blocking this sender could block the earlier call that it waits for.
-  if (&entry != &entries_.begin()->second) regulate(*entry.call);
+  if (&entry != &entries_.begin()->second) update_flow_control(*entry.call);
   release_held();
 }
 

@@ -29,7 +29,7 @@ void Scheduler::start(Call& call) {
   enqueue(entry);
 }
 
-void Scheduler::regulate(Call& call) {
+void Scheduler::update_flow_control(Call& call) {
   QueueEntry& entry = entries_.at(call.id);
   if (is_in_oldest_batch(entry)) entry.instance->streamed = core().now();
   if (call.is_paused) return core().wake(*this);  // to `unblock_senders`, if others wait

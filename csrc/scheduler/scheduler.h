@@ -15,7 +15,7 @@
 #include "core/throttled_calls.h"
 #include "scheduler/recent_times.h"
 #include "scheduler/request_queue.h"
-#include "scheduler/worker.h"
+#include "scheduler/worker_interface.h"
 
 namespace pyruntime {
 
@@ -78,7 +78,7 @@ class Scheduler : public Model {
     Instant abandoned_since = never;
   };
 
-  void regulate(Call& call) override;
+  void update_flow_control(Call& call) override;
 
   // Whether the instance is idle, or may be offered a batch ahead.
   bool takes_batch(const Instance& instance) const;

@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "codec/json_writer.h"
 #include "core/model.h"
-#include "graph/graph_scheduler.h"
 
 namespace pyruntime {
 namespace {
@@ -69,8 +68,7 @@ void Recorder::on_response(const Call& call, const Response& response, Instant n
   }
   if (!response.is_final) return;
   // A graph's timing is the sum of its steps', which have stamps of their own.
-  const bool is_graph = dynamic_cast<const GraphScheduler*>(call.model.get()) != nullptr;
-  if (!is_graph && response.timing.compute_infer != Duration{}) {
+  if (!call.model->is_graph() && response.timing.compute_infer != Duration{}) {
     stamp_compute(*record, call.arrived, response.timing, now);
   }
   record->stamps.push_back({"REQUEST_END", now});

@@ -98,7 +98,7 @@ class Call:
         if arrival.nbytes >= _core.SMALLEST_POOLED_TENSOR:
             engine = arrival.engine
             del arrival
-            self._thread.post(engine.turn)  # which gives the blocks back to their worker
+            self._thread.post(engine.run_pass)  # which gives the blocks back to their worker
         return response
 
     def _wake(self) -> None:

@@ -126,13 +126,13 @@ class Repository:
         for model in self._lifecycle.models():
             if isinstance(model, GraphScheduler):
                 model.retire()
-        self._runtime.engine.turn()
+        self._runtime.engine.run_pass()
 
     def abandon_sequences(self) -> None:
         """At shutdown, a request must not wait for the slot of a sequence that cannot go on."""
         for model in self._lifecycle.models():
             model.abandon_all()
-        self._runtime.engine.turn()
+        self._runtime.engine.run_pass()
 
     async def unload(self) -> None:
         """Shutdown. Requests that have begun are answered first."""

@@ -77,5 +77,5 @@ async def _keep_alive(runtime: Runtime, copy_worker: _core.Scheduler, worker: Wo
             except WorkerError as error:
                 log.error("worker %r did not restart: %s", _NAME, error)
                 copy_worker.give_up("its worker did not restart")
-                runtime.engine.turn()
+                runtime.engine.run_pass()
                 await asyncio.sleep(_RETRY_PAUSE_S)

@@ -189,7 +189,7 @@ class Instances:
 
     def _give_up(self, reason: str) -> None:
         self._scheduler.give_up(as_utf8(reason))
-        self._runtime.engine.turn()
+        self._runtime.engine.run_pass()
 
 
 @functools.cache

@@ -138,7 +138,7 @@ class Worker:
             self._runtime.readiness.probes.add(self._probe)
         self._calls.is_loading = False
         self._link.serve(scheduler, self._process.pid, self._on_corrupt)
-        self._engine.turn()
+        self._engine.run_pass()
 
     def limit_executions(self, seconds: float) -> None:
         """From now on, kill it if one job takes longer. Jobs pay nothing for this."""
@@ -194,7 +194,7 @@ class Worker:
     def stop(self) -> None:
         """Have a loaded worker finish its jobs, unload its model and exit."""
         self._link.stop()
-        self._engine.turn()
+        self._engine.run_pass()
         if not self._stopping and not self._process.ending.done():
             self._stopping = asyncio.create_task(self._kill_if_it_lingers())
 

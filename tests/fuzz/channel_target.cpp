@@ -47,14 +47,14 @@ bool run_channel(std::string_view input) {
     outbox.push();
     page.server_was_rung = true;
     link.receive();
-    sim.core.settle();
+    sim.core.run_until_idle();
     if ((settings & 8) != 0 && !callee.is_idle()) callee.finish(1ms, {Code::unknown, "failed"});
     link.flush(false);
   }
 
   link.close("was killed");
   model->give_up("it is dead");
-  sim.core.settle();
+  sim.core.run_until_idle();
   while (!callee.is_idle()) callee.finish(1ms, {Code::unknown, "failed"});
   CHECK(sim.core.open_calls() == 0);
   if ((settings & 2) != 0) calls.pop_back();

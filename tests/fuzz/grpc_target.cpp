@@ -93,13 +93,13 @@ class Connection final : GrpcTransport {
     if (step == host_works) work();
     if (step == socket_fills) flags != 0 ? session_->pause_writing() : session_->resume_writing();
     if (step == server_drains) session_->drain();
-    engine_.turn();
+    engine_.run_pass();
   }
 
   // The client leaves. Returns whether it was sent any message.
   bool close() {
     session_.reset();
-    engine_.turn();
+    engine_.run_pass();
     CHECK(engine_.core().open_calls() == 0 && engine_.pool().leased_bytes() == 0);
     bool has_message = false;
     std::set<std::size_t> ended;
@@ -131,7 +131,7 @@ class Connection final : GrpcTransport {
   void work() {
     for (const auto& [id, chore] : std::exchange(chores_, {})) {
       if (GrpcCall* call = session_->find(id)) chore(*call);
-      engine_.turn();
+      engine_.run_pass();
     }
   }
 

@@ -2,14 +2,13 @@
 #include <bit>
 
 #include "../native/codec_samples.h"
-#include "base/base64.h"
+#include "codec/base64.h"
 #include "codec/decimal.h"
 #include "codec/generate_codec.h"
 #include "codec/grpc_framing.h"
 #include "codec/json_reader.h"
 #include "codec/json_writer.h"
 #include "codec/v1_codec.h"
-#include "core/sent_as.h"
 #include "frontend/seldon_headers.h"
 #include "target.h"
 #include "trace/traceparent.h"
@@ -52,7 +51,7 @@ bool read_v1(std::string_view body, const std::vector<TensorSpec>& specs) {
   if (!tensors) return false;
   for (const Tensor& tensor : *tensors) {
     CHECK(is_utf8(tensor.name) && tensor.shape.size() <= max_rank && !size_problem(tensor));
-    const DataType type = *datatype_numbered(1 + body.size() % datatype_facts.size());
+    const DataType type = *datatype_numbered(1 + body.size() % datatype_info.size());
     Storage heap;
     if (auto cast = unless_refused([&] { return cast_v1(tensor, type, heap); })) {
       CHECK(!size_problem({"", type, tensor.shape, std::move(*cast), {}}));
@@ -160,7 +159,7 @@ Strings text_seeds() {
       add(v1, 0, 0, body + "}");
     }
   }
-  for (int type = 1; type <= static_cast<int>(datatype_facts.size()); ++type) {
+  for (int type = 1; type <= static_cast<int>(datatype_info.size()); ++type) {
     const auto element = type == 1 ? "true" : type == 13 ? R"("a")" : "1";
     add(v1, 16 + type, 0, text(R"({"instances":[[)", element, ",", element, "]]}"));
     add(v1, type, 13, text(R"({"instances":[{"X":)", element, R"(,"Z":{"b64":"/w=="}}]})"));

@@ -80,7 +80,7 @@ void serve(DecodedRequest decoded, unsigned flags) {
                        heap);
   } else if (flags >> 4 == 0) {
     signature = {
-        .max_batch_size = signature.max_batch_size, .inputs{}, .outputs{}, .is_open = true};
+        .max_batch_size = signature.max_batch_size, .inputs{}, .outputs{}, .is_schemaless = true};
   }
   const std::uint32_t rows = signature.admit(decoded.request, "m");
   Response response{.outputs = std::move(decoded.request.inputs)};
@@ -150,10 +150,10 @@ Strings json_seeds() {
   const auto add = [&](unsigned flags, const std::string& json, const std::string& binary) {
     seeds.push_back(flag_byte(flags | has_json_size) + two_bytes(binary.size()) + json + binary);
   };
-  for (unsigned type = 1; type <= datatype_facts.size(); ++type) {
+  for (unsigned type = 1; type <= datatype_info.size(); ++type) {
     add(type << 4, "", std::string(16, '\0'));
     const std::string start = text(R"({"inputs":[{"name":"X","shape":[2,2],"datatype":")",
-                                   datatype_facts[type - 1].name, R"(",)");
+                                   datatype_info[type - 1].name, R"(",)");
     const std::string end = R"(}],"outputs":[{"name":"X","parameters":{"classification":2}}]})";
     const std::size_t size = 4 * element_size(*datatype_numbered(type));
     add(batches, start + R"("data":[[1,0],[1e1,-0.25]])" + end, "");
@@ -178,7 +178,7 @@ Strings proto_seeds() {
   using namespace protobuf;
   Strings seeds = sample_messages(Encoding::proto, "");
   for (unsigned field = 1; field <= 8; ++field) {
-    for (const auto& facts : datatype_facts) {
+    for (const auto& facts : datatype_info) {
       std::string out = flag_byte(field % 2 == 0 ? 0 : is_packet);
       put_nested(out, infer::inputs, [&] {
         put_bytes(out, tensor::name, "X");
@@ -194,7 +194,7 @@ Strings proto_seeds() {
 }
 
 Strings words(Strings own) {
-  for (const auto& facts : datatype_facts) own.emplace_back(facts.name);
+  for (const auto& facts : datatype_info) own.emplace_back(facts.name);
   own.insert(own.end(), {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout",
                          "binary_data", "binary_data_size", "binary_data_output", "classification",
                          "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset",

@@ -46,7 +46,7 @@ class CodecSamples {
     Tensor out;
     out.name = string();
     do {
-      out.type = *datatype_numbered(1 + below(datatype_facts.size()));
+      out.type = *datatype_numbered(1 + below(datatype_info.size()));
     } while (is_half(out.type) && !may_be_half);
     for (std::size_t rank = below(4); rank > 0; --rank) {
       out.shape.push_back(static_cast<std::int64_t>(below(below(8) == 0 ? 16 : 4)));

@@ -43,7 +43,7 @@ class Host final : public HeldModel {
       response.packet->tensors.emplace_back(std::move(tensors[0])).name = "Y";
     }
     core().respond(call, std::move(response));
-    core().settle();
+    core().run_until_idle();
   }
 };
 
@@ -64,7 +64,7 @@ class GraphMaker {
         host_(std::move(host)),
         is_calm_(is_calm),
         graph_({.kind = is_pipeline ? "pipeline" : "inference graph",
-                .is_open = true,
+                .is_schemaless = true,
                 .takes_packets = !is_pipeline,
                 .max_visits = is_calm ? 0U : 3U,
                 .max_backlog = is_pipeline ? (is_calm ? 1000 : 1 + below(6)) : 0}) {}

@@ -53,7 +53,7 @@ class StatefulWorker final : public SimulatedWorker {
 
   StatefulWorker(Core& core, std::shared_ptr<Scheduler> scheduler)
       : SimulatedWorker(core, std::move(scheduler)) {
-    core.settle();
+    core.run_until_idle();
   }
 
   void offer(BatchId batch, std::span<Call* const> calls) override {

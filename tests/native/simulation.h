@@ -88,7 +88,7 @@ class Simulation final : public Caller {
   }
   FakeWorker& add_worker(std::shared_ptr<Scheduler> model) {
     FakeWorker& worker = workers.emplace_back(core, std::move(model));
-    core.settle();
+    core.run_until_idle();
     return worker;
   }
 
@@ -101,7 +101,7 @@ class Simulation final : public Caller {
     const std::size_t tag = ids_.size();
     const CallId id = core.submit(std::move(model), std::move(request), *this, tag, deadline);
     ids_.push_back(id);
-    core.settle();
+    core.run_until_idle();
     return id;
   }
   CallId submit(std::shared_ptr<Model> model, Shape shape = {1}, Context context = {}) {
@@ -109,11 +109,11 @@ class Simulation final : public Caller {
   }
   void cancel(CallId call) {
     core.cancel(call);
-    core.settle();
+    core.run_until_idle();
   }
   void advance(Duration time) {
     core.set_time(core.now() + time);
-    core.settle();
+    core.run_until_idle();
   }
 
   void on_response(std::uint64_t tag, Response response) override {

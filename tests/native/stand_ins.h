@@ -52,7 +52,7 @@ class SimulatedWorker : public Worker {
     result.batch = next_batch();
     batches_.pop_front();
     scheduler_->on_result(*this, std::move(result));
-    core_.settle();
+    core_.run_until_idle();
   }
   // Ends the batch, and leaves its calls open for `respond`.
   void leave_open() {
@@ -62,19 +62,19 @@ class SimulatedWorker : public Worker {
   }
   void respond(CallId call, Response response) {
     scheduler_->on_response(*this, call, now(), std::move(response));
-    core_.settle();
+    core_.run_until_idle();
   }
 
   void die() {
     is_dead_ = true;
     scheduler_->on_worker_lost(*this, "crashed");
     batches_.clear();
-    core_.settle();
+    core_.run_until_idle();
   }
   void revive() {
     is_dead_ = false;
     scheduler_->add_worker(*this);
-    core_.settle();
+    core_.run_until_idle();
   }
 
   Ids cancelled;
@@ -103,7 +103,7 @@ class HeldModel : public Model {
  public:
   HeldModel(Core& core, std::string name, bool is_decoupled = false)
       : Model(core, std::move(name), 1,
-              {.inputs = {}, .outputs = {}, .is_decoupled = is_decoupled, .is_open = true}) {}
+              {.inputs = {}, .outputs = {}, .is_decoupled = is_decoupled, .is_schemaless = true}) {}
 
   bool is_ready() const override { return true; }
   std::size_t held() const { return calls_.size(); }
@@ -120,7 +120,7 @@ class HeldModel : public Model {
     CHECK(calls_.erase(call.id) == 1);
     core().respond(call, {.status = {Code::cancelled, "cancelled"}});
   }
-  void regulate(Call&) override {}
+  void update_flow_control(Call&) override {}
   bool is_stuck(const Call&, DeadlockSearch&) const override { return false; }
 
   std::map<CallId, Call*> calls_;

@@ -19,7 +19,7 @@
 
 namespace pyruntime {
 
-// Follow `submit`, `next` and destruction with `Engine::turn`.
+// Follow `submit`, `next` and destruction with `Engine::run_pass`.
 class InferStream final : Caller {
  public:
   class Transport {

@@ -438,7 +438,7 @@ void GrpcSession::flush() {
     is_finished_ = true;
     host_.finish();
   } else if (advance_calls()) {
-    engine_.turn();
+    engine_.run_pass();
   }
 }
 

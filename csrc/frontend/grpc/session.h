@@ -20,7 +20,7 @@ struct nghttp2_session;
 namespace pyruntime {
 
 // Whatever a session has to say is written when the engine's turn ends, so follow each call, to it
-// or to one of its GrpcCalls, with `Engine::turn`.
+// or to one of its GrpcCalls, with `Engine::run_pass`.
 class GrpcSession final : GrpcCall::Connection, Flushable {
  public:
   GrpcSession(Engine& engine, GrpcTransport& host, GrpcSettings settings);

@@ -15,7 +15,7 @@ void SequenceScheduler::respond_in_order(QueueEntry& entry, Response response) {
   } else {
     entry.held.push_back(std::move(response));
     // Blocking this sender could block the earlier step that it waits for.
-    if (unanswered_.lower_bound({id, 0})->second != call.id) regulate(call);
+    if (unanswered_.lower_bound({id, 0})->second != call.id) update_flow_control(call);
   }
   release_held(id);
 }

@@ -55,7 +55,7 @@ class GrpcConnection(Connection, asyncio.BufferedProtocol):
             self._regions,
         )
         self._shared_buffer = self._session.read_buffer()
-        self._engine.turn()
+        self._engine.run_pass()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -66,7 +66,7 @@ class HttpConnection(Connection, asyncio.Protocol):
         if self._pending is not None:
             self._pending.cancel()
             self._pending = self._source = None
-        self._intake.engine.turn()  # so that what has come free goes back to the system
+        self._intake.engine.run_pass()  # so that what has come free goes back to the system
 
     def pause_writing(self) -> None:
         self._is_socket_full = True
@@ -94,7 +94,7 @@ class HttpConnection(Connection, asyncio.Protocol):
         self._advance()
 
     def _resume(self) -> None:
-        self._intake.engine.turn()  # so that the answer's memory goes back to the system
+        self._intake.engine.run_pass()  # so that the answer's memory goes back to the system
         if self._source is not None and not self._is_socket_full:
             self._source.resume()
         self._advance()

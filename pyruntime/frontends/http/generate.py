@@ -135,7 +135,7 @@ class GenerateStreamCall(_Generation):
 
     def _submit(self, inference: Inference) -> None:
         super()._submit(inference)
-        self._engine.turn()  # it delivers a refusal, and never a worker's result
+        self._engine.run_pass()  # it delivers a refusal, and never a worker's result
         self._is_admitted = True
 
     def pause(self) -> None:

@@ -104,7 +104,7 @@ class Callbacks:
 
     async def publish_result(self, pipeline: Pipeline, packet: Packet, _: float | None) -> Outcome:
         if packet.code is Code.UNAVAILABLE and (tracker := packet.context.tracker):
-            tracker.leave_undone()  # the pipeline was unloaded after it was fed
+            tracker.mark_incomplete()  # the pipeline was unloaded after it was fed
         if not (self._is_abandoned and packet.code is Code.CANCELLED):
             labels = Record.of_request(packet.context, pipeline.name)
             await self._publish(packet, await self._publisher.of_pipeline(pipeline, labels, packet))

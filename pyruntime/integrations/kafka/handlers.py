@@ -69,26 +69,27 @@ class Handlers:
         if self._postponed and not self._postponed[name].isdisjoint(delivery.place.names):
             return False
         changed = asyncio.Event()
-        with contextlib.closing(CompletionTracker(self._engine, changed.set)) as tracker:
+        tracker = CompletionTracker(self._engine, "Kafka: records", changed.set)
+        with contextlib.closing(tracker):
             if packet.code is Code.OK:
                 packet = packet.replace(context=packet.context.replace(tracker=tracker))
                 try:
                     packet = await calls.call(name, "", packet)
                 except Error:  # it is unloaded, or takes no such request while the server stops
                     return False
-                if tracker.is_undone:
+                if tracker.is_incomplete:
                     return False
             report = await write(packet, encoding)
             del packet  # its room in the pool is not kept for a slow broker
             if report:
                 await self._publisher.publish(report)
             del report
-            while tracker.is_busy and not tracker.is_undone:
+            while tracker.is_busy and not tracker.is_incomplete:
                 if not (delivery.is_aside or tracker.is_working):
                     delivery.set_aside(tracker.nbytes)
                 changed.clear()
                 await changed.wait()
-            return not tracker.is_undone
+            return not tracker.is_incomplete
 
     async def _read(self, delivery: Delivery, pipeline: str) -> tuple[Packet, Encoding]:
         """The request or its fault, once the earlier records of its key and sequence have ended."""

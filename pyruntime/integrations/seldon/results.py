@@ -103,7 +103,7 @@ class Results:
             parameters, tensors, nbytes = {}, [], envelope + len(error)
         copies = [_Copy(t.name, t.datatype, t.shape, bytes(t.data), t.parameters) for t in tensors]
         offset, now = next(self._offsets), time.time()
-        owner = "" if context.has_others_rows else context.server_id
+        owner = "" if context.is_from_shared_batch else context.server_id
         return Result(
             offset, step, now, owner, request_id, context.id, error, parameters, copies, nbytes
         )

@@ -106,7 +106,7 @@ TEST(json_data_may_be_flat_or_nested_and_come_first_or_last) {
   }
   CHECK(data_of("BYTES", "[2]", R"([[],["]"],["}"]])") == "\1\0\0\0]\1\0\0\0}"s);
   CHECK(data_of("BOOL", "[]", "[true]") == "\1");
-  for (const DataTypeFacts& facts : datatype_facts) {
+  for (const DataTypeInfo& facts : datatype_info) {
     CHECK(data_of(facts.name, "[2,0]", "[[],[]]").empty());
   }
 }

@@ -203,7 +203,7 @@ TEST(proto_protocol_parameters_go_to_their_fields) {
 }
 
 TEST(proto_empty_tensor_needs_no_contents) {
-  for (const DataTypeFacts& facts : datatype_facts) {
+  for (const DataTypeInfo& facts : datatype_info) {
     CHECK(decode_message(input(facts.name, {2, 0})).request.inputs.at(0).data.size() == 0);
   }
 }

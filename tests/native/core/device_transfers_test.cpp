@@ -16,7 +16,7 @@ class Manual final : public Model {
  public:
   Manual(Core& core, bool is_decoupled)
       : Model(core, "m", 1,
-              {.inputs = {}, .outputs = {}, .is_decoupled = is_decoupled, .is_open = true}) {}
+              {.inputs = {}, .outputs = {}, .is_decoupled = is_decoupled, .is_schemaless = true}) {}
 
   bool is_ready() const override { return true; }
 
@@ -38,7 +38,7 @@ class Manual final : public Model {
     CHECK(open.erase(call.id) == 1);
     core().respond(call, {.status = {Code::cancelled, "cancelled"}});
   }
-  void regulate(Call& call) override { CHECK(open.contains(call.id)); }
+  void update_flow_control(Call& call) override { CHECK(open.contains(call.id)); }
   bool is_stuck(const Call& call, DeadlockSearch&) const override {
     return !open.contains(call.id);
   }
@@ -51,7 +51,7 @@ class TransferWorld {
   explicit TransferWorld(unsigned seed) : random_(seed) {
     pool_.open_devices({slab_bytes}, 0);
     const auto maker = pool_.add_worker_arena();
-    const SlabFacts facts{slab_id(maker->id(), 1), slab_bytes, 0};
+    const SlabInfo facts{slab_id(maker->id(), 1), slab_bytes, 0};
     slab_ = std::make_shared<Slab>(facts, Descriptor(), maker, [](Extent) {});
     copy_worker_->take_device_tensors();
     sim_.core.open_transfers(copy_worker_);
@@ -76,7 +76,7 @@ class TransferWorld {
     } else {
       send(below(3) == 0);
     }
-    sim_.core.settle();
+    sim_.core.run_until_idle();
   }
 
   // Returns how many responses were right.
@@ -84,7 +84,7 @@ class TransferWorld {
     while (!copy_worker_->open.empty() || !model_->open.empty()) {
       move(false);
       send(true);
-      sim_.core.settle();
+      sim_.core.run_until_idle();
     }
     CHECK(sim_.core.open_calls() == 0 && std::ranges::is_sorted(model_->started));
     std::size_t right = 0;
@@ -98,7 +98,7 @@ class TransferWorld {
       CHECK(!is_whole || std::cmp_equal(heard.size(), sent_[call]));
       right += heard.size();
     }
-    CHECK(pool_.books().leased_on_device[0] == 0);
+    CHECK(pool_.pool_state().leased_on_device[0] == 0);
     return right;
   }
 
@@ -177,7 +177,7 @@ TEST(a_sequence_is_ended_only_after_its_request_that_is_being_moved) {
   Pool pool(1 << 20);
   pool.open_devices({4096}, 0);
   const auto maker = pool.add_worker_arena();
-  const SlabFacts facts{slab_id(maker->id(), 1), 4096, 0};
+  const SlabInfo facts{slab_id(maker->id(), 1), 4096, 0};
   const auto slab = std::make_shared<Slab>(facts, Descriptor(), maker, [](Extent) {});
   Simulation sim;
   const auto copy_worker = std::make_shared<Manual>(sim.core, false);
@@ -192,7 +192,7 @@ TEST(a_sequence_is_ended_only_after_its_request_that_is_being_moved) {
   Response moved;
   moved.outputs.push_back(filled("copy", {1}));
   sim.core.respond(*copy_worker->open.begin()->second, std::move(moved));
-  sim.core.settle();
+  sim.core.run_until_idle();
   CHECK(model->abandoned == std::vector<std::size_t>{1});
 }
 
@@ -201,14 +201,14 @@ TEST(a_slab_must_be_its_workers_own_and_its_blocks_must_not_overlap) {
   pool.open_devices({4096}, 0);
   const auto maker = pool.add_worker_arena();
   const ArenaId id = slab_id(maker->id(), 1);
-  const auto make = [&](const SlabFacts& facts) {
+  const auto make = [&](const SlabInfo& facts) {
     return std::make_shared<Slab>(facts, Descriptor(), maker, [](Extent) {});
   };
-  for (const SlabFacts facts : {SlabFacts{slab_id(maker->id() + 1, 1), 4096, 0},
-                                {id, 8192, 0},
-                                {id, 0, 0},
-                                {id, 4096, 1},
-                                {id, 4096, -1}}) {
+  for (const SlabInfo facts : {SlabInfo{slab_id(maker->id() + 1, 1), 4096, 0},
+                               {id, 8192, 0},
+                               {id, 0, 0},
+                               {id, 4096, 1},
+                               {id, 4096, -1}}) {
     CHECK(is_refused([&] { make(facts); }));
   }
   const auto slab = make({id, 4096, 0});

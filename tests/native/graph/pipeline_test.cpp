@@ -13,7 +13,7 @@ namespace {
 struct Pipeline {
   explicit Pipeline(std::uint32_t max_backlog = 4, std::uint32_t max_visits = 0)
       : graph({.kind = "pipeline",
-               .is_open = true,
+               .is_schemaless = true,
                .max_visits = max_visits,
                .max_backlog = max_backlog}) {}
 
@@ -33,7 +33,8 @@ struct Pipeline {
     graph.connect({source, target, {{from, to}}, false, 0, Only::success, true});
   }
   GraphScheduler& graph_scheduler() {
-    if (!model) model = sim.add_graph("p", {.inputs = {}, .outputs = {}, .is_open = true}, graph);
+    if (!model)
+      model = sim.add_graph("p", {.inputs = {}, .outputs = {}, .is_schemaless = true}, graph);
     return *model;
   }
   CallId submit(std::int32_t value = 0, Shape shape = {1}) {
@@ -45,7 +46,7 @@ struct Pipeline {
         Context{.id = "", .parameters = {}, .sequence_id = {}, .key = key})};
     packet.tensors.push_back(filled(name, {1}));
     graph_scheduler().feed(entry, std::move(packet));
-    sim.core.settle();
+    sim.core.run_until_idle();
   }
   FakeWorker& operator[](const std::string& name) { return *workers.at(name); }
   bool says(CallId call, std::string_view words) const {
@@ -108,7 +109,7 @@ TEST(outer_join_goes_exactly_at_the_end_of_its_window) {
   CHECK(p.sim.responses.at(call).outputs.size() == 1 && p.graph_scheduler().backlog() == 1);
   int drained = 0;
   p.sim.core.when_drained(p.graph_scheduler().shared_from_this(), true, [&] { ++drained; });
-  p.sim.core.settle();
+  p.sim.core.run_until_idle();
   CHECK(drained == 0);
   p["right"].finish();
   CHECK(p.graph_scheduler().backlog() == 0 && p.sim.core.open_calls() == 0 && drained == 1);
@@ -236,7 +237,7 @@ TEST(side_batch_may_outgrow_the_backlog_and_goes_when_its_pipeline_is_replaced) 
   p.sim.advance(1h);
   CHECK(p["side"].is_idle());
   p.sim.core.publish("p", {});
-  p.sim.core.settle();
+  p.sim.core.run_until_idle();
   CHECK(next_shape(p["side"]) == Shape{5});
   p["side"].finish();
   CHECK(p.graph_scheduler().backlog() == 0 && p.sim.core.memory_limiter()->bytes == 0);
@@ -272,7 +273,7 @@ TEST(step_that_is_cancelled_with_its_request_counts_as_a_failure) {
   const CallId call = p.submit();
   p.sim.advance(7us);
   p.sim.cancel(call);
-  const Tally& failure = p.graph_scheduler().node_statistics(step).failure;
+  const DurationCounter& failure = p.graph_scheduler().node_statistics(step).failure;
   CHECK(failure.count == 1 && failure.ns == 7000);
 }
 

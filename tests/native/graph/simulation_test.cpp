@@ -94,7 +94,7 @@ class Sink final : public HeldModel {
     }
     ++joined;
     core().respond(call, {});
-    core().settle();
+    core().run_until_idle();
   }
 
   std::size_t joined = 0;
@@ -190,7 +190,7 @@ class GraphWorld {
     return graph_scheduler;
   }
   std::shared_ptr<GraphScheduler> publish_open(const Graph& graph) {
-    return publish({.inputs = {}, .outputs = {}, .is_open = true}, graph);
+    return publish({.inputs = {}, .outputs = {}, .is_schemaless = true}, graph);
   }
 
   // The first graph may be a step of the others.
@@ -270,7 +270,7 @@ class GraphWorld {
   }
   void pause() {
     sim_.core.set_paused(recent_call(), chance(2));
-    sim_.core.settle();
+    sim_.core.run_until_idle();
   }
 
   // It holds the model back, or one connection's calls, until the next such event.
@@ -287,7 +287,7 @@ class GraphWorld {
     Packet packet{std::move(context)};
     packet.tensors.push_back(input("Y", key));
     fed_->feed(entries_[below(entries_.size())], std::move(packet));
-    sim_.core.settle();
+    sim_.core.run_until_idle();
   }
 
   void answer_host(bool fails) {
@@ -305,7 +305,7 @@ class GraphWorld {
 
   // Gives everyone a turn, and says whether anyone had work.
   bool work() {
-    sim_.core.settle();
+    sim_.core.run_until_idle();
     bool has_worked = host_->held() + sink_->held() != 0;
     answer_host(false);
     for (StreamWorker& worker : streamers_) {

@@ -28,7 +28,7 @@ struct Rig {
 
   void serve() {
     link.receive();
-    sim.core.settle();
+    sim.core.run_until_idle();
     link.flush(false);
   }
 
@@ -119,7 +119,7 @@ TEST(worker_that_sleeps_on_a_full_ring_is_woken_when_it_has_been_read) {
   rig.serve();
   CHECK(!page.worker_is_asleep);
   rig.link.close("was killed");
-  rig.sim.core.settle();
+  rig.sim.core.run_until_idle();
 }
 
 TEST(result_sent_just_before_a_crash_still_counts) {
@@ -129,7 +129,7 @@ TEST(result_sent_just_before_a_crash_still_counts) {
   rig.work();
   rig.work();
   rig.link.close("crashed");
-  rig.sim.core.settle();
+  rig.sim.core.run_until_idle();
   CHECK(rig.sim.code(call) == Code::ok);
 }
 
@@ -148,7 +148,7 @@ TEST(garbled_result_never_harms_the_server) {
     ring.bytes[random() % ring.written] = static_cast<char>(random());
     rig.serve();
     rig.link.close("was killed");
-    rig.sim.core.settle();
+    rig.sim.core.run_until_idle();
     CHECK(rig.sim.responses.contains(call));
     complaints += rig.complaints.size();
     rig.sim.responses.clear();

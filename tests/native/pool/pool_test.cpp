@@ -30,10 +30,10 @@ TEST(blocks_never_overlap_and_arenas_together_stay_within_the_limit) {
   for (unsigned seed = 0; seed < 20; ++seed) {
     testing::note() = text("(seed ", seed, ")");
     std::mt19937 random(seed);
-    Ledger ledger(4 * megabyte);
+    UsageTable usage_table(4 * megabyte);
     const Arena one(1, 4 * megabyte);
     const Arena other(2, 4 * megabyte);
-    std::array<Allocator, 2> allocators{{{one, ledger, 0}, {other, ledger, 1}}};
+    std::array<Allocator, 2> allocators{{{one, usage_table, 0}, {other, usage_table, 1}}};
     std::array<std::vector<Extent>, 2> held;
     for (int event = 0; event < 2000; ++event) {
       const std::size_t who = random() % 2;
@@ -49,14 +49,14 @@ TEST(blocks_never_overlap_and_arenas_together_stay_within_the_limit) {
         CHECK(one.contains(extent->offset, extent->size));
         own.push_back(*extent);
       }
-      CHECK(ledger.total() <= ledger.limit());
+      CHECK(usage_table.total() <= usage_table.limit());
     }
     for (const std::size_t who : {0, 1}) {
       for (const Extent& extent : held[who]) allocators[who].free(extent);
       allocators[who].trim();
       allocators[who].trim();
     }
-    CHECK(ledger.total() == 0 && allocators[0].allocate(4 * megabyte));
+    CHECK(usage_table.total() == 0 && allocators[0].allocate(4 * megabyte));
   }
 }
 
@@ -71,7 +71,7 @@ TEST(freed_block_stays_warm_until_a_whole_period_has_not_used_it) {
   CHECK(memory_of(arena) == megabyte && pool.allocate(megabyte).data() == place);
   pool.trim();
   pool.trim();
-  CHECK(memory_of(arena) == 0 && pool.ledger().total() == 0);
+  CHECK(memory_of(arena) == 0 && pool.usage_table().total() == 0);
 }
 
 TEST(full_pool_falls_back_to_the_heap) {
@@ -100,8 +100,8 @@ TEST(dead_workers_arena_keeps_only_the_tensors_still_in_use) {
   std::memset(arena->data(), 7, 3 * megabyte);
   BufferRef held = arena->adopt({megabyte, megabyte});
   arena->orphan();
-  CHECK(memory_of(*arena) == megabyte && pool.ledger().total() == megabyte);
+  CHECK(memory_of(*arena) == megabyte && pool.usage_table().total() == megabyte);
   CHECK(held.view() == std::string(megabyte, 7));
   held = {};
-  CHECK(memory_of(*arena) == 0 && pool.ledger().total() == 0);
+  CHECK(memory_of(*arena) == 0 && pool.usage_table().total() == 0);
 }

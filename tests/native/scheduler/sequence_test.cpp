@@ -181,7 +181,7 @@ TEST(a_replaced_version_has_its_open_sequences_until_they_start_again_or_it_is_u
   Bench bench({.slots = 4});
   bench.open({1, 2});
   const auto newer = add_stateful(bench.sim, "m", x_to_y(4), {});
-  Registry& registry = bench.sim.core.registry();
+  ModelRegistry& registry = bench.sim.core.registry();
   const auto find = [&](std::uint64_t id, Flags flags) {
     return registry.find("m", latest_version, in_sequence(id, flags));
   };

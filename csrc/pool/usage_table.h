@@ -19,35 +19,35 @@ namespace pyruntime {
 
 using Account = std::uint32_t;
 
-class Ledger {
+class UsageTable {
  public:
   static constexpr Account accounts = 4096;
   static constexpr std::size_t devices = 64;
 
-  explicit Ledger(std::size_t limit)
+  explicit UsageTable(std::size_t limit)
       : memory_(std::make_shared<SharedMemory>("pyruntime-ledger", (2 + devices) * sizeof(Page))) {
     set_limit(limit);
   }
-  explicit Ledger(Descriptor file)
+  explicit UsageTable(Descriptor file)
       : memory_(std::make_shared<SharedMemory>(std::move(file), Access::read_write)) {}
 
-  Ledger of_pinned() const { return {memory_, 1}; }
-  Ledger of_device(int device) const { return {memory_, 2 + static_cast<std::size_t>(device)}; }
+  UsageTable of_pinned() const { return {memory_, 1}; }
+  UsageTable of_device(int device) const { return {memory_, 2 + static_cast<std::size_t>(device)}; }
 
   const Descriptor& file() const { return memory_->file(); }
   std::size_t limit() const { return page().limit; }
   void set_limit(std::size_t limit) { page().limit = limit; }
-  std::size_t balance(Account account) const { return page().balances[account]; }
-  void set(Account account, std::size_t bytes) { page().balances[account] = bytes; }
+  std::size_t bytes_of(Account account) const { return page().bytes_by_account[account]; }
+  void set(Account account, std::size_t bytes) { page().bytes_by_account[account] = bytes; }
 
   std::size_t total() const {
     std::size_t sum = 0;
-    for (const auto& balance : page().balances) sum += balance;
+    for (const auto& bytes : page().bytes_by_account) sum += bytes;
     return sum;
   }
 
   bool try_add(Account account, std::size_t bytes) {
-    const std::size_t before = balance(account);
+    const std::size_t before = bytes_of(account);
     set(account, before + bytes);
     if (total() <= limit()) return true;
     set(account, before);
@@ -57,10 +57,10 @@ class Ledger {
  private:
   struct Page {
     std::size_t limit;
-    std::array<std::atomic<std::size_t>, accounts> balances;
+    std::array<std::atomic<std::size_t>, accounts> bytes_by_account;
   };
 
-  Ledger(std::shared_ptr<SharedMemory> memory, std::size_t page)
+  UsageTable(std::shared_ptr<SharedMemory> memory, std::size_t page)
       : memory_(std::move(memory)), page_(page) {}
 
   Page& page() const { return reinterpret_cast<Page*>(memory_->data())[page_]; }

@@ -1,4 +1,4 @@
-#include "graph/messages.h"
+#include "graph/packet_conversion.h"
 
 #include <algorithm>
 
@@ -128,7 +128,7 @@ Request step_request(const CallNode& step, const Signature& signature, Packets p
   const bool is_response = !packets.front().model.empty() || !packets.front().parts.empty();
   for (Packet& packet : packets) {
     flatten(packet);
-    if (step.matches_inputs && !signature.is_open) {
+    if (step.matches_inputs && !signature.is_schemaless) {
       match_inputs(packet.tensors, is_response, signature);
     }
     for (Tensor& tensor : packet.tensors) {
@@ -151,9 +151,9 @@ Packet response_packet(Response&& response, const Model& model, Inherited sent) 
                 .parameters = std::move(response.parameters),
                 .model = model.name(),
                 .version = model.version(),
-                .is_v1 = sent.is_v1,
-                .status = std::move(response.status)};
-  if (response.has_others_rows) mark_others_rows(packet);
+                .status = std::move(response.status),
+                .tags = {.format = sent.format}};
+  if (response.is_from_shared_batch) mark_others_rows(packet);
   return packet;
 }
 
@@ -187,7 +187,7 @@ void take_marks(Packets& packets, const Context& own) {
 }
 
 Response graph_response(const Call& call, Packets packets) {
-  if (!call.model->signature().is_open) return declared_response(call, std::move(packets));
+  if (!call.model->signature().is_schemaless) return declared_response(call, std::move(packets));
   Packet& packet = merge(packets);
   if (!call.request.packet) return open_response(call, std::move(packet));
   Response response{.status = packet.status};

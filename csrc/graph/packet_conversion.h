@@ -15,7 +15,7 @@ Request step_request(const CallNode& step, const Signature& signature, Packets p
 // What a response keeps of the packet that was sent.
 struct Inherited {
   std::shared_ptr<const Context> context;
-  bool is_v1 = false;
+  std::uint16_t format = 0;  // see `PacketTags`
 };
 Packet response_packet(Response&& response, const Model& model, Inherited sent);
 
