@@ -34,7 +34,7 @@ def memory_limit(process: Path = _SELF) -> int | None:
 
 
 def _numbers(group: Path, *files: str) -> list[int]:
-    """None of them if a file is missing, or says "max"."""
+    """Empty if a file is missing, or says "max"."""
     with contextlib.suppress(OSError, ValueError):
         return [int(word) for name in files for word in (group / name).read_text().split()]
     return []

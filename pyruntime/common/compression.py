@@ -1,4 +1,4 @@
-"""Unpacks and packs gzip and deflate. zlib works without the GIL, so any thread may call this."""
+"""gzip and deflate for HTTP and gRPC. zlib releases the GIL, so large bodies can use a thread."""
 
 from __future__ import annotations
 
@@ -19,31 +19,31 @@ _MAX_MEMBERS = 4096  # each costs far more to start than its 20 bytes cost to se
 def inflated(body: bytes | bytearray, limit: int) -> bytearray | None:
     """Gives up, with None, as soon as the result passes `limit`."""
     result = bytearray()
-    unpacker, members = zlib.decompressobj(_EITHER_FORMAT), 1
+    inflater, members = zlib.decompressobj(_EITHER_FORMAT), 1
     try:
         # In pieces, because zlib copies the input that it leaves unread.
         for start in range(0, len(body), _PIECE_BYTES):
             piece = bytes(body[start : start + _PIECE_BYTES])
             while piece:
-                if unpacker.eof:  # gzip files may be joined end to end
-                    unpacker, members = zlib.decompressobj(_EITHER_FORMAT), members + 1
+                if inflater.eof:  # gzip files may be joined end to end
+                    inflater, members = zlib.decompressobj(_EITHER_FORMAT), members + 1
                 if members > _MAX_MEMBERS:
-                    raise _refusal(f"it has more than {_MAX_MEMBERS} members")
-                result += unpacker.decompress(piece, min(limit + 1 - len(result), 1 << 20))
+                    raise _invalid_body(f"it has more than {_MAX_MEMBERS} members")
+                result += inflater.decompress(piece, min(limit + 1 - len(result), 1 << 20))
                 if len(result) > limit:
                     return None
-                piece = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+                piece = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
     except zlib.error as error:
-        raise _refusal(str(error)) from error
-    if body and not unpacker.eof:
-        raise _refusal("it is cut short")
+        raise _invalid_body(str(error)) from error
+    if body and not inflater.eof:
+        raise _invalid_body("it is cut short")
     return result
 
 
 def deflated(body: bytes | memoryview, coding: bytes, level: int) -> bytes:
-    packer = zlib.compressobj(level, wbits=CODINGS[coding])
-    return packer.compress(body) + packer.flush()
+    deflater = zlib.compressobj(level, wbits=CODINGS[coding])
+    return deflater.compress(body) + deflater.flush()
 
 
-def _refusal(problem: str) -> Error:
+def _invalid_body(problem: str) -> Error:
     return Error(Code.INVALID_ARGUMENT, f"the body does not match its Content-Encoding: {problem}")

@@ -1,4 +1,4 @@
-"""Keeps the numbers 0, 1 and 2 from going to shared memory, where a `print` would then write."""
+"""Keeps descriptors 0 to 2 in use. If shared memory got one, a `print` would write into it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What a graph's steps were given and gave, as the server sends it to `pyruntime.verify`."""
+"""A transcript: the inputs and outputs of every step of one request to a graph.
+
+The server builds it (telemetry/transcripts.py), and sends it as MessagePack to `pyruntime verify`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import msgspec
 Parameters = dict[str, bool | int | float | str]
 
 
-class Tensor(msgspec.Struct):
+class RecordedTensor(msgspec.Struct):
     name: str
     datatype: str
     shape: list[int]
@@ -22,35 +25,35 @@ class Role(enum.Enum):
 
     INPUT = "input"
     OUTPUT = "output"
-    STEP = "step"  # gives others in their place
+    STEP = "step"  # replaces them with a model's outputs
     ROUTING = "routing"  # passes them on, or what Python makes of them
 
 
-class Edge(msgspec.Struct):
+class RecordedEdge(msgspec.Struct):
     source: int
     renames: list[tuple[str, str]]
     takes_rest: bool
 
 
-class Node(msgspec.Struct):
+class RecordedNode(msgspec.Struct):
     role: Role
     label: str
-    edges: list[Edge]  # those that bring it tensors
+    edges: list[RecordedEdge]  # those that bring it tensors
 
 
-class Call(msgspec.Struct, kw_only=True):
+class RecordedCall(msgspec.Struct, kw_only=True):
     node: int | None  # in its graph's `nodes`; None for the request's own call
     model: str
     version: int
     request_id: str
     parameters: Parameters
     headers: list[tuple[bytes, bytes]]
-    inputs: list[Tensor]
+    inputs: list[RecordedTensor]
     requested: list[str]  # empty is all
-    outputs: list[Tensor] = []
+    outputs: list[RecordedTensor] = []
     error: str | None = None
     seconds: float | None = None  # None if the graph answered without waiting for it
-    obstacle: str = ""  # why a second call would prove nothing, or would do harm
-    nodes: list[Node] = []  # if it is a graph
+    obstacle: str = ""  # why it must not be replayed: that would prove nothing, or do harm
+    nodes: list[RecordedNode] = []  # if it is a graph
     renames_freely: bool = False  # an InferenceGraph names tensors to suit where they go
-    calls: list[Call] = []  # a graph's, in the order that they were made
+    calls: list[RecordedCall] = []  # a graph's, in the order that they were made

@@ -1,7 +1,7 @@
 """Typed model configurations, and `add_model`, which writes a model's folder from one.
 
 Only the names in `__all__` are public. The submodules are how the server reads and checks
-configurations, so these names are imported on first use, which the server never makes.
+configurations, and the server never uses these names, so they are imported on first use.
 """
 
 import importlib
@@ -35,8 +35,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from pyruntime.config.api.dynamic import DynamicBatcher, QueuePolicy, TimeoutAction
-    from pyruntime.config.api.folders import add_model
+    from pyruntime.config.api.dynamic_batcher import DynamicBatcher, QueuePolicy, TimeoutAction
     from pyruntime.config.api.models import (
         DeviceKind,
         EnsembleConfig,
@@ -44,7 +43,7 @@ if TYPE_CHECKING:
         InstanceGroup,
         ModelConfig,
     )
-    from pyruntime.config.api.sequences import (
+    from pyruntime.config.api.sequence_batcher import (
         SequenceBatcher,
         SequenceBatcherControl,
         SequenceBatcherControlInput,
@@ -62,12 +61,19 @@ if TYPE_CHECKING:
         ModelWarmupInputDataType,
         OutputTensorSpec,
     )
+    from pyruntime.config.api.write_folder import add_model
     from pyruntime.config.errors import ConfigError
 else:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for part in ("tensors", "dynamic", "sequences", "models", "folders"):
+            for part in (
+                "tensors",
+                "dynamic_batcher",
+                "sequence_batcher",
+                "models",
+                "write_folder",
+            ):
                 module = importlib.import_module(f"{__name__}.api.{part}")
                 if hasattr(module, name):
                     return getattr(module, name)

@@ -1,4 +1,4 @@
-"""Turns a configuration as it was written into the one that is served."""
+"""Fills in a configuration's defaults and runs the rules on it, before its model loads."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from pyruntime.config import backend_parameters, backend_rules, rules, support
+from pyruntime.config import support
 from pyruntime.config.errors import DeferredCheck, at, refuse
 from pyruntime.config.files import version_numbers
 from pyruntime.config.formats import ENSEMBLE
+from pyruntime.config.rules import backend_parameters, backends, general
 from pyruntime.config.schema import ModelConfig
 
 # Triton's default number of instances in a group on the CPU, where it is not one.
@@ -18,26 +19,28 @@ _DEFAULT_SEQUENCE_IDLE_US = 1_000_000
 
 
 def finish_config(
-    config: ModelConfig, folder: Path, excuses: Collection[DeferredCheck] = ()
+    config: ModelConfig, folder: Path, deferred: Collection[DeferredCheck] = ()
 ) -> list[str]:
     """Fill in the defaults, refuse what is invalid or unsupported, and return any warnings.
 
-    It may be called again, once a backend has added to the configuration.
+    Problems of the `deferred` kinds are not errors. It may be called again, once a backend has
+    added to the configuration.
     """
     warnings: list[str] = []
 
-    def unexcused(problems: Iterable[str]) -> Iterator[str]:
+    def not_deferred(problems: Iterable[str]) -> Iterator[str]:
         for problem in map(at, problems):
-            if problem.excuse not in excuses:
+            if problem.excuse not in deferred:
                 yield problem
             elif problem.excuse is DeferredCheck.MACHINE:
                 warnings.append(problem)
 
-    refuse(folder, unexcused(rules.backend_problems(config)))
-    found = [*backend_rules.problems(config), *backend_parameters.problems(config)]
+    refuse(folder, not_deferred(backends.selection_problems(config)))
+    found = [*backends.problems(config), *backend_parameters.problems(config)]
     fill_defaults(config)
     refuse(
-        folder, unexcused(chain(support.refusals(config), found, rules.problems(config, folder)))
+        folder,
+        not_deferred(chain(support.refusals(config), found, general.problems(config, folder))),
     )
     warnings += chain(support.warnings(config), backend_parameters.warnings(config))
     return [*warnings, *_version_warnings(config, folder)]

@@ -1,4 +1,4 @@
-"""How a fault in a model's configuration is reported."""
+"""ConfigError, and the helpers that say which field is wrong and what would work."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ from pathlib import Path
 
 from pyruntime.config.files import config_path
 
-_MOST_PROBLEMS = 100  # of one model
-_MOST_CHOICES = 20
+_MAX_PROBLEMS = 100  # of one model
+_MAX_CHOICES = 20
 
 # Leads to a field: a name, then an index if the field repeats, or `(key,)` if it is a map.
 FieldPath = tuple[str | int | tuple[str], ...]
 
 
 class DeferredCheck(enum.Enum):
-    """What would make a problem go away, with no change to the configuration."""
+    """A check that cannot be decided yet, by what may still make it pass."""
 
     COMPLETION = enum.auto()  # the model's `auto_complete_config`, or its engine
     MACHINE = enum.auto()  # files, a backend or a GPU that another machine may have
 
 
 class Problem(str):
-    """A sentence about a configuration that knows which part of it is at fault."""
+    """One error or warning about a configuration, with the field that it is about."""
 
     field: FieldPath = ()
     position: str = ""  # ":LINE:COLUMN", from the parser
@@ -32,7 +32,7 @@ class Problem(str):
 
 
 def at(text: str, *field: str | int | tuple[str], excuse: DeferredCheck | None = None) -> Problem:
-    """`text` as a problem with `field`. If it is one already, its own field lies within that."""
+    """Makes a Problem about `field`. If `text` is a Problem, its own field is relative to that."""
     inner = text if isinstance(text, Problem) else Problem()
     problem = Problem(text)
     problem.field = (*field, *inner.field)
@@ -42,7 +42,7 @@ def at(text: str, *field: str | int | tuple[str], excuse: DeferredCheck | None =
 
 
 def within(problems: Iterable[str], prefix: str, *field: str | int) -> Iterator[Problem]:
-    """The problems of a part, as problems of the whole."""
+    """Turns the problems of a nested message into problems of the message that holds it."""
     for inner in map(at, problems):
         yield at(prefix + inner, *field, *inner.field, excuse=inner.excuse)
 
@@ -55,12 +55,12 @@ class ConfigError(Exception):
     ) -> None:
         super().__init__(message)
         self.excuse = excuse
-        self.problems = problems  # for `Origin.explain`, if they are in the configuration
+        self.problems = problems  # for `ConfigFile.explain`, if they are in the configuration
 
 
 def refuse(folder: Path, problems: Iterable[str]) -> None:
     """Raise if there are any problems with the configuration of the model in `folder`."""
-    if found := [at(problem) for problem in itertools.islice(problems, _MOST_PROBLEMS)]:
+    if found := [at(problem) for problem in itertools.islice(problems, _MAX_PROBLEMS)]:
         path = config_path(folder)
         raise ConfigError("\n".join(f"{path}{one.position}: {one}" for one in found), found)
 
@@ -85,5 +85,5 @@ def choices(wrong: str, names: Iterable[str]) -> str:
         return f"did you mean {close!r}?"
     if not known:
         return "there are none"
-    listed = ", ".join(map(repr, known[:_MOST_CHOICES]))
-    return f"use one of {listed}{', ...' if len(known) > _MOST_CHOICES else ''}"
+    listed = ", ".join(map(repr, known[:_MAX_CHOICES]))
+    return f"use one of {listed}{', ...' if len(known) > _MAX_CHOICES else ''}"

@@ -1,4 +1,4 @@
-"""What a model's folder holds."""
+"""The paths in a model's folder: its configuration and its versions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which backend, platform and file name go together, so that any one of them implies the rest."""
+"""Model formats: which backend, platform and file name go together. One implies the others."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""Reads a configuration from config.pbtxt, and converts it to and from its JSON form."""
+"""Reads config.pbtxt and label files, and converts a configuration to and from its JSON form."""
 
 from __future__ import annotations
 
+import codecs
 import stat
 import struct
 from collections.abc import Mapping, MutableSequence
@@ -15,15 +16,16 @@ from pyruntime.config.errors import ConfigError, at, refuse
 from pyruntime.config.files import config_path
 from pyruntime.config.formats import fill_backend
 from pyruntime.config.schema import Message, ModelConfig
-from pyruntime.config.syntax import parse
+from pyruntime.config.text_parser import parse
 
 MAX_CONFIG_BYTES = 1 << 20
+_MAX_LABEL_BYTES = 64 << 20
 
 
 def read_config(folder: Path) -> ModelConfig:
     """The configuration of the model in `folder`, with what its name and file names imply."""
-    config, mistakes = parse(read_text(config_path(folder)) or "")
-    refuse(folder, mistakes)
+    config, syntax_errors = parse(read_text(config_path(folder)) or "")
+    refuse(folder, syntax_errors)
     refuse(folder, identify(config, folder))
     return config
 
@@ -92,3 +94,12 @@ def from_dict(plain: dict[str, Any]) -> ModelConfig:
         return json_format.ParseDict(plain, ModelConfig())
     except json_format.ParseError as error:
         raise ConfigError(f"the configuration of model {plain.get('name')!r}: {error}") from None
+
+
+def read_labels(path: Path) -> list[bytes]:
+    """A line's number is its class, so a blank line counts too. Raises ConfigError."""
+    try:
+        check_size(path, _MAX_LABEL_BYTES)
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read the labels: {error.strerror}") from error

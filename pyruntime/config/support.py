@@ -1,7 +1,7 @@
 """What this server does with each setting of the schema.
 
 A setting that is not honoured is refused if its loss would change results, and warned about if it
-only tunes. docs/compatibility.md shows the same table to users.
+only tunes. The manual's table of config fields is generated from TABLE.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ import enum
 from collections.abc import Iterator, MutableSequence
 from typing import NamedTuple
 
-from pyruntime.config.backend_parameters import BUILT_IN
 from pyruntime.config.errors import DeferredCheck, FieldPath, at
+from pyruntime.config.rules.backend_parameters import BUILT_IN
 from pyruntime.config.schema import Message, ModelConfig
 
 
@@ -150,7 +150,7 @@ TABLE: dict[str, Support] = {
 def refusals(config: ModelConfig) -> Iterator[str]:
     for path, field in _unhonoured(config, Status.REFUSED).items():
         support = TABLE[path]
-        excuse = _excuse(config) if support == _TENSORRT else None
+        excuse = _deferral(config) if support == _TENSORRT else None
         yield at(f"{path} is not supported: {support.reason}", *field, excuse=excuse)
     yield from _refused_values(config)
 
@@ -160,8 +160,8 @@ def warnings(config: ModelConfig) -> Iterator[str]:
         yield at(f"{path} has no effect: {TABLE[path].reason}", *field)
 
 
-def _excuse(config: ModelConfig) -> DeferredCheck | None:
-    """For what depends on the backend, which the model's files may choose, or another package."""
+def _deferral(config: ModelConfig) -> DeferredCheck | None:
+    """A problem that depends on the backend is deferred until the backend is known to be ours."""
     return None if config.backend in BUILT_IN else DeferredCheck.MACHINE
 
 
@@ -193,14 +193,14 @@ def _refused_values(config: ModelConfig) -> Iterator[str]:
         if group.kind == group.KIND_MODEL:
             if config.backend not in ("python", "pytorch"):
                 problem = "instance_group.kind KIND_MODEL is for python and pytorch; use KIND_CPU"
-                yield at(problem, *field, excuse=_excuse(config))
+                yield at(problem, *field, excuse=_deferral(config))
         elif group.kind == group.KIND_GPU:
             if config.backend in _CPU_BACKENDS:
                 problem = (
                     f"instance_group.kind KIND_GPU is not supported: {config.backend} models run "
                     "on the CPU; use KIND_CPU"
                 )
-                yield at(problem, *field, excuse=_excuse(config))
+                yield at(problem, *field, excuse=_deferral(config))
         elif group.kind != group.KIND_CPU:
             yield at(f"instance_group.kind {group.kind} is not a kind; use KIND_AUTO", *field)
         field = ("instance_group", index, "gpus")
@@ -217,4 +217,4 @@ def _refused_values(config: ModelConfig) -> Iterator[str]:
         runtimes.append("model.py")
     if config.runtime not in runtimes:
         problem = f"runtime {config.runtime!r} is not supported by this backend; remove it"
-        yield at(problem, "runtime", excuse=_excuse(config))
+        yield at(problem, "runtime", excuse=_deferral(config))

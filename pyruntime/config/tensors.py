@@ -1,4 +1,4 @@
-"""What a configuration says of one tensor."""
+"""Reads the datatype and shape of a tensor that a configuration declares."""
 
 from __future__ import annotations
 

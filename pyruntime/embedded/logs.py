@@ -35,9 +35,9 @@ def handled_in_background() -> Iterator[None]:
         queue.close()
 
 
-def _handle(records: list[logging.LogRecord], left_out: int) -> None:
+def _handle(records: list[logging.LogRecord], dropped: int) -> None:
     for record in records:
         with contextlib.suppress(Exception):  # the program's handler failed, and others follow
             logging.getLogger(record.name).handle(record)
-    if left_out:
-        _LOGGERS[0].warning("%s", log_queue.describe_gap(left_out))
+    if dropped:
+        _LOGGERS[0].warning("%s", log_queue.describe_dropped(dropped))

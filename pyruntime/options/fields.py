@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from pyruntime.common import cgroups
 from pyruntime.options import values
-from pyruntime.options.access import Restriction, Tls
+from pyruntime.options.access import Api, Restriction, Tls
 from pyruntime.options.flag_parser import own_flag, triton_flag
 from pyruntime.options.values import boolean, byte_size, choice, integer, nonempty
 
@@ -32,6 +32,9 @@ class Address:
     tls: Tls | None = None
     restrictions: tuple[Restriction, ...] = ()
     allowed_hosts: tuple[str, ...] = ()  # further names for HTTP's Host and Origin; "*" is any
+
+    def has_key(self, api: Api) -> bool:
+        return any(one.apis & api for one in self.restrictions)
 
 
 class ControlMode(enum.Enum):

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 
 from pyruntime import _core
-from pyruntime.config.labels import read_labels
+from pyruntime.config.read import read_labels
 from pyruntime.config.schema import ModelConfig
 
 log = logging.getLogger("pyruntime")

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 from pyruntime.config.check import auto_groups, finish_config
 from pyruntime.config.errors import ConfigError, DeferredCheck, refuse
 from pyruntime.config.files import config_path
-from pyruntime.config.origin import Origin
 from pyruntime.config.read import identify, read_text
 from pyruntime.config.schema import ModelConfig
-from pyruntime.config.syntax import parse
+from pyruntime.config.source_positions import ConfigFile
+from pyruntime.config.text_parser import parse
 from pyruntime.graphs.ensemble import compiler
 from pyruntime.graphs.steps import StepsOf, cycle_problems
 from pyruntime.options import ControlMode, RepositoryOptions
@@ -38,7 +38,7 @@ class ModelSpec:
 
     name: str
     files: Files
-    origin: Origin
+    origin: ConfigFile
     config: ModelConfig | None = None  # None if it cannot be read, or if there is a definition
     definition: Definition | None = None  # of a graph from a manifest
     versions: list[int] = field(default_factory=list)
@@ -139,7 +139,7 @@ class Reader:
         if override is not None:
             raise ConfigError(f"it is a graph, which takes no 'config'; edit {place.label}")
         return ModelSpec(
-            name, files, Origin(place.label), definition=place.definition, versions=[1]
+            name, files, ConfigFile(place.label), definition=place.definition, versions=[1]
         )
 
     def read_upload(self, name: str, override: str, uploads: Mapping[str, bytes]) -> ModelSpec:
@@ -159,7 +159,9 @@ class Reader:
     def _draft(
         self, name: str, files: Files, override: str | None, excuses: Collection[DeferredCheck]
     ) -> ModelSpec:
-        draft = ModelSpec(name, files, Origin(overrides.LABEL), is_overridden=override is not None)
+        draft = ModelSpec(
+            name, files, ConfigFile(overrides.LABEL), is_overridden=override is not None
+        )
         with _noting_errors(draft):
             if override is None:
                 self._read_file(draft)
@@ -172,7 +174,9 @@ class Reader:
     def _read_file(self, draft: ModelSpec) -> None:
         path = config_path(draft.files.folder, self._options.config_name)
         text = read_text(path)
-        draft.origin = Origin(f"{draft.files.label}/{path.relative_to(draft.files.folder)}", text)
+        draft.origin = ConfigFile(
+            f"{draft.files.label}/{path.relative_to(draft.files.folder)}", text
+        )
         if text is None and not self._options.completes_configs:
             raise ConfigError(f"{path}: no such file; --disable-auto-complete-config requires it")
         draft.config, mistakes = parse(text or "")

@@ -1,1 +1,1 @@
-"""What the server tells its operator: logs, metrics, statistics, traces and the live view."""
+"""Logs, metrics, statistics and traces."""

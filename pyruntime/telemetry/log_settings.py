@@ -1,4 +1,4 @@
-"""The protocol's log-settings extension."""
+"""Reads and changes the log's settings while serving, for the protocol's logging extension."""
 
 from __future__ import annotations
 

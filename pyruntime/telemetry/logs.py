@@ -12,7 +12,7 @@ import time
 
 from pyruntime.options import LogOptions
 from pyruntime.repository.runtime import share_log_level
-from pyruntime.telemetry.log_queue import LogQueue, describe_gap
+from pyruntime.telemetry.log_queue import LogQueue, describe_dropped
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029]
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS} | {
@@ -27,7 +27,7 @@ _settings = LogOptions()
 
 
 class _Formatter(logging.Formatter):
-    """Messages quote users' text, which can neither pose as a record nor drive a terminal."""
+    """Escapes control characters, so users' text cannot forge a record or drive a terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
         level = record.levelno
@@ -64,14 +64,14 @@ class _Handler(logging.Handler):
     def _line(self, record: logging.LogRecord) -> bytes:
         try:
             text = self.format(record)
-        except Exception as error:  # a caller that logs is ready for none
+        except Exception as error:  # a call that logs must not raise
             text = f"cannot format a record of {record.filename}:{record.lineno}: {error!r}"
         return f"{text}\n".encode(errors="backslashreplace")
 
-    def _write(self, lines: list[bytes], left_out: int) -> None:
-        if left_out:
-            gap = describe_gap(left_out)
-            record = logging.LogRecord("pyruntime", logging.WARNING, __file__, 0, gap, (), None)
+    def _write(self, lines: list[bytes], dropped: int) -> None:
+        if dropped:
+            text = describe_dropped(dropped)
+            record = logging.LogRecord("pyruntime", logging.WARNING, __file__, 0, text, (), None)
             lines.append(self._line(record))
         rest = memoryview(b"".join(lines))
         with contextlib.suppress(OSError):  # the reader has gone, or the disk is full
@@ -83,7 +83,7 @@ class _Handler(logging.Handler):
 
 
 def configure(options: LogOptions) -> None:
-    """Takes the server's records, and other libraries' warnings. Raises OSError for the file.
+    """Handles the server's records, and other libraries' warnings. Raises OSError for the file.
 
     A critical record says why the server exits, and reaches standard error whatever the settings.
     """
@@ -119,8 +119,8 @@ def change(options: LogOptions) -> None:
 
 
 def _log_unraisable(event: sys.UnraisableHookArgs) -> None:
-    doing = event.err_msg or "Exception ignored in"
-    logging.getLogger("pyruntime").error("%s: %r", doing, event.object, exc_info=event.exc_value)
+    context = event.err_msg or "Exception ignored in"
+    logging.getLogger("pyruntime").error("%s: %r", context, event.object, exc_info=event.exc_value)
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:

@@ -1,4 +1,4 @@
-"""The text that says how start-up went."""
+"""The log messages of start-up: progress, failures, and the tables of models and endpoints."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def summary(catalog: Catalog, ports: Sequence[Listening]) -> str:
         (name, ", ".join(map(str, sorted(entry.versions))) or "-", entry.state.value, entry.reason)
         for name, entry in sorted(catalog.items())
     ]
-    endpoints = [(port.endpoint, port.location, _reach(port)) for port in ports]
+    endpoints = [(port.endpoint, port.location, _open_to(port)) for port in ports]
     return "\n\n".join(
         (
             "serving",
@@ -58,7 +58,7 @@ def load_failures(failed: Iterable[Entry]) -> str:
     return "\n".join((*lines, "To serve the models that do load, pass --exit-on-error=false."))
 
 
-def _reach(port: Listening) -> str:
+def _open_to(port: Listening) -> str:
     if port.is_loopback:
         return f"this host only; --{port.endpoint}-address=0.0.0.0 opens it to others"
     tls = port.address.tls

@@ -1,4 +1,4 @@
-"""The protocol's statistics extension, shaped as its JSON."""
+"""Answers the protocol's statistics extension, in its JSON form, from the core's counters."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _model_statistics(version: Version) -> dict[str, Any]:
         "execution_count": counts.execution_count,
         "inference_stats": _tallies(counts, *_REQUEST),
         "response_stats": {
-            str(place): _response_statistics(one) for place, one in enumerate(counts.responses)
+            str(index): _response_statistics(one) for index, one in enumerate(counts.responses)
         },
         "batch_stats": [
             {"batch_size": size, **_tallies(batch, *_COMPUTE)}
@@ -54,16 +54,16 @@ def _model_statistics(version: Version) -> dict[str, Any]:
     }
 
 
-def _response_statistics(place: ResponseStatistics) -> dict[str, Any]:
+def _response_statistics(counts: ResponseStatistics) -> dict[str, Any]:
     """The server sees only when a response comes, so all of its time counts as inference."""
-    computed = (place.success, place.fail, place.empty_response)
+    computed = (counts.success, counts.fail, counts.empty_response)
     return {
         "compute_infer": {
             "count": sum(tally.count for tally in computed),
             "ns": sum(tally.ns for tally in computed),
         },
-        "compute_output": {"count": place.success.count + place.fail.count, "ns": 0},
-        **_tallies(place, "success", "fail", "empty_response", "cancel"),
+        "compute_output": {"count": counts.success.count + counts.fail.count, "ns": 0},
+        **_tallies(counts, "success", "fail", "empty_response", "cancel"),
     }
 
 

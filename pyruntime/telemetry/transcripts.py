@@ -1,22 +1,28 @@
-"""Puts the calls that the core recorded together with the graphs that made them."""
+"""Builds the transcript for `pyruntime verify`, from the calls that the core recorded."""
 
 from __future__ import annotations
 
 from pyruntime import _core
 from pyruntime._core import Code, Error, Packet
-from pyruntime.common.transcript import Call, Edge, Node, Role, Tensor
+from pyruntime.common.transcript import (
+    RecordedCall,
+    RecordedEdge,
+    RecordedNode,
+    RecordedTensor,
+    Role,
+)
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.repository.catalog import Catalog, Version
 
 
-def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog) -> Call:
+def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog) -> RecordedCall:
     """The request's own call. Raises Error."""
-    calls: dict[int, Call] = {}
+    calls: dict[int, RecordedCall] = {}
     graphs: dict[int, ir.Graph] = {}
     for id_, parent, node, model, number, request, response, ns in recorded.take(engine):
         if parent and (node is None or parent not in graphs):
-            continue  # a Python model made it, and will again
+            continue  # a Python model made this call, and will again when it is replayed
         call = calls[id_] = _call(node, model, number, request)
         if response is not None and response.code is not Code.CANCELLED:
             call.outputs, call.seconds = _tensors(response), ns / 1e9
@@ -52,9 +58,9 @@ def _reloaded(model: str) -> Error:
     return Error(Code.UNAVAILABLE, f"{model!r} was replaced while the request ran; try again")
 
 
-def _call(node: int | None, model: str, version: int, request: Packet) -> Call:
+def _call(node: int | None, model: str, version: int, request: Packet) -> RecordedCall:
     context = request.context
-    return Call(
+    return RecordedCall(
         node=node,
         model=model,
         version=version,
@@ -66,8 +72,10 @@ def _call(node: int | None, model: str, version: int, request: Packet) -> Call:
     )
 
 
-def _tensors(packet: Packet) -> list[Tensor]:
-    return [Tensor(t.name, t.datatype, t.shape, t.data, t.parameters) for t in packet.tensors]
+def _tensors(packet: Packet) -> list[RecordedTensor]:
+    return [
+        RecordedTensor(t.name, t.datatype, t.shape, t.data, t.parameters) for t in packet.tensors
+    ]
 
 
 def _obstacle(config: ModelConfig, engine: _core.Engine) -> str:
@@ -78,11 +86,13 @@ def _obstacle(config: ModelConfig, engine: _core.Engine) -> str:
     return ""
 
 
-def _nodes(graph: ir.Graph) -> list[Node]:
-    nodes = [Node(_role(node), node.label, []) for node in graph.nodes]
+def _nodes(graph: ir.Graph) -> list[RecordedNode]:
+    nodes = [RecordedNode(_role(node), node.label, []) for node in graph.nodes]
     for edge in graph.edges:
         if not edge.is_trigger and edge.only is not ir.Only.FAILURE:
-            nodes[edge.target].edges.append(Edge(edge.source, list(edge.tensors), edge.takes_rest))
+            nodes[edge.target].edges.append(
+                RecordedEdge(edge.source, list(edge.tensors), edge.takes_rest)
+            )
     return nodes
 
 

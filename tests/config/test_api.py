@@ -36,7 +36,7 @@ from pyruntime.config import SequenceBatcherInitialState as InitialState
 from pyruntime.config import SequenceBatcherState as State
 from pyruntime.config import SequenceBatcherStrategyDirect as Direct
 from pyruntime.config import SequenceBatcherStrategyOldest as Oldest
-from pyruntime.config.syntax import parse
+from pyruntime.config.text_parser import parse
 
 START, READY, END, CORRID = Kind
 ZERO, RANDOM, FILE = ModelWarmupInputDataType

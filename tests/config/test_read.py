@@ -63,7 +63,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_refused_with_its_place(tmp_path, content, message):
+def test_a_bad_file_is_refused_with_its_line(tmp_path, content, message):
     with pytest.raises(ConfigError, match=r"/m/config\.pbtxt" + message):
         read_bytes(tmp_path, content)
 

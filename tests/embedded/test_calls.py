@@ -287,7 +287,7 @@ def test_a_mistake_is_an_error_of_its_own_type(server, model, inputs, options, k
         server.infer(model, inputs, **options)
 
 
-def test_a_misspelt_option_is_not_passed_over(server):
+def test_a_misspelt_option_is_refused(server):
     with pytest.raises(TypeError, match="no option 'time_out'"):
         server.infer("increment", x(1), time_out=1)
 

@@ -1,4 +1,4 @@
-"""An embedded server is a good guest. Each test is a program of its own."""
+"""An embedded server leaves its host program undisturbed. Each test is a program of its own."""
 
 import os
 import subprocess

@@ -14,10 +14,10 @@ from pyruntime._core import Engine, Error
 from pyruntime.common.compression import CODINGS, inflated
 from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError, refuse
-from pyruntime.config.origin import Origin
 from pyruntime.config.read import identify, to_dict
 from pyruntime.config.schema import ModelConfig
-from pyruntime.config.syntax import parse
+from pyruntime.config.source_positions import ConfigFile
+from pyruntime.config.text_parser import parse
 from pyruntime.frontends.http.compression import preferred_coding
 from pyruntime.frontends.http.messages import Intake
 from pyruntime.frontends.http.reader import RequestReader
@@ -149,7 +149,7 @@ class Documents:
 
     def _read_config(self, data):
         text = data.decode("utf-8-sig", errors="surrogateescape")
-        origin = Origin("config.pbtxt", text)
+        origin = ConfigFile("config.pbtxt", text)
         try:
             config, mistakes = parse(text)
             refuse(self.FOLDER, mistakes)

@@ -71,7 +71,7 @@ def test_an_ensemble_reports_the_sum_of_its_steps(server):
     assert not step.response_stats
 
 
-def test_a_streams_responses_are_counted_by_their_place(server):
+def test_a_streams_responses_are_counted_by_their_position(server):
     with server.grpc_client() as client:
         client.start_stream(lambda result, error: None)
         for numbers in ([1, 2], [1, -1, 3]):

@@ -168,7 +168,7 @@ def test_a_model_sees_its_own_span_and_its_calls_nest_there(server, collector, t
         f"ff-{'1' * 32}-{CLIENT_SPAN}-01",
     ],
 )
-def test_a_bad_traceparent_is_passed_over(server, header):
+def test_a_bad_traceparent_is_ignored(server, header):
     assert server.infer("caller", ZEROS, headers={"traceparent": header})["CONTEXT"] == [b""]
 
 

@@ -1,4 +1,4 @@
-"""Turns the classes into the schema's JSON form, where None leaves a field unset."""
+"""Turns the config classes into the schema's JSON form, where None leaves a field unset."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pyruntime.config.api.checks import data_type
-from pyruntime.config.api.dynamic import DynamicBatcher
+from pyruntime.config.api.dynamic_batcher import DynamicBatcher
+from pyruntime.config.api.field_checks import data_type
 from pyruntime.config.api.models import EnsembleConfig, ModelConfig
-from pyruntime.config.api.sequences import (
+from pyruntime.config.api.sequence_batcher import (
     SequenceBatcher,
-    SequenceBatcherControl,
     SequenceBatcherInitialState,
     SequenceBatcherState,
     SequenceBatcherStrategyOldest,
@@ -75,11 +74,8 @@ def _model(config: ModelConfig, attach: Attach) -> Plain:
 
 
 def _tensor(tensor: TensorSpec) -> Plain:
-    return _fields(tensor, "shape", "dtype") | {
-        "dims": _plain(tensor.shape),
-        "data_type": data_type(tensor.dtype),
-        "reshape": None if tensor.reshape is None else {"shape": _plain(tensor.reshape)},
-    }
+    reshape = None if tensor.reshape is None else {"shape": _plain(tensor.reshape)}
+    return _fields(tensor) | {"reshape": reshape}
 
 
 def _output(tensor: OutputTensorSpec, attach: Attach) -> Plain:
@@ -88,7 +84,7 @@ def _output(tensor: OutputTensorSpec, attach: Attach) -> Plain:
 
 
 def _warmup_input(tensor: ModelWarmupInput, attach: Attach) -> Plain:
-    plain: Plain = {"dims": _plain(tensor.shape), "data_type": data_type(tensor.dtype)}
+    plain = _fields(tensor, "input_data_type", "input_data_file")
     if tensor.input_data_file:
         return plain | {"input_data_file": attach(tensor.input_data_file, "warmup")}
     is_zero = tensor.input_data_type is ModelWarmupInputDataType.ZERO
@@ -100,43 +96,36 @@ def _sequence_batcher(batcher: SequenceBatcher, attach: Attach) -> Plain:
     return _fields(batcher, "strategy", "control_inputs", "states") | {
         "oldest" if is_oldest else "direct": _plain(batcher.strategy),
         "control_input": [
-            {"name": one.input_name, "control": [_control(control) for control in one.controls]}
+            {"name": one.input_name, "control": _plain(one.controls)}
             for one in batcher.control_inputs
         ],
         "state": [_state(one, attach) for one in batcher.states],
     }
 
 
-def _control(control: SequenceBatcherControl) -> Plain:
-    datatype = None if control.dtype is None else data_type(control.dtype)
-    return _fields(control, "dtype") | {"data_type": datatype}
-
-
 def _state(state: SequenceBatcherState, attach: Attach) -> Plain:
-    return _fields(state, "shape", "dtype", "initial_states") | {
-        "dims": _plain(state.shape),
-        "data_type": data_type(state.dtype),
-        "initial_state": [_initial_state(one, state, attach) for one in state.initial_states],
-    }
+    initial = [_initial_state(one, state, attach) for one in state.initial_states]
+    return _fields(state, "initial_states") | {"initial_state": initial}
 
 
 def _initial_state(
     initial: SequenceBatcherInitialState, state: SequenceBatcherState, attach: Attach
 ) -> Plain:
-    plain: Plain = {
-        "name": initial.name,
-        "dims": _plain(initial.shape),
-        "data_type": data_type(state.dtype if initial.dtype is None else initial.dtype),
-    }
+    plain = {"data_type": data_type(state.dtype)} | _fields(initial, "zero_data", "data_file")
     if initial.data_file:
         return plain | {"data_file": attach(initial.data_file, INITIAL_STATE_FOLDER)}
     return plain | {"zero_data": True}
 
 
-def _fields(value: Any, *renamed: str) -> Plain:
-    """A dataclass's fields under their own names, so that a new one cannot be forgotten."""
-    names = (field.name for field in dataclasses.fields(value) if field.name not in renamed)
-    return {name: _plain(getattr(value, name)) for name in names}
+def _fields(value: Any, *skipped: str) -> Plain:
+    """All of a dataclass's fields, so that a new one cannot be forgotten."""
+    names = (field.name for field in dataclasses.fields(value) if field.name not in skipped)
+    plain = {name: _plain(getattr(value, name)) for name in names}
+    if "shape" in plain:
+        plain["dims"] = plain.pop("shape")
+    if (dtype := plain.pop("dtype", None)) is not None:
+        plain["data_type"] = data_type(dtype)
+    return plain
 
 
 def _plain(value: Any) -> Any:

@@ -6,9 +6,9 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pyruntime.config.api.checks import expect, expect_at_least, expect_each, expect_mapping
-from pyruntime.config.api.dynamic import DynamicBatcher
-from pyruntime.config.api.sequences import SequenceBatcher
+from pyruntime.config.api.dynamic_batcher import DynamicBatcher
+from pyruntime.config.api.field_checks import expect, expect_at_least, expect_each, expect_mapping
+from pyruntime.config.api.sequence_batcher import SequenceBatcher
 from pyruntime.config.api.tensors import InputTensorSpec, ModelWarmup, OutputTensorSpec
 from pyruntime.config.errors import ConfigError
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from numpy.typing import DTypeLike
 
-from pyruntime.config.api.checks import (
+from pyruntime.config.api.field_checks import (
     as_dtype,
     expect,
     expect_at_least,

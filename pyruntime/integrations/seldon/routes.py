@@ -34,7 +34,7 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def pipeline_routes(service: Service, port: Port, results: Results | None) -> list[Route]:
-    has_results_key = any(one.apis & Api.PIPELINE_RESULTS for one in port.address.restrictions)
+    has_results_key = port.address.has_key(Api.PIPELINE_RESULTS)
 
     def find_results(name: str, query: _Query) -> Iterator[Result]:
         _require_pipeline(service, name)

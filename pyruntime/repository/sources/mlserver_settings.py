@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pyruntime.config.backend_parameters import settings_problems
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.files import config_path
 from pyruntime.config.read import read_text
+from pyruntime.config.rules.backend_parameters import settings_problems
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs.documents import Part
 from pyruntime.repository.sources.model_source import Files, Scratch

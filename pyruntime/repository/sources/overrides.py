@@ -15,7 +15,7 @@ from pyruntime.config.files import config_path
 from pyruntime.config.formats import fill_backend
 from pyruntime.config.read import MAX_CONFIG_BYTES, read_text
 from pyruntime.config.schema import ModelConfig
-from pyruntime.config.syntax import parse
+from pyruntime.config.text_parser import parse
 from pyruntime.repository.sources.model_source import contained
 
 LABEL = "the config parameter"

@@ -1,4 +1,4 @@
-"""Triton's trace files: FILE, and the numbered FILE.0, FILE.1 and so on."""
+"""Writes Triton's trace files: FILE, and the numbered FILE.0, FILE.1 and so on."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pyruntime._core import TraceBatch
 
 
 @dataclass
-class _Spool:
+class _PendingTraces:
     """Traces that wait for their numbered file, on disk, because there may be any number."""
 
     file: IO[bytes] = field(default_factory=tempfile.TemporaryFile)
@@ -25,22 +25,22 @@ class TraceFiles:
         self._path = path
         self._main: IO[bytes] | None = None  # not made until it has a trace
         self._numbers = itertools.count()
-        self._spools: dict[int, _Spool] = {}  # by series
+        self._pending: dict[int, _PendingTraces] = {}  # by series: one setting's traces
 
     def write(self, batch: TraceBatch) -> None:
         for series, text in batch.triton_texts():
             if text is None:
-                self._empty(series.id, series.log_frequency != 0 or series.is_complete)
+                self._flush(series.id, series.log_frequency != 0 or series.is_complete)
             elif series.log_frequency == 0 and not series.is_counted:
                 self._extend_main().write(text)
-            elif self._spool(series.id, text) == series.log_frequency:
-                self._empty(series.id, is_numbered=True)
+            elif self._add_pending(series.id, text) == series.log_frequency:
+                self._flush(series.id, is_numbered=True)
         if self._main is not None:
             self._main.flush()
 
     def close(self) -> None:
-        for series in list(self._spools):
-            self._empty(series, is_numbered=True)
+        for series in list(self._pending):
+            self._flush(series, is_numbered=True)
         if self._main is not None:
             with self._main:
                 self._main.write(b"]")
@@ -54,20 +54,21 @@ class TraceFiles:
             self._main.write(b",")
         return self._main
 
-    def _spool(self, series: int, text: bytes) -> int:
-        if series in self._spools:
-            self._spools[series].file.write(b",")
+    def _add_pending(self, series: int, text: bytes) -> int:
+        """Returns how many traces the series now has."""
+        if series in self._pending:
+            self._pending[series].file.write(b",")
         else:
-            self._spools[series] = _Spool()
-        spool = self._spools[series]
-        spool.file.write(text)
-        spool.count += 1
-        return spool.count
+            self._pending[series] = _PendingTraces()
+        pending = self._pending[series]
+        pending.file.write(text)
+        pending.count += 1
+        return pending.count
 
-    def _empty(self, series: int, is_numbered: bool) -> None:
-        if series not in self._spools:
+    def _flush(self, series: int, is_numbered: bool) -> None:
+        if series not in self._pending:
             return
-        with self._spools.pop(series).file as traces:
+        with self._pending.pop(series).file as traces:
             traces.seek(0)
             if not is_numbered:
                 shutil.copyfileobj(traces, self._extend_main())

@@ -21,7 +21,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags, TraceState
 
 from pyruntime.options import TraceOptions
-from pyruntime.telemetry.tracing.records import Call, Stamp, Trace
+from pyruntime.telemetry.tracing.records import Timestamp, Trace, TracedCall
 
 # Triton's names, by which users' queries find the spans.
 _SERVICE = "triton-inference-server"
@@ -41,7 +41,7 @@ def _spans(trace: Trace, resource: Resource) -> Iterator[ReadableSpan]:
         name: str,
         span_id: int,
         parent: int,
-        stamps: Sequence[Stamp],
+        stamps: Sequence[Timestamp],
         error: str | None = None,
         attributes: Mapping[str, Any] | None = None,
     ) -> ReadableSpan:
@@ -71,7 +71,7 @@ def _spans(trace: Trace, resource: Resource) -> Iterator[ReadableSpan]:
             yield span("compute", call.compute_span, call.span, compute)
 
 
-def _attributes(call: Call) -> dict[str, Any]:
+def _attributes(call: TracedCall) -> dict[str, Any]:
     return {
         "triton.model_name": call.model_name,
         "triton.model_version": call.model_version,

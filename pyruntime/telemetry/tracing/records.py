@@ -1,23 +1,23 @@
-"""A trace, as the core prints it in one line of JSON."""
+"""A trace as the core prints it, in one line of JSON. otlp.py and the live view decode it."""
 
 from __future__ import annotations
 
 import msgspec
 
 
-class Stamp(msgspec.Struct):
+class Timestamp(msgspec.Struct):
     name: str
     ns: int  # on the monotonic clock
 
 
-class Call(msgspec.Struct):
+class TracedCall(msgspec.Struct):
     id: int
     model_name: str
     model_version: int
     span: int
     compute_span: int
     error: str | None
-    stamps: list[Stamp]
+    stamps: list[Timestamp]
     request_id: str = ""
     parent_id: int = 0
     step: str = ""  # its name in the graph that made the call
@@ -28,5 +28,5 @@ class Trace(msgspec.Struct):
     client_span: int  # zero if the trace began here
     state: str
     span: int
-    stamps: list[Stamp]
-    calls: list[Call]
+    stamps: list[Timestamp]
+    calls: list[TracedCall]

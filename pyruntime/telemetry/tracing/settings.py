@@ -1,4 +1,4 @@
-"""The settings of the protocol's trace extension, all of which are text."""
+"""Converts between TraceOptions and the protocol's trace settings, all of which are text."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pyruntime.options import TraceOptions, values
 Settings = dict[str, str | list[str]]
 
 _LEVELS = ("TIMESTAMPS", "TENSORS")
-# From a setting to its field of TraceOptions and its least value.
+# From a setting to its field of TraceOptions and its minimum.
 _NUMBERS = {
     "trace_rate": ("rate", 0),
     "trace_count": ("count", -1),
@@ -45,8 +45,8 @@ def read_changes(changes: Mapping[str, object]) -> dict[str, Any]:
             if name == "trace_level":
                 fields["levels"] = None if value in (None, []) else _levels(value)
             elif name in _NUMBERS:
-                field, least = _NUMBERS[name]
-                fields[field] = None if value is None else _number(value, least)
+                field, minimum = _NUMBERS[name]
+                fields[field] = None if value is None else _number(value, minimum)
             elif name == "trace_file":
                 problem = "trace file location can not be updated through network protocol"
                 raise Error(Code.UNSUPPORTED, f"{problem}; use --trace-config triton,file=FILE")
@@ -77,7 +77,7 @@ def _levels(value: object) -> tuple[str, ...]:
     return tuple(level for level in _LEVELS if level in value)
 
 
-def _number(value: object, least: int) -> int:
+def _number(value: object, minimum: int) -> int:
     if not isinstance(value, str):
         raise ValueError(f'expected one number in a string, such as "100"; found {value!r}')
-    return values.integer(least)(value)
+    return values.integer(minimum)(value)

@@ -1,4 +1,4 @@
-"""Which requests are traced, and the thread that takes their records away from the loop."""
+"""Applies the trace settings to the core, and runs the thread that writes finished traces."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ class Tracing:
 
     def __init__(self, engine: Engine, options: TraceOptions, exit_timeout_s: int) -> None:
         self._tracer = engine.tracer
-        self._closing_time_s = max(exit_timeout_s, 1)
+        self._close_timeout_s = max(exit_timeout_s, 1)
         self._from_flags = options
-        self._changed: dict[str, dict[str, Any]] = {"": {}}  # fields of TraceOptions, by model
+        self._overrides: dict[str, dict[str, Any]] = {"": {}}  # fields of TraceOptions, by model
         self._writer: threading.Thread | None = None
 
     def check(self) -> None:
@@ -60,7 +60,7 @@ class Tracing:
         """Returns once every finished trace is written, or the exit timeout has passed."""
         self._tracer.close()
         if self._writer is not None:
-            await asyncio.to_thread(self._writer.join, self._closing_time_s)
+            await asyncio.to_thread(self._writer.join, self._close_timeout_s)
             if self._writer.is_alive():
                 log.error("the last traces were not written within --exit-timeout-secs")
 
@@ -71,35 +71,35 @@ class Tracing:
         """Changes all that is asked, or raises Error and changes nothing."""
         if not (fields := read_changes(changes)):
             return
-        own = self._changed.get(model, {}) | fields
-        changed = self._changed | {model: {k: v for k, v in own.items() if v is not None}}
+        own = self._overrides.get(model, {}) | fields
+        overrides = self._overrides | {model: {k: v for k, v in own.items() if v is not None}}
 
         # A count goes on from where it is, unless it is set again.
         shared = self._current("")
         if not model:
-            shared = replace(self._from_flags, **changed[""])
+            shared = replace(self._from_flags, **overrides[""])
             if "count" not in fields:
                 shared = replace(shared, count=self._current("").count)
         updated = {} if model else {"": shared}
-        for name in [model] if model else filter(None, changed):
-            updated[name] = replace(shared, **changed[name])
-            if "count" in changed[name] and not (name == model and "count" in fields):
+        for name in [model] if model else filter(None, overrides):
+            updated[name] = replace(shared, **overrides[name])
+            if "count" in overrides[name] and not (name == model and "count" in fields):
                 updated[name] = replace(updated[name], count=self._current(name).count)
 
         if problem := problem_with(updated[model]):
             raise Error(
                 Code.INVALID_ARGUMENT, f"Attempting to set invalid trace setting: {problem}"
             )
-        self._changed = changed
+        self._overrides = overrides
         for name, options in updated.items():
-            if name and not changed[name]:
-                del changed[name]
+            if name and not overrides[name]:
+                del overrides[name]
                 self._tracer.forget(name)
             else:
                 self._apply(name, options)
 
     def _current(self, model: str) -> TraceOptions:
-        fields = self._changed[""] | self._changed.get(model, {})
+        fields = self._overrides[""] | self._overrides.get(model, {})
         return replace(replace(self._from_flags, **fields), count=self._tracer.remaining(model))
 
     def _apply(self, model: str, options: TraceOptions) -> None:
@@ -135,9 +135,9 @@ class Tracing:
 
 def _open_sink(options: TraceOptions) -> _Sink:
     if options.mode == "opentelemetry":
-        from pyruntime.telemetry.tracing.exporter import TraceExporter
+        from pyruntime.telemetry.tracing.otlp_launcher import OtlpExporterProcess
 
-        return TraceExporter(options)
+        return OtlpExporterProcess(options)
     from pyruntime.telemetry.tracing.files import TraceFiles
 
     return TraceFiles(Path(options.file))

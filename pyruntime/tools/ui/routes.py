@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pyruntime.tools.ui.live.view import LiveView
 
 # The page's own files say nothing about the server, and a browser could give no key for them.
-_SHOWN = (
+_REQUIRED_APIS = (
     Api.HEALTH | Api.METADATA | Api.MODEL_CONFIG | Api.MODEL_REPOSITORY | Api.STATISTICS | Api.TRACE
 )
 _TYPES = {
@@ -37,15 +37,13 @@ _HEADERS = (
 def ui_routes(port: Port, live_view: Callable[[], LiveView]) -> list[Route]:
     # The text of a request's error may quote its data, so it is only for the operator.
     is_private = port.is_loopback and not port.address.allowed_hosts
-    keyed = [one.apis for one in port.address.restrictions]
-    shows_errors = any(apis & Api.TRACE for apis in keyed) or (
-        is_private and not any(apis & Api.INFERENCE for apis in keyed)
-    )
+    has_key = port.address.has_key
+    shows_errors = has_key(Api.TRACE) or (is_private and not has_key(Api.INFERENCE))
 
     async def state(request: Request) -> Reply:
         query = parse_qs(request.url.partition(b"?")[2].decode(errors="replace"))
         name, version = (query.get(key, [""])[0] for key in ("model", "version"))
-        snapshot = await live_view().look(name, version)
+        snapshot = await live_view().snapshot(name, version)
         if not shows_errors:
             snapshot.replace_errors("The text is shown only if the trace API has a key.")
         reply = json_reply(snapshot)
@@ -55,7 +53,7 @@ def ui_routes(port: Port, live_view: Callable[[], LiveView]) -> list[Route]:
     return [
         # Every address is relative, so that a proxy may put the page under any path.
         (b"GET", b"/ui", Api.NONE, lambda _: Reply(307, headers=b"Location: ui/\r\n")),
-        (b"GET", b"/ui/state", _SHOWN, state),
+        (b"GET", b"/ui/state", _REQUIRED_APIS, state),
         (b"GET", rb"/ui/([a-z]{1,30}\.(?:css|js|svg))?", Api.NONE, _file),
     ]
 

@@ -1,4 +1,4 @@
-"""The V2 protocol over HTTP, with tensors in binary form."""
+"""Asks a server for a transcript, and repeats its calls, over HTTP with binary tensors."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from pyruntime.common.transcript import Call, Parameters, Tensor
-from pyruntime.tools.verify.arrays import to_tensor
+from pyruntime._worker import serialize_strings
+from pyruntime.common.datatypes import DATATYPES
+from pyruntime.common.transcript import Parameters, RecordedCall, RecordedTensor
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -25,7 +27,7 @@ _NOT_ADMITTED = (401, 403, 413, 503)  # these say nothing about the model's answ
 
 
 class VerifyError(Exception):
-    pass
+    """The input could not be read, or the server could not be called."""
 
 
 class Body(NamedTuple):
@@ -33,8 +35,8 @@ class Body(NamedTuple):
     json_size: int | None = None  # if tensors follow the JSON
 
 
-class Answer(NamedTuple):
-    outputs: list[Tensor]
+class ModelResult(NamedTuple):
+    outputs: list[RecordedTensor]
     error: str | None
     seconds: float
 
@@ -50,7 +52,7 @@ class _Response(msgspec.Struct):
     outputs: list[_Output] = []
 
 
-class _Refusal(msgspec.Struct):
+class _ErrorBody(msgspec.Struct):
     error: str
 
 
@@ -59,7 +61,7 @@ def read_input(path: Path) -> Body:
         if path.suffix.lower() != ".npz":
             return Body(path.read_bytes())
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            return _request([to_tensor(name, np.asarray(arrays[name])) for name in arrays])
+            return _request([_to_tensor(name, np.asarray(arrays[name])) for name in arrays])
     except OSError as error:
         raise VerifyError(f"{path}: {error.strerror or error}") from None
     except (ValueError, zipfile.BadZipFile, zlib.error) as error:
@@ -84,17 +86,17 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self._connection.close()
 
-    def transcribe(self, graph: str, version: str, body: Body) -> Call:
+    def transcribe(self, graph: str, version: str, body: Body) -> RecordedCall:
         status, reply = self._post(f"/v2/trace{_infer_path(graph, version)}", body, ())
         if status != 200:
             raise VerifyError(f"{self._url} answered {status}: {_message(reply)}")
         try:
-            return msgspec.msgpack.decode(reply.data, type=Call)
+            return msgspec.msgpack.decode(reply.data, type=RecordedCall)
         except msgspec.DecodeError as error:
             problem = f"{self._url} is not a server of this version of pyruntime: {error}"
             raise VerifyError(problem) from None
 
-    def repeat(self, call: Call) -> Answer:
+    def repeat(self, call: RecordedCall) -> ModelResult:
         """Sends the model what it was sent in the graph."""
         body = _request(call.inputs, call.requested, call.request_id, call.parameters)
         path = f"/v2{_infer_path(call.model, str(call.version))}"
@@ -104,8 +106,8 @@ class Client:
         if status in _NOT_ADMITTED and call.error is None:
             raise VerifyError(f"calling {call.model!r} gave {status}: {_message(reply)}")
         if status != 200:
-            return Answer([], _message(reply), seconds)
-        return Answer(_outputs(reply), None, seconds)
+            return ModelResult([], _message(reply), seconds)
+        return ModelResult(_outputs(reply), None, seconds)
 
     def _post(self, path: str, body: Body, more: Headers) -> tuple[int, Body]:
         connection = self._connection
@@ -132,7 +134,7 @@ def _infer_path(model: str, version: str) -> str:
 
 
 def _request(
-    inputs: Sequence[Tensor],
+    inputs: Sequence[RecordedTensor],
     outputs: Sequence[str] = (),
     request_id: str = "",
     parameters: Parameters | None = None,
@@ -155,19 +157,32 @@ def _request(
     return Body(b"".join([head, *(one.data for one in inputs)]), len(head))
 
 
-def _outputs(reply: Body) -> list[Tensor]:
+def _outputs(reply: Body) -> list[RecordedTensor]:
     response = msgspec.json.decode(reply.data[: reply.json_size], type=_Response)
     rest = memoryview(reply.data)[reply.json_size :]
     tensors = []
     for one in response.outputs:
         size = int(one.parameters.pop("binary_data_size"))
-        tensors.append(Tensor(one.name, one.datatype, one.shape, rest[:size], one.parameters))
+        tensors.append(
+            RecordedTensor(one.name, one.datatype, one.shape, rest[:size], one.parameters)
+        )
         rest = rest[size:]
     return tensors
 
 
 def _message(reply: Body) -> str:
     try:
-        return msgspec.json.decode(reply.data, type=_Refusal).error
+        return msgspec.json.decode(reply.data, type=_ErrorBody).error
     except msgspec.DecodeError:
         return repr(reply.data[:200])
+
+
+def _to_tensor(name: str, array: NDArray[Any]) -> RecordedTensor:
+    """Raises ValueError for a dtype that the protocol lacks."""
+    if array.dtype.kind in "SUO":
+        datatype, data = "BYTES", serialize_strings(array)
+    elif array.dtype in DATATYPES:
+        datatype, data = DATATYPES[array.dtype], array.tobytes()
+    else:
+        raise ValueError(f"{name!r} has the dtype {array.dtype}, which no model takes")
+    return RecordedTensor(name, datatype, list(array.shape), memoryview(data))

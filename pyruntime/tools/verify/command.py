@@ -11,7 +11,7 @@ from pathlib import Path
 from pyruntime.tools.verify.client import Client, VerifyError, read_input
 from pyruntime.tools.verify.comparison import Tolerance
 from pyruntime.tools.verify.replay import replay
-from pyruntime.tools.verify.report import Status, conclusion, table
+from pyruntime.tools.verify.report import ExitStatus, conclusion, table
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             rows = list(replay(graph, client, Tolerance(options.rtol, options.atol)))
     except VerifyError as error:
         print(f"error: {error}", file=sys.stderr)
-        return Status.FAILED
+        return ExitStatus.FAILED
     status, summary = conclusion(graph, rows)
     print(table(rows), summary, sep="\n\n")
     return status

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pyruntime.common.transcript import Tensor
-from pyruntime.tools.verify.arrays import elements_of
+from pyruntime._worker import deserialize_strings
+from pyruntime.common.datatypes import DTYPES
+from pyruntime.common.transcript import RecordedTensor
 
 _LONGEST_ELEMENT = 80
 
@@ -21,7 +23,7 @@ class Tolerance(NamedTuple):
 
 
 def first_difference(
-    in_graph: Sequence[Tensor], alone: Sequence[Tensor], tolerance: Tolerance
+    in_graph: Sequence[RecordedTensor], alone: Sequence[RecordedTensor], tolerance: Tolerance
 ) -> str | None:
     """Tensors that share a name are paired in order."""
     in_graph, alone = (sorted(each, key=lambda one: one.name) for each in (in_graph, alone))
@@ -34,11 +36,13 @@ def first_difference(
     return None
 
 
-def _difference(in_graph: Tensor, alone: Tensor, tolerance: Tolerance) -> str | None:
+def _difference(
+    in_graph: RecordedTensor, alone: RecordedTensor, tolerance: Tolerance
+) -> str | None:
     kind, other_kind = (f"{one.datatype} {one.shape}" for one in (in_graph, alone))
     if kind != other_kind:
         return f"is {kind} in the graph, and {other_kind} alone"
-    found, expected = elements_of(in_graph), elements_of(alone)
+    found, expected = _flat_array(in_graph), _flat_array(alone)
     largest = ""
     if found.dtype.kind == "f":
         wide, other_wide = found.astype(np.float64), expected.astype(np.float64)
@@ -50,13 +54,21 @@ def _difference(in_graph: Tensor, alone: Tensor, tolerance: Tolerance) -> str | 
     if not differs.any():
         return None
     first = int(differs.argmax())
-    place = [int(index) for index in np.unravel_index(first, in_graph.shape)]
+    where = [int(index) for index in np.unravel_index(first, in_graph.shape)]
     return (
         f"differs in {np.count_nonzero(differs)} of {differs.size} elements{largest}; "
-        f"{place} is {_shown(found[first])} in the graph, and {_shown(expected[first])} alone"
+        f"{where} is {_short(found[first])} in the graph, and {_short(expected[first])} alone"
     )
 
 
-def _shown(element: Any) -> str:
+def _short(element: Any) -> str:
     text = str(element)
     return text[:_LONGEST_ELEMENT] + "..." * (len(text) > _LONGEST_ELEMENT)
+
+
+def _flat_array(tensor: RecordedTensor) -> NDArray[Any]:
+    if tensor.datatype == "BYTES":
+        return deserialize_strings(bytes(tensor.data))
+    if tensor.datatype == "BF16":
+        return (np.frombuffer(tensor.data, np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(tensor.data, DTYPES[tensor.datatype])

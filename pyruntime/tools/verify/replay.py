@@ -1,7 +1,7 @@
 """Calls each model of a transcript again, with the inputs that it had in the graph.
 
-Since every handover is checked too, that is as good as feeding each from the last, and a step that
-differs does not make all those after it differ.
+The wiring between steps is checked too, so this is as good as feeding each step from the last. And
+a step that differs does not make all those after it differ.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pyruntime.common.transcript import Call, Role
-from pyruntime.tools.verify.client import Answer, Client
+from pyruntime.common.transcript import RecordedCall, Role
+from pyruntime.tools.verify.client import Client, ModelResult
 from pyruntime.tools.verify.comparison import Tolerance, first_difference
-from pyruntime.tools.verify.wiring_check import Handovers
+from pyruntime.tools.verify.wiring_check import WiringCheck
 
 
 class Verdict(enum.Enum):
@@ -25,7 +25,7 @@ class Verdict(enum.Enum):
     GRAPH = ""  # its steps have the verdicts
 
 
-class Row(NamedTuple):
+class StepResult(NamedTuple):
     path: tuple[str, ...]  # the graph's name, and a label for each step on the way down
     verdict: Verdict
     note: str = ""
@@ -34,50 +34,54 @@ class Row(NamedTuple):
 
 
 def replay(
-    graph: Call, client: Client, tolerance: Tolerance, path: tuple[str, ...] = ()
-) -> Iterator[Row]:
+    graph: RecordedCall, client: Client, tolerance: Tolerance, path: tuple[str, ...] = ()
+) -> Iterator[StepResult]:
     """In the order of the calls. A graph's own row follows those of its steps."""
     path = path or (graph.model,)
-    handovers = Handovers(graph)
+    wiring = WiringCheck(graph)
     steps = {index: node.label for index, node in enumerate(graph.nodes) if node.role is Role.STEP}
     for call in graph.calls:
         if call.node is None or call.node not in steps:
             continue
         inner = (*path, steps[call.node])
-        if stray := handovers.stray_input(call):
-            yield Row(inner, Verdict.DIFFERS, stray, call.seconds)
+        if miswired := wiring.miswired_input(call):
+            yield StepResult(inner, Verdict.DIFFERS, miswired, call.seconds)
         elif call.seconds is None:
-            yield Row(inner, Verdict.NOT_AWAITED, "the graph answered without it")
+            yield StepResult(inner, Verdict.NOT_AWAITED, "the graph answered without it")
         elif call.nodes:
             yield from replay(call, client, tolerance, inner)
         elif call.obstacle:
-            yield Row(inner, Verdict.NOT_REPLAYED, call.obstacle, call.seconds)
+            yield StepResult(inner, Verdict.NOT_REPLAYED, call.obstacle, call.seconds)
         else:
             yield _repeat(inner, call, client, tolerance)
     called = {call.node for call in graph.calls}
-    yield from (Row((*path, steps[one]), Verdict.NOT_RUN) for one in steps if one not in called)
+    yield from (
+        StepResult((*path, steps[one]), Verdict.NOT_RUN) for one in steps if one not in called
+    )
     if graph.obstacle and not graph.calls and graph.error is None:
-        yield Row(path, Verdict.NOT_REPLAYED, graph.obstacle, graph.seconds)
-    elif stray := handovers.stray_output():
-        yield Row(path, Verdict.DIFFERS, stray, graph.seconds)
+        yield StepResult(path, Verdict.NOT_REPLAYED, graph.obstacle, graph.seconds)
+    elif miswired := wiring.miswired_output():
+        yield StepResult(path, Verdict.DIFFERS, miswired, graph.seconds)
     else:
-        yield Row(path, Verdict.GRAPH, "", graph.seconds)
+        yield StepResult(path, Verdict.GRAPH, "", graph.seconds)
 
 
-def _repeat(path: tuple[str, ...], call: Call, client: Client, tolerance: Tolerance) -> Row:
+def _repeat(
+    path: tuple[str, ...], call: RecordedCall, client: Client, tolerance: Tolerance
+) -> StepResult:
     alone = client.repeat(call)
-    in_graph = Answer(call.outputs, call.error, 0)
+    in_graph = ModelResult(call.outputs, call.error, 0)
     if not (difference := _difference(in_graph, alone, tolerance)):
         note = "" if call.error is None else "it fails both ways"
-        return Row(path, Verdict.SAME, note, call.seconds, alone.seconds)
+        return StepResult(path, Verdict.SAME, note, call.seconds, alone.seconds)
     if _difference(alone, client.repeat(call), tolerance):
         cause = "Two calls alone differ too: the model is random, or keeps state."
     else:
         cause = "Two calls alone agree: look at batching, the model's instances, or its first call."
-    return Row(path, Verdict.DIFFERS, f"{difference}\n{cause}", call.seconds, alone.seconds)
+    return StepResult(path, Verdict.DIFFERS, f"{difference}\n{cause}", call.seconds, alone.seconds)
 
 
-def _difference(in_graph: Answer, alone: Answer, tolerance: Tolerance) -> str | None:
+def _difference(in_graph: ModelResult, alone: ModelResult, tolerance: Tolerance) -> str | None:
     if in_graph.error is not None and alone.error is None:
         return f"it fails only in the graph: {in_graph.error!r}"
     if in_graph.error is None and alone.error is not None:

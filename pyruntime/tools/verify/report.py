@@ -1,4 +1,4 @@
-"""What the user reads."""
+"""The output of `pyruntime verify`: a table of steps, a conclusion and an exit status."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import enum
 from collections import Counter
 from collections.abc import Sequence
 
-from pyruntime.common.transcript import Call
-from pyruntime.tools.verify.replay import Row, Verdict
+from pyruntime.common.transcript import RecordedCall
+from pyruntime.tools.verify.replay import StepResult, Verdict
 
 
-class Status(enum.IntEnum):
+class ExitStatus(enum.IntEnum):
     AGREES = 0
     DIFFERS = 1
     FAILED = 2
     INCOMPLETE = 3
 
 
-def table(rows: Sequence[Row]) -> str:
+def table(rows: Sequence[StepResult]) -> str:
     lines = [("step", "in graph", "alone", "")]
     for row in rows:
         is_noted = row.note and row.verdict is not Verdict.DIFFERS
@@ -30,20 +30,20 @@ def table(rows: Sequence[Row]) -> str:
     )
 
 
-def conclusion(graph: Call, rows: Sequence[Row]) -> tuple[Status, str]:
+def conclusion(graph: RecordedCall, rows: Sequence[StepResult]) -> tuple[ExitStatus, str]:
     if first := next((row for row in rows if row.verdict is Verdict.DIFFERS), None):
-        return Status.DIFFERS, f"The first difference is at {_name(first)}: {first.note}"
+        return ExitStatus.DIFFERS, f"The first difference is at {_name(first)}: {first.note}"
     if graph.error is not None:
-        return Status.FAILED, f"The graph failed: {graph.error!r}"
+        return ExitStatus.FAILED, f"The graph failed: {graph.error!r}"
     counts = Counter(row.verdict for row in rows)
     same, skipped = counts[Verdict.SAME], counts[Verdict.NOT_REPLAYED]
     if skipped or not same:
         summary = f"Nothing differs, but only {same} of {same + skipped} calls could be replayed."
-        return Status.INCOMPLETE, summary
-    return Status.AGREES, f"Nothing differs, in {same} call{'s' * (same != 1)}."
+        return ExitStatus.INCOMPLETE, summary
+    return ExitStatus.AGREES, f"Nothing differs, in {same} call{'s' * (same != 1)}."
 
 
-def _name(row: Row) -> str:
+def _name(row: StepResult) -> str:
     return "/".join(part if part.isprintable() else repr(part) for part in row.path)
 
 

@@ -12,7 +12,7 @@ def find(edges, loads, join="inner"):
     kinds = {"i": "input", "o": "output"}
     nodes = [Node(kinds.get(name, "model"), name, join=join) for name in names]
     diagram = Diagram("g", "Pipeline", nodes, [Edge(*map(names.index, e)) for e in edges.split()])
-    by_node = {names.index(name): bottleneck.Load(*one) for name, one in loads.items()}
+    by_node = {names.index(name): bottleneck.StepLoad(*one) for name, one in loads.items()}
     found = bottleneck.find(diagram, by_node, 100)
     return found and (names[found.node], found.share)
 

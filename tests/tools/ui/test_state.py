@@ -8,7 +8,7 @@ import pytest
 from drawn_graphs import HOSTILE
 from harness import serve, wait_until, write_expression
 from inference_graphs import ask, v2_body
-from live_views import bottleneck_of, look, row_of, steps_of
+from live_views import bottleneck_of, get_state, row_of, steps_of
 from tritonclient.utils import InferenceServerException
 
 # In a process of its own, to see what is imported. A pause that is too short only means another.
@@ -32,7 +32,7 @@ with pyruntime.Server(sys.argv[1], http_port=0) as server:
     infer()
     while seen() != (True, True):
         time.sleep(0.01)
-    sys.modules["pyruntime.tools.ui.live.view"].LAPSE_S = 0.01
+    sys.modules["pyruntime.tools.ui.live.view"].IDLE_TIMEOUT_S = 0.01
     while seen() != (False, False):
         time.sleep(0.1)
 """
@@ -69,7 +69,7 @@ def test_sequence_step_that_takes_the_request_waits_for_the_one_before(site):
 
 
 def test_remote_steps_credentials_are_not_shown(site):
-    text = json.dumps(look(site.server, "routed"))
+    text = json.dumps(get_state(site.server, "routed"))
     assert site.remote.url("echo") in text
     assert "s3cret" not in text
 
@@ -78,18 +78,18 @@ def test_single_model_has_no_graph_but_is_listed(site):
     assert ask(site.server, "/v2/models/quick/graph").status == 400
     assert ask(site.server, "/v2/models/absent/graph").status == 404
     assert row_of(site.server, "quick")["work"]["instances"] == 1
-    assert look(site.server, "absent")["chosen"] is None
+    assert get_state(site.server, "absent")["chosen"] is None
 
 
-def test_node_that_is_inlined_twice_has_figures_for_each_way(site):
-    look(site.server)
+def test_node_that_is_inlined_twice_has_figures_for_each_path(site):
+    get_state(site.server)
     assert ask(site.server, "/v2/models/routed/infer", v2_body([1])).status == 200
     ran = [(label, one["p50_ms"] is not None) for label, one in steps_of(site.server, "routed")]
     assert ran == [(HOSTILE, 0), ("far", 0), (HOSTILE, 1), ("far", 1), ("chain", 0)]
 
 
 def test_error_is_counted_at_its_step_and_not_at_those_that_it_cancels(site):
-    look(site.server)
+    get_state(site.server)
     with site.gate:
         assert ask(site.server, "/v2/models/pair/infer", v2_body([-9])).status != 200
         counts = {label: one["total_errors"] for label, one in steps_of(site.server, "pair")}
@@ -111,9 +111,9 @@ def test_step_that_hangs_is_the_bottleneck_unless_nobody_waits_for_it(site):
 
 
 def test_waterfall_has_each_call_under_its_caller(site):
-    look(site.server)
+    get_state(site.server)
     site.server.infer("outer", [1])
-    own, *bars = wait_until(lambda: look(site.server, "outer")["chosen"]["slowest"])["bars"]
+    own, *bars = wait_until(lambda: get_state(site.server, "outer")["chosen"]["slowest"])["bars"]
     calls = [(bar["depth"], bar["name"]) for bar in bars]
     assert calls == [
         (1, "quick"),
@@ -152,20 +152,20 @@ def test_worker_that_cannot_restart_says_why_and_its_restart_is_counted(site):
     assert "signal 11" in row_of(server, "gated")["last_outage"]
 
 
-def test_looking_leaves_the_users_traces_as_they_are(tmp_path):
+def test_polling_leaves_the_users_traces_as_they_are(tmp_path):
     write_expression(tmp_path / "models", "m", "x")
     settings = f"triton,file={tmp_path / 'traces'}", "level=TIMESTAMPS", "rate=3"
     with serve(tmp_path / "models", *(f"--trace-config={one}" for one in settings)) as server:
         before = ask(server, "/v2/trace/setting")
-        look(server)
+        get_state(server)
         for number in range(1, 8):
             server.infer("m", [1], request_id=str(number))
-            assert wait_until(lambda: look(server, "m")["chosen"]["slowest"])
+            assert wait_until(lambda: get_state(server, "m")["chosen"]["slowest"])
         assert ask(server, "/v2/trace/setting") == before
     traces = json.loads((tmp_path / "traces").read_text())
     assert sorted(one["request_id"] for one in traces if "request_id" in one) == ["3", "6"]
 
 
-def test_nothing_is_imported_before_the_first_look_and_recording_lapses_after_the_last(tmp_path):
+def test_nothing_is_imported_before_the_first_poll_and_recording_stops_after_the_last(tmp_path):
     write_expression(tmp_path, "m", "x")
     subprocess.run([sys.executable, "-c", _LAPSING, tmp_path], check=True)

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from pyruntime.common.transcript import Tensor
+from pyruntime.common.transcript import RecordedTensor
 from pyruntime.tools.verify.comparison import Tolerance, first_difference
 
 
 def tensor(datatype, data, shape=(1,), name="Y"):
-    return Tensor(name, datatype, list(shape), memoryview(bytes(data)))
+    return RecordedTensor(name, datatype, list(shape), memoryview(bytes(data)))
 
 
 NAN = tensor("FP32", np.float32([np.nan]))

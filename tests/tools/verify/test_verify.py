@@ -14,9 +14,9 @@ from harness import X_TO_Y, free_ports, serve, write_chain, write_ensemble, writ
 from inference_graphs import Mock, ask, chain, graph, node, step, v2_body, write_graphs
 from pipelines import write_pipelines, write_step
 
-from pyruntime.common.transcript import Call
+from pyruntime.common.transcript import RecordedCall
 from pyruntime.tools.verify.command import main
-from pyruntime.tools.verify.wiring_check import Handovers
+from pyruntime.tools.verify.wiring_check import WiringCheck
 
 # Its second element gains a thousandth with each call.
 DRIFTING = "x + np.float32([0, 1e-3]) * next(vars(self).setdefault('calls', iter(range(999))))"
@@ -256,12 +256,12 @@ def test_a_server_that_is_not_there_is_named(verify):
 
 def test_a_tensor_that_went_the_wrong_way_is_caught(server):
     reply = ask(server, "/v2/trace/models/fork/infer", v2_body([5]), {"key": "right"})
-    fork = msgspec.msgpack.decode(reply.body, type=Call)
+    fork = msgspec.msgpack.decode(reply.body, type=RecordedCall)
     minus = fork.calls[-1]
-    assert Handovers(fork).stray_input(minus) is Handovers(fork).stray_output() is None
+    assert WiringCheck(fork).miswired_input(minus) is WiringCheck(fork).miswired_output() is None
 
     a, b = minus.inputs
     a.data, b.data, fork.outputs[0].data = b.data, a.data, a.data
 
-    assert Handovers(fork).stray_input(minus).startswith("input 'A'")
-    assert Handovers(fork).stray_output().startswith("output 'Y'")
+    assert WiringCheck(fork).miswired_input(minus).startswith("input 'A'")
+    assert WiringCheck(fork).miswired_output().startswith("output 'Y'")

@@ -1,4 +1,4 @@
-"""Finds the step that holds a graph's answers up the most.
+"""Finds the step that delays a graph's answers the most.
 
 A step's weight is the time that requests spend in it, waiting or running, in each second. Under
 light load that finds the slowest step, counted as often as it runs. Under heavy load it finds the
@@ -19,7 +19,7 @@ from pyruntime.graphs.diagram import Diagram, Edge, Node
 _NEARLY_ALL = 0.9  # of a graph's requests: some are still on their way to a step
 
 
-class Load(NamedTuple):
+class StepLoad(NamedTuple):
     weight: float
     calls: int  # that were open at some time in the window
 
@@ -30,7 +30,7 @@ class Bottleneck(Struct):
 
 
 class _Path(NamedTuple):
-    """The heaviest way to a node, among those that the node waits for."""
+    """The heaviest path to a node, among those that the node waits for."""
 
     weight: float
     latency: float  # its steps' weights for each call, which ranks paths by their speed
@@ -38,7 +38,7 @@ class _Path(NamedTuple):
     steps: tuple[int, ...]
 
 
-def find(diagram: Diagram, loads: Mapping[int, Load], requests: int) -> Bottleneck | None:
+def find(diagram: Diagram, loads: Mapping[int, StepLoad], requests: int) -> Bottleneck | None:
     """The heaviest step on the heaviest path to the output.
 
     `loads` has every step, and `requests` counts the graph's own calls as those do the steps'.
@@ -50,9 +50,11 @@ def find(diagram: Diagram, loads: Mapping[int, Load], requests: int) -> Bottlene
     return Bottleneck(node, path[node] / sum(path.values()))
 
 
-def _heaviest_path(diagram: Diagram, loads: Mapping[int, Load], requests: int) -> tuple[int, ...]:
+def _heaviest_path(
+    diagram: Diagram, loads: Mapping[int, StepLoad], requests: int
+) -> tuple[int, ...]:
     """Where there is a cycle, it has every step that leads to the output."""
-    outputs = [place for place, node in enumerate(diagram.nodes) if node.kind == "output"]
+    outputs = [index for index, node in enumerate(diagram.nodes) if node.kind == "output"]
     if not outputs:
         return tuple(loads)
     edges_into = defaultdict(list)
@@ -84,7 +86,7 @@ def _heaviest_path(diagram: Diagram, loads: Mapping[int, Load], requests: int) -
 def _awaited(
     node: Node, edges: list[Edge], paths: Mapping[int, _Path], requests: int
 ) -> Iterator[_Path]:
-    """An `any` join waits for a slower source only in requests that the quicker ones sit out."""
+    """An `any` join waits for a slower source only in requests that skip the quicker ones."""
     for are_triggers, join in ((False, node.join), (True, node.triggers_join)):
         sources = {edge.source for edge in edges if edge.is_trigger == are_triggers}
         covered = 0

@@ -12,7 +12,7 @@ from pyruntime._core import GraphScheduler, Latency
 from pyruntime.repository.catalog import Version
 
 WINDOW_S = 10.0
-_LEAST_GAP_S = 0.25  # between the readings that are kept, however many people look
+_MIN_INTERVAL_S = 0.25  # between the readings that are kept, however many pages poll
 
 
 class Traffic(Struct):
@@ -30,7 +30,7 @@ class Traffic(Struct):
     stalled_s: float  # for how long calls have been open with none of them ending
 
 
-class Work(Struct):
+class WorkerLoad(Struct):
     """Of a model's workers, whoever calls them."""
 
     queue_ms: float | None
@@ -69,12 +69,12 @@ class _Meter:
         self._open_calls = 0
         self._progressed_at = 0.0  # the last reading that did not find the same calls still open
 
-    def _note(self, now: _Counts, open_calls: int) -> None:
+    def _record(self, now: _Counts, open_calls: int) -> None:
         if not self._open_calls or now.ended != self._now.ended:
             self._progressed_at = now.seconds
         self._open_calls = open_calls
         readings = self._readings
-        if not readings or now.seconds - readings[-1].seconds >= _LEAST_GAP_S:
+        if not readings or now.seconds - readings[-1].seconds >= _MIN_INTERVAL_S:
             readings.append(now)
         while len(readings) > 1 and now.seconds - readings[1].seconds >= WINDOW_S:
             readings.popleft()
@@ -86,7 +86,7 @@ class _Meter:
         stalled_s = self._now.seconds - self._progressed_at
         inside = _ratio(change.ns / 1e9, change.seconds) or 0
         # A request's time is counted when it ends, so a step that hangs would seem idle.
-        if stalled_s >= _LEAST_GAP_S or not change.ended:
+        if stalled_s >= _MIN_INTERVAL_S or not change.ended:
             inside = max(inside, open_calls)
         p50, p99 = (self.latency.quantile_ns(fraction) for fraction in (0.5, 0.99))
         return Traffic(
@@ -112,7 +112,7 @@ class ModelMeter(_Meter):
         counts = self._version.model.statistics
         phases = ("compute_input", "compute_infer", "compute_output")
         now = time.monotonic()
-        self._note(
+        self._record(
             _Counts(
                 now,
                 counts.success.count,
@@ -132,13 +132,13 @@ class ModelMeter(_Meter):
     def traffic(self) -> Traffic:
         return self._traffic(self._version.model.statistics.last_error)
 
-    def work(self) -> Work | None:
+    def work(self) -> WorkerLoad | None:
         """A graph has no workers of its own."""
         if self._version.graph:
             return None
         change, health = self._change, self._version.health
         busy = _ratio(change.busy_ns / 1e9, change.worker_s)
-        return Work(
+        return WorkerLoad(
             queue_ms=_ratio(change.queue_ns / 1e6, change.successes),
             compute_ms=_ratio(change.compute_ns / 1e6, change.successes),
             batch=_ratio(change.rows, change.executions),
@@ -150,9 +150,9 @@ class ModelMeter(_Meter):
 
 
 class StepMeter(_Meter):
-    def __init__(self, router: GraphScheduler, place: int) -> None:
-        self._router, self._place = router, place
-        self._counts = router.node_statistics(place)
+    def __init__(self, scheduler: GraphScheduler, node: int) -> None:
+        self._scheduler, self._node = scheduler, node
+        self._counts = scheduler.node_statistics(node)
         super().__init__(self._counts.success)
 
     def read(self) -> None:
@@ -160,7 +160,7 @@ class StepMeter(_Meter):
         errors = failure.count - self._counts.cancels  # as when another step has failed
         ns = success.ns + failure.ns
         counts = _Counts(time.monotonic(), success.count, failure.count, errors, ns)
-        self._note(counts, self._router.open_calls_of(self._place))
+        self._record(counts, self._scheduler.open_calls_of(self._node))
 
     def traffic(self) -> Traffic:
         return self._traffic(self._counts.last_error)

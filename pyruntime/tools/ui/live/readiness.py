@@ -1,9 +1,8 @@
-"""Whether each model is ready, and if not, why."""
+"""For the live view: whether each model is ready, and if not, why."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -21,11 +20,11 @@ class ModelReadiness(Struct):
     reason: str
 
 
-async def standings(repository: Repository, readiness: Readiness) -> list[ModelReadiness]:
+async def list_readiness(repository: Repository, readiness: Readiness) -> list[ModelReadiness]:
     """Of the models that are meant to serve. It reads no store, since one may be remote."""
     asked = list({probe.model for probe in readiness.probes})
     answers = await asyncio.gather(*(readiness.check([model]) for model in asked))
-    unwilling = {model for model, answer in zip(asked, answers, strict=True) if not answer}
+    failed_probe = {model for model, answer in zip(asked, answers, strict=True) if not answer}
 
     catalog, graphs = repository.catalog, repository.graphs()
     found = []
@@ -37,15 +36,15 @@ async def standings(repository: Repository, readiness: Readiness) -> list[ModelR
             continue
         if version := serving(catalog, one.name, one.version):
             if not version.model.is_ready:
-                draft = graphs.get(one.name)
-                blame = _blame(draft, catalog) if draft else ""
-                one.reason = blame or version.health.outage or one.reason
-            elif version.model in unwilling:
+                spec = graphs.get(one.name)
+                problems = _step_problems(spec, catalog) if spec else ""
+                one.reason = problems or version.health.outage or one.reason
+            elif version.model in failed_probe:
                 one.state, one.reason = State.UNAVAILABLE.value, "its is_ready() does not say yes"
         found.append(one)
     for name in graphs.keys() - {one.name for one in found}:
         found.append(
-            ModelReadiness(name, "", State.UNAVAILABLE.value, _blame(graphs[name], catalog))
+            ModelReadiness(name, "", State.UNAVAILABLE.value, _step_problems(graphs[name], catalog))
         )
     return sorted(found, key=lambda one: one.name)
 
@@ -56,13 +55,11 @@ def serving(catalog: Catalog, name: str, version: str) -> Version | None:
     return versions.get(int(version) if version else max(versions, default=0))
 
 
-def _blame(graph: ModelSpec, catalog: Catalog) -> str:
-    return "; ".join(_troubled_steps(graph, catalog))
-
-
-def _troubled_steps(graph: ModelSpec, catalog: Catalog) -> Iterator[str]:
+def _step_problems(graph: ModelSpec, catalog: Catalog) -> str:
+    problems = []
     for step in graph.steps:
         if not (versions := catalog[step].versions if step in catalog else {}):
-            yield f"its step {step!r} is not loaded"
+            problems.append(f"its step {step!r} is not loaded")
         elif not all(one.model.is_ready for one in versions.values()):
-            yield f"its step {step!r} is not ready"
+            problems.append(f"its step {step!r} is not ready")
+    return "; ".join(problems)

@@ -1,4 +1,7 @@
-"""All that the live view shows. Looking starts the timing of requests, which lapses by itself."""
+"""Builds the snapshot that the live view's page polls for.
+
+The first poll turns on the timing of requests, which stops again once the polls do.
+"""
 
 from __future__ import annotations
 
@@ -17,36 +20,36 @@ from pyruntime.repository.manager import Repository
 from pyruntime.supervisor.readiness import Readiness
 from pyruntime.tools.ui.live import bottleneck, waterfall
 from pyruntime.tools.ui.live.bottleneck import Bottleneck
-from pyruntime.tools.ui.live.meters import WINDOW_S, ModelMeter, StepMeter, Traffic, Work
-from pyruntime.tools.ui.live.readiness import ModelReadiness, serving, standings
+from pyruntime.tools.ui.live.meters import WINDOW_S, ModelMeter, StepMeter, Traffic, WorkerLoad
+from pyruntime.tools.ui.live.readiness import ModelReadiness, list_readiness, serving
 from pyruntime.tools.ui.live.waterfall import Waterfall
 
-LAPSE_S = 30.0
-_MODELS_TO_A_TURN = 16  # of the loop
+IDLE_TIMEOUT_S = 30.0
+_MODELS_BETWEEN_YIELDS = 16  # to the event loop
 
 
-class Row(ModelReadiness):
+class ModelRow(ModelReadiness):
     is_graph: bool
     platform: str = ""
     warnings: tuple[str, ...] = ()  # what is wrong, although it may serve
     restarts: int | None = None  # of its own workers, or those of its fused steps
     last_outage: str = ""
     traffic: Traffic | None = None
-    work: Work | None = None
+    work: WorkerLoad | None = None
 
 
-class Step(Struct):
+class StepRow(Struct):
     row: int | None  # its model's, if that is here
     traffic: Traffic | None
 
 
-class Chosen(Struct):
+class ModelDetail(Struct):
     row: int
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     slowest: Waterfall | None
     diagram: Diagram | None = None
-    steps: dict[int, Step] | None = None  # by their nodes
+    steps: dict[int, StepRow] | None = None  # by their nodes
     bottleneck: Bottleneck | None = None
 
 
@@ -59,8 +62,8 @@ class Pool(Struct):
 
 class Snapshot(Struct):
     pools: list[Pool]
-    rows: list[Row]
-    chosen: Chosen | None
+    rows: list[ModelRow]
+    chosen: ModelDetail | None
 
     def replace_errors(self, text: str) -> None:
         """Puts `text` in place of that of each request's error."""
@@ -76,10 +79,10 @@ class Snapshot(Struct):
 class _Meters:
     def __init__(self, version: Version) -> None:
         self.own = ModelMeter(version)
-        self.steps: dict[int, StepMeter] = {}  # by their places
+        self.steps: dict[int, StepMeter] = {}  # by node index in the IR
         if version.graph and isinstance(version.model, _core.GraphScheduler):
-            places = diagrams.step_places(version.graph)
-            self.steps = {place: StepMeter(version.model, place) for place in places}
+            indexes = diagrams.step_places(version.graph)
+            self.steps = {index: StepMeter(version.model, index) for index in indexes}
 
 
 class LiveView:
@@ -91,32 +94,34 @@ class LiveView:
         self._readiness = readiness
         self._metrics_need_quantiles = options.metrics_config.summary_latencies
         self._meters: dict[_core.Model, _Meters] = {}
-        self._lapse: asyncio.TimerHandle | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
 
-    async def look(self, name: str, version: str) -> Snapshot:
-        """It has more of the model that is named. An empty `version` is that model's latest."""
+    async def snapshot(self, name: str, version: str) -> Snapshot:
+        """Every model, and the named one in detail. An empty `version` is its latest."""
         rows = []
-        found = await standings(self._repository, self._readiness)
-        self._stay_awake()
+        found = await list_readiness(self._repository, self._readiness)
+        self._keep_measuring()
         graphs = self._repository.graphs()
         for count, one in enumerate(found, 1):
             rows.append(self._row(one, one.name in graphs))
-            if count % _MODELS_TO_A_TURN == 0:
+            if count % _MODELS_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
         row = _find(rows, name, version)
-        return Snapshot(self._pools(), rows, None if row is None else self._chosen(rows, row))
+        return Snapshot(self._pools(), rows, None if row is None else self._detail(rows, row))
 
-    def _stay_awake(self) -> None:
-        if self._lapse:
-            self._lapse.cancel()
-        self._lapse = asyncio.get_running_loop().call_later(LAPSE_S, self._sleep)
+    def _keep_measuring(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._idle_timer = asyncio.get_running_loop().call_later(
+            IDLE_TIMEOUT_S, self._stop_measuring
+        )
         self._engine.tracer.set_watched(True)
         entries = self._repository.catalog.values()
         served = {one.model for entry in entries for one in entry.versions.values()}
         for model in self._meters.keys() - served:
             del self._meters[model]
 
-    def _sleep(self) -> None:
+    def _stop_measuring(self) -> None:
         self._engine.tracer.set_watched(False)
         for meters in self._meters.values():
             meters.own.latency.keep_quantiles(self._metrics_need_quantiles)
@@ -132,8 +137,8 @@ class LiveView:
             self._meters[version.model] = _Meters(version)
         return self._meters[version.model]
 
-    def _row(self, one: ModelReadiness, is_graph: bool) -> Row:
-        row = Row(one.name, one.version, one.state, one.reason, is_graph)
+    def _row(self, one: ModelReadiness, is_graph: bool) -> ModelRow:
+        row = ModelRow(one.name, one.version, one.state, one.reason, is_graph)
         if version := self._serving(one):
             meters = self._meters_of(version)
             meters.own.read()
@@ -148,20 +153,20 @@ class LiveView:
             row.warnings = tuple(_warnings(entry, version, row.traffic))
         return row
 
-    def _chosen(self, rows: list[Row], row: int) -> Chosen:
+    def _detail(self, rows: list[ModelRow], row: int) -> ModelDetail:
         name, version = rows[row].name, self._serving(rows[row])
         line = version and self._engine.tracer.slow_request(name, version.model.version)
-        chosen = Chosen(
+        chosen = ModelDetail(
             row,
             diagram.inputs_of(version.config) if version else (),
             diagram.outputs_of(version.config) if version else (),
             waterfall.read(line) if line else None,
         )
-        if draft := self._repository.graphs().get(name):
-            drawing = diagrams.draw_served(draft, self._repository.catalog, version)
+        if spec := self._repository.graphs().get(name):
+            drawing = diagrams.draw_served(spec, self._repository.catalog, version)
             meters = self._meters_of(version).steps if version else {}
             steps = {
-                index: Step(
+                index: StepRow(
                     _find(rows, node.model, _version_of(node)),
                     None if node.place is None else meters[node.place].traffic(),
                 )
@@ -169,7 +174,7 @@ class LiveView:
                 if node.is_step
             }
             loads = {
-                index: bottleneck.Load(one.traffic.inside, one.traffic.calls)
+                index: bottleneck.StepLoad(one.traffic.inside, one.traffic.calls)
                 for index, one in steps.items()
                 if one.traffic
             }
@@ -200,7 +205,9 @@ def _version_of(step: diagram.Node) -> str:
     return "" if step.version == ir.LATEST else str(step.version)
 
 
-def _find(rows: list[Row], name: str, version: str) -> int | None:
+def _find(rows: list[ModelRow], name: str, version: str) -> int | None:
     """With no version, the latest that serves, or else the latest."""
-    fitting = (i for i, row in enumerate(rows) if row.name == name and version in ("", row.version))
-    return max(fitting, key=lambda i: (rows[i].traffic is not None, i), default=None)
+    matching = (
+        i for i, row in enumerate(rows) if row.name == name and version in ("", row.version)
+    )
+    return max(matching, key=lambda i: (rows[i].traffic is not None, i), default=None)

@@ -1,4 +1,4 @@
-"""One request's calls, each under its caller, in milliseconds from the request's arrival."""
+"""Turns a trace into the live view's waterfall: a bar for each call, in ms from the arrival."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import msgspec
 
-from pyruntime.telemetry.tracing.records import Call, Trace
+from pyruntime.telemetry.tracing.records import Trace, TracedCall
 
 
 class Bar(msgspec.Struct):
@@ -38,7 +38,7 @@ def read(line: bytes) -> Waterfall:
     return Waterfall((time.monotonic_ns() - own.stamps[-1].ns) / 1e9, bars)
 
 
-def _bar(call: Call, depth: int, origin_ns: int) -> Bar:
+def _bar(call: TracedCall, depth: int, origin_ns: int) -> Bar:
     at = {stamp.name: (stamp.ns - origin_ns) / 1e6 for stamp in call.stamps}
     compute = (at["COMPUTE_START"], at["COMPUTE_END"]) if "COMPUTE_START" in at else None
     name = call.step or call.model_name

@@ -1,11 +1,11 @@
 // Draws the chosen graph. It is laid out when its structure changes, and its figures are patched.
 
 import { byId, html, patch, svg } from "./dom.js";
-import * as show from "./figures.js";
+import * as show from "./formatting.js";
 import { layOut } from "./layout.js";
 
-const MOST_TENSORS = 4; // on an edge's label; its tooltip has them all
-const LEAST_SCALE = 0.5;
+const MAX_TENSORS = 4; // on an edge's label; its tooltip has them all
+const MIN_SCALE = 0.5;
 const WIDE = 700; // a wider graph has no panels beside it
 
 const [panel, viewport, frame, canvas, fit] = ["graph", "viewport", "frame", "canvas", "fit"].map(byId);
@@ -41,7 +41,7 @@ function draw(key, edges, contents) {
   const { width, height } = layout;
   canvas.prepend(svg("svg", { width, height, "aria-hidden": "true" }, arrowhead(), paths));
 
-  // The keyboard goes through the steps as the eye does.
+  // The tab order is the reading order.
   const at = layout.nodes;
   const order = [...nodes.keys()].sort((a, b) => at[a].y - at[b].y || at[a].x - at[b].x);
   canvas.append(...order.map((index) => nodes[index]));
@@ -69,9 +69,9 @@ function arrowhead() {
 
 function scale() {
   if (!drawn.key || panel.hidden) return;
-  const room = Math.max(LEAST_SCALE, viewport.clientWidth / drawn.width);
-  const factor = fit.ariaPressed === "true" ? Math.min(1, room) : 1;
-  fit.hidden = room >= 1;
+  const fitScale = Math.max(MIN_SCALE, viewport.clientWidth / drawn.width);
+  const factor = fit.ariaPressed === "true" ? Math.min(1, fitScale) : 1;
+  fit.hidden = fitScale >= 1;
   canvas.style.transform = `scale(${factor})`;
   frame.style.width = `${Math.floor(drawn.width * factor)}px`;
   frame.style.height = `${Math.ceil(drawn.height * factor)}px`;
@@ -86,7 +86,7 @@ fit.addEventListener("click", () => {
 function label({ label: words, tensors = [] }) {
   if (!words && !tensors.length) return null;
   const lines = tensors.map(show.tensor);
-  const shown = lines.length > MOST_TENSORS ? MOST_TENSORS - 1 : lines.length;
+  const shown = lines.length > MAX_TENSORS ? MAX_TENSORS - 1 : lines.length;
   const rest = lines.slice(shown).map((line) => line.title);
   return html(
     "div.label",
@@ -108,8 +108,8 @@ function pill({ kind, label: name, model, note }) {
 }
 
 function card(node, index, chosen, rows) {
-  const { traffic, row: place } = chosen.steps[index];
-  const row = rows[place];
+  const { traffic, row: rowIndex } = chosen.steps[index];
+  const row = rows[rowIndex];
   const isBottleneck = chosen.bottleneck?.node === index;
   const isDown = node.kind === "model" && !(row && show.isReady(row));
   const about = [
@@ -151,7 +151,7 @@ function measures(traffic, row) {
       ["p99", show.duration(traffic?.p99_ms)],
       work && ["batch", show.number(own.batch)],
     ),
-    work && show.queueAgainstCompute(own),
+    work && show.queueVersusCompute(own),
     html(
       "div.ends",
       html("span", { class: show.errorTone(traffic), title: traffic?.last_error }, errors),

@@ -1,11 +1,13 @@
-// Lays a directed graph out in layers, from the top down. It knows nothing of the page.
+// Lays a directed graph out in layers, from the top down, by Sugiyama's method: break cycles, rank
+// the nodes, reduce crossings, assign coordinates. It runs in the browser, which alone knows the
+// size of each node and label.
 //
 // Nodes take the even layers. An edge has a box of its own in every layer that it crosses, and one
 // of those holds its label, so no edge or label lies over a node.
 
 const GAP = 18; // between the boxes of a layer
-const LEAST_BEND = 14; // between layers; more where edges must go far sideways
-const MOST_BEND = 70;
+const MIN_BEND = 14; // between layers; more where edges must go far sideways
+const MAX_BEND = 70;
 const SLACK = 1.15; // the graph is at most this much wider than its widest layer
 const SWEEPS = 12;
 
@@ -34,10 +36,10 @@ export function layOut(nodes, edges) {
   });
 
   const filled = layers.filter(Boolean);
-  untangle(filled);
-  const width = placeAcross(filled);
+  reduceCrossings(filled);
+  const width = assignX(filled);
   boxes.forEach(spreadPorts);
-  const height = placeDown(filled);
+  const height = assignY(filled);
   const corner = (box) => ({ x: box.x - box.width / 2, y: box.y - box.height / 2 });
   return {
     width,
@@ -92,7 +94,7 @@ const uppers = (box) => box.above.map((one) => one.upper);
 const lowers = (box) => box.below.map((one) => one.lower);
 
 /** Sorts each layer by where its neighbours are, and keeps the order with the fewest crossings. */
-function untangle(layers) {
+function reduceCrossings(layers) {
   const number = (layer) => layer.forEach((box, order) => (box.order = order));
   layers.forEach(number);
   let best = { crossings: Infinity };
@@ -100,9 +102,9 @@ function untangle(layers) {
     const [order, neighbours] = sweep % 2 ? [[...layers].reverse(), lowers] : [layers, uppers];
     for (const layer of order) {
       const movable = layer.filter((box) => neighbours(box).length);
-      for (const box of movable) box.pull = mean(neighbours(box).map((one) => one.order));
+      for (const box of movable) box.barycentre = mean(neighbours(box).map((one) => one.order));
       const slots = movable.map((box) => box.order);
-      movable.sort((a, b) => a.pull - b.pull).forEach((box, i) => (layer[slots[i]] = box));
+      movable.sort((a, b) => a.barycentre - b.barycentre).forEach((box, i) => (layer[slots[i]] = box));
       number(layer);
     }
     const crossings = layers.reduce((sum, layer) => sum + crossingsBelow(layer), 0);
@@ -121,15 +123,15 @@ function crossingsBelow(layer) {
 }
 
 /** Draws each box towards its neighbours, again and again. Returns the width. */
-function placeAcross(layers) {
+function assignX(layers) {
   const needed = (layer) => layer.reduce((sum, box) => sum + box.width + GAP, 0);
-  const room = SLACK * Math.max(...layers.map(needed));
-  for (const layer of layers) pack(layer, room, () => room / 2);
+  const maxWidth = SLACK * Math.max(...layers.map(needed));
+  for (const layer of layers) pack(layer, maxWidth, () => maxWidth / 2);
   const both = (box) => [...uppers(box), ...lowers(box)];
   const passes = [...Array(SWEEPS).fill([lowers, uppers]).flat(), ...Array(SWEEPS).fill(both)];
   for (const neighbours of [...passes, uppers]) {
     for (const layer of neighbours === lowers ? [...layers].reverse() : layers) {
-      pack(layer, room, (box) => middle(neighbours(box).map((one) => one.x)) ?? box.x);
+      pack(layer, maxWidth, (box) => middle(neighbours(box).map((one) => one.x)) ?? box.x);
     }
   }
   const all = layers.flat();
@@ -144,14 +146,14 @@ function middle(values) {
   return sorted.length ? (sorted[Math.floor(half)] + sorted[Math.ceil(half)]) / 2 : undefined;
 }
 
-/** Puts boxes as near their wishes as they can be in order: those that collide move as one. */
-function pack(layer, room, wishOf) {
+/** Puts boxes as near their ideal x as their order allows: those that collide move as one. */
+function pack(layer, maxWidth, idealX) {
   const blocks = [];
   let edge = 0;
   for (const box of layer) {
     box.offset = edge + box.width / 2;
     edge += box.width + GAP;
-    const block = { boxes: [box], sum: wishOf(box) - box.offset };
+    const block = { boxes: [box], sum: idealX(box) - box.offset };
     while (blocks.length && shiftOf(blocks.at(-1)) > shiftOf(block)) {
       const earlier = blocks.pop();
       block.boxes.push(...earlier.boxes);
@@ -160,7 +162,7 @@ function pack(layer, room, wishOf) {
     blocks.push(block);
   }
   for (const block of blocks) {
-    const shift = Math.max(0, Math.min(shiftOf(block), room - edge));
+    const shift = Math.max(0, Math.min(shiftOf(block), maxWidth - edge));
     for (const box of block.boxes) box.x = shift + box.offset;
   }
 }
@@ -179,11 +181,11 @@ function spreadPorts(box) {
 }
 
 /** Returns the height. */
-function placeDown(layers) {
+function assignY(layers) {
   let top = GAP / 2;
   for (const layer of layers) {
     const sideways = layer.flatMap((box) => box.above.map((one) => Math.abs(one.upper.x - box.x)));
-    if (sideways.length) top += Math.min(MOST_BEND, LEAST_BEND + Math.max(...sideways) / 7);
+    if (sideways.length) top += Math.min(MAX_BEND, MIN_BEND + Math.max(...sideways) / 7);
     const height = Math.max(...layer.map((box) => box.height));
     for (const box of layer) Object.assign(box, { top, y: top + height / 2, bottom: top + height });
     top += height;

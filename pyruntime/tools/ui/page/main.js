@@ -1,14 +1,14 @@
 // Asks the server for its state each second, while the page can be seen, and shows it.
 
 import { byId, patch } from "./dom.js";
-import { linkTo } from "./figures.js";
+import { linkTo } from "./formatting.js";
 import { showGraph } from "./graph.js";
-import { askForKey, keyHeaders } from "./keys.js";
+import { askForKey, keyHeaders } from "./apikeys.js";
 import { restoreScroll } from "./scrolling.js";
 import * as views from "./views.js";
 
-const PAUSE_MS = 1000;
-const PATIENCE_MS = 8000;
+const POLL_MS = 1000;
+const TIMEOUT_MS = 8000;
 
 const filter = byId("filter");
 let shown = null; // the last state, with the name that was asked for
@@ -29,7 +29,7 @@ function render() {
   showGraph(chosen, rows);
 }
 
-function showLink(text, tone, problem = "") {
+function showConnection(text, tone, problem = "") {
   patch(byId("link"), text);
   byId("link").className = tone;
   patch(byId("lost"), problem);
@@ -37,9 +37,9 @@ function showLink(text, tone, problem = "") {
   byId("columns").classList.toggle("stale", Boolean(problem));
 }
 
-function showLoss(what) {
+function showDisconnected(what) {
   const since = shown ? ` These figures are from ${shown.time.toLocaleTimeString()}.` : "";
-  showLink("Disconnected", "bad", `${what}${since} The page keeps trying.`);
+  showConnection("Disconnected", "bad", `${what}${since} The page keeps trying.`);
 }
 
 /** Returns whether to ask again at once. */
@@ -48,21 +48,21 @@ async function refresh() {
   const query = new URLSearchParams(hash.slice(1));
   let reply, state;
   try {
-    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const signal = AbortSignal.timeout(TIMEOUT_MS);
     reply = await fetch(`state?${query}`, { headers: keyHeaders(), redirect: "error", signal });
     state = await reply.json();
   } catch {
-    showLoss("The server does not answer.");
+    showDisconnected("The server does not answer.");
     return false;
   }
   if (!reply.ok) {
     const header = reply.status === 403 && /expecting header '(.+)'/.exec(state.error)?.[1];
     if (header) {
-      showLink("Locked", "warn");
+      showConnection("Locked", "warn");
       byId("columns").hidden = true;
       await askForKey(header);
     } else {
-      showLoss(`The server answers ${reply.status}: ${state.error}.`);
+      showDisconnected(`The server answers ${reply.status}: ${state.error}.`);
     }
     return Boolean(header);
   }
@@ -76,7 +76,7 @@ async function refresh() {
     return true;
   }
   shown = { ...state, asked: query.get("model"), time: new Date() };
-  showLink("Live", "good");
+  showConnection("Live", "good");
   render();
   restoreScroll();
   return false;
@@ -103,6 +103,6 @@ for (;;) {
   if (!document.hidden && (await refresh())) continue;
   await new Promise((resolve) => {
     wake = resolve;
-    if (!document.hidden) setTimeout(resolve, PAUSE_MS);
+    if (!document.hidden) setTimeout(resolve, POLL_MS);
   });
 }

@@ -1,7 +1,7 @@
 // The parts of the page around the graph. Each makes elements from the server's state.
 
 import { html } from "./dom.js";
-import * as show from "./figures.js";
+import * as show from "./formatting.js";
 import { waterfall } from "./waterfall.js";
 
 const PLATFORMS = { kserve_inference_graph: "InferenceGraph", seldon_pipeline: "Pipeline" };
@@ -111,7 +111,7 @@ function workers({ work }) {
       ["batch", show.number(work.batch)],
       ["waiting", show.number(work.waiting)],
     ),
-    show.queueAgainstCompute(work),
+    show.queueVersusCompute(work),
   );
 }
 

@@ -1,9 +1,9 @@
 // The slowest recent request, with a bar for each call that it made.
 
 import { html } from "./dom.js";
-import { duration } from "./figures.js";
+import { duration } from "./formatting.js";
 
-const MOST_INDENTS = 6;
+const MAX_INDENTS = 6;
 
 export function waterfall(slowest) {
   const heading = (note) =>
@@ -35,7 +35,7 @@ function line({ name, model, depth, start_ms: start, end_ms: end, compute_ms: co
       title: `${kind} ${duration(to - from)}`,
       style: `left: ${(100 * from) / whole}%; width: ${(100 * (to - from)) / whole}%`,
     });
-  const indent = `padding-left: ${10 * Math.min(depth, MOST_INDENTS)}px`;
+  const indent = `padding-left: ${10 * Math.min(depth, MAX_INDENTS)}px`;
   return html(
     "div.line",
     html("span.name", { title: name === model ? name : `${name} · ${model}`, style: indent }, name),

@@ -8,7 +8,7 @@ import pytest
 from gates import Gate
 from harness import X_TO_Y, serve, wait_until, write_chain, write_expression, write_model
 from inference_graphs import ask, v2_body
-from live_views import bottleneck_of, look, row_of, steps_of
+from live_views import bottleneck_of, get_state, row_of, steps_of
 from pipelines import write_pipelines
 from tritonclient.utils import InferenceServerException
 
@@ -43,7 +43,7 @@ def server(models):
     pipelines = write_pipelines(models.parent / "pipelines.yaml", {"race": _RACE})
     control = "--model-control-mode=explicit", "--load-model=*"
     with serve(models, pipelines, "--fuse-steps=fused", *control) as running:
-        look(running)
+        get_state(running)
         yield running
 
 
@@ -140,7 +140,7 @@ def test_error_that_quotes_a_callers_data_is_only_for_the_operator(tmp_path, fla
 
 
 def test_step_that_loses_the_race_to_an_any_join_is_not_the_bottleneck(server, models):
-    look(server)
+    get_state(server)
     for _ in range(3):
         server.infer("race", [1])
         server.infer("slow", [1])  # after the step that lost
@@ -160,7 +160,7 @@ def test_step_that_begins_to_hang_is_blamed_while_its_last_calls_are_in_the_wind
 
 
 def test_each_version_has_its_own_waterfall(server):
-    look(server)
+    get_state(server)
     assert ask(server, "/v2/models/versioned/versions/1/infer", v2_body([1])).status == 200
-    wait_until(lambda: look(server, "versioned&version=1")["chosen"]["slowest"])
-    assert look(server, "versioned&version=2")["chosen"]["slowest"] is None
+    wait_until(lambda: get_state(server, "versioned&version=1")["chosen"]["slowest"])
+    assert get_state(server, "versioned&version=2")["chosen"]["slowest"] is None

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from numpy.typing import DTypeLike
 
-from pyruntime.config.api.checks import as_dtype, expect, expect_each, expect_shape
+from pyruntime.config.api.field_checks import as_dtype, expect, expect_each, expect_shape
 from pyruntime.config.errors import ConfigError
-from pyruntime.config.sequence_rules import PAIRS
+from pyruntime.config.rules.sequences import PAIRS
 
 
 class SequenceBatcherControlKind(enum.Enum):

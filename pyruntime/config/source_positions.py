@@ -1,31 +1,35 @@
-"""Where each field is in a text of protobuf, which protobuf's own parser does not record."""
+"""Finds the line of each field in a config.pbtxt, so that an error can name it.
+
+Protobuf's own parser does not record positions, so this scans the text again.
+"""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from pyruntime.config.errors import FieldPath
+from pyruntime.config.errors import ConfigError, FieldPath, at
 
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+-]+|\S""")
 
 
 @dataclass
-class Node:
+class FieldSpan:
     """One value of a field. A list of messages makes a node for each."""
 
     name: str
     start: int  # offsets in the text
     end: int
     value: str = ""  # of a scalar, without its quotes
-    children: list[Node] = field(default_factory=list)
+    children: list[FieldSpan] = field(default_factory=list)
 
-    def find(self, path: FieldPath) -> Node:
+    def find(self, path: FieldPath) -> FieldSpan:
         """The node at `path`, or the deepest one on the way there that the text has."""
         node = self
-        siblings: list[Node] = []
+        siblings: list[FieldSpan] = []
         for part in path:
             if isinstance(part, str):
                 found = siblings = [child for child in node.children if child.name == part]
@@ -38,7 +42,7 @@ class Node:
             node = found[0]
         return node
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[FieldSpan]:
         nodes = [self]
         for node in nodes:
             yield node
@@ -57,11 +61,11 @@ def first_not_utf8(text: str) -> int | None:
     return next((one.start() for one in tokens if re.search("[\udc80-\udcff]", one[0])), None)
 
 
-def outline(text: str) -> Node:
-    """Makes what it can of any text."""
-    root = Node("", 0, len(text))
+def scan_fields(text: str) -> FieldSpan:
+    """Accepts any text, valid or not."""
+    root = FieldSpan("", 0, len(text))
     opened = [("{", root)]
-    named: Node | None = None  # a field whose value has not begun
+    named: FieldSpan | None = None  # a field whose value has not begun
     for match in _TOKEN.finditer(text):
         token = match[0]
         bracket, parent = opened[-1]
@@ -82,14 +86,42 @@ def outline(text: str) -> Node:
         elif token[0] in "\"'{<[":  # the rest of a string, or a stray bracket
             continue
         else:
-            named = Node(token, match.start(), match.end())
+            named = FieldSpan(token, match.start(), match.end())
             parent.children.append(named)
     return root
 
 
-def _add_element(message: Node, listing: Node, start: int) -> Node:
-    """The elements of a list take its place among the message's fields. It stays, nameless."""
-    listing.value, listing.name = listing.name or listing.value, ""
-    element = Node(listing.value, start, start)
+def _add_element(message: FieldSpan, list_field: FieldSpan, start: int) -> FieldSpan:
+    """The elements of a list take its place among the message's fields. It stays, with no name."""
+    list_field.value, list_field.name = list_field.name or list_field.value, ""
+    element = FieldSpan(list_field.value, start, start)
     message.children.append(element)
     return element
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """Where a configuration came from."""
+
+    label: str  # the file, as the user knows it
+    text: str | None = None  # None if there is no file
+
+    def explain(self, error: Exception) -> str:
+        """The error's message, with a file and a line for each problem in the configuration."""
+        if isinstance(error, ConfigError) and error.problems:
+            return "\n".join(self.locate(error.problems))
+        return str(error)
+
+    def locate(self, problems: Iterable[str]) -> list[str]:
+        lines = []
+        for problem in map(at, problems):
+            position = problem.position
+            if not position and self.text is not None:
+                start = self._root.find(problem.field).start
+                position = ":" + str(self.text.count("\n", 0, start) + 1)
+            lines.append(f"{self.label}{position}: {problem}")
+        return lines
+
+    @functools.cached_property
+    def _root(self) -> FieldSpan:
+        return scan_fields(self.text or "")

@@ -1,4 +1,4 @@
-"""What makes a configuration invalid, here and in Triton. Each rule yields its problems."""
+"""The rules for any model, as in Triton. `problems` also runs those of batching and warm-up."""
 
 from __future__ import annotations
 
@@ -7,50 +7,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pyruntime.config import batch_rules, execution_timeout, sequence_rules, warmup_rules
-from pyruntime.config.errors import DeferredCheck, at, choices, within
+from pyruntime.config import execution_timeout
+from pyruntime.config.errors import DeferredCheck, FieldPath, at, within
 from pyruntime.config.files import leads_outside
-from pyruntime.config.formats import ENSEMBLE, FORMATS
-from pyruntime.config.labels import first_bad_line, read_labels
+from pyruntime.config.read import read_labels
+from pyruntime.config.rules import batching, sequences, warmup
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import type_name
 
 _MAX_ELEMENTS = 2**63 - 1
 _MAX_RANK = 32  # of a shape in a request
-
-
-def backend_problems(config: ModelConfig) -> Iterator[str]:
-    """Whether it is clear what runs the model, which the other rules depend on."""
-    if config.platform == ENSEMBLE:
-        yield from _ensemble_problems(config)
-    elif config.HasField("ensemble_scheduling"):
-        yield at(
-            f'ensemble_scheduling needs platform: "{ENSEMBLE}", and no backend',
-            "ensemble_scheduling",
-        )
-    elif config.backend:
-        platforms = [one.platform for one in FORMATS if one.backend == config.backend]
-        if any(platforms) and config.platform not in platforms:
-            yield at(
-                f"platform {config.platform!r} does not go with backend {config.backend!r}; "
-                f"use {platforms[0]!r}, or leave platform out",
-                "platform",
-            )
-    elif any(one.backend == config.platform for one in FORMATS):
-        yield at(
-            f'{config.platform!r} is not a platform; write backend: "{config.platform}"', "platform"
-        )
-    elif config.platform:
-        known = [ENSEMBLE, *(one.platform for one in FORMATS if one.platform)]
-        yield at(
-            f"unknown platform {config.platform!r}; {choices(config.platform, known)}", "platform"
-        )
-    else:
-        yield at(
-            'nothing says which backend runs this model; set backend (such as "python" or '
-            '"onnxruntime"), or put model.py or model.onnx in a version folder such as 1/',
-            excuse=DeferredCheck.MACHINE,
-        )
 
 
 def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
@@ -61,12 +27,12 @@ def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
         )
     for role, tensors in (("input", config.input), ("output", config.output)):
         counts = Counter(tensor.name for tensor in tensors)
-        lasts = {tensor.name: index for index, tensor in enumerate(tensors)}
+        last_index = {tensor.name: index for index, tensor in enumerate(tensors)}
         for index, tensor in enumerate(tensors):
             subject = f"{role} {tensor.name!r} "
             if not tensor.name:
                 yield at(f"an {role} has no name", role, index)
-            elif (count := counts[tensor.name]) > 1 and index == lasts[tensor.name]:
+            elif (count := counts[tensor.name]) > 1 and index == last_index[tensor.name]:
                 yield at(f"{subject}is declared {count} times; keep one", role, index, "name")
             yield from within(
                 _tensor_problems(tensor, config.max_batch_size != 0), subject, role, index
@@ -78,14 +44,14 @@ def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
         yield at(
             "response_cache cannot hold a decoupled model's responses; remove it", "response_cache"
         )
-    yield from batch_rules.problems(config)
+    yield from batching.problems(config)
     yield from execution_timeout.problems(config)
-    yield from warmup_rules.problems(config, folder)
+    yield from warmup.problems(config, folder)
     if config.HasField("dynamic_batching"):
-        found = batch_rules.dynamic_problems(config.dynamic_batching, config.max_batch_size)
+        found = batching.dynamic_problems(config.dynamic_batching, config.max_batch_size)
         yield from within(found, "dynamic_batching: ", "dynamic_batching")
     if config.HasField("sequence_batching"):
-        yield from sequence_rules.problems(config, folder)
+        yield from sequences.problems(config, folder)
 
 
 def _tensor_problems(tensor: Message, batches: bool) -> Iterator[str]:
@@ -153,24 +119,15 @@ def _label_problems(config: ModelConfig, folder: Path) -> Iterator[str]:
     for index, tensor in enumerate(config.output):
         if not (name := tensor.label_filename):
             continue
+        subject = f"output {tensor.name!r} has label_filename {name!r}"
+        field: FieldPath = ("output", index, "label_filename")
         is_outside = leads_outside(name)
         if is_outside or not (folder / name).is_file():
-            yield at(
-                f"output {tensor.name!r} has label_filename {name!r}, "
-                "which is not a file in the model's folder",
-                "output",
-                index,
-                "label_filename",
-                excuse=None if is_outside else DeferredCheck.MACHINE,
-            )
-        elif line := first_bad_line(read_labels(folder / name)):
-            yield at(
-                f"output {tensor.name!r} has label_filename {name!r}, whose line {line} is not "
-                "UTF-8; save the file in that encoding",
-                "output",
-                index,
-                "label_filename",
-            )
+            problem = f"{subject}, which is not a file in the model's folder"
+            yield at(problem, *field, excuse=None if is_outside else DeferredCheck.MACHINE)
+        elif line := _first_non_utf8_line(read_labels(folder / name)):
+            problem = f"{subject}, whose line {line} is not UTF-8; save the file in that encoding"
+            yield at(problem, *field)
 
 
 def _metrics_problems(config: ModelConfig) -> Iterator[str]:
@@ -185,17 +142,9 @@ def _metrics_problems(config: ModelConfig) -> Iterator[str]:
             )
 
 
-def _ensemble_problems(config: ModelConfig) -> Iterator[str]:
-    """What needs no look at the wiring, which `pyruntime.graphs` checks."""
-    if config.backend:
-        yield at(f"an ensemble has no backend; remove backend {config.backend!r}", "backend")
-    for field, _ in config.ListFields():
-        if field.name in ("instance_group", "optimization", "model_warmup"):
-            yield at(
-                f"an ensemble cannot have {field.name}; set it on the steps' models", field.name
-            )
-    if not config.ensemble_scheduling.step:
-        yield at("an ensemble needs ensemble_scheduling, with at least one step", "platform")
-    for number, step in enumerate(config.ensemble_scheduling.step, 1):
-        if not step.model_name:
-            yield at(f"step {number} needs a model_name", "ensemble_scheduling", "step", number - 1)
+def _first_non_utf8_line(labels: list[bytes]) -> int | None:
+    """JSON could not hold such a label. UTF-16 may pass for UTF-8, but for its zeros."""
+    for number, label in enumerate(labels, 1):
+        if b"\0" in label or label.decode(errors="replace").encode() != label:
+            return number
+    return None

@@ -1,4 +1,4 @@
-"""The server's handle on the process that exports traces, `pyruntime.telemetry.tracing.otlp`."""
+"""Starts the process that exports traces to OpenTelemetry (otlp.py), and feeds it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ log = logging.getLogger("pyruntime")
 _FLUSH_TIMEOUT_S = 10
 
 
-class TraceExporter:
+class OtlpExporterProcess:
     def __init__(self, options: TraceOptions) -> None:
         self._options = options
         self._start()
@@ -39,7 +39,7 @@ class TraceExporter:
             log.warning("the OpenTelemetry collector did not take the last traces in time")
             self._process.kill()
             self._process.wait()
-        self._relay.join()
+        self._error_reader.join()
 
     def _start(self) -> None:
         self._process = subprocess.Popen(
@@ -50,15 +50,15 @@ class TraceExporter:
         )
         assert self._process.stdin is not None
         self._input = self._process.stdin
-        self._relay = threading.Thread(target=self._relay_errors, daemon=True)
-        self._relay.start()
+        self._error_reader = threading.Thread(target=self._log_errors, daemon=True)
+        self._error_reader.start()
         self._send(msgspec.json.encode(self._options) + b"\n")
 
     def _send(self, lines: bytes) -> None:
         self._input.write(lines)
         self._input.flush()
 
-    def _relay_errors(self) -> None:
+    def _log_errors(self) -> None:
         assert self._process.stderr is not None
         with self._process.stderr as errors:
             for line in errors:

@@ -1,4 +1,4 @@
-"""Writes a model's folder."""
+"""`add_model`, which writes a model's folder from the config classes."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
-from pyruntime.config import rules
-from pyruntime.config.api.checks import expect, expect_at_least
 from pyruntime.config.api.encoding import encode
+from pyruntime.config.api.field_checks import expect, expect_at_least
 from pyruntime.config.api.models import EnsembleConfig, ModelConfig
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.files import config_path
 from pyruntime.config.formats import FORMATS
 from pyruntime.config.read import from_dict, identify
-from pyruntime.config.syntax import parse
+from pyruntime.config.rules import backends, general
+from pyruntime.config.text_parser import parse
 
 
 def add_model(
@@ -93,7 +93,7 @@ def _within(version: Path, filename: str) -> Path:
 
 
 def _write_config(config: ModelConfig | EnsembleConfig, folder: Path) -> None:
-    """With the files that it names. What a machine supports is left for its server to say."""
+    """With the files that it names. Whether a machine can run the model is not checked."""
 
     def refuse(problems: Iterable[str]) -> None:
         if lines := [f"model {folder.name!r}: {problem}" for problem in problems]:
@@ -117,10 +117,10 @@ def _write_config(config: ModelConfig | EnsembleConfig, folder: Path) -> None:
     message = from_dict({"name": folder.name} | encode(config, attach))
     text = text_format.MessageToString(message, as_utf8=True, use_short_repeated_primitives=True)
     text += config.extra
-    written, mistakes = parse(text)
-    refuse(f"extra: {mistake}" for mistake in mistakes)
-    refuse([*identify(written, folder), *rules.backend_problems(written)])
-    refuse(rules.problems(written, folder))
+    written, syntax_errors = parse(text)
+    refuse(f"extra: {error}" for error in syntax_errors)
+    refuse([*identify(written, folder), *backends.selection_problems(written)])
+    refuse(general.problems(written, folder))
     config_path(folder).write_text(text, encoding="utf-8")
 
 

@@ -1,7 +1,8 @@
 """The `parameters` that each built-in backend reads, and the fields of a model-settings.json.
 
 A configuration's `parameters` are free-form: clients read their own there, and Triton's backends
-pass over those that they do not know. So such a one gets a warning, where a field is refused.
+ignore those that they do not know. So an unknown parameter gets a warning, whereas an unknown
+field of model-settings.json is an error.
 """
 
 from __future__ import annotations
@@ -18,17 +19,17 @@ from pyruntime.config.schema import ModelConfig
 SETTINGS = "model_settings"
 
 
-class _Values(NamedTuple):
+class _Allowed(NamedTuple):
     allows: Callable[[str], object]
     expected: str = ""
 
 
-def _matching(pattern: str, expected: str) -> _Values:
-    return _Values(re.compile(pattern, re.ASCII | re.IGNORECASE).fullmatch, expected)
+def _matching(pattern: str, expected: str) -> _Allowed:
+    return _Allowed(re.compile(pattern, re.ASCII | re.IGNORECASE).fullmatch, expected)
 
 
-def _one_of(*texts: str) -> _Values:
-    return _Values(texts.__contains__, " or ".join(filter(None, texts)))
+def _one_of(*texts: str) -> _Allowed:
+    return _Allowed(texts.__contains__, " or ".join(filter(None, texts)))
 
 
 def _json_object(text: str) -> dict[str, Any] | None:
@@ -39,15 +40,15 @@ def _json_object(text: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _each(names: str, values: _Values) -> dict[str, _Values]:
+def _each(names: str, values: _Allowed) -> dict[str, _Allowed]:
     return dict.fromkeys(names.split(), values)
 
 
-_TEXT = _Values(lambda _: True)
+_TEXT = _Allowed(lambda _: True)
 _SWITCH = _matching("[01]|true|false|on|off", "0 or 1, or false or true")
 _THREADS = _matching(r"\s*[-+]?\d+\s*", "a whole number, or 0 for the default")
 _COUNT = _matching(r"\d{1,18}", "a whole number")
-_OBJECT = _Values(lambda text: _json_object(text) is not None, "a JSON object")
+_OBJECT = _Allowed(lambda text: _json_object(text) is not None, "a JSON object")
 _ESTIMATOR = {
     "predict_fn": _TEXT,
     "answers_as": _one_of("", "kserve", "mlserver"),
@@ -55,7 +56,7 @@ _ESTIMATOR = {
     SETTINGS: _OBJECT,
 }
 _HUGGINGFACE = {
-    "task": _Values({"", *TASKS, *ALIASES}.__contains__, f"one of {', '.join(TASKS)}"),
+    "task": _Allowed({"", *TASKS, *ALIASES}.__contains__, f"one of {', '.join(TASKS)}"),
     **_each("task_suffix pretrained_model pretrained_tokenizer device", _TEXT),
     "model_kwargs": _OBJECT,
     "max_length": _COUNT,
@@ -64,7 +65,7 @@ _HUGGINGFACE = {
 }
 
 # A Python model, or another package's backend, reads whatever it likes.
-_READ: dict[str, dict[str, _Values]] = {
+_KNOWN: dict[str, dict[str, _Allowed]] = {
     "onnxruntime": {
         **_each("intra_op_thread_count inter_op_thread_count", _THREADS),
         **_each("execution_mode enable_mem_arena enable_mem_pattern", _SWITCH),
@@ -101,7 +102,7 @@ _EXTRA = {
     "xgboost": {"predict_fn": _TEXT},
     "huggingface": _HUGGINGFACE,
 }
-BUILT_IN = ("python", *_READ)
+BUILT_IN = ("python", *_KNOWN)
 
 # The server's own, and one of Triton's python backend that is often copied to other models.
 _FOR_ANY = ("EXECUTION_TIMEOUT_SECONDS", "EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
@@ -123,23 +124,25 @@ _ENVIRONMENTS = ("environment_path", "environment_tarball")
 
 
 def problems(config: ModelConfig) -> Iterator[str]:
-    if config.backend not in _READ:
+    if config.backend not in _KNOWN:
         return
-    read = _READ[config.backend]
+    known = _KNOWN[config.backend]
     for key, value in sorted(config.parameters.items()):
         if key in _REFUSED.get(config.backend, ()):
             yield at(f"parameter {key!r} is not supported; remove it", "parameters", (key,))
-        elif key in read and (problem := _problem(config.backend, _READ, key, value.string_value)):
+        elif key in known and (
+            problem := _problem(config.backend, _KNOWN, key, value.string_value)
+        ):
             yield at(problem, "parameters", (key,))
     for keys, problem in settings_problems(config.backend, settings_in(config)):
         yield at(f"{SETTINGS}, {'.'.join(keys)}: {problem}", "parameters", (SETTINGS,))
 
 
 def warnings(config: ModelConfig) -> Iterator[str]:
-    if read := _READ.get(config.backend):
-        for key in sorted(set(config.parameters) - {*read, *_FOR_ANY}):
+    if known := _KNOWN.get(config.backend):
+        for key in sorted(set(config.parameters) - {*known, *_FOR_ANY}):
             problem = f"parameter {key!r} has no effect on the {config.backend} backend"
-            yield at(f"{problem}; {choices(key, read)}", "parameters", (key,))
+            yield at(f"{problem}; {choices(key, known)}", "parameters", (key,))
 
 
 def settings_in(config: ModelConfig) -> dict[str, Any]:
@@ -174,7 +177,7 @@ def settings_problems(
                 yield ("parameters", "extra", key), problem
 
 
-def _problem(backend: str, tables: Mapping[str, dict[str, _Values]], key: str, text: str) -> str:
+def _problem(backend: str, tables: Mapping[str, dict[str, _Allowed]], key: str, text: str) -> str:
     if values := tables[backend].get(key):
         is_allowed = values.allows(text)
         return "" if is_allowed else f"parameter {key!r} is {text!r}; it must be {values.expected}"

@@ -3,7 +3,7 @@
 import { html } from "./dom.js";
 
 const NONE = "–";
-const BUSY = 0.9; // from this share of their time on, workers are shown as having no room
+const BUSY = 0.9; // from this share of their time on, workers are shown as saturated
 
 const threeDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const compact = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" });
@@ -44,7 +44,7 @@ export function figures(...pairs) {
   return html("dl.figures", pairs.filter(Boolean).map(figure));
 }
 
-export function queueAgainstCompute(work) {
+export function queueVersusCompute(work) {
   const { queue_ms: queue, compute_ms: compute } = work ?? {};
   const width = (ms) => `width: ${queue + compute ? (100 * ms) / (queue + compute) : 0}%`;
   return html(

@@ -1,4 +1,4 @@
-"""What the classes check as they are made. `subject` names a field, as in "QueuePolicy.name"."""
+"""Checks of the config classes' fields. `subject` names a field, as in "QueuePolicy.name"."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ def expect_mapping(subject: str, values: object, key_type: type, value_type: typ
         expect(f"{subject}[{key!r}]", value, value_type)
 
 
-def expect_at_least(subject: str, value: object, least: int) -> None:
-    if not _is_integer(value) or value < least:
-        raise ConfigError(f"{subject} is {value!r}; it must be an integer, {least} or more")
+def expect_at_least(subject: str, value: object, minimum: int) -> None:
+    if not _is_integer(value) or value < minimum:
+        raise ConfigError(f"{subject} is {value!r}; it must be an integer, {minimum} or more")
 
 
 def expect_shape(subject: str, shape: object) -> None:

@@ -21,8 +21,8 @@ def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
 
 def _sample_problems(sample: Message, config: ModelConfig, data_folder: Path) -> Iterator[str]:
     # A backend that lists the tensors may also turn batching on.
-    is_settled = config.max_batch_size or (config.input and config.output)
-    if is_settled and sample.batch_size > max(1, config.max_batch_size):
+    is_batching_known = config.max_batch_size or (config.input and config.output)
+    if is_batching_known and sample.batch_size > max(1, config.max_batch_size):
         yield at(
             f"has batch_size {sample.batch_size}, but max_batch_size is {config.max_batch_size}; "
             f"use at most {max(1, config.max_batch_size)}",
@@ -40,28 +40,28 @@ def _sample_problems(sample: Message, config: ModelConfig, data_folder: Path) ->
             yield at(problem, "inputs", (name,))
 
 
-def _input_problems(given: Message, declared: Message | None, data_folder: Path) -> Iterator[str]:
+def _input_problems(tensor: Message, declared: Message | None, data_folder: Path) -> Iterator[str]:
     """An input that is not declared reaches the model too, as Triton's control inputs do."""
-    if not (found := type_name(given)):
+    if not (found := type_name(tensor)):
         yield "needs a data_type, such as TYPE_FP32"
     elif declared and type_name(declared) not in ("", found):
         yield f"is {found}, but the model takes {type_name(declared)}"
 
-    dims = list(given.dims)
+    dims = list(tensor.dims)
     if any(size < 0 for size in dims):
         yield f"has dims {dims}; give each a fixed size"
     elif declared and declared.dims and not fits(dims, declared.dims):
         yield f"has dims {dims}, but the model takes {list(declared.dims)}, without the batch axis"
 
-    source = given.WhichOneof("input_data_type")
+    source = tensor.WhichOneof("input_data_type")
     if source is None:
         yield "needs zero_data, random_data or input_data_file"
     elif source == "input_data_file":
-        is_outside = leads_outside(given.input_data_file)
-        path = data_folder / given.input_data_file
+        is_outside = leads_outside(tensor.input_data_file)
+        path = data_folder / tensor.input_data_file
         if is_outside or not path.is_file():
             yield at(
-                f"has input_data_file {given.input_data_file!r}, which is not a file in "
+                f"has input_data_file {tensor.input_data_file!r}, which is not a file in "
                 f"{data_folder}",
                 excuse=None if is_outside else DeferredCheck.MACHINE,
             )

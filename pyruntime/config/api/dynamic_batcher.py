@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pyruntime.config.api.checks import expect, expect_at_least, expect_mapping
+from pyruntime.config.api.field_checks import expect, expect_at_least, expect_mapping
 from pyruntime.config.errors import ConfigError
 
 

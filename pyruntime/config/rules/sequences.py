@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from pyruntime.config.batch_rules import preferred_size_problems
 from pyruntime.config.errors import DeferredCheck, FieldPath, at, within
 from pyruntime.config.files import INITIAL_STATE_FOLDER, leads_outside
+from pyruntime.config.rules.batching import preferred_size_problems
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import element_bytes, fits, type_name
 

@@ -1,0 +1,1 @@
+"""What makes a configuration invalid. Each rule yields its problems; validation.py runs them."""
