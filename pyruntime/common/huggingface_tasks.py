@@ -1,4 +1,4 @@
-"""The Hugging Face tasks that are served, and what a request may say to them.
+"""The Hugging Face tasks that are served, and the keywords that a request may pass to them.
 
 Both are closed lists, because `transformers` takes text in many places for a path or a URL, and
 options such as `custom_generate` for code to fetch and run.
@@ -12,7 +12,7 @@ Medium = Literal["text", "audio", "image"]
 
 
 class Task(NamedTuple):
-    medium: Medium  # of its subject: what it classifies, transcribes or continues
+    medium: Medium  # of its subject, the main input: what it classifies, transcribes or continues
     architectures: tuple[str, ...] = ()  # how the names of its models' classes end
     batches: bool = False  # a list of subjects can give what each would give alone
     takes_pair: bool = False  # a second positional argument is not a second subject

@@ -1,7 +1,7 @@
-"""An inference call, between the caller's thread and the server's.
+"""An inference call in progress, shared by the caller's thread and the server's.
 
-No lock is taken, because the collector may cancel a call on any thread, at any moment. What the
-two threads share is changed only by operations that the GIL makes atomic.
+No lock is taken, because the garbage collector may cancel a call on any thread, at any moment.
+What the two threads share is changed only by operations that the GIL makes atomic.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from collections.abc import Callable
 from functools import partial
 
 from pyruntime import _core
-from pyruntime.embedded.errors import Error, UnsupportedError, typed
+from pyruntime.embedded.errors import Error, UnsupportedError, public_error
 from pyruntime.embedded.response import Response
-from pyruntime.embedded.thread import ServerThread
+from pyruntime.embedded.server_thread import ServerThread
 
-_MOST_UNREAD = 8  # then the model's sender blocks, after a few more
+_MAX_UNREAD = 8  # then the model's sender blocks, after a few more
 
 
-class Call:
+class PendingCall:
     def __init__(
         self,
         thread: ServerThread,
@@ -33,7 +33,7 @@ class Call:
         self.is_stream = is_stream
         self._thread = thread
         self._inference = inference
-        self._arrivals: deque[_core.Packet | Error] = deque()
+        self._unread: deque[_core.Packet | Error] = deque()
         self._wakers: set[Callable[[], object]] = set()
         self._has_ended = False
         self._is_cancelled = False
@@ -52,7 +52,7 @@ class Call:
             woken.acquire()
             self._wakers.add(woken.release)
             try:
-                if not self._has_news():
+                if not self._is_readable():
                     woken.acquire()
             finally:
                 self._wakers.discard(woken.release)
@@ -67,7 +67,7 @@ class Call:
             wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
             self._wakers.add(wake)
             try:
-                if not self._has_news():
+                if not self._is_readable():
                     await woken.wait()
             finally:
                 self._wakers.discard(wake)
@@ -80,24 +80,24 @@ class Call:
             self._thread.post(self._drop)
 
     def _is_over(self) -> bool:
-        return self._is_cancelled or (self._has_ended and not self._arrivals)
+        return self._is_cancelled or (self._has_ended and not self._unread)
 
-    def _has_news(self) -> bool:
-        return self._is_cancelled or self._has_ended or bool(self._arrivals)
+    def _is_readable(self) -> bool:
+        return self._is_cancelled or self._has_ended or bool(self._unread)
 
     def _take(self) -> Response | None:
         try:
-            arrival = self._arrivals.popleft()
+            reply = self._unread.popleft()
         except IndexError:
             return None
-        if self._is_paused and len(self._arrivals) <= _MOST_UNREAD // 2:
+        if self._is_paused and len(self._unread) <= _MAX_UNREAD // 2:
             self._thread.post(self._resume_if_read)
-        if isinstance(arrival, Error):
-            raise arrival
-        response = Response(arrival)
-        if arrival.nbytes >= _core.SMALLEST_POOLED_TENSOR:
-            engine = arrival.engine
-            del arrival
+        if isinstance(reply, Error):
+            raise reply
+        response = Response(reply)
+        if reply.nbytes >= _core.SMALLEST_POOLED_TENSOR:
+            engine = reply.engine
+            del reply
             self._thread.post(engine.run_pass)  # which gives the blocks back to their worker
         return response
 
@@ -110,7 +110,7 @@ class Call:
 
     def abort(self, error: Error) -> None:
         if not self._has_ended:
-            self._arrivals.append(error)
+            self._unread.append(error)
             self._end()
 
     def _start(self, timeout_us: int | None) -> None:
@@ -123,7 +123,7 @@ class Call:
             if error.args[0] is _core.Code.UNSUPPORTED:
                 self.abort(UnsupportedError("the model is decoupled; call it with stream()"))
             else:
-                self.abort(typed(error))
+                self.abort(public_error(error))
 
     def _on_response(self) -> None:
         self._receive()
@@ -136,7 +136,7 @@ class Call:
                 self._receive()
             if is_final:
                 return self._end()
-        if len(self._arrivals) >= _MOST_UNREAD:
+        if len(self._unread) >= _MAX_UNREAD:
             self._is_paused = True
             self._inference.pause()
             self._resume_if_read()  # the reader may have caught up, and seen no pause
@@ -144,17 +144,17 @@ class Call:
 
     def _receive(self) -> None:
         try:
-            self._arrivals.append(self._inference.take_reply())
+            self._unread.append(self._inference.take_reply())
         except _core.Error as error:
-            self._arrivals.append(typed(error))
+            self._unread.append(public_error(error))
 
     def _resume_if_read(self) -> None:
-        if self._is_paused and len(self._arrivals) <= _MOST_UNREAD // 2:
+        if self._is_paused and len(self._unread) <= _MAX_UNREAD // 2:
             self._is_paused = False
             self._inference.resume()
 
     def _drop(self) -> None:
-        self._arrivals.clear()
+        self._unread.clear()
         self._end()
 
     def _end(self) -> None:
@@ -170,7 +170,7 @@ class Stream:
     A response that is an error is raised. The model may send more, so iteration may go on.
     """
 
-    def __init__(self, call: Call, server: object) -> None:
+    def __init__(self, call: PendingCall, server: object) -> None:
         self._call = call
         self._server = server  # which would close if it were dropped
         weakref.finalize(self, call.cancel).atexit = False

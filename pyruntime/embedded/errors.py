@@ -27,11 +27,11 @@ class AlreadyExistsError(Error):
 
 
 class UnavailableError(Error):
-    """Not now: the server is not running or is full, or a queue refused the request."""
+    """The server is not running or is overloaded, or a queue refused the request."""
 
 
 class UnsupportedError(Error):
-    """Not this way, as when `infer` is given a decoupled model."""
+    """The call cannot be made in this way, as when `infer` is given a decoupled model."""
 
 
 class DeadlineExceededError(Error, TimeoutError):
@@ -57,6 +57,6 @@ _BY_CODE: dict[Code, type[Error]] = {
 }
 
 
-def typed(error: _core.Error) -> Error:
+def public_error(error: _core.Error) -> Error:
     code, message = error.args
     return _BY_CODE.get(code, InternalError)(message)

@@ -1,4 +1,4 @@
-"""From a caller's arrays and options to a request, which has its own copy of them."""
+"""Checks a caller's arrays and options, and copies them into a request."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from pyruntime import _core
 from pyruntime._worker import Tensor, TritonModelException, array_of, serialize_strings
 from pyruntime.common.loose_elements import carried
-from pyruntime.embedded.errors import InvalidArgumentError, typed
+from pyruntime.embedded.errors import InvalidArgumentError, public_error
 
-_LONGEST_TIMEOUT_S = 10**9
+_MAX_TIMEOUT_S = 10**9
 
 
 class _DLPack(Protocol):
@@ -42,7 +42,7 @@ class RequestOptions(TypedDict, total=False):
 _PARAMETERS = ("priority", "sequence_id", "sequence_start", "sequence_end")
 
 
-def inference_of(
+def build_inference(
     engine: _core.Engine, model: str, inputs: Inputs, options: RequestOptions
 ) -> _core.Inference:
     if unknown := options.keys() - RequestOptions.__optional_keys__:
@@ -61,11 +61,11 @@ def inference_of(
             version_text(options.get("version")),
             checked_text("request_id", options.get("request_id", "")),
             {checked_text("a parameter's name", k): _value(k, v) for k, v in parameters.items()},
-            [_described(tensor) for tensor in _tensors(inputs)],
+            [_local_input(tensor) for tensor in _tensors(inputs)],
             [checked_text("an output's name", name) for name in outputs],
         )
     except _core.Error as error:
-        raise typed(error) from None
+        raise public_error(error) from None
 
 
 def timeout_us(options: RequestOptions) -> int | None:
@@ -73,7 +73,7 @@ def timeout_us(options: RequestOptions) -> int | None:
         return None
     if not seconds >= 0:
         raise InvalidArgumentError(f"timeout is {seconds}; expected seconds from 0 up, or None")
-    return max(1, math.ceil(min(seconds, _LONGEST_TIMEOUT_S) * 1e6))
+    return max(1, math.ceil(min(seconds, _MAX_TIMEOUT_S) * 1e6))
 
 
 def version_text(version: int | None) -> str:
@@ -131,7 +131,7 @@ def _tensor(name: str, source: Any) -> Tensor:
     )
 
 
-def _described(tensor: Tensor) -> _core._LocalInput:
+def _local_input(tensor: Tensor) -> _core._LocalInput:
     try:
         array, parameters = carried(array_of(tensor), tensor.parameters())
     except (TritonModelException, ValueError, TypeError) as error:

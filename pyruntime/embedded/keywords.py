@@ -1,4 +1,4 @@
-"""The flags as an embedded server takes them: `http_port=0` for `--http-port=0`."""
+"""Reads `Server`'s keyword arguments as flags: `http_port=0` for `--http-port=0`."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ def options_from_keywords(keywords: Mapping[str, object]) -> Options:
 
 def _flag_for(keyword: str) -> Flag:
     if keyword not in _FLAGS:
-        like = "".join(f"try {one}, or " for one in difflib.get_close_matches(keyword, _FLAGS, 1))
-        raise UsageError(f"there is no option {keyword!r}; {like}see pyruntime serve --help")
+        hint = "".join(f"try {one}, or " for one in difflib.get_close_matches(keyword, _FLAGS, 1))
+        raise UsageError(f"there is no option {keyword!r}; {hint}see pyruntime serve --help")
     if keyword.startswith("log_"):
         raise UsageError(
             f"{keyword} is only for the command; configure logging.getLogger('pyruntime') instead"

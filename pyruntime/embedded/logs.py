@@ -15,7 +15,7 @@ _RECORD_BYTES = 1024  # apart from its message
 
 
 @contextlib.contextmanager
-def handled_in_background() -> Iterator[None]:
+def background_handlers() -> Iterator[None]:
     queue = log_queue.LogQueue(_handle)
     pid = os.getpid()  # a child that the program forks has the filter, but not the thread
 

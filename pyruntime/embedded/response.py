@@ -1,4 +1,4 @@
-"""A model's answer, in memory that is the caller's alone."""
+"""`pyruntime.Response`: a model's outputs, copied out of the pool for the caller."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Response(Mapping[str, NDArray[Any]]):
 
 
 def _copied(tensor: _core.Tensor) -> NDArray[Any]:
-    """A view would hold the pool's room for as long as the caller liked, and a fork shares it."""
+    """A view would hold pool memory for as long as the caller liked, and a fork would share it."""
     if tensor.datatype == "BYTES":
         return deserialize_strings(bytes(tensor.data)).reshape(tensor.shape)
     return np.frombuffer(tensor.data, DTYPES[tensor.datatype]).reshape(tensor.shape).copy()

@@ -1,4 +1,4 @@
-"""The public face of an embedded server. docs/embedding.md is its manual."""
+"""`pyruntime.Server`, the public class of an embedded server (docs/how-to/embedding.md)."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyruntime.config.read import to_dict
-from pyruntime.embedded.calls import Call, Stream
+from pyruntime.embedded.calls import PendingCall, Stream
 from pyruntime.embedded.errors import InvalidArgumentError, UnavailableError, UnsupportedError
 from pyruntime.embedded.inputs import (
     Inputs,
     RequestOptions,
+    build_inference,
     checked_text,
-    inference_of,
     timeout_us,
     version_text,
 )
 from pyruntime.embedded.keywords import options_from_keywords
 from pyruntime.embedded.response import Response
-from pyruntime.embedded.thread import ServerThread, close_at_exit
+from pyruntime.embedded.server_thread import ServerThread, close_at_exit
 from pyruntime.options.flag_parser import UsageError
 from pyruntime.repository.sources.overrides import FILE_PREFIX
 from pyruntime.service import Service
@@ -159,9 +159,9 @@ class Server:
         """Of a model, or else of the server. False when it is not running."""
         try:
             if model is None:
-                return self._ask(Service.is_ready).result()
-            which = _which(model, version)
-            return self._ask(lambda service: service.is_model_ready(*which)).result()
+                return self._submit(Service.is_ready).result()
+            names = _checked(model, version)
+            return self._submit(lambda service: service.is_model_ready(*names)).result()
         except UnavailableError:
             return False
 
@@ -169,19 +169,19 @@ class Server:
         """Of a model, or else of the server."""
         if model is None:
             return self._read(Service.server_metadata)
-        return self._read(lambda service: service.model_metadata(*_which(model, version)))
+        return self._read(lambda service: service.model_metadata(*_checked(model, version)))
 
     def config(self, model: str, *, version: int | None = None) -> dict[str, Any]:
         """As it was completed when the model loaded."""
-        return self._read(lambda service: to_dict(service.model_config(*_which(model, version))))
+        return self._read(lambda service: to_dict(service.model_config(*_checked(model, version))))
 
     def statistics(self, model: str | None = None, *, version: int | None = None) -> dict[str, Any]:
         """Of a model, or else of them all."""
-        return self._read(lambda service: service.statistics(*_which(model or "", version)))
+        return self._read(lambda service: service.statistics(*_checked(model or "", version)))
 
     def index(self) -> list[dict[str, str]]:
         """The repository's models, with each version's state."""
-        return self._ask(lambda service: service.repository_index(only_ready=False)).result()
+        return self._submit(lambda service: service.repository_index(only_ready=False)).result()
 
     def metrics(self) -> str:
         """In Prometheus's format."""
@@ -203,42 +203,43 @@ class Server:
             raise UnavailableError("the server has not been started; use `with`, or call start()")
         return self._thread
 
-    def _call(self, model: str, inputs: Inputs, options: RequestOptions, is_stream: bool) -> Call:
+    def _call(
+        self, model: str, inputs: Inputs, options: RequestOptions, is_stream: bool
+    ) -> PendingCall:
         thread, limit = self._started(), timeout_us(options)
-        return Call(
-            thread, inference_of(thread.service.engine, model, inputs, options), limit, is_stream
-        )
+        inference = build_inference(thread.service.engine, model, inputs, options)
+        return PendingCall(thread, inference, limit, is_stream)
 
-    def _ask(self, question: Callable[[Service], Awaitable[_Result]]) -> Future[_Result]:
-        return self._started().ask(question)
+    def _submit(self, action: Callable[[Service], Awaitable[_Result]]) -> Future[_Result]:
+        return self._started().submit(action)
 
-    def _read(self, reading: Callable[[Service], _Result]) -> _Result:
-        async def question(service: Service) -> _Result:
-            return reading(service)
+    def _read(self, read: Callable[[Service], _Result]) -> _Result:
+        async def action(service: Service) -> _Result:
+            return read(service)
 
-        return self._ask(question).result()
+        return self._submit(action).result()
 
     def _load(
         self, model: str, config: Mapping[str, Any] | None, files: Mapping[str, bytes] | None
     ) -> Future[None]:
-        name, _ = _which(model, None)
+        name, _ = _checked(model, None)
         parameters: dict[str, object] = {FILE_PREFIX + k: v for k, v in (files or {}).items()}
         if config is not None:
             if not isinstance(config, Mapping):
                 raise InvalidArgumentError(f"config is a {type(config).__name__}; expected a dict")
             parameters["config"] = json.dumps(dict(config))
-        return self._ask(lambda service: service.load_model(name, parameters))
+        return self._submit(lambda service: service.load_model(name, parameters))
 
     def _unload(self, model: str, dependents: bool, wait: bool) -> Future[None]:
-        name, _ = _which(model, None)
+        name, _ = _checked(model, None)
 
         async def unload(service: Service) -> None:
             await service.unload_model(name, {"unload_dependents": dependents})
             if wait:
                 await service.repository.wait_unloaded(name)
 
-        return self._ask(unload)
+        return self._submit(unload)
 
 
-def _which(model: str, version: int | None) -> tuple[str, str]:
+def _checked(model: str, version: int | None) -> tuple[str, str]:
     return checked_text("the model's name", model), version_text(version)

@@ -1,4 +1,4 @@
-"""What a forked child of the program does about servers, all of which remain its parent's."""
+"""Keeps a forked child of the program from harming the servers, which stay with its parent."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from pathlib import Path
 _inherited: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def spare_in_children(holder: object) -> None:
-    """Never destroy it there: that would free memory, and close watches, that the parent uses."""
+def leak_in_children(holder: object) -> None:
+    """A child never destroys it: that would free memory and close watches that the parent uses."""
     _inherited.add(holder)
 
 
-def let_go_of(ports: Collection[int]) -> None:
-    """In a child, which would keep the ports taken, and clients waiting for a connection's end."""
+def close_sockets_on(ports: Collection[int]) -> None:
+    """For a child, which would otherwise keep the ports bound and clients' connections open."""
     with open(os.devnull) as nothing:  # noqa: PTH123
         for entry in list(Path("/proc/self/fd").iterdir()):
             with contextlib.suppress(OSError):
@@ -29,7 +29,7 @@ def let_go_of(ports: Collection[int]) -> None:
 
 def _port_of(fd: int) -> int | None:
     """Of a TCP socket."""
-    # Said to be so already, or a default timeout would make it non-blocking, for the parent too.
+    # Without SOCK_NONBLOCK, a default timeout would change the socket's mode, for the parent too.
     found = socket.socket(type=socket.SOCK_NONBLOCK, fileno=fd)
     try:
         is_tcp = found.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP
@@ -39,9 +39,9 @@ def _port_of(fd: int) -> int | None:
         found.detach()
 
 
-def _spare_all() -> None:
+def _leak_all() -> None:
     for holder in _inherited:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 
-os.register_at_fork(after_in_child=_spare_all)
+os.register_at_fork(after_in_child=_leak_all)

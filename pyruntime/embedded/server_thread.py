@@ -17,8 +17,14 @@ import uvloop
 
 from pyruntime import _core, server
 from pyruntime.common.standard_streams import open_closed_streams
-from pyruntime.embedded import forks, logs
-from pyruntime.embedded.errors import Error, StartError, UnavailableError, UnsupportedError, typed
+from pyruntime.embedded import fork_safety, logs
+from pyruntime.embedded.errors import (
+    Error,
+    StartError,
+    UnavailableError,
+    UnsupportedError,
+    public_error,
+)
 from pyruntime.frontends.endpoints import Endpoint
 from pyruntime.options import Options
 from pyruntime.repository.runtime import Runtime, share_log_level
@@ -37,6 +43,8 @@ _running: set[ServerThread] = set()
 
 
 class Work(Protocol):
+    """What a caller waits for, and shutdown must finish or abort."""
+
     is_stream: bool  # it may have no end, so closing does not wait for it
 
     def abort(self, error: Error) -> None: ...
@@ -60,7 +68,7 @@ class ServerThread:
         open_closed_streams()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="pyruntime", daemon=True)
-        forks.spare_in_children(self)
+        fork_safety.leak_in_children(self)
         affinity.note_usable()
         _running.add(self)
         self._thread.start()
@@ -96,7 +104,7 @@ class ServerThread:
 
     def begin(self, work: Work, start: Callable[[], None]) -> None:
         """Unless it raises, the work is started or aborted. Either must lead to `end`."""
-        forks.spare_in_children(work)
+        fork_safety.leak_in_children(work)
         self._work.add(work)
         if self.is_closing:  # after the above, so that `_run` cannot miss it
             self._work.discard(work)
@@ -106,11 +114,11 @@ class ServerThread:
     def end(self, work: Work) -> None:
         self._work.discard(work)
 
-    def ask(self, question: Callable[[Service], Awaitable[_Result]]) -> Future[_Result]:
-        return _Question(self, question).answer
+    def submit(self, action: Callable[[Service], Awaitable[_Result]]) -> Future[_Result]:
+        return _ServiceTask(self, action).result
 
     def close(self, at_once: bool = False) -> None:
-        """Begins to, and waits for nothing."""
+        """Starts the shutdown, and does not wait for it."""
         if self.is_in_this_process and (at_once or not self.is_closing):
             self.is_closing = True
             self.post(self._stops.add)
@@ -150,7 +158,7 @@ class ServerThread:
         # The program's signals are for its own threads.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
         try:
-            with logs.handled_in_background():
+            with logs.background_handlers():
                 self._loop.run_until_complete(self._serve())
         except Exception as error:
             self._failure = StartError(f"{type(error).__name__}: {error}")
@@ -171,7 +179,7 @@ class ServerThread:
         runtime = Runtime(
             options.pool_bytes, options.hands_off, options.exit_timeout_s, owns_process=False
         )
-        self._loop.set_default_executor(_LastingExecutor(initializer=affinity.unpin))
+        self._loop.set_default_executor(_ShutdownSafeExecutor(initializer=affinity.unpin))
         try:
             await server.run(options, runtime, self._stops, self)
         finally:
@@ -182,35 +190,35 @@ class ServerThread:
             await self._loop.shutdown_asyncgens()
 
 
-class _Question:
-    """For the service. It goes on if its caller leaves, so that no change is half made."""
+class _ServiceTask:
+    """A call of a Service method. It goes on if its caller leaves, so no change is half made."""
 
     is_stream = False
 
-    def __init__(self, thread: ServerThread, question: Callable[[Service], Awaitable[Any]]) -> None:
-        self.answer: Future[Any] = _uncancellable()
+    def __init__(self, thread: ServerThread, action: Callable[[Service], Awaitable[Any]]) -> None:
+        self.result: Future[Any] = _uncancellable()
         self._thread = thread
         self._service = thread.service
-        self._question = question
+        self._action = action
         thread.begin(self, self._start)
 
     def abort(self, error: Exception) -> None:
         self._thread.end(self)
-        self.answer.set_exception(error)
+        self.result.set_exception(error)
 
     def _start(self) -> None:
         self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
         try:
-            self.answer.set_result(await self._question(self._service))
+            self.result.set_result(await self._action(self._service))
             self._thread.end(self)
         except Exception as error:
-            self.abort(typed(error) if isinstance(error, _core.Error) else error)
+            self.abort(public_error(error) if isinstance(error, _core.Error) else error)
 
 
-class _LastingExecutor(ThreadPoolExecutor):
-    """Works on when the main thread has ended, after which Python allows no pool of threads."""
+class _ShutdownSafeExecutor(ThreadPoolExecutor):
+    """Runs work inline once the main thread has ended, when Python allows no thread pool."""
 
     def submit(self, work: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
         if threading.main_thread().is_alive():
@@ -231,7 +239,7 @@ def _uncancellable() -> Future[Any]:
 
 
 def close_at_exit() -> None:
-    """Before the handlers that are there already, which remove temporary folders, for one."""
+    """Runs before the existing atexit handlers, some of which remove temporary folders."""
     atexit.unregister(_close_all)
     atexit.register(_close_all)
 
@@ -244,10 +252,10 @@ def _close_all() -> None:
         thread.join()
 
 
-def _disown_all() -> None:
+def _detach_from_parents_servers() -> None:
     if addresses := [one for thread in _running for one in thread.addresses.values()]:
-        forks.let_go_of({int(address.rpartition(":")[2]) for address in addresses})
+        fork_safety.close_sockets_on({int(address.rpartition(":")[2]) for address in addresses})
     _running.clear()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_detach_from_parents_servers)
