@@ -1,13 +1,13 @@
 """The optional parts of the server, and the one interface through which they attach to it.
 
 Nothing else imports an integration or the live view. To remove one, delete its folder and its line
-in `PLUGINS`. Every server imports each module named there, so it must import the rest lazily.
+in `PLUGINS`. A plugin that every server has must import its heavy parts lazily.
 """
 
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,18 +18,19 @@ if TYPE_CHECKING:
     from pyruntime.repository.sources.manifests.kinds import ManifestKind
     from pyruntime.service import Service
 
-PLUGINS = (
-    "pyruntime.integrations.kserve.plugin:KServePlugin",
-    "pyruntime.integrations.seldon.plugin:SeldonPlugin",
-    "pyruntime.integrations.sagemaker.plugin:SageMakerPlugin",
-    "pyruntime.integrations.vertex.plugin:VertexAiPlugin",
-    "pyruntime.integrations.kafka.plugin:KafkaPlugin",  # needs Seldon
-    "pyruntime.tools.ui.plugin:LiveViewPlugin",
-)
+# Each plugin's class, and whether a server with these options has it.
+PLUGINS: dict[str, Callable[[Options], object]] = {
+    "integrations.kserve.plugin:KServePlugin": lambda _: True,
+    "integrations.seldon.plugin:SeldonPlugin": lambda _: True,
+    "integrations.sagemaker.plugin:SageMakerPlugin": lambda options: options.sagemaker,
+    "integrations.vertex.plugin:VertexAiPlugin": lambda options: options.vertex_ai,
+    "integrations.kafka.plugin:KafkaPlugin": lambda options: options.kafka,  # needs Seldon
+    "tools.ui.plugin:LiveViewPlugin": lambda _: True,
+}
 
 
 class Plugin:
-    """Each server has one instance of each plugin, and calls its methods in the order below."""
+    """A server makes one instance of each plugin, and calls its methods in the order below."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -67,7 +68,8 @@ class Plugin:
 
 
 def load_plugins(options: Options) -> list[Plugin]:
-    return [pkgutil.resolve_name(name)(options) for name in PLUGINS]
+    names = (name for name, is_wanted in PLUGINS.items() if is_wanted(options))
+    return [pkgutil.resolve_name(f"pyruntime.{name}")(options) for name in names]
 
 
 def manifest_kinds(plugins: Iterable[Plugin]) -> list[ManifestKind]:

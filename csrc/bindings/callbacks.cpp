@@ -1,4 +1,5 @@
-// How a running graph reaches Python: its hosts, and receipts.
+// The two ways in which a running graph calls Python: the CallbackModel behind a callback node, and
+// the CompletionTracker that follows a Kafka record.
 #include <pybind11/stl.h>
 
 #include <unordered_map>
@@ -13,8 +14,8 @@ namespace py = pybind11;
 namespace pyruntime {
 namespace {
 
-// A model whose calls Python answers. It hears of them when the turn ends, so that it never runs in
-// the middle of the core's work.
+// A model whose calls Python answers. Python is notified at the end of the engine's pass, so that
+// it never runs in the middle of the core's work.
 class CallbackModel final : public Model, Flushable {
  public:
   CallbackModel(Engine& engine, std::string label, py::function on_start, py::function on_cancel)
@@ -39,33 +40,33 @@ class CallbackModel final : public Model, Flushable {
  private:
   void start(Call& call) override {
     calls_.emplace(call.id, &call);
-    tell_python(call.id);
+    notify_later(call.id);
   }
   void cancel(Call& call) override {
     calls_.erase(call.id);
-    tell_python(call.id);
+    notify_later(call.id);
     core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
   }
   void update_flow_control(Call&) override {}
   bool is_stuck(const Call&, DeadlockSearch&) const override { return false; }
 
-  // Python is told that the call has started, or that it has gone, whichever is so by then.
-  void tell_python(CallId id) {
-    news_.push_back(id);
+  // Python learns that the call has started or, if it has gone by then, that it was cancelled.
+  void notify_later(CallId id) {
+    changed_calls_.push_back(id);
     self_ = shared_from_this();
     engine_.flush_later(*this);
   }
 
   void flush() override {
     const std::shared_ptr<Model> self = std::move(self_);
-    for (const CallId id : std::exchange(news_, {})) {
-      if (!guarded(on_start_, [&] { tell(id); })) {
+    for (const CallId id : std::exchange(changed_calls_, {})) {
+      if (!guarded(on_start_, [&] { notify(id); })) {
         answer(id, {.status = {Code::internal, "it failed; the server's log has the cause"}});
       }
     }
   }
 
-  void tell(CallId id) {
+  void notify(CallId id) {
     const auto open = calls_.find(id);
     if (open == calls_.end()) {
       on_cancel_(id);
@@ -84,17 +85,17 @@ class CallbackModel final : public Model, Flushable {
   py::function on_start_;
   py::function on_cancel_;
   std::unordered_map<CallId, Call*> calls_;
-  std::vector<CallId> news_;
-  std::shared_ptr<Model> self_;  // until Python has had the news
+  std::vector<CallId> changed_calls_;
+  std::shared_ptr<Model> self_;  // keeps this alive until Python is notified
 };
 
-// Like a host, it tells Python when the turn ends. By then it may be busy again.
+// It too notifies Python at the end of the pass, by when it may be busy again.
 class PythonCompletionTracker final : public CompletionTracker, Flushable {
  public:
   PythonCompletionTracker(Engine& engine, std::string subject, py::function on_change)
       : CompletionTracker(std::move(subject)), engine_(engine), on_change_(std::move(on_change)) {}
 
-  // From then on it holds nothing of Python's, so any thread may let go of it.
+  // From then on it holds nothing of Python's, so any thread may destroy it.
   void close() override {
     CompletionTracker::close();
     on_change_ = {};
@@ -105,7 +106,7 @@ class PythonCompletionTracker final : public CompletionTracker, Flushable {
     if (!is_open()) return;
     self_ = shared_from_this();
     engine_.flush_later(*this);
-    if (is_incomplete()) engine_.run_pass_soon();  // a graph is destroyed outside of any turn
+    if (is_incomplete()) engine_.run_pass_soon();  // a graph is destroyed outside of any pass
   }
 
   void flush() override {
@@ -115,7 +116,7 @@ class PythonCompletionTracker final : public CompletionTracker, Flushable {
 
   Engine& engine_;
   py::function on_change_;
-  std::shared_ptr<CompletionTracker> self_;  // until Python has been told
+  std::shared_ptr<CompletionTracker> self_;  // keeps this alive until Python is notified
 };
 
 }  // namespace

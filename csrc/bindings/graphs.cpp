@@ -1,4 +1,5 @@
-// Describing graphs to the core.
+// Reads the graph IR (pyruntime/graphs/ir.py) into a Graph, and binds the GraphScheduler that
+// runs it.
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -14,16 +15,16 @@ namespace py = pybind11;
 namespace pyruntime {
 namespace {
 
-// `member` is of the enum in form.py whose members are `names`.
+// Converts a member of one of ir.py's enums. `names` lists them in the order of `Enum`.
 template <typename Enum>
-Enum same_as(py::handle member, std::initializer_list<std::string_view> names) {
+Enum read_enum(py::handle member, std::initializer_list<std::string_view> names) {
   const auto name = member.attr("name").cast<std::string>();
   const auto* found = std::ranges::find(names, name);
   invariant(found != names.end());
   return static_cast<Enum>(found - names.begin());
 }
 
-// Copies a field of one of form.py's dataclasses.
+// Copies a field of one of ir.py's dataclasses.
 template <typename Field>
 void read(py::handle from, const char* name, Field& field) {
   field = from.attr(name).cast<Field>();
@@ -34,7 +35,7 @@ CallNode read_call(py::handle from) {
   read(from, "model", call.model);
   read(from, "version", call.version);
   read(from, "outputs", call.outputs);
-  call.on_error = same_as<OnError>(from.attr("on_error"), {"END", "YIELD", "BLAME"});
+  call.on_error = read_enum<OnError>(from.attr("on_error"), {"END", "YIELD", "BLAME"});
   read(from, "matches_inputs", call.matches_inputs);
   read(from, "carries_parameters", call.carries_parameters);
   read(from, "timeout_us", call.timeout_us);
@@ -43,25 +44,26 @@ CallNode read_call(py::handle from) {
 
 decltype(Node::action) read_action(py::handle from, const py::function& make_callback_model) {
   const auto kind = py::type::handle_of(from).attr("__name__").cast<std::string>();
-  if (kind == "Entry") return EntryNode{};
-  if (kind == "Pass") return PassNode{};
-  if (kind == "Output") return OutputNode{};
-  if (kind == "Call") return read_call(from);
-  if (kind == "Split") return SplitNode{from.attr("weights").cast<std::vector<std::uint32_t>>()};
-  if (kind == "Collect") {
+  if (kind == "EntryNode") return EntryNode{};
+  if (kind == "PassNode") return PassNode{};
+  if (kind == "OutputNode") return OutputNode{};
+  if (kind == "CallNode") return read_call(from);
+  if (kind == "SplitNode")
+    return SplitNode{from.attr("weights").cast<std::vector<std::uint32_t>>()};
+  if (kind == "CollectNode") {
     return CollectNode{from.attr("keys").cast<std::vector<std::string>>(),
                        from.attr("hard").cast<std::vector<bool>>()};
   }
-  invariant(kind == "Host");
+  invariant(kind == "CallbackNode");
   return CallbackNode{
       make_callback_model(from).cast<std::shared_ptr<Model>>(),
-      same_as<When>(from.attr("when"), {"ALWAYS", "UNLESS_PLAIN", "FOR_TENSOR_CALLER"})};
+      read_enum<When>(from.attr("when"), {"ALWAYS", "UNLESS_PLAIN", "FOR_TENSOR_CALLER"})};
 }
 
 Node read_node(py::handle from, const py::function& make_callback_model) {
   Node node{read_action(from, make_callback_model)};
   read(from, "label", node.label);
-  node.join = same_as<Join>(from.attr("join"), {"INNER", "OUTER", "ANY"});
+  node.join = read_enum<Join>(from.attr("join"), {"INNER", "OUTER", "ANY"});
   read(from, "window_us", node.window_us);
   read(from, "metric", node.metric);
   read(from, "output_prefix", node.output_prefix);
@@ -80,10 +82,10 @@ Edge read_edge(py::handle from) {
   }
   read(from, "takes_rest", edge.takes_rest);
   read(from, "port", edge.port);
-  edge.only = same_as<Only>(from.attr("only"), {"SUCCESS", "FAILURE", "EITHER"});
+  edge.only = read_enum<Only>(from.attr("only"), {"SUCCESS", "FAILURE", "EITHER"});
   read(from, "needs_tensor", edge.needs_tensor);
   read(from, "is_trigger", edge.is_trigger);
-  edge.hold = same_as<Hold>(from.attr("hold"), {"EACH", "LATEST", "LASTING"});
+  edge.hold = read_enum<Hold>(from.attr("hold"), {"EACH", "LATEST", "LASTING"});
   return edge;
 }
 
@@ -102,7 +104,7 @@ Graph read_graph(py::handle from, const py::function& make_callback_model) {
   GraphRules rules;
   read(from, "kind", rules.kind);
   read(from, "max_calls_per_step", rules.max_calls_per_step);
-  read(from, "is_open", rules.is_schemaless);
+  read(from, "is_schemaless", rules.is_schemaless);
   read(from, "takes_packets", rules.takes_packets);
   read(from, "reads_headers", rules.reads_headers);
   if (const py::object admits = from.attr("admits_header"); !admits.is_none()) {
@@ -125,9 +127,10 @@ py::list step_statistics(const GraphScheduler& graph_scheduler) {
   py::list steps;
   for (NodeIndex index = 0; index < graph_scheduler.graph().nodes().size(); ++index) {
     if (const auto& metric = graph_scheduler.graph().nodes()[index].metric) {
-      const NodeStatistics& tallies = graph_scheduler.node_statistics(index);
-      steps.append(py::make_tuple(metric->first, metric->second, tallies.success.count,
-                                  tallies.failure.count, tallies.success.ns + tallies.failure.ns));
+      const NodeStatistics& counters = graph_scheduler.node_statistics(index);
+      steps.append(py::make_tuple(metric->first, metric->second, counters.success.count,
+                                  counters.failure.count,
+                                  counters.success.ns + counters.failure.ns));
     }
   }
   return steps;

@@ -1,4 +1,4 @@
-// Calling a model with a packet, and reading the transcript of such a call.
+// Binds PacketCall, by which Python calls a model with a packet, and the Transcript of such a call.
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"

@@ -1,4 +1,4 @@
-// Packets to and from the V2 protocol's messages.
+// Binds the codecs between packets and the V2 protocol's messages, for pyruntime/graphs/codecs.py.
 #include <pybind11/native_enum.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>

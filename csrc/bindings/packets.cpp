@@ -1,4 +1,4 @@
-// Packets, their contexts and their tensors as Python sees them.
+// Binds Packet, Context and Tensor, the immutable values that callback nodes work on.
 #include "bindings/packets.h"
 
 #include <pybind11/stl.h>

@@ -1,4 +1,4 @@
-// KServe's V1 protocol, between bodies and packets.
+// Binds the codec between packets and the JSON bodies of KServe's V1 protocol.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

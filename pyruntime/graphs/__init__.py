@@ -1,1 +1,1 @@
-"""Compilers from each dialect of pipeline to the one form that the native router runs."""
+"""The graph IR, Triton's ensembles, and what the compilers of other pipeline dialects share."""

@@ -1,4 +1,4 @@
-"""Runs the callbacks of a graph's callback nodes on the loop."""
+"""Runs the Python function of a graph's CallbackNode on the event loop, when the core asks."""
 
 from __future__ import annotations
 
@@ -13,49 +13,49 @@ from pyruntime.graphs import ir
 log = logging.getLogger("pyruntime")
 
 
-def native_host(engine: Engine, node: ir.Host) -> CallbackModel:
-    callbacks = _Callbacks(node)
-    return CallbackModel(engine, node.label, callbacks.start, callbacks.cancel)
+def make_callback_model(engine: Engine, node: ir.CallbackNode) -> CallbackModel:
+    runner = _CallbackRunner(node)
+    return CallbackModel(engine, node.label, runner.start, runner.cancel)
 
 
-class _Callbacks:
-    """Refers to its host only during a call, since the collector could not break that cycle."""
+class _CallbackRunner:
+    """It keeps no reference to its model: the garbage collector could not break that cycle."""
 
-    def __init__(self, node: ir.Host) -> None:
+    def __init__(self, node: ir.CallbackNode) -> None:
         self._node = node
-        self._running: dict[int, asyncio.Future[ir.Outcome]] = {}
+        self._futures: dict[int, asyncio.Future[ir.Outcome]] = {}
 
     def start(
-        self, host: CallbackModel, call: int, packet: Packet, timeout_s: float | None
+        self, model: CallbackModel, call: int, packet: Packet, timeout_s: float | None
     ) -> None:
         try:
             outcome = self._node.callback(packet, timeout_s)
         except Exception as error:
-            self._fail(host, call, error)
+            self._fail(model, call, error)
             return
         if isinstance(outcome, tuple):
-            host.finish(call, *outcome)
+            model.finish(call, *outcome)
         else:
-            self._running[call] = asyncio.ensure_future(outcome)
-            self._running[call].add_done_callback(partial(self._on_end, host, call))
+            self._futures[call] = asyncio.ensure_future(outcome)
+            self._futures[call].add_done_callback(partial(self._on_end, model, call))
 
     def cancel(self, call: int) -> None:
-        if running := self._running.get(call):
-            running.cancel()
+        if future := self._futures.get(call):
+            future.cancel()
 
-    def _on_end(self, host: CallbackModel, call: int, running: asyncio.Future[ir.Outcome]) -> None:
-        del self._running[call]
-        if running.cancelled():
-            host.fail(call, Code.CANCELLED, "it was cancelled")
-        elif error := running.exception():
-            self._fail(host, call, error)
+    def _on_end(self, model: CallbackModel, call: int, future: asyncio.Future[ir.Outcome]) -> None:
+        del self._futures[call]
+        if future.cancelled():
+            model.fail(call, Code.CANCELLED, "it was cancelled")
+        elif error := future.exception():
+            self._fail(model, call, error)
         else:
-            host.finish(call, *running.result())
+            model.finish(call, *future.result())
 
-    def _fail(self, host: CallbackModel, call: int, error: BaseException) -> None:
+    def _fail(self, model: CallbackModel, call: int, error: BaseException) -> None:
         if isinstance(error, Error):
             code, message = error.args
         else:
             log.error("step %r of a graph failed", self._node.label, exc_info=error)
             code, message = Code.INTERNAL, f"{type(error).__name__}: {error}"
-        host.fail(call, code, as_utf8(message))
+        model.fail(call, code, as_utf8(message))

@@ -1,4 +1,4 @@
-"""Calls a model or a graph from the loop."""
+"""Calls a model or a graph with a packet, from Python code on the event loop."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ async def call(
     """A failure is a packet too. Raises Error if there is no such model, or it is decoupled.
 
     For an HTTP client's call, `http_trace` is its `traceparent` and `tracestate`, or empty texts.
-    Only such a call is refused for overload. It takes `charge` over.
+    Only such a call is refused for overload. The call takes over `reservation`.
     """
     answer: asyncio.Future[Packet] = asyncio.get_running_loop().create_future()
 
@@ -34,4 +34,4 @@ async def call(
     try:
         return await answer
     finally:
-        open_call.cancel()  # its turn also tells workers of the blocks that have come free
+        open_call.cancel()  # this also tells workers which blocks have been freed

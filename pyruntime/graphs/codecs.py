@@ -1,7 +1,7 @@
-"""Packets to and from the V2 protocol's messages. The core does the work; this picks the thread.
+"""Converts packets to and from V2 messages. The core does that; this moves big ones off the loop.
 
-Each raises `Error` for a message that cannot be read or written. An encoder writes a packet's
-tensors, and looks at neither its body nor its failure.
+Each function raises `Error` for a message that cannot be read or written. An encoder writes a
+packet's tensors, and ignores its body and its failure.
 """
 
 from __future__ import annotations
@@ -24,25 +24,25 @@ _MAX_PROTO_ON_LOOP = 1 << 20
 
 
 async def decode_request(
-    like: Packet, message: bytes | bytearray, encoding: Encoding, json_size: int | None = None
+    template: Packet, message: bytes | bytearray, encoding: Encoding, json_size: int | None = None
 ) -> Packet:
-    """The context is the message's, with the headers and the key of `like`'s."""
-    work = partial(_core.decode_request, like, message, encoding, json_size)
+    """The context is the message's, with the headers and the key of `template`'s."""
+    work = partial(_core.decode_request, template, message, encoding, json_size)
     return await run_codec(work, _is_slow_to_read(message, encoding))
 
 
 async def decode_response(
-    like: Packet, message: bytes | bytearray, encoding: Encoding, json_size: int | None = None
+    template: Packet, message: bytes | bytearray, encoding: Encoding, json_size: int | None = None
 ) -> Packet:
-    """The context is `like`'s, and so is the model if the message names none."""
-    work = partial(_core.decode_response, like, message, encoding, json_size)
+    """The context is `template`'s, and so is the model if the message names none."""
+    work = partial(_core.decode_response, template, message, encoding, json_size)
     return await run_codec(work, _is_slow_to_read(message, encoding))
 
 
 async def encode_request(
     packet: Packet, encoding: Encoding, model: str = "", version: str = ""
 ) -> bytes:
-    """Only protobuf has a place for the model and its version."""
+    """Only protobuf has a field for the model and its version."""
     work = partial(_core.encode_request, packet, encoding, model, version)
     return await run_codec(work, _is_slow_to_write(packet, encoding))
 
@@ -53,13 +53,13 @@ async def encode_response(packet: Packet, encoding: Encoding) -> bytes:
 
 
 def _is_slow_to_read(message: bytes | bytearray, encoding: Encoding) -> bool:
-    most = MAX_JSON_READ_ON_LOOP if encoding is Encoding.JSON else _MAX_PROTO_ON_LOOP
-    return len(message) > most
+    limit = MAX_JSON_READ_ON_LOOP if encoding is Encoding.JSON else _MAX_PROTO_ON_LOOP
+    return len(message) > limit
 
 
 def _is_slow_to_write(packet: Packet, encoding: Encoding) -> bool:
-    most = MAX_TENSOR_BYTES_PRINTED_ON_LOOP if encoding is Encoding.JSON else _MAX_PROTO_ON_LOOP
-    return packet.nbytes > most
+    limit = MAX_TENSOR_BYTES_PRINTED_ON_LOOP if encoding is Encoding.JSON else _MAX_PROTO_ON_LOOP
+    return packet.nbytes > limit
 
 
 async def run_codec(work: Callable[[bool], T], is_slow: bool) -> T:
@@ -68,12 +68,12 @@ async def run_codec(work: Callable[[bool], T], is_slow: bool) -> T:
         return work(False)
     held = [work]
     done = asyncio.get_running_loop().run_in_executor(None, lambda: held[0](True))
-    # The packet is let go on the loop, which owns the pool, and only once the thread has finished.
-    done.add_done_callback(partial(_let_go, held))
+    # The packet is released on the loop, which owns the pool, and only after the thread ends.
+    done.add_done_callback(partial(_release, held))
     return await asyncio.shield(done)
 
 
-def _let_go(held: list[Callable[[bool], T]], done: asyncio.Future[T]) -> None:
+def _release(held: list[Callable[[bool], T]], done: asyncio.Future[T]) -> None:
     held.clear()
     if not done.cancelled():
         done.exception()  # nobody may be waiting for it any more

@@ -1,4 +1,4 @@
-"""What a dialect makes of a document, and what the repository gives it to compile that with."""
+"""The interface between the repository and a graph that a plugin has read from a manifest."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
-from pyruntime.graphs.documents import Part
 from pyruntime.graphs.feeders import Feeders
+from pyruntime.graphs.manifest_document import Part
 from pyruntime.graphs.steps import Caller, Models
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Definition(Caller, Protocol):
-    """A graph that is sound in itself."""
+    """A graph whose manifest is valid. It has not yet been checked against its steps' models."""
 
     @property
     def sources(self) -> Mapping[str, Part]:
@@ -31,7 +31,7 @@ class Definition(Caller, Protocol):
         """
 
     def misfits(self, models: Models) -> Iterable[str]:
-        """Where its steps' declared tensors do not meet, which `compile` leaves to each request."""
+        """Mismatches between its steps' declared tensors. `compile` does not check for them."""
 
     def draw(self, models: Models) -> Diagram:
         """Any of its steps may be missing from `models`."""
@@ -42,6 +42,8 @@ class Definition(Caller, Protocol):
 
 @dataclass(frozen=True)
 class Scope:
+    """What the repository knows when it compiles a graph."""
+
     models: Models
     definitions: Mapping[str, Definition]  # every graph that has been read, loaded or not
     listeners: Sequence[Definition] = ()  # the loaded graphs whose `sources` have this one

@@ -1,12 +1,12 @@
 """A graph of any dialect as its author thinks of it: steps, and the tensors between them.
 
-This is what `/v2/models/NAME/graph` serves, with defaults left out, and what is drawn. The form
-that runs (`form.py`) has more nodes, which only route.
+This is what `/v2/models/NAME/graph` serves, with defaults left out, and what is drawn. The IR
+that runs (`ir.py`) has more nodes, which only route.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -53,7 +53,7 @@ class Node(Struct, frozen=True, omit_defaults=True):
     is_hard: bool = False  # an InferenceGraph's `dependency`
     maps_predictions: bool = False
     note: str = ""  # the unusual ones of those settings, in words
-    place: int | None = None  # of a step in the form that is running, which numbers its nodes
+    place: int | None = None  # a step's index among the nodes of the IR that is running
 
     @property
     def is_step(self) -> bool:
@@ -61,7 +61,7 @@ class Node(Struct, frozen=True, omit_defaults=True):
 
 
 class Edge(Struct, frozen=True, omit_defaults=True):
-    source: int  # a place in `Diagram.nodes`
+    source: int  # an index into `Diagram.nodes`
     target: int
     tensors: tuple[Tensor, ...] = ()
     takes_rest: bool = False  # it carries all that its source gives, declared or not
@@ -88,6 +88,11 @@ class Diagram(Struct, frozen=True):
 
 def begin(name: str, dialect: Dialect) -> Diagram:
     return Diagram(name, dialect, [Node("input", "input")], [])
+
+
+def note_of(phrases: Mapping[str, bool]) -> str:
+    """Lists the phrases that apply."""
+    return ", ".join(phrase for phrase, applies in phrases.items() if applies)
 
 
 def inputs_of(config: ModelConfig) -> tuple[Tensor, ...]:

@@ -1,4 +1,6 @@
-"""Graphs that have no name and no caller: other graphs feed their `Entry` nodes."""
+"""The registry of feeders. A feeder is a graph with no name and no caller: it joins what other
+graphs feed to its EntryNodes, and then calls the graph that listens to them.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +17,15 @@ class Feeders:
         self._current: dict[str, tuple[object, GraphScheduler]] = {}
 
     @property
-    def routers(self) -> list[GraphScheduler]:
-        return [router for _, router in self._current.values()]
+    def schedulers(self) -> list[GraphScheduler]:
+        return [scheduler for _, scheduler in self._current.values()]
 
     def dropped(self, name: str) -> int:
         """`GraphScheduler.dropped` of this graph's feeder, if it has one."""
         return self._current[name][1].dropped if name in self._current else 0
 
     def shared(self, name: str, definition: object, graph: ir.Graph) -> GraphScheduler:
-        """The same router for all who ask with the same definition, so that their packets meet."""
+        """All who ask with the same definition get one feeder, in which their packets can join."""
         if name not in self._current or self._current[name][0] is not definition:
             self._current[name] = definition, self._lower(ModelConfig(name=name), 1, graph)
         return self._current[name][1]

@@ -1,7 +1,8 @@
-"""The one graph form, to which every dialect is compiled. It can be built with no server.
+"""The graph IR. Ensembles and manifests compile to it, and the core's GraphScheduler runs it.
 
 Edges carry packets (`_core.Packet`). A node fires when its join is met: it merges what its edges
 hold, acts on that, and yields a packet on one of its ports, which is 0 unless it says otherwise.
+csrc/bindings/graphs.cpp reads these classes and their fields by name.
 """
 
 from __future__ import annotations
@@ -27,41 +28,44 @@ class Join(enum.Enum):
 class Node:
     label: str = ""  # names the step in errors
     join: Join = Join.INNER
-    window_us: int = 0  # zero is none
+    window_us: int = 0  # how long the join waits; zero is no limit
     # If set, the labels `node` and `step` under which the metrics count its firings.
     metric: tuple[str, str] | None = None
-    # For a Call or Host whose outputs become the graph's, with this before their names. It is asked
-    # for those that the graph's caller asks for, since a model may give some only on request.
+    # The rest are for steps, which are CallNodes and CallbackNodes.
+    # If set, the step's outputs become the graph's, with this before their names. It is asked for
+    # those that the graph's caller asks for, since a model may give some only on request.
     output_prefix: str | None = None
-    # A Call or Host holds its calls, across requests, until their first tensors have this many rows
-    # or the window ends. csrc/graph/step_batcher.h says who gets the result. Zero is none.
+    # The step holds its calls, across requests, until their first tensors have this many rows or
+    # the window ends. csrc/graph/step_batcher.h says who gets the result. Zero is no batching.
     batch_rows: int = 0
     batch_window_us: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Input(Node):
+class InputNode(Node):
     """Yields the request. It is node 0, and no other."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry(Node):
-    """Yields what another graph feeds it. A run waits while that may come, or `window_us`."""
+class EntryNode(Node):
+    """Yields what another graph feeds it. It waits while that may come, or `window_us`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pass(Node):
+class PassNode(Node):
     """Yields what arrives."""
 
 
 class OnError(enum.Enum):
+    """What a CallNode does when its model fails."""
+
     END = enum.auto()  # the request fails, with a message that names the graph and the step
     YIELD = enum.auto()  # a packet that has the model's code and message
     BLAME = enum.auto()  # a packet that has Code.STEP_FAILED and "LABEL : MESSAGE"
 
 
 @dataclass(frozen=True)
-class Call(Node):
+class CallNode(Node):
     """Sends what arrives to a model, and yields the response.
 
     If both the graph and the model take packets, the model gets the whole packet, and otherwise
@@ -85,10 +89,10 @@ class Call(Node):
 
 
 class When(enum.Enum):
-    """When a host is asked. At other times the packet goes out of port 0 with no Python run."""
+    """When a callback runs. At other times the packet goes out of port 0, with no Python."""
 
     ALWAYS = enum.auto()
-    UNLESS_PLAIN = enum.auto()
+    UNLESS_PLAIN = enum.auto()  # see `Packet.is_plain`
     FOR_TENSOR_CALLER = enum.auto()  # it is not plain, has not failed, and the caller sent tensors
 
 
@@ -98,22 +102,22 @@ Callback = Callable[[Packet, float | None], Outcome | Awaitable[Outcome]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Host(Node):
-    """Runs Python on the loop, which cancels it with its request. An exception ends the request."""
+class CallbackNode(Node):
+    """Runs Python on the event loop. It is cancelled with its request, which an exception ends."""
 
     callback: Callback
     when: When = When.ALWAYS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Split(Node):
+class SplitNode(Node):
     """Yields what arrives on a port that is drawn by weight."""
 
     weights: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Collect(Node):
+class CollectNode(Node):
     """Yields one packet whose parts are what its edges bring, which may have failed.
 
     If a `hard` one failed, it yields the first such instead, once those before it have come.
@@ -124,11 +128,13 @@ class Collect(Node):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Output(Node):
+class OutputNode(Node):
     """Answers the caller with what arrives, which may be a failure. The first to fire does."""
 
 
 class Only(enum.Enum):
+    """Which packets an edge carries."""
+
     SUCCESS = enum.auto()
     FAILURE = enum.auto()
     EITHER = enum.auto()
@@ -161,18 +167,17 @@ class Graph:
 
     kind: str  # the dialect's word for a graph, for errors: "ensemble"
     nodes: tuple[Node, ...]
-    edges: tuple[Edge, ...]  # a cycle passes through a Call or a Host, and needs `max_visits`
+    edges: tuple[Edge, ...]  # a cycle passes through a step, and needs `max_visits`
     max_calls_per_step: int = 0  # at a time, across requests; zero is any number
-    is_open: bool = False  # it takes any tensors, and runs every step whatever is asked for
+    is_schemaless: bool = False  # it takes any tensors, and always runs every step
     takes_packets: bool = False  # see `_core.Model`
     reads_headers: bool = False
     admits_header: Callable[[bytes], bool] | None = None  # by its name; the frontend drops the rest
-    max_visits: int = 0  # to one Call or Host by one request; zero is any number
+    max_visits: int = 0  # to one step by one request; zero is any number
     # If not zero, steps go on after the answer. With this many such requests, it refuses new ones.
     max_backlog: int = 0
-    feeds: tuple[
-        GraphScheduler, ...
-    ] = ()  # those that its hosts feed, whose backlogs count as its own
+    # The feeders that its callbacks feed. Their backlogs count as its own.
+    feeds: tuple[GraphScheduler, ...] = ()
     # Its entries join only what comes of one request. If this is not zero, they also join Kafka
     # records that have one key and come within this time.
     key_window_us: int = 0

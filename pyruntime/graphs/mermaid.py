@@ -1,4 +1,4 @@
-"""Diagrams as a Mermaid flowchart."""
+"""Writes diagrams as a Mermaid flowchart, for `pyruntime check --draw`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def flowchart(diagrams: Sequence[Diagram]) -> str:
         box = f"g{number}"
         lines.append(f"  subgraph {box}[{_quoted([f'{diagram.dialect} {diagram.name}'])}]")
         lines.append("    direction TB")
-        lines += (f"    {box}n{place}{_node(node)}" for place, node in enumerate(diagram.nodes))
+        lines += (f"    {box}n{index}{_node(node)}" for index, node in enumerate(diagram.nodes))
         lines += (f"    {box}n{e.source} {_arrow(e)} {box}n{e.target}" for e in diagram.edges)
         lines.append("  end")
     return "\n".join(lines)

@@ -1,15 +1,15 @@
-"""What a graph's steps must be, whatever its dialect."""
+"""Looks up a graph's steps among the loaded models, and checks them, whatever its dialect."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pyruntime.config.errors import choices
-from pyruntime.config.schema import ModelConfig
-from pyruntime.config.tensors import type_name
-from pyruntime.graphs.documents import Part
+from pyruntime.config.schema import Message, ModelConfig
+from pyruntime.config.tensors import client_shape, type_name
 from pyruntime.graphs.ir import LATEST
+from pyruntime.graphs.manifest_document import Part
 
 Models = Mapping[str, Mapping[int, ModelConfig]]  # by name, then by loaded version
 StepsOf = Mapping[str, Iterable[str]]  # by the name of each graph
@@ -27,13 +27,36 @@ class Caller(Protocol):
 
 
 def config_of(models: Models, name: str, version: int = LATEST) -> ModelConfig:
-    """One that declares nothing stands in for a model that is not loaded."""
+    """An empty configuration if the model is not loaded."""
     versions = models.get(name, {})
     return versions.get(max(versions, default=0) if version == LATEST else version) or ModelConfig()
 
 
+class DeclaredTensor(NamedTuple):
+    name: str
+    data_type: int
+    dims: tuple[int, ...]  # with the batch's
+
+
+def declared(tensors: Iterable[Message], config: ModelConfig) -> tuple[DeclaredTensor, ...]:
+    """Some of a model's inputs or outputs, as its clients see them."""
+    return tuple(DeclaredTensor(t.name, t.data_type, (*client_shape(t, config),)) for t in tensors)
+
+
+def metadata_config(
+    name: str, platform: str, inputs: Iterable[DeclaredTensor], outputs: Iterable[DeclaredTensor]
+) -> ModelConfig:
+    """The configuration of a schemaless graph, which only tells clients about its tensors."""
+    return ModelConfig(
+        name=name,
+        platform=platform,
+        input=[tensor._asdict() for tensor in inputs],
+        output=[tensor._asdict() for tensor in outputs],
+    )
+
+
 def find_cycle(name: str, steps: Iterable[str], steps_of: StepsOf) -> list[str] | None:
-    """The shortest way, if there is one, by which a graph with these steps is a step of itself."""
+    """The shortest path, if any, by which a graph with these steps calls itself."""
     paths = [[name]]
     seen = set()
     for path in paths:
@@ -58,7 +81,7 @@ def problems(
     failed: Collection[str] = (),
     unknown: Collection[str] = (),
 ) -> Iterator[str]:
-    """The `unknown` models exist, but cannot be judged."""
+    """Steps that are missing, failed or decoupled. The `unknown` models exist, but are unread."""
     for name, part in definition.steps.items():
         if name in failed:
             yield part.locate(f"the model {name!r} failed to load")
@@ -76,22 +99,22 @@ def problems(
 
 
 def input_misfits(
-    step: str, model: ModelConfig, brought: Mapping[str, tuple[int, Sequence[int]]], is_all: bool
+    step: str, model: ModelConfig, given: Mapping[str, tuple[int, Sequence[int]]], is_complete: bool
 ) -> Iterator[str]:
-    """Why a model would refuse tensors of these types and shapes. `is_all` if no others come."""
-    declared = {tensor.name: tensor for tensor in model.input}
-    for name, tensor in declared.items():
-        if name not in brought:
-            if is_all and not tensor.optional:
+    """Why a model would refuse these types and shapes. `is_complete`: no others come."""
+    inputs = {tensor.name: tensor for tensor in model.input}
+    for name, tensor in inputs.items():
+        if name not in given:
+            if is_complete and not tensor.optional:
                 yield f"nothing brings step {step!r} its input {name!r}"
             continue
-        datatype, dims = brought[name]
+        datatype, dims = given[name]
         # From the last, because a batch's dimension is added or removed on the way.
         sizes = zip(reversed(dims), reversed(tensor.dims), strict=False)
         if datatype != tensor.data_type:
             yield f"step {step!r} takes {name!r} as {type_name(tensor)}, and gets another type"
         elif any(a != b and -1 not in (a, b) for a, b in sizes):
             yield f"step {step!r} takes {name!r} with dims {tensor.dims}, and gets {list(dims)}"
-    for name in brought if declared else ():
-        if name not in declared:
+    for name in given if inputs else ():
+        if name not in inputs:
             yield f"step {step!r} gets the tensor {name!r}, which is none of its inputs"

@@ -7,8 +7,8 @@ import itertools
 import os
 import re
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
+from pyruntime.common.text_files import read_small_text
 from pyruntime.options.flag_parser import ParsedFlags, UsageError
 
 _GRPC_HEADER_PREFIX = "triton-grpc-protocol-"
@@ -73,11 +73,9 @@ def _as_metadata(restriction: Restriction) -> Restriction:
 
 def restrictions_in_file(path: str) -> list[Restriction]:
     try:
-        with Path(path).open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-        if len(content) > _MAX_FILE_BYTES:
+        if (text := read_small_text(path, _MAX_FILE_BYTES)) is None:
             raise ValueError(f"{path} is longer than the limit of {_MAX_FILE_BYTES} bytes")
-        lines = [line.strip() for line in content.decode("utf-8-sig").split("\n")]
+        lines = [line.strip() for line in text.split("\n")]
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

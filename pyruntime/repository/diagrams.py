@@ -37,7 +37,7 @@ def step_places(graph: ir.Graph) -> list[int]:
     return [
         place
         for place, node in enumerate(graph.nodes)
-        if isinstance(node, ir.Call) or (isinstance(node, ir.Host) and node.metric)
+        if isinstance(node, ir.CallNode) or (isinstance(node, ir.CallbackNode) and node.metric)
     ]
 
 

@@ -12,7 +12,7 @@ from pyruntime.options import ControlMode, RepositoryOptions
 from pyruntime.repository.lifecycle import ModelLifecycle
 from pyruntime.repository.model_spec import ModelSpec, Reader
 from pyruntime.repository.sources import overrides
-from pyruntime.repository.sources.manifest_sources import unreadable_in
+from pyruntime.repository.sources.manifests.graph_source import unreadable_in
 from pyruntime.repository.sources.model_source import Folder, Scratch
 from pyruntime.repository.sources.stores import Listing, LocalStore
 from pyruntime.repository.tasks import all_or_none, off_loop

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pyruntime.repository.catalog import State
 from pyruntime.repository.lifecycle import UNLOADED, ModelLifecycle
-from pyruntime.repository.sources.manifest_sources import unreadable_in
+from pyruntime.repository.sources.manifests.graph_source import unreadable_in
 from pyruntime.repository.sources.stores import DUPLICATE, Listing
 
 Row = dict[str, str]

@@ -10,7 +10,7 @@ from pathlib import Path
 from pyruntime import _core
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.graphs import ir
-from pyruntime.graphs.callbacks import native_host
+from pyruntime.graphs.callbacks import make_callback_model
 from pyruntime.repository.sequence_options import sequence_options
 from pyruntime.worker.fused_plan import Spec
 
@@ -31,12 +31,12 @@ def router(
     engine: _core.Engine, config: ModelConfig, version: int, graph: ir.Graph
 ) -> _core.GraphScheduler:
     # An open graph's configuration is only for its metadata.
-    signature = _core.Signature(0, [], [], False, True) if graph.is_open else _signature(config)
-    signature.takes_loose_elements = True  # each step has its own say
-    make_callback_model, seed = partial(native_host, engine), random.getrandbits(64)
-    return _core.GraphScheduler(
-        engine, config.name, version, signature, graph, make_callback_model, seed
+    signature = (
+        _core.Signature(0, [], [], False, True) if graph.is_schemaless else _signature(config)
     )
+    signature.takes_loose_elements = True  # each step has its own say
+    make_model, seed = partial(make_callback_model, engine), random.getrandbits(64)
+    return _core.GraphScheduler(engine, config.name, version, signature, graph, make_model, seed)
 
 
 def _signature(config: ModelConfig) -> _core.Signature:

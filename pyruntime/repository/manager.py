@@ -23,7 +23,7 @@ from pyruntime.repository.model_spec import ModelSpec
 from pyruntime.repository.name_locks import NameLocks
 from pyruntime.repository.runtime import Runtime
 from pyruntime.repository.sources import overrides
-from pyruntime.repository.sources.manifest_sources import definitions_in, unreadable_in
+from pyruntime.repository.sources.manifests.graph_source import definitions_in, unreadable_in
 from pyruntime.repository.sources.model_source import Scratch
 from pyruntime.repository.sources.polling import Poller, look_at
 from pyruntime.repository.sources.stores import Listing, Stores
@@ -215,7 +215,7 @@ class Repository:
 
     async def _finish_feeding(self) -> None:
         """Feeders call their pipelines by name, so those must serve until no more can be fed."""
-        feeders = self.feeders.routers
+        feeders = self.feeders.schedulers
         while feeders and any(one.backlog for one in (*feeders, *self._lifecycle.models())):
             await asyncio.sleep(_FEEDING_PAUSE_S)
 

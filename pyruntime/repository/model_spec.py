@@ -22,7 +22,7 @@ from pyruntime.graphs.steps import StepsOf, cycle_problems
 from pyruntime.options import ControlMode, RepositoryOptions
 from pyruntime.repository.sources import mlserver_settings, overrides
 from pyruntime.repository.sources.layout import select_versions
-from pyruntime.repository.sources.manifest_sources import GraphSource
+from pyruntime.repository.sources.manifests.graph_source import GraphSource
 from pyruntime.repository.sources.model_source import Files, ModelSource, Scratch
 from pyruntime.repository.sources.stores import DUPLICATE
 

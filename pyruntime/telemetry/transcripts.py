@@ -31,7 +31,7 @@ def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog)
             calls[parent].calls.append(call)
             if node >= len(graphs[parent].nodes):
                 raise _reloaded(calls[parent].model)
-            if not isinstance(graphs[parent].nodes[node], ir.Call):
+            if not isinstance(graphs[parent].nodes[node], ir.CallNode):
                 call.obstacle = "it runs on another server"
                 continue
             if graphs[parent].nodes[node].batch_rows:
@@ -98,10 +98,10 @@ def _nodes(graph: ir.Graph) -> list[RecordedNode]:
 
 def _role(node: ir.Node) -> Role:
     match node:
-        case ir.Input():
+        case ir.InputNode():
             return Role.INPUT
-        case ir.Output():
+        case ir.OutputNode():
             return Role.OUTPUT
-        case ir.Call() | ir.Host(metric=tuple()):
+        case ir.CallNode() | ir.CallbackNode(metric=tuple()):
             return Role.STEP
     return Role.ROUTING

@@ -182,7 +182,7 @@ for _module in (
     "kserve.definition",
     "kserve.inference_service",
     "seldon.definition",
-    "seldon.model",
+    "seldon.model_manifest",
 ):
     importlib.import_module(f"pyruntime.integrations.{_module}")
 

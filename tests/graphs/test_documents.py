@@ -7,7 +7,7 @@ import yaml
 from manifest_reading import read_manifests
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.graphs.yaml_values import MOST_BYTES, read_values
+from pyruntime.graphs.yaml_reader import MAX_BYTES, read_values
 from pyruntime.integrations.kserve.definition import graph_json_document
 
 HEAD = """\
@@ -115,7 +115,7 @@ def test_input_past_a_limit_is_refused():
     long_text = f"a: &a {'x' * (1 << 20)}\nb: [{'*a, ' * 17}]"
     assert "over 16 MiB of text" in error(long_text)
     assert "nested more than 64 deep" in error("[" * 500)
-    assert "larger than 4 MiB" in error("#" * (MOST_BYTES + 1))
+    assert "larger than 4 MiB" in error("#" * (MAX_BYTES + 1))
 
 
 def test_a_part_gives_its_file_line_and_path():

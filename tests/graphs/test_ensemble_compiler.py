@@ -9,7 +9,7 @@ from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
 from pyruntime.graphs.ensemble.compiler import compile_ensemble, step_models
-from pyruntime.graphs.ir import LATEST, Call, Edge, Graph, Input, Output
+from pyruntime.graphs.ir import LATEST, CallNode, Edge, Graph, InputNode, OutputNode
 
 BATCH = "max_batch_size: {}\n".format
 MODELS = {
@@ -61,11 +61,11 @@ def test_steps_in_any_order_become_a_graph_that_flows_forward(compiled):
     assert compiled(steps, signature("X", "Ya")) == Graph(
         "ensemble",
         (
-            Input(),
-            Call("split", "split", LATEST, ("A", "B")),
-            Call("copy", "copy", 1, ("Y",)),
-            Call("add", "add", LATEST, ("Y",)),
-            Output(),
+            InputNode(),
+            CallNode("split", "split", LATEST, ("A", "B")),
+            CallNode("copy", "copy", 1, ("Y",)),
+            CallNode("add", "add", LATEST, ("Y",)),
+            OutputNode(),
         ),
         (
             Edge(0, 1, (("X", "X"),)),

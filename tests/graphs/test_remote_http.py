@@ -15,7 +15,7 @@ from certificates import self_signed
 from harness import free_ports
 
 from pyruntime._core import Code, Error
-from pyruntime.graphs.remote import dialer, http_connection, http_service, service_at
+from pyruntime.graphs.remote import connector, http_connection, http_service, service_at
 
 CLOSE = object()  # in a script, closes the connection
 
@@ -324,10 +324,10 @@ async def test_https_checks_the_certificate_and_its_name(tmp_path, monkeypatch):
         assert "certificate" in await fault(service.post(b""))
 
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        dialer._tls_context.cache_clear()
+        connector._tls_context.cache_clear()
         assert [(await service.post(b"")).body for _ in range(2)] == [b"ok", b"ok"]
         assert "mismatch" in await fault(service_at(f"https://127.0.0.1:{remote.port}").post(b""))
-    dialer._tls_context.cache_clear()
+    connector._tls_context.cache_clear()
     assert remote.connections == 1
 
 

@@ -12,9 +12,8 @@ import json, sys, urllib.request
 from pyruntime import Server, plugins
 
 repository, *deleted = sys.argv[1:]
-deleted = tuple(f"pyruntime.{name}" for name in deleted)
-sys.modules.update(dict.fromkeys(deleted))
-plugins.PLUGINS = [line for line in plugins.PLUGINS if not line.startswith(deleted)]
+sys.modules.update({f"pyruntime.{name}": None for name in deleted})
+plugins.PLUGINS = {k: v for k, v in plugins.PLUGINS.items() if not k.startswith(tuple(deleted))}
 
 request = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}
 with Server(repository, http_port=0, grpc_port=0, metrics_port=0) as server:
@@ -55,6 +54,6 @@ def test_a_server_that_uses_no_integration_imports_none_of_their_heavy_parts(tmp
     modules = modules_of_a_server(tmp_path)
     assert not modules & {"yaml", "confluent_kafka", "aiohttp"}
     own = {name for name in modules if name.startswith("pyruntime.integrations.")}
-    assert "pyruntime.integrations.kafka.plugin" in own
-    heavy = (".definition", ".compiler", ".frontend", ".archives", "vertex.routes")
+    assert "pyruntime.integrations.seldon.plugin" in own
+    heavy = ("definition", "compiler", "kafka", "sagemaker", "vertex")
     assert not [name for name in own if name.endswith(heavy)]

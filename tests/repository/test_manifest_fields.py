@@ -15,7 +15,7 @@ from mlserver_protocol import infer, tensor
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
 from pyruntime.integrations.kserve.definition import graph_json_document
-from pyruntime.integrations.kserve.validation import admit
+from pyruntime.integrations.kserve.graph_manifest import admit
 from pyruntime.repository.sources.model_source import Scratch
 
 SKLEARN = "mlserver_sklearn.SKLearnModel"

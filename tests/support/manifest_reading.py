@@ -3,7 +3,7 @@
 from pyruntime.options import parse_options
 from pyruntime.plugins import load_plugins, manifest_kinds
 from pyruntime.repository.sources.manifests import parsing
-from pyruntime.repository.sources.manifests.stored_model import ManifestModel
+from pyruntime.repository.sources.manifests.storage import StoredSource
 
 KINDS = {kind.name: kind for kind in manifest_kinds(load_plugins(parse_options(["--graph=g"], {})))}
 
@@ -21,4 +21,4 @@ def read_model(document):
 
 
 def model_source(document, scratch):
-    return ManifestModel(read_model(document), scratch)
+    return StoredSource(document, read_model(document), scratch)

@@ -6,7 +6,7 @@ import urllib.request
 from typing import NamedTuple
 
 import yaml
-from harness import wait_until, write_model
+from harness import X_TO_Y, wait_until, write_model
 
 RESULTS_KEY_FLAG = "--http-restricted-api=pipeline-results:results-key=secret"
 
@@ -106,3 +106,27 @@ def await_results(server, pipeline, answer, count=1):
     path = f"/v2/pipelines/{pipeline}/results?request_id={answer.server_id}"
     wait_until(lambda: len(fetch(server, path).body["results"]) >= count)
     return fetch(server, path).body["results"]
+
+
+def write_running_sum(repository, name):
+    """A stateful model whose Y is the sum of the first element of each X in the sequence so far."""
+    config = """
+    sequence_batching {
+      max_sequence_idle_microseconds: 120000000
+      state { input_name: "SUM" output_name: "NEXT" data_type: TYPE_FP32 dims: [1] }
+    }
+    """
+    source = """
+    import triton_python_backend_utils as pb_utils
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            given = {tensor.name(): tensor.as_numpy() for tensor in requests[0].inputs()}
+            total = given["SUM"] + given["X"][:1]
+            outputs = [pb_utils.Tensor(name, total) for name in ("Y", "NEXT")]
+            return [pb_utils.InferenceResponse(outputs)]
+
+        def finalize(self):
+            print("the sum is finalized", flush=True)
+    """
+    write_model(repository, name, X_TO_Y + config, source)

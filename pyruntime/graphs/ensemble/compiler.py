@@ -81,7 +81,7 @@ def _missing_model(step: Step, models: Models, others: Collection[str]) -> str |
 def _build_graph(
     config: ModelConfig, wiring: Wiring, callees: Mapping[Step, ModelConfig]
 ) -> ir.Graph:
-    nodes: list[ir.Node] = [ir.Input()]
+    nodes: list[ir.Node] = [ir.InputNode()]
     # For each of the ensemble's tensors, the node that yields it and its name there.
     origins = {tensor.name: (0, tensor.name) for tensor in config.input}
     carried: dict[tuple[int, int], list[tuple[str, str]]] = defaultdict(list)
@@ -100,10 +100,10 @@ def _build_graph(
         if not callee.input and not callee.output:  # it takes and gives any tensors
             inputs, outputs = sorted(step.inputs), tuple(sorted(step.outputs))
         label = wiring.label(step)
-        call = ir.Call(label=label, model=step.model, version=step.version, outputs=outputs)
+        call = ir.CallNode(label=label, model=step.model, version=step.version, outputs=outputs)
         index = add(call, ((name, step.inputs[name]) for name in inputs))
         origins.update({step.outputs[name]: (index, name) for name in outputs})
-    add(ir.Output(), ((tensor.name, tensor.name) for tensor in config.output))
+    add(ir.OutputNode(), ((tensor.name, tensor.name) for tensor in config.output))
 
     edges = (ir.Edge(*ends, tuple(tensors)) for ends, tensors in carried.items())
     most = config.ensemble_scheduling.max_inflight_requests

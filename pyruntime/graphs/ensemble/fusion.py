@@ -24,7 +24,7 @@ class Run:
     So a request that needs one of its steps needs them all.
     """
 
-    calls: tuple[ir.Call, ...]  # each names its version
+    calls: tuple[ir.CallNode, ...]  # each names its version
     wires: tuple[tuple[Wire, ...], ...]  # into each step
     places: tuple[int, ...] = field(compare=False)  # in the graph
 
@@ -40,7 +40,7 @@ def chosen_runs(
     calls = {
         place: replace(node, version=max(models[node.model])) if node.version == ir.LATEST else node
         for place, node in enumerate(graph.nodes)
-        if isinstance(node, ir.Call)
+        if isinstance(node, ir.CallNode)
     }
     configs = {place: models[call.model][call.version] for place, call in calls.items()}
     configs[len(graph.nodes) - 1] = config
@@ -68,7 +68,7 @@ def with_fused(graph: ir.Graph, models: dict[Run, str]) -> ir.Graph:
     stands_for = {place: place for place in nodes}
     for run, model in models.items():
         first, *others = run.places
-        nodes[first] = ir.Call(run.label, model, outputs=run.calls[-1].outputs)
+        nodes[first] = ir.CallNode(run.label, model, outputs=run.calls[-1].outputs)
         for place in others:
             del nodes[place]
             stands_for[place] = first

@@ -1,4 +1,4 @@
-"""Calls to services on other servers, for a graph's callbacks.
+"""HTTP and gRPC clients for a graph's remote steps.
 
 A call that gets no usable reply raises `Error`, as UNAVAILABLE or DEADLINE_EXCEEDED. Cancelling
 its task cancels it at the remote too.
@@ -11,10 +11,9 @@ from weakref import WeakValueDictionary
 
 from pyruntime.graphs.remote.address import parse_url
 from pyruntime.graphs.remote.grpc_service import GrpcService
-from pyruntime.graphs.remote.http_connection import Reply
 from pyruntime.graphs.remote.http_service import HttpService
 
-__all__ = ["GrpcService", "HttpService", "Reply", "service_at"]
+__all__ = ["GrpcService", "HttpService", "service_at"]
 
 # So that a graph that is loaded again keeps its connections. Those belong to one thread's loop, and
 # a program may embed several servers.

@@ -1,4 +1,4 @@
-"""Where a remote service is, and the limits and faults that are the same for every protocol."""
+"""Parses a remote step's URL, and holds the limits and errors that HTTP and gRPC share."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 80, "grpcs": 443}
 _HOST = re.compile(r"[\w.-]+|[0-9a-f:.]+", re.ASCII)
 _KEPT_IN_URLS = "%/?:@!$&'()*+,;=[]"
 # These are about one connection, or about the bytes as a client sent them to us.
-_NOT_PASSED_ON = re.compile(
+_NOT_FORWARDED = re.compile(
     rb"host|connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|http2-settings"
     rb"|expect|content-length|content-encoding|accept-encoding|grpc-.*"
 )
 
 
 @dataclass(frozen=True)
-class Address:
+class ServiceAddress:
     scheme: str
     host: str
     port: int
@@ -56,19 +56,19 @@ class Address:
     def unreachable(self, problem: object) -> Error:
         return Error(Code.UNAVAILABLE, f"the call to {self} failed: {problem}")
 
-    def too_slow(self, timeout_s: float) -> Error:
+    def timed_out(self, timeout_s: float) -> Error:
         return Error(Code.DEADLINE_EXCEEDED, f"{self} did not answer in {max(timeout_s, 0):.3g} s")
 
-    def passed_on(self, headers: Headers) -> list[tuple[bytes, bytes]]:
+    def forwarded_headers(self, headers: Headers) -> list[tuple[bytes, bytes]]:
         """Those of `headers` that mean something to the service, and the URL's credentials."""
         lowered = ((name.lower(), value.strip()) for name, value in headers)
-        kept = [header for header in lowered if not _NOT_PASSED_ON.fullmatch(header[0])]
+        kept = [header for header in lowered if not _NOT_FORWARDED.fullmatch(header[0])]
         if self.authorization and all(name != b"authorization" for name, _ in kept):
             kept.append((b"authorization", self.authorization))
         return kept
 
 
-def parse_url(url: str) -> Address:
+def parse_url(url: str) -> ServiceAddress:
     """Raises ValueError, which clients may see."""
     is_secret = "@" in url  # in a broken URL, there is no telling where a password ends
     shown = "its text, which may hold a password," if is_secret else repr(url.partition("?")[0])
@@ -89,4 +89,4 @@ def parse_url(url: str) -> Address:
         credentials = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
         authorization = b"Basic " + base64.b64encode(credentials)
     port = port or _DEFAULT_PORTS[parts.scheme]
-    return Address(parts.scheme, host, port, quote(target, _KEPT_IN_URLS), authorization)
+    return ServiceAddress(parts.scheme, host, port, quote(target, _KEPT_IN_URLS), authorization)

@@ -1,4 +1,4 @@
-"""A model on a remote server that speaks the V2 protocol over gRPC."""
+"""A gRPC client for one model on a remote server that speaks the V2 protocol."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from urllib.parse import unquote
 
 from pyruntime._core import Code, Encoding, Error, Packet
 from pyruntime.graphs import codecs
-from pyruntime.graphs.remote.address import MAX_REPLY_BYTES, Address, Headers
+from pyruntime.graphs.remote.address import MAX_REPLY_BYTES, Headers, ServiceAddress
 
-IDLE_S = 60.0  # then a connection is closed
+IDLE_S = 60.0  # an idle connection is closed after this
 
 _METHOD = "/inference.GRPCInferenceService/ModelInfer"
 _TARGET = re.compile(r"/([^/?]+)(?:/([^/?]+))?/?")
@@ -45,7 +45,7 @@ _CODES = {
 
 
 class GrpcService:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: ServiceAddress) -> None:
         if not (match := _TARGET.fullmatch(address.target)):
             raise ValueError(
                 f"'{address}' does not name one model; "
@@ -67,10 +67,10 @@ class GrpcService:
     ) -> Packet:
         """The model's response, or a failed packet that has the remote's own error."""
         message = await codecs.encode_request(packet, Encoding.PROTO, self.model, self.version)
-        like = Packet(packet.engine, packet.context).replace(model=self.model)
+        template = Packet(packet.engine, packet.context).replace(model=self.model)
         metadata = [
             (name.decode(), value.decode())
-            for name, value in self.address.passed_on(headers)
+            for name, value in self.address.forwarded_headers(headers)
             if _NAME.fullmatch(name) and _VALUE.fullmatch(value)
         ]
         self._begin_call()
@@ -79,14 +79,14 @@ class GrpcService:
         except self._grpc.aio.AioRpcError as error:
             code, details = _CODES.get(error.code().name, Code.INTERNAL), error.details() or ""
             if code is Code.DEADLINE_EXCEEDED and timeout_s is not None:
-                raise self.address.too_slow(timeout_s) from None
+                raise self.address.timed_out(timeout_s) from None
             if code is Code.UNAVAILABLE and self._channel.get_state().name != "READY":
                 raise self.address.unreachable(details) from None
-            return like.replace(code=code, message=details or error.code().name)
+            return template.replace(code=code, message=details or error.code().name)
         finally:
             self._end_call()
         try:
-            return await codecs.decode_response(like, reply, Encoding.PROTO)
+            return await codecs.decode_response(template, reply, Encoding.PROTO)
         except Error as error:
             raise self.address.unreachable(f"its reply is not valid: {error.args[1]}") from error
 

@@ -17,7 +17,7 @@ _MAX_JOINED_BYTES = 64 << 10  # a larger body is written after its head, rather 
 
 
 @dataclass(slots=True)
-class Reply:
+class HttpReply:
     status: int
     body: bytes
     headers: dict[bytes, bytes]  # names are in lower case
@@ -37,7 +37,7 @@ class HttpConnection(asyncio.Protocol):
         self._on_lost = on_lost
         self._is_lost = False
         self._parser = httptools.HttpResponseParser(self)
-        self._reply: asyncio.Future[Reply] | None = None
+        self._reply: asyncio.Future[HttpReply] | None = None
         self._has_begun = False
         self._status = 0  # until the head has ended
         self._headers: dict[bytes, bytes] = {}
@@ -45,15 +45,15 @@ class HttpConnection(asyncio.Protocol):
         self._body_bytes = 0
         self._other_bytes = 0  # since the last piece of the body
 
-    def is_quiet(self) -> bool:
-        """Whether the service has neither closed nor written, which a busy loop learns late."""
+    def is_idle(self) -> bool:
+        """Whether the service has neither closed nor written, which the loop may not know yet."""
         if self._is_lost or self._transport.is_closing():
             return False
         events = select.poll()
         events.register(self._transport.get_extra_info("socket").fileno(), select.POLLIN)
         return not events.poll(0)
 
-    def send(self, head: bytes, body: bytes) -> asyncio.Future[Reply]:
+    def send(self, head: bytes, body: bytes) -> asyncio.Future[HttpReply]:
         """The future fails with OSError."""
         reply = self._reply = asyncio.get_running_loop().create_future()
         self.is_reusable = self._has_begun = False
@@ -137,7 +137,7 @@ class HttpConnection(asyncio.Protocol):
     def _finish(self) -> None:
         reply, self._reply = self._reply, None
         if reply is not None and not reply.done():
-            reply.set_result(Reply(self._status, b"".join(self._pieces), self._headers))
+            reply.set_result(HttpReply(self._status, b"".join(self._pieces), self._headers))
         self._status, self._headers, self._pieces = 0, {}, []
 
     def _fail(self, error: OSError) -> None:

@@ -1,4 +1,7 @@
-"""A remote service over HTTP or HTTPS, with its pool of kept-alive connections."""
+"""An HTTP or HTTPS client for one remote service, with a pool of kept-alive connections.
+
+It is written on httptools because aiohttp takes three times the CPU for each call.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,18 @@ from urllib.parse import urljoin
 
 from pyruntime._core import Error
 from pyruntime.common.compression import CODINGS, MAX_INFLATED_ON_LOOP, inflated
-from pyruntime.graphs.remote.address import MAX_REPLY_BYTES, Address, Headers, parse_url
-from pyruntime.graphs.remote.dialer import Dialer
-from pyruntime.graphs.remote.http_connection import BadReplyError, HttpConnection, Reply, too_large
+from pyruntime.graphs.remote.address import MAX_REPLY_BYTES, Headers, ServiceAddress, parse_url
+from pyruntime.graphs.remote.connector import Connector
+from pyruntime.graphs.remote.http_connection import (
+    BadReplyError,
+    HttpConnection,
+    HttpReply,
+    too_large,
+)
 
-MAX_CONNECTIONS = 256  # further calls wait their turn
-# Then a connection is closed. Many servers close theirs after 5 s, and a call that crosses such a
-# close must fail, since nothing shows that it did not arrive.
+MAX_CONNECTIONS = 256  # further calls wait for a connection
+# An idle connection is closed after this. Many servers close theirs after 5 s, and a call that
+# crosses such a close must fail, since nothing shows that it did not arrive.
 IDLE_S = 4.0
 
 _MAX_REDIRECTS = 5
@@ -24,33 +32,33 @@ _HEAD = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
 
 
 class HttpService:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: ServiceAddress) -> None:
         self.address = address
         self._host = address.authority.encode()
-        self._dialer = Dialer(address)
-        self._turns = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._connector = Connector(address)
+        self._slots = asyncio.Semaphore(MAX_CONNECTIONS)
         self._idle: dict[HttpConnection, asyncio.TimerHandle] = {}  # the newest is last
 
     async def post(
         self, body: bytes, headers: Headers = (), timeout_s: float | None = None
-    ) -> Reply:
+    ) -> HttpReply:
         """Returns a reply of any status, decompressed. The content is JSON unless `headers` say."""
-        work = self._post(body, _lines(self.address.passed_on(headers)))
+        work = self._post(body, _header_lines(self.address.forwarded_headers(headers)))
         if timeout_s is None:
             return await work
         try:
             return await asyncio.wait_for(work, timeout_s)
         except asyncio.TimeoutError:
-            raise self.address.too_slow(timeout_s) from None
+            raise self.address.timed_out(timeout_s) from None
 
-    async def _post(self, body: bytes, lines: bytes) -> Reply:
+    async def _post(self, body: bytes, lines: bytes) -> HttpReply:
         target: str | None = self.address.target
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 assert target is not None
                 head = _HEAD % (target.encode(), self._host, len(body), lines)
-                async with self._turns:
-                    reply = await self._infer_context(head, body)
+                async with self._slots:
+                    reply = await self._send(head, body)
                 if (target := self._redirected(target, reply)) is None:
                     return await _decompressed(reply)
         except OSError as error:
@@ -61,12 +69,12 @@ class HttpService:
         while self._idle:
             connection, timer = self._idle.popitem()
             timer.cancel()
-            if connection.is_quiet():
+            if connection.is_idle():
                 return connection
             connection.close()
-        return await self._dialer.connect(lambda: HttpConnection(self._forget))
+        return await self._connector.connect(lambda: HttpConnection(self._forget))
 
-    async def _infer_context(self, head: bytes, body: bytes) -> Reply:
+    async def _send(self, head: bytes, body: bytes) -> HttpReply:
         """Sends once. The service may have acted on a call that it did not answer."""
         connection = await self._connection()
         try:
@@ -83,7 +91,7 @@ class HttpService:
         if timer := self._idle.pop(connection, None):
             timer.cancel()
 
-    def _redirected(self, target: str, reply: Reply) -> str | None:
+    def _redirected(self, target: str, reply: HttpReply) -> str | None:
         """Where to post again. A remote cannot send us to another scheme, host or port."""
         if reply.status not in (307, 308) or not (location := reply.headers.get(b"location")):
             return None
@@ -98,7 +106,7 @@ class HttpService:
         return there.target if is_same else None
 
 
-def _lines(headers: Headers) -> bytes:
+def _header_lines(headers: Headers) -> bytes:
     """A header that came by another protocol may be one that HTTP cannot carry, and is left out."""
     kept = [one for one in headers if _NAME.fullmatch(one[0]) and _VALUE.fullmatch(one[1])]
     if all(name != b"content-type" for name, _ in kept):
@@ -106,7 +114,7 @@ def _lines(headers: Headers) -> bytes:
     return b"".join([b"%b: %b\r\n" % header for header in kept])
 
 
-async def _decompressed(reply: Reply) -> Reply:
+async def _decompressed(reply: HttpReply) -> HttpReply:
     coding = reply.headers.pop(b"content-encoding", b"").lower()
     if coding in (b"", b"identity"):
         return reply
@@ -121,4 +129,4 @@ async def _decompressed(reply: Reply) -> Reply:
         raise BadReplyError(error.args[1]) from error
     if body is None:
         raise too_large()
-    return Reply(reply.status, bytes(body), reply.headers)
+    return HttpReply(reply.status, bytes(body), reply.headers)

@@ -1,8 +1,13 @@
-"""Makes librdkafka's clients from the flags and the user's properties, and logs for them."""
+"""Makes librdkafka's clients from the flags and the user's properties, logs for them, and
+starts the threads that poll them.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import logging
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +18,7 @@ from confluent_kafka.admin import AdminClient
 from pyruntime.config.errors import ConfigError
 from pyruntime.integrations.kafka.properties import Property, read_properties
 from pyruntime.options import KafkaOptions
+from pyruntime.supervisor.affinity import unpin
 
 log = logging.getLogger("pyruntime")
 
@@ -31,7 +37,7 @@ _DEFAULTS = {
     "queued.max.messages.kbytes": str(16 << 10),
     "fetch.queue.backoff.ms": "50",
 }
-# Delivery rests on how the server sets these.
+# At-least-once delivery depends on how the server sets these.
 _RESERVED = {
     "auto.commit.enable",
     "delivery.report.only.error",
@@ -53,6 +59,9 @@ _ACKS = ("acks", "request.required.acks")
 _ALIASES = {"queue.buffering.max.ms": "linger.ms"}
 
 
+POLL_S = 0.25  # how long a thread sleeps in librdkafka before it looks for other work
+
+
 class Clients:
     def __init__(self, options: KafkaOptions) -> None:
         """Raises ConfigError."""
@@ -63,13 +72,17 @@ class Clients:
         self._warned_at: dict[str, float] = {}
         self._properties: dict[str, Any] = {
             **_DEFAULTS,
-            **{_ALIASES.get(one.name, one.name): one.value for one in self._given if _keeps(one)},
+            **{
+                _ALIASES.get(one.name, one.name): one.value
+                for one in self._given
+                if _is_passed_on(one)
+            },
             "bootstrap.servers": options.bootstrap_servers,
             "logger": self,
         }
         self.started = time.time()
         self.max_record_bytes: str = self._properties["message.max.bytes"]
-        # Of a new group; None leaves it to the topic. One that has lost its place skips nothing.
+        # For a new group; None decides by topic. A group whose offset has expired skips nothing.
         self.skips_old_records = _SKIPS_OLD_RECORDS.get(self._properties.get(_RESET, "").lower())
         if self.skips_old_records is not None or _RESET not in self._properties:
             self._properties[_RESET] = "earliest"
@@ -81,26 +94,26 @@ class Clients:
             return Producer(self._properties | {"error_cb": on_error})
         except (KafkaException, TypeError, ValueError) as error:
             reason = self._without_secrets(describe(error))
-            places = (one.place for one in self._given if f'"{one.name}"' in reason)
-            place = next(places, self._path or "--kafka-bootstrap-servers")
-            raise ConfigError(f"{place}: {reason}") from None
+            locations = (one.location for one in self._given if f'"{one.name}"' in reason)
+            location = next(locations, self._path or "--kafka-bootstrap-servers")
+            raise ConfigError(f"{location}: {reason}") from None
 
     def consumer(self, group: str, own: dict[str, str]) -> Consumer:
         """It commits no offset that it is not told to store."""
-        fixed = {"group.id": group, "enable.auto.offset.store": False, "error_cb": self.complain}
+        fixed = {"group.id": group, "enable.auto.offset.store": False, "error_cb": self.log_error}
         return Consumer(self._properties | fixed | own)
 
     def admin(self) -> AdminClient:
         return AdminClient(self._properties | {"allow.auto.create.topics": "true"})
 
     def warn(self, kind: str, message: str) -> None:
-        """From any thread. Trouble comes in floods, so each kind is logged only now and then."""
+        """From any thread. Errors come in floods, so each kind is logged at most every 30 s."""
         now = time.monotonic()
         if now >= self._warned_at.get(kind, -_REPEAT_AFTER_S) + _REPEAT_AFTER_S:
             self._warned_at[kind] = now
             log.warning("Kafka: %s", self._without_secrets(message), stacklevel=2)
 
-    def complain(self, error: KafkaError) -> None:
+    def log_error(self, error: KafkaError) -> None:
         self.warn(error.name(), error.str())
 
     def log(self, level: int, _: str, facility: str, client: str, message: str) -> None:
@@ -117,18 +130,47 @@ class Clients:
         return message
 
 
-def _keeps(given: Property) -> bool:
+def _is_passed_on(given: Property) -> bool:
     if given.name in _ACKS and given.value == "0":
-        raise ConfigError(f"{given.place}: with {given.name}=0 results can be lost; use all or 1")
+        raise ConfigError(
+            f"{given.location}: with {given.name}=0 results can be lost; use all or 1"
+        )
     if given.name in _REFUSED:
-        raise ConfigError(f"{given.place}: remove {given.name}: {_REFUSED[given.name]}")
+        raise ConfigError(f"{given.location}: remove {given.name}: {_REFUSED[given.name]}")
     if given.is_secret and given.value[0] == given.value[-1] and given.value[0] in "\"'":
-        log.warning("%s: the quotes are part of the value of %s", given.place, given.name)
+        log.warning("%s: the quotes are part of the value of %s", given.location, given.name)
     if given.name in _RESERVED:
-        log.warning("%s: %s has no effect: the server sets it", given.place, given.name)
+        log.warning("%s: %s has no effect: the server sets it", given.location, given.name)
     return given.name not in (*_RESERVED, *_SERVERS)
 
 
 def describe(error: Exception) -> str:
     cause = error.args[0] if error.args else None
     return cause.str() if isinstance(cause, KafkaError) else str(error)
+
+
+def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
+    """Calls the loop from a client's thread, which may outlast it if no broker answers."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *args)
+
+
+def start_thread(name: str, work: Callable[[], None]) -> asyncio.Event:
+    """The event is set when the work has ended. The server can exit without waiting for that."""
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+    def run() -> None:
+        unpin()
+        try:
+            work()
+        finally:
+            post(loop, ended.set)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return ended
+
+
+async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(event.wait(), timeout_s)
+    return event.is_set()

@@ -1,4 +1,4 @@
-"""Keeps a subscription for each pipeline, and each model, that is loaded."""
+"""Keeps a Kafka subscription for each loaded pipeline and, with --kafka-steps, each model."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from collections.abc import Collection
 from functools import partial
 
 from pyruntime._core import Engine
-from pyruntime.integrations.kafka.callbacks import Callbacks
 from pyruntime.integrations.kafka.clients import Clients
-from pyruntime.integrations.kafka.handlers import Handlers
-from pyruntime.integrations.kafka.publisher import Publisher
+from pyruntime.integrations.kafka.pipeline_callbacks import PipelineCallbacks
+from pyruntime.integrations.kafka.producer import RecordProducer
+from pyruntime.integrations.kafka.record_handlers import RecordHandlers
 from pyruntime.integrations.kafka.records import TopicNames, is_topic_name
-from pyruntime.integrations.kafka.replies import Replies
-from pyruntime.integrations.kafka.sender import Sender
-from pyruntime.integrations.kafka.start import Source
+from pyruntime.integrations.kafka.result_publisher import ResultPublisher
+from pyruntime.integrations.kafka.step_replies import StepReplyReader
 from pyruntime.integrations.kafka.subscription import Delivery, Handler, Subscription
-from pyruntime.integrations.seldon import flow
+from pyruntime.integrations.kafka.topic_setup import ConsumedTopic
+from pyruntime.integrations.seldon import dataflow
 from pyruntime.integrations.seldon.definition import PipelineDefinition
 from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline
 from pyruntime.options import Options
@@ -31,7 +31,7 @@ _DRAIN_PAUSE_S = 0.05
 _GRACE_SHARE = 1 / 6  # of the time to stop in, for each stage of shutdown
 
 
-class Kafka:
+class KafkaFrontend:
     """Shutdown is `stop_pipelines`, `stop_steps`, and then unloading the models."""
 
     def __init__(self, options: Options, engine: Engine, repository: Repository) -> None:
@@ -43,57 +43,59 @@ class Kafka:
         self._repository = repository
         self._names = names = TopicNames(kafka)
         self._clients = clients = Clients(kafka)
-        self._sender = sender = Sender(clients, names.errors)
+        self._producer = producer = RecordProducer(clients, names.errors)
         self._replies = None
         if kafka.carries_steps:
-            self._replies = Replies(clients, f"{kafka.consumer_group}.replies", names.errors)
-        publisher = Publisher(clients, sender, names, kafka.carries_steps)
-        self._handlers = Handlers(engine, publisher)
-        self.callbacks = Callbacks(
-            clients, sender, self._replies, publisher, names, kafka.step_timeout_s
+            self._replies = StepReplyReader(
+                clients, f"{kafka.consumer_group}.replies", names.errors
+            )
+        publisher = ResultPublisher(clients, producer, names, kafka.carries_steps)
+        self._handlers = RecordHandlers(engine, publisher)
+        self.callbacks = PipelineCallbacks(
+            clients, producer, self._replies, publisher, names, kafka.step_timeout_s
         )
         self._pipelines: dict[str, Pipeline] = {}
-        self._of_pipelines: dict[str, Subscription] = {}
-        self._of_models: dict[str, Subscription] = {}
+        self._pipeline_subscriptions: dict[str, Subscription] = {}
+        self._model_subscriptions: dict[str, Subscription] = {}
         self._stopping: set[asyncio.Task[None]] = set()
-        self._is_following = False
-        repository.on_change(self._follow)
+        self._is_started = False
+        repository.on_change(self._update_subscriptions)
 
     def start(self) -> None:
-        self._is_following = True
-        self._follow()
+        self._is_started = True
+        self._update_subscriptions()
 
     async def stop_pipelines(self, left_s: float) -> None:
         """The server has `left_s` to end."""
         self._grace_s = left_s * _GRACE_SHARE
-        self._is_following = False
+        self._is_started = False
         asyncio.get_running_loop().call_later(left_s / 2, self.callbacks.stop_waiting_for_broker)
-        await self._stop_all(self._of_pipelines)
+        await self._stop_all(self._pipeline_subscriptions)
 
     async def stop_steps(self) -> None:
-        """Once no request can begin. Those that go on may need this server's own models."""
+        """Call it once no request can begin. Unfinished ones may need this server's own models."""
         deadline = time.monotonic() + self._grace_s
-        while self._replies and self._has_runs() and time.monotonic() < deadline:
+        while self._replies and self._has_executions() and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_PAUSE_S)
         self.callbacks.abandon()
-        await self._stop_all(self._of_models)
+        await self._stop_all(self._model_subscriptions)
 
     async def close(self) -> None:
         self.callbacks.abandon()
         await asyncio.gather(
-            self._sender.close(), *([self._replies.close()] if self._replies else [])
+            self._producer.close(), *([self._replies.close()] if self._replies else [])
         )
 
     def _loaded(self) -> dict[str, Version]:
         entries = self._repository.catalog.values()
         return {one.name: one.versions[max(one.versions)] for one in entries if one.versions}
 
-    def _has_runs(self) -> bool:
+    def _has_executions(self) -> bool:
         models = (one.model for one in self._loaded().values() if one.definition)
         return any(model.open_calls or model.backlog for model in models)
 
-    def _follow(self) -> None:
-        if not self._is_following:
+    def _update_subscriptions(self) -> None:
+        if not self._is_started:
             return
         loaded = self._loaded()
         self._pipelines = {
@@ -101,39 +103,42 @@ class Kafka:
             for name, one in loaded.items()
             if isinstance(one.definition, PipelineDefinition)
         }
-        handlers: dict[Source, Handler] = {
-            self._source_of(one): partial(self._for_pipeline, name)
+        handlers: dict[ConsumedTopic, Handler] = {
+            self._topic_of(one): partial(self._for_pipeline, name)
             for name, one in self._pipelines.items()
         }
-        self._subscribe(self._of_pipelines, handlers, self._max_per_pipeline)
+        self._subscribe(self._pipeline_subscriptions, handlers, self._max_per_pipeline)
         if self._replies is None:
             return
         steps = {step.name for one in self._pipelines.values() for step in one.steps}
         self._replies.follow([self._names.model(step, OUTPUTS) for step in steps])
         handlers = {
-            Source(self._names.model(name, INPUTS), (self._names.model(name, OUTPUTS),)): partial(
-                self._handlers.for_model, name
-            )
+            ConsumedTopic(
+                self._names.model(name, INPUTS), (self._names.model(name, OUTPUTS),)
+            ): partial(self._handlers.for_model, name)
             for name, one in loaded.items()
             if not one.model.is_decoupled and (name in steps or name not in self._pipelines)
         }
-        self._subscribe(self._of_models, handlers, self._options.max_in_flight)
+        self._subscribe(self._model_subscriptions, handlers, self._options.max_in_flight)
 
-    def _source_of(self, pipeline: Pipeline) -> Source:
+    def _topic_of(self, pipeline: Pipeline) -> ConsumedTopic:
         names = self._names
-        results = [names.model(step, OUTPUTS) for step in flow.side_steps(pipeline)]
+        results = [names.model(step, OUTPUTS) for step in dataflow.side_steps(pipeline)]
         outputs = names.pipeline(pipeline.name, OUTPUTS)
-        # Other pipelines may share a model's topic, so it tells less.
-        witness = outputs if pipeline.output else results[0]
+        # Other pipelines may share a model's topic, so it is weaker evidence.
+        probe_topic = outputs if pipeline.output else results[0]
         topics = tuple(filter(is_topic_name, [outputs, *results]))
-        return Source(names.pipeline(pipeline.name, INPUTS), topics, witness)
+        return ConsumedTopic(names.pipeline(pipeline.name, INPUTS), topics, probe_topic)
 
     async def _for_pipeline(self, name: str, delivery: Delivery) -> bool:
         pipeline = self._pipelines.get(name)
         return pipeline is not None and await self._handlers.for_pipeline(pipeline, delivery)
 
     def _subscribe(
-        self, current: dict[str, Subscription], wanted: dict[Source, Handler], max_in_flight: int
+        self,
+        current: dict[str, Subscription],
+        wanted: dict[ConsumedTopic, Handler],
+        max_in_flight: int,
     ) -> None:
         self._stop(current, current.keys() - {one.topic for one in wanted})
         for source, handle in wanted.items():

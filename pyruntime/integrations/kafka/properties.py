@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 
+from pyruntime.common.text_files import read_small_text
 from pyruntime.config.errors import ConfigError
 
 _MAX_BYTES = 1 << 20
@@ -16,7 +16,7 @@ _SECRET_NAME = re.compile(r"password|passphrase|secret|key\.pem|jaas|oauthbearer
 class Property(NamedTuple):
     name: str
     value: str
-    place: str  # FILE:LINE
+    location: str  # FILE:LINE
 
     @property
     def is_secret(self) -> bool:
@@ -26,11 +26,8 @@ class Property(NamedTuple):
 def read_properties(path: str) -> list[Property]:
     """Raises ConfigError."""
     try:
-        with Path(path).open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-        if len(content) > _MAX_BYTES:
+        if (text := read_small_text(path, _MAX_BYTES)) is None:
             raise ConfigError(f"{path}: it is over 1 MiB, so it is no file of Kafka properties")
-        text = content.decode("utf-8-sig")
     except OSError as error:
         raise ConfigError(f"{path}: cannot read --kafka-properties: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Seldon's conventions for topics, keys and headers."""
+"""Seldon's conventions for Kafka records: topic names, keys, headers and payload types."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from confluent_kafka import Message
 
-from pyruntime._core import Context
+from pyruntime._core import Code, Context, Error, Packet
+from pyruntime.graphs import codecs
+from pyruntime.graphs.codecs import Encoding
 from pyruntime.options import KafkaOptions
 
 PIPELINE = "pipeline"
@@ -22,6 +24,21 @@ Headers = Sequence[tuple[str, bytes | None]]
 
 _TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
 _LEADING_NUMBER = re.compile(rb"([0-9]{1,9})(?:\.|\Z)")
+
+
+_PayloadType = tuple[
+    Encoding, bool
+]  # and whether it is a response, whose outputs become the inputs
+
+_PROTO_REQUEST, _PROTO_RESPONSE = (Encoding.PROTO, False), (Encoding.PROTO, True)
+_JSON_REQUEST, _JSON_RESPONSE = (Encoding.JSON, False), (Encoding.JSON, True)
+_DECLARED: dict[bytes, tuple[_PayloadType, ...]] = {
+    b"proto/InferModelRequest": (_PROTO_REQUEST,),
+    b"proto/InferModelResponse": (_PROTO_RESPONSE,),
+    b"json/inferModelRequest": (_JSON_REQUEST,),
+    b"json/inferModelResponse": (_JSON_REQUEST, _JSON_RESPONSE),
+}
+_OBJECT = re.compile(rb"\s*\{")
 
 
 class TopicNames:
@@ -61,7 +78,7 @@ class Record(NamedTuple):
         record = Record(context.key or None, headers)
         if context.tracker is None:  # a caller knows its request by the reply's header
             record = record._replace(key=record.header(REQUEST_ID))
-        return record.within(pipeline)
+        return record.for_pipeline(pipeline)
 
     @property
     def nbytes(self) -> int:
@@ -83,11 +100,46 @@ class Record(NamedTuple):
     def with_header(self, name: str, value: bytes) -> Record:
         return self._replace(headers=[*self.without([name]).headers, (name, value)])
 
-    def within(self, pipeline: str) -> Record:
-        """With the headers that a pipeline gives all that it produces."""
+    def for_pipeline(self, pipeline: str) -> Record:
+        """With the headers that a pipeline puts on every record that it produces."""
         kept = self.without((PIPELINE, VERSION, FAILED_STEP, PAYLOAD_TYPE, CALL)).headers
         return self._replace(headers=[*kept, (PIPELINE, pipeline.encode()), (VERSION, b"1")])
 
     def context(self) -> Context:
         headers = [(name.encode().lower(), value or b"") for name, value in self.headers]
         return Context().replace(headers=headers, key=self.key or b"")
+
+
+async def read_request(template: Packet, record: Record) -> tuple[Packet, Encoding]:
+    """Decodes the record's value, and returns the encoding to answer in too. Raises Error."""
+    if record.lost_headers:
+        raise Error(Code.INVALID_ARGUMENT, "the name of one of the record's headers is not UTF-8")
+    if not record.value:
+        raise Error(Code.INVALID_ARGUMENT, "the record has no value; expected a ModelInferRequest")
+    problems = []
+    for encoding, is_response in _payload_types(record):
+        try:
+            if not is_response:
+                return await codecs.decode_request(template, record.value, encoding), encoding
+            response = await codecs.decode_response(template, record.value, encoding)
+            if response.tensors:
+                return response.replace(model="", parameters={}), encoding
+        except Error as error:
+            problems.append(error.args[1])
+    problem = problems[0] if problems else "it has no outputs"
+    raise Error(Code.INVALID_ARGUMENT, f"cannot read the record's value: {problem}")
+
+
+def _payload_types(record: Record) -> tuple[_PayloadType, ...]:
+    declared = record.header(PAYLOAD_TYPE)
+    if declared is None:
+        # Protobuf starts so too, if the model's name has 123 bytes.
+        may_be_json = _OBJECT.match(record.value)
+        return (_JSON_REQUEST, _JSON_RESPONSE, _PROTO_REQUEST) if may_be_json else (_PROTO_REQUEST,)
+    if declared not in _DECLARED:
+        raise Error(
+            Code.INVALID_ARGUMENT,
+            f"the header {PAYLOAD_TYPE} is {declared[:100].decode(errors='replace')!r}; "
+            f"expected one of {b', '.join(_DECLARED).decode()}",
+        )
+    return _DECLARED[declared]

@@ -14,67 +14,90 @@ from functools import partial
 
 from confluent_kafka import KafkaException
 
-from pyruntime.integrations.kafka.clients import Clients, describe
-from pyruntime.integrations.kafka.history import History
-from pyruntime.integrations.kafka.membership import Batch, Membership, Ticket
-from pyruntime.integrations.kafka.order import Lines, Place
+from pyruntime.integrations.kafka.clients import Clients, describe, post, start_thread, wait_for
+from pyruntime.integrations.kafka.group_member import AckHandle, GroupMember, RecordBatch
+from pyruntime.integrations.kafka.key_ordering import KeyQueues, QueuePosition
 from pyruntime.integrations.kafka.records import Record
-from pyruntime.integrations.kafka.start import Source, prepare
-from pyruntime.integrations.kafka.threads import post, start_thread, wait_for
+from pyruntime.integrations.kafka.topic_setup import ConsumedTopic, prepare
 
 log = logging.getLogger("pyruntime")
 
 _DRAIN_PAUSE_S = 0.02
 _REJOIN_AFTER_S = 1.0
-_LEAVING_S = 3.0  # to notice the stop, commit and say goodbye; longer means that no broker answers
+_LEAVING_S = (
+    3.0  # to notice the stop, commit and leave the group; longer means that no broker answers
+)
 
 
 @dataclass(slots=True, eq=False)
 class Delivery:
-    """A record, as its handler has it."""
+    """A record while its handler runs."""
 
     record: Record
-    tickets: list[Ticket]  # one for each time that it has been read during this run
-    reading: asyncio.Lock  # the topic's, to hold until `line_up`, so that none overtakes before it
-    lines: Lines
-    place: Place | None = None
-    is_aside: bool = False
-    bytes_aside: int = 0
+    handles: list[AckHandle]  # one for each time that it has been read meanwhile
+    reading: asyncio.Lock  # the topic's; held until `enqueue`, so that decoding keeps the order
+    queues: KeyQueues
+    position: QueuePosition | None = None
+    is_parked: bool = False
+    parked_bytes: int = 0
 
-    def line_up(self, names: Iterable[Hashable]) -> Place:
-        """Later records that share a name wait until this one has ended, or is set aside."""
-        self.place = Place(self.lines, names)
-        return self.place
+    def enqueue(self, keys: Iterable[Hashable]) -> QueuePosition:
+        """Later records that share a key wait until this one has ended, or is parked."""
+        self.position = QueuePosition(self.queues, keys)
+        return self.position
 
-    def set_aside(self, nbytes: int) -> None:
-        """It waits for other records, so it must not keep them out. `nbytes` wait with it."""
+    def park(self, nbytes: int) -> None:
+        """It waits in a join or a batch, holding `nbytes`, and must not block later records."""
         self.record = Record(None, ())
-        for ticket in self.tickets:
-            ticket.set_aside(nbytes)
-        self.is_aside, self.bytes_aside = True, nbytes
-        self.leave_line()
+        for handle in self.handles:
+            handle.park(nbytes)
+        self.is_parked, self.parked_bytes = True, nbytes
+        self.dequeue()
 
-    def add_ticket(self, ticket: Ticket) -> None:
-        self.tickets.append(ticket)
-        if self.is_aside:
-            ticket.set_aside(self.bytes_aside)
+    def add_handle(self, handle: AckHandle) -> None:
+        self.handles.append(handle)
+        if self.is_parked:
+            handle.park(self.parked_bytes)
 
-    def leave_line(self) -> None:
-        if self.place:
-            self.place.leave()
+    def dequeue(self) -> None:
+        if self.position:
+            self.position.leave()
 
 
-# Returns whether the record is done with. If not, it stays uncommitted, and is read again.
+# Returns whether the record is finished. If not, it stays uncommitted, and is read again.
 Handler = Callable[[Delivery], Awaitable[bool]]
+
+
+class ReadHistory:
+    """Which records of a partition this server has finished, whether committed or not.
+
+    It outlasts rebalances, since a record that ran twice would advance its sequence twice.
+    """
+
+    def __init__(self) -> None:
+        self.unfinished: dict[int, Delivery] = {}  # by offset, the latest delivery of each
+        self._read = range(0)
+        self._newest_ms = -1
+
+    def is_repeat(self, offset: int, timestamp_ms: int) -> bool:
+        """Notes a record, and tells whether it has been read before."""
+        if offset in self._read and timestamp_ms <= self._newest_ms:
+            return True
+        if offset < self._read.stop:  # the log was truncated, or the group's offset moved back
+            self.unfinished.clear()
+            self._read = range(0)
+        self._read = range(self._read.start if self._read else offset, offset + 1)
+        self._newest_ms = max(self._newest_ms, timestamp_ms)
+        return False
 
 
 class Subscription:
     def __init__(
         self,
         clients: Clients,
-        source: Source,
+        source: ConsumedTopic,
         group: str,
-        handle: Handler,
+        handler: Handler,
         max_in_flight: int,
         grace_s: float,
     ) -> None:
@@ -82,15 +105,15 @@ class Subscription:
         self._clients = clients
         self._source = source
         self._group = group
-        self._handle = handle
+        self._handler = handler
         self._max_in_flight = max_in_flight
         self._grace_s = grace_s
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[Delivery, asyncio.Future[bool]] = {}
-        self._histories: defaultdict[int, History[Delivery]] = defaultdict(History)
+        self._histories: defaultdict[int, ReadHistory] = defaultdict(ReadHistory)
         self._reading = asyncio.Lock()
-        self._lines: Lines = {}
-        self._rewound: Membership | None = None
+        self._queues: KeyQueues = {}
+        self._rewound: GroupMember | None = None
         self._stopping = threading.Event()
         self._ended = start_thread("kafka-consumer", self._run)
 
@@ -99,50 +122,50 @@ class Subscription:
         self._stopping.set()
         try:
             deadline = time.monotonic() + grace_s
-            while time.monotonic() < deadline and not all(one.is_aside for one in self._tasks):
+            while time.monotonic() < deadline and not all(one.is_parked for one in self._tasks):
                 await asyncio.sleep(_DRAIN_PAUSE_S)
         finally:
             self._cancel_all()
         if not await wait_for(self._ended, min(grace_s, _LEAVING_S)):
             log.warning("Kafka: the last offsets of %s may not be committed", self._source.topic)
 
-    def _start(self, batch: Batch) -> None:
-        for ticket, record in batch:
-            if self._stopping.is_set() or ticket.membership is self._rewound:
-                ticket.hand_back(is_done=False)
+    def _start(self, batch: RecordBatch) -> None:
+        for handle, record in batch:
+            if self._stopping.is_set() or handle.member is self._rewound:
+                handle.acknowledge(is_done=False)
                 continue
-            history = self._histories[ticket.partition]
-            if history.is_repeat(ticket.offset, ticket.timestamp_ms):
-                earlier = history.unfinished.get(ticket.offset)
+            history = self._histories[handle.partition]
+            if history.is_repeat(handle.offset, handle.timestamp_ms):
+                earlier = history.unfinished.get(handle.offset)
                 if earlier is None:
-                    ticket.hand_back(is_done=True)
+                    handle.acknowledge(is_done=True)
                     continue
                 if earlier in self._tasks:
-                    earlier.add_ticket(ticket)
+                    earlier.add_handle(handle)
                     continue
-            delivery = Delivery(record, [ticket], self._reading, self._lines)
-            history.unfinished[ticket.offset] = delivery
-            self._tasks[delivery] = task = asyncio.ensure_future(self._handle(delivery))
+            delivery = Delivery(record, [handle], self._reading, self._queues)
+            history.unfinished[handle.offset] = delivery
+            self._tasks[delivery] = task = asyncio.ensure_future(self._handler(delivery))
             task.add_done_callback(partial(self._on_end, delivery))
 
     def _on_end(self, delivery: Delivery, task: asyncio.Future[bool]) -> None:
         del self._tasks[delivery]
-        last = delivery.tickets[-1]
+        last = delivery.handles[-1]
         error = None if task.cancelled() else task.exception()
         if error:
             topic = self._source.topic
             log.error("a record of %s failed, and will be read again", topic, exc_info=error)
         is_done = not task.cancelled() and not error and task.result()
         if not is_done and not task.cancelled():  # the records behind it must not overtake it
-            self._rewound = last.membership
+            self._rewound = last.member
             self._cancel_all()
         unfinished = self._histories[last.partition].unfinished
         if is_done and unfinished.get(last.offset) is delivery:
             del unfinished[last.offset]
         delivery.record = Record(None, ())  # the history may keep the delivery
-        delivery.leave_line()
-        for ticket in delivery.tickets:
-            ticket.hand_back(is_done)
+        delivery.dequeue()
+        for handle in delivery.handles:
+            handle.acknowledge(is_done)
 
     def _cancel_all(self) -> None:
         for task in self._tasks.values():
@@ -153,22 +176,22 @@ class Subscription:
         topic = self._source.topic
         while not self._stopping.is_set():
             try:
-                self._stay_in_group()
+                self._join_and_consume()
             except KafkaException as error:
                 self._clients.warn(topic, f"cannot consume {topic}: {describe(error)}")
             self._stopping.wait(_REJOIN_AFTER_S)
 
-    def _stay_in_group(self) -> None:
+    def _join_and_consume(self) -> None:
         consumer = self._clients.consumer(self._group, {"enable.auto.commit": "true"})
         with contextlib.closing(consumer):  # which commits what is stored
             if not prepare(self._clients, consumer, self._source, self._group):
                 return
-            hand_over = partial(post, self._loop, self._start)
-            membership = Membership(
-                self._clients, consumer, self._source.topic, self._max_in_flight, hand_over
+            dispatch = partial(post, self._loop, self._start)
+            member = GroupMember(
+                self._clients, consumer, self._source.topic, self._max_in_flight, dispatch
             )
             try:
-                while not (self._stopping.is_set() or membership.must_rewind):
-                    membership.advance()
+                while not (self._stopping.is_set() or member.must_rewind):
+                    member.poll()
             finally:
-                membership.leave(self._grace_s)
+                member.leave(self._grace_s)

@@ -1,4 +1,4 @@
-"""Between a packet's tensors and the JSON, V1 or V2, that KServe would pass in their place.
+"""Converts between a packet's tensors and the JSON body, V1 or V2, that KServe would send.
 
 Each function raises `Error` for what cannot be read or written.
 """
@@ -14,10 +14,10 @@ from pyruntime import _core
 from pyruntime._core import Code, Error, Outline, Packet
 from pyruntime.graphs import codecs
 from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, Encoding, run_codec
-from pyruntime.integrations.kserve import v1
+from pyruntime.integrations.kserve import v1_codec
 
-_ANYTHING = v1.Inputs()
-_LONGEST_EXCERPT = 200
+_ANYTHING = v1_codec.ModelInputs()
+_MAX_EXCERPT_BYTES = 200
 
 
 async def outline(body: bytes) -> Outline:
@@ -37,8 +37,8 @@ def is_v2_response(found: Outline) -> bool:
 
 def excerpt(body: bytes) -> str:
     """The start of a body, for an error message."""
-    text = body[:_LONGEST_EXCERPT].decode(errors="replace")
-    return f"{text if text.isprintable() else repr(text)}{'...' * (len(body) > _LONGEST_EXCERPT)}"
+    text = body[:_MAX_EXCERPT_BYTES].decode(errors="replace")
+    return f"{text if text.isprintable() else repr(text)}{'...' * (len(body) > _MAX_EXCERPT_BYTES)}"
 
 
 async def to_v2(packet: Packet) -> bytes:
@@ -56,17 +56,17 @@ async def to_json(packet: Packet, write_v2: Callable[[Packet], Awaitable[bytes]]
     if packet.code is not Code.OK:
         return msgspec.json.encode({"error": packet.message})
     if packet.is_v1:
-        return await v1.encode(packet, "predictions" if packet.model else "instances")
+        return await v1_codec.encode(packet, "predictions" if packet.model else "instances")
     return await write_v2(packet)
 
 
-async def to_inputs(packet: Packet, inputs: v1.Inputs = _ANYTHING) -> Packet:
+async def to_inputs(packet: Packet, inputs: v1_codec.ModelInputs = _ANYTHING) -> Packet:
     """What a model can be called with. V1's numbers take the types of its `inputs`."""
     if packet.parts:
         packet = await to_tensors(packet)
     elif (body := packet.body) is not None:
-        return await _decode(packet, body, inputs, v1.UNNAMED_INPUT)
-    return await v1.cast(packet, inputs) if packet.is_v1 else packet
+        return await _decode(packet, body, inputs, v1_codec.UNNAMED_INPUT)
+    return await v1_codec.cast(packet, inputs) if packet.is_v1 else packet
 
 
 async def to_tensors(packet: Packet) -> Packet:
@@ -89,21 +89,23 @@ async def to_tensors(packet: Packet) -> Packet:
     return packet
 
 
-async def _decode(like: Packet, body: bytes, inputs: v1.Inputs, sole_name: str | None) -> Packet:
+async def _decode(
+    template: Packet, body: bytes, inputs: v1_codec.ModelInputs, sole_name: str | None
+) -> Packet:
     """Without a `sole_name`, a tensor that has none is named after the member that held it."""
     found = await outline(body)
     if is_v2_response(found):
-        return await codecs.decode_response(like, body, Encoding.JSON)
+        return await codecs.decode_response(template, body, Encoding.JSON)
     if found.is_v2:
-        request = await codecs.decode_request(like, body, Encoding.JSON)
-        if not (forwarded := like.context.parameters):  # headers, which outrank the body's own
+        request = await codecs.decode_request(template, body, Encoding.JSON)
+        if not (forwarded := template.context.parameters):  # headers, which outrank the body's own
             return request
         parameters = request.context.parameters | forwarded
         return request.replace(context=request.context.replace(parameters=parameters))
     members = found.members
     for key in ("instances", "inputs", "predictions", "outputs"):
         if key in members:
-            return await v1.decode(like, body, key, inputs, sole_name or key)
+            return await v1_codec.decode(template, body, key, inputs, sole_name or key)
     raise Error(
         Code.INVALID_ARGUMENT,
         "expected a JSON object with 'instances', 'predictions', or V2's 'inputs' or 'outputs'; "

@@ -1,6 +1,6 @@
-"""What Python does between an InferenceGraph's steps, where a packet is more than tensors.
+"""The callback nodes between an InferenceGraph's steps: conditions, conversions and errors.
 
-KServe tells a step's *reply*, which may have any status, from a *fault*, which ends the request.
+KServe distinguishes a step's *reply*, of any status, from a *fault*, which ends the request.
 """
 
 from __future__ import annotations
@@ -12,81 +12,83 @@ import msgspec
 
 from pyruntime._core import Code, Error, Packet
 from pyruntime.graphs.ir import Outcome
-from pyruntime.integrations.kserve import bodies, v1
+from pyruntime.integrations.kserve import bodies, v1_codec
 from pyruntime.integrations.kserve.conditions import Condition, NotJsonError, first_match
 
-# Ports. What leaves by FAULT goes straight to the caller.
-ONWARD = 0
+# Ports. A packet that leaves by FAULT goes straight to the caller.
+NEXT = 0
 FAULT = 1
-ASIDE = 2  # past a step that is not to run; a Switch's steps have the ports after it
+SKIP = 2  # past a step that is not to run; a Switch's steps have the ports after it
 
 _FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
 _UNMATCHED = "None of the routes matched with the switch condition"  # KServe's words
 
 
-def fresh(like: Packet) -> Packet:
-    return Packet(like.engine, like.context)
+def empty_like(template: Packet) -> Packet:
+    return Packet(template.engine, template.context)
 
 
-def fault(like: Packet, cause: str, code: Code = Code.INTERNAL, status: int = 500) -> Outcome:
+def fault(template: Packet, cause: str, code: Code = Code.INTERNAL, status: int = 500) -> Outcome:
     body = msgspec.json.encode({"error": "Failed to process request", "cause": cause})
-    return FAULT, fresh(like).replace(code=code, message=cause, body=body, http_status=status)
+    return FAULT, empty_like(template).replace(
+        code=code, message=cause, body=body, http_status=status
+    )
 
 
-def failure(like: Packet, where: str, error: Error) -> Packet:
+def failure(template: Packet, where: str, error: Error) -> Packet:
     code, message = error.args
-    return fresh(like).replace(code=code, message=f"{where}: {message}")
+    return empty_like(template).replace(code=code, message=f"{where}: {message}")
 
 
 def name_sole_tensor(name: str, packet: Packet, _: float | None) -> Outcome:
-    """For a pipeline, whose one input the router cannot match, since only its metadata has it."""
+    """Renames a sole tensor for a pipeline, which is schemaless, so the core cannot match it."""
     tensors = packet.tensors
     if len(tensors) == 1 and tensors[0].name != name:
         packet = packet.replace(tensors=[tensors[0].renamed(name)], parts=[])
-    return ONWARD, packet
+    return NEXT, packet
 
 
 async def prepare_inputs(
-    where: str, inputs: v1.Inputs, packet: Packet, _left_s: float | None
+    where: str, inputs: v1_codec.ModelInputs, packet: Packet, _left_s: float | None
 ) -> Outcome:
     """A model cannot take an error, so the step fails with the one that it was given."""
     if packet.code is not Code.OK:
-        return ASIDE, packet
+        return SKIP, packet
     try:
-        return ONWARD, await bodies.to_inputs(packet, inputs)
+        return NEXT, await bodies.to_inputs(packet, inputs)
     except Error as error:
-        return ASIDE, failure(packet, where, error)
+        return SKIP, failure(packet, where, error)
 
 
 async def map_predictions(packet: Packet, _left_s: float | None) -> Outcome:
     if (body := packet.body) is None:
         is_predictions = packet.is_v1 and packet.code is Code.OK and not packet.parts
-        return ONWARD, packet.replace(model="") if is_predictions else packet
+        return NEXT, packet.replace(model="") if is_predictions else packet
     found = await bodies.outline_if_json(body)
     span = found.members.get("predictions") if found else None
     if span is None or not _FILLED_LIST.match(body, span[0]):
-        return ONWARD, packet
+        return NEXT, packet
     mapped = b"".join((b'{"instances":', memoryview(body)[span[0] : span[1]], b"}"))
-    return ONWARD, fresh(packet).replace(body=mapped)
+    return NEXT, empty_like(packet).replace(body=mapped)
 
 
-async def test_reply(
+async def check_condition(
     where: str, condition: Condition, packet: Packet, _left_s: float | None
 ) -> Outcome:
-    """Unmet, the Sequence ends with this reply and 200, even if it had failed."""
+    """If it is not met, the Sequence ends with this reply and 200, even if it had failed."""
     try:
         if await first_match(packet, [condition]) is not None:
-            return ONWARD, packet
+            return NEXT, packet
     except NotJsonError:
-        return no_reply_to_test(packet, None)
+        return invalid_response(packet, None)
     except Error as error:
-        return _untestable(packet, where, error)
+        return _condition_fault(packet, where, error)
     if packet.code is Code.OK and not packet.http_status:
-        return ASIDE, packet
-    return ASIDE, fresh(packet).replace(body=await bodies.to_json(packet), http_status=200)
+        return SKIP, packet
+    return SKIP, empty_like(packet).replace(body=await bodies.to_json(packet), http_status=200)
 
 
-def no_reply_to_test(packet: Packet, _left_s: float | None) -> Outcome:
+def invalid_response(packet: Packet, _left_s: float | None) -> Outcome:
     return fault(packet, "invalid response")  # KServe's words
 
 
@@ -102,11 +104,11 @@ async def switch(
     except NotJsonError:
         index = None
     except Error as error:
-        return _untestable(packet, where, error)
+        return _condition_fault(packet, where, error)
     if index is not None:
-        return ASIDE + 1 + index, packet
+        return SKIP + 1 + index, packet
     if unmatched_status is None:
-        return ASIDE, packet
+        return SKIP, packet
     code = Code.NOT_FOUND if unmatched_status == 404 else Code.INTERNAL
     return fault(packet, _UNMATCHED, code, unmatched_status)
 
@@ -118,7 +120,7 @@ async def require_object(where: str, packet: Packet, _left_s: float | None) -> O
         if found is None or not found.is_object:
             shown = bodies.excerpt(body) or "nothing"
             return fault(packet, f"{where}: an Ensemble needs a JSON object, but got {shown}")
-    return ONWARD, packet
+    return NEXT, packet
 
 
 def timed_out(where: str, seconds: int, packet: Packet, _left_s: float | None) -> Outcome:
@@ -127,12 +129,12 @@ def timed_out(where: str, seconds: int, packet: Packet, _left_s: float | None) -
 
 async def answer_with_tensors(packet: Packet, _left_s: float | None) -> Outcome:
     try:
-        return ONWARD, await bodies.to_tensors(packet)
+        return NEXT, await bodies.to_tensors(packet)
     except Error as error:
         problem = f"the graph's reply is not tensors, so call it at :predict: {error.args[1]}"
-        return ONWARD, fresh(packet).replace(code=Code.INTERNAL, message=problem)
+        return NEXT, empty_like(packet).replace(code=Code.INTERNAL, message=problem)
 
 
-def _untestable(packet: Packet, where: str, error: Error) -> Outcome:
+def _condition_fault(packet: Packet, where: str, error: Error) -> Outcome:
     code, message = error.args
     return fault(packet, f"{where}: the condition needs the tensors as JSON: {message}", code)

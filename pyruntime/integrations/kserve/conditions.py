@@ -65,7 +65,7 @@ async def first_match(packet: Packet, conditions: Sequence[Condition | None]) ->
 
 
 async def _to_v2_without_data(packet: Packet) -> bytes:
-    """Costs the same for any size, and holds tensors whose elements JSON could not."""
+    """Its cost does not grow with the tensors, and it takes elements that JSON could not hold."""
     message = json.loads(await bodies.to_v2(packet.replace(tensors=())))
     message["outputs" if packet.model else "inputs"] = [
         {"name": one.name, "datatype": one.datatype, "shape": one.shape}

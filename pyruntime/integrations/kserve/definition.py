@@ -1,4 +1,4 @@
-"""KServe's InferenceGraph, as a dialect."""
+"""An InferenceGraph as the repository sees it. This implements `graphs.definition.Definition`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from pyruntime.config.errors import ConfigError
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Definition, Scope
-from pyruntime.graphs.documents import Document, Part
+from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.graphs.steps import Models, config_of
-from pyruntime.graphs.yaml_values import read_values
+from pyruntime.graphs.yaml_reader import read_values
 from pyruntime.integrations.kserve.compiler import compile_graph
-from pyruntime.integrations.kserve.metadata import describe, misfits
-from pyruntime.integrations.kserve.spec import Spec
-from pyruntime.integrations.kserve.validation import admit
+from pyruntime.integrations.kserve.graph_manifest import read_spec
+from pyruntime.integrations.kserve.graph_spec import Spec
+from pyruntime.integrations.kserve.signatures import describe, misfits
 from pyruntime.options import GRAPH_JSON_NAME
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class InferenceGraph:
 
 
 def read(document: Document) -> InferenceGraph:
-    spec = admit(document)
+    spec = read_spec(document)
     steps: dict[str, Part] = {}
     for node in spec.nodes.values():
         for step in node.steps:

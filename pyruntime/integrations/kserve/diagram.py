@@ -1,6 +1,6 @@
 """Draws an InferenceGraph. As when it is compiled, a node is inlined wherever a step names it.
 
-The ways that a failure takes are left out.
+The paths that a failure takes are left out.
 """
 
 from __future__ import annotations
@@ -11,16 +11,16 @@ from pyruntime.graphs import diagram
 from pyruntime.graphs.diagram import INPUT, Diagram, Edge
 from pyruntime.graphs.remote.address import parse_url
 from pyruntime.graphs.steps import Models, config_of
-from pyruntime.integrations.kserve.spec import ROOT, Node, RouterType, Spec, Step
+from pyruntime.integrations.kserve.graph_spec import ROOT, RouterNode, RouterType, Spec, Step
 
-_Ways = list[Edge]  # whose target is not yet known; a request takes one of them
+_Branches = list[Edge]  # whose target is not yet known; a request takes one of them
 
 _OTHERWISE = "otherwise"
 
 
 def draw(name: str, spec: Spec, models: Models) -> Diagram:
     drawer = _Drawer(name, spec, models)
-    reply = drawer.node(spec.nodes[ROOT], [_way(INPUT)])
+    reply = drawer.node(spec.nodes[ROOT], [_edge_from(INPUT)])
     drawer.add(diagram.Node("output", "output", join="any"), reply)
     return drawer.drawing
 
@@ -31,7 +31,7 @@ class _Drawer:
         self._spec = spec
         self._models = models
 
-    def node(self, node: Node, request: _Ways) -> _Ways:
+    def node(self, node: RouterNode, request: _Branches) -> _Branches:
         return {
             RouterType.SEQUENCE: self._sequence,
             RouterType.SPLITTER: self._splitter,
@@ -39,49 +39,51 @@ class _Drawer:
             RouterType.SWITCH: self._switch,
         }[node.router_type](node, request)
 
-    def add(self, node: diagram.Node, ways: _Ways) -> int:
+    def add(self, node: diagram.Node, branches: _Branches) -> int:
         target = self.drawing.add(node)
-        self.drawing.edges.extend(replace(way, target=target) for way in ways)
+        self.drawing.edges.extend(replace(branch, target=target) for branch in branches)
         return target
 
-    def _sequence(self, node: Node, request: _Ways) -> _Ways:
+    def _sequence(self, node: RouterNode, request: _Branches) -> _Branches:
         if not all(step.takes_response for step in node.steps[1:]):
-            request = self._shared(node, request)
-        exits: _Ways = []
+            request = self._forked(node, request)
+        exits: _Branches = []
         last = request
         for index, step in enumerate(node.steps):
             if step.condition:
-                test = self._router("switch", node, last)
+                test = self._add_routing_node("switch", node, last)
                 exits.append(replace(test, label=_OTHERWISE))
                 last = [_when(step, test)]
             if index > 0 and not step.takes_response:
                 waits = (
-                    replace(way, tensors=(), is_trigger=True, label=way.label or "then")
-                    for way in last
+                    replace(branch, tensors=(), is_trigger=True, label=branch.label or "then")
+                    for branch in last
                 )
-                last = [*(way for way in request if not way.is_trigger), *waits]
+                last = [*(branch for branch in request if not branch.is_trigger), *waits]
             last = self._step(node, step, last)
         return last + exits
 
-    def _splitter(self, node: Node, request: _Ways) -> _Ways:
-        split = self._router("split", node, request)
-        ways = (replace(split, weight=step.weight, label=f"{step.weight}%") for step in node.steps)
+    def _splitter(self, node: RouterNode, request: _Branches) -> _Branches:
+        split = self._add_routing_node("split", node, request)
+        branches = (
+            replace(split, weight=step.weight, label=f"{step.weight}%") for step in node.steps
+        )
         return [
             reply
-            for step, way in zip(node.steps, ways, strict=True)
-            for reply in self._step(node, step, [way])
+            for step, branch in zip(node.steps, branches, strict=True)
+            for reply in self._step(node, step, [branch])
         ]
 
-    def _switch(self, node: Node, request: _Ways) -> _Ways:
-        switch = self._router("switch", node, request)
+    def _switch(self, node: RouterNode, request: _Branches) -> _Branches:
+        switch = self._add_routing_node("switch", node, request)
         replies = [
             reply for step in node.steps for reply in self._step(node, step, [_when(step, switch)])
         ]
         unmatched = [] if self._spec.fails_unmatched else [replace(switch, label=_OTHERWISE)]
         return replies + unmatched
 
-    def _ensemble(self, node: Node, request: _Ways) -> _Ways:
-        request = self._shared(node, request)
+    def _ensemble(self, node: RouterNode, request: _Branches) -> _Branches:
+        request = self._forked(node, request)
         replies = [
             replace(reply, key=step.key)
             for step in node.steps
@@ -93,9 +95,9 @@ class _Drawer:
             for tensor in reply.tensors
         )
         collect = self.add(diagram.Node("collect", node.name, group=node.name), replies)
-        return [_way(collect, tuple(dict.fromkeys(keyed)))]
+        return [_edge_from(collect, tuple(dict.fromkeys(keyed)))]
 
-    def _step(self, node: Node, step: Step, request: _Ways) -> _Ways:
+    def _step(self, node: RouterNode, step: Step, request: _Branches) -> _Branches:
         if step.node:
             return self.node(self._spec.nodes[step.node], request)
         notes = {"hard": step.is_hard, "predictions as instances": step.maps_predictions}
@@ -108,32 +110,33 @@ class _Drawer:
             join="any",
             is_hard=step.is_hard,
             maps_predictions=step.maps_predictions,
-            note=", ".join(note for note, holds in notes.items() if holds),
+            note=diagram.note_of(notes),
         )
         config = config_of(self._models, step.model)
         taken = diagram.inputs_of(config)  # which tells what an undeclared request holds
-        ways = [
-            way if way.tensors or way.is_trigger else replace(way, tensors=taken) for way in request
+        branches = [
+            branch if branch.tensors or branch.is_trigger else replace(branch, tensors=taken)
+            for branch in request
         ]
-        return [_way(self.add(drawn, ways), diagram.outputs_of(config))]
+        return [_edge_from(self.add(drawn, branches), diagram.outputs_of(config))]
 
-    def _shared(self, node: Node, ways: _Ways) -> _Ways:
-        """One way, which can then be taken several times."""
-        is_plain = len(ways) == 1 and not ways[0].label
-        return ways if is_plain else [self._router("fork", node, ways)]
+    def _forked(self, node: RouterNode, branches: _Branches) -> _Branches:
+        """Merges the branches into one, from which several edges can then start."""
+        is_plain = len(branches) == 1 and not branches[0].label
+        return branches if is_plain else [self._add_routing_node("fork", node, branches)]
 
-    def _router(self, kind: diagram.Kind, node: Node, ways: _Ways) -> Edge:
-        """Adds a node that passes on what it gets, and returns a way out of it."""
-        brought = {way.tensors for way in ways if not way.is_trigger}
-        router = self.add(diagram.Node(kind, node.name, group=node.name, join="any"), ways)
-        return _way(router, brought.pop() if len(brought) == 1 else ())
+    def _add_routing_node(self, kind: diagram.Kind, node: RouterNode, branches: _Branches) -> Edge:
+        """Adds a node that passes on what it gets, and returns an edge out of it."""
+        given = {branch.tensors for branch in branches if not branch.is_trigger}
+        router = self.add(diagram.Node(kind, node.name, group=node.name, join="any"), branches)
+        return _edge_from(router, given.pop() if len(given) == 1 else ())
 
 
-def _way(source: int, tensors: tuple[diagram.Tensor, ...] = ()) -> Edge:
+def _edge_from(source: int, tensors: tuple[diagram.Tensor, ...] = ()) -> Edge:
     return Edge(source, -1, tensors, takes_rest=True)
 
 
-def _when(step: Step, way: Edge) -> Edge:
+def _when(step: Step, branch: Edge) -> Edge:
     if step.condition is None:  # in a Switch, it matches nothing
-        return replace(way, weight=0, label="never")
-    return replace(way, condition=step.condition.text, label=f"if {step.condition.text}")
+        return replace(branch, weight=0, label="never")
+    return replace(branch, condition=step.condition.text, label=f"if {step.condition.text}")

@@ -1,4 +1,4 @@
-"""Reads KServe's `InferenceService`."""
+"""Reads KServe's `InferenceService` manifest: where the model's files are, and their format."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from pyruntime.config.errors import choices
-from pyruntime.graphs.documents import Document, Part
-from pyruntime.integrations.kserve.container import MOUNT, options_in, variables_in
+from pyruntime.graphs.manifest_document import Document, Part
+from pyruntime.integrations.kserve.container_settings import MOUNT, options_in, variables_in
 from pyruntime.repository.sources.manifests.artifact import NO_PAYLOAD_LOG, Artifact
 from pyruntime.repository.sources.manifests.storage import uri_in
 
@@ -83,7 +83,7 @@ def read(document: Document) -> Artifact | str:
             "containers are not run; put a model of this name in a "
             "--model-repository, or give the graph's step a serviceUrl"
         )
-    spec = _admitted(document.spec, ["predictor"], _REFUSED_IN_SPEC)
+    spec = _check_fields(document.spec, ["predictor"], _REFUSED_IN_SPEC)
     predictor = spec["predictor"].required()
     name, model = _format_of(predictor)
     _check_predictor(predictor, model)
@@ -100,7 +100,7 @@ def read(document: Document) -> Artifact | str:
     return Artifact(document.name, uri_in(where), where, name, kserve_parameters=parameters)
 
 
-def _admitted(part: Part, known: Collection[str], refused: Mapping[str, str]) -> Part:
+def _check_fields(part: Part, known: Collection[str], refused: Mapping[str, str]) -> Part:
     part.only(*known, ignored=refused)
     for field, why in refused.items():
         if part[field].value not in (None, []):
@@ -110,14 +110,14 @@ def _admitted(part: Part, known: Collection[str], refused: Mapping[str, str]) ->
 
 def _check_predictor(predictor: Part, model: Part) -> None:
     known = ["model", *_FORMATS, *_OTHER_FIELDS, "canaryTrafficPercent", *_POD_FIELDS.split()]
-    percent = _admitted(predictor, known, _REFUSED_IN_PREDICTOR)["canaryTrafficPercent"]
+    percent = _check_fields(predictor, known, _REFUSED_IN_PREDICTOR)["canaryTrafficPercent"]
     if percent.integer(100, high=100) != 100:
         percent.refuse(
             f"this model would get all of the traffic, and not {percent.value}%; {_SPLIT}"
         )
     known = ["storageUri", "protocolVersion", "args", "env", "confidential"]
     known += ["modelFormat", "runtime", *_CONTAINER_FIELDS.split()]
-    _admitted(model, known, _REFUSED_IN_MODEL)
+    _check_fields(model, known, _REFUSED_IN_MODEL)
     model["modelFormat"].only("name", "version")
     model["protocolVersion"].choice("v1", "v2", "grpc-v1", "grpc-v2", default="v1")
     is_encrypted = model["confidential"].only("enabled", "resourceId")["enabled"]

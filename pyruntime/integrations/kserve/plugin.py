@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pyruntime.frontends.http.routing import Route, Routes
     from pyruntime.frontends.port import Port
     from pyruntime.graphs.definition import Definition
-    from pyruntime.graphs.documents import Document
+    from pyruntime.graphs.manifest_document import Document
     from pyruntime.options import Address
     from pyruntime.repository.sources.manifests.artifact import Artifact
     from pyruntime.service import Service
@@ -47,7 +47,7 @@ class KServePlugin(Plugin):
         return None if self.options.repository.graph_json is None else self.options.http
 
     def endpoint(self, port: Port, service: Service, protocol: Routes) -> Endpoint:
-        from pyruntime.integrations.kserve.router_routes import router_listener
+        from pyruntime.integrations.kserve.router_endpoint import router_listener
 
         return router_listener(port, self.options, service, protocol)
 

@@ -1,4 +1,4 @@
-"""A step with a `serviceUrl`: what it is sent, and what is made of its reply."""
+"""Calls a step that has a `serviceUrl`, and converts its request and its reply."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from pyruntime.graphs import codecs
 from pyruntime.graphs.codecs import Encoding
 from pyruntime.graphs.ir import Outcome
 from pyruntime.graphs.remote import HttpService, service_at
-from pyruntime.integrations.kserve import bodies, v1
-from pyruntime.integrations.kserve.callbacks import ONWARD, failure, fault, fresh
+from pyruntime.integrations.kserve import bodies, v1_codec
+from pyruntime.integrations.kserve.callbacks import NEXT, empty_like, failure, fault
 from pyruntime.integrations.kserve.headers import propagated
 
-# What a caller who sent tensors is told. Any other 4xx is the request's fault too.
+# For a caller who sent tensors, the code of each HTTP status. Any other 4xx is INVALID_ARGUMENT.
 _CODES = {
     404: Code.NOT_FOUND,
     408: Code.DEADLINE_EXCEEDED,
@@ -27,7 +27,7 @@ _CODES = {
 
 class RemoteStep:
     def __init__(self, where: str, label: str, url: str, timeout_s: int | None) -> None:
-        self._where = where
+        self._location = where
         self._label = label
         self._service = service_at(url)
         self._timeout_s = timeout_s
@@ -40,29 +40,33 @@ class RemoteStep:
         timeout_s = min(limits, default=None)
         try:
             if isinstance(self._service, HttpService):
-                return ONWARD, await self._post(self._service, packet, timeout_s)
+                return NEXT, await self._post(self._service, packet, timeout_s)
             if packet.code is not Code.OK:  # gRPC has no way to send it
-                return ONWARD, packet
+                return NEXT, packet
             try:
                 request = await bodies.to_inputs(packet)
             except Error as error:
-                return ONWARD, failure(packet, self._where, error)
+                return NEXT, failure(packet, self._location, error)
             headers = propagated(packet.context.headers, False)
             reply = await self._service.infer(request, headers, timeout_s)
-            return ONWARD, reply.replace(is_v1=request.is_v1, model=reply.model or self._label)
+            return NEXT, reply.replace(is_v1=request.is_v1, model=reply.model or self._label)
         except Error as error:
             code, message = error.args
-            return fault(packet, f"{self._where}: {message}", code)
+            return fault(packet, f"{self._location}: {message}", code)
 
     async def _post(self, service: HttpService, packet: Packet, timeout_s: float | None) -> Packet:
         body = packet.body
         headers = propagated(packet.context.headers, body is not None)
-        sent = await (self._printed(packet) if body is None else self._passed_on(packet, body))
+        sent = await (
+            self._encode_tensors(packet) if body is None else self._forwarded_body(packet, body)
+        )
         reply = await service.post(sent, headers, timeout_s)
-        answer = fresh(packet).replace(model=self._label, body=reply.body, http_status=reply.status)
+        answer = empty_like(packet).replace(
+            model=self._label, body=reply.body, http_status=reply.status
+        )
         if not 200 <= reply.status <= 299:
             other = Code.INVALID_ARGUMENT if 400 <= reply.status <= 499 else Code.INTERNAL
-            message = f"{self._where}: status {reply.status}: {bodies.excerpt(reply.body)}"
+            message = f"{self._location}: status {reply.status}: {bodies.excerpt(reply.body)}"
             return answer.replace(code=_CODES.get(reply.status, other), message=message)
         sent_v2_tensors = body is None and (self._is_v2 or packet.is_plain)
         if sent_v2_tensors and await _is_v2_response(reply.body):
@@ -70,7 +74,7 @@ class RemoteStep:
             return tensors.replace(is_v1=packet.is_v1)
         return answer
 
-    async def _passed_on(self, packet: Packet, body: bytes) -> bytes:
+    async def _forwarded_body(self, packet: Packet, body: bytes) -> bytes:
         """As it is, unless it is a V2 response, which a V2 service could only refuse."""
         if self._is_v2 and packet.http_status and await _is_v2_response(body):
             request = await codecs.decode_response(packet, body, Encoding.JSON)
@@ -78,14 +82,14 @@ class RemoteStep:
             return await codecs.encode_request(request, Encoding.JSON)
         return body
 
-    async def _printed(self, packet: Packet) -> bytes:
+    async def _encode_tensors(self, packet: Packet) -> bytes:
         """In the protocol that the URL shows, or else in the one that the client spoke."""
         if packet.code is not Code.OK:
             return await bodies.to_json(packet)
         if self._is_v2 or (packet.is_plain and not self._is_v1 and not packet.parts):
             return await codecs.encode_request(await bodies.to_tensors(packet), Encoding.JSON)
         if packet.is_plain and not packet.parts:
-            return await v1.encode(packet, "instances")
+            return await v1_codec.encode(packet, "instances")
         return await bodies.to_json(packet)
 
 

@@ -1,4 +1,4 @@
-"""The models that SageMaker unpacks and asks for: each archive holds one, or an ensemble's."""
+"""Loads and unloads the archives of a multi-model endpoint. Each holds a model, or an ensemble."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class Archive:
 
 
 class Archives:
-    """An archive's name is SageMaker's for it. Every method raises only Error."""
+    """Archives, by the names that SageMaker gives them. Every method raises only Error."""
 
-    def __init__(self, repository: Repository, root: Path | None, takes_own: bool = False) -> None:
-        """Archives must be under `root`, if there is one, or with `takes_own` be this user's."""
+    def __init__(self, repository: Repository, root: Path | None, allows_own: bool = False) -> None:
+        """An archive must be under `root`, if any, or with `allows_own` belong to this user."""
         self._repository = repository
         self._root = root
-        self._takes_own = takes_own
-        self._held: dict[str, Archive] = {}  # from the start of loading to the end of unloading
+        self._allows_own = allows_own
+        self._reserved: dict[str, Archive] = {}  # from the start of loading to the end of unloading
         self._loaded: dict[str, Archive] = {}
 
     def names(self) -> list[str]:
@@ -53,11 +53,11 @@ class Archives:
         if not name or "/" in name:
             raise Error(Code.INVALID_ARGUMENT, f"model_name is {name!r}; expected a name with no /")
         try:
-            folder, steps = await off_loop(partial(_open, url, self._root, self._takes_own))
+            folder, steps = await off_loop(partial(_find_model, url, self._root, self._allows_own))
         except (ConfigError, OSError, ValueError) as error:
             raise Error(Code.INVALID_ARGUMENT, f"failed to load {name!r}: {error}") from None
         archive = Archive(url, target if target and "/" not in target else name, steps)
-        self._hold(name, archive)
+        self._reserve(name, archive)
         try:
             await self._repository.load_model(archive.model, folder=folder)
         except Error:
@@ -66,16 +66,16 @@ class Archives:
         self._loaded[name] = archive
 
     async def unload(self, name: str) -> None:
-        """Returns once the memory is free, since SageMaker unloads in order to make room."""
+        """Returns once the memory is free, since SageMaker unloads in order to free it."""
         self.find(name)
         del self._loaded[name]
         await self._release(name)
 
-    def _hold(self, name: str, archive: Archive) -> None:
+    def _reserve(self, name: str, archive: Archive) -> None:
         taken = {entry.name for entry in self._repository.catalog.values() if entry.versions}
-        for other in self._held.values():
+        for other in self._reserved.values():
             taken |= {other.model, *other.steps}
-        if name in self._held or archive.model in taken:
+        if name in self._reserved or archive.model in taken:
             raise Error(Code.ALREADY_EXISTS, f"model {name!r} is already loaded")
         if clashes := sorted(archive.steps & (taken | {archive.model})):
             raise Error(
@@ -83,24 +83,24 @@ class Archives:
                 f"failed to load {name!r}: other models are already named {clashes}; all archives "
                 "share one namespace, so give each ensemble's steps names of their own",
             )
-        self._held[name] = archive
+        self._reserved[name] = archive
 
     async def _release(self, name: str) -> None:
-        models = (self._held[name].model, *self._held[name].steps)
+        models = (self._reserved[name].model, *self._reserved[name].steps)
         try:
             for model in models:
                 await self._repository.unload_model(model)
             for model in models:
                 await self._repository.wait_unloaded(model)
         finally:
-            del self._held[name]
+            del self._reserved[name]
 
 
-def _open(url: str, root: Path | None, takes_own: bool) -> tuple[Path, frozenset[str]]:
+def _find_model(url: str, root: Path | None, allows_own: bool) -> tuple[Path, frozenset[str]]:
     """The folder of the model to serve, and the names of the models beside it."""
     path = Path(os.path.realpath(url))
     is_outside = root is not None and not path.is_relative_to(root.resolve())
-    if is_outside and not takes_own:
+    if is_outside and not allows_own:
         raise ConfigError(f"url is {url!r}; a folder outside {root} needs {UPLOAD_FLAG}")
     if not (url.startswith("/") and path.is_dir()):
         raise ConfigError(f"url is {url!r}; expected the absolute path of a folder on this host")

@@ -1,4 +1,4 @@
-"""Compiles a pipeline to the graph form. Python runs only for side steps, listeners and Kafka."""
+"""Compiles a Pipeline to the graph IR. Python runs only for side steps, listeners and Kafka."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from pyruntime._core import Code, Packet
 from pyruntime.graphs import ir
 from pyruntime.graphs.feeders import Feeders
 from pyruntime.graphs.ir import Join, Only
-from pyruntime.integrations.seldon import feeding, flow
+from pyruntime.integrations.seldon import dataflow, external_inputs
+from pyruntime.integrations.seldon.ir_builder import IrBuilder
 from pyruntime.integrations.seldon.pipeline import Pipeline, Step
 from pyruntime.integrations.seldon.settings import Settings, Topics
-from pyruntime.integrations.seldon.wiring import Wiring
 
 _OUTPUT = "output"
 
@@ -21,39 +21,49 @@ _OUTPUT = "output"
 def compile_pipeline(
     pipeline: Pipeline, listeners: Sequence[Pipeline], feeders: Feeders | None, settings: Settings
 ) -> ir.Graph:
-    wiring = Wiring(flow.paces(pipeline))
-    taps, fed = feeding.taps(pipeline, listeners, feeders, settings) if feeders else ({}, ())
-    inner = (source.stream for inlet in pipeline.inlets.values() for source in inlet.awaited)
-    heard = {*inner, *taps}
-    wiring.yields[pipeline.inputs()] = 0
-    carrier = settings.topics if settings.has_remote_steps else None
+    builder = IrBuilder(dataflow.multiplicities(pipeline))
+    taps, fed = (
+        external_inputs.taps(pipeline, listeners, feeders, settings) if feeders else ({}, ())
+    )
+    inner = (
+        source.stream
+        for join_spec in pipeline.join_specs.values()
+        for source in join_spec.references
+    )
+    read_streams = {*inner, *taps}
+    builder.producers[pipeline.inputs()] = 0
+    step_topics = settings.topics if settings.has_remote_steps else None
     for step in pipeline.steps:
-        call = _call(pipeline, step, carrier)
+        call = _call(pipeline, step, step_topics)
         call = replace(call, batch_rows=step.batch_rows, batch_window_us=step.batch_window_us)
-        _add_step(wiring, pipeline, step, call, is_overheard=pipeline.inputs(step.name) in heard)
-    _add_answers(wiring, pipeline, is_overheard=pipeline.outputs() in heard)
-    for name in flow.side_steps(pipeline):
+        _add_step(
+            builder, pipeline, step, call, has_readers=pipeline.inputs(step.name) in read_streams
+        )
+    _add_outputs(builder, pipeline, has_readers=pipeline.outputs() in read_streams)
+    for name in dataflow.side_steps(pipeline):
         if settings.results:
-            keep = ir.Host(label=name, callback=partial(settings.results.keep, pipeline.name, name))
-            wiring.follow(pipeline.outputs(name), keep, Only.EITHER)
-        if settings.topics and not carrier:
+            keep = ir.CallbackNode(
+                label=name, callback=partial(settings.results.keep, pipeline.name, name)
+            )
+            builder.add_after(pipeline.outputs(name), keep, Only.EITHER)
+        if settings.topics and not step_topics:
             publish = partial(settings.topics.publish_step, pipeline.name, name)
-            wiring.follow(
-                pipeline.outputs(name), ir.Host(label=name, callback=publish), Only.EITHER
+            builder.add_after(
+                pipeline.outputs(name), ir.CallbackNode(label=name, callback=publish), Only.EITHER
             )
     for stream, callback in taps.items():
-        wiring.follow(stream, ir.Host(label=stream.owner, callback=callback))
-    graph = wiring.graph(settings.max_backlog, pipeline.max_visits)
+        builder.add_after(stream, ir.CallbackNode(label=stream.owner, callback=callback))
+    graph = builder.graph(settings.max_backlog, pipeline.max_visits)
     return replace(graph, feeds=fed)
 
 
-def _call(pipeline: Pipeline, step: Step, carrier: Topics | None) -> ir.Node:
+def _call(pipeline: Pipeline, step: Step, step_topics: Topics | None) -> ir.Node:
     """The node that yields the model's response, or its failure as `STEP : MESSAGE`."""
-    if carrier:
-        is_side_step = step.name in flow.side_steps(pipeline)
-        callback = partial(carrier.call_step, pipeline.name, step.name, is_side_step)
-        return ir.Host(label=step.name, callback=callback, metric=("", step.name))
-    return ir.Call(
+    if step_topics:
+        is_side_step = step.name in dataflow.side_steps(pipeline)
+        callback = partial(step_topics.call_step, pipeline.name, step.name, is_side_step)
+        return ir.CallbackNode(label=step.name, callback=callback, metric=("", step.name))
+    return ir.CallNode(
         label=step.name,
         model=step.name,
         on_error=ir.OnError.BLAME,
@@ -63,31 +73,33 @@ def _call(pipeline: Pipeline, step: Step, carrier: Topics | None) -> ir.Node:
 
 
 def _add_step(
-    wiring: Wiring, pipeline: Pipeline, step: Step, node: ir.Node, is_overheard: bool
+    builder: IrBuilder, pipeline: Pipeline, step: Step, node: ir.Node, has_readers: bool
 ) -> None:
-    if is_overheard:
-        sent = wiring.receive(step.inlet, ir.Pass(label=step.name))
-        wiring.yields[pipeline.inputs(step.name)] = sent
-        call = wiring.follow(sent, node)
+    if has_readers:
+        sent = builder.add_join(step.join_spec, ir.PassNode(label=step.name))
+        builder.producers[pipeline.inputs(step.name)] = sent
+        call = builder.add_after(sent, node)
     else:
-        call = wiring.receive(step.inlet, node)
-    wiring.yields[pipeline.outputs(step.name)] = call
+        call = builder.add_join(step.join_spec, node)
+    builder.producers[pipeline.outputs(step.name)] = call
 
 
-def _add_answers(wiring: Wiring, pipeline: Pipeline, is_overheard: bool) -> None:
+def _add_outputs(builder: IrBuilder, pipeline: Pipeline, has_readers: bool) -> None:
     """The caller gets the result or any step's failure, whichever comes first."""
-    answer = ir.Output(label=_OUTPUT)
+    answer = ir.OutputNode(label=_OUTPUT)
     if pipeline.output is None:
-        excuse = ir.Host(label=_OUTPUT, callback=partial(_no_output, pipeline.name))
-        wiring.follow(wiring.follow(pipeline.inputs(), excuse), answer, Only.EITHER)
-    elif is_overheard:
-        wiring.yields[pipeline.outputs()] = wiring.receive(pipeline.output, ir.Pass(label=_OUTPUT))
-        wiring.follow(pipeline.outputs(), answer)
+        no_output = ir.CallbackNode(label=_OUTPUT, callback=partial(_no_output, pipeline.name))
+        builder.add_after(builder.add_after(pipeline.inputs(), no_output), answer, Only.EITHER)
+    elif has_readers:
+        builder.producers[pipeline.outputs()] = builder.add_join(
+            pipeline.output, ir.PassNode(label=_OUTPUT)
+        )
+        builder.add_after(pipeline.outputs(), answer)
     else:
-        wiring.receive(pipeline.output, answer)
-    failure = wiring.add(ir.Output(label=_OUTPUT, join=Join.ANY))
+        builder.add_join(pipeline.output, answer)
+    failure = builder.add(ir.OutputNode(label=_OUTPUT, join=Join.ANY))
     for step in pipeline.steps:
-        wiring.connect(pipeline.outputs(step.name), failure, Only.FAILURE)
+        builder.connect(pipeline.outputs(step.name), failure, Only.FAILURE)
 
 
 def _no_output(pipeline: str, request: Packet, _: float | None) -> ir.Outcome:

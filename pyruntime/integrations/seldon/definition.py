@@ -1,4 +1,4 @@
-"""Seldon Core 2's Pipeline, as a dialect of the one graph form."""
+"""A Seldon Pipeline as the repository sees it. This implements `graphs.definition.Definition`."""
 
 from __future__ import annotations
 
@@ -10,17 +10,16 @@ from pyruntime.config.errors import ConfigError
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Definition, Scope
-from pyruntime.graphs.documents import Document, Part
+from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.graphs.steps import Models, cycle_problems
 from pyruntime.integrations.seldon.compiler import compile_pipeline
-from pyruntime.integrations.seldon.feeding import never_coming
-from pyruntime.integrations.seldon.flow import refuse_loops
-from pyruntime.integrations.seldon.metadata import describe
+from pyruntime.integrations.seldon.dataflow import refuse_loops
+from pyruntime.integrations.seldon.external_inputs import dangling_references
 from pyruntime.integrations.seldon.pipeline import Pipeline
-from pyruntime.integrations.seldon.reading import read_pipeline
-from pyruntime.integrations.seldon.sequences import refuse_stateful_steps
+from pyruntime.integrations.seldon.pipeline_manifest import read_pipeline
 from pyruntime.integrations.seldon.settings import Settings
-from pyruntime.integrations.seldon.signatures import misfits
+from pyruntime.integrations.seldon.signatures import describe, misfits
+from pyruntime.integrations.seldon.stateful_steps import refuse_stateful_steps
 
 if TYPE_CHECKING:
     from pyruntime.graphs.diagram import Diagram
@@ -57,7 +56,7 @@ class PipelineDefinition:
     def warnings(self, definitions: Mapping[str, Definition]) -> Iterator[str]:
         for name, part in self.sources.items():
             if isinstance(source := definitions.get(name), PipelineDefinition):
-                yield from never_coming(source.pipeline, self.pipeline)
+                yield from dangling_references(source.pipeline, self.pipeline)
             else:
                 yield part.locate(f"{part.value!r} is from {name!r}, which is no pipeline here")
 
@@ -67,7 +66,7 @@ def read(document: Document, settings: Settings) -> PipelineDefinition:
     # A step that is called through its topics may be on any server.
     steps = {} if settings.has_remote_steps else _steps_of(pipeline)
     sources: dict[str, Part] = {}
-    for source in pipeline.input.awaited if pipeline.input else ():
+    for source in pipeline.input.references if pipeline.input else ():
         sources.setdefault(source.stream.pipeline, source.part)
     return PipelineDefinition(pipeline.name, steps, sources, pipeline, settings)
 
@@ -77,7 +76,7 @@ def _steps_of(pipeline: Pipeline) -> dict[str, Part]:
 
 
 def _with_all_steps(definition: Definition) -> Definition:
-    """A loop is no better for passing through Kafka."""
+    """With the steps that are called through Kafka too, since they can also close a loop."""
     if isinstance(definition, PipelineDefinition):
         return replace(definition, steps=_steps_of(definition.pipeline))
     return definition

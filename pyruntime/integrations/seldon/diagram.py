@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from pyruntime.graphs import diagram, ir
 from pyruntime.graphs.diagram import INPUT, Diagram, Edge, Node, Tensor
 from pyruntime.graphs.steps import Models, config_of
-from pyruntime.integrations.seldon.metadata import describe
-from pyruntime.integrations.seldon.pipeline import INPUTS, Inlet, Pipeline, Source
+from pyruntime.integrations.seldon.pipeline import INPUTS, JoinSpec, Pipeline, Source
+from pyruntime.integrations.seldon.signatures import describe
 
 _JOINS: dict[ir.Join, diagram.Join] = {
     ir.Join.INNER: "inner",
@@ -22,35 +22,39 @@ _JOINS: dict[ir.Join, diagram.Join] = {
 def draw(pipeline: Pipeline, local_steps: Collection[str], models: Models) -> Diagram:
     """The steps that are not local are called through Kafka."""
     drawing = diagram.begin(pipeline.name, "Pipeline")
-    places = {"": INPUT}
+    indices = {"": INPUT}
     for step in pipeline.steps:
         node = Node("model", step.name, step.name, batch_rows=step.batch_rows)
         if step.name not in local_steps:
             node = replace(node, kind="remote", model="")
-        places[step.name] = drawing.add(_joining(node, step.inlet))
-    inlets = {places[step.name]: step.inlet for step in pipeline.steps}
+        indices[step.name] = drawing.add(_with_join(node, step.join_spec))
+    join_specs = {indices[step.name]: step.join_spec for step in pipeline.steps}
     if pipeline.output:
-        inlets[drawing.add(_joining(Node("output", "output"), pipeline.output))] = pipeline.output
+        join_specs[drawing.add(_with_join(Node("output", "output"), pipeline.output))] = (
+            pipeline.output
+        )
 
     request = diagram.inputs_of(describe(pipeline, models))
-    for target, inlet in inlets.items():
+    for target, join_spec in join_specs.items():
         taken = {one.name for one in config_of(models, drawing.nodes[target].model).input}
-        for source in inlet.awaited:
+        for source in join_spec.references:
             given = _given(source, models)
             if not source.stream.step:  # the request, of which each step takes what it knows
                 given = [t for t in request if source.tensors or source.renamed(t.name) in taken]
-            drawing.edges.append(_edge(places[source.stream.step], target, inlet, source, given))
+            drawing.edges.append(
+                _edge(indices[source.stream.step], target, join_spec, source, given)
+            )
     if pipeline.input:
         _add_feeds(drawing, pipeline.input, models)
     return drawing
 
 
-def _add_feeds(drawing: Diagram, inlet: Inlet, models: Models) -> None:
-    drawing.nodes[INPUT] = _joining(drawing.nodes[INPUT], inlet)
-    for source in inlet.awaited:
+def _add_feeds(drawing: Diagram, join_spec: JoinSpec, models: Models) -> None:
+    drawing.nodes[INPUT] = _with_join(drawing.nodes[INPUT], join_spec)
+    for source in join_spec.references:
         pipeline, step, _ = source.stream
         feed = drawing.add(Node("feed", f"{pipeline}.{step}" if step else pipeline, pipeline))
-        drawing.edges.append(_edge(feed, INPUT, inlet, source, _given(source, models)))
+        drawing.edges.append(_edge(feed, INPUT, join_spec, source, _given(source, models)))
 
 
 def _given(source: Source, models: Models) -> Sequence[Tensor]:
@@ -58,14 +62,15 @@ def _given(source: Source, models: Models) -> Sequence[Tensor]:
     return diagram.inputs_of(config) if source.stream.side == INPUTS else diagram.outputs_of(config)
 
 
-def _edge(origin: int, target: int, inlet: Inlet, source: Source, given: Sequence[Tensor]) -> Edge:
+def _edge(
+    origin: int, target: int, join_spec: JoinSpec, source: Source, given: Sequence[Tensor]
+) -> Edge:
     names = source.tensors or dict.fromkeys([*(one.name for one in given), *source.renames])
     tensors = (
         replace(diagram.named(name, given), renamed=source.renames.get(name, "")) for name in names
     )
-    is_trigger = any(source is one for one in inlet.triggers)
+    is_trigger = any(source is one for one in join_spec.triggers)
     of_inputs = source.stream.side == INPUTS and origin != INPUT
-    labels = {"trigger": is_trigger, "its inputs": of_inputs}
     return Edge(
         origin,
         target,
@@ -73,17 +78,16 @@ def _edge(origin: int, target: int, inlet: Inlet, source: Source, given: Sequenc
         takes_rest=not source.tensors,
         is_trigger=is_trigger,
         of_inputs=of_inputs,
-        label=", ".join(label for label, holds in labels.items() if holds),
+        label=diagram.note_of({"trigger": is_trigger, "its inputs": of_inputs}),
     )
 
 
-def _joining(node: Node, inlet: Inlet) -> Node:
-    join, triggers_join = _JOINS[inlet.join], _JOINS[inlet.triggers_join]
-    window = f" in {inlet.window_us // 1000} ms" if join == "outer" else ""
+def _with_join(node: Node, join_spec: JoinSpec) -> Node:
+    join, triggers_join = _JOINS[join_spec.join], _JOINS[join_spec.triggers_join]
+    window = f" in {join_spec.window_us // 1000} ms" if join == "outer" else ""
     notes = {
-        f"{join} join{window}": len(inlet.sources) > 1,
-        f"{triggers_join} join of triggers": len(inlet.triggers) > 1,
+        f"{join} join{window}": len(join_spec.sources) > 1,
+        f"{triggers_join} join of triggers": len(join_spec.triggers) > 1,
         f"batches of {node.batch_rows}": node.batch_rows > 0,
     }
-    note = ", ".join(note for note, holds in notes.items() if holds)
-    return replace(node, join=join, triggers_join=triggers_join, note=note)
+    return replace(node, join=join, triggers_join=triggers_join, note=diagram.note_of(notes))

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pyruntime.graphs.documents import Part
 from pyruntime.graphs.ir import Join
+from pyruntime.graphs.manifest_document import Part
 
 INPUTS = "inputs"
 OUTPUTS = "outputs"
@@ -42,7 +42,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Inlet:
+class JoinSpec:
     """What a step, a pipeline's output or its external input waits for."""
 
     sources: tuple[Source, ...]
@@ -50,17 +50,18 @@ class Inlet:
     triggers: tuple[Source, ...]
     triggers_join: Join
     window_us: int
-    is_window_given: bool  # if not, an inner join waits for as long as its sources may come
+    has_window: bool  # if not, an inner join waits for as long as its sources may come
 
     @property
-    def awaited(self) -> tuple[Source, ...]:
+    def references(self) -> tuple[Source, ...]:
+        """Every stream that it waits for."""
         return self.sources + self.triggers
 
 
 @dataclass(frozen=True)
 class Step:
     name: str  # the model's
-    inlet: Inlet
+    join_spec: JoinSpec
     batch_rows: int  # zero is no batching
     batch_window_us: int  # zero if it is not given
     part: Part  # its name
@@ -70,8 +71,8 @@ class Step:
 class Pipeline:
     name: str
     steps: tuple[Step, ...]
-    output: Inlet | None
-    input: Inlet | None  # from other pipelines
+    output: JoinSpec | None
+    input: JoinSpec | None  # from other pipelines
     max_visits: int  # zero unless cycles are allowed
 
     def inputs(self, step: str = "") -> Stream:
@@ -82,10 +83,10 @@ class Pipeline:
 
     @property
     def streams(self) -> set[Stream]:
-        return {self.inputs(), *self.inlets, *(self.outputs(step.name) for step in self.steps)}
+        return {self.inputs(), *self.join_specs, *(self.outputs(step.name) for step in self.steps)}
 
     @property
-    def inlets(self) -> dict[Stream, Inlet]:
-        """By the stream that each makes. The external input is apart."""
-        inlets = {self.inputs(step.name): step.inlet for step in self.steps}
-        return inlets | ({self.outputs(): self.output} if self.output else {})
+    def join_specs(self) -> dict[Stream, JoinSpec]:
+        """By the stream that each produces. The external input is not among them."""
+        join_specs = {self.inputs(step.name): step.join_spec for step in self.steps}
+        return join_specs | ({self.outputs(): self.output} if self.output else {})

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pyruntime.frontends.http.routing import Route
     from pyruntime.frontends.port import Port
     from pyruntime.graphs.definition import Definition
-    from pyruntime.graphs.documents import Document
+    from pyruntime.graphs.manifest_document import Document
     from pyruntime.options import Options
     from pyruntime.repository.sources.manifests.artifact import Artifact
     from pyruntime.service import Service
@@ -48,6 +48,6 @@ class SeldonPlugin(Plugin):
 
 
 def _read_model(document: Document) -> Artifact:
-    from pyruntime.integrations.seldon import model
+    from pyruntime.integrations.seldon import model_manifest
 
-    return model.read(document)
+    return model_manifest.read(document)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 
 from pyruntime.config.errors import choices
-from pyruntime.graphs.documents import Part
+from pyruntime.graphs.manifest_document import Part
 from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Source, Stream
 
 Reference = tuple[Stream, str]  # with a tensor's name, which is empty for all of them

@@ -1,4 +1,4 @@
-"""The latest results that no caller waits for: those of side steps, and of fed pipelines."""
+"""Keeps the latest results that no caller waits for, of side steps and of fed pipelines."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 _RECORD_BYTES = 512  # about what Python takes for a result or a tensor, besides its contents
 
 
-class _Copy(NamedTuple):
-    """A tensor, out of the pool, whose room is for requests."""
+class _TensorCopy(NamedTuple):
+    """It is copied out of the pool, whose memory is for requests."""
 
     name: str
     datatype: str
@@ -39,7 +39,7 @@ class Result:
     id: str  # the request's own
     error: str | None
     parameters: dict[str, Value]
-    tensors: list[_Copy]
+    tensors: list[_TensorCopy]
     nbytes: int
 
     def response(self, engine: Engine) -> Packet:
@@ -74,11 +74,11 @@ class Results:
         if len(series.results) > self._max_count:
             self._drop_oldest(series)
         while self._nbytes > self._max_bytes:
-            self._drop_oldest(self._fullest(sparing=result))
+            self._drop_oldest(self._largest_series(sparing=result))
         return 0, packet
 
     def find(self, pipeline: str, step: str | None, after: int) -> Iterator[Result]:
-        """Oldest first. Use it up before the loop goes on."""
+        """Oldest first. Consume it before the next `await`."""
         chosen = [
             series.results
             for (owner, name), series in self._series.items()
@@ -101,15 +101,17 @@ class Results:
                 f"and --pipeline-results-byte-size is {self._max_bytes}"
             )
             parameters, tensors, nbytes = {}, [], envelope + len(error)
-        copies = [_Copy(t.name, t.datatype, t.shape, bytes(t.data), t.parameters) for t in tensors]
+        copies = [
+            _TensorCopy(t.name, t.datatype, t.shape, bytes(t.data), t.parameters) for t in tensors
+        ]
         offset, now = next(self._offsets), time.time()
         owner = "" if context.is_from_shared_batch else context.server_id
         return Result(
             offset, step, now, owner, request_id, context.id, error, parameters, copies, nbytes
         )
 
-    def _fullest(self, sparing: Result) -> _Series:
-        """One that has something else to drop, if any has."""
+    def _largest_series(self, sparing: Result) -> _Series:
+        """It prefers a series whose oldest result is not `sparing`."""
         held = (one for one in self._series.values() if one.results)
         return max(held, key=lambda one: (one.results[0] is not sparing, one.nbytes))
 

@@ -1,33 +1,75 @@
-"""What a pipeline's steps declare that its wiring does not give them, or take from them."""
+"""Infers a pipeline's inputs and outputs from its steps' models, and checks that they fit."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pyruntime.config.schema import Message
-from pyruntime.graphs.steps import Models, config_of, input_misfits
-from pyruntime.integrations.seldon.pipeline import OUTPUTS, Pipeline, Source
+from pyruntime.config.schema import Message, ModelConfig
+from pyruntime.graphs.ir import Join
+from pyruntime.graphs.steps import (
+    DeclaredTensor,
+    Models,
+    config_of,
+    declared,
+    input_misfits,
+    metadata_config,
+)
+from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline, Source
+
+PLATFORM = "seldon_pipeline"
+
+
+def describe(pipeline: Pipeline, models: Models) -> ModelConfig:
+    """A step that is called through Kafka may have no model here, and then adds nothing."""
+    inputs: dict[str, DeclaredTensor] = {}
+    for step in pipeline.steps:
+        model, sources = config_of(models, step.name), step.join_spec.sources
+        for source in sources:
+            if source.stream == pipeline.inputs():
+                filled = {t.name for s in sources if s is not source for t in _carried(s, models)}
+                for tensor in declared(model.input, model):
+                    if tensor.name not in filled and (name := _name_at_source(source, tensor.name)):
+                        inputs.setdefault(name, tensor._replace(name=name))
+    outputs: list[DeclaredTensor] = []
+    if output := pipeline.output:
+        outputs = [tensor for source in output.sources for tensor in _carried(source, models)]
+        if output.join is Join.ANY:
+            outputs = list({tensor.name: tensor for tensor in outputs}.values())
+    return metadata_config(pipeline.name, PLATFORM, inputs.values(), outputs)
+
+
+def _name_at_source(source: Source, name: str) -> str | None:
+    """The tensor that `source` would deliver under this name."""
+    candidates = (*source.renames, name)
+    return next((c for c in candidates if source.takes(c) and source.renamed(c) == name), None)
+
+
+def _carried(source: Source, models: Models) -> Iterator[DeclaredTensor]:
+    model = config_of(models, source.stream.step)
+    for tensor in declared(model.input if source.stream.side == INPUTS else model.output, model):
+        if source.takes(tensor.name):
+            yield tensor._replace(name=source.renamed(tensor.name))
 
 
 def misfits(pipeline: Pipeline, models: Models) -> Iterator[str]:
     def outputs_of(source: Source) -> dict[str, Message]:
-        """Empty if they cannot be told."""
+        """Empty if they are not known."""
         step = source.stream.step if source.stream.side == OUTPUTS else ""
         return {tensor.name: tensor for tensor in config_of(models, step).output}
 
-    for inlet in pipeline.inlets.values():
-        for source in inlet.awaited:
+    for join_spec in pipeline.join_specs.values():
+        for source in join_spec.references:
             outputs = outputs_of(source)
             for name in source.tensors if outputs else ():
                 if name not in outputs:
                     yield f"step {source.stream.step!r} has no output {name!r}"
     for step in pipeline.steps:
-        sources = step.inlet.sources
-        brought = {
+        sources = step.join_spec.sources
+        given = {
             source.renamed(name): (tensor.data_type, tensor.dims)
             for source in sources
             for name, tensor in outputs_of(source).items()
             if source.takes(name)
         }
-        is_all = all(map(outputs_of, sources))
-        yield from input_misfits(step.name, config_of(models, step.name), brought, is_all)
+        is_complete = all(map(outputs_of, sources))
+        yield from input_misfits(step.name, config_of(models, step.name), given, is_complete)

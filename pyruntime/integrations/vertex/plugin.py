@@ -1,33 +1,83 @@
-"""Adds the endpoint for Vertex AI to the server, if --allow-vertex-ai is on."""
+"""Vertex AI's two routes. It forwards only POSTs to one path, so a header names any other."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import re
 
-from pyruntime.frontends.endpoints import http_listener
-from pyruntime.plugins import Plugin
+from pyruntime.config.errors import ConfigError
+from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, quoted
+from pyruntime.frontends.http.routes import metrics_routes
+from pyruntime.frontends.http.routing import Route, Routes
+from pyruntime.frontends.port import Port
+from pyruntime.integrations.cloud_platform import CloudPlatform, default_model, model_path
+from pyruntime.options import Address, Api
 
-if TYPE_CHECKING:
-    from pyruntime.frontends.endpoints import Endpoint
-    from pyruntime.frontends.http.routing import Routes
-    from pyruntime.frontends.port import Port
-    from pyruntime.integrations.vertex.routes import VertexAi
-    from pyruntime.options import Address
-    from pyruntime.service import Service
+_REDIRECT = b"x-vertex-ai-triton-redirect"
+_MODEL = rb"/v2/models/[^/?]+(?:/versions/[^/?]+)?"
+
+# The method that each redirect stands for. None of them changes the server.
+_REDIRECTS = {
+    b"POST": re.compile(_MODEL + rb"/(?:infer|generate|generate_stream)|/v2/repository/index"),
+    b"GET": re.compile(
+        _MODEL + rb"(?:/ready|/config|/stats)?|/v2|/v2/health/(?:live|ready)"
+        rb"|/v2/(?:system|cuda)sharedmemory(?:/region/[^/?]+)?/status"
+    ),
+}
+_FORBIDDEN = re.compile(rb"/v2/(?:repository|systemsharedmemory|cudasharedmemory)/.*")
 
 
-class VertexAiPlugin(Plugin):
-    _platform: VertexAi | None = None
+class VertexAiPlugin(CloudPlatform):
+    BINARY_TYPE = b"application/vnd.vertex-ai-triton.binary+json;json-header-size="
 
     def address(self) -> Address | None:
         return self.options.vertex_ai
 
-    def endpoint(self, port: Port, service: Service, protocol: Routes) -> Endpoint:
-        from pyruntime.integrations.vertex import routes
-
-        self._platform = routes.VertexAi(self.options.vertex_ai_config, service, protocol)
-        return http_listener(port, self.options, service, self._platform.routes)
+    def platform_routes(self, port: Port) -> list[Route]:
+        options = self.options.vertex_ai_config
+        self._metrics = metrics_routes(self._service)
+        return [
+            (b"POST", re.escape(options.predict_route.encode()), self._api_of, self._predict),
+            (b"GET", re.escape(options.health_route.encode()), Api.HEALTH, self._health),
+        ]
 
     def start(self) -> None:
-        if self._platform:
-            self._platform.choose_default_model()
+        name = self.options.vertex_ai_config.default_model
+        try:
+            name = default_model(self._service.catalog, name, "--vertex-ai-default-model")
+        except ConfigError as error:
+            raise ConfigError(f"cannot serve vertex-ai: {error}") from None
+        self._default_path = model_path(name, "infer")
+
+    def _health(self, request: Request) -> Reply | Pending:
+        return self.pass_on(request, b"GET", b"/v2/health/ready")
+
+    def _api_of(self, request: Request) -> Api | Reply:
+        if _REDIRECT not in request.headers:
+            return Api.INFERENCE
+        target = self._redirected(request.headers[_REDIRECT])
+        if isinstance(target, Reply):
+            return target
+        routes, method, path = target
+        return routes.api_of(Request(method, path))
+
+    def _predict(self, request: Request) -> Reply | Pending:
+        if _REDIRECT not in request.headers:
+            self._service.require_started()
+            return self.pass_on(request, b"POST", self._default_path)
+        target = self._redirected(request.headers[_REDIRECT])
+        if isinstance(target, Reply):
+            return target
+        routes, method, path = target
+        return self.pass_on(request, method, path, routes)
+
+    def _redirected(self, redirect: bytes) -> tuple[Routes, bytes, bytes] | Reply:
+        path = b"/" + redirect.strip()
+        if path == b"/metrics":
+            return self._metrics, b"GET", path
+        for method, pattern in _REDIRECTS.items():
+            if pattern.fullmatch(path):
+                return self._protocol, method, path
+        found = f"X-Vertex-Ai-Triton-Redirect is {quoted(redirect)}"
+        if _FORBIDDEN.fullmatch(path):
+            return error_reply(403, f"{found}; only the HTTP and gRPC endpoints change the server")
+        return error_reply(400, f"{found}; expected a path such as v2/models/NAME/infer")

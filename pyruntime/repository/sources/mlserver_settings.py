@@ -14,7 +14,7 @@ from pyruntime.config.files import config_path
 from pyruntime.config.read import read_text
 from pyruntime.config.rules.backend_parameters import settings_problems
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs.documents import Part
+from pyruntime.graphs.manifest_document import Part
 from pyruntime.repository.sources.model_source import Files, Scratch
 from pyruntime.repository.sources.staging import numbered_folders, stage
 

@@ -22,7 +22,7 @@ from pyruntime.repository.diagrams import draw
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.model_spec import ModelSpec, Reader, copy_of
 from pyruntime.repository.runtime import Runtime
-from pyruntime.repository.sources.manifest_sources import StoredSource
+from pyruntime.repository.sources.manifests.storage import StoredSource
 from pyruntime.repository.sources.model_source import Scratch
 from pyruntime.repository.sources.stores import Stores
 from pyruntime.supervisor.instances import backend_problems

@@ -5,8 +5,8 @@ import json
 import pytest
 from brokers import cluster, request, topics_of
 from gates import Gate
-from harness import X_TO_Y, serve, wait_until, write_ensemble, write_model
-from pipelines import fetch, request_of, write_pipelines, write_step
+from harness import serve, wait_until, write_ensemble
+from pipelines import fetch, request_of, write_pipelines, write_running_sum, write_step
 
 SPECS = {
     "narrow": "{steps: [{name: queue}], output: {steps: [queue]}}",
@@ -23,22 +23,6 @@ SPECS = {
 }
 MODELS = ("queue", "double", "inside", "gate", "batcher", "fragile", "sleep", "sum")
 SLEEP = "{'Y': __import__('time').sleep(float(X[0]) / 1000) or X}"
-SUM_CONFIG = """
-sequence_batching {
-  max_sequence_idle_microseconds: 60000000
-  state { input_name: "SUM" output_name: "NEXT" data_type: TYPE_FP32 dims: [1] }
-}
-"""
-SUM_MODEL = """
-import triton_python_backend_utils as pb_utils
-
-class TritonPythonModel:
-    def execute(self, requests):
-        given = {tensor.name(): tensor.as_numpy() for tensor in requests[0].inputs()}
-        total = given["SUM"] + given["X"][:1]
-        outputs = [pb_utils.Tensor(name, total) for name in ("Y", "NEXT")]
-        return [pb_utils.InferenceResponse(outputs)]
-"""
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +47,7 @@ def server(tmp_path_factory, models, kafka):
     write_ensemble(models, "inside", [("queue", {"X": "X"}, {"Y": "Y"})])
     with (write_step(models, "sleep", SLEEP) / "config.pbtxt").open("a") as config:
         config.write("\ninstance_group { count: 2 }")
-    write_model(models, "sum", X_TO_Y + SUM_CONFIG, SUM_MODEL)
+    write_running_sum(models, "sum")
     flags = [
         write_pipelines(tmp_path_factory.mktemp("graphs") / "pipelines.yaml", SPECS),
         *kafka.flags(*topics_of(SPECS, MODELS), session_ms=6000),

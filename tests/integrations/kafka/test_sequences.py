@@ -8,8 +8,8 @@ import pytest
 from brokers import MockCluster, Topics, request, topics_of
 from confluent_kafka import Consumer
 from gates import Gate
-from harness import X_TO_Y, launch, serve, wait_until, write_model
-from pipelines import ask, request_of, write_pipelines, write_step
+from harness import launch, serve, wait_until
+from pipelines import ask, request_of, write_pipelines, write_running_sum, write_step
 
 INPUTS, OUTPUTS = "pipeline.summed.inputs", "pipeline.summed.outputs"
 SPECS = {
@@ -23,25 +23,6 @@ SPECS = {
     """,
     "sided": "{steps: [{name: sign}, {name: gate}], output: {steps: [sign]}}",
 }
-SUM_CONFIG = """
-sequence_batching {
-  max_sequence_idle_microseconds: 120000000
-  state { input_name: "SUM" output_name: "NEXT" data_type: TYPE_FP32 dims: [1] }
-}
-"""
-SUM_MODEL = """
-import triton_python_backend_utils as pb_utils
-
-class TritonPythonModel:
-    def execute(self, requests):
-        given = {tensor.name(): tensor.as_numpy() for tensor in requests[0].inputs()}
-        total = given["SUM"] + given["X"]
-        outputs = [pb_utils.Tensor(name, total) for name in ("Y", "NEXT")]
-        return [pb_utils.InferenceResponse(outputs)]
-
-    def finalize(self):
-        print("the sum is finalized", flush=True)
-"""
 
 
 @pytest.fixture
@@ -61,7 +42,7 @@ def flags(kafka, tmp_path):
     models = tmp_path / "models"
     write_step(models, "sign", "{'X': X} if X[0] < 0 else {'Y': X}", outputs=("X", "Y"))
     Gate(models, "gate").write()
-    write_model(models, "sum", X_TO_Y + SUM_CONFIG, SUM_MODEL)
+    write_running_sum(models, "sum")
     graph = write_pipelines(tmp_path / "pipelines.yaml", SPECS)
     return [models, graph, *kafka.flags(*topics_of(SPECS, ["gate"]), session_ms=3000)]
 

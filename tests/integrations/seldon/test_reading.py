@@ -10,7 +10,7 @@ from pyruntime.config.errors import ConfigError
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Scope
-from pyruntime.integrations.seldon import flow
+from pyruntime.integrations.seldon import dataflow
 
 
 def read_text(text):
@@ -113,21 +113,21 @@ def test_a_step_that_only_triggers_the_output_is_not_on_the_side():
           - {name: explain, inputs: [prepare]}
         output: {steps: [main]}
     """
-    assert flow.side_steps(read(spec).pipeline) == ["prepare", "explain"]
+    assert dataflow.side_steps(read(spec).pipeline) == ["prepare", "explain"]
 
 
 def test_a_plain_chain_is_only_calls_so_that_no_python_runs_for_it():
     spec = "{steps: [{name: a}, {name: b, inputs: [a]}], output: {steps: [b]}}"
     models = {name: {1: ModelConfig(name=name)} for name in "ab"}
     _, graph = read(spec).compile(Scope(models, {}))
-    assert list(map(type, graph.nodes)) == [ir.Input, *[ir.Call] * 2, *[ir.Output] * 2]
+    assert list(map(type, graph.nodes)) == [ir.InputNode, *[ir.CallNode] * 2, *[ir.OutputNode] * 2]
 
 
 def test_a_chain_longer_than_pythons_stack_is_read():
     steps = ["{name: s0}", *(f"{{name: s{i + 1}, inputs: [s{i}]}}" for i in range(1100))]
     pipeline = read(f"{{steps: [{', '.join(steps)}], output: {{steps: [s1100]}}}}").pipeline
-    assert flow.side_steps(pipeline) == []
-    assert set(flow.paces(pipeline).values()) == {flow.Pace.ONCE}
+    assert dataflow.side_steps(pipeline) == []
+    assert set(dataflow.multiplicities(pipeline).values()) == {dataflow.Multiplicity.ONCE}
 
 
 def test_a_loop_of_pipelines_is_refused_whether_they_feed_or_call_each_other():
@@ -136,10 +136,10 @@ def test_a_loop_of_pipelines_is_refused_whether_they_feed_or_call_each_other():
 
     feeding = {"a": fed_by("a", "c.step.m"), "b": fed_by("b", "a"), "c": fed_by("c", "b")}
     with pytest.raises(ConfigError, match=r"'c.step.m' closes a loop.*, a -> b -> c -> a$"):
-        flow.refuse_loops(feeding["a"], feeding)
+        dataflow.refuse_loops(feeding["a"], feeding)
 
     calling = {"a": fed_by("a", "c"), "c": read("steps: [{name: m}]", "c")}
-    flow.refuse_loops(calling["a"], calling)
+    dataflow.refuse_loops(calling["a"], calling)
     calling["a"] = read("{steps: [{name: c}], input: {externalInputs: [c]}}", "a")
     with pytest.raises(ConfigError, match=r"a -> c -> a$"):
-        flow.refuse_loops(calling["a"], calling)
+        dataflow.refuse_loops(calling["a"], calling)

@@ -1,4 +1,4 @@
-"""What a manifest says of a model, and how the files that it names become a model's folder."""
+"""Lays out the files that a manifest names as a model's folder, and infers its configuration."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pyruntime.config.errors import ConfigError, DeferredCheck
 from pyruntime.config.files import config_path
 from pyruntime.config.formats import FORMATS
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs.documents import Part
+from pyruntime.graphs.manifest_document import Part
 from pyruntime.repository.sources import mlserver_settings
 from pyruntime.repository.sources.layout import is_model_name
 from pyruntime.repository.sources.mlserver_settings import IMPLEMENTATIONS
@@ -27,11 +27,13 @@ OTHER_RUNTIMES = ("mlflow", "alibi-detect", "alibi-explain", "lightgbm")
 
 _BY_SUFFIX = {".onnx": "onnxruntime", ".pt": "pytorch", ".pt2": "pytorch"}
 _CUSTOM_CLASS = re.compile(rb"^class (\w+)\((?:\w+\.)*MLModel\)", re.MULTILINE)
-_MOST_NAMES_SHOWN = 10
+_MAX_NAMES_SHOWN = 10
 
 
 @dataclass(frozen=True)
 class Artifact:
+    """What a manifest says about a model."""
+
     name: str
     uri: str  # empty if the model has no files
     where: Part  # of the URI
@@ -44,8 +46,8 @@ class Artifact:
 
 def arrange(artifact: Artifact, source: Files, scratch: Scratch) -> Files:
     """Raises ConfigError and OSError."""
-    source = _enter(artifact, source)
-    links, config = _plan(artifact, source)
+    source = _model_folder(artifact, source)
+    links, config = _plan_links(artifact, source)
     _refuse_unused_settings(artifact, source, config)
     return stage(artifact.name, source, scratch, links, config)
 
@@ -62,7 +64,7 @@ def _refuse_unused_settings(artifact: Artifact, source: Files, config: ModelConf
         )
 
 
-def _enter(artifact: Artifact, source: Files) -> Files:
+def _model_folder(artifact: Artifact, source: Files) -> Files:
     """The model's own folder, if `source` is a model repository or an archive of a folder."""
     entries = [path for path in source.folder.iterdir() if is_model_name(path.name)]
     folders = {path.name: path for path in entries if path.is_dir()}
@@ -74,7 +76,7 @@ def _enter(artifact: Artifact, source: Files) -> Files:
             return source
     name = next(iter(folders)) if len(folders) == 1 else artifact.name
     if name in folders:
-        return _enter(
+        return _model_folder(
             artifact, Files(folders[name], f"{source.label}/{name}", source.stamps, source)
         )
     if any(config_path(path).exists() or numbered_folders(path) for path in folders.values()):
@@ -85,7 +87,7 @@ def _enter(artifact: Artifact, source: Files) -> Files:
     return source
 
 
-def _plan(artifact: Artifact, source: Files) -> tuple[dict[str, Path], ModelConfig | None]:
+def _plan_links(artifact: Artifact, source: Files) -> tuple[dict[str, Path], ModelConfig | None]:
     """The links of the model's folder, and its configuration unless one is among them."""
     root = source.folder
     if config_path(root).exists():
@@ -113,7 +115,7 @@ def _versions(artifact: Artifact, source: Files) -> dict[int, Path]:
     if artifact.version is None:
         return versions or {1: source.folder}
     if artifact.version not in versions:
-        _refuse_absent(
+        _refuse_missing_files(
             artifact,
             f"artifactVersion is {artifact.version}, but the version folders of {source.label} "
             f"are {list(versions)}",
@@ -125,12 +127,12 @@ def _config_for_files(artifact: Artifact, source: Files, version: int, folder: P
     if artifact.kserve_parameters and artifact.backend in IMPLEMENTATIONS:
         return _config(artifact, artifact.backend)
     if implementation := IMPLEMENTATIONS.get(artifact.backend) or _custom_class(folder):
-        settings = replace(artifact.where, value={}, path=())  # its faults are the manifest's
+        settings = replace(artifact.where, value={}, path=())  # errors point at the manifest
         return mlserver_settings.config_of(
             artifact.name, version, settings, artifact.extra, implementation
         )
     if artifact.backend in OTHER_RUNTIMES:
-        _refuse_absent(
+        _refuse_missing_files(
             artifact,
             f"the requirement {artifact.backend!r} needs a {mlserver_settings.FILENAME} in "
             f"{source.label} that names its runtime's class, whose package must be installed",
@@ -168,13 +170,13 @@ def _refuse_files(artifact: Artifact, source: Files) -> NoReturn:
             f"{source.label} is for TorchServe, whose archives cannot run here; export the model "
             "as TorchScript, to 1/model.pt beside a config.pbtxt"
         )
-    _refuse_absent(
+    _refuse_missing_files(
         artifact,
-        f"found no model in {source.label}, which holds {names[:_MOST_NAMES_SHOWN]}; it needs a "
+        f"found no model in {source.label}, which holds {names[:_MAX_NAMES_SHOWN]}; it needs a "
         f"config.pbtxt, a {mlserver_settings.FILENAME}, or a file such as model.onnx",
     )
 
 
-def _refuse_absent(artifact: Artifact, problem: str) -> NoReturn:
-    """Another machine may have the files."""
+def _refuse_missing_files(artifact: Artifact, problem: str) -> NoReturn:
+    """`check --configs-only` allows this, since another machine may have the files."""
     raise ConfigError(artifact.where.locate(problem), excuse=DeferredCheck.MACHINE)

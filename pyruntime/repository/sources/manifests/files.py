@@ -1,4 +1,4 @@
-"""The files that --graph names. Each is parsed again only when it has changed. All of it blocks."""
+"""Reads the files that --graph names, each again only when it has changed. All of it blocks."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.graphs.documents import Document
-from pyruntime.graphs.yaml_values import MOST_BYTES
+from pyruntime.graphs.manifest_document import Document
+from pyruntime.graphs.yaml_reader import MAX_BYTES
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 from pyruntime.repository.sources.manifests.parsing import read_manifests
 from pyruntime.repository.sources.model_source import is_incidental, is_open_for_writing
@@ -18,8 +18,8 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What a file holds. With a `problem`, `documents` are those that it held when last sound."""
+class FileContents:
+    """With a `problem`, `documents` are those that the file held when it was last valid."""
 
     documents: list[Document] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
@@ -30,16 +30,16 @@ class Reading:
 class ManifestFiles:
     def __init__(self, paths: Sequence[str], kinds: Mapping[str, ManifestKind]) -> None:
         self._kinds = kinds
-        self._last: dict[Path, dict[Path, Reading]] = {Path(path): {} for path in paths}
+        self._last: dict[Path, dict[Path, FileContents]] = {Path(path): {} for path in paths}
 
-    def read(self) -> dict[Path, Reading]:
+    def read(self) -> dict[Path, FileContents]:
         for root, last in self._last.items():
             try:
                 files = _files_at(root)
             except OSError as error:
                 problem = f"{root}: cannot read it, for --graph: {error.strerror}"
-                held = [one for reading in last.values() for one in reading.documents]
-                self._last[root] = {root: Reading(held, problem=problem)}
+                held = [one for contents in last.values() for one in contents.documents]
+                self._last[root] = {root: FileContents(held, problem=problem)}
             else:
                 self._last[root] = {
                     path: _read(path, last.get(path), path == root, self._kinds) for path in files
@@ -58,8 +58,8 @@ def _files_at(root: Path) -> list[Path]:
 
 
 def _read(
-    path: Path, last: Reading | None, is_named: bool, kinds: Mapping[str, ManifestKind]
-) -> Reading:
+    path: Path, last: FileContents | None, is_named: bool, kinds: Mapping[str, ManifestKind]
+) -> FileContents:
     stamp: object = None
     try:
         status = path.stat()
@@ -69,12 +69,12 @@ def _read(
         if last and (last.stamp == stamp or is_open_for_writing(path)):
             return last
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
         if not data.strip() and (is_named or (last and last.documents)):
             raise ConfigError(f"{path}: the file is empty; if that is meant, put a # comment in it")
         found = read_manifests(data, str(path), kinds)
     except OSError as error:
-        return replace(last or Reading(), problem=f"{path}: {error.strerror}", stamp=None)
+        return replace(last or FileContents(), problem=f"{path}: {error.strerror}", stamp=None)
     except ConfigError as error:
-        return replace(last or Reading(), problem=str(error), stamp=stamp)
-    return Reading(found.documents, found.skipped, stamp=stamp)
+        return replace(last or FileContents(), problem=str(error), stamp=stamp)
+    return FileContents(found.documents, found.skipped, stamp=stamp)

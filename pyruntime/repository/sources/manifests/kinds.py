@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pyruntime.graphs.definition import Definition
-    from pyruntime.graphs.documents import Document
+    from pyruntime.graphs.manifest_document import Document
     from pyruntime.repository.sources.manifests.artifact import Artifact
 
 

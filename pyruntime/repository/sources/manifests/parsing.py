@@ -1,4 +1,4 @@
-"""Picks out the documents of a file that are ours, and checks what all their kinds share."""
+"""Splits a file into manifests, skips those of unknown kinds, and checks the common fields."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from pyruntime.config.errors import closest
-from pyruntime.graphs.documents import Document, Part
-from pyruntime.graphs.yaml_values import read_values
+from pyruntime.graphs.manifest_document import Document, Part
+from pyruntime.graphs.yaml_reader import read_values
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 
 _METADATA = (
@@ -16,8 +16,8 @@ _METADATA = (
     *("generation", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
     *("ownerReferences", "finalizers", "managedFields", "selfLink"),
 )
-_LONGEST_NAME = 253  # Kubernetes'
-_NEAR = 0.8  # how alike a misspelling is to what was meant
+_MAX_NAME_BYTES = 253  # Kubernetes'
+_MIN_LIKENESS = 0.8  # how alike a misspelling is to what was meant
 
 
 @dataclass
@@ -31,8 +31,8 @@ def read_manifests(data: bytes, file: str, kinds: Mapping[str, ManifestKind]) ->
     found = Manifests()
     annotations = [name for kind in kinds.values() for name in kind.annotations]
     stop_annotations = [kind.stop_annotation for kind in kinds.values() if kind.stop_annotation]
-    for part in (one for value in read_values(data, file) for one in _unlisted(value)):
-        if kind := _our_kind(part, kinds):
+    for part in (one for value in read_values(data, file) for one in _flatten_lists(value)):
+        if kind := _known_kind(part, kinds):
             document = _document(kind, part, annotations)
             stops = (document.annotations[name] for name in stop_annotations)
             if stop := next((one for one in stops if one.text("").lower() == "true"), None):
@@ -41,28 +41,28 @@ def read_manifests(data: bytes, file: str, kinds: Mapping[str, ManifestKind]) ->
                 found.documents.append(document)
         else:
             what = f"{part['kind'].text()!r} of {part['apiVersion'].text()!r}"
-            found.skipped.append(f"{part.place}: skipped a document of the kind {what}")
+            found.skipped.append(f"{part.location}: skipped a document of the kind {what}")
     return found
 
 
-def _unlisted(part: Part) -> Iterator[Part]:
+def _flatten_lists(part: Part) -> Iterator[Part]:
     """`kubectl get` writes a List, and the API itself a PipelineList, say."""
     if not isinstance(part.value, dict):
         part.refuse("a document must be a mapping, with apiVersion, kind, metadata and spec")
     if part["kind"].text("").endswith("List") and "items" in part.value:
         for item in part["items"].elements():
-            yield from _unlisted(item)
+            yield from _flatten_lists(item)
     else:
         yield part
 
 
-def _our_kind(part: Part, kinds: Mapping[str, ManifestKind]) -> str | None:
+def _known_kind(part: Part, kinds: Mapping[str, ManifestKind]) -> str | None:
     """None for another program's. A near miss is refused, or its graph would silently be absent."""
     kind = part["kind"].text()
     if not (plain := unicodedata.normalize("NFKC", kind).strip()):
         part["kind"].refuse("this field is required")
     # An LLMInferenceService is no misspelling.
-    meant = closest(plain, (one for one in kinds if abs(len(one) - len(plain)) <= 1), _NEAR)
+    meant = closest(plain, (one for one in kinds if abs(len(one) - len(plain)) <= 1), _MIN_LIKENESS)
     if meant and not part["apiVersion"].is_given:
         part["apiVersion"].refuse(f"this field is required; use {kinds[meant].api_version!r}")
     version = part["apiVersion"].text()
@@ -71,7 +71,11 @@ def _our_kind(part: Part, kinds: Mapping[str, ManifestKind]) -> str | None:
     groups = {one.api_version.partition("/")[0] for one in kinds.values()}
     group = version.partition("/")[0]
     # Tekton, for example, has a Pipeline too.
-    if "." in group and not closest(group, groups, _NEAR) and not kinds[meant].has_unique_name:
+    if (
+        "." in group
+        and not closest(group, groups, _MIN_LIKENESS)
+        and not kinds[meant].has_unique_name
+    ):
         return None
     if kind != meant:
         part["kind"].refuse(f"found {kind!r}; did you mean {meant!r}?")
@@ -84,8 +88,8 @@ def _document(kind: str, part: Part, annotations: list[str]) -> Document:
     part.only("apiVersion", "kind", "metadata", "spec", ignored=["status"])
     named = part["metadata"].only(*_METADATA)["name"]
     name = named.text()
-    if not 0 < len(name.encode()) <= _LONGEST_NAME:
-        named.refuse(f"a name has from 1 to {_LONGEST_NAME} characters")
+    if not 0 < len(name.encode()) <= _MAX_NAME_BYTES:
+        named.refuse(f"a name has from 1 to {_MAX_NAME_BYTES} characters")
     if not name.isprintable() or "/" in name or name.startswith("."):
         named.refuse(f"{name!r} cannot name a model; use letters, digits and '-'")
     root = replace(part, subject=f"{kind} {name!r}")

@@ -1,4 +1,6 @@
-"""What a `storageUri` leads to: a folder, an archive or one file, here or at a URL."""
+"""The source of a manifest's model. Its `storageUri` is a folder, an archive or one file, which
+is on this machine or at a URL.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +10,10 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from pyruntime.graphs.documents import Part
+from pyruntime.config.errors import ConfigError
+from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.repository.sources.layout import is_model_name
+from pyruntime.repository.sources.manifests.artifact import Artifact, arrange
 from pyruntime.repository.sources.model_source import Files, Folder, Scratch, Stamps
 from pyruntime.repository.sources.remote import RemoteStore
 from pyruntime.worker.unpack import unpack
@@ -27,19 +31,45 @@ def uri_in(part: Part) -> str:
     return uri
 
 
-class Storage:
-    """Its methods block, and raise OSError."""
+class StoredSource:
+    """A `ModelSource`. It changes when its files or its manifest do."""
 
-    def __init__(self, uri: str, base: Path, scratch: Scratch) -> None:
-        """A path is relative to `base`. An empty `uri` is a folder with nothing in it."""
+    def __init__(self, document: Document, artifact: Artifact, scratch: Scratch) -> None:
+        """A path is relative to the manifest. An empty URI is a folder with nothing in it."""
+        self._document = document
+        self._artifact = artifact
         self._scratch = scratch
-        uri = uri.removeprefix("file://")
+        uri, base = artifact.uri.removeprefix("file://"), Path(artifact.where.file).parent
         self._store = RemoteStore(uri, scratch) if "://" in uri else None
         self._path = (base / uri).absolute() if uri and not self._store else None
         # A URL's query may be its signature.
-        self.label = self._store.label.partition("?")[0] if self._store else str(self._path or "")
+        label = self._store.label.partition("?")[0] if self._store else str(self._path or "")
+        self.label = label or artifact.where.location
 
     def stamps(self) -> Stamps:
+        """Storage that cannot be reached counts as a change, so that a poll reports it."""
+        try:
+            return self._file_stamps() | {"": self._document.content}
+        except (OSError, ConfigError):
+            return {"": ("unreachable", self._document.content)}
+
+    def is_writing(self, paths: Iterable[str]) -> bool:
+        if not self._path:
+            return False
+        folder = self._path if self._path.is_dir() else self._path.parent
+        return Folder(folder).is_writing(filter(None, paths))
+
+    def fetch(self, stamps: Stamps | None) -> Files:
+        if stamps is not None and stamps[""] != self._document.content:
+            stamps = self._file_stamps() | {"": self._document.content}  # raises the reason
+        try:
+            files = self._fetch_folder(stamps)
+        except OSError as error:
+            problem = f"cannot read {self.label}: {error.strerror or error}"
+            raise ConfigError(self._artifact.where.locate(problem)) from None
+        return arrange(self._artifact, files, self._scratch)
+
+    def _file_stamps(self) -> Stamps:
         if self._store:
             return self._store.whole().stamps()
         if not self._path:
@@ -49,13 +79,8 @@ class Storage:
         status = self._path.stat()
         return {self._path.name: (status.st_size, status.st_mtime_ns, status.st_ctime_ns)}
 
-    def is_writing(self, paths: Iterable[str]) -> bool:
-        if not self._path:
-            return False
-        return Folder(self._path if self._path.is_dir() else self._path.parent).is_writing(paths)
-
-    def fetch(self, name: str, label: str, stamps: Stamps | None) -> Files:
-        """Always a folder."""
+    def _fetch_folder(self, stamps: Stamps | None) -> Files:
+        name, label = self._artifact.name, self.label
         if self._path and self._path.is_dir():
             return Folder(self._path).fetch(stamps)
         if self._store:

@@ -1,4 +1,4 @@
-"""The graphs and models that --graph and --graph-json describe, as part of the listing."""
+"""Lists the graphs and models that --graph and --graph-json describe, for the repository."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.graphs.documents import Document
+from pyruntime.graphs.manifest_document import Document
 from pyruntime.options import GRAPH_JSON_NAME, RepositoryOptions
-from pyruntime.repository.sources.manifest_sources import GraphSource, StoredSource
 from pyruntime.repository.sources.manifests.files import ManifestFiles
+from pyruntime.repository.sources.manifests.graph_source import GraphSource
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 from pyruntime.repository.sources.model_source import ModelSource, Refused, Scratch
 
@@ -24,14 +24,14 @@ class ManifestStore:
     def __init__(
         self, options: RepositoryOptions, scratch: Scratch, kinds: Sequence[ManifestKind]
     ) -> None:
-        self.skipped: list[str] = []  # what the last listing passed over, and why
+        self.skipped: list[str] = []  # what the last listing skipped, and why
         self._options = options
         self._scratch = scratch
         self._kinds = {kind.name: kind for kind in kinds}
         self._files = ManifestFiles(options.graph_paths, self._kinds)
         self._lock = threading.Lock()
         # A document is the same object for as long as its file is unchanged.
-        self._places: dict[Document, ModelSource | str] = {}
+        self._sources: dict[Document, ModelSource | str] = {}
         self._from_flag: list[Document] = []
         self._flag_problem: dict[str, ModelSource] = {}
         if spec := options.graph_json:
@@ -46,82 +46,86 @@ class ManifestStore:
         """Blocks. `local` is what the model repositories hold, and the result overrides that."""
         with self._lock:
             skipped: list[str] = []
-            places = dict(self._flag_problem)
+            sources = dict(self._flag_problem)
             named: dict[str, list[Document]] = defaultdict(list)
             for document in self._from_flag:
                 named[document.name].append(document)
-            for path, reading in self._files.read().items():
-                skipped += reading.skipped
-                if reading.problem:
-                    places |= self._broken(str(path), reading.problem, reading.documents, local)
+            for path, contents in self._files.read().items():
+                skipped += contents.skipped
+                if contents.problem:
+                    sources |= self._unreadable(
+                        str(path), contents.problem, contents.documents, local
+                    )
                     continue
-                for document in reading.documents:
+                for document in contents.documents:
                     named[document.name].append(document)
 
             known = {one for documents in named.values() for one in documents}
-            self._places = {one: place for one, place in self._places.items() if one in known}
+            self._sources = {one: source for one, source in self._sources.items() if one in known}
             for name, documents in named.items():
-                place = self._choose(documents, local.get(name, ()))
-                if isinstance(place, str):
-                    skipped.append(documents[0].root.locate(f"skipped: {place}"))
+                source = self._choose(documents, local.get(name, ()))
+                if isinstance(source, str):
+                    skipped.append(documents[0].root.locate(f"skipped: {source}"))
                 else:
-                    places[name] = place
-            if not named and not places:
+                    sources[name] = source
+            if not named and not sources:
                 skipped += self._nothing_found()
 
             logged, self.skipped = set(self.skipped), skipped
             for line in skipped:
                 if line not in logged:
                     log.warning("%s", line)
-            return places
+            return sources
 
     def _choose(
         self, documents: Sequence[Document], local: Sequence[ModelSource]
     ) -> ModelSource | str:
-        """The place for all the documents of one name, or why they are skipped."""
+        """The source for all the documents of one name, or why they are skipped."""
         graphs = [one for one in documents if self._kinds[one.kind].read_graph]
         first = (graphs or documents)[0]
         if local and not graphs:
             return f"the model of that name in {local[0].label} is used instead"
         if local:
-            return _clash(first, f"the model in {local[0].label}")
+            return _name_conflict(first, f"the model in {local[0].label}")
         for other in documents:
             if other.content != first.content:
-                return _clash(first, f"a different {other.kind}, at {other.root.place},")
-        place, *repeats = map(self._kept_place_of, documents)
+                return _name_conflict(first, f"a different {other.kind}, at {other.root.location},")
+        source, *repeats = map(self._cached_source_of, documents)
         for other, repeat in zip(documents[1:], repeats, strict=True):
-            if _are_different_files(place, repeat):
-                return _clash(first, f"a {other.kind} with other files, at {other.root.place},")
-        return place
+            if not graphs and _are_different_files(source, repeat):
+                return _name_conflict(
+                    first, f"a {other.kind} with other files, at {other.root.location},"
+                )
+        return source
 
-    def _kept_place_of(self, document: Document) -> ModelSource | str:
-        if document not in self._places:
+    def _cached_source_of(self, document: Document) -> ModelSource | str:
+        if document not in self._sources:
             try:
-                self._places[document] = self._place_of(document)
+                self._sources[document] = self._source_of(document)
             except ConfigError as error:
-                self._places[document] = Refused(document.root.file, str(error))
-        return self._places[document]
+                self._sources[document] = Refused(document.root.file, str(error))
+        return self._sources[document]
 
-    def _place_of(self, document: Document) -> ModelSource | str:
+    def _source_of(self, document: Document) -> ModelSource | str:
         kind = self._kinds[document.kind]
         if kind.read_graph:
             return GraphSource(document, kind.read_graph(document))
-        from pyruntime.repository.sources.manifests.stored_model import ManifestModel
+        from pyruntime.repository.sources.manifests.storage import StoredSource
 
         assert kind.read_model is not None
         if isinstance(artifact := kind.read_model(document), str):
             return artifact
-        return StoredSource(ManifestModel(artifact, self._scratch), document)
+        return StoredSource(document, artifact, self._scratch)
 
     def _nothing_found(self) -> Iterator[str]:
         kinds = " or ".join(", ".join(self._kinds).rsplit(", ", 1)) or "manifest"
         for path in self._options.graph_paths:
             yield f"{path}: no {kinds} is here"
 
-    def _broken(
+    def _unreadable(
         self, path: str, problem: str, held: Sequence[Document], local: Mapping[str, object]
     ) -> dict[str, ModelSource]:
-        """What the file held fails to reload, and so goes on serving."""
+        """What an unreadable file last held is refused a reload, and so goes on serving."""
         if not held:
             return {path: Refused(path, problem, is_file=True)}
         own = (one for one in held if self._kinds[one.kind].read_graph or one.name not in local)
@@ -130,12 +134,12 @@ class ManifestStore:
 
 def _are_different_files(one: ModelSource | str, other: ModelSource | str) -> bool:
     """One relative storageUri means two things in the manifests of two folders."""
-    if isinstance(one, StoredSource) and isinstance(other, StoredSource):
+    if not isinstance(one, str | Refused) and not isinstance(other, str | Refused):
         with contextlib.suppress(OSError):  # a URL, or nothing at all
             return not Path(one.label).samefile(other.label)
     return False
 
 
-def _clash(document: Document, other: str) -> Refused:
+def _name_conflict(document: Document, other: str) -> Refused:
     problem = f"{other} has this name too; rename one of them"
     return Refused(document.root.file, document.root["metadata"]["name"].locate(problem))

@@ -1,4 +1,4 @@
-"""The server's one producer. The loop hands it records, and a thread brings back their fate."""
+"""The server's one Kafka producer. It picks partitions, retries, and notices an outage."""
 
 from __future__ import annotations
 
@@ -11,15 +11,21 @@ from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from pyruntime.integrations.kafka.admin import partitions_of
-from pyruntime.integrations.kafka.clients import Clients, describe
+from pyruntime.integrations.kafka.clients import (
+    POLL_S,
+    Clients,
+    describe,
+    post,
+    start_thread,
+    wait_for,
+)
 from pyruntime.integrations.kafka.records import Record, is_topic_name
-from pyruntime.integrations.kafka.threads import POLL_S, post, start_thread, wait_for
+from pyruntime.integrations.kafka.topic_setup import partitions_of
 from pyruntime.repository.tasks import off_loop
 
 log = logging.getLogger("pyruntime")
 
-_COUNT_LIFE_S = 60.0
+_PARTITION_COUNT_TTL_S = 60.0
 _RETRY_S = 0.5
 _ANY_PARTITION = -1
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
@@ -31,11 +37,11 @@ _MISSING = (
 )
 
 
-class Unsendable(Exception):
-    """The fault is the record's, so that no later try would do better."""
+class UnsendableError(Exception):
+    """The record itself is at fault, so a retry would fail too."""
 
 
-class Sender:
+class RecordProducer:
     def __init__(self, clients: Clients, probed_topic: str) -> None:
         """Raises ConfigError."""
         self.is_down = False  # no broker answers
@@ -43,53 +49,55 @@ class Sender:
         self._clients = clients
         self._probed_topic = probed_topic
         self._loop = asyncio.get_running_loop()
-        self._producer = clients.producer(self._on_error)
-        self._counts: dict[str, tuple[int, float]] = {}  # of partitions, and when they were read
-        self._counting: dict[str, asyncio.Task[int]] = {}
+        self._client = clients.producer(self._on_error)
+        self._partition_counts: dict[str, tuple[int, float]] = {}  # and when each expires
+        self._lookups: dict[str, asyncio.Task[int]] = {}
         self._is_closed = False
         self._probing = asyncio.create_task(self._probe())
         self._ended = start_thread("kafka-producer", self._report_deliveries)
 
     async def send(
-        self, topic: str, record: Record, spreads: bool = False, sequence: int | str = 0
+        self, topic: str, record: Record, may_use_any: bool = False, sequence: int | str = 0
     ) -> None:
         """Returns once the record is acknowledged, however long that takes. Raises Unsendable.
 
-        It goes to the partition that its key names, or else to 0, or with `spreads` to any. The
+        It goes to the partition that its key names, or else to 0, or with `may_use_any` to any. The
         records of one `sequence` all go to the same.
         """
         while True:
-            partition = _partition_for(record, await self._count_of(topic), spreads, sequence)
-            if not (error := await self._try(topic, record, partition)):
+            partition = _partition_for(
+                record, await self._partition_count(topic), may_use_any, sequence
+            )
+            if not (error := await self._produce(topic, record, partition)):
                 return
             if error.code() in _TOO_LARGE:
-                raise Unsendable(
+                raise UnsendableError(
                     f"{record.nbytes} bytes are too large for {topic}; raise message.max.bytes "
                     "in --kafka-properties, and the topic's max.message.bytes"
                 )
             if error.code() in _INVALID:
-                raise Unsendable(f"cannot produce to {topic}: {error.str()}")
+                raise UnsendableError(f"cannot produce to {topic}: {error.str()}")
             if error.code() in _MISSING:
-                self._counts.pop(topic, None)
+                self._partition_counts.pop(topic, None)
             self._clients.warn(topic, f"cannot produce to {topic}, and will retry: {error.str()}")
             await asyncio.sleep(_RETRY_S)
 
     async def close(self) -> None:
         """Drops what has not been acknowledged."""
         self._is_closed = True
-        for task in (self._probing, *self._counting.values()):
+        for task in (self._probing, *self._lookups.values()):
             task.cancel()
         await wait_for(self._ended, 4 * POLL_S)
 
-    async def _try(self, topic: str, record: Record, partition: int) -> KafkaError | None:
-        fate: asyncio.Future[KafkaError | None] = self._loop.create_future()
+    async def _produce(self, topic: str, record: Record, partition: int) -> KafkaError | None:
+        acknowledged: asyncio.Future[KafkaError | None] = self._loop.create_future()
         try:
-            self._producer.produce(
+            self._client.produce(
                 topic,
                 record.value,
                 record.key,
                 partition,
-                on_delivery=partial(self._on_delivery, fate),
+                on_delivery=partial(self._on_delivery, acknowledged),
                 headers=list(record.headers),
             )
         except BufferError:
@@ -97,34 +105,34 @@ class Sender:
         except KafkaException as refusal:
             error: KafkaError = refusal.args[0]
             return error
-        return await fate
+        return await acknowledged
 
-    async def _count_of(self, topic: str) -> int:
-        """Its partitions, once it exists. Raises Unsendable."""
-        known = self._counts.get(topic)
-        if topic not in self._counting and (not known or time.monotonic() > known[1]):
+    async def _partition_count(self, topic: str) -> int:
+        """Waits until the topic exists. Raises Unsendable."""
+        known = self._partition_counts.get(topic)
+        if topic not in self._lookups and (not known or time.monotonic() > known[1]):
             if not is_topic_name(topic):
-                raise Unsendable(f"{topic!r} cannot be the name of a topic")
-            self._counting[topic] = asyncio.create_task(self._count(topic))
-        return known[0] if known else await asyncio.shield(self._counting[topic])
+                raise UnsendableError(f"{topic!r} cannot be the name of a topic")
+            self._lookups[topic] = asyncio.create_task(self._look_up(topic))
+        return known[0] if known else await asyncio.shield(self._lookups[topic])
 
-    async def _count(self, topic: str) -> int:
-        while self.is_down or not (count := await off_loop(partial(self._ask_count, topic))):
+    async def _look_up(self, topic: str) -> int:
+        while self.is_down or not (count := await off_loop(partial(self._fetch_count, topic))):
             await asyncio.sleep(_RETRY_S)
-        self._counts[topic] = count, time.monotonic() + _COUNT_LIFE_S
-        del self._counting[topic]
+        self._partition_counts[topic] = count, time.monotonic() + _PARTITION_COUNT_TTL_S
+        del self._lookups[topic]
         return count
 
-    def _ask_count(self, topic: str) -> int | None:
+    def _fetch_count(self, topic: str) -> int | None:
         """Blocks. None if no broker answers, and zero if the topic is not there yet."""
         try:
-            return len(partitions_of(self._clients, self._producer, topic))
+            return len(partitions_of(self._clients, self._client, topic))
         except KafkaException as error:
             self._clients.warn("metadata", describe(error))
             return None
 
     async def _probe(self) -> None:
-        while await off_loop(partial(self._ask_count, self._probed_topic)) is None:
+        while await off_loop(partial(self._fetch_count, self._probed_topic)) is None:
             self.is_down = True
             self.on_down()
             await asyncio.sleep(_RETRY_S)
@@ -132,7 +140,7 @@ class Sender:
             log.info("Kafka answers again")
         self.is_down = False
 
-    def _suspect_brokers(self) -> None:
+    def _start_probe(self) -> None:
         """librdkafka says that all are down also when they have only closed idle connections."""
         if self._probing.done() and not self._is_closed:
             self._probing = asyncio.create_task(self._probe())
@@ -142,30 +150,30 @@ class Sender:
     def _report_deliveries(self) -> None:
         while not self._is_closed:
             try:
-                self._producer.poll(POLL_S)
+                self._client.poll(POLL_S)
             except KafkaException as error:
                 self._clients.warn("producer", describe(error))
 
     def _on_delivery(
-        self, fate: asyncio.Future[KafkaError | None], error: KafkaError | None, _: Message
+        self, acknowledged: asyncio.Future[KafkaError | None], error: KafkaError | None, _: Message
     ) -> None:
-        post(self._loop, _settle, fate, error)
+        post(self._loop, _resolve, acknowledged, error)
 
     def _on_error(self, error: KafkaError) -> None:
-        self._clients.complain(error)
+        self._clients.log_error(error)
         if error.code() == KafkaError._ALL_BROKERS_DOWN:
-            post(self._loop, self._suspect_brokers)
+            post(self._loop, self._start_probe)
 
 
-def _partition_for(record: Record, count: int, spreads: bool, sequence: int | str) -> int:
+def _partition_for(record: Record, count: int, may_use_any: bool, sequence: int | str) -> int:
     if sequence:
         return zlib.crc32(repr(sequence).encode()) % count
     number = record.named_partition
-    if spreads and (number is None or b"." not in (record.key or b"")):
+    if may_use_any and (number is None or b"." not in (record.key or b"")):
         return _ANY_PARTITION
     return min(number or 0, count - 1)
 
 
-def _settle(fate: asyncio.Future[KafkaError | None], error: KafkaError | None) -> None:
-    if not fate.cancelled():
-        fate.set_result(error)
+def _resolve(acknowledged: asyncio.Future[KafkaError | None], error: KafkaError | None) -> None:
+    if not acknowledged.cancelled():
+        acknowledged.set_result(error)

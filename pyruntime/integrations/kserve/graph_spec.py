@@ -1,4 +1,4 @@
-"""An InferenceGraph that has passed admission."""
+"""An InferenceGraph's spec, once `graph_manifest.py` has read and validated it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pyruntime.graphs.documents import Part
+from pyruntime.graphs.manifest_document import Part
 from pyruntime.integrations.kserve.conditions import Condition
 
 PLATFORM = "kserve_inference_graph"
@@ -38,7 +38,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Node:
+class RouterNode:
     name: str
     router_type: RouterType
     steps: tuple[Step, ...]  # at least one
@@ -56,6 +56,6 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class Spec:
-    nodes: Mapping[str, Node]  # those that a request can reach
+    nodes: Mapping[str, RouterNode]  # those that a request can reach
     timeouts: Timeouts
     fails_unmatched: bool  # a Switch with no match is a fault, rather than returning its input

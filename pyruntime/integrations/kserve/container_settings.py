@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from pyruntime.config.errors import closest
-from pyruntime.graphs.documents import Part
+from pyruntime.graphs.manifest_document import Part
 
 MOUNT = "/mnt/models"  # where KServe puts the files of `storageUri`
 _NAMES_THE_FILES = ("model_dir", "model_base_path", "model_store", "model_repository")
@@ -44,7 +44,7 @@ _HARMLESS_OPTIONS = {
     "pytorch": _TRITON + _TORCHSERVE,
 }
 
-# Threads, logs, devices, caches, and the way to storage. Without the last, a load fails aloud.
+# Threads, logs, devices, caches, and access to storage, without which a load fails visibly.
 _HARMLESS_VARIABLES = """
     *_NUM_THREADS TOKENIZERS_PARALLELISM *_LOG_LEVEL *_LOGLEVEL *_LOGGING_LEVEL PYTHONUNBUFFERED
     CUDA_VISIBLE_DEVICES NVIDIA_* NCCL_* PYTORCH_CUDA_ALLOC_CONF VLLM_CPU_* SAFETENSORS_FAST_GPU
@@ -79,7 +79,7 @@ def options_in(container: Part, model_format: str, honoured: Collection[str]) ->
         elif name in _NAMES_THE_FILES:
             if value.rstrip("/") != MOUNT:
                 word.refuse(f"{flag} must be {MOUNT}; give the files' own path as storageUri")
-        elif not _is_among(name, _HARMLESS_OPTIONS[model_format]):
+        elif not _matches_any(name, _HARMLESS_OPTIONS[model_format]):
             close = closest(name, honoured, likeness=0.8)
             advice = f"did you mean '--{close}'?" if close else "remove it to do without it"
             word.refuse(f"{flag} is not supported; {advice}")
@@ -96,7 +96,7 @@ def variables_in(container: Part, honoured: Collection[str]) -> dict[str, str]:
             if is_secret:
                 entry.refuse(f"valueFrom needs Kubernetes; give {name} its value here")
             variables[name] = value
-        elif _is_among(name.upper(), _HARMLESS_VARIABLES):
+        elif _matches_any(name.upper(), _HARMLESS_VARIABLES):
             continue
         elif name.startswith("MLSERVER_"):
             entry.refuse(f"{name} is not read; put the setting in the model's model-settings.json")
@@ -108,5 +108,5 @@ def variables_in(container: Part, honoured: Collection[str]) -> dict[str, str]:
     return variables
 
 
-def _is_among(name: str, patterns: str) -> bool:
+def _matches_any(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())

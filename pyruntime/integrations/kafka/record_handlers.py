@@ -1,4 +1,4 @@
-"""What is done with a record from a pipeline's or a model's inputs topic."""
+"""Runs a consumed record through its pipeline or model, and publishes the result."""
 
 from __future__ import annotations
 
@@ -12,61 +12,62 @@ from pyruntime._core import Code, CompletionTracker, Engine, Error, Packet, Phas
 from pyruntime.graphs import calls
 from pyruntime.graphs.codecs import Encoding
 from pyruntime.integrations.kafka import records
-from pyruntime.integrations.kafka.payloads import read_request
-from pyruntime.integrations.kafka.publisher import Publisher, Report
-from pyruntime.integrations.kafka.records import Record
+from pyruntime.integrations.kafka.records import Record, read_request
+from pyruntime.integrations.kafka.result_publisher import Publication, ResultPublisher
 from pyruntime.integrations.kafka.subscription import Delivery
 from pyruntime.integrations.seldon.pipeline import Pipeline
 
-_Writer = Callable[[Packet, Encoding], Awaitable[Report | None]]
+_ResultEncoder = Callable[[Packet, Encoding], Awaitable[Publication | None]]
 
 
-class Handlers:
-    """Each returns False if its record must be read again: what it needed has been unloaded.
+class RecordHandlers:
+    """A handler returns False if its record must be read again, because a model was unloaded.
 
-    The core tries a record's calls again for as long as they fail for a passing reason.
+    The core retries a record's calls for as long as their failures are transient.
     """
 
-    def __init__(self, engine: Engine, publisher: Publisher) -> None:
+    def __init__(self, engine: Engine, publisher: ResultPublisher) -> None:
         self._engine = engine
         self._publisher = publisher
         # By pipeline or model, the keys and sequences whose records are left for the next server.
         self._postponed: defaultdict[str, set[Hashable]] = defaultdict(set)
 
     async def for_pipeline(self, pipeline: Pipeline, delivery: Delivery) -> bool:
-        like = delivery.record.within(pipeline.name)._replace(value=b"")
+        template = delivery.record.for_pipeline(pipeline.name)._replace(value=b"")
 
-        async def report(answer: Packet, encoding: Encoding) -> Report | None:
+        async def encode(answer: Packet, encoding: Encoding) -> Publication | None:
             if not pipeline.output and answer.code is not Code.INVALID_ARGUMENT:
-                return None  # its answer only says that there is none
-            return await self._publisher.of_pipeline(pipeline, like, answer, encoding)
+                return None  # its response only says that it has no output
+            return await self._publisher.of_pipeline(pipeline, template, answer, encoding)
 
-        return await self._handle(pipeline.name, delivery, report, is_pipeline=True)
+        return await self._handle(pipeline.name, delivery, encode, is_pipeline=True)
 
     async def for_model(self, name: str, delivery: Delivery) -> bool:
-        like = delivery.record.without([records.FAILED_STEP])._replace(value=b"")
-        report = partial(self._publisher.of_model, name, like)
-        return await self._handle(name, delivery, report)
+        template = delivery.record.without([records.FAILED_STEP])._replace(value=b"")
+        encode = partial(self._publisher.of_model, name, template)
+        return await self._handle(name, delivery, encode)
 
     async def _handle(
-        self, name: str, delivery: Delivery, write: _Writer, is_pipeline: bool = False
+        self, name: str, delivery: Delivery, encode: _ResultEncoder, is_pipeline: bool = False
     ) -> bool:
-        if await self._run(name, delivery, write, is_pipeline):
+        if await self._run(name, delivery, encode, is_pipeline):
             return True
         if self._engine.phase is Phase.STOPPING:
             # Reading it again would not help, and would cut the sequences that are still open.
-            assert delivery.place is not None
-            self._postponed[name].update(delivery.place.names)
-            if not delivery.is_aside:
-                delivery.set_aside(0)
+            assert delivery.position is not None
+            self._postponed[name].update(delivery.position.keys)
+            if not delivery.is_parked:
+                delivery.park(0)
             await asyncio.Event().wait()  # until its subscription stops
         return False
 
-    async def _run(self, name: str, delivery: Delivery, write: _Writer, is_pipeline: bool) -> bool:
+    async def _run(
+        self, name: str, delivery: Delivery, encode: _ResultEncoder, is_pipeline: bool
+    ) -> bool:
         """Returns once the side steps and the fed pipelines have published too."""
         packet, encoding = await self._read(delivery, name if is_pipeline else "")
-        assert delivery.place is not None
-        if self._postponed and not self._postponed[name].isdisjoint(delivery.place.names):
+        assert delivery.position is not None
+        if self._postponed and not self._postponed[name].isdisjoint(delivery.position.keys):
             return False
         changed = asyncio.Event()
         tracker = CompletionTracker(self._engine, "Kafka: records", changed.set)
@@ -79,36 +80,36 @@ class Handlers:
                     return False
                 if tracker.is_incomplete:
                     return False
-            report = await write(packet, encoding)
-            del packet  # its room in the pool is not kept for a slow broker
-            if report:
-                await self._publisher.publish(report)
-            del report
+            publication = await encode(packet, encoding)
+            del packet  # a slow broker must not hold its memory in the pool
+            if publication:
+                await self._publisher.publish(publication)
+            del publication
             while tracker.is_busy and not tracker.is_incomplete:
-                if not (delivery.is_aside or tracker.is_working):
-                    delivery.set_aside(tracker.nbytes)
+                if not (delivery.is_parked or tracker.is_working):
+                    delivery.park(tracker.nbytes)
                 changed.clear()
                 await changed.wait()
             return not tracker.is_incomplete
 
     async def _read(self, delivery: Delivery, pipeline: str) -> tuple[Packet, Encoding]:
-        """The request or its fault, once the earlier records of its key and sequence have ended."""
+        """The request or a failure, once the earlier records of its key and sequence have ended."""
         record = delivery.record
-        like = Packet(self._engine, record.context())
+        template = Packet(self._engine, record.context())
         async with delivery.reading:
             try:
-                _check_addressee(record, pipeline)
-                request, encoding = await read_request(like, record)
+                _check_pipeline_header(record, pipeline)
+                request, encoding = await read_request(template, record)
             except Error as error:
-                request = like.replace(code=Code.INVALID_ARGUMENT, message=error.args[1])
+                request = template.replace(code=Code.INVALID_ARGUMENT, message=error.args[1])
                 encoding = Encoding.PROTO
-            names: list[Hashable] = [record.key, request.context.sequence_id]
-            place = delivery.line_up(filter(None, names))
-        await place.turn()
+            keys: list[Hashable] = [record.key, request.context.sequence_id]
+            position = delivery.enqueue(filter(None, keys))
+        await position.wait()
         return request, encoding
 
 
-def _check_addressee(record: Record, pipeline: str) -> None:
+def _check_pipeline_header(record: Record, pipeline: str) -> None:
     named = [value for name, value in record.headers if name == records.PIPELINE]
     if pipeline and named and pipeline.encode() not in named:
         other = (named[-1] or b"")[:100].decode(errors="replace")

@@ -1,4 +1,7 @@
-"""What pipelines do with Kafka in the middle of a run: `graphs.topics.Topics`."""
+"""The callback nodes through which a running pipeline calls steps and publishes results on Kafka.
+
+This implements `seldon.settings.Topics`.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,11 @@ from pyruntime.graphs.codecs import Encoding
 from pyruntime.graphs.ir import Outcome
 from pyruntime.integrations.kafka import records
 from pyruntime.integrations.kafka.clients import Clients
-from pyruntime.integrations.kafka.order import Lines, Place
-from pyruntime.integrations.kafka.publisher import Publisher, Report
+from pyruntime.integrations.kafka.key_ordering import KeyQueues, QueuePosition
+from pyruntime.integrations.kafka.producer import RecordProducer, UnsendableError
 from pyruntime.integrations.kafka.records import Record, TopicNames
-from pyruntime.integrations.kafka.replies import Replies
-from pyruntime.integrations.kafka.sender import Sender, Unsendable
+from pyruntime.integrations.kafka.result_publisher import Publication, ResultPublisher
+from pyruntime.integrations.kafka.step_replies import StepReplyReader
 from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline
 
 log = logging.getLogger("pyruntime")
@@ -25,45 +28,45 @@ log = logging.getLogger("pyruntime")
 _NO_BROKER = "no Kafka broker answers"
 
 
-class Callbacks:
-    """Each waits for the broker, but for a step that an HTTP or gRPC caller is waiting for.
+class PipelineCallbacks:
+    """Each waits out a broker outage, except a step that an HTTP or gRPC caller is waiting for.
 
-    A waiting result keeps its run in the pipeline's backlog, which refuses new callers when full.
+    A waiting result counts in the pipeline's backlog, which refuses new callers when it is full.
     """
 
     def __init__(
         self,
         clients: Clients,
-        sender: Sender,
-        replies: Replies | None,  # None unless steps talk through their topics
-        publisher: Publisher,
+        producer: RecordProducer,
+        replies: StepReplyReader | None,  # None unless steps talk through their topics
+        publisher: ResultPublisher,
         names: TopicNames,
         step_timeout_s: float,
     ) -> None:
         self._clients = clients
-        self._sender = sender
+        self._producer = producer
         self._replies = replies
         self._publisher = publisher
         self._names = names
         self._step_timeout_s = step_timeout_s
-        self._impatient: set[asyncio.Future[Record]] = set()  # replies that end with the broker
+        self._fail_fast: set[asyncio.Future[Record]] = set()  # replies that an outage fails
         self._calling: set[asyncio.Task[object]] = set()
         self._publishing: set[asyncio.Task[object]] = set()
-        self._lines: Lines = {}  # of sequences, at each step
+        self._queues: KeyQueues = {}  # of sequences, at each step
         self._is_abandoned = False
-        self._is_out_of_time = False
-        sender.on_down = self._on_broker_down
+        self._is_exit_near = False
+        producer.on_down = self._on_broker_down
 
     def abandon(self) -> None:
-        """At shutdown, once no more offsets will be stored: no run waits for a step any longer."""
+        """At shutdown, once no more offsets will be stored: stops waiting for any step."""
         self._is_abandoned = True
         for task in self._calling:
             task.cancel()
 
     def stop_waiting_for_broker(self) -> None:
         """Late in a shutdown, so that the models can still be unloaded in time."""
-        self._is_out_of_time = True
-        if self._sender.is_down:  # its next probe may take longer than the time that is left
+        self._is_exit_near = True
+        if self._producer.is_down:  # its next probe may take longer than the time that is left
             self._on_broker_down()
 
     async def call_step(
@@ -71,28 +74,31 @@ class Callbacks:
     ) -> Outcome:
         if self._is_abandoned:
             raise asyncio.CancelledError
-        like = Packet(packet.engine, _context_for_step(packet)).replace(model=step)
-        labels, sequence = Record.of_request(like.context, pipeline), like.context.sequence_id
-        is_patient = is_side_step or like.context.tracker is not None
-        place = Place(self._lines, [(step, sequence)] if sequence else [])
+        template = Packet(packet.engine, _context_for_step(packet)).replace(model=step)
+        labels, sequence = (
+            Record.of_request(template.context, pipeline),
+            template.context.sequence_id,
+        )
+        outlasts_outage = is_side_step or template.context.tracker is not None
+        position = QueuePosition(self._queues, [(step, sequence)] if sequence else [])
         try:
-            with _listed_in(self._calling):
-                await place.turn()
-                request = packet.replace(context=like.context)
+            with _tracked_in(self._calling):
+                await position.wait()
+                request = packet.replace(context=template.context)
                 value = await codecs.encode_request(request, Encoding.PROTO, step)
                 record = labels._replace(value=value)
-                reply = await self._infer_context(step, record, sequence, is_patient)
+                reply = await self._request_reply(step, record, sequence, outlasts_outage)
             if reply.header(records.FAILED_STEP) is None:
-                return 0, await codecs.decode_response(like, reply.value, Encoding.PROTO)
+                return 0, await codecs.decode_response(template, reply.value, Encoding.PROTO)
             message = reply.value.decode(errors="replace")
         except Error as error:  # which the model's server knows nothing of
             code, message = error.args
             if code is not Code.UNAVAILABLE:  # its caller must not wait for the broker
-                failed = like.replace(code=Code.STEP_FAILED, message=message)
+                failed = template.replace(code=Code.STEP_FAILED, message=message)
                 await self._publish(failed, await self._publisher.of_model(step, labels, failed))
         finally:
-            place.leave()
-        return 0, like.replace(code=Code.STEP_FAILED, message=f"{step} : {message}")
+            position.leave()
+        return 0, template.replace(code=Code.STEP_FAILED, message=f"{step} : {message}")
 
     async def publish_step(
         self, pipeline: str, step: str, packet: Packet, _: float | None
@@ -110,32 +116,34 @@ class Callbacks:
             await self._publish(packet, await self._publisher.of_pipeline(pipeline, labels, packet))
         return 0, packet
 
-    async def _publish(self, packet: Packet, report: Report) -> None:
+    async def _publish(self, packet: Packet, publication: Publication) -> None:
         tracker = packet.context.tracker
-        if tracker is None or tracker.is_awaited or not report.failure:
-            if self._is_out_of_time:
+        if tracker is None or tracker.is_awaited or not publication.failure:
+            if self._is_exit_near:
                 asyncio.get_running_loop().call_soon(self.stop_waiting_for_broker)
-            with _listed_in(self._publishing):
-                await self._publisher.publish(report)
+            with _tracked_in(self._publishing):
+                await self._publisher.publish(publication)
 
-    async def _infer_context(
-        self, step: str, request: Record, sequence: int | str, is_patient: bool
+    async def _request_reply(
+        self, step: str, request: Record, sequence: int | str, outlasts_outage: bool
     ) -> Record:
         """Raises Error."""
         assert self._replies is not None
-        if self._sender.is_down and not is_patient:
+        if self._producer.is_down and not outlasts_outage:
             raise Error(Code.UNAVAILABLE, _NO_BROKER)
         inputs, outputs = self._names.model(step, INPUTS), self._names.model(step, OUTPUTS)
         with self._replies.expecting(outputs) as (call, reply):
             request = request.with_header(records.CALL, call)
             sending = asyncio.create_task(self._send(inputs, outputs, request, sequence, reply))
-            timer = reply.get_loop().call_later(self._step_timeout_s, self._on_late, inputs, reply)
-            if not is_patient:
-                self._impatient.add(reply)
+            timer = reply.get_loop().call_later(
+                self._step_timeout_s, self._on_step_timeout, inputs, reply
+            )
+            if not outlasts_outage:
+                self._fail_fast.add(reply)
             try:
                 return await reply
             finally:
-                self._impatient.discard(reply)
+                self._fail_fast.discard(reply)
                 timer.cancel()
                 sending.cancel()
 
@@ -150,31 +158,31 @@ class Callbacks:
         assert self._replies is not None
         await self._replies.until_reading(outputs)
         try:
-            await self._sender.send(inputs, request, spreads=True, sequence=sequence)
-        except Unsendable as error:
+            await self._producer.send(inputs, request, may_use_any=True, sequence=sequence)
+        except UnsendableError as error:
             _fail(reply, Code.INVALID_ARGUMENT, f"cannot send the request: {error}")
 
-    def _on_late(self, topic: str, reply: asyncio.Future[Record]) -> None:
+    def _on_step_timeout(self, topic: str, reply: asyncio.Future[Record]) -> None:
         problem = (
             f"no answer from {topic} in {self._step_timeout_s} s (--kafka-step-timeout-secs); "
             "a server that has the model and --kafka-steps must be running"
         )
-        if reply in self._impatient:
+        if reply in self._fail_fast:
             _fail(reply, Code.DEADLINE_EXCEEDED, problem)
         else:
             self._clients.warn(topic, problem)
 
     def _on_broker_down(self) -> None:
-        for reply in self._impatient:
+        for reply in self._fail_fast:
             _fail(reply, Code.UNAVAILABLE, _NO_BROKER)
-        if self._is_out_of_time and self._publishing:
+        if self._is_exit_near and self._publishing:
             log.error("Kafka: %d results were never sent: %s", len(self._publishing), _NO_BROKER)
             for task in self._publishing:
                 task.cancel()
 
 
 @contextlib.contextmanager
-def _listed_in(tasks: set[asyncio.Task[object]]) -> Iterator[None]:
+def _tracked_in(tasks: set[asyncio.Task[object]]) -> Iterator[None]:
     task = asyncio.current_task()
     assert task is not None
     tasks.add(task)
@@ -185,7 +193,7 @@ def _listed_in(tasks: set[asyncio.Task[object]]) -> Iterator[None]:
 
 
 def _context_for_step(packet: Packet) -> Context:
-    """As `form.Call.carries_parameters` makes it."""
+    """The context that `ir.CallNode.carries_parameters` would give a local step."""
     context = packet.context
     if not packet.model:
         return context

@@ -1,4 +1,4 @@
-"""A Kubernetes manifest as it was written. Each part of one knows where it stands in its file."""
+"""Typed access to the fields of a Kubernetes manifest, with errors that give the file and line."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from pyruntime.config.errors import ConfigError, choices
 
 KeyPath = tuple[str | int, ...]
 
-_LONGEST_QUOTE = 60
+_MAX_QUOTED_CHARS = 60
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A value, or the place for one. As in Kubernetes, null is the same as leaving it out.
+    """A field of a manifest, which may be absent. As in Kubernetes, null means absent.
 
     A reader such as `text` raises ConfigError if the value is of another type, or if it is
     absent and the reader was given no default.
@@ -36,7 +36,7 @@ class Part:
         return self.value is not None
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         """FILE:LINE. What is absent has the line of what should hold it."""
         paths = (self.path[:length] for length in range(len(self.path), -1, -1))
         line = next((self.lines[path] for path in paths if path in self.lines), None)
@@ -47,7 +47,7 @@ class Part:
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
         path = path.removeprefix(".")
         within = ", ".join(filter(None, (self.subject, path if path.isprintable() else repr(path))))
-        return ": ".join(filter(None, (self.place, within, problem)))
+        return ": ".join(filter(None, (self.location, within, problem)))
 
     def refuse(self, problem: str) -> NoReturn:
         raise ConfigError(self.locate(problem))
@@ -62,19 +62,19 @@ class Part:
         return self
 
     def only(self, *known: str, ignored: Collection[str] = ()) -> Part:
-        """The same mapping, unless it has other fields. The `ignored` are never suggested."""
+        """Refuses a mapping that has other fields. The `ignored` are never suggested."""
         for key, part in self.entries().items():
             if key not in known and key not in ignored:
                 part.refuse(f"unknown field; {choices(key, known)}")
         return self
 
     def entries(self) -> dict[str, Part]:
-        """Of a mapping, in the order written. None if it is absent."""
+        """Of a mapping, in the order written. Empty if it is absent."""
         mapping = self._as(dict, "a mapping", {})
         return {key: self._child(key, value) for key, value in mapping.items()}
 
     def elements(self) -> list[Part]:
-        """Of a list. None if it is absent."""
+        """Of a list. Empty if it is absent."""
         return [self._child(*item) for item in enumerate(self._as(list, "a list", []))]
 
     def text(self, default: str | None = None) -> str:
@@ -113,9 +113,9 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Document:
-    """One whose `apiVersion`, `kind` and `metadata` are in order. Its `spec` is not yet checked."""
+    """A manifest whose `apiVersion`, `kind` and `metadata` are valid. Its `spec` is unchecked."""
 
-    kind: str  # "InferenceGraph", "InferenceService", "Pipeline" or "Model"
+    kind: str  # the name of a `ManifestKind`
     name: str  # it can name a model, though perhaps not by its dialect's own rule
     root: Part
     is_from_flag: bool = False  # it is the `spec` that --graph-json gave
@@ -145,4 +145,4 @@ def _describe(value: object) -> str:
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
     text = str(value).lower() if isinstance(value, bool) else repr(value)
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+    return text if len(text) <= _MAX_QUOTED_CHARS else f"{text[:_MAX_QUOTED_CHARS]}..."

@@ -11,38 +11,36 @@ from typing import Any, NoReturn
 import yaml
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.graphs.documents import KeyPath, Part
+from pyruntime.graphs.manifest_document import KeyPath, Part
 
-MOST_BYTES = 4 << 20
-MOST_VALUES = 200_000  # in a file, with each alias counted as all that it stands for
-MOST_DEPTH = 64
-MOST_ALIASED_TEXT = 16 << 20  # characters, in all that the aliases of a file stand for
+MAX_BYTES = 4 << 20
+MAX_VALUES = 200_000  # in a file, with each alias counted as all that it stands for
+MAX_DEPTH = 64
+MAX_ALIASED_TEXT = 16 << 20  # characters, in all that the aliases of a file stand for
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _CONSTRUCTED = {_TAG + name for name in ("null", "bool", "int", "float")}
 _JSON_EXPONENT = re.compile(r"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+")  # YAML 1.1 wants more of one
-_LONGEST_NUMBER = 100
+_MAX_NUMBER_CHARS = 100
 # JSON writes an emoji as a pair of escapes, which YAML lacks. An escaped backslash begins none.
 _JSON_PAIR = re.compile(rb"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 
 
 def read_values(data: bytes, file: str) -> list[Part]:
     """One for each document that is not empty. Raises ConfigError."""
-    if len(data) > MOST_BYTES:
-        raise ConfigError(
-            f"{file}: larger than {MOST_BYTES >> 20} MiB; split it into several files"
-        )
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{file}: larger than {MAX_BYTES >> 20} MiB; split it into several files")
     if data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
         data = _JSON_PAIR.sub(_unescape_pair, data)
     try:
-        return list(_Builder(data, file).documents())
+        return list(_ValueBuilder(data, file).documents())
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
-        place = f"{file}:{mark.line + 1}:{mark.column + 1}" if mark else file
+        location = f"{file}:{mark.line + 1}:{mark.column + 1}" if mark else file
         began = error.context_mark
         context = f" ({error.context}, from line {began.line + 1})" if began else ""
-        raise ConfigError(f"{place}: not valid YAML: {error.problem}{context}") from None
+        raise ConfigError(f"{location}: not valid YAML: {error.problem}{context}") from None
     except yaml.reader.ReaderError as error:
         problem = f"not UTF-8 text: {error.reason}, at offset {error.position}"
         raise ConfigError(f"{file}: {problem}") from None
@@ -52,7 +50,7 @@ def _unescape_pair(found: re.Match[bytes]) -> bytes:
     return str(json.loads(b'"%b"' % found[1])).encode() if found[1] else found[0]
 
 
-class _Builder:
+class _ValueBuilder:
     """Works from the parser's events, so that it stops at a limit before the work is done."""
 
     def __init__(self, data: bytes, file: str) -> None:
@@ -83,7 +81,7 @@ class _Builder:
             value = self._scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
-            while not self._takes(yaml.SequenceEndEvent):
+            while not self._skip_if(yaml.SequenceEndEvent):
                 value.append(self._value((*path, len(value))))
         else:
             value = self._mapping(path)
@@ -94,7 +92,7 @@ class _Builder:
     def _mapping(self, path: KeyPath) -> dict[str, Any]:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        while not self._takes(yaml.MappingEndEvent):
+        while not self._skip_if(yaml.MappingEndEvent):
             event = self._loader.get_event()
             if not isinstance(event, yaml.ScalarEvent):
                 self._refuse(event, "a key must be plain text; is this a template, not filled in?")
@@ -117,7 +115,7 @@ class _Builder:
     def _scalar(self, event: Any) -> Any:
         text, tag = event.value, event.tag
         if tag in (None, "!"):
-            if not event.implicit[0] or ":" in text or len(text) > _LONGEST_NUMBER:
+            if not event.implicit[0] or ":" in text or len(text) > _MAX_NUMBER_CHARS:
                 return text  # only PyYAML takes 1:30 for a number
             if _JSON_EXPONENT.fullmatch(text):
                 return float(text)
@@ -135,23 +133,23 @@ class _Builder:
         self._count_one(event, depth)
         if isinstance(value, str | dict):
             self._aliased_text += len(value) if isinstance(value, str) else sum(map(len, value))
-            if self._aliased_text > MOST_ALIASED_TEXT:
-                self._refuse(event, f"aliases stand for over {MOST_ALIASED_TEXT >> 20} MiB of text")
+            if self._aliased_text > MAX_ALIASED_TEXT:
+                self._refuse(event, f"aliases stand for over {MAX_ALIASED_TEXT >> 20} MiB of text")
         if isinstance(value, dict):
             return {key: self._copy(one, event, depth + 1) for key, one in value.items()}
         if isinstance(value, list):
             return [self._copy(one, event, depth + 1) for one in value]
         return value
 
-    def _takes(self, kind: type) -> bool:
+    def _skip_if(self, kind: type) -> bool:
         return bool(self._loader.check_event(kind) and self._loader.get_event())
 
     def _count_one(self, event: Any, depth: int) -> None:
         self._count += 1
-        if self._count > MOST_VALUES:
-            self._refuse(event, f"more than {MOST_VALUES:,} values, with aliases written out")
-        if depth > MOST_DEPTH:
-            self._refuse(event, f"nested more than {MOST_DEPTH} deep")
+        if self._count > MAX_VALUES:
+            self._refuse(event, f"more than {MAX_VALUES:,} values, with aliases written out")
+        if depth > MAX_DEPTH:
+            self._refuse(event, f"nested more than {MAX_DEPTH} deep")
 
     def _refuse(self, event: Any, problem: str) -> NoReturn:
         raise ConfigError(f"{self._file}:{_line(event)}: {problem}")

@@ -1,4 +1,4 @@
-"""Opens connections to one address, and never makes another address wait."""
+"""Resolves a host and connects to it. A slow DNS look-up delays no other address."""
 
 from __future__ import annotations
 
@@ -11,28 +11,28 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from pyruntime.graphs.remote.address import Address
+from pyruntime.graphs.remote.address import ServiceAddress
 
 P = TypeVar("P", bound=asyncio.Protocol)
 
 CONNECT_S = 10.0  # for each of a host's addresses, with the TLS handshake
 
-_Route = tuple[list[str], ssl.SSLContext | None]  # the host's IP addresses
+_Resolved = tuple[list[str], ssl.SSLContext | None]  # the host's IP addresses
 
 
-class Dialer:
-    def __init__(self, address: Address) -> None:
+class Connector:
+    def __init__(self, address: ServiceAddress) -> None:
         self._address = address
-        self._lookup: asyncio.Future[_Route | OSError] | None = None
+        self._lookup: asyncio.Future[_Resolved | OSError] | None = None
 
     async def connect(self, make_protocol: Callable[[], P]) -> P:
         """Raises OSError."""
-        numbers, tls = await self._route()
+        ips, tls = await self._resolve()
         problem = OSError("the host has no address")
-        for number in numbers:
+        for ip in ips:
             connecting = asyncio.get_running_loop().create_connection(
                 make_protocol,
-                number,
+                ip,
                 self._address.port,
                 ssl=tls,
                 server_hostname=self._address.host if tls else None,
@@ -45,19 +45,19 @@ class Dialer:
                 problem = error
         raise problem
 
-    async def _route(self) -> _Route:
+    async def _resolve(self) -> _Resolved:
         # A lookup cannot be interrupted, and a few dead names would fill any shared pool of
         # threads. So each address has a thread of its own, whose answer all its callers share.
         if self._lookup is None or self._lookup.done():
-            answer: Future[_Route | OSError] = Future()
+            answer: Future[_Resolved | OSError] = Future()
             self._lookup = asyncio.wrap_future(answer)
             threading.Thread(target=self._look_up, args=(answer,), daemon=True).start()
-        route = await asyncio.shield(self._lookup)
-        if isinstance(route, OSError):
-            raise OSError(str(route))
-        return route
+        resolved = await asyncio.shield(self._lookup)
+        if isinstance(resolved, OSError):
+            raise OSError(str(resolved))
+        return resolved
 
-    def _look_up(self, answer: Future[_Route | OSError]) -> None:
+    def _look_up(self, answer: Future[_Resolved | OSError]) -> None:
         try:
             found = socket.getaddrinfo(self._address.host, None, type=socket.SOCK_STREAM)
             tls = _tls_context() if self._address.is_secure else None

@@ -19,7 +19,7 @@ UNNAMED_INPUT = "input-0"  # for a model that declares no input
 _MAX_CAST_ON_LOOP = 128 << 10
 
 
-class Inputs:
+class ModelInputs:
     """What a model takes. Without a configuration, or inputs in it, that is anything."""
 
     def __init__(self, config: ModelConfig | None = None) -> None:
@@ -41,10 +41,10 @@ class Inputs:
 
 
 async def decode(
-    like: Packet, body: bytes, key: str, inputs: Inputs, sole_name: str = UNNAMED_INPUT
+    template: Packet, body: bytes, key: str, inputs: ModelInputs, sole_name: str = UNNAMED_INPUT
 ) -> Packet:
-    """The tensors in the body's member `key`, as a request with `like`'s context."""
-    work = partial(_core.decode_v1, like, body, key, inputs.specs, sole_name)
+    """The tensors in the body's member `key`, as a request with `template`'s context."""
+    work = partial(_core.decode_v1, template, body, key, inputs.specs, sole_name)
     return await run_codec(work, len(body) > MAX_JSON_READ_ON_LOOP)
 
 
@@ -54,7 +54,7 @@ async def encode(packet: Packet, key: str) -> bytes:
     return await run_codec(work, packet.nbytes > MAX_TENSOR_BYTES_PRINTED_ON_LOOP)
 
 
-async def cast(packet: Packet, inputs: Inputs) -> Packet:
+async def cast(packet: Packet, inputs: ModelInputs) -> Packet:
     """The request that printing these tensors and reading them back would give, with no text."""
     matched = packet.replace(tensors=inputs.matched(packet.tensors), parts=())
     work = partial(_core.cast_v1, matched, inputs.specs)

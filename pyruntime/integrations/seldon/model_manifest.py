@@ -1,8 +1,8 @@
-"""Reads Seldon's `Model`."""
+"""Reads Seldon's `Model` manifest: where the model's files are, and which runtime they need."""
 
 from __future__ import annotations
 
-from pyruntime.graphs.documents import Document
+from pyruntime.graphs.manifest_document import Document
 from pyruntime.repository.sources.manifests.artifact import (
     NO_PAYLOAD_LOG,
     OTHER_RUNTIMES,

@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection
 from functools import partial
 
-from pyruntime.graphs.documents import Document, Part
 from pyruntime.graphs.ir import Join
+from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.integrations.seldon import references
-from pyruntime.integrations.seldon.flow import refuse_cycles
-from pyruntime.integrations.seldon.pipeline import INPUTS, Inlet, Pipeline, Source, Step, Stream
+from pyruntime.integrations.seldon.dataflow import refuse_cycles
+from pyruntime.integrations.seldon.pipeline import INPUTS, JoinSpec, Pipeline, Source, Step, Stream
 
 # Seldon now refuses underscores, but its own samples have them.
 _NAME = re.compile(r"[a-z0-9]([-_a-z0-9]*[a-z0-9])?")
@@ -58,8 +58,8 @@ def read_pipeline(document: Document) -> Pipeline:
         input=_input(name, spec["input"]) if spec["input"].is_given else None,
         max_visits=min(max_visits, _UINT32_MAX) if spec["allowCycles"].boolean(False) else 0,
     )
-    for inlet in pipeline.inlets.values():
-        for source in inlet.awaited:
+    for join_spec in pipeline.join_specs.values():
+        for source in join_spec.references:
             if source.stream == pipeline.outputs() and pipeline.output is None:
                 source.part.refuse(f"{source.part.value!r} never comes: there is no spec.output")
     refuse_cycles(pipeline)
@@ -78,7 +78,7 @@ def _steps_by_name(pipeline: str, listed: Part) -> dict[str, Part]:
             step["name"].refuse("a step cannot have its pipeline's name; rename the pipeline")
         if name in steps:
             step["name"].refuse(
-                f"this step is repeated, from {steps[name].place}; "
+                f"this step is repeated, from {steps[name].location}; "
                 "to call a model twice, load it under a second name"
             )
         steps[name] = step
@@ -95,19 +95,19 @@ def _step(pipeline: str, names: Collection[str], step: Part) -> Step:
     rows = _number(batch["size"])
     window_us = 1000 * _number(batch["windowMs"])
     batch["rolling"].boolean(False)  # Seldon accepts it, and does not use it
-    inlet = _inlet(step, "inputsJoinType", sources, triggers)
+    join_spec = _join_spec(step, "inputsJoinType", sources, triggers)
     rows = rows if len(sources) == 1 else 0
-    return Step(step["name"].text(), inlet, rows, window_us, step["name"])
+    return Step(step["name"].text(), join_spec, rows, window_us, step["name"])
 
 
-def _output(pipeline: str, steps: Collection[str], output: Part) -> Inlet:
+def _output(pipeline: str, steps: Collection[str], output: Part) -> JoinSpec:
     output.only(*_OUTPUT_FIELDS)
     resolve = partial(references.internal, pipeline, steps)
     sources = _internal_sources(pipeline, output, output["steps"], resolve)
-    return _inlet(output, "stepsJoin", sources, ())
+    return _join_spec(output, "stepsJoin", sources, ())
 
 
-def _input(pipeline: str, given: Part) -> Inlet:
+def _input(pipeline: str, given: Part) -> JoinSpec:
     given.only(*_INPUT_FIELDS)
     renames = references.external_renames(given["tensorMap"])
     sources = references.sources(given["externalInputs"], references.external, renames)
@@ -117,7 +117,7 @@ def _input(pipeline: str, given: Part) -> Inlet:
     for source in sources + triggers:
         if source.stream.pipeline == pipeline:
             source.part.refuse(f"{source.part.value!r} would feed the pipeline to itself for ever")
-    return _inlet(given, "joinType", sources, triggers)
+    return _join_spec(given, "joinType", sources, triggers)
 
 
 def _internal_sources(
@@ -130,16 +130,16 @@ def _internal_sources(
     return references.sources(listed, resolve, renames) or (default,)
 
 
-def _inlet(
+def _join_spec(
     owner: Part, join_field: str, sources: tuple[Source, ...], triggers: tuple[Source, ...]
-) -> Inlet:
-    return Inlet(
+) -> JoinSpec:
+    return JoinSpec(
         sources,
         _join(owner[join_field], sources),
         triggers,
         _join(owner["triggersJoinType"], triggers),
         window_us=1000 * (_number(owner["joinWindowMs"]) or _DEFAULT_WINDOW_MS),
-        is_window_given=_number(owner["joinWindowMs"]) != 0,
+        has_window=_number(owner["joinWindowMs"]) != 0,
     )
 
 

@@ -1,6 +1,6 @@
-"""Reads models' outputs topics and the errors topic, for the answers to this server's calls.
+"""With --kafka-steps, reads models' outputs topics and the errors topic for replies to step calls.
 
-It is in no group: a call's state is in this server's memory, so each server must see every answer.
+It is in no group: a call's state is in this server's memory, so each server must see every reply.
 """
 
 from __future__ import annotations
@@ -16,16 +16,23 @@ from collections.abc import Collection, Iterator
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, TopicPartition
 
 from pyruntime.integrations.kafka import records
-from pyruntime.integrations.kafka.admin import end_of, partitions_of
-from pyruntime.integrations.kafka.clients import METADATA_TIMEOUT_S, Clients, describe
+from pyruntime.integrations.kafka.clients import (
+    METADATA_TIMEOUT_S,
+    POLL_S,
+    Clients,
+    describe,
+    post,
+    start_thread,
+    wait_for,
+)
 from pyruntime.integrations.kafka.records import Record
-from pyruntime.integrations.kafka.threads import POLL_S, post, start_thread, wait_for
+from pyruntime.integrations.kafka.topic_setup import end_offset, partitions_of
 
 _RETRY_S = 1.0
 _RECOUNT_S = 30.0  # how soon a topic's new partitions are found
 
 
-class Replies:
+class StepReplyReader:
     def __init__(self, clients: Clients, group: str, errors_topic: str) -> None:
         self._clients = clients
         self._group = group
@@ -35,15 +42,15 @@ class Replies:
         self._topics = {errors_topic: asyncio.Event()}
         self._awaited: dict[bytes, tuple[str, asyncio.Future[Record]]] = {}  # by call
         self._open_calls: Counter[str] = Counter()  # by topic
-        self._has_news = True
+        self._topics_changed = True
         self._closing = threading.Event()
         self._ended = start_thread("kafka-replies", self._run)
 
     def follow(self, topics: Collection[str]) -> None:
-        """These, and of the others only those on which a call waits."""
+        """Reads these topics from now on, and any other on which a call still waits."""
         wanted = {self._errors_topic, *topics, *+self._open_calls}
         self._topics = {topic: self._topics.get(topic) or asyncio.Event() for topic in wanted}
-        self._has_news = True
+        self._topics_changed = True
 
     @contextlib.contextmanager
     def expecting(self, topic: str) -> Iterator[tuple[bytes, asyncio.Future[Record]]]:
@@ -81,8 +88,11 @@ class Replies:
         due = 0.0
         while not self._closing.is_set():
             try:
-                if self._has_news or time.monotonic() > due:
-                    self._has_news, due = False, time.monotonic() + METADATA_TIMEOUT_S + _RETRY_S
+                if self._topics_changed or time.monotonic() > due:
+                    self._topics_changed, due = (
+                        False,
+                        time.monotonic() + METADATA_TIMEOUT_S + _RETRY_S,
+                    )
                     is_complete = self._assign(consumer, assigned)
                     due = time.monotonic() + (_RECOUNT_S if is_complete else _RETRY_S)
                 self._read(consumer)
@@ -95,7 +105,7 @@ class Replies:
         if (message := consumer.poll(POLL_S)) is None:
             return
         if error := message.error():
-            self._clients.complain(error)
+            self._clients.log_error(error)
         elif (call := (record := Record.of(message)).header(records.CALL)) in self._awaited:
             post(self._loop, self._answer, call, message.topic(), record)
 
@@ -111,7 +121,7 @@ class Replies:
                 # Not OFFSET_END, which is looked up later, perhaps after the first answer.
                 is_added = topic in assigned
                 one.offset = (
-                    OFFSET_BEGINNING if is_added else end_of(consumer, topic, one.partition)
+                    OFFSET_BEGINNING if is_added else end_offset(consumer, topic, one.partition)
                 )
             if new:
                 consumer.incremental_assign(new)

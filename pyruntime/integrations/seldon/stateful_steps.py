@@ -1,9 +1,9 @@
-"""Where a pipeline cannot keep sequences apart and in order, so can have no stateful step."""
+"""Refuses a step with sequence batching where the pipeline would mix or reorder its sequences."""
 
 from __future__ import annotations
 
 from pyruntime.graphs.definition import Scope
-from pyruntime.integrations.seldon.flow import steps_given_rows_of
+from pyruntime.integrations.seldon.dataflow import steps_downstream_of
 from pyruntime.integrations.seldon.pipeline import Pipeline
 
 
@@ -17,7 +17,7 @@ def refuse_stateful_steps(pipeline: Pipeline, scope: Scope) -> None:
                     "that clients call"
                 )
     for batched in (step for step in pipeline.steps if step.batch_rows):
-        for step in steps_given_rows_of(batched, pipeline):
+        for step in steps_downstream_of(batched, pipeline):
             if model := _stateful_model(step.name, scope):
                 step.part.refuse(
                     f"the model {model!r} has sequence_batching, but the batch of step "

@@ -1,4 +1,6 @@
-"""Refuses what KServe's admission would, and what its router would only find under a request."""
+"""Reads an InferenceGraph manifest. It refuses what KServe's admission webhook would, and what
+KServe's router would only find during a request.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +10,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pyruntime.config.errors import choices
-from pyruntime.graphs.documents import Document, Part
+from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.integrations.kserve import SWITCH_ANNOTATION
 from pyruntime.integrations.kserve.conditions import Condition
-from pyruntime.integrations.kserve.spec import ROOT, Node, RouterType, Spec, Step, Timeouts
+from pyruntime.integrations.kserve.graph_spec import (
+    ROOT,
+    RouterNode,
+    RouterType,
+    Spec,
+    Step,
+    Timeouts,
+)
 
 MAX_STEPS = 2000  # with a node's steps counted again for each step that names it
 MAX_NESTING = 50
@@ -26,8 +35,8 @@ _TARGETS = ("nodeName", "serviceName", "serviceUrl")
 _STEP_FIELDS = ("name", "data", "mapPredictionsToInstances", "weight", "condition", "dependency")
 
 
-def admit(document: Document) -> Spec:
-    spec, is_router = document.spec, document.is_from_flag
+def read_spec(document: Document) -> Spec:
+    spec, is_graph_json = document.spec, document.is_from_flag
     if not re.fullmatch(_NAME, document.name):
         document.root["metadata"]["name"].refuse(
             "a name has lower-case letters, digits and '-', begins with a letter and does not "
@@ -37,20 +46,20 @@ def admit(document: Document) -> Spec:
     listed = spec["nodes"].required().entries()
     if ROOT not in listed:
         spec["nodes"].refuse(f"root node not found: requests enter at the node named {ROOT!r}")
-    nodes = {name: _node(name, part, is_router) for name, part in listed.items()}
-    reached = _Nesting(nodes).check()
+    nodes = {name: _node(name, part, is_graph_json) for name, part in listed.items()}
+    reached = _NestingCheck(nodes).check()
     unmatched = document.annotations[SWITCH_ANNOTATION].choice(
-        "input", "error", default="error" if is_router else "input"
+        "input", "error", default="error" if is_graph_json else "input"
     )
-    return Spec(reached, _timeouts(spec, is_router), unmatched == "error")
+    return Spec(reached, _timeouts(spec, is_graph_json), unmatched == "error")
 
 
-def _timeouts(spec: Part, is_router: bool) -> Timeouts:
+def _timeouts(spec: Part, is_graph_json: bool) -> Timeouts:
     """KServe's defaults are for a port that serves nothing else."""
     part = spec["routerTimeouts"].only("serverRead", "serverWrite", "serverIdle", "serviceClient")
 
     def seconds(field: str, default: int) -> int | None:
-        return part[field].integer(default if is_router else 0, high=_MAX_TIMEOUT_S) or None
+        return part[field].integer(default if is_graph_json else 0, high=_MAX_TIMEOUT_S) or None
 
     whole = (seconds("serverWrite", 60), spec["timeout"].integer(0, high=_MAX_TIMEOUT_S))
     return Timeouts(
@@ -61,13 +70,13 @@ def _timeouts(spec: Part, is_router: bool) -> Timeouts:
     )
 
 
-def _node(name: str, part: Part, is_router: bool) -> Node:
+def _node(name: str, part: Part, is_graph_json: bool) -> RouterNode:
     if part["routes"].is_given:
         part["routes"].refuse("unknown field; KServe's pages show it, but its name is 'steps'")
     part.only("routerType", "steps")
     router_type = RouterType(part["routerType"].choice(*(one.value for one in RouterType)))
     steps = [
-        _step(index, one, router_type, is_router)
+        _step(index, one, router_type, is_graph_json)
         for index, one in enumerate(part["steps"].elements())
     ]
     if not steps:
@@ -86,15 +95,15 @@ def _node(name: str, part: Part, is_router: bool) -> Node:
         step if uses[step.label] == 1 else replace(step, label=f"{step.label}#{index}")
         for index, step in enumerate(steps)
     )
-    return Node(name, router_type, tuple(labelled))
+    return RouterNode(name, router_type, tuple(labelled))
 
 
-def _step(index: int, part: Part, router_type: RouterType, is_router: bool) -> Step:
+def _step(index: int, part: Part, router_type: RouterType, is_graph_json: bool) -> Step:
     if name := part["name"].text(""):
         part = part.about(f"step {name!r}")
     part.only(*_TARGETS, *_STEP_FIELDS)
     node, service, url = (part[field].text("") for field in _TARGETS)
-    model = "" if is_router and url else service  # KServe's controller adds the service's URL
+    model = "" if is_graph_json and url else service  # KServe's controller adds the service's URL
     given = [field for field, value in zip(_TARGETS, (node, model, url), strict=True) if value]
     if len(given) != 1:
         found = " and ".join(given) or "no target"
@@ -138,14 +147,14 @@ def _condition(part: Part) -> Condition:
         part.refuse(f"the condition is malformed: {error}")
 
 
-class _Nesting:
+class _NestingCheck:
     """Follows `nodeName`s, each node's only once."""
 
-    def __init__(self, nodes: Mapping[str, Node]) -> None:
+    def __init__(self, nodes: Mapping[str, RouterNode]) -> None:
         self._nodes = nodes
         self._measures: dict[str, tuple[int, int]] = {}  # steps and levels, once it is inlined
 
-    def check(self) -> dict[str, Node]:
+    def check(self) -> dict[str, RouterNode]:
         """Returns the nodes that the root leads to, though the others must be sound too."""
         self._measure((ROOT,))
         reached = {name: node for name, node in self._nodes.items() if name in self._measures}

@@ -12,7 +12,7 @@ from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.listener import Listener
 from pyruntime.frontends.port import Port
 from pyruntime.integrations.kserve.definition import InferenceGraph
-from pyruntime.integrations.kserve.spec import Timeouts
+from pyruntime.integrations.kserve.graph_spec import Timeouts
 from pyruntime.integrations.kserve.v1_routes import PredictRequest
 from pyruntime.options import GRAPH_JSON_NAME, Api, Options
 from pyruntime.options.access import API_NAMES
@@ -31,7 +31,7 @@ def router_listener(port: Port, options: Options, service: Service, protocol: Ro
     def connect(listener: Listener) -> HttpConnection:
         graph = service.repository.definition_of(GRAPH_JSON_NAME)
         if isinstance(graph, InferenceGraph):
-            return _TimedConnection(routes, listener, intake, graph.spec.timeouts)
+            return _ConnectionWithTimeouts(routes, listener, intake, graph.spec.timeouts)
         return HttpConnection(routes, listener, intake)
 
     return Listener(port, connect)
@@ -73,7 +73,7 @@ def _router_routes(port: Port, service: Service, protocol: Routes) -> Routes:
     )
 
 
-class _TimedConnection(HttpConnection):
+class _ConnectionWithTimeouts(HttpConnection):
     """Ends when a request takes `serverRead` to arrive, or none begins for `serverIdle`."""
 
     def __init__(
@@ -86,17 +86,17 @@ class _TimedConnection(HttpConnection):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._watch()
+        self._reset_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._watch()
+        self._reset_timer()
 
     def _advance(self) -> None:
         super()._advance()
-        self._watch()
+        self._reset_timer()
 
-    def _watch(self) -> None:
+    def _reset_timer(self) -> None:
         is_waiting = not (self._requests or self.is_finished)
         arriving = self._reader.arriving if is_waiting else None
         if arriving is not None and arriving is self._arriving:

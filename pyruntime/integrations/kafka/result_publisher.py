@@ -1,0 +1,135 @@
+"""Encodes responses and failures as records, and sends them to the outputs and errors topics."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pyruntime._core import Code, Error, Packet
+from pyruntime.graphs import codecs
+from pyruntime.graphs.codecs import Encoding
+from pyruntime.integrations.kafka import records
+from pyruntime.integrations.kafka.clients import Clients
+from pyruntime.integrations.kafka.producer import RecordProducer, UnsendableError
+from pyruntime.integrations.kafka.records import Record, TopicNames
+from pyruntime.integrations.seldon import dataflow
+from pyruntime.integrations.seldon.pipeline import OUTPUTS, Pipeline
+
+_MAX_MESSAGE_CHARS = 16 << 10
+_RETRY_S = 1.0
+# What an error keeps of a record whose own key and headers leave no room for it.
+_MAX_LABEL_BYTES = 256
+_LABELS = (records.PIPELINE, records.VERSION, records.REQUEST_ID, records.CALL)
+
+
+class Failure(NamedTuple):
+    step: str
+    message: str
+    is_published: bool = False  # the step itself has sent it to the errors topic
+
+
+class Publication(NamedTuple):
+    """A request's result or failure, copied out of the pool and ready to send."""
+
+    owner: str  # the model or the pipeline
+    topic: str  # its outputs
+    record: Record
+    failure: Failure | None = None
+    copies_errors: bool = False  # an error goes to `topic` too, after the errors topic
+
+
+class ResultPublisher:
+    def __init__(
+        self, clients: Clients, producer: RecordProducer, names: TopicNames, carries_steps: bool
+    ) -> None:
+        self._clients = clients
+        self._producer = producer
+        self._names = names
+        self._carries_steps = carries_steps
+
+    async def of_model(
+        self, model: str, template: Record, response: Packet, encoding: Encoding = Encoding.PROTO
+    ) -> Publication:
+        """`template` has the key and the headers."""
+        publication = Publication(
+            model, self._names.model(model, OUTPUTS), template._replace(value=b"")
+        )
+        if response.code is not Code.OK:
+            return publication._replace(failure=Failure(model, response.message))
+        return await _with_value(publication, response, encoding)
+
+    async def of_pipeline(
+        self,
+        pipeline: Pipeline,
+        template: Record,
+        result: Packet,
+        encoding: Encoding = Encoding.PROTO,
+    ) -> Publication:
+        topic = self._names.pipeline(pipeline.name, OUTPUTS)
+        publication = Publication(
+            pipeline.name, topic, template._replace(value=b""), copies_errors=True
+        )
+        if result.code is not Code.OK:
+            return publication._replace(failure=self._failure_of(pipeline, result))
+        return await _with_value(publication, result.replace(model=""), encoding)
+
+    async def publish(self, publication: Publication) -> None:
+        """Returns once it is acknowledged. A result that cannot be sent becomes an error."""
+        failure = publication.failure
+        if failure is None:
+            try:
+                await self._producer.send(publication.topic, publication.record)
+                return
+            except UnsendableError as error:
+                failure = Failure(publication.owner, f"cannot send the result: {error}")
+        choices = _error_records(publication.record, failure)
+        # Every such record would be refused alike, so the fault is in the topic's settings.
+        while not failure.is_published and not await self._send_first(self._names.errors, choices):
+            await asyncio.sleep(_RETRY_S)
+        if publication.copies_errors:
+            await self._send_first(publication.topic, choices)
+
+    def _failure_of(self, pipeline: Pipeline, result: Packet) -> Failure:
+        step, _, message = result.message.partition(" : ")
+        if result.code is not Code.STEP_FAILED or all(one.name != step for one in pipeline.steps):
+            return Failure(pipeline.name, result.message.removeprefix(f"{pipeline.name} : "))
+        gave_no_output = message.startswith(f"in pipeline '{pipeline.name}', ")
+        reports_itself = self._carries_steps or step in dataflow.side_steps(pipeline)
+        return Failure(step, message, is_published=reports_itself and not gave_no_output)
+
+    async def _send_first(self, topic: str, choices: Sequence[Record]) -> bool:
+        for record in choices:
+            try:
+                await self._producer.send(topic, record)
+                return True
+            except UnsendableError as error:
+                if record is choices[-1]:
+                    self._clients.warn("unsendable", f"cannot report an error: {error}")
+        return False
+
+
+async def _with_value(
+    publication: Publication, response: Packet, encoding: Encoding
+) -> Publication:
+    try:
+        value = await codecs.encode_response(response, encoding)
+    except Error as error:
+        failure = Failure(publication.owner, f"cannot write the result: {error.args[1]}")
+        return publication._replace(failure=failure)
+    return publication._replace(record=publication.record._replace(value=value))
+
+
+def _error_records(template: Record, failure: Failure) -> list[Record]:
+    """The whole error, and a small one to send if that is refused."""
+    text = failure.message[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace")
+    labels = [(name, value) for name in _LABELS if (value := template.header(name)) is not None]
+    small = Record(
+        (template.key or b"")[:_MAX_LABEL_BYTES],
+        [(name, value[:_MAX_LABEL_BYTES]) for name, value in labels],
+        failure.message[:_MAX_LABEL_BYTES].encode(errors="backslashreplace"),
+    )
+    step = failure.step.encode()
+    return [
+        one.with_header(records.FAILED_STEP, step) for one in (template._replace(value=text), small)
+    ]
