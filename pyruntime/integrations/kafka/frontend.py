@@ -104,7 +104,7 @@ class KafkaFrontend:
             if isinstance(one.definition, PipelineDefinition)
         }
         handlers: dict[ConsumedTopic, Handler] = {
-            self._topic_of(one): partial(self._for_pipeline, name)
+            self._pipeline_topic(one): partial(self._for_pipeline, name)
             for name, one in self._pipelines.items()
         }
         self._subscribe(self._pipeline_subscriptions, handlers, self._max_per_pipeline)
@@ -113,15 +113,16 @@ class KafkaFrontend:
         steps = {step.name for one in self._pipelines.values() for step in one.steps}
         self._replies.follow([self._names.model(step, OUTPUTS) for step in steps])
         handlers = {
-            ConsumedTopic(
-                self._names.model(name, INPUTS), (self._names.model(name, OUTPUTS),)
-            ): partial(self._handlers.for_model, name)
+            self._model_topic(name): partial(self._handlers.for_model, name)
             for name, one in loaded.items()
             if not one.model.is_decoupled and (name in steps or name not in self._pipelines)
         }
         self._subscribe(self._model_subscriptions, handlers, self._options.max_in_flight)
 
-    def _topic_of(self, pipeline: Pipeline) -> ConsumedTopic:
+    def _model_topic(self, name: str) -> ConsumedTopic:
+        return ConsumedTopic(self._names.model(name, INPUTS), (self._names.model(name, OUTPUTS),))
+
+    def _pipeline_topic(self, pipeline: Pipeline) -> ConsumedTopic:
         names = self._names
         results = [names.model(step, OUTPUTS) for step in dataflow.side_steps(pipeline)]
         outputs = names.pipeline(pipeline.name, OUTPUTS)
@@ -141,7 +142,7 @@ class KafkaFrontend:
         max_in_flight: int,
     ) -> None:
         self._stop(current, current.keys() - {one.topic for one in wanted})
-        for source, handle in wanted.items():
+        for source, handler in wanted.items():
             topic = source.topic
             if not is_topic_name(topic):
                 allowed = "249 letters, digits, '.', '_' and '-'"
@@ -151,7 +152,7 @@ class KafkaFrontend:
                 group = f"{self._options.consumer_group}.{topic}"
                 log.info("consuming %s in the group %s", topic, group)
                 current[topic] = Subscription(
-                    self._clients, source, group, handle, max_in_flight, self._grace_s
+                    self._clients, source, group, handler, max_in_flight, self._grace_s
                 )
 
     def _stop(self, current: dict[str, Subscription], topics: Collection[str]) -> None:

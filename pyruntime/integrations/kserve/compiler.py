@@ -7,6 +7,7 @@ for a packet of plain tensors, so no Python runs for those.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -35,6 +36,13 @@ class _Branch(NamedTuple):
     port: int = NEXT
     only: Only = Only.EITHER
 
+    def at(self, port: int, only: Only = Only.EITHER) -> _Branch:
+        return _Branch(self.node, port, only)
+
+    def edge_to(self, target: int, is_trigger: bool = False) -> ir.Edge:
+        edge = ir.Edge(self.node, target, port=self.port, only=self.only)
+        return replace(edge, takes_rest=not is_trigger, is_trigger=is_trigger)
+
 
 _Branches = list[_Branch]  # a packet takes at most one of them
 
@@ -54,7 +62,7 @@ class _Compiler:
     def graph(self) -> ir.Graph:
         reply = self._node(self._spec.nodes[ROOT], [_Branch(0)], "")
         answer = self._callback(callbacks.answer_with_tensors, reply, When.FOR_TENSOR_CALLER)
-        self._add(ir.OutputNode(join=Join.ANY), [_Branch(answer), *self._faults])
+        self._add(ir.OutputNode(join=Join.ANY), [answer, *self._faults])
         return ir.Graph(
             "InferenceGraph",
             tuple(self._nodes),
@@ -79,19 +87,17 @@ class _Compiler:
         last = request
         for index, step in enumerate(node.steps):
             if step.condition and index == 0:
-                last = [_Branch(self._callback_with_fault(callbacks.invalid_response, last))]
+                last = [self._fallible(callbacks.invalid_response, last)]
             elif step.condition:
-                test = partial(
-                    callbacks.check_condition, _describe_step(node, step), step.condition
-                )
-                tested = self._callback_with_fault(test, last)
-                exits.append(_Branch(tested, SKIP))
-                last = [_Branch(tested)]
+                test = partial(callbacks.check_condition, _where(node, step), step.condition)
+                tested = self._fallible(test, last)
+                exits.append(tested.at(SKIP))
+                last = [tested]
             if index > 0 and not step.takes_response:
                 request = [self._merged(request)]
                 last = [self._after(self._merged(last), request[0])]
             if step.maps_predictions:
-                last = [_Branch(self._callback(callbacks.map_predictions, last, When.UNLESS_PLAIN))]
+                last = [self._callback(callbacks.map_predictions, last, When.UNLESS_PLAIN)]
             is_last = step is node.steps[-1]
             last = self._step(node, step, last, prefix if is_last else None)
             if step.is_hard and not is_last:
@@ -109,17 +115,17 @@ class _Compiler:
         status = (404 if node.name == ROOT else 500) if fails else None
         conditions = [step.condition for step in node.steps]
         choose = partial(callbacks.switch, f"node {node.name!r}", conditions, status)
-        switch = self._callback_with_fault(choose, request)
-        unmatched = [] if fails else [_Branch(switch, SKIP)]
+        switch = self._fallible(choose, request)
+        unmatched = [] if fails else [switch.at(SKIP)]
         return self._steps_on_ports(node, switch, SKIP + 1, prefix) + unmatched
 
     def _steps_on_ports(
-        self, node: RouterNode, fork: int, first_port: int, prefix: str | None
+        self, node: RouterNode, fork: _Branch, first_port: int, prefix: str | None
     ) -> _Branches:
         return [
             branch
             for port, step in enumerate(node.steps, first_port)
-            for branch in self._step(node, step, [_Branch(fork, port)], prefix)
+            for branch in self._step(node, step, [fork.at(port)], prefix)
         ]
 
     def _ensemble(self, node: RouterNode, request: _Branches, prefix: str | None) -> _Branches:
@@ -131,12 +137,12 @@ class _Compiler:
             is_model = bool(step.model) and self._models[step.model].platform != PLATFORM
             unchecked = _only(Only.SUCCESS, reply) if is_model else []
             to_check = _only(Only.FAILURE, reply) if is_model else reply
-            check = partial(callbacks.require_object, _describe_step(node, step))
-            checked = self._callback_with_fault(check, to_check, When.UNLESS_PLAIN)
-            replies.append(self._merged([*unchecked, _Branch(checked)]))
+            check = partial(callbacks.require_object, _where(node, step))
+            checked = self._fallible(check, to_check, When.UNLESS_PLAIN)
+            replies.append(self._merged([*unchecked, checked]))
         keys = tuple(step.key for step in node.steps)
         hard = tuple(step.is_hard for step in node.steps)
-        return [_Branch(self._add(ir.CollectNode(keys=keys, hard=hard, label=node.name), replies))]
+        return [self._add(ir.CollectNode(keys=keys, hard=hard, label=node.name), replies)]
 
     def _step(
         self, node: RouterNode, step: Step, request: _Branches, prefix: str | None
@@ -144,38 +150,32 @@ class _Compiler:
         metric = node.name, step.label
         if step.node:
             reply = self._node(self._spec.nodes[step.node], request, prefix)
-            return [_Branch(self._add(ir.PassNode(join=Join.ANY, metric=metric), reply))]
+            return [self._add(ir.PassNode(join=Join.ANY, metric=metric), reply)]
         if step.model:
             return self._local_step(node, step, request, prefix)
         from pyruntime.integrations.kserve.remote_step import RemoteStep
 
         timeout_s = self._spec.timeouts.service_client
-        callback = RemoteStep(_describe_step(node, step), step.label, step.url, timeout_s)
-        index = self._add(
-            ir.CallbackNode(
-                callback=callback,
-                label=step.label,
-                join=Join.ANY,
-                metric=metric,
-                output_prefix=prefix,
-            ),
-            request,
+        callback = RemoteStep(_where(node, step), step.label, step.url, timeout_s)
+        remote = ir.CallbackNode(
+            callback=callback, label=step.label, join=Join.ANY, metric=metric, output_prefix=prefix
         )
-        self._faults.append(_Branch(index, FAULT))
-        return [_Branch(index)]
+        called = self._add(remote, request)
+        self._faults.append(called.at(FAULT))
+        return [called]
 
     def _local_step(
         self, node: RouterNode, step: Step, request: _Branches, prefix: str | None
     ) -> _Branches:
-        config, where = self._models[step.model], _describe_step(node, step)
+        config, where = self._models[step.model], _where(node, step)
         refused: _Branches = []
         if config.platform != PLATFORM:
             prepare = partial(callbacks.prepare_inputs, where, v1_codec.ModelInputs(config))
-            index = self._callback(prepare, request, When.UNLESS_PLAIN)
-            request, refused = [_Branch(index)], [_Branch(index, SKIP, Only.FAILURE)]
+            prepared = self._callback(prepare, request, When.UNLESS_PLAIN)
+            request, refused = [prepared], [prepared.at(SKIP, Only.FAILURE)]
         if config.platform == _PIPELINE and len(config.input) == 1:
             rename = partial(callbacks.name_sole_tensor, config.input[0].name)
-            request = [_Branch(self._callback(rename, request, When.ALWAYS))]
+            request = [self._callback(rename, request, When.ALWAYS)]
         timeout_s = self._spec.timeouts.service_client or 0
         call = ir.CallNode(
             label=step.label,
@@ -187,47 +187,38 @@ class _Compiler:
             matches_inputs=config.platform != PLATFORM,
             timeout_us=timeout_s * 1_000_000,
         )
-        index = self._add(call, request)
+        called = self._add(call, request)
         if timeout_s:
-            self._callback_with_fault(
-                partial(callbacks.timed_out, where, timeout_s), [_Branch(index, _TIMED_OUT)]
-            )
-        return [_Branch(index), *refused]
+            self._fallible(partial(callbacks.timed_out, where, timeout_s), [called.at(_TIMED_OUT)])
+        return [called, *refused]
 
-    def _callback_with_fault(
+    def _fallible(
         self, callback: ir.Callback, branches: _Branches, when: When = When.ALWAYS
-    ) -> int:
-        index = self._callback(callback, branches, when)
-        self._faults.append(_Branch(index, FAULT))
-        return index
+    ) -> _Branch:
+        """Adds a callback that may end the request with a fault."""
+        added = self._callback(callback, branches, when)
+        self._faults.append(added.at(FAULT))
+        return added
 
-    def _callback(self, callback: ir.Callback, branches: _Branches, when: When) -> int:
-        return self._add(
-            ir.CallbackNode(callback=callback, when=when, label="routing", join=Join.ANY), branches
-        )
+    def _callback(self, callback: ir.Callback, branches: _Branches, when: When) -> _Branch:
+        node = ir.CallbackNode(callback=callback, when=when, label="routing", join=Join.ANY)
+        return self._add(node, branches)
 
-    def _merged(self, branches: _Branches) -> _Branch:
-        return (
-            branches[0]
-            if len(branches) == 1
-            else _Branch(self._add(ir.PassNode(join=Join.ANY), branches))
-        )
+    def _merged(self, many: _Branches) -> _Branch:
+        return many[0] if len(many) == 1 else self._add(ir.PassNode(join=Join.ANY), many)
 
     def _after(self, trigger: _Branch, branch: _Branch) -> _Branch:
         """Holds `branch`'s packet back until `trigger` has one too."""
         gate = self._add(ir.PassNode(), [branch])
-        edge = ir.Edge(trigger.node, gate, port=trigger.port, only=trigger.only, is_trigger=True)
-        self._edges.append(edge)
-        return _Branch(gate)
+        self._edges.append(trigger.edge_to(gate.node, is_trigger=True))
+        return gate
 
-    def _add(self, node: ir.Node, branches: _Branches) -> int:
+    def _add(self, node: ir.Node, branches: _Branches) -> _Branch:
+        """Returns the new node's first port."""
         index = len(self._nodes)
         self._nodes.append(node)
-        self._edges += (
-            ir.Edge(branch.node, index, takes_rest=True, port=branch.port, only=branch.only)
-            for branch in branches
-        )
-        return index
+        self._edges += (branch.edge_to(index) for branch in branches)
+        return _Branch(index)
 
 
 def _only(only: Only, branches: _Branches) -> _Branches:
@@ -242,5 +233,5 @@ def _output_prefix(prefix: str | None, ensemble: RouterNode, step: Step) -> str 
     return prefix + own
 
 
-def _describe_step(node: RouterNode, step: Step) -> str:
+def _where(node: RouterNode, step: Step) -> str:
     return f"node {node.name!r}, step {step.label!r}"

@@ -128,8 +128,8 @@ class _Drawer:
     def _add_routing_node(self, kind: diagram.Kind, node: RouterNode, branches: _Branches) -> Edge:
         """Adds a node that passes on what it gets, and returns an edge out of it."""
         given = {branch.tensors for branch in branches if not branch.is_trigger}
-        router = self.add(diagram.Node(kind, node.name, group=node.name, join="any"), branches)
-        return _edge_from(router, given.pop() if len(given) == 1 else ())
+        index = self.add(diagram.Node(kind, node.name, group=node.name, join="any"), branches)
+        return _edge_from(index, given.pop() if len(given) == 1 else ())
 
 
 def _edge_from(source: int, tensors: tuple[diagram.Tensor, ...] = ()) -> Edge:

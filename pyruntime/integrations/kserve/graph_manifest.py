@@ -155,7 +155,7 @@ class _NestingCheck:
         self._measures: dict[str, tuple[int, int]] = {}  # steps and levels, once it is inlined
 
     def check(self) -> dict[str, RouterNode]:
-        """Returns the nodes that the root leads to, though the others must be sound too."""
+        """Returns the nodes that the root leads to, though the others must be valid too."""
         self._measure((ROOT,))
         reached = {name: node for name, node in self._nodes.items() if name in self._measures}
         for name in self._nodes:

@@ -12,7 +12,7 @@ from pyruntime.repository.sources.manifests.artifact import NO_PAYLOAD_LOG, Arti
 from pyruntime.repository.sources.manifests.storage import uri_in
 
 _FORMATS = ("sklearn", "xgboost", "tensorflow", "onnx", "pytorch", "triton", "huggingface")
-_OTHER_FIELDS = ("lightgbm", "pmml", "paddle")  # the older form's formats that have no backend
+_OTHER_FIELDS = ("lightgbm", "pmml", "paddle")  # older fields, for formats that have no backend
 
 # Fields that say where and how often a predictor would run in a cluster.
 _POD_FIELDS = """

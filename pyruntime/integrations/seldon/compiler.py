@@ -12,7 +12,7 @@ from pyruntime.graphs.feeders import Feeders
 from pyruntime.graphs.ir import Join, Only
 from pyruntime.integrations.seldon import dataflow, external_inputs
 from pyruntime.integrations.seldon.ir_builder import IrBuilder
-from pyruntime.integrations.seldon.pipeline import Pipeline, Step
+from pyruntime.integrations.seldon.pipeline import JoinSpec, Pipeline, Step, Stream
 from pyruntime.integrations.seldon.settings import Settings, Topics
 
 _OUTPUT = "output"
@@ -22,37 +22,26 @@ def compile_pipeline(
     pipeline: Pipeline, listeners: Sequence[Pipeline], feeders: Feeders | None, settings: Settings
 ) -> ir.Graph:
     builder = IrBuilder(dataflow.multiplicities(pipeline))
-    taps, fed = (
-        external_inputs.taps(pipeline, listeners, feeders, settings) if feeders else ({}, ())
-    )
-    inner = (
-        source.stream
-        for join_spec in pipeline.join_specs.values()
-        for source in join_spec.references
-    )
+    taps, fed = external_inputs.taps(pipeline, listeners, feeders, settings)
+    inner = (source.stream for spec in pipeline.join_specs.values() for source in spec.references)
     read_streams = {*inner, *taps}
     builder.producers[pipeline.inputs()] = 0
     step_topics = settings.topics if settings.has_remote_steps else None
     for step in pipeline.steps:
         call = _call(pipeline, step, step_topics)
         call = replace(call, batch_rows=step.batch_rows, batch_window_us=step.batch_window_us)
-        _add_step(
-            builder, pipeline, step, call, has_readers=pipeline.inputs(step.name) in read_streams
-        )
-    _add_outputs(builder, pipeline, has_readers=pipeline.outputs() in read_streams)
+        index = _add_joined(builder, step.join_spec, pipeline.inputs(step.name), call, read_streams)
+        builder.producers[pipeline.outputs(step.name)] = index
+    _add_outputs(builder, pipeline, read_streams)
     for name in dataflow.side_steps(pipeline):
         if settings.results:
-            keep = ir.CallbackNode(
-                label=name, callback=partial(settings.results.keep, pipeline.name, name)
-            )
-            builder.add_after(pipeline.outputs(name), keep, Only.EITHER)
+            keep = partial(settings.results.keep, pipeline.name, name)
+            builder.add_callback(pipeline.outputs(name), name, keep, Only.EITHER)
         if settings.topics and not step_topics:
             publish = partial(settings.topics.publish_step, pipeline.name, name)
-            builder.add_after(
-                pipeline.outputs(name), ir.CallbackNode(label=name, callback=publish), Only.EITHER
-            )
-    for stream, callback in taps.items():
-        builder.add_after(stream, ir.CallbackNode(label=stream.owner, callback=callback))
+            builder.add_callback(pipeline.outputs(name), name, publish, Only.EITHER)
+    for stream, tap in taps.items():
+        builder.add_callback(stream, stream.owner, tap)
     graph = builder.graph(settings.max_backlog, pipeline.max_visits)
     return replace(graph, feeds=fed)
 
@@ -72,31 +61,24 @@ def _call(pipeline: Pipeline, step: Step, step_topics: Topics | None) -> ir.Node
     )
 
 
-def _add_step(
-    builder: IrBuilder, pipeline: Pipeline, step: Step, node: ir.Node, has_readers: bool
-) -> None:
-    if has_readers:
-        sent = builder.add_join(step.join_spec, ir.PassNode(label=step.name))
-        builder.producers[pipeline.inputs(step.name)] = sent
-        call = builder.add_after(sent, node)
-    else:
-        call = builder.add_join(step.join_spec, node)
-    builder.producers[pipeline.outputs(step.name)] = call
+def _add_joined(
+    builder: IrBuilder, spec: JoinSpec, stream: Stream, node: ir.Node, read_streams: set[Stream]
+) -> int:
+    """Adds a node that gets `stream`, a join's result. A PassNode shares it with other readers."""
+    if stream not in read_streams:
+        return builder.add_join(spec, node)
+    builder.producers[stream] = builder.add_join(spec, ir.PassNode(label=node.label))
+    return builder.add_after(stream, node)
 
 
-def _add_outputs(builder: IrBuilder, pipeline: Pipeline, has_readers: bool) -> None:
+def _add_outputs(builder: IrBuilder, pipeline: Pipeline, read_streams: set[Stream]) -> None:
     """The caller gets the result or any step's failure, whichever comes first."""
     answer = ir.OutputNode(label=_OUTPUT)
     if pipeline.output is None:
-        no_output = ir.CallbackNode(label=_OUTPUT, callback=partial(_no_output, pipeline.name))
-        builder.add_after(builder.add_after(pipeline.inputs(), no_output), answer, Only.EITHER)
-    elif has_readers:
-        builder.producers[pipeline.outputs()] = builder.add_join(
-            pipeline.output, ir.PassNode(label=_OUTPUT)
-        )
-        builder.add_after(pipeline.outputs(), answer)
+        error = builder.add_callback(pipeline.inputs(), _OUTPUT, partial(_no_output, pipeline.name))
+        builder.add_after(error, answer, Only.EITHER)
     else:
-        builder.add_join(pipeline.output, answer)
+        _add_joined(builder, pipeline.output, pipeline.outputs(), answer, read_streams)
     failure = builder.add(ir.OutputNode(label=_OUTPUT, join=Join.ANY))
     for step in pipeline.steps:
         builder.connect(pipeline.outputs(step.name), failure, Only.FAILURE)

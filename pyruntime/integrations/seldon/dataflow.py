@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from pyruntime.graphs.definition import Definition
 from pyruntime.graphs.ir import Join
-from pyruntime.integrations.seldon.pipeline import Pipeline, Source, Step, Stream
+from pyruntime.integrations.seldon.pipeline import Pipeline, Step, Stream
 
 T = TypeVar("T")
 
@@ -32,10 +32,11 @@ def multiplicities(pipeline: Pipeline) -> dict[Stream, Multiplicity]:
         sorter.prepare()
     while ready := sorter.get_ready():
         for stream in ready:
-            if join_spec := join_specs.get(stream):
+            if spec := join_specs.get(stream):
+                groups = (spec.join, spec.sources), (spec.triggers_join, spec.triggers)
                 found[stream] = max(
-                    multiplicity_of_join(join_spec.sources, join_spec.join, found),
-                    multiplicity_of_join(join_spec.triggers, join_spec.triggers_join, found),
+                    multiplicity_of_join(join, (found[source.stream] for source in group))
+                    for join, group in groups
                 )
             else:
                 found[stream] = max(
@@ -45,11 +46,8 @@ def multiplicities(pipeline: Pipeline) -> dict[Stream, Multiplicity]:
     return found
 
 
-def multiplicity_of_join(
-    sources: Iterable[Source], join: Join, known: Mapping[Stream, Multiplicity]
-) -> Multiplicity:
-    least = Multiplicity.SEVERAL if join is Join.ANY else Multiplicity.ONCE
-    return max([least, *(known[source.stream] for source in sources)])
+def multiplicity_of_join(join: Join, incoming: Iterable[Multiplicity]) -> Multiplicity:
+    return max([Multiplicity.SEVERAL if join is Join.ANY else Multiplicity.ONCE, *incoming])
 
 
 def side_steps(pipeline: Pipeline) -> list[str]:
@@ -61,8 +59,8 @@ def side_steps(pipeline: Pipeline) -> list[str]:
 def steps_downstream_of(first: Step, pipeline: Pipeline) -> list[Step]:
     """The step, and those whose data derives from its input."""
     data = {
-        stream: [source.stream for source in join_spec.sources]
-        for stream, join_spec in pipeline.join_specs.items()
+        stream: [source.stream for source in spec.sources]
+        for stream, spec in pipeline.join_specs.items()
     }
     dependencies, origin = _dependencies(pipeline) | data, pipeline.inputs(first.name)
     return [
@@ -113,8 +111,8 @@ def refuse_loops(fed: Definition, definitions: Mapping[str, Definition]) -> None
 
 def _dependencies(pipeline: Pipeline) -> dict[Stream, list[Stream]]:
     dependencies = {
-        stream: [source.stream for source in join_spec.references]
-        for stream, join_spec in pipeline.join_specs.items()
+        stream: [source.stream for source in spec.references]
+        for stream, spec in pipeline.join_specs.items()
     }
     for step in pipeline.steps:
         dependencies[pipeline.outputs(step.name)] = [pipeline.inputs(step.name)]

@@ -35,26 +35,24 @@ def draw(pipeline: Pipeline, local_steps: Collection[str], models: Models) -> Di
         )
 
     request = diagram.inputs_of(describe(pipeline, models))
-    for target, join_spec in join_specs.items():
+    for target, spec in join_specs.items():
         taken = {one.name for one in config_of(models, drawing.nodes[target].model).input}
-        for source in join_spec.references:
+        for source in spec.references:
             given = _given(source, models)
             if not source.stream.step:  # the request, of which each step takes what it knows
                 given = [t for t in request if source.tensors or source.renamed(t.name) in taken]
-            drawing.edges.append(
-                _edge(indices[source.stream.step], target, join_spec, source, given)
-            )
+            drawing.edges.append(_edge(indices[source.stream.step], target, spec, source, given))
     if pipeline.input:
         _add_feeds(drawing, pipeline.input, models)
     return drawing
 
 
-def _add_feeds(drawing: Diagram, join_spec: JoinSpec, models: Models) -> None:
-    drawing.nodes[INPUT] = _with_join(drawing.nodes[INPUT], join_spec)
-    for source in join_spec.references:
+def _add_feeds(drawing: Diagram, spec: JoinSpec, models: Models) -> None:
+    drawing.nodes[INPUT] = _with_join(drawing.nodes[INPUT], spec)
+    for source in spec.references:
         pipeline, step, _ = source.stream
         feed = drawing.add(Node("feed", f"{pipeline}.{step}" if step else pipeline, pipeline))
-        drawing.edges.append(_edge(feed, INPUT, join_spec, source, _given(source, models)))
+        drawing.edges.append(_edge(feed, INPUT, spec, source, _given(source, models)))
 
 
 def _given(source: Source, models: Models) -> Sequence[Tensor]:
@@ -63,13 +61,13 @@ def _given(source: Source, models: Models) -> Sequence[Tensor]:
 
 
 def _edge(
-    origin: int, target: int, join_spec: JoinSpec, source: Source, given: Sequence[Tensor]
+    origin: int, target: int, spec: JoinSpec, source: Source, given: Sequence[Tensor]
 ) -> Edge:
     names = source.tensors or dict.fromkeys([*(one.name for one in given), *source.renames])
     tensors = (
         replace(diagram.named(name, given), renamed=source.renames.get(name, "")) for name in names
     )
-    is_trigger = any(source is one for one in join_spec.triggers)
+    is_trigger = any(source is one for one in spec.triggers)
     of_inputs = source.stream.side == INPUTS and origin != INPUT
     return Edge(
         origin,
@@ -82,12 +80,12 @@ def _edge(
     )
 
 
-def _with_join(node: Node, join_spec: JoinSpec) -> Node:
-    join, triggers_join = _JOINS[join_spec.join], _JOINS[join_spec.triggers_join]
-    window = f" in {join_spec.window_us // 1000} ms" if join == "outer" else ""
+def _with_join(node: Node, spec: JoinSpec) -> Node:
+    join, triggers_join = _JOINS[spec.join], _JOINS[spec.triggers_join]
+    window = f" in {spec.window_us // 1000} ms" if join == "outer" else ""
     notes = {
-        f"{join} join{window}": len(join_spec.sources) > 1,
-        f"{triggers_join} join of triggers": len(join_spec.triggers) > 1,
+        f"{join} join{window}": len(spec.sources) > 1,
+        f"{triggers_join} join of triggers": len(spec.triggers) > 1,
         f"batches of {node.batch_rows}": node.batch_rows > 0,
     }
     return replace(node, join=join, triggers_join=triggers_join, note=diagram.note_of(notes))

@@ -28,9 +28,11 @@ _FeederEntry = tuple[GraphScheduler, int]  # a feeder, and its node
 
 
 def taps(
-    pipeline: Pipeline, listeners: Sequence[Pipeline], feeders: Feeders, settings: Settings
+    pipeline: Pipeline, listeners: Sequence[Pipeline], feeders: Feeders | None, settings: Settings
 ) -> tuple[dict[Stream, ir.Callback], tuple[GraphScheduler, ...]]:
     """A tap for each of this pipeline's streams that others listen to, and the feeders fed."""
+    if feeders is None:
+        return {}, ()
     entries: dict[Stream, list[_FeederEntry]] = defaultdict(list)
     for listener in listeners:
         assert listener.input is not None
@@ -54,12 +56,12 @@ def dangling_references(pipeline: Pipeline, listener: Pipeline) -> Iterator[str]
 
 
 def _feeder(
-    pipeline: Pipeline, join_spec: JoinSpec, settings: Settings
+    pipeline: Pipeline, spec: JoinSpec, settings: Settings
 ) -> tuple[ir.Graph, dict[Stream, int]]:
     """The graph, and its entries."""
-    streams = dict.fromkeys((source.stream for source in join_spec.references), Multiplicity.ONCE)
+    streams = dict.fromkeys((source.stream for source in spec.references), Multiplicity.ONCE)
     builder = IrBuilder(streams)
-    window_us = join_spec.window_us if join_spec.has_window else 0
+    window_us = spec.window_us if spec.has_window else 0
     for stream in streams:
         entry = ir.EntryNode(label=stream.owner, window_us=window_us)
         builder.producers[stream] = builder.add(entry)
@@ -69,20 +71,16 @@ def _feeder(
         on_error=ir.OnError.YIELD,
         carries_parameters=True,
     )
-    result = builder.add_join(join_spec, call)
+    result = builder.add_join(spec, call)
     if pipeline.output and settings.results:
-        keep = ir.CallbackNode(
-            label=pipeline.name, callback=partial(settings.results.keep, pipeline.name, "")
-        )
-        builder.add_after(result, keep, Only.EITHER)
+        keep = partial(settings.results.keep, pipeline.name, "")
+        builder.add_callback(result, pipeline.name, keep, Only.EITHER)
     if pipeline.output and settings.topics:
         publish = partial(settings.topics.publish_result, pipeline)
-        builder.add_after(
-            result, ir.CallbackNode(label=pipeline.name, callback=publish), Only.EITHER
-        )
+        builder.add_callback(result, pipeline.name, publish, Only.EITHER)
     graph = builder.graph(settings.max_backlog)
     if len({stream.pipeline for stream in streams}) > 1:
-        graph = replace(graph, key_window_us=join_spec.window_us)
+        graph = replace(graph, key_window_us=spec.window_us)
     return graph, builder.producers
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,15 +11,15 @@ from pyruntime.graphs.ir import Hold, Join, Only
 from pyruntime.integrations.seldon.dataflow import Multiplicity, multiplicity_of_join
 from pyruntime.integrations.seldon.pipeline import JoinSpec, Source, Stream
 
-_UNKNOWN = -1  # an end of an edge that is not yet known
+_UNSET = -1  # an end of an edge that is not yet known
 
 
 class _PendingEdge(NamedTuple):
     """An edge into a join that has not been added yet."""
 
     origin: Stream | int  # a stream's node may not have been added yet
-    multiplicity: Multiplicity
-    edge: ir.Edge = ir.Edge(_UNKNOWN, _UNKNOWN, takes_rest=True)
+    packets: Multiplicity
+    edge: ir.Edge = ir.Edge(_UNSET, _UNSET, takes_rest=True)
 
 
 class IrBuilder:
@@ -40,39 +40,37 @@ class IrBuilder:
         return target
 
     def connect(self, origin: Stream | int, target: int, only: Only = Only.SUCCESS) -> None:
-        self._edges.append((origin, ir.Edge(_UNKNOWN, target, takes_rest=True, only=only)))
+        self._edges.append((origin, ir.Edge(_UNSET, target, takes_rest=True, only=only)))
 
-    def add_join(self, join_spec: JoinSpec, node: ir.Node) -> int:
-        """Adds a node that fires when `join_spec` is met, after PassNodes if one join won't do."""
-        join, inner_us = join_spec.join, join_spec.window_us if join_spec.has_window else 0
-        windows = {Join.INNER: inner_us, Join.OUTER: join_spec.window_us, Join.ANY: 0}
-        incoming = [self._edge_from(source) for source in join_spec.sources]
-        multiplicity = multiplicity_of_join(join_spec.sources, join, self._multiplicities)
-        triggers = [self._edge_from(source) for source in join_spec.triggers]
-        has_data_stage = bool(triggers) and join is not Join.INNER
-        if has_data_stage:
-            staged = self._join(ir.PassNode(label=node.label), incoming, join, windows[join])
-            incoming, join = [_PendingEdge(staged, multiplicity)], Join.INNER
+    def add_callback(
+        self, origin: Stream | int, label: str, callback: ir.Callback, only: Only = Only.SUCCESS
+    ) -> int:
+        return self.add_after(origin, ir.CallbackNode(label=label, callback=callback), only)
+
+    def add_join(self, spec: JoinSpec, node: ir.Node) -> int:
+        """Adds a node that fires when `spec` is met, after PassNodes if one join won't do."""
+        join, inner_us = spec.join, spec.window_us if spec.has_window else 0
+        windows = {Join.INNER: inner_us, Join.OUTER: spec.window_us, Join.ANY: 0}
+
+        def stage(edges: list[_PendingEdge], join: Join) -> list[_PendingEdge]:
+            """Joins the edges in a node of their own, and returns the one edge out of it."""
+            target = self._join(ir.PassNode(label=node.label), edges, join, windows[join])
+            return [_PendingEdge(target, multiplicity_of_join(join, (e.packets for e in edges)))]
+
+        data = [self._edge_from(source) for source in spec.sources]
+        triggers = [self._edge_from(source) for source in spec.triggers]
+        is_staged_in_cycle = False
+        if triggers and join is not Join.INNER:
+            data, join = stage(data, join), Join.INNER
+            is_staged_in_cycle = data[0].packets is Multiplicity.CYCLIC
         # In a cycle, a trigger that overtook its round's data would join the previous round's.
-        needs_trigger_stage = has_data_stage and multiplicity is Multiplicity.CYCLIC
-        if triggers and (join_spec.triggers_join is not Join.INNER or needs_trigger_stage):
-            kind = join_spec.triggers_join
-            met = self._join(ir.PassNode(label=node.label), triggers, kind, windows[kind])
-            triggers = [
-                _PendingEdge(
-                    met,
-                    multiplicity_of_join(
-                        join_spec.triggers, join_spec.triggers_join, self._multiplicities
-                    ),
-                )
-            ]
-        incoming += [
-            pending._replace(edge=replace(pending.edge, is_trigger=True)) for pending in triggers
-        ]
+        if triggers and (spec.triggers_join is not Join.INNER or is_staged_in_cycle):
+            triggers = stage(triggers, spec.triggers_join)
+        triggers = [one._replace(edge=replace(one.edge, is_trigger=True)) for one in triggers]
         window_us = windows[join]
-        if triggers and Join.OUTER in (join_spec.join, join_spec.triggers_join):
+        if triggers and Join.OUTER in (spec.join, spec.triggers_join):
             window_us *= 2  # the time that an outer join waits does not count against its partner
-        return self._join(node, incoming, join, window_us)
+        return self._join(node, data + triggers, join, window_us)
 
     def graph(self, max_backlog: int, max_visits: int = 0) -> ir.Graph:
         edges = (
@@ -91,28 +89,18 @@ class IrBuilder:
 
     def _edge_from(self, source: Source) -> _PendingEdge:
         tensors = tuple((name, source.renamed(name)) for name in source.tensors or source.renames)
-        edge = ir.Edge(
-            _UNKNOWN, _UNKNOWN, tensors, takes_rest=not source.tensors, needs_tensor=True
-        )
+        edge = ir.Edge(_UNSET, _UNSET, tensors, takes_rest=not source.tensors, needs_tensor=True)
         return _PendingEdge(source.stream, self._multiplicities[source.stream], edge)
 
-    def _join(
-        self, node: ir.Node, incoming: Sequence[_PendingEdge], join: Join, window_us: int
-    ) -> int:
-        waits = len(incoming) > 1 and join is not Join.ANY
+    def _join(self, node: ir.Node, edges: list[_PendingEdge], join: Join, window_us: int) -> int:
+        waits = len(edges) > 1 and join is not Join.ANY
         target = self.add(replace(node, join=join, window_us=window_us if waits else 0))
         holds = dict.fromkeys(Multiplicity, Hold.EACH)
         if waits:
             holds[Multiplicity.CYCLIC] = Hold.LATEST
-        if join is Join.INNER and any(
-            pending.multiplicity is not Multiplicity.ONCE for pending in incoming
-        ):
+        if join is Join.INNER and any(one.packets is not Multiplicity.ONCE for one in edges):
             holds[Multiplicity.ONCE] = Hold.LASTING  # Kafka pairs a record with each in its window
-        for pending in incoming:
-            self._edges.append(
-                (
-                    pending.origin,
-                    replace(pending.edge, target=target, hold=holds[pending.multiplicity]),
-                )
-            )
+        for one in edges:
+            edge = replace(one.edge, target=target, hold=holds[one.packets])
+            self._edges.append((one.origin, edge))
         return target

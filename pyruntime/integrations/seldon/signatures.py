@@ -57,8 +57,8 @@ def misfits(pipeline: Pipeline, models: Models) -> Iterator[str]:
         step = source.stream.step if source.stream.side == OUTPUTS else ""
         return {tensor.name: tensor for tensor in config_of(models, step).output}
 
-    for join_spec in pipeline.join_specs.values():
-        for source in join_spec.references:
+    for spec in pipeline.join_specs.values():
+        for source in spec.references:
             outputs = outputs_of(source)
             for name in source.tensors if outputs else ():
                 if name not in outputs:

@@ -1,4 +1,4 @@
-"""A record outwaits a passing condition, and keeps its place among those of its key or sequence."""
+"""A record is retried after a transient failure, and keeps its order in its key or sequence."""
 
 import json
 

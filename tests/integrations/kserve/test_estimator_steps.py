@@ -1,4 +1,4 @@
-"""InferenceGraphs of scikit-learn and XGBoost models, near and far, in each protocol."""
+"""InferenceGraphs of scikit-learn and XGBoost models, local and remote, in each protocol."""
 
 import numpy as np
 import pandas as pd

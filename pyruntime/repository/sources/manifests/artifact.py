@@ -40,7 +40,7 @@ class Artifact:
     backend: str = ""  # for files that do not say
     version: int | None = None
     extra: dict[str, Any] = field(default_factory=dict)  # for MLServer's `parameters.extra`
-    # If there are any, a KServe server would run it, and it has these in place of MLServer's.
+    # Set if KServe's own server would run it. They then replace MLServer's settings.
     kserve_parameters: dict[str, str] = field(default_factory=dict)
 
 

@@ -1,4 +1,4 @@
-"""What an InferenceGraph is refused for, and what its tensors are spared."""
+"""Which InferenceGraphs are refused, and that plain tensors run no callback."""
 
 import pytest
 import yaml
@@ -82,6 +82,6 @@ def test_plain_tensors_meet_no_python_between_local_steps():
     root = node("Sequence", step("a", dependency="Hard"), step("a", data="$response"), to("fork"))
     definition = read(graph("g", root, {"fork": fork, "all": node("Ensemble", "a", "a")}))
     _, compiled = definition.compile(Scope({"a": {1: ModelConfig(name="a")}}, {}))
-    hosts = [one for one in compiled.nodes if isinstance(one, ir.CallbackNode)]
-    assert hosts
-    assert all(host.when is not ir.When.ALWAYS for host in hosts)
+    callbacks = [one for one in compiled.nodes if isinstance(one, ir.CallbackNode)]
+    assert callbacks
+    assert all(host.when is not ir.When.ALWAYS for host in callbacks)

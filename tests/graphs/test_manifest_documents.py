@@ -105,7 +105,7 @@ def test_other_programs_documents_are_skipped():
         ("just words", "a document must be a mapping"),
     ],
 )
-def test_a_mistake_is_refused_with_its_place(text, message):
+def test_a_mistake_is_refused_with_its_file_and_line(text, message):
     assert message in error(text)
 
 
