@@ -21,9 +21,9 @@ import uvloop
 from pyruntime import _core
 from pyruntime.common.standard_streams import open_closed_streams
 from pyruntime.options import Options, parse_options
-from pyruntime.repository.runtime import Runtime
 from pyruntime.shutdown import Stops
 from pyruntime.supervisor import orphans
+from pyruntime.supervisor.runtime import Runtime
 from pyruntime.telemetry import logs
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from pyruntime._core import Phase
+from pyruntime._core import Model, Phase
 from pyruntime.config.errors import ConfigError
 from pyruntime.frontends.endpoints import Endpoint, reserve_endpoints
 from pyruntime.frontends.port import PortError
@@ -17,9 +17,10 @@ from pyruntime.options import Options
 from pyruntime.plugins import Plugin, load_plugins, manifest_kinds
 from pyruntime.repository.catalog import Entry, State
 from pyruntime.repository.manager import Repository
-from pyruntime.repository.runtime import Runtime
+from pyruntime.repository.sources.stores import Stores
 from pyruntime.service import Service
 from pyruntime.shutdown import Stops
+from pyruntime.supervisor.runtime import Runtime
 from pyruntime.telemetry import startup
 from pyruntime.telemetry.tracing.tracer import TracingError
 
@@ -27,7 +28,6 @@ log = logging.getLogger("pyruntime")
 
 # Also how long the other models may load on after a failure, so that one message lists them all.
 _PROGRESS_INTERVAL_S = 5.0
-_SEQUENCES_PAUSE_S = 0.02
 _DRAIN_RESERVE_S = 5.0  # of the exit timeout, which the wait for sequences leaves for the rest
 
 
@@ -61,7 +61,9 @@ async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) ->
         runtime.engine.spin_for(options.spin_us)
         runtime.engine.phase = Phase.STARTING
         plugins = load_plugins(options)
-        repository = Repository(runtime, options, manifest_kinds=manifest_kinds(plugins))
+        repository = Repository(
+            runtime, options, Stores(options.repository, manifest_kinds(plugins))
+        )
         endpoints: list[Endpoint] = []
         is_well = True
         left_s: float = options.exit_timeout_s
@@ -147,23 +149,20 @@ def _announce(endpoints: Sequence[Endpoint], repository: Repository) -> None:
 
 async def _await_sequences(repository: Repository, stops: Stops, timeout_s: float) -> float:
     """The endpoints stay open for the rest of the open sequences. Returns the time that it took."""
-
-    async def ended() -> None:
-        while repository.with_open_sequences():
-            await asyncio.sleep(_SEQUENCES_PAUSE_S)
-
-    if not (names := repository.with_open_sequences()):
+    if not (models := repository.with_open_sequences()):
         return 0
     began = time.monotonic()
-    log.info("waiting for the open sequences of %s; another signal ends them", _listed(names))
-    await stops.race(ended(), timeout_s - min(_DRAIN_RESERVE_S, timeout_s / 2))
-    if names := repository.with_open_sequences():
-        log.warning("ending the open sequences of %s", _listed(names))
+    log.info("waiting for the open sequences of %s; another signal ends them", _listed(models))
+    await stops.race(
+        repository.wait_for_sequences(), timeout_s - min(_DRAIN_RESERVE_S, timeout_s / 2)
+    )
+    if models := repository.with_open_sequences():
+        log.warning("ending the open sequences of %s", _listed(models))
     return min(time.monotonic() - began, timeout_s)
 
 
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names))
+def _listed(models: Iterable[Model]) -> str:
+    return ", ".join(map(repr, sorted({model.name for model in models})))
 
 
 async def _stop(

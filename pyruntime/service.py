@@ -18,8 +18,8 @@ from pyruntime.config.tensors import tensor_metadata
 from pyruntime.options import Options
 from pyruntime.repository.catalog import Catalog, State
 from pyruntime.repository.manager import Repository
-from pyruntime.repository.runtime import Runtime
 from pyruntime.repository.sources.overrides import FILE_PREFIX
+from pyruntime.supervisor.runtime import Runtime
 from pyruntime.telemetry.metrics.collector import MetricsCollector
 from pyruntime.telemetry.statistics import statistics
 from pyruntime.telemetry.tracing.settings import Settings

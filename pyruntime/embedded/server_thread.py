@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeVar
 import uvloop
 
 from pyruntime import _core, server
+from pyruntime.common import affinity
 from pyruntime.common.standard_streams import open_closed_streams
 from pyruntime.embedded import fork_safety, logs
 from pyruntime.embedded.errors import (
@@ -27,10 +28,9 @@ from pyruntime.embedded.errors import (
 )
 from pyruntime.frontends.endpoints import Endpoint
 from pyruntime.options import Options
-from pyruntime.repository.runtime import Runtime, share_log_level
 from pyruntime.service import Service
 from pyruntime.shutdown import Stops
-from pyruntime.supervisor import affinity
+from pyruntime.supervisor.runtime import Runtime, share_log_level
 
 log = logging.getLogger("pyruntime")
 

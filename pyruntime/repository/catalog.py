@@ -1,83 +1,93 @@
-"""What the repository holds, and the state of each model."""
+"""What the server knows about each model: its serving versions, and the state of every version.
+
+`lifecycle` makes all changes. The service, metrics and the index read the result.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import enum
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 
-from pyruntime import _core
-from pyruntime.config.schema import ModelConfig
-from pyruntime.repository.counters import Counters
-
-if TYPE_CHECKING:
-    from pyruntime.graphs import ir
-    from pyruntime.graphs.definition import Definition
+from pyruntime.graphs.steps import Models
+from pyruntime.repository.loaded_version import LoadedVersion, Versions
+from pyruntime.repository.version_state import Event, StateMachine, VersionState
 
 
 class State(enum.Enum):
+    """A state as Triton's protocol names it."""
+
     LOADING = "LOADING"
     READY = "READY"
     UNLOADING = "UNLOADING"  # only in the index
     UNAVAILABLE = "UNAVAILABLE"
 
 
-@dataclass
-class Health:
-    """Of the workers of one version."""
+class Entry:
+    """One model."""
 
-    instances: int = 0  # that it is meant to have
-    running: int = 0
-    restarts: int = 0  # workers that died and were replaced
-    outage: str = ""  # how the last of them ended, and why it has not restarted if it has not
-
-
-@dataclass(eq=False)
-class Version:
-    """One loaded version of a model."""
-
-    config: ModelConfig  # completed and validated
-    model: _core.Model
-    load_seconds: float = 0.0
-    memory_bytes: int = 0  # the heap of its workers, when they had loaded
-    own_health: Health = field(default_factory=Health)
-    definition: Definition | None = None  # if it is a graph from a manifest
-    graph: ir.Graph | None = None  # what it runs, if it is a graph of any dialect
-    fused: list[Version] = field(default_factory=list)  # what runs an ensemble's fused steps
-
-    def __post_init__(self) -> None:
-        self.counters = Counters(self.model)
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.versions: Versions = {}  # those that are serving
+        self.draining: dict[LoadedVersion, asyncio.Task[None]] = {}  # each task stops one
+        self.machines: defaultdict[int, StateMachine] = defaultdict(StateMachine)
+        self.latest_load = StateMachine()
 
     @property
-    def health(self) -> Health:
-        """The workers of fused steps have no name of their own, so they are their ensemble's."""
-        parts = [one.own_health for one in (self, *self.fused)]
-        worst = max(parts, key=lambda one: (one.running < one.instances, bool(one.outage)))
-        return Health(
-            sum(one.instances for one in parts),
-            sum(one.running for one in parts),
-            sum(one.restarts for one in parts),
-            worst.outage,
-        )
+    def state(self) -> State:
+        if self.versions:
+            return State.READY
+        is_loading = self.latest_load.state is VersionState.LOADING
+        return State.LOADING if is_loading else State.UNAVAILABLE
 
-    def count_on_from(self, replaced: Version) -> None:
-        """Before it serves."""
-        self.model.share_statistics(replaced.model)
-        ending = [one for one in (replaced, *replaced.fused) if one not in self.fused]
-        self.own_health.restarts += sum(one.own_health.restarts for one in ending)
-        self.counters = replaced.counters
-        self.counters.add(self.model)
+    @property
+    def reason(self) -> str:
+        """Why it is unavailable."""
+        return "" if self.versions else self.latest_load.reason
+
+    @property
+    def refused_reload(self) -> str:
+        """Why it still serves what it did before, until a later load succeeds."""
+        return self.latest_load.reason if self.versions else ""
+
+    def numbers_in(self, state: VersionState) -> list[int]:
+        return sorted(number for number, one in self.machines.items() if one.state is state)
+
+    def fail(self, reason: str, numbers: Iterable[int]) -> None:
+        self._clear_failures()
+        for machine in (self.latest_load, *(self.machines[number] for number in numbers)):
+            machine.handle(Event.FAIL, reason)
+
+    def switch(self, versions: Versions, selected: Collection[int]) -> list[LoadedVersion]:
+        """Those of `versions` that are not `selected` are pinned. Returns those that must stop."""
+        old, self.versions = self.versions, versions
+        self._clear_failures()
+        if not (old and versions):  # rebuilding a serving graph does not undo a refused reload
+            self.latest_load.handle(Event.CLEAR)
+        for number in old.keys() - versions.keys():
+            self.machines[number].handle(Event.WITHDRAW)
+        for number in versions:
+            self.machines[number].handle(Event.SERVE if number in selected else Event.PIN)
+        return [one for number, one in old.items() if versions.get(number) is not one]
+
+    def on_stop(self, stopped: LoadedVersion) -> None:
+        del self.draining[stopped]
+        if all(one.model.version != stopped.model.version for one in self.draining):
+            self.machines[stopped.model.version].handle(Event.STOP)
+
+    def _clear_failures(self) -> None:
+        for machine in self.machines.values():
+            machine.handle(Event.CLEAR)
 
 
-@dataclass
-class Entry:
-    """A model that is meant to be serving. One that was unloaded has no entry."""
-
-    name: str
-    state: State = State.LOADING
-    reason: str = ""  # why it is unavailable
-    versions: dict[int, Version] = field(default_factory=dict)  # empty unless READY
-    refused_reload: str = ""  # why it goes on as it was, until a later load succeeds
-
-
+# The models that are meant to be serving, by name. One that was unloaded is not among them.
 Catalog = dict[str, Entry]
+
+
+def serving_configs(catalog: Catalog) -> Models:
+    return {
+        name: {number: one.config for number, one in entry.versions.items()}
+        for name, entry in catalog.items()
+        if entry.versions
+    }

@@ -1,69 +1,78 @@
-"""Keeps fused workers for the ensembles of --fuse-steps.
+"""Loads the workers that each run several steps of an ensemble, for --fuse-steps.
 
-A graph is built in one step on the loop, and workers take a while to load. So an ensemble is first
-built on its steps' own workers, and again once the fused ones are up. Those go when no graph that
-is serving is bound to them.
+A graph is built without yielding to the loop, but workers take a while to load. So an ensemble is
+first built on its steps' own workers, and again once the fused ones are up. Those are stopped when
+no serving graph is bound to them.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+from pyruntime.common.tasks import all_or_none, off_loop
 from pyruntime.config.errors import ConfigError
+from pyruntime.config.read import to_dict
+from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
-from pyruntime.graphs.ensemble import fusion
+from pyruntime.graphs.ensemble.fusion import FusedGroup, with_fused
 from pyruntime.options import RepositoryOptions
-from pyruntime.repository.loaded_version import LoadedVersion, Versions, configs_in
+from pyruntime.repository import core_models
+from pyruntime.repository.catalog import Catalog
+from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.model_spec import ModelSpec
-from pyruntime.repository.runtime import Runtime
-from pyruntime.repository.tasks import all_or_none
-from pyruntime.supervisor.fused_instances import FusedInstances
-from pyruntime.supervisor.worker import WorkerError
-
-if TYPE_CHECKING:
-    from pyruntime.repository.lifecycle import ModelLifecycle
+from pyruntime.repository.version_loader import LOAD_ERRORS, installed_backends, start_message
+from pyruntime.supervisor.instances import Instances
+from pyruntime.supervisor.placement import placements
+from pyruntime.supervisor.runtime import Runtime
+from pyruntime.worker.fused_plan import PARAMETER, StepPlan
 
 log = logging.getLogger("pyruntime")
+
+_BACKEND = "pyruntime.worker.fused:FusedBackend"
 
 
 class _Key(NamedTuple):
     ensemble: str
-    run: fusion.Run
+    group: FusedGroup
     steps: tuple[LoadedVersion, ...]
 
 
-class Fusions:
+class FusedSteps:
     def __init__(self, runtime: Runtime, options: RepositoryOptions) -> None:
         self._runtime = runtime
         self._options = options
-        self._wanted: dict[_Key, ModelSpec] = {}  # and not yet begun
+        self._wanted: dict[_Key, ModelSpec] = {}  # not yet begun; each with its ensemble's spec
         self._loading: set[_Key] = set()
         self._loaded: dict[_Key, LoadedVersion] = {}
         self._failures: dict[_Key, str] = {}
 
     @contextlib.contextmanager
     def binding(
-        self, draft: ModelSpec, graph: ir.Graph, served: Mapping[str, Versions]
+        self, spec: ModelSpec, graph: ir.Graph, groups: Sequence[FusedGroup], catalog: Catalog
     ) -> Iterator[tuple[ir.Graph, list[LoadedVersion]]]:
-        """The graph with the runs that are up, and their models. Raises ConfigError.
+        """Yields the graph that calls the groups that are up, and those. Raises ConfigError.
 
-        A router that is bound meanwhile finds those, by a name that no model's folder can have.
+        Meanwhile they are published for the graph to bind to, under names that no model can have.
         """
         ready = {}
-        for key in self._keys(draft, graph, served):
+        for group in groups:
+            steps = tuple(catalog[call.model].versions[call.version] for call in group.calls)
+            key = _Key(spec.name, group, steps)
             if key in self._failures:
                 raise ConfigError(self._failures[key])
             if key in self._loaded:
-                ready[f"{draft.name}/{key.run.label}"] = key
+                ready[f"{spec.name}/{group.label}"] = key
             elif key not in self._loading:
-                self._wanted[key] = draft
+                self._wanted[key] = spec
         if ready:
-            graph = fusion.with_fused(graph, {key.run: name for name, key in ready.items()})
+            graph = with_fused(graph, {key.group: name for name, key in ready.items()})
         for name, key in ready.items():
-            self._runtime.engine.publish(name, [self._loaded[key].version.model])
+            self._runtime.engine.publish(name, [self._loaded[key].model])
         try:
             yield graph, [self._loaded[key] for key in ready.values()]
         finally:
@@ -71,60 +80,99 @@ class Fusions:
                 self._runtime.engine.publish(name, [])
 
     async def load_wanted(
-        self, lifecycle: ModelLifecycle, spared: Collection[str]
+        self, rebuild: Callable[[str], None], were_serving: Collection[str]
     ) -> dict[str, str]:
-        """Returns the ensembles that have failed for it, and why.
+        """Loads the missing groups, and rebuilds their ensembles. Returns the failures.
 
-        The `spared` ones go on serving, on their steps' own workers.
+        After a failure, an ensemble that was already serving goes on with its steps' own workers.
         """
         wanted, self._wanted = self._wanted, {}
         self._loading.update(wanted)
         failures: dict[str, str] = {}
 
-        async def load(key: _Key, draft: ModelSpec) -> None:
+        async def load(key: _Key, spec: ModelSpec) -> None:
             try:
-                self._loaded[key] = await self._load(key, draft)
-            except (ConfigError, OSError, WorkerError) as error:
-                why = f"--fuse-steps={key.ensemble}: {key.run.label!r} did not load: {error}"
+                self._loaded[key] = await self._load(key, spec)
+            except LOAD_ERRORS as error:
+                why = f"--fuse-steps={key.ensemble}: {key.group.label!r} did not load: {error}"
                 failures[key.ensemble] = why
-                if key.ensemble in spared:
+                if key.ensemble in were_serving:
                     log.error("%s; the steps run in their own workers", why)
                     return
                 self._failures[key] = why
             finally:
                 self._loading.remove(key)
-            lifecycle.rebuild(key.ensemble)
+            rebuild(key.ensemble)
             self._failures.pop(key, None)  # the next load tries again
 
         await all_or_none(load(*one) for one in wanted.items())
         return failures
 
-    def retire_unbound(self, lifecycle: ModelLifecycle) -> None:
-        for key, one in list(self._loaded.items()):
-            if all(graph.is_retired for graph in one.callers):
-                lifecycle.retire(self._loaded.pop(key))
+    def take_unbound(self, is_serving: Callable[[str], bool]) -> list[LoadedVersion]:
+        """Forgets the groups that no serving ensemble needs, and returns the loaded ones."""
         self._wanted = {
-            key: draft
-            for key, draft in self._wanted.items()
-            if key.ensemble in lifecycle.served and not any(one.is_retired for one in key.steps)
+            key: spec
+            for key, spec in self._wanted.items()
+            if is_serving(key.ensemble) and not any(one.is_retired for one in key.steps)
         }
-
-    def _keys(
-        self, draft: ModelSpec, graph: ir.Graph, served: Mapping[str, Versions]
-    ) -> list[_Key]:
-        if not (chosen := self._options.fused_steps.get(draft.name)):
-            return []
         return [
-            _Key(draft.name, run, tuple(served[call.model][call.version] for call in run.calls))
-            for run in fusion.chosen_runs(draft.config, graph, configs_in(served), chosen)
+            self._loaded.pop(key)
+            for key, one in list(self._loaded.items())
+            if all(graph.is_retired for graph in one.callers)
         ]
 
-    async def _load(self, key: _Key, draft: ModelSpec) -> LoadedVersion:
-        instances = FusedInstances(self._runtime, self._options, key.run, key.steps)
+    async def _load(self, key: _Key, spec: ModelSpec) -> LoadedVersion:
+        engine, config = self._runtime.engine, _config(key)
+
+        async def find_folder() -> Path:
+            """The last step's. The workers find every step's in the configuration."""
+            folders = [await off_loop(one.snapshot.folder) for one in key.steps if one.snapshot]
+            plans = [_plan(key, index, folder) for index, folder in enumerate(folders)]
+            config.parameters[PARAMETER].string_value = json.dumps(plans)
+            return folders[-1]
+
+        folder = await find_folder()
+        scheduler = await core_models.scheduler(engine, config, 1, folder)
+        core_models.add_labels_and_cache(engine, scheduler, config, folder)
+        start = start_message(self._options, _BACKEND, config, 1, folder)
+        instances = Instances(self._runtime, start, "", find_folder)
         try:
-            await instances.load()
+            await instances.load(config, scheduler)
         except BaseException:
-            await instances.unload()
+            await instances.stop()
             raise
-        log.info("fused the steps %r of ensemble %r", key.run.label, key.ensemble)
-        return LoadedVersion(instances.version, draft, instances)
+        log.info("fused the steps %r of ensemble %r", key.group.label, key.ensemble)
+        return LoadedVersion(spec, config, scheduler, instances)
+
+
+def _config(key: _Key) -> ModelConfig:
+    """A fused model has the first step's inputs and queue, and the last one's outputs."""
+    name, first, last = key.group.label, key.steps[0].config, key.steps[-1].config
+    config = ModelConfig(
+        name=name, max_batch_size=first.max_batch_size, input=first.input, output=last.output
+    )
+    if first.HasField("dynamic_batching"):
+        config.dynamic_batching.CopyFrom(first.dynamic_batching)
+    instances = config.instance_group.add(name=name)
+    instances.kind = instances.KIND_CPU
+    instances.count = min(len(placements(one.config)) for one in key.steps)
+    return config
+
+
+def _plan(key: _Key, index: int, folder: Path) -> StepPlan:
+    call, config, wires = key.group.calls[index], key.steps[index].config, key.group.wires
+    last_uses = {wire[:2]: (step, wire) for step, into in enumerate(wires) for wire in into}
+    input_specs, output_specs = core_models.tensor_specs(config)
+    return StepPlan(
+        label=call.label,
+        backend=installed_backends()[config.backend],
+        model_name=call.model,
+        version=call.version,
+        model_folder=str(folder),
+        instance_names=[placement.name for placement in placements(config)],
+        config=to_dict(config),
+        input_specs=input_specs,
+        output_specs=output_specs,
+        inputs=[(*wire, last_uses[wire[:2]] == (index, wire)) for wire in wires[index]],
+        outputs=list(call.outputs),
+    )

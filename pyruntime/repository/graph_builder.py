@@ -1,95 +1,105 @@
-"""Builds the routers of a graph, in any dialect, and binds them to the steps that are serving."""
+"""Compiles a graph of any dialect, and builds its schedulers, bound to the steps that are serving.
+
+`compile_graph` and `fused_groups` have no effect, so a dry run and `pyruntime check` use them too.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from copy import deepcopy
+from functools import partial
 
-from pyruntime import _core
 from pyruntime.config.errors import ConfigError, refuse
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir, steps
 from pyruntime.graphs.definition import Definition, Scope
-from pyruntime.graphs.ensemble import fusion
 from pyruntime.graphs.ensemble.compiler import compile_ensemble, failed_steps
+from pyruntime.graphs.ensemble.fusion import FusedGroup, chosen_groups
 from pyruntime.graphs.feeders import Feeders
-from pyruntime.graphs.steps import Models
-from pyruntime.options import Options
-from pyruntime.repository import lowering
-from pyruntime.repository.catalog import Version
-from pyruntime.repository.equipment import equip, labels_of
-from pyruntime.repository.fused_steps import Fusions
-from pyruntime.repository.loaded_version import LoadedVersion, Versions, configs_in
-from pyruntime.repository.model_spec import ModelSpec, copy_of
+from pyruntime.options import RepositoryOptions
+from pyruntime.repository import core_models
+from pyruntime.repository.catalog import Catalog, serving_configs
+from pyruntime.repository.dependencies import steps_of
+from pyruntime.repository.fused_steps import FusedSteps
+from pyruntime.repository.loaded_version import LoadedVersion, Versions
+from pyruntime.repository.model_spec import ModelSpec
+from pyruntime.supervisor.runtime import Runtime
+
+
+def compile_graph(
+    spec: ModelSpec, scope: Scope, failed: Collection[str] = ()
+) -> tuple[ModelConfig, ir.Graph]:
+    """`failed` are the models that did not load. Raises ConfigError."""
+    if spec.definition:
+        if problems := "\n".join(steps.problems(spec.definition, scope.models, failed)):
+            raise ConfigError(problems)
+        return spec.definition.compile(scope)
+    config, folder = deepcopy(spec.config), spec.files.folder
+    refuse(folder, failed_steps(config, failed))
+    return config, compile_ensemble(config, folder, scope.models)
+
+
+def fused_groups(
+    spec: ModelSpec, graph: ir.Graph, models: steps.Models, options: RepositoryOptions
+) -> list[FusedGroup]:
+    """The steps of a compiled graph that --fuse-steps names. Raises ConfigError."""
+    chosen = options.fused_steps.get(spec.name)
+    return chosen_groups(spec.config, graph, models, chosen) if chosen else []
 
 
 class GraphBuilder:
-    def __init__(self, engine: _core.Engine, options: Options, fusions: Fusions) -> None:
-        self.listed: Mapping[str, Definition] = {}  # in the manifests, when they were last read
-        self._engine = engine
-        self._options = options
-        self._fusions = fusions
-        self.feeders = Feeders(self._lower)
+    """In its methods, `graphs` are all the graphs that are meant to serve."""
 
-    def rehearse(
+    def __init__(self, runtime: Runtime, options: RepositoryOptions) -> None:
+        self.listed: Mapping[str, Definition] = {}  # in the manifests, when they were last read
+        self.fused_steps = FusedSteps(runtime, options)
+        self.feeders = Feeders(partial(core_models.graph_scheduler, runtime.engine))
+        self._engine = runtime.engine
+        self._options = options
+
+    def dry_run(
         self,
-        draft: ModelSpec,
-        models: Models,
+        spec: ModelSpec,
+        models: steps.Models,
         failed: Collection[str],
         graphs: Mapping[str, ModelSpec],
     ) -> ModelConfig:
         """The configuration that `build` would give it, with no effect. Raises ConfigError."""
-        config, graph = self._compile(draft, Scope(models, {}), failed, graphs)
-        labels_of(config, draft.files.folder)
-        if chosen := self._options.repository.fused_steps.get(draft.name):
-            fusion.chosen_runs(draft.config, graph, models, chosen)
+        spec.refuse_cycle(steps_of(graphs))
+        config, graph = compile_graph(spec, Scope(models, self._definitions(spec, graphs)), failed)
+        core_models.labels_of(config, spec.files.folder)
+        fused_groups(spec, graph, models, self._options)
         return config
 
     def build(
         self,
-        draft: ModelSpec,
+        spec: ModelSpec,
         numbers: Sequence[int],
-        served: Mapping[str, Versions],
-        failed: Collection[str],
+        catalog: Catalog,
         graphs: Mapping[str, ModelSpec],
         listeners: Sequence[ModelSpec],
     ) -> Versions:
-        """`graphs` are all that are wanted, and it feeds the `listeners`. Raises ConfigError."""
+        """`listeners` are the graphs that it feeds. Raises ConfigError."""
+        spec.refuse_cycle(steps_of(graphs))
+        models = serving_configs(catalog)
         fed = [one.definition for one in listeners if one.definition]
-        models = configs_in(served)
-        scope = Scope(models, {}, fed, self.feeders)
-        config, graph = self._compile(draft, scope, failed, graphs)
-        bound = {one for step in draft.steps for one in served[step].values()}
+        scope = Scope(models, self._definitions(spec, graphs), fed, self.feeders)
+        config, graph = compile_graph(spec, scope, failed=catalog.keys() - models.keys())
+        groups = fused_groups(spec, graph, models, self._options)
+        bound = {one for step in spec.steps for one in catalog[step].versions.values()}
         versions = {}
-        with self._fusions.binding(draft, graph, served) as (graph, fused):
+        with self.fused_steps.binding(spec, graph, groups, catalog) as (graph, fused):
             for number in numbers:
-                router = self._lower(config, number, graph)
-                router.bind_steps()
-                equip(self._engine, router, config, draft.files.folder)
-                version = Version(config, router, definition=draft.definition, graph=graph)
-                version.fused = [one.version for one in fused]
-                versions[number] = LoadedVersion(version, draft, steps=bound.union(fused))
-                versions[number].is_kept = number not in draft.versions
+                model = core_models.graph_scheduler(self._engine, config, number, graph)
+                model.bind_steps()
+                core_models.add_labels_and_cache(self._engine, model, config, spec.files.folder)
+                versions[number] = LoadedVersion(
+                    spec, config, model, graph=graph, steps=bound.union(fused), fused=fused
+                )
         return versions
 
-    def _compile(
-        self,
-        draft: ModelSpec,
-        scope: Scope,
-        failed: Collection[str],
-        graphs: Mapping[str, ModelSpec],
-    ) -> tuple[ModelConfig, ir.Graph]:
-        """It fills in the scope's definitions."""
-        draft.refuse_cycle({name: one.steps for name, one in graphs.items()})
-        if definition := draft.definition:
-            if problems := "\n".join(steps.problems(definition, scope.models, failed)):
-                raise ConfigError(problems)
-            wanted = {name: one.definition for name, one in graphs.items() if one.definition}
-            definitions = {**self.listed, **wanted, draft.name: definition}
-            return definition.compile(replace(scope, definitions=definitions))
-        config, folder = copy_of(draft.config), draft.files.folder
-        refuse(folder, failed_steps(config, failed))
-        return config, compile_ensemble(config, folder, scope.models)
-
-    def _lower(self, config: ModelConfig, version: int, graph: ir.Graph) -> _core.GraphScheduler:
-        return lowering.router(self._engine, config, version, graph)
+    def _definitions(
+        self, spec: ModelSpec, graphs: Mapping[str, ModelSpec]
+    ) -> dict[str, Definition]:
+        wanted = {one.name: one.definition for one in (*graphs.values(), spec) if one.definition}
+        return {**self.listed, **wanted}

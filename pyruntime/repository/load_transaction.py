@@ -1,213 +1,173 @@
-"""Loads drafts: all at once, except that a graph waits for its steps.
+"""Loads a set of models at once, and decides when each may start to serve.
 
-What a serving graph needs switches in one instant, or not at all. The rest serves once it is up.
+The models that a serving graph needs switch together, or not at all. Any other serves as soon as
+it is up. A graph waits for its steps.
 """
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from collections.abc import Iterable, Mapping
-from functools import partial
+from dataclasses import dataclass, field
 
+from pyruntime.common.tasks import all_or_none
 from pyruntime.config.errors import ConfigError
 from pyruntime.options import RepositoryOptions
-from pyruntime.repository.equipment import equip
+from pyruntime.repository.dependencies import steps_of
+from pyruntime.repository.dry_run import broken_graphs
 from pyruntime.repository.lifecycle import Change, ModelLifecycle
-from pyruntime.repository.loaded_version import LoadedVersion, Versions
-from pyruntime.repository.model_spec import ModelSpec, copy_of
-from pyruntime.repository.name_locks import NameLocks
-from pyruntime.repository.runtime import Runtime
-from pyruntime.repository.sources.model_source import Scratch
-from pyruntime.repository.sources.snapshots import Snapshot
-from pyruntime.repository.tasks import all_or_none, off_loop
-from pyruntime.supervisor.instances import Instances
-from pyruntime.supervisor.worker import WorkerError
+from pyruntime.repository.loaded_version import Versions
+from pyruntime.repository.model_locks import ModelLocks
+from pyruntime.repository.model_spec import ModelSpec
+from pyruntime.repository.version_loader import LOAD_ERRORS, VersionLoader
 
 log = logging.getLogger("pyruntime")
 
-_FAILURES = (ConfigError, WorkerError, OSError)
 
-
+@dataclass(eq=False)
 class LoadTransaction:
     """The models of one start-up, poll or load request."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        options: RepositoryOptions,
-        lifecycle: ModelLifecycle,
-        locks: NameLocks,
-        scratch: Scratch,
-        drafts: Mapping[str, ModelSpec],
-    ) -> None:
-        self.failures: dict[str, str] = {}
-        self.held_back: set[str] = set()  # those that were ready, but did not switch
-        self.misfits: set[str] = set()  # the serving graphs that would have gone down
-        self.unfit: set[str] = set()  # those that failed for that
-        self._runtime = runtime
-        self._options = options
-        self._lifecycle = lifecycle
-        self._locks = locks
-        self._scratch = scratch
-        self._drafts = dict(drafts)
-        self._settled = {name: asyncio.Event() for name in drafts}
-        # Not shared between batches, or a load could wait for the place of one that waits for it.
-        self._places = asyncio.Semaphore(options.load_concurrency or len(drafts))
-        self._prepared: dict[str, Change] = {}
+    options: RepositoryOptions
+    lifecycle: ModelLifecycle
+    locks: ModelLocks
+    version_loader: VersionLoader
+    specs: dict[str, ModelSpec] = field(default_factory=dict)  # what to load
+    # The outcome. Before `run`, the failures are the models that could not be read.
+    failures: dict[str, str] = field(default_factory=dict)
+    held_back: set[str] = field(default_factory=set)  # they were up, but did not switch
+    broken_graphs: set[str] = field(default_factory=set)  # the switch would have broken these
+    blamed: set[str] = field(default_factory=set)  # the failures that are due to those
 
-    async def run(self, removed: Iterable[str], unread: Mapping[str, str]) -> None:
-        """`unread` are those that were to change too, but have no draft, and why."""
-        self.failures |= unread
-        self._drop_cycles()
-        gone = set(removed)
-        groups = self._lifecycle.groups({*self._drafts, *self.failures, *gone}, self._drafts)
-        if alone := gone.difference(*groups):
-            self._lifecycle.commit(dict.fromkeys(alone))
+    def fail(self, name: str, reason: str, numbers: Iterable[int] = ()) -> None:
+        self.failures[name] = reason
+        self.lifecycle.fail(name, reason, numbers)
+
+    async def run(self, removed: Iterable[str] = ()) -> None:
+        """Loads the specs, and unloads the `removed` models."""
+        for spec in self.specs.values():
+            for warning in spec.warnings:
+                log.warning("%s", warning)
+        were_serving = set(filter(self.lifecycle.is_serving, self.lifecycle.catalog))
+        await self._load_all(self._without_cycles(), set(removed))
+        fused_steps = self.lifecycle.builder.fused_steps
+        unfused = await fused_steps.load_wanted(self.lifecycle.rebuild, were_serving)
+        self.failures |= {name: why for name, why in unfused.items() if name in self.specs}
+
+    def _without_cycles(self) -> dict[str, ModelSpec]:
+        specs, steps = dict(self.specs), steps_of(self.specs)
+        for name, spec in self.specs.items():
+            try:
+                spec.refuse_cycle(steps)
+            except ConfigError as error:
+                self.fail(name, spec.explain(error), spec.versions)
+                del specs[name]
+        return specs
+
+    async def _load_all(self, specs: Mapping[str, ModelSpec], removed: set[str]) -> None:
+        groups = self.lifecycle.groups({*specs, *self.failures, *removed}, specs)
+        if alone := removed.difference(*groups):
+            self.lifecycle.commit(dict.fromkeys(alone))
+        attempted = {name: asyncio.Event() for name in specs}
+        prepared: dict[str, Change] = {}  # they are up, and wait for the rest of their group
+        # Not shared between transactions: a model that loads another would wait for its own slot.
+        slots = asyncio.Semaphore(self.options.load_concurrency or len(specs))
 
         async def switch(group: set[str]) -> None:
-            for name in group & self._drafts.keys():
-                await self._settled[name].wait()
-            changes: dict[str, Change] = dict.fromkeys(group & gone)
-            changes |= {
-                one: self._prepared.pop(one) for one in list(self._prepared) if one in group
-            }
+            for name in group & specs.keys():
+                await attempted[name].wait()
+            changes: dict[str, Change] = dict.fromkeys(group & removed)
+            changes |= {name: prepared.pop(name) for name in list(prepared) if name in group}
             self._switch(changes, {one: why for one, why in self.failures.items() if one in group})
 
-        async def load(name: str, draft: ModelSpec) -> None:
-            for step in draft.steps:
-                if step in self._drafts:
-                    await self._settled[step].wait()
+        async def load(name: str, spec: ModelSpec) -> None:
+            for step in spec.steps:
+                if step in specs:
+                    await attempted[step].wait()
                 if step in switches and name not in switches:
                     await switches[step]
-            # No graph is bound to a model that does not serve yet, so that need not wait.
-            is_bound = draft.is_graph or name in self._lifecycle.served
-            await self._load(draft, waits=name in switches and is_bound)
-            self._settled[name].set()
+            # No graph is bound to a model that does not serve yet, so that one need not wait.
+            waits = name in switches and (spec.is_graph or self.lifecycle.is_serving(name))
+            async with slots, self.locks.hold(name):
+                try:
+                    change = spec if spec.is_graph else await self._start_workers(spec)
+                except LOAD_ERRORS as error:
+                    self.fail(name, spec.explain(error), spec.versions)
+                else:
+                    if waits:
+                        prepared[name] = change
+                    else:
+                        self._switch({name: change}, {})
+            attempted[name].set()
 
         tasks = [asyncio.create_task(switch(group)) for group in groups]
         switches = {name: task for group, task in zip(groups, tasks, strict=True) for name in group}
         try:
-            await all_or_none([*tasks, *(load(*item) for item in self._drafts.items())])
+            await all_or_none([*tasks, *(load(*item) for item in specs.items())])
         finally:
-            for name, change in self._prepared.items():
+            for name, change in prepared.items():
                 self._discard(name, change)
 
-    def _drop_cycles(self) -> None:
-        steps_of = {name: draft.steps for name, draft in self._drafts.items()}
-        for name, draft in list(self._drafts.items()):
+    async def _start_workers(self, spec: ModelSpec) -> Versions:
+        self.lifecycle.begin(spec.name)
+        for _ in range(self.options.load_retries):
             try:
-                draft.refuse_cycle(steps_of)
-            except ConfigError as error:
-                self._fail(draft, error)
-                del self._drafts[name]
-
-    async def _load(self, draft: ModelSpec, waits: bool) -> None:
-        async with self._places, self._locks.hold(draft.name):
-            try:
-                change = draft if draft.is_graph else await self._start_with_retries(draft)
-            except _FAILURES as error:
-                self._fail(draft, error)
-                return
-            if waits:
-                self._prepared[draft.name] = change
-            else:
-                self._switch({draft.name: change}, {})
-
-    async def _start_with_retries(self, draft: ModelSpec) -> Versions:
-        for _ in range(self._options.load_retries):
-            try:
-                return await self._start_versions(draft)
-            except _FAILURES as error:
-                log.warning("%r did not load, and is tried again: %s", draft.name, error)
-        return await self._start_versions(draft)
-
-    async def _start_versions(self, draft: ModelSpec) -> Versions:
-        """Versions that have not changed keep their workers."""
-        serving = self._lifecycle.served.get(draft.name, {})
-        versions = {
-            number: old
-            for number in draft.versions
-            if (old := serving.get(number))
-            and old.version.model.is_ready
-            and old.draft.identity(number) == draft.identity(number)
-        }
-        numbers = [number for number in draft.versions if number not in versions]
-        if numbers:
-            began = time.monotonic()
-            self._lifecycle.begin(draft.name)
-            groups = {}
-            for number in numbers:
-                snapshot = await off_loop(partial(Snapshot, draft.files, number, self._scratch))
-                groups[number] = Instances(self._runtime, self._options, draft, number, snapshot)
-            try:
-                await all_or_none(group.load() for group in groups.values())
-                for group in groups.values():
-                    await off_loop(group.snapshot.settle)
-                    model, config = group.version.model, group.version.config
-                    equip(self._runtime.engine, model, config, draft.files.folder)
-            except BaseException:
-                await all_or_none(group.unload() for group in groups.values())
-                raise
-            versions |= {
-                n: LoadedVersion(group.version, draft, group) for n, group in groups.items()
-            }
-            listed = ", ".join(map(str, numbers))
-            log.info("loaded %r version %s in %.2f s", draft.name, listed, time.monotonic() - began)
-        return dict(sorted(versions.items()))
+                return await self.version_loader.load(spec, self.lifecycle.serving(spec.name))
+            except LOAD_ERRORS as error:
+                log.warning("%r did not load, and is tried again: %s", spec.name, error)
+        return await self.version_loader.load(spec, self.lifecycle.serving(spec.name))
 
     def _switch(self, changes: dict[str, Change], causes: dict[str, str]) -> None:
-        """Make all the changes, unless there are `causes` not to, or a graph would not fit."""
+        """Makes all the changes, unless there are `causes` not to, or they would break a graph."""
         for name, change in changes.items():
-            if isinstance(change, dict) and any(one.is_retired for one in change.values()):
+            if any(one.is_retired for one in _versions_in(change).values()):
                 causes[name] = "another request changed it while it was loading"
-        causes = causes or self._blame_misfits(changes)
-        if causes:
+        if causes := causes or self._blame_for_broken_graphs(changes):
             changes = self._refuse(changes, causes)
         for name, change in changes.items():
-            for one in change.values() if isinstance(change, dict) else ():
-                draft = self._drafts[name]  # a version that kept its workers has an earlier one
-                one.version.config.version_policy.CopyFrom(copy_of(draft.config).version_policy)
-                one.draft.is_overridden = draft.is_overridden
-        self.failures |= self._lifecycle.commit(changes)
+            for one in _versions_in(change).values():
+                spec = self.specs[name]  # a version that kept its workers has an earlier one
+                assert spec.config is not None
+                one.config.version_policy.CopyFrom(spec.config.version_policy)
+                one.spec.is_overridden = spec.is_overridden
+        self.failures |= self.lifecycle.commit(changes)
 
-    def _blame_misfits(self, changes: Mapping[str, Change]) -> dict[str, str]:
-        """A graph that was edited is to blame itself. For any other, all that changed is."""
-        if not (misfits := self._lifecycle.misfits(changes)):
+    def _blame_for_broken_graphs(self, changes: Mapping[str, Change]) -> dict[str, str]:
+        """A graph that was edited is blamed itself. For any other, everything that changed is."""
+        if not (broken := broken_graphs(self.lifecycle, changes)):
             return {}
-        self.misfits.update(misfits)
-        edited = [name for name, change in changes.items() if self._lifecycle.differs(name, change)]
-        causes = {name: why for name, why in misfits.items() if name in edited}
-        if others := [name for name in misfits if name not in edited]:
-            why = "\n".join(f"the graph {name!r} would not fit: {misfits[name]}" for name in others)
+        self.broken_graphs.update(broken)
+        edited = [name for name, change in changes.items() if self.lifecycle.differs(name, change)]
+        causes = {name: why for name, why in broken.items() if name in edited}
+        if others := [name for name in broken if name not in edited]:
+            why = "\n".join(f"the graph {name!r} would not fit: {broken[name]}" for name in others)
             causes = dict.fromkeys(edited or changes, why) | causes
-        self.unfit.update(causes)
+        self.blamed.update(causes)
         return causes
 
     def _refuse(self, changes: Mapping[str, Change], causes: dict[str, str]) -> dict[str, Change]:
-        """Returns the changes that can still be made: those to graphs that do not serve."""
+        """Returns the changes that can still be made: those to graphs that are not serving."""
         self.failures |= causes
         culprit, why = next(iter(causes.items()))
         shared = f"it switches together with {culprit!r}, which did not load: {why}"
-        rest = {}
+        rest: dict[str, Change] = {}
         for name, change in changes.items():
-            if name not in self._lifecycle.served and isinstance(change, ModelSpec):
+            if isinstance(change, ModelSpec) and not self.lifecycle.is_serving(name):
                 rest[name] = change
                 continue
-            if name in causes or self._lifecycle.differs(name, change):
-                versions = self._drafts[name].versions if name in self._drafts else ()
-                self._lifecycle.fail(name, causes.get(name, shared), versions)
+            if name in causes or self.lifecycle.differs(name, change):
+                numbers = self.specs[name].versions if name in self.specs else ()
+                self.lifecycle.fail(name, causes.get(name, shared), numbers)
                 self.held_back.add(name)
             self._discard(name, change)
-        return dict(rest)
+        return rest
 
     def _discard(self, name: str, change: Change) -> None:
-        if isinstance(change, dict):
-            for number, one in change.items():
-                if self._lifecycle.served.get(name, {}).get(number) is not one:
-                    self._lifecycle.retire(one)
+        for number, one in _versions_in(change).items():
+            if self.lifecycle.serving(name).get(number) is not one:
+                self.lifecycle.retire(one)
 
-    def _fail(self, draft: ModelSpec, error: Exception) -> None:
-        self.failures[draft.name] = draft.explain(error)
-        self._lifecycle.fail(draft.name, self.failures[draft.name], draft.versions)
+
+def _versions_in(change: Change) -> Versions:
+    return change if isinstance(change, dict) else {}

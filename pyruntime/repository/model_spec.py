@@ -1,4 +1,4 @@
-"""Reads a model as far as can be done without running it. Everything here blocks."""
+"""Reads a model's configuration and versions into a `ModelSpec`, without running the model."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pyruntime.config.check import auto_groups, finish_config
 from pyruntime.config.errors import ConfigError, DeferredCheck, refuse
@@ -17,17 +17,15 @@ from pyruntime.config.read import identify, read_text
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.source_positions import ConfigFile
 from pyruntime.config.text_parser import parse
+from pyruntime.graphs.definition import Definition
 from pyruntime.graphs.ensemble import compiler
 from pyruntime.graphs.steps import StepsOf, cycle_problems
 from pyruntime.options import ControlMode, RepositoryOptions
 from pyruntime.repository.sources import mlserver_settings, overrides
-from pyruntime.repository.sources.layout import select_versions
+from pyruntime.repository.sources.layout import belongs_to, select_versions
 from pyruntime.repository.sources.manifests.graph_source import GraphSource
 from pyruntime.repository.sources.model_source import Files, ModelSource, Scratch
 from pyruntime.repository.sources.stores import DUPLICATE
-
-if TYPE_CHECKING:
-    from pyruntime.graphs.definition import Definition
 
 _NO_ENSEMBLE = "--fuse-steps={}: it is not an ensemble, and only an ensemble's steps can be fused"
 
@@ -38,14 +36,14 @@ class ModelSpec:
 
     name: str
     files: Files
-    origin: ConfigFile
+    config_file: ConfigFile
     config: ModelConfig | None = None  # None if it cannot be read, or if there is a definition
     definition: Definition | None = None  # of a graph from a manifest
     versions: list[int] = field(default_factory=list)
     is_overridden: bool = False  # a load request supplied its configuration, files or folder
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    auto_groups: dict[int, int] = field(default_factory=dict)  # which `config` has on the CPU
+    auto_groups: dict[int, int] = field(default_factory=dict)  # each KIND_AUTO group's count
 
     @property
     def is_ensemble(self) -> bool:
@@ -63,9 +61,13 @@ class ModelSpec:
 
     @functools.cached_property
     def pins(self) -> set[tuple[str, int]]:
-        """The steps that it calls by version."""
+        """The steps that it calls by version number."""
         steps = self.config.ensemble_scheduling.step if self.config else ()
         return {(one.model_name, one.model_version) for one in steps if one.model_version >= 0}
+
+    def refuse_errors(self) -> None:
+        if self.errors:
+            raise ConfigError("\n".join(self.errors))
 
     def refuse_cycle(self, steps_of: StepsOf) -> None:
         """Raises ConfigError if it is a step of itself, however deep."""
@@ -77,31 +79,22 @@ class ModelSpec:
 
     def explain(self, error: Exception) -> str:
         """The error's message, naming files as the user knows them."""
-        text = self.origin.explain(error).replace(str(self.files.folder), self.files.label)
-        # Many an ImportError begins with a blank line, which would part its name from its cause.
+        text = self.config_file.explain(error).replace(str(self.files.folder), self.files.label)
+        # An ImportError often begins with a blank line, which would separate it from its cause.
         return re.sub(r"\A(.*:) *\n\s*", r"\1 ", text)
 
     def identity(self, version: int) -> object:
-        """Equal for two drafts if loading this version from either would come to the same."""
-        config = copy_of(self.config)
+        """Equal for two specs if loading this version from either would give the same model."""
+        assert self.config is not None
+        config = deepcopy(self.config)
         config.ClearField("version_policy")
         stamps = {p: one for p, one in self.files.stamps.items() if belongs_to(p, version)}
         return config, self.auto_groups, self.files.label, stamps
 
 
-def belongs_to(path: str, version: int) -> bool:
-    """Whether a path in a model's folder is neither a configuration nor another version's."""
-    top = path.partition("/")[0]
-    return top == str(version) if top.isdecimal() else top not in ("config.pbtxt", "configs")
+class SpecReader:
+    """Its methods block."""
 
-
-def copy_of(config: ModelConfig) -> ModelConfig:
-    copy = ModelConfig()
-    copy.CopyFrom(config)
-    return copy
-
-
-class Reader:
     def __init__(
         self,
         options: RepositoryOptions,
@@ -116,30 +109,30 @@ class Reader:
     def read(
         self,
         name: str,
-        places: Sequence[ModelSource],
+        sources: Sequence[ModelSource],
         override: str | None = None,
-        excuses: Collection[DeferredCheck] = (),
+        deferred: Collection[DeferredCheck] = (),
     ) -> ModelSpec:
-        """Raises ConfigError only if the model's files cannot be had."""
-        place, *others = places
+        """Skips the `deferred` checks. Raises ConfigError only if the files cannot be fetched."""
+        source, *others = sources
         if others:
-            raise ConfigError(f"{DUPLICATE}: {', '.join(one.label for one in places)}")
+            raise ConfigError(f"{DUPLICATE}: {', '.join(one.label for one in sources)}")
         try:
-            files = self._fetch(place)
-            if not isinstance(place, GraphSource):
+            files = self._fetch(source)
+            if not isinstance(source, GraphSource):
                 files = mlserver_settings.in_repository_layout(
                     name, files, self._scratch, self._options.config_name
                 )
         except OSError as error:
-            raise ConfigError(f"{place.label}: cannot read the model: {error}") from None
-        if not isinstance(place, GraphSource):
-            return self._draft(name, files, override, excuses)
+            raise ConfigError(f"{source.label}: cannot read the model: {error}") from None
+        if not isinstance(source, GraphSource):
+            return self._read_config(name, files, override, deferred)
         if name in self._options.fused_steps:
             raise ConfigError(_NO_ENSEMBLE.format(name))
         if override is not None:
-            raise ConfigError(f"it is a graph, which takes no 'config'; edit {place.label}")
+            raise ConfigError(f"it is a graph, which takes no 'config'; edit {source.label}")
         return ModelSpec(
-            name, files, ConfigFile(place.label), definition=place.definition, versions=[1]
+            name, files, ConfigFile(source.label), definition=source.definition, versions=[1]
         )
 
     def read_upload(self, name: str, override: str, uploads: Mapping[str, bytes]) -> ModelSpec:
@@ -147,68 +140,68 @@ class Reader:
         # No stamp is equal to another upload's.
         files = self._scratch.new_files(name, f"<upload>/{name}", {"": object()})
         overrides.write_uploads(uploads, files.folder)
-        return self._draft(name, files, override, ())
+        return self._read_config(name, files, override, ())
 
-    def _fetch(self, place: ModelSource) -> Files:
+    def _fetch(self, source: ModelSource) -> Files:
         reloads = self._options.control_mode is not ControlMode.NONE
         for _ in range(self._options.load_retries):
             with contextlib.suppress(OSError):
-                return place.fetch(place.stamps() if reloads else None)
-        return place.fetch(place.stamps() if reloads else None)
+                return source.fetch(source.stamps() if reloads else None)
+        return source.fetch(source.stamps() if reloads else None)
 
-    def _draft(
-        self, name: str, files: Files, override: str | None, excuses: Collection[DeferredCheck]
+    def _read_config(
+        self, name: str, files: Files, override: str | None, deferred: Collection[DeferredCheck]
     ) -> ModelSpec:
-        draft = ModelSpec(
+        spec = ModelSpec(
             name, files, ConfigFile(overrides.LABEL), is_overridden=override is not None
         )
-        with _noting_errors(draft):
+        with _collecting_errors(spec):
             if override is None:
-                self._read_file(draft)
+                self._read_file(spec)
             else:
-                draft.config = overrides.parse_config(override)
-            if draft.config is not None:
-                self._finish(draft, draft.config, set(excuses))
-        return draft
+                spec.config = overrides.parse_config(override)
+            if spec.config is not None:
+                self._finish(spec, spec.config, set(deferred))
+        return spec
 
-    def _read_file(self, draft: ModelSpec) -> None:
-        path = config_path(draft.files.folder, self._options.config_name)
+    def _read_file(self, spec: ModelSpec) -> None:
+        path = config_path(spec.files.folder, self._options.config_name)
         text = read_text(path)
-        draft.origin = ConfigFile(
-            f"{draft.files.label}/{path.relative_to(draft.files.folder)}", text
+        spec.config_file = ConfigFile(
+            f"{spec.files.label}/{path.relative_to(spec.files.folder)}", text
         )
         if text is None and not self._options.completes_configs:
             raise ConfigError(f"{path}: no such file; --disable-auto-complete-config requires it")
-        draft.config, mistakes = parse(text or "")
-        draft.errors += draft.origin.locate(mistakes)
+        spec.config, mistakes = parse(text or "")
+        spec.errors += spec.config_file.locate(mistakes)
 
-    def _finish(self, draft: ModelSpec, config: ModelConfig, excuses: set[DeferredCheck]) -> None:
-        folder = draft.files.folder
+    def _finish(self, spec: ModelSpec, config: ModelConfig, deferred: set[DeferredCheck]) -> None:
+        folder = spec.files.folder
         misnamed = identify(config, folder)
-        if draft.name == folder.name and draft.files.source is None:  # or a manifest names it
-            draft.errors += draft.origin.locate(misnamed)
-        config.name = draft.name
-        if draft.name in self._options.fused_steps and not draft.is_ensemble:
-            draft.errors.append(_NO_ENSEMBLE.format(draft.name))
-        if draft.is_overridden and not self._options.allows_upload:
+        if spec.name == folder.name and spec.files.source is None:  # else it is named elsewhere
+            spec.errors += spec.config_file.locate(misnamed)
+        config.name = spec.name
+        if spec.name in self._options.fused_steps and not spec.is_ensemble:
+            spec.errors.append(_NO_ENSEMBLE.format(spec.name))
+        if spec.is_overridden and not self._options.allows_upload:
             overrides.refuse_other_code(config, folder, self._options.config_name)
         if self._options.completes_configs and (
             config.backend == "tensorrt"
             or (config.backend == "python" and self._may_complete(folder))
         ):
-            excuses.add(DeferredCheck.COMPLETION)
-        draft.auto_groups = auto_groups(config)
-        with _noting_errors(draft):
-            draft.warnings += draft.origin.locate(finish_config(config, folder, excuses))
+            deferred.add(DeferredCheck.COMPLETION)
+        spec.auto_groups = auto_groups(config)
+        with _collecting_errors(spec):
+            spec.warnings += spec.config_file.locate(finish_config(config, folder, deferred))
         if config.backend or config.platform:
-            draft.versions = select_versions(config, folder, DeferredCheck.MACHINE in excuses)
+            spec.versions = select_versions(config, folder, DeferredCheck.MACHINE in deferred)
 
 
 @contextlib.contextmanager
-def _noting_errors(draft: ModelSpec) -> Iterator[None]:
+def _collecting_errors(spec: ModelSpec) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        draft.errors += draft.explain(error).split("\n")
+        spec.errors += spec.explain(error).split("\n")
     except OSError as error:
-        draft.errors.append(draft.explain(ConfigError(f"{error.filename}: {error.strerror}")))
+        spec.errors.append(spec.explain(ConfigError(f"{error.filename}: {error.strerror}")))

@@ -1,1 +1,1 @@
-"""Starts worker processes, talks to them, and replaces those that die."""
+"""Starts worker processes, talks to them, and restarts those that die."""

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from pyruntime import _core
+from pyruntime.common.tasks import spawn
 from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
 
 
-class Connection:
-    """`answer` returns a result or a coroutine. It refuses with `CallError` or `_core.Error`."""
+class ControlSocket:
+    """`answer` handles the worker's requests. It may be async, and raise CallError or Error."""
 
     def __init__(
         self,
@@ -32,7 +33,7 @@ class Connection:
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[control.Message]] = {}
         self._answering: set[asyncio.Task[None]] = set()
-        self._last_word: control.Message | None = None  # once closed, the reply to every call
+        self._closed_reply: control.Message | None = None  # once closed, the reply to every call
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(connected.fileno(), self._read)
 
@@ -41,7 +42,7 @@ class Connection:
         reply = self._waiting[number] = self._loop.create_future()
         self._send(control.Message(id=number, method=method, arguments=arguments))
         try:
-            return control.result_of(self._last_word or await reply)
+            return control.result_of(self._closed_reply or await reply)
         finally:
             del self._waiting[number]
 
@@ -49,16 +50,16 @@ class Connection:
         self._send(control.Message(method=method, arguments=arguments))
 
     def close(self, why: str) -> None:
-        """Take in what the worker sent before it ended, and fail the calls that it left."""
+        """Reads what the worker sent before it ended, and fails the unanswered calls."""
         while self._read():
             pass
-        self._last_word = control.Message(error=why)
+        self._closed_reply = control.Message(error=why)
         self._loop.remove_reader(self._socket.fileno())
         self._loop.remove_writer(self._socket.fileno())
         self._socket.close()
         for reply in self._waiting.values():
             if not reply.done():
-                reply.set_result(self._last_word)
+                reply.set_result(self._closed_reply)
 
     def _read(self) -> bool:
         """Whether there may be more to read at once."""
@@ -73,12 +74,12 @@ class Connection:
             return False
         try:
             for message in self._decoder.feed(data):
-                self._take(message)
+                self._on_message(message)
         except (ValueError, TypeError, LookupError) as error:
             self._on_corrupt(f"it wrote to its control socket what is not a message ({error!r})")
         return True
 
-    def _take(self, message: control.Message) -> None:
+    def _on_message(self, message: control.Message) -> None:
         if "method" not in message:
             reply = self._waiting.get(message["id"])
             if reply and not reply.done():
@@ -87,12 +88,10 @@ class Connection:
             self._answer(message["method"], message["arguments"])
         else:
             # Not cancelled if the worker ends: a model that it asked for goes on loading.
-            task = self._loop.create_task(self._reply(message))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.remove)
+            spawn(self._reply(message), self._answering)
 
     async def _reply(self, call: control.Message) -> None:
-        if self._last_word:
+        if self._closed_reply:
             return
         reply = control.Message(id=call["id"])
         try:
@@ -108,7 +107,7 @@ class Connection:
         self._send(reply)
 
     def _send(self, message: control.Message) -> None:
-        if not self._last_word:
+        if not self._closed_reply:
             self._unsent += control.encode(message)
             self._write()
 

@@ -1,4 +1,4 @@
-"""Models' own environments (EXECUTION_ENV_PATH), each with a template of its own."""
+"""The Python environments that models name in EXECUTION_ENV_PATH. Each has its own fork server."""
 
 from __future__ import annotations
 
@@ -9,20 +9,17 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from pyruntime.repository.tasks import off_loop
+from pyruntime.common.tasks import off_loop, spawn
+from pyruntime.config.schema import ModelConfig
 from pyruntime.supervisor import orphans
 from pyruntime.supervisor.process import PYTHON, ForkServer, packages_of
 from pyruntime.worker import cleanup
 
-if TYPE_CHECKING:
-    from pyruntime.config.schema import ModelConfig
-
 PARAMETER = "EXECUTION_ENV_PATH"
 
 _MODEL_FOLDER = "$$TRITON_MODEL_DIRECTORY"
-_LINGER_S = 10.0  # longer than the pause before a dead worker is replaced
+_LINGER_S = 10.0  # how long an unused one is kept: longer than the pause before a restart
 
 
 def named_by(config: ModelConfig) -> str:
@@ -30,7 +27,7 @@ def named_by(config: ModelConfig) -> str:
 
 
 class UnusableEnvironmentError(Exception):
-    """Says why, to follow the parameter's value."""
+    """Its message is shown after the parameter's value."""
 
 
 class Environment:
@@ -41,21 +38,21 @@ class Environment:
         self.users = 0
         self.expiry: asyncio.TimerHandle | None = None
         self._unpacked: Path | None = None
-        self._template: ForkServer | None = None
+        self._fork_server: ForkServer | None = None
         self._opening = asyncio.create_task(self._open(path))
 
     @property
     def has_failed(self) -> bool:
-        return self._opening.done() and self._template is None
+        return self._opening.done() and self._fork_server is None
 
-    async def template(self) -> ForkServer:
+    async def fork_server(self) -> ForkServer:
         return await asyncio.shield(self._opening)
 
     async def close(self) -> None:
         self._opening.cancel()
         await asyncio.gather(self._opening, return_exceptions=True)
-        if self._template:
-            self._template.close()
+        if self._fork_server:
+            self._fork_server.close()
         if self._unpacked:
             await asyncio.to_thread(shutil.rmtree, self._unpacked, ignore_errors=True)
 
@@ -73,8 +70,8 @@ class Environment:
                 f"it is for {max(found, key=len)}, but the server runs on {PYTHON}; build it with "
                 "that version, or run the server on the environment's"
             )
-        self._template = ForkServer(self._adopts_workers, path)
-        return self._template
+        self._fork_server = ForkServer(self._adopts_workers, path)
+        return self._fork_server
 
 
 class Environments:
@@ -84,7 +81,7 @@ class Environments:
         self._all: set[Environment] = set()
         self._closing: set[asyncio.Task[None]] = set()
 
-    def take(self, parameter: str, model_folder: Path) -> Environment:
+    def acquire(self, parameter: str, model_folder: Path) -> Environment:
         """Raises OSError if there is no such path. Each call needs its `release`."""
         path = Path(os.path.realpath(parameter.replace(_MODEL_FOLDER, str(model_folder))))
         status = (packages_of(path) if packages_of(path).is_dir() else path).stat()
@@ -113,21 +110,19 @@ class Environments:
         if environment in self._all:
             self._all.remove(environment)
             self._open = {key: one for key, one in self._open.items() if one is not environment}
-            closing = asyncio.create_task(environment.close())
-            self._closing.add(closing)
-            closing.add_done_callback(self._closing.remove)
+            spawn(environment.close(), self._closing)
 
 
 async def _unpack(archive: Path, folder: Path) -> None:
     command = (sys.executable, "-m", "pyruntime.worker.unpack", str(os.getpid()), archive, folder)
-    # Not asyncio's, for which the loop takes the process's SIGCHLD.
+    # Not an asyncio subprocess, for which the loop would take over SIGCHLD.
     process = subprocess.Popen(command, stderr=subprocess.PIPE)
     orphans.note_own(process)
     try:
-        _, complaint = await off_loop(process.communicate)
+        _, stderr = await off_loop(process.communicate)
     finally:
         process.kill()
         process.wait()
     if process.returncode:
-        why = complaint.decode(errors="replace").strip() or f"status {process.returncode}"
+        why = stderr.decode(errors="replace").strip() or f"status {process.returncode}"
         raise UnusableEnvironmentError(f"it cannot be unpacked: {why}")

@@ -1,6 +1,6 @@
-"""Finds the machine's GPUs, opens the pool on them, and keeps the mover running.
+"""Finds the machine's GPUs, opens the memory pool on them, and keeps the copy worker running.
 
-Only workers call CUDA, so it is the mover (`pyruntime.worker.copy_worker`) that does the finding.
+The server never calls CUDA, so the copy worker (`pyruntime.worker.copy_worker`) does the finding.
 """
 
 from __future__ import annotations
@@ -10,8 +10,10 @@ import logging
 from typing import Any
 
 from pyruntime import _core
+from pyruntime.common.tasks import spawn
 from pyruntime.options import GpuOptions
-from pyruntime.repository.runtime import Runtime
+from pyruntime.supervisor.restarts import Health, keep_alive
+from pyruntime.supervisor.runtime import Runtime
 from pyruntime.supervisor.worker import Worker, WorkerError
 from pyruntime.worker import control
 
@@ -29,7 +31,6 @@ _START = control.Start(
 )
 _CONFIG: dict[str, Any] = {"input": [], "output": [], "model_warmup": []}
 _LONGEST_SEARCH_S = 60  # a driver in trouble may never answer
-_RETRY_PAUSE_S = 1.0
 _DEFAULT_SHARE = 4  # the pool may take one part in this many of a GPU's memory
 
 
@@ -38,14 +39,14 @@ async def open_gpus(runtime: Runtime, options: GpuOptions) -> None:
     if not _core.has_cuda_driver():
         runtime.gpu_absence = "NVIDIA's driver (libcuda.so.1) is not installed"
         return
-    is_open = _core.Signature(0, [], [], False, True)
-    copy_worker = _core.Scheduler(runtime.engine, _NAME, 1, is_open, _core.SchedulerOptions())
-    copy_worker.take_device_tensors()
+    schemaless = _core.Signature(0, [], [], False, True)
+    scheduler = _core.Scheduler(runtime.engine, _NAME, 1, schemaless, _core.SchedulerOptions())
+    scheduler.take_device_tensors()
     worker = None
     try:
         worker = await Worker.start(runtime, _START, "")
         found = await asyncio.wait_for(worker.complete(_CONFIG), _LONGEST_SEARCH_S)
-        await worker.load(_CONFIG, copy_worker)
+        await worker.load(_CONFIG, scheduler)
     except (WorkerError, asyncio.TimeoutError) as error:
         if worker:
             worker.kill()
@@ -55,27 +56,20 @@ async def open_gpus(runtime: Runtime, options: GpuOptions) -> None:
 
     sizes: list[int] = found["gpu_memory_sizes"]
     limits = [options.pool_bytes.get(gpu, size // _DEFAULT_SHARE) for gpu, size in enumerate(sizes)]
-    _core.open_devices(runtime.engine, copy_worker, limits, options.pinned_bytes)
+    _core.open_devices(runtime.engine, scheduler, limits, options.pinned_bytes)
     runtime.gpu_count = len(sizes)
     for gpu, limit in enumerate(limits):
         log.info("GPU %d: tensors may take %d of its %d bytes", gpu, limit, sizes[gpu])
     for gpu in sorted(options.pool_bytes.keys() - range(len(sizes))):
         log.warning("--cuda-memory-pool-byte-size names GPU %d, which this machine lacks", gpu)
-    keeper = asyncio.create_task(_keep_alive(runtime, copy_worker, worker))
-    runtime.keepers.add(keeper)
-    keeper.add_done_callback(runtime.keepers.remove)
 
+    async def restart() -> Worker:
+        replacement = await Worker.start(runtime, _START, "")
+        await replacement.load(_CONFIG, scheduler)
+        return replacement
 
-async def _keep_alive(runtime: Runtime, copy_worker: _core.Scheduler, worker: Worker) -> None:
-    while True:
-        log.error("worker %r %s; starting another", _NAME, await worker.wait())
-        while True:
-            try:
-                worker = await Worker.start(runtime, _START, "")
-                await worker.load(_CONFIG, copy_worker)
-                break
-            except WorkerError as error:
-                log.error("worker %r did not restart: %s", _NAME, error)
-                copy_worker.give_up("its worker did not restart")
-                runtime.engine.run_pass()
-                await asyncio.sleep(_RETRY_PAUSE_S)
+    def give_up(_reason: str) -> None:
+        scheduler.give_up("its worker did not restart")
+        runtime.engine.run_pass()
+
+    spawn(keep_alive(_NAME, worker, Health(), restart, give_up), runtime.restarters)

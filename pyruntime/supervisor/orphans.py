@@ -25,13 +25,13 @@ _own_children: weakref.WeakValueDictionary[int, Child] = weakref.WeakValueDictio
 
 
 def note_own(child: Child) -> None:
-    """For a child of the loop's thread whose status is needed."""
+    """Registers a child of the loop's thread, so that reaping it keeps its exit status."""
     _own_children[child.pid] = child
 
 
 @contextlib.contextmanager
 def reaping() -> Iterator[None]:
-    """For a loop that runs on the main thread."""
+    """Reaps on every SIGCHLD. The loop must run on the main thread."""
     loop = asyncio.get_running_loop()
     # uvloop's add_signal_handler refuses this signal.
     signal.signal(signal.SIGCHLD, lambda *_: loop.call_soon_threadsafe(_reap))

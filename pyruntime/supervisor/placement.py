@@ -1,15 +1,15 @@
-"""Which of a model's instances run on which GPU."""
+"""Turns a model's `instance_group` into instances, each on the CPU or on one GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import NamedTuple
 
 from pyruntime.config.check import fill_defaults
-from pyruntime.config.errors import at, refuse
+from pyruntime.config.errors import at
 from pyruntime.config.schema import ModelConfig
-from pyruntime.repository.model_spec import ModelSpec, copy_of
-from pyruntime.repository.runtime import Runtime
+from pyruntime.supervisor.runtime import Runtime
 
 _AUTO_GPU_BACKENDS = ("python", "onnxruntime", "pytorch")
 
@@ -19,19 +19,21 @@ class InstancePlacement(NamedTuple):
     gpu: int | None
 
 
-def placements(draft: ModelSpec, runtime: Runtime, auto_uses_gpus: bool) -> list[ModelConfig]:
-    """The configurations to try, in order, with each group's GPUs spelt out. Raises ConfigError.
+def configs_to_try(
+    written: ModelConfig, auto_groups: Mapping[int, int], gpu_count: int, auto_uses_gpus: bool
+) -> list[ModelConfig]:
+    """Copies of the configuration with each group's GPUs spelt out, the preferred one first.
 
-    With `auto_uses_gpus`, KIND_AUTO means every GPU for the backends where it does in Triton. The
-    CPU comes second, because the model or its packages may be unable to use them.
+    `auto_groups` has the count of each KIND_AUTO group, by index. With `auto_uses_gpus`, that kind
+    means every GPU for the backends where it does in Triton. The CPU comes second, because the
+    model or its packages may be unable to use a GPU.
     """
-    configs = [copy_of(draft.config)]
-    refuse(draft.files.folder, _missing_gpus(configs[0], runtime))
-    needs_gpu = configs[0].backend == "tensorrt"
-    tries_gpu = needs_gpu or (auto_uses_gpus and configs[0].backend in _AUTO_GPU_BACKENDS)
-    if runtime.gpu_count and draft.auto_groups and tries_gpu:
-        on_gpus = copy_of(draft.config)
-        for index, count in draft.auto_groups.items():
+    configs = [deepcopy(written)]
+    needs_gpu = written.backend == "tensorrt"
+    tries_gpu = needs_gpu or (auto_uses_gpus and written.backend in _AUTO_GPU_BACKENDS)
+    if gpu_count and auto_groups and tries_gpu:
+        on_gpus = deepcopy(written)
+        for index, count in auto_groups.items():
             group = on_gpus.instance_group[index]
             group.kind, group.count = group.KIND_GPU, count
         fill_defaults(on_gpus)
@@ -39,11 +41,11 @@ def placements(draft: ModelSpec, runtime: Runtime, auto_uses_gpus: bool) -> list
     for config in configs:
         for group in config.instance_group:
             if group.kind == group.KIND_GPU and not group.gpus:
-                group.gpus.extend(range(runtime.gpu_count))
+                group.gpus.extend(range(gpu_count))
     return configs
 
 
-def seats(config: ModelConfig) -> list[InstancePlacement]:
+def placements(config: ModelConfig) -> list[InstancePlacement]:
     """A group has `count` instances on each of its GPUs."""
     return [
         InstancePlacement(f"{group.name}_{number}", gpu)
@@ -52,7 +54,7 @@ def seats(config: ModelConfig) -> list[InstancePlacement]:
     ]
 
 
-def _missing_gpus(config: ModelConfig, runtime: Runtime) -> Iterator[str]:
+def missing_gpus(config: ModelConfig, runtime: Runtime) -> Iterator[str]:
     for index, group in enumerate(config.instance_group):
         if group.kind != group.KIND_GPU:
             continue

@@ -1,4 +1,4 @@
-"""Worker processes: forking them from the template, and learning how they end."""
+"""Starts the fork server that workers are forked from, and watches each worker process's exit."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyruntime
+from pyruntime.common.affinity import unpin
 from pyruntime.supervisor import orphans
-from pyruntime.supervisor.affinity import unpin
 from pyruntime.worker import cleanup, lifetime, syscalls
 
 log = logging.getLogger("pyruntime")
 
 PYTHON = "python{}.{}".format(*sys.version_info)
 
-# OpenBLAS and OpenMP spin after their work, which starves the next step of a core.
+# OpenBLAS and OpenMP spin after their work, which takes a core from the next step.
 _QUIET_THREADS = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "PASSIVE"}
-_CHECK_INTERVAL_S = 1  # while the template owes an answer
+_CHECK_INTERVAL_S = 1  # while waiting for the fork server
 _SLOW_AFTER_S = 30
 
 
@@ -35,7 +35,7 @@ class ForkServer:
     """The server's handle on `pyruntime.worker.fork_server`, which it starts again if need be.
 
     An embedded server cannot adopt its workers, as the program's own orphans would come with them.
-    They then stay the template's children, and end with it.
+    They then stay the fork server's children, and end with it.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class ForkServer:
         environment: Path | None = None,
         register: cleanup.Register | None = None,
     ) -> None:
-        """The template that has the `register` outlives a killed server, to clear up after it."""
+        """With a `register`, the fork server outlives a killed server, to clean up after it."""
         self._register_fds = [register.fd] if register else []
         self.adopts_workers = adopts_workers
         if adopts_workers:
@@ -88,8 +88,8 @@ class ForkServer:
                 self.close()
 
     @contextlib.contextmanager
-    def awaited(self) -> Iterator[None]:
-        """Around a wait for its answer, which would never come if it had been stopped."""
+    def monitored(self) -> Iterator[None]:
+        """Wraps a wait for the fork server: continues it if it is stopped, and warns if slow."""
         checking = asyncio.create_task(self._check_until_cancelled())
         try:
             yield
@@ -109,7 +109,7 @@ class ForkServer:
 
     async def reap(self, pid: int) -> int:
         """The exit code of a worker that has ended, and was not adopted."""
-        with contextlib.suppress(OSError), self.awaited():
+        with contextlib.suppress(OSError), self.monitored():
             ours, theirs = socket.socketpair()
             with ours:
                 ours.setblocking(False)
@@ -117,7 +117,7 @@ class ForkServer:
                     await self._send(b"%d" % pid, [theirs.fileno()])
                 if code := await asyncio.get_running_loop().sock_recv(ours, 32):
                     return int(code)
-        return -signal.SIGKILL  # with the template that it came from
+        return -signal.SIGKILL  # it died with its fork server
 
     async def _send(self, message: bytes, fds: Sequence[int]) -> None:
         while self._requests.fileno() >= 0:
@@ -167,15 +167,15 @@ def _variables_in(environment: Path, variables: dict[str, str]) -> dict[str, str
 
 
 class Process:
-    """A worker. Whatever it started ends with it."""
+    """A worker process. When it ends, the rest of its process group is killed."""
 
-    def __init__(self, pid: int, template: ForkServer) -> None:
+    def __init__(self, pid: int, fork_server: ForkServer) -> None:
         self.pid = pid
-        self._template = template
+        self._fork_server = fork_server
         self._has_ended = False
         self._killed_as = ""
         self._loop = asyncio.get_running_loop()
-        # Words for how it ended. Sockets cannot tell: a model's child may hold them open.
+        # Describes how it ended. A pidfd tells when, since a model's child may hold its sockets.
         self.ending: asyncio.Future[str] = self._loop.create_future()
         self._pidfd = syscalls.pidfd_open(pid)
         self._loop.add_reader(self._pidfd, self.wait)
@@ -189,7 +189,7 @@ class Process:
         return (int(resident) - int(shared)) * mmap.PAGESIZE
 
     def kill(self, ending: str = "") -> None:
-        """`ending` says more than the signal would."""
+        """`ending`, if given, is reported instead of the signal."""
         if not self._has_ended:
             self._killed_as = self._killed_as or ending
             syscalls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
@@ -204,13 +204,13 @@ class Process:
         # Before the wait, while the group's id cannot be anybody else's.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-        if self._template.adopts_workers:
+        if self._fork_server.adopts_workers:
             self._end(os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1]))
         else:
-            self._reaping = self._loop.create_task(self._reap_by_template())
+            self._reaping = self._loop.create_task(self._reap_by_fork_server())
 
-    async def _reap_by_template(self) -> None:
-        self._end(await self._template.reap(self.pid))
+    async def _reap_by_fork_server(self) -> None:
+        self._end(await self._fork_server.reap(self.pid))
 
     def _end(self, code: int) -> None:
         if code >= 0:

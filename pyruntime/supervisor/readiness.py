@@ -1,4 +1,4 @@
-"""Asks the models that define `is_ready` whether they are."""
+"""Decides whether models are ready: their workers are up, and any `is_ready` method says yes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection
 
 from pyruntime import _core
-from pyruntime.supervisor.control_socket import Connection
+from pyruntime.supervisor.control_socket import ControlSocket
 from pyruntime.worker.control import CallError
 
 _WAIT_S = 0.8  # within the second that a Kubernetes probe allows by default
@@ -17,15 +17,15 @@ _HUNG_AFTER_S = 5.0
 class Probe:
     """One instance's `is_ready`. Checks that overlap share one call of it."""
 
-    def __init__(self, model: _core.Model, connection: Connection) -> None:
+    def __init__(self, model: _core.Model, control: ControlSocket) -> None:
         self.model = model
-        self._connection = connection
+        self._control = control
         self._asking: asyncio.Task[None] | None = None
         self._asked_at = 0.0
         self._answer = False
 
     async def check(self) -> bool:
-        """A slow instance's last answer stands, until it has been silent for too long."""
+        """If the instance is slow to answer, its previous answer is used, until it seems hung."""
         if self._asking is None or self._asking.done():
             self._asking, self._asked_at = asyncio.create_task(self._ask()), time.monotonic()
         elif time.monotonic() - self._asked_at > _HUNG_AFTER_S:
@@ -35,7 +35,7 @@ class Probe:
 
     async def _ask(self) -> None:
         try:
-            answer = await self._connection.call("is_ready")
+            answer = await self._control.call("is_ready")
         except CallError:
             answer = False
         self._answer = answer and time.monotonic() - self._asked_at <= _HUNG_AFTER_S

@@ -1,4 +1,4 @@
-"""One worker, as the server sees it, from its fork to its end."""
+"""The server's handle on one worker: forking it, loading its model, and stopping it."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pyruntime import _core
-from pyruntime.config import execution_timeout
-from pyruntime.repository.runtime import Runtime
-from pyruntime.supervisor.control_socket import Connection
+from pyruntime.supervisor.control_socket import ControlSocket
 from pyruntime.supervisor.environments import PARAMETER, UnusableEnvironmentError
-from pyruntime.supervisor.hang_limit import HangLimit
 from pyruntime.supervisor.process import ForkServer, Process
 from pyruntime.supervisor.readiness import Probe
-from pyruntime.supervisor.worker_requests import WorkerCalls, model_log
+from pyruntime.supervisor.runtime import Runtime
+from pyruntime.supervisor.watchdog import Watchdog
+from pyruntime.supervisor.worker_requests import WorkerRequests, model_log
 from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
@@ -34,6 +33,7 @@ class WorkerError(Exception):
 
 
 class Worker:
+    # Each server's workers, for `_log_once`.
     _all: ClassVar[weakref.WeakKeyDictionary[Runtime, weakref.WeakSet[Worker]]] = (
         weakref.WeakKeyDictionary()
     )
@@ -47,34 +47,33 @@ class Worker:
         connected: socket.socket,
     ) -> None:
         self.takes_device_inputs = False  # known once it has loaded
+        self.watchdog = Watchdog(runtime.engine, link, process)
         self._runtime = runtime
         self._engine = runtime.engine
         self._start = start
         self._link = link
         self._process = process
-        self._calls = WorkerCalls(runtime, start, process.pid)
+        self._requests = WorkerRequests(runtime, start, process.pid)
         # Not a method: in a cycle, the link's descriptors would outlive the worker.
         self._on_corrupt = partial(_kill_corrupt, process)
-        self._connection = Connection(connected, self._calls.answer, self._on_corrupt)
+        self._control = ControlSocket(connected, self._requests.answer, self._on_corrupt)
         self._probe: Probe | None = None
-        self._watchdog: asyncio.TimerHandle | None = None
-        self._next_look: asyncio.TimerHandle | None = None  # for a hang
         self._logged_traceback = ""
         self._stopping: asyncio.Task[None] | None = None
         self._all.setdefault(runtime, weakref.WeakSet()).add(self)
         process.ending.add_done_callback(self._on_end)
-        self._connection.notify("start", **start)
+        self._control.notify("start", **start)
 
     @classmethod
     async def start(cls, runtime: Runtime, start: control.Start, environment: str) -> Worker:
         """`environment` is the model's EXECUTION_ENV_PATH, if it has one."""
         if not environment:
-            return await cls._start_from(runtime.template, runtime, start)
+            return await cls._start_from(runtime.fork_server, runtime, start)
         try:
             with contextlib.ExitStack() as held:
-                taken = runtime.environments.take(environment, Path(start["model_folder"]))
-                held.callback(runtime.environments.release, taken)
-                worker = await cls._start_from(await taken.template(), runtime, start)
+                acquired = runtime.environments.acquire(environment, Path(start["model_folder"]))
+                held.callback(runtime.environments.release, acquired)
+                worker = await cls._start_from(await acquired.fork_server(), runtime, start)
                 release = held.pop_all().close
         except (OSError, UnusableEnvironmentError, WorkerError) as error:
             raise WorkerError(f"{PARAMETER} is {environment!r}: {error}") from None
@@ -83,10 +82,16 @@ class Worker:
 
     @classmethod
     async def _start_from(
-        cls, template: ForkServer, runtime: Runtime, start: control.Start
+        cls, fork_server: ForkServer, runtime: Runtime, start: control.Start
     ) -> Worker:
+        async def fork() -> Worker:
+            with fork_server.monitored():
+                with contextlib.suppress(ConnectionError):  # a fork server that died starts again
+                    return await cls._fork(fork_server, runtime, start)
+                return await cls._fork(fork_server, runtime, start)
+
         # Shielded, because once the fork is asked for, somebody has to look after the process.
-        forking = asyncio.ensure_future(cls._fork(template, runtime, start))
+        forking = asyncio.create_task(fork())
         try:
             return await asyncio.shield(forking)
         except asyncio.CancelledError:
@@ -97,16 +102,7 @@ class Worker:
             raise WorkerError(f"cannot start a worker: {error.args[-1]}") from None
 
     @classmethod
-    async def _fork(cls, template: ForkServer, runtime: Runtime, start: control.Start) -> Worker:
-        with template.awaited():
-            with contextlib.suppress(ConnectionError):  # a template that died is started again
-                return await cls._fork_once(template, runtime, start)
-            return await cls._fork_once(template, runtime, start)
-
-    @classmethod
-    async def _fork_once(
-        cls, template: ForkServer, runtime: Runtime, start: control.Start
-    ) -> Worker:
+    async def _fork(cls, fork_server: ForkServer, runtime: Runtime, start: control.Start) -> Worker:
         link = runtime.engine.open_link()
         fds = link.take_worker_fds()
         with contextlib.ExitStack() as on_failure:
@@ -116,61 +112,34 @@ class Worker:
                 on_failure.enter_context(ours).setblocking(False)
                 with theirs:
                     theirs.setblocking(True)  # whatever default timeout the program has set
-                    await template.fork([theirs.fileno(), runtime.shared_counters_fd, *fds])
+                    await fork_server.fork([theirs.fileno(), runtime.shared_counters_fd, *fds])
             finally:
                 for fd in fds:
                     os.close(fd)
             if not (pid := await asyncio.get_running_loop().sock_recv(ours, 32)):
                 raise ConnectionError("the template process ended")
-            worker = cls(runtime, start, link, runtime.watch(int(pid), template), ours)
+            worker = cls(runtime, start, link, runtime.watch(int(pid), fork_server), ours)
             on_failure.pop_all()
         return worker
 
     async def complete(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Has the backend auto-complete the configuration."""
         return await self._ask("complete", config)
 
     async def load(self, config: dict[str, Any], scheduler: _core.Scheduler) -> None:
-        """Load the model, and start taking the scheduler's jobs."""
-        facts = await self._ask("load", config)
-        self.takes_device_inputs = facts["takes_device_inputs"]
-        if facts["checks_readiness"]:
-            self._probe = Probe(scheduler, self._connection)
+        """Load the model, and start taking the scheduler's batches."""
+        reply = await self._ask("load", config)
+        self.takes_device_inputs = reply["takes_device_inputs"]
+        if reply["checks_readiness"]:
+            self._probe = Probe(scheduler, self._control)
             self._runtime.readiness.probes.add(self._probe)
-        self._calls.is_loading = False
+        self._requests.is_loading = False
         self._link.serve(scheduler, self._process.pid, self._on_corrupt)
         self._engine.run_pass()
 
-    def limit_executions(self, seconds: float) -> None:
-        """From now on, kill it if one job takes longer. Jobs pay nothing for this."""
-        if self._link.silent_seconds >= seconds:
-            self._engine.on_doorbell()  # its result may have come while the loop was busy
-        if (left := seconds - self._link.silent_seconds) > 0:
-            loop = asyncio.get_running_loop()
-            self._watchdog = loop.call_later(left, self.limit_executions, seconds)
-        else:
-            self._process.kill(
-                f"was killed for passing {execution_timeout.PARAMETER} ({seconds:g})"
-            )
-
-    def limit_hangs(self, limit: HangLimit, least_s: float) -> None:
-        """From now on, kill it if it stays that long at work whose callers have all gone."""
-        seconds = max(limit.seconds, least_s)
-        if self._link.seconds_abandoned() >= seconds:
-            self._engine.on_doorbell()  # its result may have come while the loop was busy
-        if self._link.seconds_abandoned() < seconds:
-            self._next_look = asyncio.get_running_loop().call_later(
-                limit.look_interval_s, self.limit_hangs, limit, least_s
-            )
-        else:
-            self._process.kill(
-                f"was killed as hung, {seconds:g} s after its last caller had gone (to allow "
-                f"longer, set {execution_timeout.PARAMETER})"
-            )
-            limit.on_kill()
-
     async def _ask(self, method: str, config: dict[str, Any]) -> dict[str, Any]:
         try:
-            result: dict[str, Any] = await self._connection.call(method, config=config)
+            result: dict[str, Any] = await self._control.call(method, config=config)
         except control.CallError as error:
             self._log_once(error.traceback)
             raise WorkerError(str(error)) from None
@@ -179,7 +148,7 @@ class Worker:
         return result
 
     def _log_once(self, traceback: str) -> None:
-        """Once for all the instances of the model that are loading together."""
+        """Logs it once for all the instances of the model that are loading together."""
         if traceback and traceback != self._logged_traceback:
             name = self._start["instance_name"]
             model_log.error("[%s] loading raised an exception\n%s", name, traceback)
@@ -192,16 +161,16 @@ class Worker:
         return await asyncio.shield(self._process.ending)
 
     def stop(self) -> None:
-        """Have a loaded worker finish its jobs, unload its model and exit."""
-        self._link.stop()
-        self._engine.run_pass()
+        """Have a loaded worker finish its batches, unload its model and exit."""
         if not self._stopping and not self._process.ending.done():
+            self._link.stop()
+            self._engine.run_pass()
             self._stopping = asyncio.create_task(self._kill_if_it_lingers())
 
     async def _kill_if_it_lingers(self) -> None:
         seconds = max(self._runtime.exit_timeout_s, _LEAST_TIME_TO_UNLOAD_S)
         try:
-            await asyncio.wait_for(self._calls.has_unloaded.wait(), seconds)
+            await asyncio.wait_for(self._requests.has_unloaded.wait(), seconds)
             await asyncio.sleep(_TIME_TO_EXIT_S)
             why = "it has unloaded its model, but did not exit: end its threads in finalize"
         except asyncio.TimeoutError:
@@ -216,10 +185,9 @@ class Worker:
         self._process.kill()
 
     def _on_end(self, ending: asyncio.Future[str]) -> None:
-        self._connection.close(_ended_while_loading(ending.result()))
-        self._calls.close()
-        for timer in filter(None, (self._watchdog, self._next_look)):
-            timer.cancel()
+        self._control.close(_ended_while_loading(ending.result()))
+        self._requests.close()
+        self.watchdog.cancel()
         if self._stopping:
             self._stopping.cancel()
             self._stopping = None  # a cancelled task refers to this worker

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from pyruntime.supervisor.affinity import unpin
+from pyruntime.common.affinity import unpin
 
 THREAD_NAME = "pyruntime-log"
 

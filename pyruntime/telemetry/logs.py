@@ -11,7 +11,7 @@ import sys
 import time
 
 from pyruntime.options import LogOptions
-from pyruntime.repository.runtime import share_log_level
+from pyruntime.supervisor.runtime import share_log_level
 from pyruntime.telemetry.log_queue import LogQueue, describe_dropped
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029]

@@ -6,7 +6,8 @@ import time
 from typing import Any
 
 from pyruntime._core import Code, Error, ResponseStatistics
-from pyruntime.repository.catalog import Catalog, Version
+from pyruntime.repository.catalog import Catalog
+from pyruntime.repository.loaded_version import LoadedVersion
 
 _COMPUTE = ("compute_input", "compute_infer", "compute_output")
 _REQUEST = ("success", "fail", "queue", *_COMPUTE, "cache_hit", "cache_miss")
@@ -31,7 +32,7 @@ def statistics(catalog: Catalog, name: str, version: str) -> dict[str, Any]:
     return {"model_stats": [_model_statistics(one) for one in chosen]}
 
 
-def _model_statistics(version: Version) -> dict[str, Any]:
+def _model_statistics(version: LoadedVersion) -> dict[str, Any]:
     model, counts = version.model, version.model.statistics
     last_ns = counts.last_inference_ns
     epoch_ns = last_ns and last_ns + time.time_ns() - time.monotonic_ns()

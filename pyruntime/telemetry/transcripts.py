@@ -13,7 +13,8 @@ from pyruntime.common.transcript import (
 )
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
-from pyruntime.repository.catalog import Catalog, Version
+from pyruntime.repository.catalog import Catalog
+from pyruntime.repository.loaded_version import LoadedVersion
 
 
 def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog) -> RecordedCall:
@@ -48,7 +49,7 @@ def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog)
     return next(iter(calls.values()))
 
 
-def _version(catalog: Catalog, model: str, number: int) -> Version:
+def _version(catalog: Catalog, model: str, number: int) -> LoadedVersion:
     if model not in catalog or number not in catalog[model].versions:
         raise _reloaded(model)
     return catalog[model].versions[number]

@@ -224,7 +224,7 @@ def test_whatever_a_step_does_the_answer_is_the_same(server, step, size):
         same(server, "moods", x, parameters={step: mood})
 
 
-def test_an_error_names_the_run_and_the_step(server):
+def test_an_error_names_the_fused_group_and_the_step(server):
     with pytest.raises(InferenceServerException) as failure:
         server.infer("moods", [1], parameters={"middle": "raises"})
     assert failure.value.message() == (

@@ -1,4 +1,4 @@
-"""A change switches all that it touches of a graph or none of it, and takes no graph down."""
+"""A graph's changed steps switch together or not at all, and no change takes a graph down."""
 
 import shutil
 

@@ -172,11 +172,11 @@ def test_reloading_a_step_under_load_drops_no_request(root, server, control, nam
         finally:
             done.set()
     assert set(calls[0].result()) <= {0, 10, 100, 1000}
-    for nested in calls[1:]:  # and no run mixes old steps with new
+    for nested in calls[1:]:  # and no execution mixes old steps with new
         assert set(nested.result()) <= {0, 30, 300, 3000}
 
 
-def test_open_requests_and_runs_outlive_an_unload(root, server, control, name):
+def test_open_requests_and_executions_outlive_an_unload(root, server, control, name):
     gate = Gate(root, name).write()
     write_expression(root, f"{name}_next", "x + 1")
     write_chain(root, f"{name}s", [name, f"{name}_next"])
@@ -342,7 +342,7 @@ def test_a_misspelt_name_gets_a_suggestion(root, client):
         ("unload", b'{"parameters": {"unload_dependents": "yes"}}'),
     ],
 )
-def test_a_malformed_order_is_the_clients_fault(root, server, action, body):
+def test_a_malformed_control_request_is_the_clients_fault(root, server, action, body):
     write_expression(root, "guarded", "x")
     assert fetch(server.http, f"/v2/repository/models/guarded/{action}", body).status == 400
 

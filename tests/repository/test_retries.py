@@ -1,4 +1,4 @@
-"""A load that fails for a passing reason is tried again."""
+"""A load that fails for a temporary reason is tried again."""
 
 import pytest
 from harness import EXPRESSION_MODEL, X_TO_Y, refusal, serve, wait_until, write_model

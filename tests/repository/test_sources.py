@@ -10,9 +10,10 @@ from onnx_models import DOUBLE, write_onnx
 from wire import fetch
 
 from pyruntime._core import Error
-from pyruntime.options import ControlMode, RepositoryOptions
+from pyruntime.options import parse_options
 from pyruntime.repository.manager import Repository
-from pyruntime.repository.runtime import Runtime
+from pyruntime.repository.sources.stores import Stores
+from pyruntime.supervisor.runtime import Runtime
 
 
 def config_of(server, name):
@@ -68,10 +69,14 @@ def test_a_folder_elsewhere_loads_under_any_name_with_the_steps_beside_it(tmp_pa
     for tenant in "ab":
         write_expression(tmp_path / tenant, "step", "x")
         write_chain(tmp_path / tenant, "chain", ["step"], 'name: "chain"' + X_TO_Y)
+    (tmp_path / "none").mkdir()
 
     async def scenario():
         runtime = Runtime(1 << 24, hands_off=False)
-        repository = Repository(runtime, RepositoryOptions((), ControlMode.EXPLICIT))
+        options = parse_options(
+            [f"--model-repository={tmp_path}/none", "--model-control-mode=explicit"]
+        )
+        repository = Repository(runtime, options, Stores(options.repository, ()))
         try:
             await repository.load_model("first", folder=tmp_path / "a" / "chain")
             assert repository.catalog["first"].versions[1].model.is_ready

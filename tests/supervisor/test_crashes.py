@@ -74,7 +74,7 @@ def test_model_that_cannot_restart_says_why_until_it_can(server, gate):
     assert server.infer("chain", [1])["Y"].item() == 3
 
 
-def test_workers_restart_even_if_their_template_has_died(server):
+def test_workers_restart_even_if_their_fork_server_has_died(server):
     family = server.family()
     for process in family:
         process.kill()
@@ -82,10 +82,10 @@ def test_workers_restart_even_if_their_template_has_died(server):
     assert server.infer("chain", [1])["Y"].item() == 3
 
 
-def test_template_started_during_a_handoff_does_not_pin_its_workers(server):
+def test_fork_server_started_during_a_handoff_does_not_pin_its_workers(server):
     usable = os.sched_getaffinity(0)
     os.sched_setaffinity(server.process.pid, {min(usable)})  # as a worker does, for a moment
-    for process in sorted(server.family(), key=psutil.Process.create_time):  # the template first
+    for process in sorted(server.family(), key=psutil.Process.create_time):  # the fork server first
         process.kill()
         wait_until(lambda process=process: not is_running(process))
     assert server.infer("chain", [1])["Y"].item() == 3

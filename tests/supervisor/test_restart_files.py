@@ -127,7 +127,7 @@ def test_workers_that_restart_together_share_one_copy(tmp_path):
         together.wait()
         return snapshot.folder()
 
-    with ThreadPoolExecutor(together.parties) as keepers:
-        (copy,) = set(keepers.map(restart, range(together.parties)))
+    with ThreadPoolExecutor(together.parties) as threads:
+        (copy,) = set(threads.map(restart, range(together.parties)))
     assert (copy / "1/weights").read_bytes().startswith(b"old")
     scratch.close()

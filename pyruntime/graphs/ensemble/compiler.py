@@ -1,4 +1,4 @@
-"""Compiles a Triton ensemble to the graph form."""
+"""Compiles a Triton ensemble to the graph IR."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ def compile_ensemble(config: ModelConfig, folder: Path, models: Models) -> ir.Gr
     return _build_graph(config, wiring, callees)
 
 
-def problems(config: ModelConfig, models: Models, unknown: Collection[str] = ()) -> Iterator[str]:
-    """All that is wrong with an ensemble. The `unknown` models exist, but cannot be judged."""
+def problems(config: ModelConfig, models: Models) -> Iterator[str]:
+    """All that is wrong with an ensemble whose steps call these models."""
     wiring = Wiring(config)
-    others = {*(name for name in models if models[name]), *unknown} - {config.name}
+    others = {name for name in models if models[name]} - {config.name}
     callees = {}
     for step in wiring.steps:
-        if step.model in unknown or not step.model:
+        if not step.model:
             continue
         if problem := _missing_model(step, models, others):
             yield problem
@@ -97,7 +97,7 @@ def _build_graph(
         callee = callees[step]
         inputs = [tensor.name for tensor in callee.input if tensor.name in step.inputs]
         outputs = tuple(tensor.name for tensor in callee.output if tensor.name in step.outputs)
-        if not callee.input and not callee.output:  # it takes and gives any tensors
+        if not callee.input and not callee.output:  # it is schemaless
             inputs, outputs = sorted(step.inputs), tuple(sorted(step.outputs))
         label = wiring.label(step)
         call = ir.CallNode(label=label, model=step.model, version=step.version, outputs=outputs)
@@ -106,5 +106,5 @@ def _build_graph(
     add(ir.OutputNode(), ((tensor.name, tensor.name) for tensor in config.output))
 
     edges = (ir.Edge(*ends, tuple(tensors)) for ends, tensors in carried.items())
-    most = config.ensemble_scheduling.max_inflight_requests
-    return ir.Graph("ensemble", tuple(nodes), tuple(edges), most)
+    max_inflight = config.ensemble_scheduling.max_inflight_requests
+    return ir.Graph("ensemble", tuple(nodes), tuple(edges), max_inflight)

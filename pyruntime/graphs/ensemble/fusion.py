@@ -1,4 +1,4 @@
-"""Which of an ensemble's steps may run as one model, and the graph in which they do."""
+"""Checks which of an ensemble's steps may be fused into one model, and rewrites its graph."""
 
 from __future__ import annotations
 
@@ -13,79 +13,80 @@ from pyruntime.graphs.steps import Models
 
 _BACKENDS = ("python", "onnxruntime")
 
-# The step of the run that makes a tensor, and the tensor's names there and at the step that reads.
+# The position in its group of the step that makes a tensor, its name there, and its reader's name.
 Wire = tuple[int, str, str]
 
 
 @dataclass(frozen=True)
-class Run:
-    """Only its first step reads from outside it, and only its last is read from outside.
+class FusedGroup:
+    """Consecutive steps that run as one model.
 
-    So a request that needs one of its steps needs them all.
+    Only the first reads from outside the group, and only the last is read from outside. So a
+    request that needs one of them needs them all.
     """
 
     calls: tuple[ir.CallNode, ...]  # each names its version
     wires: tuple[tuple[Wire, ...], ...]  # into each step
-    places: tuple[int, ...] = field(compare=False)  # in the graph
+    indices: tuple[int, ...] = field(compare=False)  # of their nodes in the graph
 
     @property
     def label(self) -> str:
         return "+".join(call.label for call in self.calls)
 
 
-def chosen_runs(
+def chosen_groups(
     config: ModelConfig, graph: ir.Graph, models: Models, chosen: Sequence[Sequence[str]]
-) -> list[Run]:
+) -> list[FusedGroup]:
     """Each of `chosen` lists steps by label, or is empty for all. Raises ConfigError."""
     calls = {
-        place: replace(node, version=max(models[node.model])) if node.version == ir.LATEST else node
-        for place, node in enumerate(graph.nodes)
+        index: replace(node, version=max(models[node.model])) if node.version == ir.LATEST else node
+        for index, node in enumerate(graph.nodes)
         if isinstance(node, ir.CallNode)
     }
-    configs = {place: models[call.model][call.version] for place, call in calls.items()}
+    configs = {index: models[call.model][call.version] for index, call in calls.items()}
     configs[len(graph.nodes) - 1] = config
-    places_by_label = {call.label: place for place, call in calls.items()}
-    runs: list[Run] = []
+    indices_by_label = {call.label: index for index, call in calls.items()}
+    groups: list[FusedGroup] = []
     taken: set[str] = set()
-    for labels in (one or list(places_by_label) for one in chosen):
-        problems = list(_naming_problems(labels, list(places_by_label), taken))
+    for labels in (one or list(indices_by_label) for one in chosen):
+        problems = list(_naming_problems(labels, list(indices_by_label), taken))
         if not problems:
-            places = sorted(places_by_label[label] for label in labels)
-            problems += _wiring_problems(graph, places, configs)
-            for place in places:
-                if why := _obstacle(configs[place]):
-                    problems.append(f"step {calls[place].label!r} cannot be fused: {why}")
+            indices = sorted(indices_by_label[label] for label in labels)
+            problems += _wiring_problems(graph, indices, configs)
+            for index in indices:
+                if why := _obstacle(configs[index]):
+                    problems.append(f"step {calls[index].label!r} cannot be fused: {why}")
         if problems:
             raise ConfigError("\n".join(f"--fuse-steps={config.name}: {one}" for one in problems))
-        wires = tuple(_wires_into(place, places, graph) for place in places)
-        runs.append(Run(tuple(calls[place] for place in places), wires, tuple(places)))
-    return runs
+        wires = tuple(_wires_into(index, indices, graph) for index in indices)
+        groups.append(FusedGroup(tuple(calls[index] for index in indices), wires, tuple(indices)))
+    return groups
 
 
-def with_fused(graph: ir.Graph, models: dict[Run, str]) -> ir.Graph:
-    """The graph with a call to the named model in place of each run."""
+def with_fused(graph: ir.Graph, models: dict[FusedGroup, str]) -> ir.Graph:
+    """The graph with a call to the named model instead of each group."""
     nodes = dict(enumerate(graph.nodes))
-    stands_for = {place: place for place in nodes}
-    for run, model in models.items():
-        first, *others = run.places
-        nodes[first] = ir.CallNode(run.label, model, outputs=run.calls[-1].outputs)
-        for place in others:
-            del nodes[place]
-            stands_for[place] = first
-    renumbered = {place: number for number, place in enumerate(nodes)}
+    merged_into = {index: index for index in nodes}
+    for group, model in models.items():
+        first, *others = group.indices
+        nodes[first] = ir.CallNode(group.label, model, outputs=group.calls[-1].outputs)
+        for index in others:
+            del nodes[index]
+            merged_into[index] = first
+    renumbered = {index: number for number, index in enumerate(nodes)}
     edges = (
-        replace(edge, source=renumbered[stands_for[edge.source]], target=renumbered[edge.target])
+        replace(edge, source=renumbered[merged_into[edge.source]], target=renumbered[edge.target])
         for edge in graph.edges
         if edge.target in nodes
     )
     return replace(graph, nodes=tuple(nodes.values()), edges=tuple(edges))
 
 
-def _wires_into(place: int, places: list[int], graph: ir.Graph) -> tuple[Wire, ...]:
+def _wires_into(index: int, indices: list[int], graph: ir.Graph) -> tuple[Wire, ...]:
     return tuple(
-        (places.index(edge.source), output, name)
+        (indices.index(edge.source), output, name)
         for edge in graph.edges
-        if edge.target == place and edge.source in places
+        if edge.target == index and edge.source in indices
         for output, name in edge.tensors
     )
 
@@ -102,29 +103,29 @@ def _naming_problems(labels: Sequence[str], known: list[str], taken: set[str]) -
 
 
 def _wiring_problems(
-    graph: ir.Graph, places: list[int], configs: dict[int, ModelConfig]
+    graph: ir.Graph, indices: list[int], configs: dict[int, ModelConfig]
 ) -> Iterator[str]:
-    def name(place: int) -> str:
-        label = graph.nodes[place].label
-        return f"step {label!r}" if label else f"the ensemble's {'output' if place else 'input'}"
+    def name(index: int) -> str:
+        label = graph.nodes[index].label
+        return f"step {label!r}" if label else f"the ensemble's {'output' if index else 'input'}"
 
-    first, last = places[0], places[-1]
+    first, last = indices[0], indices[-1]
     for edge in graph.edges:
         source, target = edge.source, edge.target
-        if target in places[1:] and source not in places:
+        if target in indices[1:] and source not in indices:
             yield (
                 f"the steps are not consecutive: {name(target)} reads from {name(source)}, "
                 f"but only the first, {name(first)}, may read from outside them"
             )
-        elif source in places[:-1] and target not in places:
+        elif source in indices[:-1] and target not in indices:
             yield (
                 f"the steps are not consecutive: {name(target)} reads from {name(source)}, "
                 f"but only the last, {name(last)}, may be read from outside them"
             )
-        elif source in places:
-            # The router adds or drops a batch dimension there, by the rows of each step's request.
+        elif source in indices:
+            # Unfused, a batch dimension is added or dropped here, by the rows of each request.
             gives, takes = configs[source].max_batch_size > 0, configs[target].max_batch_size > 0
-            if gives != takes and (gives or target in places):
+            if gives != takes and (gives or target in indices):
                 has, lacks = (source, target) if gives else (target, source)
                 yield (
                     f"{name(has)} has a batch dimension and {name(lacks)} has none; "

@@ -15,7 +15,7 @@ class _Use(NamedTuple):
     """What one end of a wire says about the tensor on it."""
 
     tensor: str
-    place: str
+    where: str
     datatype: str  # empty if it is left out, which `config.rules` reports
     dims: list[int]
     batches: bool
@@ -29,7 +29,7 @@ class _Use(NamedTuple):
 def problems(config: ModelConfig, callees: Mapping[Step, ModelConfig]) -> Iterator[str]:
     for step, callee in callees.items():
         if not callee.input and not callee.output:
-            continue  # it takes and gives any tensors
+            continue  # it is schemaless
         if 0 < callee.max_batch_size < config.max_batch_size:
             yield step.problem(
                 f"{step} has max_batch_size {callee.max_batch_size}, below the ensemble's "
@@ -37,21 +37,21 @@ def problems(config: ModelConfig, callees: Mapping[Step, ModelConfig]) -> Iterat
             )
         yield from _mapping_problems(step, callee)
 
-    # As in Triton, each use is compared with the first. What -1 hides is checked per request.
+    # As in Triton, each use is compared with the first. Sizes of -1 are checked per request.
     firsts: dict[str, _Use] = {}
     for use in _uses(config, callees):
         first = firsts.setdefault(use.tensor, use)
         if first.datatype and use.datatype not in ("", first.datatype):
             yield at(
-                f"tensor {use.tensor!r} is {first.datatype} as {first.place}, "
-                f"but {use.datatype} as {use.place}; the data types must be equal",
+                f"tensor {use.tensor!r} is {first.datatype} as {first.where}, "
+                f"but {use.datatype} as {use.where}; the data types must be equal",
                 *use.field,
             )
         elif not _agree(use.dims, first.dims) and not _agree(use.shape, first.shape):
             batch = " (the first -1 is the batch)" if use.batches or first.batches else ""
             yield at(
-                f"tensor {use.tensor!r} has shape {first.shape} as {first.place}, "
-                f"but {use.shape} as {use.place}{batch}; each size must be equal, or -1",
+                f"tensor {use.tensor!r} has shape {first.shape} as {first.where}, "
+                f"but {use.shape} as {use.where}{batch}; each size must be equal, or -1",
                 *use.field,
             )
 
@@ -79,18 +79,18 @@ def _uses(config: ModelConfig, callees: Mapping[Step, ModelConfig]) -> Iterator[
         for index, spec in enumerate(getattr(config, role)):
             # Steps are on the inner side of the ensemble's reshape, and the outer side of theirs.
             dims = model_dims(spec)
-            place = f"the ensemble's {role}"
+            where = f"the ensemble's {role}"
             batches = config.max_batch_size > 0
-            yield _Use(spec.name, place, type_name(spec), dims, batches, (role, index))
+            yield _Use(spec.name, where, type_name(spec), dims, batches, (role, index))
     for step, callee in callees.items():
         batches = callee.max_batch_size > 0
         for role, mapping in (("input", step.inputs), ("output", step.outputs)):
             for spec in getattr(callee, role):
                 if spec.name in mapping:
-                    place = f"{role} {spec.name!r} of {step}"
+                    where = f"{role} {spec.name!r} of {step}"
                     field = step.problem("", f"{role}_map", (spec.name,)).field
                     yield _Use(
-                        mapping[spec.name], place, type_name(spec), list(spec.dims), batches, field
+                        mapping[spec.name], where, type_name(spec), list(spec.dims), batches, field
                     )
 
 

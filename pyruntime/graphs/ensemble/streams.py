@@ -1,7 +1,7 @@
 """Whether an ensemble's joins make sense when some of its steps are decoupled.
 
 A decoupled step gives any number of responses, and the steps after it run once for each. So all
-that a step reads must come at one pace: the request's, or one decoupled step's.
+that a step reads must be from one stream: the request, or the responses of one decoupled step.
 """
 
 from __future__ import annotations
@@ -20,19 +20,20 @@ def is_decoupled(callees: Iterable[ModelConfig]) -> bool:
 def problems(
     config: ModelConfig, run_order: Iterable[Step], callees: Mapping[Step, ModelConfig]
 ) -> Iterator[str]:
-    paces = {tensor.name: "once for the request" for tensor in config.input}
+    # For each tensor, when it comes. Tensors of one stream have the same text.
+    streams = {tensor.name: "once for the request" for tensor in config.input}
 
     def clash(tensors: Iterable[str]) -> str | None:
-        examples = {paces[tensor]: tensor for tensor in tensors}
-        found = " and ".join(f"{tensor!r} comes {pace}" for pace, tensor in examples.items())
+        examples = {streams[tensor]: tensor for tensor in tensors}
+        found = " and ".join(f"{tensor!r} comes {stream}" for stream, tensor in examples.items())
         return f"{found}; pass both through one decoupled step" if len(examples) > 1 else None
 
     for step in run_order:
         if found := clash(step.inputs.values()):
             yield step.problem(f"{step} joins different streams: {found}", "input_map")
-        pace = paces[next(iter(step.inputs.values()))]
+        stream = streams[next(iter(step.inputs.values()))]
         if is_decoupled([callees[step]]):
-            pace = f"with each response of {step}"
-        paces.update(dict.fromkeys(step.outputs.values(), pace))
+            stream = f"with each response of {step}"
+        streams.update(dict.fromkeys(step.outputs.values(), stream))
     if found := clash(tensor.name for tensor in config.output):
         yield at(f"the outputs are from different streams: {found}", "output")

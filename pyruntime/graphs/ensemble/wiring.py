@@ -14,7 +14,7 @@ from pyruntime.config.schema import ModelConfig
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    number: int  # its place in the file, from 1
+    number: int  # its position in the file, from 1
     model: str
     version: int
     # Both map the model's name for a tensor to the ensemble's.
@@ -46,7 +46,7 @@ class Wiring:
             for number, step in enumerate(config.ensemble_scheduling.step, 1)
         ]
         self._uses = Counter(step.model for step in self.steps)
-        # Each with its place in the file.
+        # Each with its position in the file.
         self._inputs = {tensor.name: index for index, tensor in enumerate(config.input)}
         self._outputs = {tensor.name: index for index, tensor in enumerate(config.output)}
         self._read = {tensor for step in self.steps for tensor in step.inputs.values()}
@@ -118,13 +118,13 @@ class Wiring:
         try:
             self.run_order()
         except graphlib.CycleError as error:
-            ring: list[Step] = error.args[1]  # each feeds the next, and the last is the first
+            cycle: list[Step] = error.args[1]  # each feeds the next, and the last is the first
             links = (
                 f"{reader} needs {min({*writer.outputs.values()} & {*reader.inputs.values()})!r} "
                 f"from step {writer.number}"
-                for writer, reader in itertools.pairwise(ring)
+                for writer, reader in itertools.pairwise(cycle)
             )
-            yield ring[0].problem(
+            yield cycle[0].problem(
                 f"the steps form a cycle, so none of them can start: {', '.join(links)}"
             )
 

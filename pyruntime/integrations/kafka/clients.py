@@ -15,10 +15,10 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
+from pyruntime.common.affinity import unpin
 from pyruntime.config.errors import ConfigError
 from pyruntime.integrations.kafka.properties import Property, read_properties
 from pyruntime.options import KafkaOptions
-from pyruntime.supervisor.affinity import unpin
 
 log = logging.getLogger("pyruntime")
 

@@ -22,7 +22,7 @@ from pyruntime.integrations.seldon import dataflow
 from pyruntime.integrations.seldon.definition import PipelineDefinition
 from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline
 from pyruntime.options import Options
-from pyruntime.repository.catalog import Version
+from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.manager import Repository
 
 log = logging.getLogger("pyruntime")
@@ -86,7 +86,7 @@ class KafkaFrontend:
             self._producer.close(), *([self._replies.close()] if self._replies else [])
         )
 
-    def _loaded(self) -> dict[str, Version]:
+    def _loaded(self) -> dict[str, LoadedVersion]:
         entries = self._repository.catalog.values()
         return {one.name: one.versions[max(one.versions)] for one in entries if one.versions}
 

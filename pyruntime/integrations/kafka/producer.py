@@ -11,6 +11,7 @@ from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
+from pyruntime.common.tasks import off_loop
 from pyruntime.integrations.kafka.clients import (
     POLL_S,
     Clients,
@@ -21,7 +22,6 @@ from pyruntime.integrations.kafka.clients import (
 )
 from pyruntime.integrations.kafka.records import Record, is_topic_name
 from pyruntime.integrations.kafka.topic_setup import partitions_of
-from pyruntime.repository.tasks import off_loop
 
 log = logging.getLogger("pyruntime")
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from pyruntime._core import Code, Error
+from pyruntime.common.tasks import off_loop
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.files import config_path, version_numbers
 from pyruntime.config.read import read_config
@@ -16,7 +17,6 @@ from pyruntime.graphs.ensemble.compiler import step_models
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.sources.layout import model_folders
 from pyruntime.repository.sources.overrides import UPLOAD_FLAG
-from pyruntime.repository.tasks import off_loop
 
 SAGEMAKER_ROOT = Path("/opt/ml/models")
 

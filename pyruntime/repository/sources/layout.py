@@ -33,10 +33,16 @@ def model_folders(root: Path) -> list[Path]:
     return folders
 
 
+def belongs_to(path: str, version: int) -> bool:
+    """Whether a path in a model's folder is neither a configuration nor another version's."""
+    top = path.partition("/")[0]
+    return top == str(version) if top.isdecimal() else top not in ("config.pbtxt", "configs")
+
+
 def select_versions(config: ModelConfig, folder: Path, may_lack_folders: bool = False) -> list[int]:
     """The versions that the model's policy serves, ascending.
 
-    There is at least one, unless `may_lack_folders`: then none means that they cannot be told.
+    There is at least one, unless `may_lack_folders`: then the list is empty if they are unknown.
     """
     present = version_numbers(folder)
     if may_lack_folders and config.version_policy.specific.versions:

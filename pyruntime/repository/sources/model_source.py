@@ -1,4 +1,4 @@
-"""Where a model's files are kept, and how to tell that they have changed."""
+"""The interface to wherever a model's files are kept, its local form, and temporary copies."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Stamps = dict[str, object]
 
 @dataclass(frozen=True, eq=False)
 class Files:
-    """A model's folder on this machine. A copy lasts as long as this object does."""
+    """A model's folder on this machine. A temporary copy is removed when this object is."""
 
     folder: Path
     label: str  # the folder as the user knows it
@@ -53,7 +53,7 @@ class ModelSource(Protocol):
 
 
 def is_incidental(name: str) -> bool:
-    """Whether a file is an editor's or a tool's, so that a change to it is none to the model."""
+    """Whether a file is an editor's or a tool's, so that a change to it causes no reload."""
     return name.startswith(".") or name.endswith("~") or name == "__pycache__"
 
 
@@ -97,11 +97,11 @@ class Folder:
 
 @dataclass(frozen=True)
 class Refused:
-    """It fails to load, like a model whose configuration is wrong."""
+    """A source that is listed, but always fails to load, with this reason."""
 
     label: str
     reason: str
-    is_file: bool = False  # a manifest, listed by its path since what it names cannot be told
+    is_file: bool = False  # a manifest, listed by its path since the names in it are unknown
 
     def stamps(self) -> Stamps:
         return {"": self.reason}
@@ -114,7 +114,7 @@ class Refused:
 
 
 def is_open_for_writing(path: Path) -> bool:
-    """Linux refuses a read lease on such a file. It only tells the file's owner, and root."""
+    """Linux refuses a read lease on such a file. Only the file's owner and root can ask."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -159,7 +159,7 @@ class Scratch:
         return files
 
     def tidy(self) -> None:
-        """Soon, remove the copies that only garbage refers to, such as a failure's traceback."""
+        """Schedules a garbage collection, since a failure's traceback may keep a copy alive."""
         if self._root is not None:
             asyncio.get_running_loop().call_later(_TIDY_AFTER_S, gc.collect)
 
@@ -169,7 +169,7 @@ class Scratch:
 
 
 def _remove_own(folder: str, maker_pid: int) -> None:
-    """Not when a forked child of an embedded server's program exits."""
+    """Does nothing in a forked child of a program that embeds the server."""
     if os.getpid() == maker_pid:
         shutil.rmtree(folder, ignore_errors=True)
 

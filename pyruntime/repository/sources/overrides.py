@@ -90,13 +90,13 @@ def refuse_other_code(override: ModelConfig, folder: Path, config_name: str) -> 
             f"{setting} is {name!r}, which the repository's configuration does not name; "
             f"naming it in a load request needs {UPLOAD_FLAG}"
             for setting, name in sorted(set(_data_files(override)).difference(_data_files(own)))
-            if name and _strays(setting, PurePath(name))
+            if name and _may_expose_a_file(setting, PurePath(name))
         ),
     )
 
 
-def _strays(setting: str, path: PurePath) -> bool:
-    """Classification shows labels to clients. The other files have folders of their own."""
+def _may_expose_a_file(setting: str, path: PurePath) -> bool:
+    """Classification shows any label file to clients. The others must stay in their folders."""
     return setting == "label_filename" or path.is_absolute() or ".." in path.parts
 
 

@@ -23,7 +23,7 @@ from pyruntime.repository.sources.model_source import (
     is_incidental,
 )
 
-# Of what file systems say about a file, whatever changes with its contents.
+# The fields of a file's metadata that change with its contents, in various file systems.
 _CHANGING = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
 
 
@@ -96,8 +96,8 @@ class _RemoteFolder:
 
     def stamps(self) -> Stamps:
         return {
-            path: None if _is_folder(about) else tuple(about.get(key) for key in _CHANGING)
-            for path, about in self._contents().items()
+            path: None if _is_folder(info) else tuple(info.get(key) for key in _CHANGING)
+            for path, info in self._contents().items()
             if not any(map(is_incidental, path.split("/")))
         }
 
@@ -109,12 +109,12 @@ class _RemoteFolder:
         if files is not None and files.stamps == stamps:
             return files
         files = self.store.scratch.new_files(self.name, self.label, stamps or {})
-        for path, about in self._contents().items():
+        for path, info in self._contents().items():
             target = files.folder / path
-            (target if _is_folder(about) else target.parent).mkdir(parents=True, exist_ok=True)
-            if not _is_folder(about):
+            (target if _is_folder(info) else target.parent).mkdir(parents=True, exist_ok=True)
+            if not _is_folder(info):
                 with _as_os_error():
-                    self.system.get_file(about["name"], str(target))
+                    self.system.get_file(info["name"], str(target))
         self.store.copies[self.name] = files
         return files
 
@@ -122,16 +122,16 @@ class _RemoteFolder:
         with _as_os_error():
             found = self.system.find(self.path, withdirs=True, detail=True)
         contents = {}
-        for name, about in found.items():
+        for name, info in found.items():
             if path := name.removeprefix(self.path).strip("/"):
                 if not contained(path):
                     raise OSError(f"{name!r} is not a path within the model's folder")
-                contents[path] = about
+                contents[path] = info
         return contents
 
 
 class _RemoteFile(_RemoteFolder):
-    """As a folder that holds nothing else."""
+    """One file, presented as a folder that holds nothing else."""
 
     def __init__(self, store: RemoteStore, system: Any, path: str, decoded_path: str) -> None:
         name = decoded_path.rpartition("/")[2]
@@ -144,9 +144,9 @@ class _RemoteFile(_RemoteFolder):
             return {self.name: self.system.info(self.path) | {"name": self.path}}
 
 
-def _is_folder(about: dict[str, Any]) -> bool:
+def _is_folder(info: dict[str, Any]) -> bool:
     """An object store marks an empty folder with an object whose name ends in a slash."""
-    return bool(about["type"] == "directory" or about["name"].endswith("/"))
+    return bool(info["type"] == "directory" or info["name"].endswith("/"))
 
 
 @contextlib.contextmanager

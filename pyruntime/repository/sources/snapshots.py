@@ -1,4 +1,4 @@
-"""The files that a version was loaded from, so that a worker that starts later gets the same.
+"""Keeps the files that a version was loaded from, so that a restarted worker gets the same ones.
 
 Small files are copied. Large ones are only held open, which costs nothing and outlasts their
 removal or replacement, but not their being overwritten. Everything here blocks.
@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.repository.model_spec import belongs_to
+from pyruntime.repository.sources.layout import belongs_to
 from pyruntime.repository.sources.model_source import Files, Folder, Scratch, is_incidental
 
 COPIED_BYTES = 64 << 20  # of one version
@@ -28,10 +28,10 @@ _MOST_HELD = 32  # each takes a descriptor
 class _File:
     status: os.stat_result
     fd: int | None = None  # where its bytes are kept, if they are
-    offset: int | None = None  # there, if they were copied
+    offset: int | None = None  # within that file, if they were copied
 
-    def is_as(self, now: os.stat_result) -> bool:
-        """A file's ctime also moves with its name or owner, so only a copied one's counts."""
+    def is_unchanged(self, now: os.stat_result) -> bool:
+        """A file's ctime also changes with its name or owner, so it counts only for a copy."""
         then = self.status
         is_touched = self.offset is not None and now.st_ctime_ns != then.st_ctime_ns
         fields = ("st_ino", "st_size", "st_mtime_ns")
@@ -44,9 +44,9 @@ class Snapshot:
         self._version = version
         self._scratch = scratch
         self._kept: dict[str, _File] = {}
-        self._live: list[str] = []  # which are used as they are
+        self._live: list[str] = []  # paths that are not kept, but always read from the real folder
         self._restored: dict[frozenset[str], Files] = {}  # by what had changed
-        self._restoring = threading.Lock()  # a copy that is dropped takes its folder along
+        self._restoring = threading.Lock()  # replacing a copy would remove its folder
         self._fds: list[int] = []
         weakref.finalize(self, _close_all, self._fds).atexit = False
         stamps = {p: one for p, one in Folder(files.folder).stamps().items() if self._has(p)}
@@ -58,14 +58,14 @@ class Snapshot:
                 self._live.append(path)
         self._keep_bytes()
 
-    def settle(self) -> None:
-        """Once the version has loaded. What has changed meanwhile is the model's own to write."""
+    def exclude_written_files(self) -> None:
+        """Call it once the version has loaded. Files that the model itself wrote stay live."""
         for path in self._changed():
             del self._kept[path]
             self._live.append(path)
 
     def folder(self) -> Path:
-        """The model's own, unless its files have changed. Raises ConfigError and OSError."""
+        """The model's folder, or a restored copy if it has changed. Raises ConfigError, OSError."""
         if not (changed := frozenset(self._changed())):
             return self._files.folder
         with self._restoring:
@@ -96,7 +96,7 @@ class Snapshot:
     def _changed(self) -> list[str]:
         def is_same(path: str, file: _File) -> bool:
             try:
-                return file.is_as((self._files.folder / path).stat())
+                return file.is_unchanged((self._files.folder / path).stat())
             except (FileNotFoundError, NotADirectoryError):
                 return False
 
@@ -106,7 +106,9 @@ class Snapshot:
         real, label = self._files.folder, self._files.label
         for path in sorted(changed):
             file = self._kept[path]
-            if file.fd is None or (file.offset is None and not file.is_as(os.fstat(file.fd))):
+            if file.fd is None or (
+                file.offset is None and not file.is_unchanged(os.fstat(file.fd))
+            ):
                 raise ConfigError(
                     f"{label}/{path} has been overwritten since version {self._version} loaded, "
                     "and was too large to keep a copy of; restart the server, or reload the "
@@ -127,7 +129,7 @@ class Snapshot:
         return copy
 
     def _others(self) -> Iterator[str]:
-        """What is no part of the version, but may be reached from its folder."""
+        """Paths that are not part of the version, but that it may reach from its folder."""
         real = self._files.folder
         yield from (f"../{name}" for name in _names_in(real.parent) if name != real.name)
         for prefix in ("", *(f"{one}/" for one in self._folders)):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from pyruntime.config.errors import as_utf8
-from pyruntime.options import Options
+from pyruntime.options import RepositoryOptions
 from pyruntime.repository.sources.layout import model_folders
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 from pyruntime.repository.sources.model_source import Folder, ModelSource, Refused, Scratch
@@ -15,7 +15,7 @@ from pyruntime.repository.sources.model_source import Folder, ModelSource, Refus
 if TYPE_CHECKING:
     from pyruntime.repository.sources.manifests.store import ManifestStore
 
-# By name. A model with more than one place cannot be loaded.
+# By name. A model with more than one source cannot be loaded.
 Listing = dict[str, list[ModelSource]]
 
 DUPLICATE = "model appears in two or more repositories"  # Triton's words
@@ -31,10 +31,10 @@ class LocalStore:
         self._root = root.absolute()
 
     def models(self) -> dict[str, ModelSource]:
-        return {as_utf8(folder.name): _place_of(folder) for folder in model_folders(self._root)}
+        return {as_utf8(folder.name): _source_of(folder) for folder in model_folders(self._root)}
 
 
-def _place_of(folder: Path) -> ModelSource:
+def _source_of(folder: Path) -> ModelSource:
     if folder.name == as_utf8(folder.name):
         return Folder(folder)
     label = as_utf8(str(folder))
@@ -42,24 +42,23 @@ def _place_of(folder: Path) -> ModelSource:
 
 
 class Stores:
-    def __init__(
-        self, options: Options, scratch: Scratch, manifest_kinds: Sequence[ManifestKind]
-    ) -> None:
-        self._stores = [_open(location, scratch) for location in options.repository.locations]
+    def __init__(self, options: RepositoryOptions, manifest_kinds: Sequence[ManifestKind]) -> None:
+        self.scratch = scratch = Scratch()
+        self._stores = [_open(location, scratch) for location in options.locations]
         self.manifests: ManifestStore | None = None
-        if options.repository.graph_paths or options.repository.graph_json:
+        if options.graph_paths or options.graph_json:
             from pyruntime.repository.sources.manifests import store
 
-            self.manifests = store.ManifestStore(options.repository, scratch, manifest_kinds)
+            self.manifests = store.ManifestStore(options, scratch, manifest_kinds)
 
     def listing(self) -> Listing:
         """Blocks, and raises ConfigError."""
         listing: Listing = {}
         for store in self._stores:
-            for name, place in store.models().items():
-                listing.setdefault(name, []).append(place)
+            for name, source in store.models().items():
+                listing.setdefault(name, []).append(source)
         if self.manifests:
-            listing |= {name: [place] for name, place in self.manifests.models(listing).items()}
+            listing |= {name: [source] for name, source in self.manifests.models(listing).items()}
         return listing
 
 

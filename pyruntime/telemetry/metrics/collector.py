@@ -14,7 +14,8 @@ from pyruntime import _core
 from pyruntime._core import Code, Engine, GraphScheduler, Histogram, Latency, Statistics
 from pyruntime.graphs.feeders import Feeders
 from pyruntime.options import MetricsOptions
-from pyruntime.repository.catalog import Catalog, Version
+from pyruntime.repository.catalog import Catalog
+from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.supervisor.model_metrics import Family, ModelMetrics
 from pyruntime.telemetry.metrics import definitions as groups
 from pyruntime.telemetry.metrics.definitions import MetricGroup, Source, Value
@@ -33,7 +34,7 @@ _FAILURE_REASONS = {
     Code.STEP_FAILED: "BACKEND",
 }
 
-_Versions = Sequence[tuple[Labels, Version]]
+_Versions = Sequence[tuple[Labels, LoadedVersion]]
 
 
 class MetricsCollector:
@@ -47,7 +48,7 @@ class MetricsCollector:
         if self._gpus is not None:
             self._gpus.close()
 
-    def watch(self, version: Version) -> None:
+    def watch(self, version: LoadedVersion) -> None:
         """Turns on the summaries and the histogram that the options ask for, before it serves."""
         statistics = version.model.statistics
         if self._options.summary_latencies:
@@ -153,7 +154,7 @@ class MetricsCollector:
             yield sample(name, (*labels, ("quantile", number(quantile))), microseconds)
 
 
-def _labels(version: Version) -> Labels:
+def _labels(version: LoadedVersion) -> Labels:
     tags = {
         "_" + re.sub(r"\W", "_", key, flags=re.ASCII): value
         for key, value in sorted(version.config.metric_tags.items())

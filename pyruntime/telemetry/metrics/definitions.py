@@ -11,7 +11,8 @@ from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pyruntime._core import Engine, Histogram, Latency
-from pyruntime.repository.catalog import Entry, Version
+from pyruntime.repository.catalog import Entry
+from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.telemetry.metrics.gpus import GpuReading
 from pyruntime.telemetry.metrics.host import HostReading
 
@@ -54,7 +55,7 @@ class MetricGroup(Generic[Source]):
         self.add("gauge", name, help, read)
 
 
-MODEL = MetricGroup[Version]("Models", "model", "version")
+MODEL = MetricGroup[LoadedVersion]("Models", "model", "version")
 MODEL.counter(
     "nv_inference_request_success",
     "Requests that succeeded",
@@ -107,20 +108,20 @@ MODEL_STATE.gauge(
     lambda entry: 1 if entry.refused_reload else 0,
 )
 
-LATENCY = MetricGroup[Version]("Latencies", "model", "version")
+LATENCY = MetricGroup[LoadedVersion]("Latencies", "model", "version")
 
 
 def _add_latency(field: str, pattern: str, spent: str, count_name: str = "") -> None:
     """Declares a counter and a summary for a field of Statistics, and for the cache a count too."""
 
-    def latency(version: Version) -> Latency | None:
+    def latency(version: LoadedVersion) -> Latency | None:
         applies = not count_name or version.config.response_cache.enable
         return getattr(version.model.statistics, field) if applies else None
 
-    def count(version: Version) -> int | None:
+    def count(version: LoadedVersion) -> int | None:
         return None if (found := latency(version)) is None else found.count
 
-    def total_us(version: Version) -> int | None:
+    def total_us(version: LoadedVersion) -> int | None:
         return None if (found := latency(version)) is None else found.ns // 1000
 
     if count_name:
@@ -198,7 +199,7 @@ MEMORY_LIMIT.gauge(
     "pyruntime_waiting_bytes", "Requests, tensors and answers", lambda e: e.waiting_bytes
 )
 
-MODEL_QUOTA = MetricGroup[Version]("Overload", "model", "version")
+MODEL_QUOTA = MetricGroup[LoadedVersion]("Overload", "model", "version")
 MODEL_QUOTA.gauge(
     "pyruntime_model_waiting_bytes",
     "The model's part of what waits",

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from pyruntime._core import Code, Engine, Error, TraceBatch
+from pyruntime.common.affinity import unpin
 from pyruntime.common.extras import from_extra
 from pyruntime.options import TraceOptions
-from pyruntime.supervisor.affinity import unpin
 from pyruntime.telemetry.tracing.settings import Settings, describe, problem_with, read_changes
 
 log = logging.getLogger("pyruntime")

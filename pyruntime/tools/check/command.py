@@ -41,20 +41,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _show_models_records() -> None:
-    """The report has the server's own complaints, but no traceback and no backend's warning."""
+def _show_model_logs() -> None:
+    """Shows the models' log records, such as tracebacks. The server's own are in the report."""
     logging.getLogger("pyruntime").addHandler(logging.NullHandler())
     model_log.addHandler(logging.StreamHandler())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags, servers_flags = _parser().parse_known_args(argv)
-    served = parse_options(servers_flags)
-    repository = replace(served.repository, startup_models=("*",), poll_s=0)
-    _show_models_records()
+    flags, server_flags = _parser().parse_known_args(argv)
+    parsed = parse_options(server_flags)
+    repository = replace(parsed.repository, startup_models=("*",), poll_s=0)
+    _show_model_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is
-    options = replace(served, repository=repository)
+    options = replace(parsed, repository=repository)
     if flags.draw is None:
         return _status(_print_report(options, flags.configs_only))
     with _stdout_to_stderr():
@@ -71,8 +71,8 @@ def _print_report(options: Options, configs_only: bool) -> dict[str, Findings]:
         return {}
     _print("warning", skipped)
     if not report:
-        places = ", ".join((*options.repository.locations, *options.repository.graph_paths))
-        _print("error", [f"{places}: there are no models here"])
+        locations = ", ".join((*options.repository.locations, *options.repository.graph_paths))
+        _print("error", [f"{locations}: there are no models here"])
         return {}
     for findings in report.values():
         _print("error", findings.errors)
@@ -117,5 +117,5 @@ def _print_drawings(report: Mapping[str, Findings], names: Sequence[str]) -> int
 def _print(severity: str, lines: Sequence[str]) -> None:
     """In the form of a compiler's messages, which editors and CI services make into links."""
     for line in lines:
-        place, _, problem = line.partition(": ")
-        print(f"{place}: {severity}: {problem}")
+        location, _, problem = line.partition(": ")
+        print(f"{location}: {severity}: {problem}")

@@ -1,8 +1,13 @@
-"""Finds all that is wrong with the models and graphs, where loading stops at the first few."""
+"""Finds all that is wrong with the models and graphs, where the server stops at the first few.
+
+It runs the server's own reader, graph compiler and loader. The server does not compile a graph
+whose step has failed, so here a stand-in takes the place of each model whose tensors are unknown.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,21 +16,21 @@ import uvloop
 
 from pyruntime.config.errors import ConfigError, DeferredCheck, at
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs import steps
 from pyruntime.graphs.definition import Scope
 from pyruntime.graphs.diagram import Diagram
-from pyruntime.graphs.ensemble import compiler, fusion
-from pyruntime.options import ControlMode, Options
+from pyruntime.graphs.steps import Models
+from pyruntime.options import ControlMode, Options, RepositoryOptions
 from pyruntime.plugins import load_plugins, manifest_kinds
-from pyruntime.repository.catalog import Catalog
+from pyruntime.repository.catalog import serving_configs
+from pyruntime.repository.dependencies import steps_first, steps_of
 from pyruntime.repository.diagrams import draw
+from pyruntime.repository.graph_builder import compile_graph, fused_groups
 from pyruntime.repository.manager import Repository
-from pyruntime.repository.model_spec import ModelSpec, Reader, copy_of
-from pyruntime.repository.runtime import Runtime
+from pyruntime.repository.model_spec import ModelSpec, SpecReader
 from pyruntime.repository.sources.manifests.storage import StoredSource
-from pyruntime.repository.sources.model_source import Scratch
 from pyruntime.repository.sources.stores import Stores
-from pyruntime.supervisor.instances import backend_problems
+from pyruntime.repository.version_loader import backend_problems
+from pyruntime.supervisor.runtime import Runtime
 
 
 @dataclass
@@ -40,173 +45,141 @@ def check(options: Options, configs_only: bool) -> tuple[dict[str, Findings], li
 
     Raises ConfigError if a repository cannot be listed.
     """
-    scratch = Scratch()
-    stores = Stores(options, scratch, manifest_kinds(load_plugins(options)))
-    reader = Reader(options.repository, scratch, _defines_auto_complete)
-    excuses = [DeferredCheck.MACHINE] if configs_only else []
-    report: dict[str, Findings] = {}
-    drafts: dict[str, ModelSpec] = {}
-    for name, places in sorted(stores.listing().items()):
-        is_stored = isinstance(places[0], StoredSource)
-        if configs_only and is_stored and not Path(places[0].label).is_dir():
-            report[name] = Findings()  # its document is sound, and its storage may be elsewhere
-            continue
-        try:
-            draft = drafts[name] = reader.read(name, places, excuses=excuses)
-        except ConfigError as error:
-            report[name] = Findings([] if error.excuse in excuses else [str(error)])
-            continue
-        findings = report[name] = Findings(draft.errors, draft.warnings)
-        for problem in map(at, backend_problems(draft.config.backend) if draft.config else ()):
-            lines = findings.warnings if problem.excuse in excuses else findings.errors
-            lines += draft.origin.locate([problem])
-
-    catalog = {} if configs_only else uvloop.run(_load(options, stores))
-    models = _known_models(drafts, catalog, options.repository.completes_configs)
-    steps_of = {name: draft.steps for name, draft in drafts.items() if draft.steps}
-    outlines = {
-        name: _outline(one, drafts) for name, one in drafts.items() if one.versions or one.config
+    repository = options.repository
+    stores = Stores(repository, manifest_kinds(load_plugins(options)))
+    report, specs = _read(repository, stores, configs_only)
+    declared = {
+        name: dict.fromkeys(spec.versions or _versions_called(name, specs), spec.config)
+        for name, spec in specs.items()
+        if _declares_tensors(spec, repository)
     }
-    ensembles = {name: steps_of[name] for name in steps_of if drafts[name].is_ensemble}
-    _mark_decoupled(ensembles, outlines | models)
-    _check_graphs(drafts, models, outlines, report)
-    callees = outlines | models
-    for name, draft in drafts.items():
-        if name in ensembles:
-            problems = [
-                *compiler.cycle_problems(draft.config, steps_of),
-                *compiler.problems(draft.config, callees, report.keys() - callees.keys()),
-            ]
-            report[name].errors += draft.origin.locate(problems)
-            if not report[name].errors and models.keys() >= set(draft.steps):
-                report[name].errors += _fusion_problems(options, draft, models)
-        if draft.is_graph:
-            report[name].draw = partial(draw, draft, models)
-        if name in catalog:
-            _add_outcome(report[name], draft, catalog)
-    if options.repository.control_mode is ControlMode.NONE:  # in which none can come later
-        for name in options.repository.fused_steps.keys() - report.keys():
+    loaded, failures = ({}, {}) if configs_only else uvloop.run(_load(options, stores))
+    _check_graphs(repository, specs, {**declared, **loaded}, report)
+    for name, spec in specs.items():
+        # Loading has the last word, though it stops at fewer problems than the checks before it.
+        if name in loaded:
+            report[name].errors.clear()  # it completed its configuration through imported code
+        elif name in failures and not report[name].errors and not failures.keys() & spec.steps:
+            reason = failures[name].rstrip()
+            if reason.startswith(spec.config_file.label):
+                report[name].errors += reason.split("\n")
+            else:
+                report[name].errors.append(f"{spec.files.label}: {reason}")
+    if repository.control_mode is ControlMode.NONE:  # so none can be added later
+        for name in repository.fused_steps.keys() - report.keys():
             report[name] = Findings([f"--fuse-steps={name}: there is no such ensemble"])
-    scratch.close()
+    stores.scratch.close()
     return report, stores.manifests.skipped if stores.manifests else []
 
 
-def _check_graphs(
-    drafts: Mapping[str, ModelSpec],
-    models: dict[str, dict[int, ModelConfig]],
-    outlines: steps.Models,
-    report: Mapping[str, Findings],
-) -> None:
-    """Compiles the manifests' graphs whose steps are all known, which makes them known in turn."""
-    definitions = {name: one.definition for name, one in drafts.items() if one.definition}
-    steps_of = {name: draft.steps for name, draft in drafts.items()}
-    for name, definition in definitions.items():
-        report[name].errors += steps.cycle_problems(definition, steps_of)
-        report[name].errors += steps.problems(definition, {**outlines, **models}, unknown=report)
-        report[name].warnings += definition.warnings(definitions)
-    waiting = {name for name in definitions if not report[name].errors and name not in models}
-    while ready := [name for name in waiting if models.keys() >= set(steps_of[name])]:
-        waiting.difference_update(ready)
-        for name in ready:
-            fed = [one for one in definitions.values() if name in one.sources]
-            try:
-                config, _ = definitions[name].compile(Scope(models, definitions, fed))
-                models[name] = {1: config}
-            except ConfigError as error:
-                report[name].errors += str(error).split("\n")
+def _read(
+    options: RepositoryOptions, stores: Stores, configs_only: bool
+) -> tuple[dict[str, Findings], dict[str, ModelSpec]]:
+    """The findings of every model, and the specs of those that can be read."""
+    reader = SpecReader(options, stores.scratch, _defines_auto_complete)
+    deferred = [DeferredCheck.MACHINE] if configs_only else []
+    report, specs = {}, {}
+    for name, sources in sorted(stores.listing().items()):
+        is_stored = isinstance(sources[0], StoredSource)
+        if configs_only and is_stored and not Path(sources[0].label).is_dir():
+            report[name] = Findings()  # its document is valid, and its storage may be elsewhere
+            continue
+        try:
+            spec = specs[name] = reader.read(name, sources, deferred=deferred)
+        except ConfigError as error:
+            report[name] = Findings([] if error.excuse in deferred else [str(error)])
+            continue
+        findings = report[name] = Findings(spec.errors, spec.warnings)
+        for problem in map(at, backend_problems(spec.config.backend) if spec.config else ()):
+            lines = findings.warnings if problem.excuse in deferred else findings.errors
+            lines += spec.config_file.locate([problem])
+    return report, specs
 
 
-def _fusion_problems(options: Options, draft: ModelSpec, models: steps.Models) -> list[str]:
-    try:
-        if chosen := options.repository.fused_steps.get(draft.name):
-            graph = compiler.compile_ensemble(copy_of(draft.config), draft.files.folder, models)
-            fusion.chosen_runs(draft.config, graph, models, chosen)
-    except ConfigError as error:
-        return str(error).split("\n")
-    return []
-
-
-def _add_outcome(findings: Findings, draft: ModelSpec, catalog: Catalog) -> None:
-    """Loading has the last word, though it stops at fewer problems than the checks before it."""
-    entry = catalog[draft.name]
-    blames_step = any(step in catalog and not catalog[step].versions for step in draft.steps)
-    if entry.versions:
-        findings.errors.clear()  # the model completed its configuration through imported code
-    elif not findings.errors and not blames_step:
-        reason, label = entry.reason.rstrip(), draft.files.label
-        findings.errors += (
-            reason.split("\n") if reason.startswith(draft.origin.label) else [f"{label}: {reason}"]
-        )
-
-
-async def _load(options: Options, stores: Stores) -> Catalog:
-    """Load every model as the server would, and unload them again."""
+async def _load(options: Options, stores: Stores) -> tuple[Models, dict[str, str]]:
+    """Loads and unloads everything. Returns the completed configurations, and the failures."""
     runtime = Runtime(Options.pool_bytes, hands_off=False)
     try:
         repository = Repository(runtime, options, stores)
         await repository.load()
-        catalog = dict(repository.catalog)
+        loaded = serving_configs(repository.catalog)
+        failures = {
+            name: one.reason for name, one in repository.catalog.items() if not one.versions
+        }
         await repository.unload()
     finally:
         await runtime.close()
-    return catalog
+    return loaded, failures
 
 
-def _defines_auto_complete(folder: Path) -> bool:
-    """Told from the model's source, which may not be possible to run here."""
-    sources = (path for path in folder.glob("*/*.py") if path.is_file())
-    return any(b"auto_complete_config" in path.read_bytes() for path in sources)
+def _check_graphs(
+    options: RepositoryOptions,
+    specs: Mapping[str, ModelSpec],
+    known: dict[str, Mapping[int, ModelConfig]],
+    report: Mapping[str, Findings],
+) -> None:
+    """Compiles each graph after its steps, and adds it to the models whose tensors are `known`."""
+    models = {name: known.get(name) or _stand_in(name, specs) for name in report}
+    definitions = {name: one.definition for name, one in specs.items() if one.definition}
+    steps = steps_of(specs)
+    for name in steps_first((name for name in specs if specs[name].is_graph), steps):
+        spec, findings = specs[name], report[name]
+        findings.draw = partial(draw, spec, known)
+        if spec.definition:
+            findings.warnings += spec.definition.warnings(definitions)
+        elif not spec.steps:
+            continue  # reading it has reported that
+        elif any(_is_decoupled(models[step]) for step in spec.steps if step in models):
+            for config in models[name].values():  # even if it has errors, for its callers' sake
+                config.model_transaction_policy.decoupled = True
+        with _reporting(spec, findings):
+            spec.refuse_cycle(steps)
+        with _reporting(spec, findings):
+            fed = [one for one in definitions.values() if name in one.sources]
+            config, graph = compile_graph(spec, Scope(models, definitions, fed))
+            if not findings.errors and known.keys() >= set(spec.steps):
+                fused_groups(spec, graph, known, options)
+                models[name] = known.setdefault(name, dict.fromkeys(models[name], config))
 
 
-def _known_models(
-    drafts: Mapping[str, ModelSpec], catalog: Catalog, completes: bool
-) -> dict[str, dict[int, ModelConfig]]:
-    """The models whose inputs and outputs are known, so that ensembles can be held to them."""
-    models = {}
-    for name, draft in drafts.items():
-        if name in catalog and catalog[name].versions:
-            models[name] = {n: one.config for n, one in catalog[name].versions.items()}
-        elif _is_declared(draft) and not (completes and _defines_auto_complete(draft.files.folder)):
-            models[name] = dict.fromkeys(_versions_of(draft, drafts), draft.config)
-    return models
+@contextlib.contextmanager
+def _reporting(spec: ModelSpec, findings: Findings) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        lines = spec.config_file.explain(error).split("\n")
+        findings.errors += [line for line in lines if line not in findings.errors]
 
 
-def _outline(draft: ModelSpec, drafts: Mapping[str, ModelSpec]) -> dict[int, ModelConfig]:
-    """A model that takes any tensors, but has the draft's versions, and streams if that does."""
-    config = ModelConfig()
-    if draft.config:
-        config.model_transaction_policy.CopyFrom(draft.config.model_transaction_policy)
-    return dict.fromkeys(_versions_of(draft, drafts), config)
+def _stand_in(name: str, specs: Mapping[str, ModelSpec]) -> dict[int, ModelConfig]:
+    """A schemaless model with this one's versions, which is decoupled if this one is."""
+    spec, config = specs.get(name), ModelConfig()
+    if spec and spec.config:
+        config.model_transaction_policy.CopyFrom(spec.config.model_transaction_policy)
+    return dict.fromkeys((spec and spec.versions) or _versions_called(name, specs), config)
 
 
-def _versions_of(draft: ModelSpec, drafts: Mapping[str, ModelSpec]) -> Iterable[int]:
-    return draft.versions or {1, *_versions_called(draft.name, drafts)}
+def _versions_called(name: str, specs: Mapping[str, ModelSpec]) -> set[int]:
+    """The versions that a model is assumed to have, if its folders cannot tell."""
+    pins = (pin for spec in specs.values() for pin in spec.pins)
+    return {1, *(number for model, number in pins if model == name and number > 0)}
 
 
-def _mark_decoupled(steps_of: Mapping[str, Sequence[str]], models: steps.Models) -> None:
-    """As loading does, to each ensemble that has a decoupled step, however deep."""
-    streaming = [
-        name
-        for name, versions in models.items()
-        if all(one.model_transaction_policy.decoupled for one in versions.values())
-    ]
-    for step in streaming:
-        for name, called in steps_of.items():
-            if step in called and name not in streaming:
-                streaming.append(name)
-                for config in models.get(name, {}).values():
-                    config.model_transaction_policy.decoupled = True
+def _is_decoupled(versions: Mapping[int, ModelConfig]) -> bool:
+    return all(one.model_transaction_policy.decoupled for one in versions.values())
 
 
-def _is_declared(draft: ModelSpec) -> bool:
-    config = draft.config
+def _declares_tensors(spec: ModelSpec, options: RepositoryOptions) -> bool:
+    """Whether its configuration has all that there is to know about its inputs and outputs."""
+    config = spec.config
     if config is None or not config.input or not config.output:
+        return False
+    if options.completes_configs and _defines_auto_complete(spec.files.folder):
         return False
     return all(tensor.data_type and tensor.dims for tensor in (*config.input, *config.output))
 
 
-def _versions_called(name: str, drafts: Mapping[str, ModelSpec]) -> Iterator[int]:
-    for draft in drafts.values():
-        for step in draft.config.ensemble_scheduling.step if draft.config else ():
-            if step.model_name == name and step.model_version > 0:
-                yield step.model_version
+def _defines_auto_complete(folder: Path) -> bool:
+    """Judged from the model's source, since it may be impossible to run here."""
+    sources = (path for path in folder.glob("*/*.py") if path.is_file())
+    return any(b"auto_complete_config" in path.read_bytes() for path in sources)

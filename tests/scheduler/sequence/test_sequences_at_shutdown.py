@@ -62,3 +62,15 @@ def test_a_sequence_that_never_ends_leaves_time_to_unload(tmp_path, timeout, sig
         assert server.process.wait(30) == 0
         assert "ending the open sequences of 'digits'" in server.log()
         wait_until(lambda: not any(map(is_running, family)))
+
+
+def test_a_refused_start_that_ends_the_last_sequence_lets_the_server_stop(tmp_path):
+    write_digits(tmp_path, "digits", PATIENT)
+    with launch(tmp_path, "--exit-timeout-secs=600") as server:
+        wait_until(lambda: server.answers("/v2/health/ready"))
+        assert over_http(server, 1, 1, start=True).y() == [1]
+        server.process.terminate()
+        wait_until(lambda: "waiting for the open sequences of 'digits'" in server.log())
+        assert over_http(server, 1, 1, start=True).status == 503
+        assert server.process.wait(30) == 0
+        assert "ending the open sequences" not in server.log()

@@ -39,7 +39,7 @@ def test_graphs_that_the_server_refuses_are_errors(tmp_path, flags):
     fused = ("--fuse-steps=fused:plain,absent", "--fuse-steps=nowhere")
     done = run_check(f"--model-repository={models}", f"--graph={manifests}", *fused, *flags)
     *lines, total = done.stdout.splitlines()
-    for place, problem in (
+    for location, problem in (
         ("forked/config.pbtxt", "different streams"),
         ("nested/config.pbtxt", "different streams"),
         ("pinned/config.pbtxt", "version 2 is not loaded"),
@@ -47,7 +47,7 @@ def test_graphs_that_the_server_refuses_are_errors(tmp_path, flags):
         ("--fuse-steps=fused", "absent"),
         ("--fuse-steps=nowhere", "no such"),
     ):
-        assert any(place in line and problem in line for line in lines), (place, lines)
+        assert any(location in line and problem in line for line in lines), (location, lines)
     assert done.returncode == 1, total
 
 

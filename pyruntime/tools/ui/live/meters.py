@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from pyruntime._core import GraphScheduler, Latency
-from pyruntime.repository.catalog import Version
+from pyruntime.repository.loaded_version import LoadedVersion
 
 WINDOW_S = 10.0
 _MIN_INTERVAL_S = 0.25  # between the readings that are kept, however many pages poll
@@ -104,7 +104,7 @@ class _Meter:
 
 
 class ModelMeter(_Meter):
-    def __init__(self, version: Version) -> None:
+    def __init__(self, version: LoadedVersion) -> None:
         super().__init__(version.model.statistics.success)
         self._version = version
 

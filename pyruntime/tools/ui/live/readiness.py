@@ -6,8 +6,9 @@ import asyncio
 
 from msgspec import Struct
 
-from pyruntime.repository.catalog import Catalog, State, Version
-from pyruntime.repository.lifecycle import UNLOADED
+from pyruntime.repository.catalog import Catalog, State
+from pyruntime.repository.index import UNLOADED
+from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.model_spec import ModelSpec
 from pyruntime.supervisor.readiness import Readiness
@@ -49,7 +50,7 @@ async def list_readiness(repository: Repository, readiness: Readiness) -> list[M
     return sorted(found, key=lambda one: one.name)
 
 
-def serving(catalog: Catalog, name: str, version: str) -> Version | None:
+def serving(catalog: Catalog, name: str, version: str) -> LoadedVersion | None:
     """An empty `version` is the latest."""
     versions = catalog[name].versions if name in catalog else {}
     return versions.get(int(version) if version else max(versions, default=0))

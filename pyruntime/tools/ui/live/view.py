@@ -15,7 +15,8 @@ from pyruntime.graphs import diagram, ir
 from pyruntime.graphs.diagram import Diagram, Tensor
 from pyruntime.options import Options
 from pyruntime.repository import diagrams
-from pyruntime.repository.catalog import Entry, Version
+from pyruntime.repository.catalog import Entry
+from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.manager import Repository
 from pyruntime.supervisor.readiness import Readiness
 from pyruntime.tools.ui.live import bottleneck, waterfall
@@ -77,11 +78,11 @@ class Snapshot(Struct):
 
 
 class _Meters:
-    def __init__(self, version: Version) -> None:
+    def __init__(self, version: LoadedVersion) -> None:
         self.own = ModelMeter(version)
         self.steps: dict[int, StepMeter] = {}  # by node index in the IR
         if version.graph and isinstance(version.model, _core.GraphScheduler):
-            indexes = diagrams.step_places(version.graph)
+            indexes = diagrams.step_indices(version.graph)
             self.steps = {index: StepMeter(version.model, index) for index in indexes}
 
 
@@ -129,10 +130,10 @@ class LiveView:
                 step.latency.keep_quantiles(False)
         self._meters.clear()
 
-    def _serving(self, one: ModelReadiness) -> Version | None:
+    def _serving(self, one: ModelReadiness) -> LoadedVersion | None:
         return serving(self._repository.catalog, one.name, one.version) if one.version else None
 
-    def _meters_of(self, version: Version) -> _Meters:
+    def _meters_of(self, version: LoadedVersion) -> _Meters:
         if version.model not in self._meters:
             self._meters[version.model] = _Meters(version)
         return self._meters[version.model]
@@ -190,7 +191,7 @@ class LiveView:
         return [Pool("Pool", *host), *(Pool(f"GPU {gpu} pool", *sizes) for gpu, sizes in on_gpus)]
 
 
-def _warnings(entry: Entry, version: Version, traffic: Traffic) -> Iterator[str]:
+def _warnings(entry: Entry, version: LoadedVersion, traffic: Traffic) -> Iterator[str]:
     health = version.health
     if 0 < health.running < health.instances:  # with none, it is not ready
         yield f"{health.running} of {health.instances} instances are running: {health.outage}"

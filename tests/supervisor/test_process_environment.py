@@ -1,4 +1,4 @@
-"""The server copes with what its process is given, and with what is done to its template."""
+"""The server copes with what its process is given, and with what is done to its fork server."""
 
 import os
 import resource
@@ -27,17 +27,17 @@ def launch_after(shell_line, models, *flags):
     return launch_command(["sh", "-c", f'{shell_line}; exec "$@"', "sh", *server], *flags)
 
 
-def template_of(server):
-    (template,) = set(server.family()) - set(server.workers("scripted"))
-    return template
+def fork_server_of(server):
+    (fork_server,) = set(server.family()) - set(server.workers("scripted"))
+    return fork_server
 
 
-def test_model_loads_after_the_template_died_while_descriptors_were_short(models):
+def test_model_loads_after_the_fork_server_died_while_descriptors_were_short(models):
     with serve(models, "--model-control-mode=explicit") as server, server.grpc_client() as client:
-        process, template = psutil.Process(server.process.pid), template_of(server)
+        process, fork_server = psutil.Process(server.process.pid), fork_server_of(server)
         client.is_server_live()  # which connects
-        template.kill()
-        wait_until(lambda: not is_running(template))
+        fork_server.kill()
+        wait_until(lambda: not is_running(fork_server))
         _, hard = process.rlimit(resource.RLIMIT_NOFILE)
         refusals = []
         # Each try has one more, so they run out at every step of a worker's start.
@@ -53,9 +53,9 @@ def test_model_loads_after_the_template_died_while_descriptors_were_short(models
         assert run_in(server, "result = 1") == 1
 
 
-def test_stopped_template_is_continued(models):
+def test_stopped_fork_server_is_continued(models):
     with serve(models) as server:
-        template_of(server).suspend()
+        fork_server_of(server).suspend()
         with pytest.raises(InferenceServerException):
             run_in(server, "os._exit(1)")
         wait_until(lambda: server.answers("/v2/health/ready"), seconds=20)

@@ -1,4 +1,4 @@
-"""What all models share: the native engine on the event loop, and the source of workers."""
+"""What all of a server's models share: the native engine on the event loop, and the processes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import resource
 import signal
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Protocol
 
 from pyruntime import _core
-from pyruntime.supervisor.affinity import unpin
+from pyruntime.common.affinity import unpin
 from pyruntime.supervisor.environments import Environments
 from pyruntime.supervisor.model_metrics import ModelMetrics
 from pyruntime.supervisor.process import ForkServer, Process
@@ -25,13 +25,15 @@ log = logging.getLogger("pyruntime")
 
 _open: set[Runtime] = set()
 
+# In a `ModelControl` call that a model makes while it is itself loading, that model's name.
+loading_caller: ContextVar[str | None] = ContextVar("loading_caller", default=None)
+
 
 def share_log_level() -> None:
     """Tell workers which records the server's loggers now drop, so that they send none."""
+    level = logging.getLogger("pyruntime.model").getEffectiveLevel()
     for runtime in tuple(_open):  # embedded servers open and close on threads of their own
-        runtime.cells[shared_counters.LOG_LEVEL] = logging.getLogger(
-            "pyruntime.model"
-        ).getEffectiveLevel()
+        runtime.cells[shared_counters.LOG_LEVEL] = level
 
 
 class ModelControl(Protocol):
@@ -46,7 +48,7 @@ class ModelControl(Protocol):
 
 class Runtime:
     model_control: ModelControl  # set by the repository, before it starts any worker
-    # Likewise: see `gpus.open_gpus`.
+    # Set by `gpus.open_gpus`.
     gpu_count = 0
     gpu_absence = ""  # why there is none
 
@@ -60,11 +62,11 @@ class Runtime:
         self.engine = _core.Engine(  # first, as it is the likeliest to fail
             pool_bytes, hands_off, lambda message: log.warning("%s", message)
         )
-        self._remains = cleanup.Register()
-        self.template = ForkServer(owns_process, register=self._remains)
+        self._cleanup = cleanup.Register()
+        self.fork_server = ForkServer(owns_process, register=self._cleanup)
         self.environments = Environments(owns_process)
         self.processes: set[Process] = set()
-        self.keepers: set[asyncio.Task[None]] = set()  # which replace workers that end
+        self.restarters: set[asyncio.Task[None]] = set()  # the tasks that run `restarts.keep_alive`
         self.shared_counters_fd = shared_counters.create()
         self.cells = shared_counters.cells_of(self.shared_counters_fd)
         self.model_metrics = ModelMetrics(self.cells)
@@ -79,31 +81,38 @@ class Runtime:
             partial(self._loop.call_soon, self.engine.on_deferred, context=Context())
         )
 
-    def watch(self, pid: int, template: ForkServer) -> Process:
+    async def drained(self, model: _core.Model, counts_calls: bool = True) -> None:
+        """Waits until the model has no backlog and, if `counts_calls`, no open call."""
+        while model.backlog or (counts_calls and model.open_calls):
+            event = asyncio.Event()
+            self.engine.when_drained(model, counts_calls, event.set)
+            await event.wait()
+
+    def watch(self, pid: int, fork_server: ForkServer) -> Process:
         try:
-            process = Process(pid, template)
+            process = Process(pid, fork_server)
         except OSError:  # descriptors are short, and it must not go on unwatched
             os.kill(pid, signal.SIGKILL)
             raise
         self.processes.add(process)
-        self._remains.note(one.pid for one in self.processes)
+        self._cleanup.note(one.pid for one in self.processes)
         process.ending.add_done_callback(lambda _: self._forget(process))
         return process
 
     def _forget(self, process: Process) -> None:
         self.processes.remove(process)
-        self._remains.note(one.pid for one in self.processes)
+        self._cleanup.note(one.pid for one in self.processes)
 
     async def close(self) -> None:
         """Kill whatever still runs."""
-        for keeper in self.keepers:
-            keeper.cancel()
-        # The template goes last. It may have to reap, or to clear up if this is cut short.
+        for restarter in self.restarters:
+            restarter.cancel()
+        # The fork server goes last. It may have to reap, or to clean up if this is cut short.
         await self._end_processes()
         await self.environments.close()
-        self.template.close()
+        self.fork_server.close()
         await self._end_processes()  # those that were being forked
-        self._remains.close()
+        self._cleanup.close()
         self.engine.defer_with(None)
         self._loop.remove_reader(self.engine.doorbell_fd)
         self._loop.remove_reader(self.engine.timer_fd)

@@ -1,4 +1,4 @@
-"""Keeps the handoff (csrc/ipc/cpu_handoff.h) from pinning what the server starts.
+"""Keeps the CPU handoff (csrc/ipc/cpu_handoff.h) from pinning the threads and processes we start.
 
 A worker may narrow the loop's thread to one core at any moment, until the loop next reads its
 channel. A thread or process that is started meanwhile would inherit that for life.
@@ -13,7 +13,7 @@ _usable = os.sched_getaffinity(0)
 
 
 def note_usable() -> None:
-    """Take the calling thread's cores for the server's: a program may have changed its own."""
+    """Records the calling thread's cores as the server's. An embedding program may set them."""
     global _usable
     _usable = os.sched_getaffinity(0)
 

@@ -1,4 +1,4 @@
-"""Keeps two changes to one model apart."""
+"""Serializes the loads and unloads of each model, and detects a load that would wait for itself."""
 
 from __future__ import annotations
 
@@ -6,25 +6,23 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
 
 from pyruntime._core import Code, Error
-
-# The model that asked for this change while it was loading, and so cannot load until it is over.
-waiting_model: ContextVar[str | None] = ContextVar("waiting_model", default=None)
+from pyruntime.supervisor.runtime import loading_caller
 
 
-class NameLocks:
+class ModelLocks:
     """A lock for each model. There is none over all, since one model's load may ask for another."""
 
     def __init__(self) -> None:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # For each lock, the `loading_caller` of everyone who holds it or waits for it.
         self._users: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
 
     @asynccontextmanager
     async def hold(self, name: str) -> AsyncIterator[None]:
-        """Raises Error if the model's own load is, in the end, what asks."""
-        user = waiting_model.get()
+        """Raises Error if the model's own load is waiting, directly or not, for this caller."""
+        user = loading_caller.get()
         if user is not None and name in self._waiting_for(user):
             through = "" if name == user else f" through {user!r}"
             problem = f"model {name!r} is still loading, and would wait for itself{through}"

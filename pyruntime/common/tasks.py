@@ -1,0 +1,51 @@
+"""Helpers for running coroutines together or in the background, and blocking calls off the loop."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+from pyruntime.common.affinity import unpin
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+
+
+def spawn(work: Coroutine[Any, Any, None], running: set[asyncio.Task[None]]) -> asyncio.Task[None]:
+    """A task that is in `running` until it ends. The loop itself holds tasks only weakly."""
+    task = asyncio.create_task(work)
+    running.add(task)
+    task.add_done_callback(running.remove)
+    return task
+
+
+async def all_or_none(work: Iterable[Awaitable[_Result]]) -> list[_Result]:
+    """Like `asyncio.TaskGroup`, which needs Python 3.11: the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(one) for one in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def off_loop(
+    work: Callable[_Args, _Result], *args: _Args.args, **kwargs: _Args.kwargs
+) -> _Result:
+    """Runs `work` on a daemon thread, so that a hung file system cannot delay the exit."""
+    outcome: concurrent.futures.Future[_Result] = concurrent.futures.Future()
+
+    def run() -> None:
+        unpin()
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work(*args, **kwargs))
+            except Exception as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

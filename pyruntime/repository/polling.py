@@ -1,0 +1,160 @@
+"""--model-control-mode=poll: reloads the models whose files have changed, and retries failures.
+
+A model is reloaded only once its files have stopped changing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Collection, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pyruntime.common.tasks import off_loop
+from pyruntime.config.errors import ConfigError
+from pyruntime.repository.lifecycle import ModelLifecycle
+from pyruntime.repository.loader import Loader
+from pyruntime.repository.model_spec import ModelSpec
+from pyruntime.repository.sources.model_source import Stamps
+from pyruntime.repository.sources.stores import Listing, Stores
+
+log = logging.getLogger("pyruntime")
+
+_LONGEST_QUIET_S = 2  # how long changed files must stay as they are, unless the interval is shorter
+_LONGEST_RETRY_S = 600  # the longest pause before a failed load is tried again
+
+
+@dataclass(frozen=True)
+class Scan:
+    listing: Listing
+    stamps: dict[str, list[Stamps] | None]  # of each of a model's sources; None if unreadable
+
+
+def scan(stores: Stores) -> Scan:
+    """Blocks, and raises ConfigError."""
+    found = Scan(stores.listing(), {})
+    for name, sources in found.listing.items():
+        try:
+            found.stamps[name] = [source.stamps() for source in sources]
+        except OSError:
+            found.stamps[name] = None
+    return found
+
+
+class Poller:
+    def __init__(
+        self,
+        stores: Stores,
+        lifecycle: ModelLifecycle,
+        loader: Loader,
+        interval_s: int,
+        first: Scan,
+    ) -> None:
+        self._stores = stores
+        self._lifecycle = lifecycle
+        self._loader = loader
+        self._interval_s = interval_s
+        self._acted_on = dict(first.stamps)
+        self._retries: dict[str, tuple[float, float]] = {}  # the last pause, and when it ends
+        self._updating: set[str] = set()
+        # Changes that were not switched to, with their specs if readable. A later one may fix them.
+        self._unapplied: dict[str, ModelSpec | None] = {}
+
+    def schedule_retries(self, tried: Iterable[str], failed: Collection[str]) -> None:
+        """Any failure may be temporary, so each is tried again, after a growing pause."""
+        for name in tried:
+            last, _ = self._retries.pop(name, (0, 0))
+            if name in failed:
+                pause = min(max(2 * last, self._interval_s), _LONGEST_RETRY_S)
+                self._retries[name] = pause, time.monotonic() + pause
+
+    async def run(self, spawn: Callable[[Coroutine[Any, Any, None]], object]) -> None:
+        """`spawn` runs each update in the background, so that a slow load delays no other."""
+        last_error = ""
+        while True:
+            await asyncio.sleep(self._interval_s)
+            try:
+                listing, changed = await self._poll()
+            except (ConfigError, OSError) as error:
+                if str(error) != last_error:
+                    log.error("the models stay as they are, since a poll failed: %s", error)
+                last_error = str(error)
+                continue
+            last_error = ""
+            if changed := self._with_unapplied(changed):
+                self._updating |= changed
+                spawn(self._update(listing, changed))
+
+    async def _poll(self) -> tuple[Listing, set[str]]:
+        """Also returns the models that have changed or gone, and can be updated now."""
+        before = await off_loop(scan, self._stores)
+        if not self._changed(before):
+            return before.listing, set()
+        await asyncio.sleep(min(self._interval_s, _LONGEST_QUIET_S))
+        now = await off_loop(scan, self._stores)
+        changed = self._changed(now)
+        ready = await off_loop(lambda: {one for one in changed if self._is_whole(one, before, now)})
+        for group in self._lifecycle.groups(changed, {}):
+            if (whole := group & ready) and (unfinished := group - ready):
+                log.info("%s must wait for the files of %s", sorted(whole), sorted(unfinished))
+                ready -= whole
+        for name in ready:
+            if now.stamps.get(name) != self._acted_on.get(name):
+                self._retries.pop(name, None)
+            if name in now.stamps:
+                self._acted_on[name] = now.stamps[name]
+            else:
+                del self._acted_on[name]
+        return now.listing, ready
+
+    def _changed(self, now: Scan) -> set[str]:
+        """Leaves out those that are still being updated."""
+        gone = self._acted_on.keys() - now.stamps.keys()
+        due = {name for name, (_, end) in self._retries.items() if end <= time.monotonic()}
+        edited = {
+            name
+            for name, stamps in now.stamps.items()
+            if stamps is not None and (name in due or stamps != self._acted_on.get(name))
+        }
+        return (gone | edited) - self._updating
+
+    def _is_whole(self, name: str, before: Scan, now: Scan) -> bool:
+        """Whether the model's files are no longer being written. Blocks."""
+        if before.stamps.get(name, ()) != now.stamps.get(name, ()):
+            return False
+        old = (self._acted_on.get(name) or [{}])[0]
+        sources = now.listing.get(name, ())
+        for source, stamps in zip(sources, now.stamps.get(name) or (), strict=True):
+            if source.is_writing(path for path in stamps if stamps[path] != old.get(path)):
+                log.info("%r is not loaded yet: one of its files is open for writing", name)
+                return False
+        return True
+
+    def _with_unapplied(self, changed: set[str]) -> set[str]:
+        """Adds the earlier changes that must switch together with these."""
+        if not changed:
+            return changed
+        specs = {name: spec for name, spec in self._unapplied.items() if spec}
+        groups = self._lifecycle.groups(changed | (self._unapplied.keys() - self._updating), specs)
+        return changed.union(*(group for group in groups if group & changed))
+
+    async def _update(self, listing: Listing, changed: set[str]) -> None:
+        catalog = self._lifecycle.catalog
+        try:
+            logged = {name: entry.reason for name, entry in catalog.items()}
+            removed = changed - listing.keys()
+            self._loader.log_unloading(removed)
+            load = await self._loader.read(sorted(changed - removed), listing)
+            await load.run(removed)
+            for name in changed:
+                self._unapplied.pop(name, None)
+                if name in load.held_back or name in load.failures:
+                    self._unapplied[name] = load.specs.get(name)
+                entry = catalog.get(name)
+                if entry and entry.reason not in ("", logged.get(name)):
+                    log.error("failed to load %r: %s", name, entry.reason)
+            self.schedule_retries(changed, load.failures.keys() - load.blamed)
+        finally:
+            self._updating -= changed

@@ -1,0 +1,157 @@
+"""Loads the versions of one model into workers: tries GPUs, auto-completes, and builds a scheduler.
+
+The result does not serve until `lifecycle` switches to it.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pyruntime.common.tasks import all_or_none, off_loop
+from pyruntime.config.check import finish_config
+from pyruntime.config.errors import ConfigError, DeferredCheck, at, choices, closest, refuse
+from pyruntime.config.read import from_dict, to_dict
+from pyruntime.config.schema import ModelConfig
+from pyruntime.options import RepositoryOptions
+from pyruntime.repository import core_models
+from pyruntime.repository.loaded_version import LoadedVersion, Versions
+from pyruntime.repository.model_spec import ModelSpec
+from pyruntime.repository.sources.model_source import Scratch
+from pyruntime.repository.sources.snapshots import Snapshot
+from pyruntime.supervisor import environments
+from pyruntime.supervisor.instances import Instances
+from pyruntime.supervisor.placement import configs_to_try, missing_gpus, placements
+from pyruntime.supervisor.runtime import Runtime
+from pyruntime.supervisor.worker import WorkerError
+from pyruntime.worker.control import Start
+
+log = logging.getLogger("pyruntime")
+
+LOAD_ERRORS = (ConfigError, WorkerError, OSError)
+
+_DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
+
+
+class VersionLoader:
+    def __init__(self, runtime: Runtime, options: RepositoryOptions, scratch: Scratch) -> None:
+        self._runtime = runtime
+        self._options = options
+        self._scratch = scratch
+
+    async def load(self, spec: ModelSpec, serving: Versions) -> Versions:
+        """Those of the `serving` versions that have not changed are reused. Raises LOAD_ERRORS."""
+        versions = {
+            number: old
+            for number in spec.versions
+            if (old := serving.get(number))
+            and old.model.is_ready
+            and old.spec.identity(number) == spec.identity(number)
+        }
+        if numbers := [number for number in spec.versions if number not in versions]:
+            began = time.monotonic()
+            versions |= await self._load_new(spec, numbers)
+            listed = ", ".join(map(str, numbers))
+            log.info("loaded %r version %s in %.2f s", spec.name, listed, time.monotonic() - began)
+        return dict(sorted(versions.items()))
+
+    async def _load_new(self, spec: ModelSpec, numbers: Sequence[int]) -> Versions:
+        runtime, folder, config = self._runtime, spec.files.folder, spec.config
+        assert config is not None
+        refuse(folder, backend_problems(config.backend))
+        refuse(folder, missing_gpus(config, runtime))
+        backend, environment = installed_backends()[config.backend], environments.named_by(config)
+        snapshots, instances = {}, {}
+        for number in numbers:
+            snapshots[number] = await off_loop(Snapshot, spec.files, number, self._scratch)
+            start = start_message(self._options, backend, config, number, folder)
+            find_folder = functools.partial(off_loop, snapshots[number].folder)
+            instances[number] = Instances(runtime, start, environment, find_folder)
+        try:
+            loaded = await all_or_none(self._place(spec, *one) for one in instances.items())
+            for one in loaded:
+                one.snapshot = snapshots[one.model.version]
+                await off_loop(one.snapshot.exclude_written_files)
+                core_models.add_labels_and_cache(runtime.engine, one.model, one.config, folder)
+        except BaseException:
+            await all_or_none(one.stop() for one in instances.values())
+            raise
+        return dict(zip(numbers, loaded, strict=True))
+
+    async def _place(self, spec: ModelSpec, number: int, instances: Instances) -> LoadedVersion:
+        *on_gpus, last = configs_to_try(
+            spec.config, spec.auto_groups, self._runtime.gpu_count, self._options.auto_uses_gpus
+        )
+        for config in on_gpus:
+            try:
+                return await self._start(spec, number, instances, config)
+            except WorkerError as error:
+                log.warning(
+                    "model %r did not load on a GPU, so KIND_AUTO now tries the CPU; KIND_CPU "
+                    "would skip the attempt: %s",
+                    spec.name,
+                    error,
+                )
+            await instances.stop()
+        return await self._start(spec, number, instances, last)
+
+    async def _start(
+        self, spec: ModelSpec, number: int, instances: Instances, config: ModelConfig
+    ) -> LoadedVersion:
+        """Completes the configuration on a first worker, and then loads every instance."""
+        began, folder = time.monotonic(), spec.files.folder
+        workers = instances.workers.values()
+        first = await instances.start_worker(placements(config)[0])
+        try:
+            if self._options.completes_configs:
+                config = from_dict(await first.complete(to_dict(config)))
+            finish_config(config, folder)
+            scheduler = await core_models.scheduler(self._runtime.engine, config, number, folder)
+            await instances.load(config, scheduler, first)
+        except BaseException:
+            if first not in workers:
+                first.kill()
+            raise
+        if all(worker.takes_device_inputs for worker in workers):
+            scheduler.take_device_tensors()
+        version = LoadedVersion(spec, config, scheduler, instances)
+        version.load_seconds = time.monotonic() - began
+        version.memory_bytes = sum(worker.heap_bytes() for worker in workers)
+        return version
+
+
+def start_message(
+    options: RepositoryOptions, backend_class: str, config: ModelConfig, number: int, folder: Path
+) -> Start:
+    """`Instances` fills in the instance's name and device."""
+    sizes = options.default_max_batch_sizes
+    return Start(
+        backend=backend_class,
+        model_name=config.name,
+        version=number,
+        model_folder=str(folder),
+        instance_name="",
+        default_max_batch_size=sizes.get(config.backend, sizes.get("", _DEFAULT_MAX_BATCH_SIZE)),
+        device=None,
+    )
+
+
+@functools.cache
+def installed_backends() -> dict[str, str]:
+    """Each backend's class, as "module:Class", by name."""
+    entries = importlib.metadata.entry_points(group="pyruntime.backends")
+    return {entry.name: entry.value for entry in entries}
+
+
+def backend_problems(name: str) -> Iterator[str]:
+    if name and name not in installed_backends():
+        installed_backends.cache_clear()  # it may have been installed since
+    installed = installed_backends()
+    if name and name not in installed:
+        is_misspelt = closest(name, installed, likeness=0.8)
+        problem = f"there is no backend {name!r} in pyruntime; {choices(name, installed)}"
+        yield at(problem, "backend", excuse=None if is_misspelt else DeferredCheck.MACHINE)
