@@ -91,3 +91,6 @@ def serving_configs(catalog: Catalog) -> Models:
         for name, entry in catalog.items()
         if entry.versions
     }
+
+
+Version = LoadedVersion  # until its last importer has moved
