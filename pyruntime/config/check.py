@@ -30,9 +30,9 @@ def finish_config(
 
     def not_deferred(problems: Iterable[str]) -> Iterator[str]:
         for problem in map(at, problems):
-            if problem.excuse not in deferred:
+            if problem.deferral not in deferred:
                 yield problem
-            elif problem.excuse is DeferredCheck.MACHINE:
+            elif problem.deferral is DeferredCheck.MACHINE:
                 warnings.append(problem)
 
     refuse(folder, not_deferred(backends.selection_problems(config)))

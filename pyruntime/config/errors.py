@@ -28,33 +28,33 @@ class Problem(str):
 
     field: FieldPath = ()
     position: str = ""  # ":LINE:COLUMN", from the parser
-    excuse: DeferredCheck | None = None
+    deferral: DeferredCheck | None = None
 
 
-def at(text: str, *field: str | int | tuple[str], excuse: DeferredCheck | None = None) -> Problem:
+def at(text: str, *field: str | int | tuple[str], deferral: DeferredCheck | None = None) -> Problem:
     """Makes a Problem about `field`. If `text` is a Problem, its own field is relative to that."""
     inner = text if isinstance(text, Problem) else Problem()
     problem = Problem(text)
     problem.field = (*field, *inner.field)
     problem.position = inner.position
-    problem.excuse = excuse or inner.excuse
+    problem.deferral = deferral or inner.deferral
     return problem
 
 
 def within(problems: Iterable[str], prefix: str, *field: str | int) -> Iterator[Problem]:
     """Turns the problems of a nested message into problems of the message that holds it."""
     for inner in map(at, problems):
-        yield at(prefix + inner, *field, *inner.field, excuse=inner.excuse)
+        yield at(prefix + inner, *field, *inner.field, deferral=inner.deferral)
 
 
 class ConfigError(Exception):
     """A model's configuration or layout is wrong. Each line names a file and one problem."""
 
     def __init__(
-        self, message: str, problems: Sequence[Problem] = (), excuse: DeferredCheck | None = None
+        self, message: str, problems: Sequence[Problem] = (), deferral: DeferredCheck | None = None
     ) -> None:
         super().__init__(message)
-        self.excuse = excuse
+        self.deferral = deferral
         self.problems = problems  # for `ConfigFile.explain`, if they are in the configuration
 
 

@@ -150,8 +150,8 @@ TABLE: dict[str, Support] = {
 def refusals(config: ModelConfig) -> Iterator[str]:
     for path, field in _unhonoured(config, Status.REFUSED).items():
         support = TABLE[path]
-        excuse = _deferral(config) if support == _TENSORRT else None
-        yield at(f"{path} is not supported: {support.reason}", *field, excuse=excuse)
+        deferral = _deferral(config) if support == _TENSORRT else None
+        yield at(f"{path} is not supported: {support.reason}", *field, deferral=deferral)
     yield from _refused_values(config)
 
 
@@ -193,14 +193,14 @@ def _refused_values(config: ModelConfig) -> Iterator[str]:
         if group.kind == group.KIND_MODEL:
             if config.backend not in ("python", "pytorch"):
                 problem = "instance_group.kind KIND_MODEL is for python and pytorch; use KIND_CPU"
-                yield at(problem, *field, excuse=_deferral(config))
+                yield at(problem, *field, deferral=_deferral(config))
         elif group.kind == group.KIND_GPU:
             if config.backend in _CPU_BACKENDS:
                 problem = (
                     f"instance_group.kind KIND_GPU is not supported: {config.backend} models run "
                     "on the CPU; use KIND_CPU"
                 )
-                yield at(problem, *field, excuse=_deferral(config))
+                yield at(problem, *field, deferral=_deferral(config))
         elif group.kind != group.KIND_CPU:
             yield at(f"instance_group.kind {group.kind} is not a kind; use KIND_AUTO", *field)
         field = ("instance_group", index, "gpus")
@@ -217,4 +217,4 @@ def _refused_values(config: ModelConfig) -> Iterator[str]:
         runtimes.append("model.py")
     if config.runtime not in runtimes:
         problem = f"runtime {config.runtime!r} is not supported by this backend; remove it"
-        yield at(problem, "runtime", excuse=_deferral(config))
+        yield at(problem, "runtime", deferral=_deferral(config))

@@ -18,7 +18,7 @@ from pyruntime.repository.model_locks import ModelLocks
 from pyruntime.repository.model_spec import ModelSpec, SpecReader
 from pyruntime.repository.sources import overrides
 from pyruntime.repository.sources.manifests.graph_source import definitions_in, unreadable_in
-from pyruntime.repository.sources.model_source import Folder
+from pyruntime.repository.sources.model_source import LocalFolder
 from pyruntime.repository.sources.stores import Listing, LocalStore, Stores
 from pyruntime.repository.version_loader import VersionLoader
 from pyruntime.supervisor.runtime import Runtime
@@ -156,7 +156,9 @@ class Loader:
             if name not in listing:
                 raise ConfigError(_not_in(listing, name))
             return await off_loop(self._reader.read, name, listing[name], config)
-        spec = await off_loop(self._reader.read, name, [Folder(Path(folder).absolute())], config)
+        spec = await off_loop(
+            self._reader.read, name, [LocalFolder(Path(folder).absolute())], config
+        )
         spec.is_overridden = True
         if spec.is_ensemble:
             listing |= await self._models_beside(spec)

@@ -24,7 +24,7 @@ from pyruntime.options import ControlMode, RepositoryOptions
 from pyruntime.repository.sources import mlserver_settings, overrides
 from pyruntime.repository.sources.layout import belongs_to, select_versions
 from pyruntime.repository.sources.manifests.graph_source import GraphSource
-from pyruntime.repository.sources.model_source import Files, ModelSource, Scratch
+from pyruntime.repository.sources.model_source import ModelFiles, ModelSource, Scratch
 from pyruntime.repository.sources.stores import DUPLICATE
 
 _NO_ENSEMBLE = "--fuse-steps={}: it is not an ensemble, and only an ensemble's steps can be fused"
@@ -35,7 +35,7 @@ class ModelSpec:
     """A model as it is written. It can be loaded only if it has no `errors`."""
 
     name: str
-    files: Files
+    files: ModelFiles
     config_file: ConfigFile
     config: ModelConfig | None = None  # None if it cannot be read, or if there is a definition
     definition: Definition | None = None  # of a graph from a manifest
@@ -142,7 +142,7 @@ class SpecReader:
         overrides.write_uploads(uploads, files.folder)
         return self._read_config(name, files, override, ())
 
-    def _fetch(self, source: ModelSource) -> Files:
+    def _fetch(self, source: ModelSource) -> ModelFiles:
         reloads = self._options.control_mode is not ControlMode.NONE
         for _ in range(self._options.load_retries):
             with contextlib.suppress(OSError):
@@ -150,7 +150,11 @@ class SpecReader:
         return source.fetch(source.stamps() if reloads else None)
 
     def _read_config(
-        self, name: str, files: Files, override: str | None, deferred: Collection[DeferredCheck]
+        self,
+        name: str,
+        files: ModelFiles,
+        override: str | None,
+        deferred: Collection[DeferredCheck],
     ) -> ModelSpec:
         spec = ModelSpec(
             name, files, ConfigFile(overrides.LABEL), is_overridden=override is not None

@@ -154,4 +154,4 @@ def backend_problems(name: str) -> Iterator[str]:
     if name and name not in installed:
         is_misspelt = closest(name, installed, likeness=0.8)
         problem = f"there is no backend {name!r} in pyruntime; {choices(name, installed)}"
-        yield at(problem, "backend", excuse=None if is_misspelt else DeferredCheck.MACHINE)
+        yield at(problem, "backend", deferral=None if is_misspelt else DeferredCheck.MACHINE)

@@ -154,11 +154,11 @@ def test_a_sequences_responses_cannot_be_cached(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "excuse"), [("gone", DeferredCheck.MACHINE), ("../../outside", None)]
+    ("name", "deferral"), [("gone", DeferredCheck.MACHINE), ("../../outside", None)]
 )
-def test_only_a_missing_file_may_be_on_another_machine(tmp_path, name, excuse):
+def test_only_a_missing_file_may_be_on_another_machine(tmp_path, name, deferral):
     (problem,) = problems(write(tmp_path, from_file(name)))
-    assert problem.excuse is excuse
+    assert problem.deferral is deferral
 
 
 def test_the_checker_gives_the_line(tmp_path):

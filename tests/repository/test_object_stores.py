@@ -6,7 +6,7 @@ from harness import refusal, serve, wait_until, write_chain, write_expression, w
 from moto.server import ThreadedMotoServer
 from onnx_models import DOUBLE, write_onnx
 
-from pyruntime.repository.sources.remote import fsspec_form
+from pyruntime.repository.sources.object_store import fsspec_form
 
 # Nothing may look for real credentials, in files or from an instance's metadata service.
 AWS = {

@@ -17,7 +17,7 @@ from harness import (
 )
 from wire import fetch
 
-from pyruntime.repository.sources.model_source import Folder
+from pyruntime.repository.sources.model_source import LocalFolder
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def test_stamps_of_folders_that_all_link_to_one_another_stay_few(tmp_path):
         (tmp_path / name).mkdir()
         for other in names:
             (tmp_path / name / other).symlink_to(tmp_path / other)
-    assert len(Folder(tmp_path).stamps()) < 2 * len(names) ** 3
+    assert len(LocalFolder(tmp_path).stamps()) < 2 * len(names) ** 3
 
 
 def test_stamps_see_through_links_and_end_at_loops(tmp_path):
@@ -111,7 +111,7 @@ def test_stamps_see_through_links_and_end_at_loops(tmp_path):
     (folder / "1" / "weights").symlink_to(weights)
     (folder / "1" / "loop").symlink_to(folder)
     (folder / "broken").symlink_to("nowhere")
-    before = Folder(folder).stamps()
+    before = LocalFolder(folder).stamps()
     weights.write_text("22")
-    after = Folder(folder).stamps()
+    after = LocalFolder(folder).stamps()
     assert [path for path in after if after[path] != before[path]] == ["1/weights"]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import X_TO_TEXT, X_TO_Y, serve, wait_until, write_chain, write_expression, write_model
 
-from pyruntime.repository.sources.model_source import Files, Scratch
+from pyruntime.repository.sources.model_source import ModelFiles, Scratch
 from pyruntime.repository.sources.snapshots import COPIED_BYTES, Snapshot
 
 # Says what it found as it loaded.
@@ -119,7 +119,7 @@ def test_workers_that_restart_together_share_one_copy(tmp_path):
     folder = write_model(tmp_path, "model", X_TO_TEXT, READER)
     write_weights(folder / "1/weights", "old", COPIED_BYTES // 4)
     scratch = Scratch()
-    snapshot = Snapshot(Files(folder, "model", {}), 1, scratch)
+    snapshot = Snapshot(ModelFiles(folder, "model", {}), 1, scratch)
     write_weights(folder / "1/weights", "new", 3)
     together = threading.Barrier(4)
 

@@ -47,7 +47,7 @@ def selection_problems(config: ModelConfig) -> Iterator[str]:
         yield at(
             'nothing says which backend runs this model; set backend (such as "python" or '
             '"onnxruntime"), or put model.py or model.onnx in a version folder such as 1/',
-            excuse=DeferredCheck.MACHINE,
+            deferral=DeferredCheck.MACHINE,
         )
 
 

@@ -75,7 +75,7 @@ def preferred_size_problems(batcher: Message, max_batch_size: int) -> Iterator[s
             yield at(
                 f"preferred_batch_size {size} must be from 1 to max_batch_size ({max_batch_size})",
                 "preferred_batch_size",
-                excuse=None if max_batch_size else DeferredCheck.COMPLETION,
+                deferral=None if max_batch_size else DeferredCheck.COMPLETION,
             )
 
 

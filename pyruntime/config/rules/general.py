@@ -56,12 +56,12 @@ def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
 
 def _tensor_problems(tensor: Message, batches: bool) -> Iterator[str]:
     if not type_name(tensor):
-        yield at("needs a data_type, such as TYPE_FP32", excuse=DeferredCheck.COMPLETION)
+        yield at("needs a data_type, such as TYPE_FP32", deferral=DeferredCheck.COMPLETION)
     dims, reshape = list(tensor.dims), list(tensor.reshape.shape)
     if not dims:
         yield at(
             "needs dims; for one value to a row, write dims: [1] and reshape { shape: [] }",
-            excuse=DeferredCheck.COMPLETION,
+            deferral=DeferredCheck.COMPLETION,
         )
         return
     for field, shape in (("dims", dims), ("reshape", reshape)):
@@ -80,7 +80,7 @@ def _reshape_problems(dims: list[int], reshape: list[int], batches: bool) -> Ite
     if not reshape and not batches:
         yield at(
             "has an empty reshape, which needs a max_batch_size above 0",
-            excuse=DeferredCheck.COMPLETION,
+            deferral=DeferredCheck.COMPLETION,
         )
     elif dims.count(-1) != reshape.count(-1):
         yield f"has dims {dims} and reshape {reshape}; they need the same number of -1s"
@@ -111,7 +111,7 @@ def _image_problems(config: ModelConfig) -> Iterator[str]:
                 "input",
                 index,
                 "format",
-                excuse=None if tensor.dims else DeferredCheck.COMPLETION,
+                deferral=None if tensor.dims else DeferredCheck.COMPLETION,
             )
 
 
@@ -124,7 +124,7 @@ def _label_problems(config: ModelConfig, folder: Path) -> Iterator[str]:
         is_outside = leads_outside(name)
         if is_outside or not (folder / name).is_file():
             problem = f"{subject}, which is not a file in the model's folder"
-            yield at(problem, *field, excuse=None if is_outside else DeferredCheck.MACHINE)
+            yield at(problem, *field, deferral=None if is_outside else DeferredCheck.MACHINE)
         elif line := _first_non_utf8_line(read_labels(folder / name)):
             problem = f"{subject}, whose line {line} is not UTF-8; save the file in that encoding"
             yield at(problem, *field)

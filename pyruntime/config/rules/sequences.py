@@ -170,7 +170,7 @@ def _file_problems(initial: Message, folder: Path) -> Iterator[str]:
         return
     if not (path := folder / relative).is_file():
         yield at(
-            f"is not a file in the model's {INITIAL_STATE_FOLDER}/", excuse=DeferredCheck.MACHINE
+            f"is not a file in the model's {INITIAL_STATE_FOLDER}/", deferral=DeferredCheck.MACHINE
         )
         return
     count, datatype = math.prod(initial.dims), type_name(initial)

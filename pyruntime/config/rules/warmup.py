@@ -27,7 +27,7 @@ def _sample_problems(sample: Message, config: ModelConfig, data_folder: Path) ->
             f"has batch_size {sample.batch_size}, but max_batch_size is {config.max_batch_size}; "
             f"use at most {max(1, config.max_batch_size)}",
             "batch_size",
-            excuse=None if config.max_batch_size else DeferredCheck.COMPLETION,
+            deferral=None if config.max_batch_size else DeferredCheck.COMPLETION,
         )
     declared = {tensor.name: tensor for tensor in config.input}
     others = sorted(set(sample.inputs) - declared.keys())
@@ -63,7 +63,7 @@ def _input_problems(tensor: Message, declared: Message | None, data_folder: Path
             yield at(
                 f"has input_data_file {tensor.input_data_file!r}, which is not a file in "
                 f"{data_folder}",
-                excuse=None if is_outside else DeferredCheck.MACHINE,
+                deferral=None if is_outside else DeferredCheck.MACHINE,
             )
         elif found not in ("", "TYPE_STRING"):
             held = path.stat().st_size // element_bytes(found)

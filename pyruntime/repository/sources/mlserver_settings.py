@@ -15,7 +15,7 @@ from pyruntime.config.read import read_text
 from pyruntime.config.rules.backend_parameters import settings_problems
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs.manifest_document import Part
-from pyruntime.repository.sources.model_source import Files, Scratch
+from pyruntime.repository.sources.model_source import ModelFiles, Scratch
 from pyruntime.repository.sources.staging import numbered_folders, stage
 
 FILENAME = "model-settings.json"
@@ -33,7 +33,9 @@ _LONGEST_BATCH_TIME_S = 3600
 _MOST_DEPTH = 64
 
 
-def in_repository_layout(name: str, files: Files, scratch: Scratch, config_name: str) -> Files:
+def in_repository_layout(
+    name: str, files: ModelFiles, scratch: Scratch, config_name: str
+) -> ModelFiles:
     """`files` themselves, unless it is a model-settings.json that describes the model."""
     if config_path(files.folder, config_name).exists() or not (found := find(files)):
         return files
@@ -42,7 +44,7 @@ def in_repository_layout(name: str, files: Files, scratch: Scratch, config_name:
     return stage(name, files, scratch, {str(version): folder}, config)
 
 
-def find(files: Files, wanted: int | None = None) -> tuple[int, Path] | None:
+def find(files: ModelFiles, wanted: int | None = None) -> tuple[int, Path] | None:
     """The version to serve and its folder. As in Seldon, settings at the top always win."""
     if (files.folder / FILENAME).exists():
         return wanted or 1, files.folder
@@ -51,7 +53,7 @@ def find(files: Files, wanted: int | None = None) -> tuple[int, Path] | None:
     return found[-1] if found else None
 
 
-def read(files: Files, folder: Path) -> Part:
+def read(files: ModelFiles, folder: Path) -> Part:
     label = f"{files.label}/{(folder / FILENAME).relative_to(files.folder)}"
     try:
         settings = json.loads(read_text(folder / FILENAME) or "", object_pairs_hook=_once_each)

@@ -28,13 +28,13 @@ Stamps = dict[str, object]
 
 
 @dataclass(frozen=True, eq=False)
-class Files:
+class ModelFiles:
     """A model's folder on this machine. A temporary copy is removed when this object is."""
 
     folder: Path
     label: str  # the folder as the user knows it
     stamps: Stamps
-    source: Files | None = None  # what the folder's links lead to, which must last as long
+    source: ModelFiles | None = None  # what the folder's links lead to, which must last as long
 
 
 class ModelSource(Protocol):
@@ -48,7 +48,7 @@ class ModelSource(Protocol):
     def is_writing(self, paths: Iterable[str]) -> bool:
         """Whether any of these files is known to be unfinished."""
 
-    def fetch(self, stamps: Stamps | None) -> Files:
+    def fetch(self, stamps: Stamps | None) -> ModelFiles:
         """`stamps` are the current ones, or None if nothing will be compared with them."""
 
 
@@ -58,7 +58,7 @@ def is_incidental(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Folder:
+class LocalFolder:
     path: Path
 
     @property
@@ -91,12 +91,12 @@ class Folder:
     def is_writing(self, paths: Iterable[str]) -> bool:
         return any(is_open_for_writing(self.path / path) for path in paths)
 
-    def fetch(self, stamps: Stamps | None) -> Files:
-        return Files(self.path, self.label, stamps or {})
+    def fetch(self, stamps: Stamps | None) -> ModelFiles:
+        return ModelFiles(self.path, self.label, stamps or {})
 
 
 @dataclass(frozen=True)
-class Refused:
+class BrokenSource:
     """A source that is listed, but always fails to load, with this reason."""
 
     label: str
@@ -109,7 +109,7 @@ class Refused:
     def is_writing(self, paths: Iterable[str]) -> bool:
         return False
 
-    def fetch(self, stamps: Stamps | None) -> Files:
+    def fetch(self, stamps: Stamps | None) -> ModelFiles:
         raise ConfigError(self.reason)
 
 
@@ -145,15 +145,15 @@ class Scratch:
         self._root: str | None = None
 
     def new_files(
-        self, name: str, label: str, stamps: Stamps, source: Files | None = None
-    ) -> Files:
+        self, name: str, label: str, stamps: Stamps, source: ModelFiles | None = None
+    ) -> ModelFiles:
         """An empty folder for the model `name`."""
         with self._lock:
             if self._root is None:
                 self._root = tempfile.mkdtemp(cleanup.folder_suffix(), prefix="pyruntime-")
                 self._remove = weakref.finalize(self, _remove_own, self._root, os.getpid())
             holder = tempfile.mkdtemp(dir=self._root)
-        files = Files(Path(holder, name), label, stamps, source)
+        files = ModelFiles(Path(holder, name), label, stamps, source)
         weakref.finalize(files, _remove_later, holder).atexit = False
         files.folder.mkdir()
         return files

@@ -17,7 +17,12 @@ from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.repository.sources.layout import belongs_to
-from pyruntime.repository.sources.model_source import Files, Folder, Scratch, is_incidental
+from pyruntime.repository.sources.model_source import (
+    LocalFolder,
+    ModelFiles,
+    Scratch,
+    is_incidental,
+)
 
 COPIED_BYTES = 64 << 20  # of one version
 _MOST_COPIED = 2000
@@ -39,17 +44,17 @@ class _File:
 
 
 class Snapshot:
-    def __init__(self, files: Files, version: int, scratch: Scratch) -> None:
+    def __init__(self, files: ModelFiles, version: int, scratch: Scratch) -> None:
         self._files = files
         self._version = version
         self._scratch = scratch
         self._kept: dict[str, _File] = {}
         self._live: list[str] = []  # paths that are not kept, but always read from the real folder
-        self._restored: dict[frozenset[str], Files] = {}  # by what had changed
+        self._restored: dict[frozenset[str], ModelFiles] = {}  # by what had changed
         self._restoring = threading.Lock()  # replacing a copy would remove its folder
         self._fds: list[int] = []
         weakref.finalize(self, _close_all, self._fds).atexit = False
-        stamps = {p: one for p, one in Folder(files.folder).stamps().items() if self._has(p)}
+        stamps = {p: one for p, one in LocalFolder(files.folder).stamps().items() if self._has(p)}
         self._folders = [p for p in stamps if stamps[p] is None and (files.folder / p).is_dir()]
         for path in stamps.keys() - self._folders:
             if (files.folder / path).is_file() and os.access(files.folder / path, os.R_OK):
@@ -102,7 +107,7 @@ class Snapshot:
 
         return [path for path, file in self._kept.items() if not is_same(path, file)]
 
-    def _restore(self, changed: frozenset[str]) -> Files:
+    def _restore(self, changed: frozenset[str]) -> ModelFiles:
         real, label = self._files.folder, self._files.label
         for path in sorted(changed):
             file = self._kept[path]

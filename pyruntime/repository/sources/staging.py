@@ -9,16 +9,16 @@ from google.protobuf import text_format
 
 from pyruntime.config.files import config_path
 from pyruntime.config.schema import ModelConfig
-from pyruntime.repository.sources.model_source import Files, Scratch
+from pyruntime.repository.sources.model_source import ModelFiles, Scratch
 
 
 def stage(
     name: str,
-    source: Files,
+    source: ModelFiles,
     scratch: Scratch,
     links: Mapping[str, Path],
     config: ModelConfig | None = None,
-) -> Files:
+) -> ModelFiles:
     """A folder of `links` into `source`, with `config` as its config.pbtxt."""
     # The source's numbered folders are not these versions, so any change there counts for all.
     stamps = {f"./{path}": stamp for path, stamp in source.stamps.items()}

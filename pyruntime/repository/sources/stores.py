@@ -10,7 +10,12 @@ from pyruntime.config.errors import as_utf8
 from pyruntime.options import RepositoryOptions
 from pyruntime.repository.sources.layout import model_folders
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
-from pyruntime.repository.sources.model_source import Folder, ModelSource, Refused, Scratch
+from pyruntime.repository.sources.model_source import (
+    BrokenSource,
+    LocalFolder,
+    ModelSource,
+    Scratch,
+)
 
 if TYPE_CHECKING:
     from pyruntime.repository.sources.manifests.store import ManifestStore
@@ -36,9 +41,9 @@ class LocalStore:
 
 def _source_of(folder: Path) -> ModelSource:
     if folder.name == as_utf8(folder.name):
-        return Folder(folder)
+        return LocalFolder(folder)
     label = as_utf8(str(folder))
-    return Refused(label, f"{label}: the folder's name is not UTF-8; rename it")
+    return BrokenSource(label, f"{label}: the folder's name is not UTF-8; rename it")
 
 
 class Stores:
@@ -65,6 +70,6 @@ class Stores:
 def _open(location: str, scratch: Scratch) -> Store:
     if "://" not in location:
         return LocalStore(Path(location))
-    from pyruntime.repository.sources.remote import RemoteStore
+    from pyruntime.repository.sources.object_store import RemoteStore
 
     return RemoteStore(location, scratch)

@@ -87,11 +87,11 @@ def _read(
         try:
             spec = specs[name] = reader.read(name, sources, deferred=deferred)
         except ConfigError as error:
-            report[name] = Findings([] if error.excuse in deferred else [str(error)])
+            report[name] = Findings([] if error.deferral in deferred else [str(error)])
             continue
         findings = report[name] = Findings(spec.errors, spec.warnings)
         for problem in map(at, backend_problems(spec.config.backend) if spec.config else ()):
-            lines = findings.warnings if problem.excuse in deferred else findings.errors
+            lines = findings.warnings if problem.deferral in deferred else findings.errors
             lines += spec.config_file.locate([problem])
     return report, specs
 

@@ -15,7 +15,7 @@ from pyruntime.graphs.manifest_document import Part
 from pyruntime.repository.sources import mlserver_settings
 from pyruntime.repository.sources.layout import is_model_name
 from pyruntime.repository.sources.mlserver_settings import IMPLEMENTATIONS
-from pyruntime.repository.sources.model_source import Files, Scratch
+from pyruntime.repository.sources.model_source import ModelFiles, Scratch
 from pyruntime.repository.sources.staging import numbered_folders, stage
 
 NO_PAYLOAD_LOG = (
@@ -44,7 +44,7 @@ class Artifact:
     kserve_parameters: dict[str, str] = field(default_factory=dict)
 
 
-def arrange(artifact: Artifact, source: Files, scratch: Scratch) -> Files:
+def arrange(artifact: Artifact, source: ModelFiles, scratch: Scratch) -> ModelFiles:
     """Raises ConfigError and OSError."""
     source = _model_folder(artifact, source)
     links, config = _plan_links(artifact, source)
@@ -52,7 +52,9 @@ def arrange(artifact: Artifact, source: Files, scratch: Scratch) -> Files:
     return stage(artifact.name, source, scratch, links, config)
 
 
-def _refuse_unused_settings(artifact: Artifact, source: Files, config: ModelConfig | None) -> None:
+def _refuse_unused_settings(
+    artifact: Artifact, source: ModelFiles, config: ModelConfig | None
+) -> None:
     has_settings = config is not None and mlserver_settings.PARAMETER in config.parameters
     unused = [] if has_settings else [*artifact.extra]
     if config is None and "predict_fn" in artifact.kserve_parameters:
@@ -64,7 +66,7 @@ def _refuse_unused_settings(artifact: Artifact, source: Files, config: ModelConf
         )
 
 
-def _model_folder(artifact: Artifact, source: Files) -> Files:
+def _model_folder(artifact: Artifact, source: ModelFiles) -> ModelFiles:
     """The model's own folder, if `source` is a model repository or an archive of a folder."""
     entries = [path for path in source.folder.iterdir() if is_model_name(path.name)]
     folders = {path.name: path for path in entries if path.is_dir()}
@@ -77,7 +79,7 @@ def _model_folder(artifact: Artifact, source: Files) -> Files:
     name = next(iter(folders)) if len(folders) == 1 else artifact.name
     if name in folders:
         return _model_folder(
-            artifact, Files(folders[name], f"{source.label}/{name}", source.stamps, source)
+            artifact, ModelFiles(folders[name], f"{source.label}/{name}", source.stamps, source)
         )
     if any(config_path(path).exists() or numbered_folders(path) for path in folders.values()):
         artifact.where.refuse(
@@ -87,7 +89,9 @@ def _model_folder(artifact: Artifact, source: Files) -> Files:
     return source
 
 
-def _plan_links(artifact: Artifact, source: Files) -> tuple[dict[str, Path], ModelConfig | None]:
+def _plan_links(
+    artifact: Artifact, source: ModelFiles
+) -> tuple[dict[str, Path], ModelConfig | None]:
     """The links of the model's folder, and its configuration unless one is among them."""
     root = source.folder
     if config_path(root).exists():
@@ -110,7 +114,7 @@ def _plan_links(artifact: Artifact, source: Files) -> tuple[dict[str, Path], Mod
     return {str(version): folder}, _config_for_files(artifact, source, version, folder)
 
 
-def _versions(artifact: Artifact, source: Files) -> dict[int, Path]:
+def _versions(artifact: Artifact, source: ModelFiles) -> dict[int, Path]:
     versions = numbered_folders(source.folder)
     if artifact.version is None:
         return versions or {1: source.folder}
@@ -123,7 +127,9 @@ def _versions(artifact: Artifact, source: Files) -> dict[int, Path]:
     return {artifact.version: versions[artifact.version]}
 
 
-def _config_for_files(artifact: Artifact, source: Files, version: int, folder: Path) -> ModelConfig:
+def _config_for_files(
+    artifact: Artifact, source: ModelFiles, version: int, folder: Path
+) -> ModelConfig:
     if artifact.kserve_parameters and artifact.backend in IMPLEMENTATIONS:
         return _config(artifact, artifact.backend)
     if implementation := IMPLEMENTATIONS.get(artifact.backend) or _custom_class(folder):
@@ -163,7 +169,7 @@ def _custom_class(folder: Path) -> str | None:
     return None
 
 
-def _refuse_files(artifact: Artifact, source: Files) -> NoReturn:
+def _refuse_files(artifact: Artifact, source: ModelFiles) -> NoReturn:
     names = sorted(path.name for path in source.folder.iterdir())
     if "model-store" in names or any(name.endswith(".mar") for name in names):
         artifact.where.refuse(
@@ -179,4 +185,4 @@ def _refuse_files(artifact: Artifact, source: Files) -> NoReturn:
 
 def _refuse_missing_files(artifact: Artifact, problem: str) -> NoReturn:
     """`check --configs-only` allows this, since another machine may have the files."""
-    raise ConfigError(artifact.where.locate(problem), excuse=DeferredCheck.MACHINE)
+    raise ConfigError(artifact.where.locate(problem), deferral=DeferredCheck.MACHINE)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pyruntime.repository.sources.model_source import Files, ModelSource, Refused, Stamps
+from pyruntime.repository.sources.model_source import BrokenSource, ModelFiles, ModelSource, Stamps
 
 if TYPE_CHECKING:
     from pyruntime.graphs.definition import Definition
@@ -31,8 +31,8 @@ class GraphSource:
     def is_writing(self, paths: Iterable[str]) -> bool:
         return False  # such a file is not read
 
-    def fetch(self, stamps: Stamps | None) -> Files:
-        return Files(Path(self.label), self.label, stamps or {})
+    def fetch(self, stamps: Stamps | None) -> ModelFiles:
+        return ModelFiles(Path(self.label), self.label, stamps or {})
 
 
 def definitions_in(listing: Mapping[str, Sequence[ModelSource]]) -> dict[str, Definition]:
@@ -48,5 +48,5 @@ def unreadable_in(listing: Mapping[str, Sequence[ModelSource]]) -> dict[str, str
     return {
         name: source.reason
         for name, (source, *_) in listing.items()
-        if isinstance(source, Refused) and source.is_file
+        if isinstance(source, BrokenSource) and source.is_file
     }

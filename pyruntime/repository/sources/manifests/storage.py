@@ -14,8 +14,8 @@ from pyruntime.config.errors import ConfigError
 from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.repository.sources.layout import is_model_name
 from pyruntime.repository.sources.manifests.artifact import Artifact, arrange
-from pyruntime.repository.sources.model_source import Files, Folder, Scratch, Stamps
-from pyruntime.repository.sources.remote import RemoteStore
+from pyruntime.repository.sources.model_source import LocalFolder, ModelFiles, Scratch, Stamps
+from pyruntime.repository.sources.object_store import RemoteStore
 from pyruntime.worker.unpack import unpack
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
@@ -57,9 +57,9 @@ class StoredSource:
         if not self._path:
             return False
         folder = self._path if self._path.is_dir() else self._path.parent
-        return Folder(folder).is_writing(filter(None, paths))
+        return LocalFolder(folder).is_writing(filter(None, paths))
 
-    def fetch(self, stamps: Stamps | None) -> Files:
+    def fetch(self, stamps: Stamps | None) -> ModelFiles:
         if stamps is not None and stamps[""] != self._document.content:
             stamps = self._file_stamps() | {"": self._document.content}  # raises the reason
         try:
@@ -75,14 +75,14 @@ class StoredSource:
         if not self._path:
             return {}
         if self._path.is_dir():
-            return Folder(self._path).stamps()
+            return LocalFolder(self._path).stamps()
         status = self._path.stat()
         return {self._path.name: (status.st_size, status.st_mtime_ns, status.st_ctime_ns)}
 
-    def _fetch_folder(self, stamps: Stamps | None) -> Files:
+    def _fetch_folder(self, stamps: Stamps | None) -> ModelFiles:
         name, label = self._artifact.name, self.label
         if self._path and self._path.is_dir():
-            return Folder(self._path).fetch(stamps)
+            return LocalFolder(self._path).fetch(stamps)
         if self._store:
             files = self._store.whole().fetch(stamps)
         else:
@@ -94,7 +94,7 @@ class StoredSource:
             unpacked = self._scratch.new_files(name, label, files.stamps)
             _unpack(entries[0], unpacked.folder)
             return unpacked
-        return Files(files.folder, label, files.stamps, files)
+        return ModelFiles(files.folder, label, files.stamps, files)
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -15,7 +15,7 @@ from pyruntime.options import GRAPH_JSON_NAME, RepositoryOptions
 from pyruntime.repository.sources.manifests.files import ManifestFiles
 from pyruntime.repository.sources.manifests.graph_source import GraphSource
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
-from pyruntime.repository.sources.model_source import ModelSource, Refused, Scratch
+from pyruntime.repository.sources.model_source import BrokenSource, ModelSource, Scratch
 
 log = logging.getLogger("pyruntime")
 
@@ -40,7 +40,7 @@ class ManifestStore:
                     one.read_graph_json(spec) for one in kinds if one.read_graph_json
                 ]
             except ConfigError as error:
-                self._flag_problem[GRAPH_JSON_NAME] = Refused("--graph-json", str(error))
+                self._flag_problem[GRAPH_JSON_NAME] = BrokenSource("--graph-json", str(error))
 
     def models(self, local: Mapping[str, Sequence[ModelSource]]) -> dict[str, ModelSource]:
         """Blocks. `local` is what the model repositories hold, and the result overrides that."""
@@ -103,7 +103,7 @@ class ManifestStore:
             try:
                 self._sources[document] = self._source_of(document)
             except ConfigError as error:
-                self._sources[document] = Refused(document.root.file, str(error))
+                self._sources[document] = BrokenSource(document.root.file, str(error))
         return self._sources[document]
 
     def _source_of(self, document: Document) -> ModelSource | str:
@@ -127,19 +127,19 @@ class ManifestStore:
     ) -> dict[str, ModelSource]:
         """What an unreadable file last held is refused a reload, and so goes on serving."""
         if not held:
-            return {path: Refused(path, problem, is_file=True)}
+            return {path: BrokenSource(path, problem, is_file=True)}
         own = (one for one in held if self._kinds[one.kind].read_graph or one.name not in local)
-        return {one.name: Refused(path, problem) for one in own}
+        return {one.name: BrokenSource(path, problem) for one in own}
 
 
 def _are_different_files(one: ModelSource | str, other: ModelSource | str) -> bool:
     """One relative storageUri means two things in the manifests of two folders."""
-    if not isinstance(one, str | Refused) and not isinstance(other, str | Refused):
+    if not isinstance(one, str | BrokenSource) and not isinstance(other, str | BrokenSource):
         with contextlib.suppress(OSError):  # a URL, or nothing at all
             return not Path(one.label).samefile(other.label)
     return False
 
 
-def _name_conflict(document: Document, other: str) -> Refused:
+def _name_conflict(document: Document, other: str) -> BrokenSource:
     problem = f"{other} has this name too; rename one of them"
-    return Refused(document.root.file, document.root["metadata"]["name"].locate(problem))
+    return BrokenSource(document.root.file, document.root["metadata"]["name"].locate(problem))

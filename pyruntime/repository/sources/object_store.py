@@ -1,4 +1,4 @@
-"""A repository at an fsspec URL. A model is copied to this machine when it is loaded."""
+"""A repository in an object store, or at any fsspec URL. A model is downloaded when it loads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pyruntime.common.extras import from_extra
 from pyruntime.config.errors import ConfigError
 from pyruntime.repository.sources.layout import is_model_name
 from pyruntime.repository.sources.model_source import (
-    Files,
+    ModelFiles,
     ModelSource,
     Scratch,
     Stamps,
@@ -31,7 +31,7 @@ class RemoteStore:
     def __init__(self, url: str, scratch: Scratch) -> None:
         self.label = re.sub(r"://[^/]*:[^/]*@", "://", url).rstrip("/")  # with no password
         self.scratch = scratch
-        self.copies: weakref.WeakValueDictionary[str, Files] = weakref.WeakValueDictionary()
+        self.copies: weakref.WeakValueDictionary[str, ModelFiles] = weakref.WeakValueDictionary()
         self._url = url
 
     def models(self) -> dict[str, ModelSource]:
@@ -104,7 +104,7 @@ class _RemoteFolder:
     def is_writing(self, paths: Iterable[str]) -> bool:
         return False  # an object appears whole
 
-    def fetch(self, stamps: Stamps | None) -> Files:
+    def fetch(self, stamps: Stamps | None) -> ModelFiles:
         files = self.store.copies.get(self.name)
         if files is not None and files.stamps == stamps:
             return files
