@@ -63,7 +63,7 @@ class Statistics:
     last_error: str
     batches: dict[int, BatchStatistics]
     copied_bytes: int  # tensor bytes copied on their way into or out of this model's workers
-    responses: list[ResponseStatistics]  # by their place in a stream
+    responses: list[ResponseStatistics]  # by their position in a stream
     first_response_ms: Histogram | None
     def keep_quantiles(self) -> None: ...
     def keep_histogram(self, bounds: Sequence[float], /) -> None: ...
@@ -98,7 +98,7 @@ class Tracer:
         """While it is, every request is timed for `slow_request`. The settings are unaffected."""
 
     def slow_request(self, model: str, version: int, /) -> bytes | None:
-        """The slowest that a client has sent it of late, as a line of `TraceBatch.spans_text`."""
+        """The model's slowest recent request, as a line of `TraceBatch.spans_text`."""
 
     def forget(self, model: str, /) -> None: ...
     def remaining(self, model: str, /) -> int: ...
@@ -176,7 +176,7 @@ class Model:
     is_decoupled: bool
     is_stateful: bool  # it keeps state for sequences, or calls a model that does
     open_calls: int  # requests that have started and not ended
-    backlog: int  # work that has no open call, and that a replaced version must see through
+    backlog: int  # sequences and side steps, which a replaced version must still finish
     takes_packets: bool  # whole, with their bodies; any other model takes only their tensors
     reads_headers: bool
     waiting: int  # requests that are not yet with a worker
@@ -203,8 +203,8 @@ class Context:
     headers: list[tuple[bytes, bytes]]  # names are in lower case
     key: bytes  # a Kafka record's
     server_id: str  # of a request to a pipeline: a secret that only its caller is told
-    is_from_shared_batch: bool  # what goes with it comes of several callers' batch
-    tracker: CompletionTracker | None  # likewise
+    is_from_shared_batch: bool  # the data comes from a batch of several callers' rows
+    tracker: CompletionTracker | None  # set if the source must know when all is done
     sequence_id: int | str  # zero is none
     def __init__(self) -> None: ...
     def replace(
@@ -364,7 +364,7 @@ def sequence_scheduler(
     """Uses up `options`."""
 
 class CompletionTracker:
-    """See csrc/core/completion_tracker.h. `on_change` says that it may be less busy, or undone."""
+    """See csrc/core/completion_tracker.h. `on_change` is called when it may have changed."""
 
     is_busy: bool
     is_working: bool
@@ -404,9 +404,9 @@ class GraphScheduler(Model):
         """Until this, the steps' models are looked up for each call."""
 
     def retire(self) -> None:
-        """Sends the batches that wait, and holds no more. A turn must follow."""
+        """Sends the batches that wait, and holds no more. A pass must follow."""
     def feed(self, entry: int, packet: Packet, /) -> None:
-        """Brings a packet to an Entry, in the run that has its context's key, or its context."""
+        """Delivers a packet to an entry node, in the fed execution for its origin or key."""
 
 def exit_after(seconds: int) -> None:
     """Ends the process with status 1 by SIGALRM, in place of any earlier such order."""
@@ -491,7 +491,7 @@ def visit_cuda_memory(
     on_done: Callable[[str], None],
     /,
 ) -> None:
-    """Have the mover open a client's memory, or close it. `on_done` gets a problem, or nothing.
+    """Has the copy worker open or close a client's memory. `on_done` gets the error, if any.
 
     `handle` is in hexadecimal. `on_done` runs inside the core, so it must not call the engine.
     """

@@ -1,4 +1,4 @@
-// Tensor element types.
+// The element types of tensors, with their names in the inference protocol and their sizes.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// FP16 and BF16, for which C++ has no type.
+// Converts to and from FP16 and BF16, for which C++ has no type. The codecs and traces use it.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +29,7 @@ struct Half {
     return with_sign(((exponent + bias - 1) << fraction_bits) + static_cast<int>(steps));
   }
 
-  // Exactly.
+  // The conversion is exact.
   float widened() const {
     constexpr auto bias_difference = std::bit_cast<float>(std::uint32_t{254 - bias} << 23U);
     const std::uint32_t sign = (bits & std::uint32_t{sign_bit}) << 16U;

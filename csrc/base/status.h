@@ -1,4 +1,5 @@
-// How a request ends, and how our own invariants are checked.
+// Errors: `Status` is the outcome of a request, `Error` carries one as an exception, and
+// `invariant` checks the server's own assumptions.
 #pragma once
 
 #include <cstdint>
@@ -31,8 +32,8 @@ struct Status {
   std::string message;          // may quote a client's bytes, so it need not be UTF-8
   bool is_bad_output = false;   // a model gave an output of the wrong name, type or shape
   bool is_worker_lost = false;  // the worker died while it had the request
-  // The model that gave a bad output, if a later one refused it. A pointer, since every hop moves
-  // several of these.
+  // The model that produced a bad output, if a later model refused it. It is a pointer to keep
+  // Status small, because every step of a request moves several.
   std::shared_ptr<const std::string> producer{};
 
   bool blames(const std::string& model) const { return producer && *producer == model; }

@@ -1,4 +1,4 @@
-// Builds error messages.
+// Concatenates strings and integers, mostly for error messages.
 #pragma once
 
 #include <concepts>
@@ -16,6 +16,13 @@ std::string text(const Parts&... parts) {
   std::string out;
   (append_text(out, parts), ...);
   return out;
+}
+
+// The `name` of each item, as "'a', 'b'", or "none".
+std::string quoted_names(const auto& items) {
+  std::string out;
+  for (const auto& item : items) out += text(out.empty() ? "'" : ", '", item.name, "'");
+  return out.empty() ? "none" : out;
 }
 
 }  // namespace pyruntime

@@ -1,4 +1,4 @@
-// The core never reads a clock: it is told the time.
+// The types for times and durations, and arithmetic on them that cannot overflow.
 #pragma once
 
 #include <chrono>

@@ -1,4 +1,5 @@
-// Callbacks at given times, on a clock that is advanced from outside.
+// Timers that need no clock. The core owns one `Timers`, and calls `fire_one` with the time that it
+// has been given, so tests can simulate time. Code that wants a callback owns a `Timer`.
 #pragma once
 
 #include <functional>
@@ -23,7 +24,7 @@ class Timers {
   Pending pending_;
 };
 
-// One pending callback. Destroying the timer withdraws it, and the callback may do that.
+// One pending callback. Destroying the timer cancels it. The callback may destroy its own timer.
 class Timer {
  public:
   Timer() = default;
@@ -35,18 +36,18 @@ class Timer {
     clear();
     if (due == never) return;
     timers_ = &timers;
-    place_ = timers.pending_.emplace(due, this);
+    position_ = timers.pending_.emplace(due, this);
     callback_ = std::move(callback);
   }
   void clear() {
-    if (is_set()) std::exchange(timers_, nullptr)->pending_.erase(place_);
+    if (is_set()) std::exchange(timers_, nullptr)->pending_.erase(position_);
   }
   bool is_set() const { return timers_ != nullptr; }
 
  private:
   friend class Timers;
   Timers* timers_ = nullptr;
-  Timers::Pending::iterator place_;
+  Timers::Pending::iterator position_;
   std::function<void()> callback_;
 };
 

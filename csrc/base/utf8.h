@@ -1,4 +1,4 @@
-// Checks and writes UTF-8.
+// Validates and writes UTF-8, for the codecs and traces.
 #pragma once
 
 #include <string>

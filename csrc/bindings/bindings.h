@@ -16,7 +16,6 @@ void bind_callbacks(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_devices(pybind11::module_& module);
-void bind_sequences(pybind11::module_& module);
 void bind_shared_regions(pybind11::module_& module);
 void bind_inference(pybind11::module_& module);
 void bind_packet_codecs(pybind11::module_& module);

@@ -8,6 +8,7 @@
 #include "bindings/packets.h"
 #include "core/completion_tracker.h"
 #include "engine/engine.h"
+#include "graph/packet_conversion.h"
 
 namespace py = pybind11;
 
@@ -45,10 +46,8 @@ class CallbackModel final : public Model, Flushable {
   void cancel(Call& call) override {
     calls_.erase(call.id);
     notify_later(call.id);
-    core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
+    core().respond(call, cancelled_response());
   }
-  void update_flow_control(Call&) override {}
-  bool is_stuck(const Call&, DeadlockSearch&) const override { return false; }
 
   // Python learns that the call has started or, if it has gone by then, that it was cancelled.
   void notify_later(CallId id) {
@@ -126,8 +125,7 @@ void bind_callbacks(py::module_& module) {
       .def(py::init<Engine&, std::string, py::function, py::function>())
       .def("finish",
            [](CallbackModel& self, CallId call, std::uint32_t port, const HeldPacket& held) {
-             Response response{.status = held.packet.status};
-             response.packet = std::make_shared<Packet>(held.packet.share());
+             Response response = packet_response(held.packet.share());
              response.packet->port = port;
              self.answer(call, std::move(response));
            })

@@ -1,4 +1,4 @@
-// The server's part in keeping tensors on GPUs.
+// Binds the server's side of GPU memory: the pools' limits and usage, and clients' CUDA handles.
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"

@@ -1,4 +1,4 @@
-// Driving the engine from the event loop, and connecting workers to it.
+// Binds the Engine, which the event loop drives, and the links that connect workers to it.
 #include "engine/engine.h"
 
 #include <pybind11/native_enum.h>

@@ -123,11 +123,11 @@ Graph read_graph(py::handle from, const py::function& make_callback_model) {
   return graph;
 }
 
-py::list step_statistics(const GraphScheduler& graph_scheduler) {
+py::list step_statistics(const GraphScheduler& scheduler) {
   py::list steps;
-  for (NodeIndex index = 0; index < graph_scheduler.graph().nodes().size(); ++index) {
-    if (const auto& metric = graph_scheduler.graph().nodes()[index].metric) {
-      const NodeStatistics& counters = graph_scheduler.node_statistics(index);
+  for (NodeIndex index = 0; index < scheduler.graph().nodes().size(); ++index) {
+    if (const auto& metric = scheduler.graph().nodes()[index].metric) {
+      const NodeStatistics& counters = scheduler.node_statistics(index);
       steps.append(py::make_tuple(metric->first, metric->second, counters.success.count,
                                   counters.failure.count,
                                   counters.success.ns + counters.failure.ns));

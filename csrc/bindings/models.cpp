@@ -1,9 +1,11 @@
-// Describing models to the core.
+// Binds Model, its signature and its schedulers, which the repository builds from a model's config.
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
 #include "engine/engine.h"
 #include "scheduler/queue_scheduler.h"
+#include "scheduler/sequence/controls.h"
+#include "scheduler/sequence/sequence_scheduler.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -11,14 +13,19 @@ using namespace py::literals;
 namespace pyruntime {
 namespace {
 
+DataType checked_datatype(std::size_t number) {
+  const auto type = datatype_numbered(number);
+  if (!type) throw py::value_error("unknown datatype");
+  return *type;
+}
+
 void bind_signature(py::module_& module) {
   py::class_<TensorSpec>(module, "TensorSpec")
       .def(py::init([](std::string name, std::size_t datatype, Shape dims,
                        std::optional<Shape> reshape, bool optional, bool ragged) {
-             const auto type = datatype_numbered(datatype);
-             if (!type) throw py::value_error("unknown datatype");
-             return TensorSpec{std::move(name),    *type,    std::move(dims),
-                               std::move(reshape), optional, ragged};
+             return TensorSpec{std::move(name), checked_datatype(datatype),
+                               std::move(dims), std::move(reshape),
+                               optional,        ragged};
            }),
            "name"_a, "datatype"_a, "dims"_a, "reshape"_a, "optional"_a = false, "ragged"_a = false);
   py::class_<Signature>(module, "Signature")
@@ -51,6 +58,47 @@ void bind_scheduler(py::module_& module) {
       .def("give_up", &Scheduler::give_up);
 }
 
+void add_control(SequenceOptions& self, std::uint8_t kind, std::string name, std::size_t type,
+                 std::string_view no, std::string_view yes) {
+  Storage heap;
+  self.controls.push_back({Control::Kind{kind}, std::move(name), checked_datatype(type),
+                           heap.copy(no), heap.copy(yes)});
+}
+
+void add_state(SequenceOptions& self, std::string input, std::string output, std::size_t type,
+               Shape dims, const Shape& initial_dims, std::optional<std::string_view> data,
+               bool is_in_place) {
+  Tensor initial{input, checked_datatype(type), initial_dims, {}, {}};
+  initial.data = data ? Storage().copy(*data) : blank(initial.type, initial.shape);
+  if (const auto problem = size_problem(initial)) throw py::value_error(*problem);
+  self.states.push_back({std::move(input), std::move(output), initial.type, std::move(dims),
+                         initial_dims, std::move(initial.data), is_in_place});
+}
+
+void bind_sequences(py::module_& module) {
+  py::class_<SequenceOptions, std::unique_ptr<SequenceOptions>>(module, "SequenceOptions")
+      .def(py::init())
+      .def_readwrite("is_direct", &SequenceOptions::is_direct)
+      .def_readwrite("slots", &SequenceOptions::slots)
+      .def_readwrite("min_utilization", &SequenceOptions::min_utilization)
+      .def_readwrite("max_delay_us", &SequenceOptions::max_delay_us)
+      .def_readwrite("preferred_sizes", &SequenceOptions::preferred_sizes)
+      .def_readwrite("preserves_order", &SequenceOptions::preserves_order)
+      .def_readwrite("max_idle_us", &SequenceOptions::max_idle_us)
+      .def_readwrite("is_iterative", &SequenceOptions::is_iterative)
+      .def_readwrite("joins_states", &SequenceOptions::joins_states)
+      .def("add_control", &add_control)
+      .def("add_state", &add_state);
+  module.def(
+      "sequence_scheduler",
+      [](Engine& engine, std::string name, std::int64_t version, Signature signature,
+         SequenceOptions& options) -> std::shared_ptr<Scheduler> {
+        return std::make_shared<SequenceScheduler>(engine.core(), std::move(name), version,
+                                                   std::move(signature), std::move(options));
+      },
+      py::keep_alive<0, 1>());
+}
+
 }  // namespace
 
 void bind_models(py::module_& module) {
@@ -80,6 +128,7 @@ void bind_models(py::module_& module) {
       .def_property_readonly("waiting", &Model::waiting)
       .def_property_readonly("statistics", &Model::statistics);
   bind_scheduler(module);
+  bind_sequences(module);
 }
 
 }  // namespace pyruntime

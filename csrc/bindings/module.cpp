@@ -51,7 +51,6 @@ PYBIND11_MODULE(_core, module) {
   bind_packet_calls(module);
   bind_callbacks(module);
   bind_graphs(module);
-  bind_sequences(module);
   bind_shared_regions(module);
   bind_inference(module);
   bind_packet_codecs(module);

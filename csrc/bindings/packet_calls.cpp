@@ -70,7 +70,7 @@ class PacketCall final : Caller, Flushable {
   }
 
   HeldPacket result_;
-  Inherited sent_;
+  InheritedFields sent_;
   Engine& engine_;
   InferContext infer_context_;
   py::object on_done_;

@@ -1,4 +1,4 @@
-// Reading statistics, and setting up and collecting traces.
+// Binds the models' statistics and the tracer, for pyruntime/telemetry.
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
@@ -13,7 +13,7 @@ using namespace py::literals;
 namespace pyruntime {
 namespace {
 
-void bind_tallies(py::module_& module) {
+void bind_counters(py::module_& module) {
   py::class_<DurationCounter>(module, "DurationCounter")
       .def_readonly("count", &DurationCounter::count)
       .def_readonly("ns", &DurationCounter::ns);
@@ -21,7 +21,7 @@ void bind_tallies(py::module_& module) {
       .def("keep_quantiles",
            [](Latency& self, bool keeps) {
              if (keeps != (self.recent != nullptr)) {
-               self.recent = keeps ? std::make_unique<Window>() : nullptr;
+               self.recent = keeps ? std::make_unique<QuantileWindow>() : nullptr;
              }
            })
       .def("quantile_ns", [](const Latency& self, double fraction) -> std::optional<std::int64_t> {
@@ -76,19 +76,20 @@ void bind_statistics(py::module_& module) {
 
 // Its methods print without the GIL.
 struct TraceBatch {
-  explicit TraceBatch(std::vector<Letter> taken) : letters(std::move(taken)) {}
+  explicit TraceBatch(std::vector<ExportItem> taken) : items(std::move(taken)) {}
   TraceBatch(TraceBatch&&) = default;
 
   py::list triton_texts() const {
     std::vector<std::string> texts;
     {
       const py::gil_scoped_release unlocked;
-      for (const Letter& one : letters) texts.push_back(one.record ? triton_text(*one.record) : "");
+      for (const ExportItem& one : items)
+        texts.push_back(one.record ? triton_text(*one.record) : "");
     }
     py::list pairs;
-    for (std::size_t i = 0; i < letters.size(); ++i) {
-      const py::object text = letters[i].record ? py::bytes(texts[i]) : py::object(py::none());
-      pairs.append(py::make_tuple(letters[i].series, text));
+    for (std::size_t i = 0; i < items.size(); ++i) {
+      const py::object text = items[i].record ? py::bytes(texts[i]) : py::object(py::none());
+      pairs.append(py::make_tuple(items[i].series, text));
     }
     return pairs;
   }
@@ -97,21 +98,21 @@ struct TraceBatch {
     std::string lines;
     {
       const py::gil_scoped_release unlocked;
-      for (const Letter& one : letters)
+      for (const ExportItem& one : items)
         lines += one.record ? pyruntime::spans_text(*one.record) : "";
     }
     return lines;
   }
 
-  std::vector<Letter> letters;
+  std::vector<ExportItem> items;
 };
 
 void bind_tracer(py::module_& module) {
-  py::class_<Series>(module, "TraceSeries")
-      .def_readonly("id", &Series::id)
-      .def_readonly("log_frequency", &Series::log_frequency)
-      .def_readonly("is_counted", &Series::is_counted)
-      .def_readonly("is_complete", &Series::is_complete);
+  py::class_<TraceSeries>(module, "TraceSeries")
+      .def_readonly("id", &TraceSeries::id)
+      .def_readonly("log_frequency", &TraceSeries::log_frequency)
+      .def_readonly("is_counted", &TraceSeries::is_counted)
+      .def_readonly("is_complete", &TraceSeries::is_complete);
   py::class_<TraceBatch>(module, "TraceBatch")
       .def("triton_texts", &TraceBatch::triton_texts)
       .def("spans_text", &TraceBatch::spans_text);
@@ -133,13 +134,13 @@ void bind_tracer(py::module_& module) {
            })
       .def("forget", &Tracer::forget)
       .def("remaining", &Tracer::remaining)
-      .def_property_readonly("dropped", [](Tracer& self) { return self.outbox().dropped(); })
+      .def_property_readonly("dropped", [](Tracer& self) { return self.export_queue().dropped(); })
       .def("take",
            [](Tracer& self) -> std::optional<TraceBatch> {
              const py::gil_scoped_release unlocked;
-             std::vector<Letter> letters = self.outbox().take();
-             if (letters.empty()) return std::nullopt;
-             return TraceBatch(std::move(letters));
+             std::vector<ExportItem> items = self.export_queue().take();
+             if (items.empty()) return std::nullopt;
+             return TraceBatch(std::move(items));
            })
       .def("close", &Tracer::close);
 }
@@ -147,7 +148,7 @@ void bind_tracer(py::module_& module) {
 }  // namespace
 
 void bind_telemetry(py::module_& module) {
-  bind_tallies(module);
+  bind_counters(module);
   bind_statistics(module);
   bind_tracer(module);
 }

@@ -1,4 +1,4 @@
-// All of a request that can change a model's answer.
+// The key of the response cache: everything in a request that can change the model's response.
 #pragma once
 
 #include <string>
@@ -13,10 +13,10 @@ class Model;
 // Two keys are equal only if every byte is. The hash just ends most comparisons early.
 class CacheKey {
  public:
-  // Refers to the request's tensors, so it is cheap, and fit only for looking up.
+  // The key shares the request's tensors, which is cheap, and enough for a lookup.
   CacheKey(const Model& model, const Request& request);
 
-  // Takes its own copy of the tensors, which a model may then overwrite.
+  // Copies the tensors, so that the key can be stored while the model overwrites its inputs.
   void detach();
 
   const Model& model() const { return *model_; }

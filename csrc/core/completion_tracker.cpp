@@ -6,9 +6,9 @@
 namespace pyruntime {
 
 bool CompletionTracker::is_working() const {
-  return working_runs_ != 0 || std::ranges::any_of(leaders_, [](const CompletionTracker* one) {
-           return one->working_runs_ != 0;
-         });
+  return working_executions_ != 0 ||
+         std::ranges::any_of(
+             leaders_, [](const CompletionTracker* one) { return one->working_executions_ != 0; });
 }
 
 bool CompletionTracker::is_awaited() const {
@@ -19,7 +19,7 @@ bool CompletionTracker::is_awaited() const {
 }
 
 void CompletionTracker::follow(CompletionTracker& leader) {
-  if (&leader == this || leader.runs_ == 0) return;
+  if (&leader == this || leader.executions_ == 0) return;
   const auto add = [&](CompletionTracker& one) {
     if (&one == &leader || std::ranges::count(one.leaders_, &leader) != 0) return;
     one.leaders_.push_back(&leader);
@@ -32,10 +32,10 @@ void CompletionTracker::follow(CompletionTracker& leader) {
 void CompletionTracker::mark_incomplete() {
   is_incomplete_ = true;
   for (const auto& follower : followers_) follower->is_incomplete_ = true;
-  tell_all();
+  notify_all();
 }
 
-void CompletionTracker::tell_all() {
+void CompletionTracker::notify_all() {
   on_change();
   for (const auto& follower : followers_) follower->on_change();
 }
@@ -43,9 +43,9 @@ void CompletionTracker::tell_all() {
 CompletionTracker::Work::~Work() {
   if (!is_finished_) tracker_->mark_incomplete();
   update(false, 0);
-  if (--tracker_->runs_ != 0) return;
+  if (--tracker_->executions_ != 0) return;
   for (const auto& follower : tracker_->followers_) std::erase(follower->leaders_, tracker_.get());
-  tracker_->tell_all();
+  tracker_->notify_all();
   tracker_->followers_.clear();
 }
 
@@ -53,9 +53,9 @@ void CompletionTracker::Work::update(bool is_working, std::size_t bytes) {
   tracker_->bytes_ += bytes - std::exchange(bytes_, bytes);  // it wraps to subtract
   if (std::exchange(is_working_, is_working) == is_working) return;
   if (is_working) {
-    ++tracker_->working_runs_;
-  } else if (--tracker_->working_runs_ == 0) {
-    tracker_->tell_all();
+    ++tracker_->working_executions_;
+  } else if (--tracker_->working_executions_ == 0) {
+    tracker_->notify_all();
   }
 }
 

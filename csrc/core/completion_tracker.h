@@ -1,6 +1,12 @@
-// Counts what is left to do for a request that must be seen through: a Kafka record, which is
-// committed only when its side steps, its batches and the pipelines that it feeds have run.
-// Whoever holds receipts bounds their number, so a full backlog does not refuse their requests.
+// Tells a request's source when all the work that the request caused has been done, including steps
+// that run after the response. A message consumer uses it to know when to commit a message.
+//
+// The source puts a tracker in the request's Context. Each pipeline execution for the request holds
+// a `Work`. When the request's data is merged with another's, in a batch or a join, its tracker
+// follows the other's, and stays busy until that one's executions have ended too.
+//
+// A tracked request's calls are retried (core/retries.h). Its source limits how many it has open,
+// so a full backlog does not refuse it.
 #pragma once
 
 #include <memory>
@@ -20,17 +26,18 @@ class CompletionTracker : public std::enable_shared_from_this<CompletionTracker>
   virtual ~CompletionTracker() = default;
 
   const std::string& subject() const { return subject_; }
-  bool is_busy() const { return runs_ != 0 || !leaders_.empty(); }
-  // False while all that is left waits for other requests, in a batch or in a join.
+  bool is_busy() const { return executions_ != 0 || !leaders_.empty(); }
+  // False while the remaining work only waits for other requests, in a batch or in a join.
   bool is_working() const;
-  // Of the tensors that its runs hold.
+  // The size of the tensors that its executions hold.
   std::size_t bytes() const { return bytes_; }
-  // Some of its work cannot be done, so the request must be made again.
+  // Whether some of the work cannot be done, so that the source must submit the request again.
   bool is_incomplete() const { return is_incomplete_; }
-  // If not, its failures are of no interest, since the request will be made again.
+  // Whether this tracker or a follower is still open and not incomplete. If not, retries are
+  // useless.
   bool is_awaited() const;
 
-  // Its data goes on with the leader's, in a batch or a join, so it waits for the leader's runs.
+  // Makes this tracker, and its followers, wait for the leader's executions.
   void follow(CompletionTracker& leader);
   void mark_incomplete();
   virtual void close() { is_open_ = false; }
@@ -39,26 +46,26 @@ class CompletionTracker : public std::enable_shared_from_this<CompletionTracker>
   bool is_open() const { return is_open_; }
 
  private:
-  // It may have ceased to be busy or working, or be undone. Called in the middle of the core's
-  // work.
+  // Called, in the middle of the core's work, when the tracker may have stopped being busy or
+  // working, or has become incomplete.
   virtual void on_change() = 0;
-  void tell_all();
+  void notify_all();
 
   std::string subject_;
-  std::size_t runs_ = 0;
-  std::size_t working_runs_ = 0;
+  std::size_t executions_ = 0;
+  std::size_t working_executions_ = 0;
   std::size_t bytes_ = 0;
-  std::vector<const CompletionTracker*> leaders_;  // which their runs keep in being
+  std::vector<const CompletionTracker*> leaders_;  // their executions keep them alive
   std::vector<std::shared_ptr<CompletionTracker>> followers_;
   bool is_open_ = true;
   bool is_incomplete_ = false;
 };
 
-// One run of a pipeline. If it is destroyed before it has finished, the request is left undone.
+// One pipeline execution. If it is destroyed before `finish`, the request is marked incomplete.
 class CompletionTracker::Work {
  public:
   explicit Work(std::shared_ptr<CompletionTracker> tracker) : tracker_(std::move(tracker)) {
-    ++tracker_->runs_;
+    ++tracker_->executions_;
   }
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;

@@ -6,14 +6,18 @@
 namespace pyruntime {
 namespace {
 
-// Answers are read outside the core, which hears nothing of it, so a model that is held back asks.
-constexpr Duration hold_back = std::chrono::milliseconds(5);
+// The core is not told when clients read their responses. So a model that is paused because of
+// unread responses checks again this often.
+constexpr Duration pause_check_period = std::chrono::milliseconds(5);
 
 }  // namespace
 
-std::shared_ptr<ModelQuota> open_quota(Core& core) {
-  return std::make_shared<ModelQuota>(core.memory_limiter());
-}
+Model::Model(Core& core, std::string name, std::int64_t version, Signature signature)
+    : core_(core),
+      name_(std::move(name)),
+      version_(version),
+      signature_(std::move(signature)),
+      model_quota_(std::make_shared<ModelQuota>(core.memory_limiter())) {}
 
 CallId Core::submit(std::shared_ptr<Model> model, Request request, Caller& caller,
                     std::uint64_t tag, Instant deadline) {
@@ -51,7 +55,7 @@ bool Core::admit(Call& call) {
 }
 
 void Core::refuse(Call& call, Status status) {
-  // What follows this START must not go on with an earlier sequence of the same id.
+  // The requests after a refused START must not continue an earlier sequence with the same id.
   const Context& context = *call.request.context;
   if (context.sequence_start) call.model->abandon(context.sequence_id);
   respond(call, {.status = std::move(status)});
@@ -147,14 +151,15 @@ void Core::end(Call& call, const Response& last) {
 void Core::present(Model& model, Tensors& outputs) {
   for (Tensor& tensor : outputs) {
     const auto problem = model.signature().present(tensor, model.name());
-    if (problem && model.reported_outputs_.insert(tensor.name).second) {
+    if (problem && model.warned_outputs_.insert(tensor.name).second) {
       warn_(text("model '", model.name(), "': output '", tensor.name, "' ", *problem));
     }
   }
 }
 
 void Core::wake(Model& model) {
-  if (!std::exchange(model.is_awake_, true)) awake_.push_back(model.shared_from_this());
+  if (!std::exchange(model.is_dispatch_due_, true))
+    dispatch_queue_.push_back(model.shared_from_this());
 }
 
 void Core::run_until_idle() {
@@ -181,12 +186,13 @@ bool Core::deliver_one() {
 }
 
 bool Core::dispatch_one() {
-  if (awake_.empty()) return false;
-  const std::shared_ptr<Model> model = std::move(awake_.front());
-  awake_.pop_front();
-  model->is_awake_ = false;
+  if (dispatch_queue_.empty()) return false;
+  const std::shared_ptr<Model> model = std::move(dispatch_queue_.front());
+  dispatch_queue_.pop_front();
+  model->is_dispatch_due_ = false;
   if (model->model_quota_->must_hold_back()) {
-    model->held_back_.set(timers_, now_ + hold_back, [this, &held = *model] { wake(held); });
+    model->resume_timer_.set(timers_, now_ + pause_check_period,
+                             [this, &held = *model] { wake(held); });
   } else {
     model->dispatch();
   }

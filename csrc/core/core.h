@@ -1,9 +1,11 @@
-// The state machine under the server. It has one thread, no I/O and no clock.
+// The state machine at the centre of the server. It owns every open call, checks each against its
+// model's signature, hands it to the model, and delivers the responses to the caller. It has one
+// thread, no I/O and no clock: the engine drives it in the server, and a simulation does in tests.
 //
-// An event (`submit`, `cancel`, a worker's result or loss) only changes state. `run_until_idle`
-// then fires timers, delivers responses and lets the schedulers dispatch, until nothing more can
-// happen. So no callback runs inside another, and a batch is formed from everything that one
-// wake-up brought.
+// An event (`submit`, `cancel`, a worker's result or death) only changes state. `run_until_idle`
+// then delivers responses, fires timers and lets the schedulers dispatch, until nothing more can
+// happen. So no callback runs inside another, and a batch is formed from all that one wake-up
+// brought.
 #pragma once
 
 #include <deque>
@@ -54,11 +56,12 @@ class Core {
 
   CallId submit(std::shared_ptr<Model> model, Request request, Caller& caller, std::uint64_t tag,
                 Instant deadline = never);
-  // The caller hears no more of this call. Does nothing after the final response.
+  // The caller gets no more responses for this call. Does nothing after the final response.
   void cancel(CallId id);
-  // A paused call's sender blocks after a few more responses, which are still delivered.
+  // Flow control for streams. A paused call's sender blocks after a few more responses, which are
+  // still delivered.
   void set_paused(CallId id, bool is_paused);
-  // `Model::abandon`, after every request that has been submitted to the model.
+  // `Model::abandon`, in order with the requests that have been submitted to the model.
   void abandon(Model& model, const SequenceId& id) {
     if (!transfers_ || !transfers_->hold_abandon(model, id)) model.abandon(id);
   }
@@ -75,16 +78,17 @@ class Core {
   const Call* find(CallId id) const;
   // False once its caller has left, or its deadline has passed.
   static bool is_awaited(const Call& call) { return call.caller_ != nullptr; }
+  // Whether the call can never end, because of a deadlock.
   bool is_stuck(CallId id, DeadlockSearch& search) const;
-  // Whether the call is paused, and what its caller must do before it resumes it is stuck.
-  bool is_paused_in_vain(const Call& call, DeadlockSearch& search) const {
+  // Whether the call is paused, and its caller is deadlocked and so will never resume it.
+  bool is_paused_forever(const Call& call, DeadlockSearch& search) const {
     return call.is_paused && call.caller_ != nullptr &&
            call.caller_->is_reader_stuck(call.tag_, search);
   }
 
-  // For models. After a final response, the model must leave the call alone.
+  // Models call this to answer. After a final response, the model must not touch the call.
   void respond(Call& call, Response&& response);
-  // For models: asks for a `dispatch`.
+  // Models call this to have their `dispatch` called once the pending events have been handled.
   void wake(Model& model);
 
  private:
@@ -98,7 +102,7 @@ class Core {
   };
 
   void start(Call& call, Instant deadline);
-  // Whether the call is for its model to start. If not, it has been answered.
+  // Validates the call and looks in the cache. Returns false if that has answered it.
   bool admit(Call& call);
   void refuse(Call& call, Status status);
   void record(Call& call, Response& response);
@@ -122,7 +126,7 @@ class Core {
   CallId last_id_ = 0;
   std::unordered_map<CallId, Call> calls_;
   std::deque<std::pair<Call*, Response>> responses_;
-  std::deque<std::shared_ptr<Model>> awake_;
+  std::deque<std::shared_ptr<Model>> dispatch_queue_;
   std::vector<DrainWatch> drain_watches_;
 };
 

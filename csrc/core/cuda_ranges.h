@@ -1,4 +1,5 @@
-// A request's tensors that are in its client's GPU memory.
+// Describes the inputs and outputs of a request that are in its client's CUDA shared memory. The
+// frontend fills it in, and DeviceTransfers has the copy worker read and write the ranges.
 #pragma once
 
 #include <cstdint>

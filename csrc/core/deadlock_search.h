@@ -1,4 +1,7 @@
-// What one search for a deadlock has found out so far.
+// The state of one search for a deadlock. Models can call one another, so instances can end up
+// waiting for each other in a cycle. A scheduler that suspects this creates a search, and passes it
+// through the `is_stuck` methods of the calls, instances and graphs that wait. Something is "stuck"
+// if it can never make progress.
 #pragma once
 
 #include <unordered_map>
@@ -8,7 +11,8 @@ namespace pyruntime {
 
 class DeadlockSearch {
  public:
-  // With `counts_senders`, a sender that is out of credit waits for whatever keeps it paused.
+  // With `counts_senders`, a stream's sender that is blocked by flow control counts as waiting for
+  // whatever keeps its call paused.
   explicit DeadlockSearch(bool counts_senders = false) : counts_senders_(counts_senders) {}
 
   bool counts_senders() const { return counts_senders_; }

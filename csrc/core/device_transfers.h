@@ -1,8 +1,9 @@
-// Gets a call's tensors to where their reader needs them, when some are on a GPU.
+// Copies tensors between GPU and host memory when their reader cannot use them where they are. The
+// core offers it every request and every response, on a machine with a GPU.
 //
-// The server never calls CUDA. It holds the request or the response back, and has the *mover*, a
-// model of its own (pyruntime/worker/copy_worker.py), make the copies. What comes later for the
-// same model waits behind, so that sequences and streams keep their order.
+// The server never calls CUDA. So this class holds the request or the response back, and sends
+// commands to the copy worker, an internal model (pyruntime/worker/copy_worker.py). Later requests
+// or responses of the same model queue behind it, so that sequences and streams keep their order.
 #pragma once
 
 #include <deque>
@@ -26,53 +27,54 @@ class DeviceTransfers final : Caller {
   DeviceTransfers& operator=(const DeviceTransfers&) = delete;
   ~DeviceTransfers() = default;
 
-  // Each says whether it has taken over, and will hand the call or the response on later.
+  // Each returns true if it has taken the call or the response, and will pass it on later.
   bool hold(Call& call);
   bool hold(Call& call, Response& response);
 
-  // Takes over `Model::abandon`, if that must wait for requests that are held.
+  // Returns true if `Model::abandon` must wait for held requests. It is then called after them.
   bool hold_abandon(const Model& model, const SequenceId& id);
 
-  // Has the mover check that a client's memory holds the range. It stays open if it is registered.
+  // Has the copy worker open a client's memory and check that it contains the range. The memory
+  // stays open only if it is registered.
   void visit(const CudaRange& range, Done done);
 
  private:
-  // The requests or the responses of one model.
-  using Lane = std::pair<const Model*, bool>;
+  // A model, and whether this is the queue of its responses or of its requests.
+  using QueueKey = std::pair<const Model*, bool>;
 
-  // Where one of the mover's outputs goes.
-  struct Arrival {
-    BufferRef* place;
-    bool is_glimpse;  // only for the cache and the trace: the tensor itself stays on its GPU
+  // Where one of the copy worker's outputs goes.
+  struct Destination {
+    BufferRef* target;
+    bool is_preview;  // a host copy for the cache and the trace; the tensor stays on its GPU
     BufferRef bytes{};
   };
 
-  struct Transit {
+  struct Transfer {
     Call* call;
     std::optional<Response> response{};
-    Tensors orders{};
-    std::vector<Arrival> arrivals{};
+    Tensors commands{};
+    std::vector<Destination> destinations{};
     std::optional<Status> outcome{};
-    std::vector<SequenceId> abandoned{};  // once the request has gone on
+    std::vector<SequenceId> abandoned{};  // to abandon once the request has been passed on
 
-    Lane lane() const { return {call->model.get(), response.has_value()}; }
-    void fetch(Tensor& tensor, bool is_glimpse);
-    void swap_glimpses();
+    QueueKey key() const { return {call->model.get(), response.has_value()}; }
+    void fetch(Tensor& tensor, bool is_preview);
+    void swap_previews();
   };
 
-  static void plan_request(Transit& transit);
-  static void plan_response(Transit& transit, Response& response);
-  void depart(Transit transit);
-  void call_copy_worker(Tensors orders, std::uint64_t tag);
+  static void plan_request(Transfer& transfer);
+  static void plan_response(Transfer& transfer, Response& response);
+  void enqueue(Transfer transfer);
+  void call_copy_worker(Tensors commands, std::uint64_t tag);
   void on_response(std::uint64_t tag, Response response) override;
-  void release_request(Transit& transit, const Status& outcome);
-  void release_response(Transit& transit, Response& response, const Status& outcome);
+  void release_request(Transfer& transfer, const Status& outcome);
+  void release_response(Transfer& transfer, Response& response, const Status& outcome);
 
   Core& core_;
   std::shared_ptr<Model> copy_worker_;
   std::uint64_t last_tag_ = 0;
-  std::unordered_map<std::uint64_t, Transit> transits_;
-  std::map<Lane, std::deque<std::uint64_t>> lanes_;  // none is empty
+  std::unordered_map<std::uint64_t, Transfer> transfers_;
+  std::map<QueueKey, std::deque<std::uint64_t>> queues_;  // none is empty
   std::unordered_map<std::uint64_t, Done> visits_;
 };
 

@@ -30,7 +30,7 @@ void Histogram::add(double value) {
   sum_ += value;
 }
 
-void Window::add(Duration time, Instant now) {
+void QuantileWindow::add(Duration time, Instant now) {
   const std::int64_t number = now.time_since_epoch() / slice_span;
   Slice& slice = slices_[static_cast<std::size_t>(number % slice_count)];
   if (slice.number != number) {
@@ -42,7 +42,7 @@ void Window::add(Duration time, Instant now) {
   ++slice.counts[bin];
 }
 
-std::optional<Duration> Window::quantile(double fraction, Instant now) const {
+std::optional<Duration> QuantileWindow::quantile(double fraction, Instant now) const {
   std::vector<std::uint64_t> counts;
   for (const Slice& slice : slices_) {
     if (now.time_since_epoch() / slice_span - slice.number >= slice_count) continue;

@@ -1,4 +1,4 @@
-// How durations are spread: Prometheus's histograms and summaries.
+// The data behind Prometheus's histograms and summaries of latency. Statistics holds them.
 #pragma once
 
 #include <array>
@@ -29,8 +29,8 @@ class Histogram {
   double sum_ = 0;
 };
 
-// The durations of about the last minute, each to within 1%, in constant time and bounded room.
-class Window {
+// Quantiles of the last minute's durations, to within 1%, in constant time and bounded memory.
+class QuantileWindow {
  public:
   void add(Duration time, Instant now);
   // The duration that `fraction` of them do not exceed. Nothing if there are none.

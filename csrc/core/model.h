@@ -1,4 +1,8 @@
-// Anything that can be called: a scheduler in front of workers, or a graph.
+// `Model` is the interface of everything that can be called by name: a scheduler in front of
+// workers, a graph, or a Python callback. A `Call` is one request to one model.
+//
+// The core calls a model's private methods. The model answers through `Core::respond`, and asks for
+// a `dispatch` through `Core::wake`.
 #pragma once
 
 #include <algorithm>
@@ -18,8 +22,6 @@ namespace pyruntime {
 class Core;
 class Model;
 
-std::shared_ptr<ModelQuota> open_quota(Core& core);
-
 // One request to one model, from its arrival until its response is delivered. The Core owns it.
 struct Call {
   CallId id = 0;
@@ -27,9 +29,9 @@ struct Call {
   Request request;
   std::uint32_t rows = 0;  // zero for a model that does not batch
   Instant arrived;
-  bool is_paused = false;  // its caller has no room for more responses
+  bool is_paused = false;  // its caller cannot take more responses for now
 
-  // What the call counts for in a batch.
+  // The rows that the call takes up in a batch.
   std::uint32_t weight() const { return std::max(rows, 1U); }
 
  private:
@@ -42,7 +44,7 @@ struct Call {
   Caller* caller_ = nullptr;  // null once nobody waits
   std::uint64_t tag_ = 0;
   Timer deadline_;
-  Progress progress_;
+  ResponseProgress progress_;
   Code first_failure_ = Code::ok;
   bool is_cache_hit_ = false;
   bool is_finished_ = false;
@@ -53,8 +55,7 @@ struct Call {
 // One version of a model.
 class Model : public std::enable_shared_from_this<Model> {
  public:
-  Model(Core& core, std::string name, std::int64_t version, Signature signature)
-      : core_(core), name_(std::move(name)), version_(version), signature_(std::move(signature)) {}
+  Model(Core& core, std::string name, std::int64_t version, Signature signature);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
   virtual ~Model() = default;
@@ -63,14 +64,14 @@ class Model : public std::enable_shared_from_this<Model> {
   std::int64_t version() const { return version_; }
   const Signature& signature() const { return signature_; }
   Statistics& statistics() { return *statistics_; }
-  // Before its first call: it counts on where the version that it replaces still counts.
+  // Continues the counters of the version that this one replaces. Call it before the first call.
   void share_statistics(const Model& replaced) { statistics_ = replaced.statistics_; }
   const std::shared_ptr<ModelQuota>& model_quota() const { return model_quota_; }
 
   // Calls that have started and not ended.
   std::size_t open_calls() const { return open_calls_; }
 
-  // Work that has no open call, and that a replaced version must still see through.
+  // Work that has no open call, but that a replaced version must finish: sequences and side steps.
   virtual std::size_t backlog() const { return 0; }
   // Cheap enough to ask after every event, which `backlog` may not be.
   virtual bool has_backlog() { return backlog() != 0; }
@@ -83,12 +84,13 @@ class Model : public std::enable_shared_from_this<Model> {
   virtual bool is_graph() const { return false; }
   // Whether its responses' parameters say which sequence they belong to.
   virtual bool echoes_sequence() const { return false; }
-  // It has been replaced, or the server is stopping, so nothing here may wait for new requests.
+  // Called when the model is replaced or the server stops. It may then no longer wait for new
+  // requests, to fill a batch, say.
   void retire() {
     if (!std::exchange(is_retired_, true)) on_retire();
   }
   bool is_retired() const { return is_retired_; }
-  // If not, none of its calls `is_stuck`, however many there are.
+  // A quick test for deadlock searches: if it is false, none of the model's calls is stuck.
   virtual bool may_be_stuck(DeadlockSearch&) const { return true; }
 
   virtual bool is_ready() const = 0;
@@ -116,8 +118,8 @@ class Model : public std::enable_shared_from_this<Model> {
   virtual bool is_stateful() const { return false; }
   // Whether the sequence began here and has not ended, so that its next request belongs here too.
   virtual bool holds(const SequenceId&) const { return false; }
-  // Ends the sequence after the requests that it has here. It has begun again on a newer version,
-  // or a request that the next must not go on without was refused, or lost in a graph.
+  // Ends the sequence after the requests that it has here. Called when it has started again on a
+  // newer version, or when one of its requests was refused or lost before it reached this model.
   virtual void abandon(const SequenceId&) {}
   // The model was unloaded, not replaced, so none of its sequences can go on.
   virtual void abandon_all() {}
@@ -131,15 +133,15 @@ class Model : public std::enable_shared_from_this<Model> {
   friend class Retries;
   friend class DeviceTransfers;
 
-  // Takes a call that fits the signature, and owes it a final response.
+  // Takes a call that fits the signature. The model must give it a final response.
   virtual void start(Call& call) = 0;
   // Nobody waits for the call any more: finish it as soon as that is safe.
   virtual void cancel(Call& call) = 0;
   // The call was paused or resumed, or one of its earlier responses was delivered.
-  virtual void update_flow_control(Call& call) = 0;
-  // Whether the call waits for instances that all wait, in the end, for one another.
-  virtual bool is_stuck(const Call& call, DeadlockSearch& search) const = 0;
-  // Follows `Core::wake`, once every other ready event has been handled.
+  virtual void update_flow_control(Call&) {}
+  // Whether the call can never end, because it waits for instances that wait for one another.
+  virtual bool is_stuck(const Call&, DeadlockSearch&) const { return false; }
+  // Called after `Core::wake`, once every other ready event has been handled.
   virtual void dispatch() {}
   virtual void on_retire() {}
 
@@ -148,18 +150,18 @@ class Model : public std::enable_shared_from_this<Model> {
   std::int64_t version_;
   Signature signature_;
   std::shared_ptr<Statistics> statistics_ = std::make_shared<Statistics>();
-  std::shared_ptr<ModelQuota> model_quota_ = open_quota(core_);
-  std::set<std::string> reported_outputs_;
+  std::shared_ptr<ModelQuota> model_quota_;
+  std::set<std::string> warned_outputs_;
   std::size_t open_calls_ = 0;
   std::map<std::string, std::shared_ptr<const Labels>, std::less<>> labels_;
   // Sequences whose START named this version, of which some may have ended.
-  std::unordered_set<SequenceId> named_;
-  std::size_t sweep_named_at_ = 0;
+  std::unordered_set<SequenceId> pinned_sequences_;
+  std::size_t sweep_pinned_at_ = 0;
   bool is_cached_ = false;
   bool is_retired_ = false;
   bool takes_device_tensors_ = false;
-  bool is_awake_ = false;
-  Timer held_back_;
+  bool is_dispatch_due_ = false;
+  Timer resume_timer_;
 };
 
 }  // namespace pyruntime

@@ -28,17 +28,17 @@ void ModelRegistry::publish(const std::string& name, std::vector<std::shared_ptr
   if (replaced.empty()) replaced_.erase(name);
 }
 
-std::shared_ptr<Model> ModelRegistry::follow(std::string_view name, std::int64_t version,
-                                             const Context& context) const {
+std::shared_ptr<Model> ModelRegistry::find_for_sequence(std::string_view name, std::int64_t version,
+                                                        const Context& context) const {
   const SequenceId& id = context.sequence_id;
   std::shared_ptr<Model> current = find(name, version);
-  const auto is_anothers = [&](const Model& model) {
-    return version == latest_version && model.named_.contains(id);
+  const auto is_pinned_elsewhere = [&](const Model& model) {
+    return version == latest_version && model.pinned_sequences_.contains(id);
   };
   if (current != nullptr && current->is_stateful()) {
     if (context.sequence_start) {
       note_start(*current, id, version != latest_version);
-    } else if (current->holds(id) && !is_anothers(*current)) {
+    } else if (current->holds(id) && !is_pinned_elsewhere(*current)) {
       return current;
     }
   }
@@ -48,9 +48,10 @@ std::shared_ptr<Model> ModelRegistry::follow(std::string_view name, std::int64_t
       std::shared_ptr<Model> old = one.lock();
       if (old == nullptr || old == current) continue;
       if (version != latest_version && old->version() != version) continue;
-      if (is_anothers(*old) && (current == nullptr || old->version() != current->version()))
+      if (is_pinned_elsewhere(*old) && (current == nullptr || old->version() != current->version()))
         continue;
-      // A graph keeps even a START while the id has runs in it, which the START must not overtake.
+      // A graph keeps even a START while it has executions with this id, so that the START cannot
+      // overtake them.
       if (context.sequence_start && current != nullptr) old->abandon(id);
       if (old->holds(id) && (current != nullptr || !context.sequence_start)) return old;
     }
@@ -60,14 +61,15 @@ std::shared_ptr<Model> ModelRegistry::follow(std::string_view name, std::int64_t
 
 void ModelRegistry::note_start(Model& model, const SequenceId& id, bool names_version) {
   if (!names_version) {
-    model.named_.erase(id);
+    model.pinned_sequences_.erase(id);
     return;
   }
-  if (model.named_.size() >= model.sweep_named_at_) {
-    std::erase_if(model.named_, [&](const SequenceId& one) { return !model.holds(one); });
-    model.sweep_named_at_ = 2 * model.named_.size() + 64;
+  if (model.pinned_sequences_.size() >= model.sweep_pinned_at_) {
+    std::erase_if(model.pinned_sequences_,
+                  [&](const SequenceId& one) { return !model.holds(one); });
+    model.sweep_pinned_at_ = 2 * model.pinned_sequences_.size() + 64;
   }
-  model.named_.insert(id);
+  model.pinned_sequences_.insert(id);
 }
 
 }  // namespace pyruntime

@@ -1,4 +1,5 @@
-// Which model answers to a name and a version.
+// Finds the model that serves a name and a version. The repository publishes models here, and
+// frontends, graphs and models' own calls look them up.
 #pragma once
 
 #include <map>
@@ -23,7 +24,8 @@ class ModelRegistry {
   // Replaces all the versions of `name` at once. Calls under way keep the model they started on.
   void publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions);
 
-  // Its message ends a sentence that begins with the name, until the name is published again.
+  // Sets the error for requests to a name that has no model, until the name is published again. The
+  // message continues a sentence that begins with the name.
   void explain_absence(const std::string& name, Status why) { absences_[name] = std::move(why); }
   Status absence(std::string_view name) const {
     const auto entry = absences_.find(name);
@@ -39,17 +41,18 @@ class ModelRegistry {
     const auto found = std::ranges::find(versions, version, &Model::version);
     return found == versions.end() ? nullptr : *found;
   }
-  // For a request that is about to be submitted. A sequence stays with the model that it began on,
-  // even if that has been replaced since, or is no longer the latest. One that began by naming a
-  // version is found without that name only while the version is the latest.
+  // Finds the model for a request that is about to be submitted. A sequence stays with the model
+  // that it began on, even if that has since been replaced or is no longer the latest. If its START
+  // named a version, requests that name none find it only while that version is the latest.
   std::shared_ptr<Model> find(std::string_view name, std::int64_t version,
                               const Context& context) const {
-    return is_sequence(context.sequence_id) ? follow(name, version, context) : find(name, version);
+    return is_sequence(context.sequence_id) ? find_for_sequence(name, version, context)
+                                            : find(name, version);
   }
 
  private:
-  std::shared_ptr<Model> follow(std::string_view name, std::int64_t version,
-                                const Context& context) const;
+  std::shared_ptr<Model> find_for_sequence(std::string_view name, std::int64_t version,
+                                           const Context& context) const;
   static void note_start(Model& model, const SequenceId& id, bool names_version);
 
   std::map<std::string, std::vector<std::shared_ptr<Model>>, std::less<>> models_;

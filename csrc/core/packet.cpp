@@ -5,9 +5,7 @@
 namespace pyruntime {
 
 Tensors Packet::all_tensors() const {
-  Tensors all;
-  all.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) all.push_back(tensor.share());
+  Tensors all = share_all(tensors);
   for (const Part& part : parts) {
     for (Tensor& tensor : part.packet.all_tensors()) {
       tensor.name.insert(0, part.key + ".");
@@ -35,8 +33,7 @@ Packet Packet::envelope() const {
 
 Packet Packet::share() const {
   Packet twin = envelope();
-  twin.tensors.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) twin.tensors.push_back(tensor.share());
+  twin.tensors = share_all(tensors);
   for (const Part& part : parts) twin.parts.push_back({part.key, part.packet.share()});
   return twin;
 }

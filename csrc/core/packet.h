@@ -1,4 +1,5 @@
-// What an edge of a graph carries: tensors, a failure, an opaque body, or other packets by key.
+// A packet is what an edge of a graph carries: tensors, a failure, an opaque body, or other packets
+// by key. graph/packet_conversion.h converts between packets and models' requests and responses.
 #pragma once
 
 #include <memory>
@@ -39,13 +40,14 @@ struct Packet {
   std::uint32_t port = 0;  // in a callback's answer: which of the node's edges it takes
   std::vector<Part> parts{};
 
-  // Its own, and then those of its parts, named KEY.NAME.
+  // The packet's own tensors, and then those of its parts, named KEY.NAME.
   Tensors all_tensors() const;
-  // Whether `all_tensors` is all that there is to it.
+  // Whether it is only tensors, with no failure, body or format, so that no callback need convert
+  // it.
   bool is_plain() const;
   std::size_t bytes() const;
   Packet share() const;
-  // All but the tensors and the parts.
+  // A copy without the tensors and the parts.
   Packet envelope() const;
 };
 

@@ -1,4 +1,5 @@
-// What a model is asked, and what it answers.
+// The request and the response that pass through the core, whatever protocol they came by, and
+// `Caller`, the interface of whoever waits for a response.
 #pragma once
 
 #include <memory>
@@ -39,12 +40,19 @@ struct Context {
   bool sequence_start = false;
   bool sequence_end = false;
   Headers headers{};        // only for a model that `reads_headers`
-  std::string key{};        // a Kafka record's
+  std::string key{};        // a message's key, by which fed pipelines may join
   std::string server_id{};  // of a request to a pipeline: a secret that only its caller is told
-  std::shared_ptr<Origin> origin{};   // what pipelines that feed one another know the request by
-  bool is_from_shared_batch = false;  // what goes with it comes of several callers' batch
-  std::shared_ptr<CompletionTracker> tracker{};  // a Kafka record's
+  std::shared_ptr<Origin> origin{};   // see graph/feeds.h
+  bool is_from_shared_batch = false;  // the data comes from a batch of several callers' rows
+  std::shared_ptr<CompletionTracker> tracker{};  // set if the source must know when all is done
 };
+
+// Replaces `context` by a copy that may be changed, since the request's other steps share it.
+inline Context& edit(std::shared_ptr<const Context>& context) {
+  auto copy = std::make_shared<Context>(*context);
+  context = copy;
+  return *copy;
+}
 
 struct Request {
   std::shared_ptr<const Context> context;  // never null
@@ -58,12 +66,13 @@ struct Request {
   std::shared_ptr<Packet> packet{};
   bool takes_device_outputs = false;  // if not, the caller is given host memory alone
   std::shared_ptr<CudaRanges> cuda_ranges{};
-  // Answered later than this, it makes the client's deadline pass, so it may be dropped unrun.
+  // An answer after this time would make the client's deadline pass, so load shedding may drop the
+  // call.
   Instant due = never;
   Reservation reservation{};             // for a client's request; a step's is counted by its graph
   std::shared_ptr<Throttle> throttle{};  // never on a call that `blocks_worker`
-  std::uint64_t rank = 0;                // at its throttle
-  bool is_step = false;                  // of a graph's request, which has been admitted
+  std::uint64_t rank = 0;                // its order among the calls that share its throttle
+  bool is_step = false;                  // a graph made it, for a request that has been admitted
   bool is_side_work = false;             // a step that no client's answer depends on
 
   // Whether there is a use for an output that stays on a GPU.
@@ -109,13 +118,17 @@ struct Response {
   }
 };
 
-// Whoever waits for a response: a connection, or a graph's run.
+inline Response cancelled_response() {
+  return {.status = {Code::cancelled, "the request was cancelled"}};
+}
+
+// Whoever waits for a response, such as a connection or a graph's execution.
 class Caller {
  public:
   // Each call gets exactly one final response, unless it was cancelled. None comes from inside
   // `submit` or `cancel`. `tag` is the number given to `submit`.
   virtual void on_response(std::uint64_t tag, Response response) = 0;
-  // For a call that it has paused: whether it waits, to resume it, for something that is stuck.
+  // For a call that it has paused: whether a deadlock keeps it from ever resuming the call.
   virtual bool is_reader_stuck(std::uint64_t /*tag*/, DeadlockSearch&) const { return false; }
 
  protected:

@@ -33,42 +33,36 @@ std::optional<Response> ResponseCache::find(const Call& call) {
     return std::nullopt;
   }
   const Entry& entry = found->second;
-  ages_.splice(ages_.begin(), ages_, entry.age);
-  Response response;
-  response.parameters = entry.parameters;
-  response.outputs.reserve(entry.outputs.size());
-  for (const Tensor& output : entry.outputs) response.outputs.push_back(output.share());
+  lru_.splice(lru_.begin(), lru_, entry.lru_position);
+  Response response{.outputs = share_all(entry.outputs), .parameters = entry.parameters};
   call.model->statistics().add_cache_hit(clock_() - began, call.arrived);
   return response;
 }
 
-void ResponseCache::finish(const Call& call, const Response& response, bool is_whole) {
+void ResponseCache::finish(const Call& call, const Response& response, bool is_complete) {
   auto node = misses_.extract(call.id);
   if (!node || !response.status.ok()) return;
   Miss& miss = node.mapped();
   const Instant began = clock_();
-  if (miss.key && is_whole) insert(std::move(*miss.key), response);
+  if (miss.key && is_complete) insert(std::move(*miss.key), response);
   call.model->statistics().cache_miss.observe(miss.lookup + (clock_() - began), began);
 }
 
 void ResponseCache::insert(CacheKey key, const Response& response) {
   const std::size_t bytes = entry_overhead + key.bytes() + bytes_of(response);
   if (bytes > capacity_ || entries_.contains(key)) return;
-  while (bytes > capacity_ - bytes_) erase(entries_.find(*ages_.back()));
+  while (bytes > capacity_ - bytes_) erase(entries_.find(*lru_.back()));
 
-  Entry entry{.outputs = {}, .parameters = response.parameters, .bytes = bytes, .age = {}};
-  entry.outputs.reserve(response.outputs.size());
-  for (const Tensor& output : response.outputs) {
-    entry.outputs.emplace_back(output.share()).data = Storage().copy(output.data.view());
-  }
+  Entry entry{share_all(response.outputs), response.parameters, bytes, {}};
+  for (Tensor& output : entry.outputs) output.data = Storage().copy(output.data.view());
   const auto added = entries_.emplace(std::move(key), std::move(entry)).first;
-  added->second.age = ages_.insert(ages_.begin(), &added->first);
+  added->second.lru_position = lru_.insert(lru_.begin(), &added->first);
   bytes_ += bytes;
 }
 
 ResponseCache::Entries::iterator ResponseCache::erase(Entries::iterator entry) {
   bytes_ -= entry->second.bytes;
-  ages_.erase(entry->second.age);
+  lru_.erase(entry->second.lru_position);
   return entries_.erase(entry);
 }
 

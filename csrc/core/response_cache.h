@@ -1,7 +1,8 @@
-// Answers that models have given, for requests that come again. The least recently used go first.
+// The response cache, with least-recently-used eviction. The core consults it for each call to a
+// model that has caching on, including a graph's steps.
 //
-// An entry's tensors are copies on the heap, so the cache holds none of the pool. A hit shares
-// them, and since the entry's leases keep them from being exclusive, nobody may write to them.
+// An entry's tensors are copies on the heap, so the cache holds no pool memory. A hit shares them,
+// and since the entry still refers to them, no model may overwrite them.
 #pragma once
 
 #include <list>
@@ -21,12 +22,12 @@ class ResponseCache {
   // `clock` only times the cache's own work, for the statistics.
   ResponseCache(std::size_t capacity, Clock clock) : capacity_(capacity), clock_(clock) {}
 
-  // For an admitted call, whose model must stay alive until `forget` has named it. Unless this
-  // returns the answer, the cache awaits the call's `finish`.
+  // Looks up a validated call. After a miss, `finish` must follow. The call's model must stay alive
+  // until `forget` is called with its name.
   std::optional<Response> find(const Call& call);
-  // A call that nobody waits for may have been cut short, so its response `is_whole` no more.
-  void finish(const Call& call, const Response& response, bool is_whole);
-  // Drops the answers of every version of a model, and any that is still being worked out.
+  // Stores the response of a call that missed, if it `is_complete`. A cancelled call's may not be.
+  void finish(const Call& call, const Response& response, bool is_complete);
+  // Drops the entries of every version of a model, and keeps its open calls from adding any.
   void forget(std::string_view model);
 
   std::size_t capacity() const { return capacity_; }
@@ -34,13 +35,13 @@ class ResponseCache {
   std::size_t size() const { return entries_.size(); }
 
  private:
-  using Ages = std::list<const CacheKey*>;  // the most recently used is first
+  using LruList = std::list<const CacheKey*>;  // the most recently used is first
 
   struct Entry {
     Tensors outputs;
     Parameters parameters;
     std::size_t bytes = 0;
-    Ages::iterator age;
+    LruList::iterator lru_position;
   };
   using Entries = std::map<CacheKey, Entry>;
 
@@ -56,7 +57,7 @@ class ResponseCache {
   Clock clock_;
   std::size_t bytes_ = 0;
   Entries entries_;
-  Ages ages_;
+  LruList lru_;
   std::unordered_map<CallId, Miss> misses_;
 };
 

@@ -7,14 +7,7 @@
 namespace pyruntime {
 namespace {
 
-constexpr Duration between_warnings = std::chrono::seconds(30);
-
-Tensors shared_tensors(const Tensors& tensors) {
-  Tensors shared;
-  shared.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) shared.push_back(tensor.share());
-  return shared;
-}
+constexpr Duration warning_interval = std::chrono::seconds(30);
 
 std::shared_ptr<Packet> shared_packet(const std::shared_ptr<Packet>& packet) {
   return packet ? std::make_shared<Packet>(packet->share()) : nullptr;
@@ -24,88 +17,88 @@ std::shared_ptr<Packet> shared_packet(const std::shared_ptr<Packet>& packet) {
 
 void Retries::on_submit(const Call& call) {
   const Request& request = call.request;
-  originals_[call.id] = {.parts = {.context = request.context,
-                                   .tensors = shared_tensors(request.inputs),
-                                   .outputs = request.outputs},
-                         .packet = shared_packet(request.packet)};
+  saved_[call.id] = {.parts = {.context = request.context,
+                               .tensors = share_all(request.inputs),
+                               .outputs = request.outputs},
+                     .packet = shared_packet(request.packet)};
 }
 
 bool Retries::hold(Call& call, Response& response) {
   const Model* model = call.model.get();
-  const auto original = originals_.find(call.id);
-  const bool is_held = original != originals_.end() && response.is_final &&
-                       is_worth_another_try(call, original->second, response.status);
-  // That goes for part of a stream too, which its caller must not get twice.
-  if (!is_held && original != originals_.end()) originals_.erase(original);
-  if (!response.is_final || (!is_held && !lines_.contains(model))) return false;
+  const auto saved = saved_.find(call.id);
+  const bool is_held = saved != saved_.end() && response.is_final &&
+                       should_retry(call, saved->second, response.status);
+  // A call that has streamed a response is not retried either, or its caller would get that twice.
+  if (!is_held && saved != saved_.end()) saved_.erase(saved);
+  if (!response.is_final || (!is_held && !queues_.contains(model))) return false;
 
-  Line& line = lines_[model];
-  if (line.suspect == call.id) line.suspect = 0;
+  RetryQueue& queue = queues_[model];
+  if (queue.suspect == call.id) queue.suspect = 0;
   if (!is_held) {
-    try_next(line);  // in the place that this call has left
+    try_next(queue);  // the model has just finished a call, so it can take another
     return false;
   }
   warn(call, response.status);
   ++call.model->open_calls_;  // so that the model is not unloaded meanwhile
-  line.waiting.insert(call.id);
+  queue.waiting.insert(call.id);
   call.deadline_.set(core_.timers(), call.request.deadline, [this, &call] { core_.expire(call); });
-  if (!line.timer.is_set()) {
-    line.timer.set(core_.timers(), core_.now() + pause, [this, model] { on_pause_end(model); });
+  if (!queue.timer.is_set()) {
+    queue.timer.set(core_.timers(), core_.now() + pause, [this, model] { on_pause_end(model); });
   }
   return true;
 }
 
-bool Retries::is_worth_another_try(const Call& call, Original& original, Status& status) {
-  if (status.is_worker_lost && ++original.deaths == most_deaths) {
+bool Retries::should_retry(const Call& call, SavedRequest& saved, Status& status) {
+  if (status.is_worker_lost && ++saved.worker_deaths == max_worker_deaths) {
     status.is_worker_lost = false;  // or the graphs around it would try again
-    status.message += text(" (it was tried ", most_deaths, " times)");
+    status.message += text(" (it was tried ", max_worker_deaths, " times)");
   }
   if (call.caller_ == nullptr || (status.code != Code::unavailable && !status.is_worker_lost)) {
     return false;
   }
-  CompletionTracker& tracker = *original.parts.context->tracker;
+  CompletionTracker& tracker = *saved.parts.context->tracker;
   if (!tracker.is_awaited()) return false;
   if (!is_retired(call)) return true;
-  tracker.mark_incomplete();  // only a new request finds what has taken its place
+  tracker.mark_incomplete();  // only a new request can reach the model's replacement
   return false;
 }
 
-// Its graph counts too: a remote step, for one, is replaced only with that.
+// The calling graph counts too: a remote step, for one, is replaced only with its graph.
 bool Retries::is_retired(const Call& call) const {
   const Call* parent = core_.find(call.request.parent);
   return call.model->is_retired() || (parent != nullptr && parent->model->is_retired());
 }
 
 void Retries::on_pause_end(const Model* model) {
-  Line& line = lines_.at(model);
-  while (try_next(line)) {
+  RetryQueue& queue = queues_.at(model);
+  while (try_next(queue)) {
   }
-  if (line.waiting.empty() && line.suspect == 0) {
-    lines_.erase(model);
+  if (queue.waiting.empty() && queue.suspect == 0) {
+    queues_.erase(model);
   } else {
-    line.timer.set(core_.timers(), core_.now() + pause, [this, model] { on_pause_end(model); });
+    queue.timer.set(core_.timers(), core_.now() + pause, [this, model] { on_pause_end(model); });
   }
 }
 
-// Whether the one after it might go too.
-bool Retries::try_next(Line& line) {
-  if (line.waiting.empty()) return false;
-  Call& call = core_.calls_.at(*line.waiting.begin());
-  const Original& original = originals_.at(call.id);
-  if (original.deaths != 0 && line.suspect != 0) return false;
-  line.waiting.erase(line.waiting.begin());
+// Restarts the oldest waiting call. Returns whether the next one may be tried too.
+bool Retries::try_next(RetryQueue& queue) {
+  if (queue.waiting.empty()) return false;
+  Call& call = core_.calls_.at(*queue.waiting.begin());
+  const SavedRequest& saved = saved_.at(call.id);
+  if (saved.worker_deaths != 0 && queue.suspect != 0) return false;
+  queue.waiting.erase(queue.waiting.begin());
   --call.model->open_calls_;
   if (call.caller_ == nullptr) {
-    originals_.erase(call.id);
+    saved_.erase(call.id);
     core_.calls_.erase(call.id);
     return true;
   }
-  if (original.deaths != 0) line.suspect = call.id;
-  call.request.context = original.parts.context;
-  call.request.inputs = shared_tensors(original.parts.tensors);
-  call.request.outputs = original.parts.outputs;
-  call.request.packet = shared_packet(original.packet);
-  call.request.trace = nullptr;  // which has room for one start of each call
+  if (saved.worker_deaths != 0) queue.suspect = call.id;
+  call.request.context = saved.parts.context;
+  call.request.inputs = share_all(saved.parts.tensors);
+  call.request.outputs = saved.parts.outputs;
+  call.request.packet = shared_packet(saved.packet);
+  call.request.trace = nullptr;  // a trace records only one start for each call
   call.is_finished_ = false;
   call.first_failure_ = Code::ok;
   core_.start(call, call.request.deadline);
@@ -114,8 +107,8 @@ bool Retries::try_next(Line& line) {
 
 void Retries::warn(const Call& call, const Status& status) {
   if (core_.now() < next_warning_) return;
-  next_warning_ = core_.now() + between_warnings;
-  core_.warn_(text(originals_.at(call.id).parts.context->tracker->subject(), " wait for '",
+  next_warning_ = core_.now() + warning_interval;
+  core_.warn_(text(saved_.at(call.id).parts.context->tracker->subject(), " wait for '",
                    call.model->name(), "', and will be tried again: ", status.message));
 }
 

@@ -1,6 +1,8 @@
-// Calls that failed for a passing reason, and whose requests can wait: those with a receipt.
+// Retries the calls of tracked requests (core/completion_tracker.h) when they fail for a temporary
+// reason: the model is unavailable, or its worker died. The core shows it each such call on
+// submission, and each response before delivery.
 //
-// Only the call that failed is made again, so no earlier step sees its request twice.
+// Only the call that failed is repeated, so no earlier step of a graph sees the request twice.
 #pragma once
 
 #include <memory>
@@ -15,40 +17,41 @@ namespace pyruntime {
 class Retries {
  public:
   static constexpr Duration pause = std::chrono::milliseconds(100);
-  // A request that has been with this many workers when they died is taken to be the cause.
-  static constexpr int most_deaths = 3;
+  // A request that was running on this many workers when they died is assumed to be the cause.
+  static constexpr int max_worker_deaths = 3;
 
   explicit Retries(Core& core) : core_(core) {}
 
-  bool is_idle() const { return originals_.empty(); }
-  // Before the call is admitted, which may change its request.
+  bool is_idle() const { return saved_.empty(); }
+  // Saves the request. Call it before validation, which may change the request.
   void on_submit(const Call& call);
-  // Whether the call is kept for another try. If not, its caller gets the response.
+  // Returns true if the call is kept for another try. Otherwise its caller gets the response.
   bool hold(Call& call, Response& response);
 
  private:
-  // What a model may take or overwrite of a request.
-  struct Original {
+  // The parts of a request that a model may consume or overwrite.
+  struct SavedRequest {
     Packet parts;
     std::shared_ptr<Packet> packet;
-    int deaths = 0;
+    int worker_deaths = 0;
   };
-  struct Line {
+  struct RetryQueue {
     std::set<CallId> waiting;  // oldest first
-    // Those that saw a worker die go one at a time, so that the cause takes no other with it again.
+    // Calls whose worker died are retried one at a time, so that the cause cannot fail others
+    // again.
     CallId suspect = 0;
     Timer timer;
   };
 
-  bool is_worth_another_try(const Call& call, Original& original, Status& status);
+  bool should_retry(const Call& call, SavedRequest& saved, Status& status);
   bool is_retired(const Call& call) const;
   void on_pause_end(const Model* model);
-  bool try_next(Line& line);
+  bool try_next(RetryQueue& queue);
   void warn(const Call& call, const Status& status);
 
   Core& core_;
-  std::unordered_map<CallId, Original> originals_;
-  std::unordered_map<const Model*, Line> lines_;
+  std::unordered_map<CallId, SavedRequest> saved_;
+  std::unordered_map<const Model*, RetryQueue> queues_;
   Instant next_warning_;
 };
 

@@ -13,12 +13,6 @@ auto* find_named(const Items& items, std::string_view name) {
   return found == items.end() ? nullptr : &*found;
 }
 
-std::string names_of(const std::vector<TensorSpec>& specs) {
-  std::string out;
-  for (const TensorSpec& spec : specs) out += text(out.empty() ? "'" : ", '", spec.name, "'");
-  return out.empty() ? "none" : out;
-}
-
 template <typename... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   throw Error(Code::invalid_argument, text(parts...));
@@ -129,7 +123,7 @@ std::uint32_t Signature::admit(Request& request, std::string_view model) const {
     const TensorSpec* spec = input(tensor.name);
     if (spec == nullptr) {
       refuse("unexpected inference input '", tensor.name, "' for model '", model,
-             "', whose inputs are ", names_of(inputs));
+             "', whose inputs are ", quoted_names(inputs));
     }
     if (find_named(request.inputs, tensor.name) != &tensor) {
       refuse("input '", tensor.name, "' is given more than once for model '", model, "'");
@@ -151,14 +145,14 @@ std::uint32_t Signature::admit(Request& request, std::string_view model) const {
   for (const TensorSpec& spec : inputs) {
     if (!spec.is_optional && find_named(request.inputs, spec.name) == nullptr) {
       refuse("missing required input '", spec.name, "' for model '", model, "', whose inputs are ",
-             names_of(inputs));
+             quoted_names(inputs));
     }
   }
 
   for (const std::string& name : request.outputs) {
     if (output(name) == nullptr) {
       refuse("unexpected inference output '", name, "' for model '", model, "', whose outputs are ",
-             names_of(outputs));
+             quoted_names(outputs));
     }
   }
   if (request.outputs.empty()) {

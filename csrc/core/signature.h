@@ -1,4 +1,5 @@
-// The tensors that a model takes and gives, and the checks of a request against them.
+// A model's declared inputs and outputs. The core checks each request against them before the model
+// sees it, and each response before the caller does.
 #pragma once
 
 #include <optional>
@@ -27,10 +28,10 @@ struct Signature {
   std::vector<TensorSpec> inputs;
   std::vector<TensorSpec> outputs;
   bool is_decoupled = false;  // a request may get any number of responses
-  // It takes and gives any tensors, whose names may repeat, and a request that names no output
-  // asks for whatever comes.
+  // The model takes and returns any tensors, whose names may repeat. A request that names no output
+  // gets whatever the model returns.
   bool is_schemaless = false;
-  // It knows what to make of a tensor that has `sent_as`, or only passes it on.
+  // The model accepts loose tensors (see `sent_as`), or only passes them on.
   bool takes_loose_elements = false;
 
   bool batches() const { return max_batch_size != 0; }
@@ -41,8 +42,8 @@ struct Signature {
   // batch size, or zero without batching. Throws Error.
   std::uint32_t admit(Request& request, std::string_view model) const;
 
-  // Reshapes an output for the client. Returns how it departs from its spec, if it does: such an
-  // output is still delivered, as it is, and keeps that as its `mismatch`.
+  // Reshapes an output for the client. If it does not match its spec, returns how. Such an output
+  // is still delivered unchanged, with its `mismatch` set.
   std::optional<std::string> present(Tensor& tensor, std::string_view model) const;
 };
 

@@ -6,10 +6,10 @@
 namespace pyruntime {
 namespace {
 
-DurationCounter& tally_for(const Response& response, ResponseStatistics& place) {
-  if (response.status.code == Code::cancelled) return place.cancel;
-  if (!response.status.ok()) return place.fail;
-  return response.is_empty ? place.empty : place.success;
+DurationCounter& counter_for(const Response& response, ResponseStatistics& counters) {
+  if (response.status.code == Code::cancelled) return counters.cancel;
+  if (!response.status.ok()) return counters.fail;
+  return response.is_empty ? counters.empty : counters.success;
 }
 
 }  // namespace
@@ -17,21 +17,21 @@ DurationCounter& tally_for(const Response& response, ResponseStatistics& place) 
 void Statistics::keep_quantiles() {
   for (Latency* latency : {&success, &queue, &compute_input, &compute_infer, &compute_output,
                            &cache_hit, &cache_miss}) {
-    if (!latency->recent) latency->recent = std::make_unique<Window>();
+    if (!latency->recent) latency->recent = std::make_unique<QuantileWindow>();
   }
 }
 
-void Statistics::add_response(const Response& response, bool is_decoupled, Progress& progress,
-                              Instant now) {
+void Statistics::add_response(const Response& response, bool is_decoupled,
+                              ResponseProgress& progress, Instant now) {
   last_error.note(response.status);
-  const std::uint64_t place = progress.responses++;
+  const std::uint64_t position = progress.responses++;
   const Duration wait = now - std::exchange(progress.since, now);
-  if (first_response_ms && place == 0 && response.status.ok()) {
+  if (first_response_ms && position == 0 && response.status.ok()) {
     first_response_ms->add(std::chrono::duration<double, std::milli>(wait).count());
   }
-  if (!is_decoupled || place >= max_response_places) return;
-  if (place == responses.size()) responses.emplace_back();
-  tally_for(response, responses[place]).add(wait);
+  if (!is_decoupled || position >= max_response_positions) return;
+  if (position == responses.size()) responses.emplace_back();
+  counter_for(response, responses[position]).add(wait);
 }
 
 void Statistics::add_request(const Response& response, Instant arrived, Instant now) {

@@ -1,4 +1,5 @@
-// A model's counters, with the meanings of Triton's statistics extension.
+// A model's counters, with the meanings of Triton's statistics extension. The core and the
+// schedulers update them. The metrics, the statistics API and the live view read them.
 #pragma once
 
 #include <cstdint>
@@ -21,9 +22,9 @@ struct DurationCounter {
   }
 };
 
-// A tally that can also give quantiles.
+// A counter that can also give quantiles.
 struct Latency : DurationCounter {
-  std::unique_ptr<Window> recent;  // null unless summaries were asked for
+  std::unique_ptr<QuantileWindow> recent;  // null unless summaries were asked for
 
   void observe(Duration time, Instant now) {
     add(time);
@@ -47,7 +48,7 @@ struct BatchStatistics {
   DurationCounter compute_output;
 };
 
-// The responses at one place in their streams, each timed from the one before.
+// The responses at one position in their streams, each timed from the one before.
 struct ResponseStatistics {
   DurationCounter success;
   DurationCounter fail;
@@ -56,16 +57,16 @@ struct ResponseStatistics {
 };
 
 // How far a call's responses have got.
-struct Progress {
+struct ResponseProgress {
   std::uint64_t responses = 0;
   Instant since;  // the last response, or the call's arrival
 };
 
 struct Statistics {
-  static constexpr std::size_t max_response_places = 1024;
+  static constexpr std::size_t max_response_positions = 1024;
 
   DurationCounter fail;
-  // These count each successful request; the tallies in `batches`, each execution.
+  // These count each successful request. The counters in `batches` count each execution.
   Latency success;
   Latency queue;
   Latency compute_input;
@@ -85,7 +86,8 @@ struct Statistics {
 
   void keep_quantiles();
 
-  void add_response(const Response& response, bool is_decoupled, Progress& progress, Instant now);
+  void add_response(const Response& response, bool is_decoupled, ResponseProgress& progress,
+                    Instant now);
   void add_request(const Response& response, Instant arrived, Instant now);
   // In place of `add_request`: a success, but no inference.
   void add_cache_hit(Duration lookup, Instant now);

@@ -1,4 +1,5 @@
-// A named array, and the parameters that travel with it.
+// The tensor that requests, responses and packets carry: a name, a type, a shape, a reference to
+// its bytes, and parameters.
 #pragma once
 
 #include <algorithm>
@@ -50,6 +51,13 @@ struct Tensor {
   Tensor share() const { return {name, type, shape, data.share(), parameters, mismatch}; }
 };
 using Tensors = std::vector<Tensor>;
+
+inline Tensors share_all(const Tensors& tensors) {
+  Tensors shared;
+  shared.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) shared.push_back(tensor.share());
+  return shared;
+}
 
 // The parameter with which a codec marks a "loose" tensor: one that a client sent with elements
 // that its datatype cannot hold, such as nulls. Its value is the content type that came with it.

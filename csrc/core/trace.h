@@ -1,4 +1,5 @@
-// Follows one client request through every model that works on it.
+// The interface through which the core and graphs report every call that is made for one traced
+// request. A request carries it in `Request::trace`. The implementations are in trace/.
 #pragma once
 
 #include <string>
@@ -16,7 +17,7 @@ class Trace {
   Trace& operator=(const Trace&) = delete;
   virtual ~Trace() = default;
 
-  // The request's own call has arrived, or one under it: `call.request.parent` says which.
+  // A call has started: the request's own, or one that `call.request.parent` made.
   virtual void on_start(const Call& call) = 0;
   // A graph has made this call for this node. It may or may not have started.
   virtual void on_step(CallId call, std::uint32_t node, const std::string& label) = 0;

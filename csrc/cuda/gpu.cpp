@@ -9,7 +9,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "cuda/copy_tiles.h"
-#include "cuda/kernels.h"
 
 namespace pyruntime::cuda {
 namespace {
@@ -116,9 +115,9 @@ void Gpu::launch(std::span<const DeviceSegment> segments) {
   const std::size_t bytes = table.size() * sizeof(TiledSegment);
   if (bytes > table_bytes_) {
     if (std::exchange(table_bytes_, 0) != 0) driver().free(table_);
-    const std::size_t room = std::bit_ceil(std::max<std::size_t>(bytes, 8192));
-    driver().allocate(&table_, room);
-    table_bytes_ = room;
+    const std::size_t capacity = std::bit_ceil(std::max<std::size_t>(bytes, 8192));
+    driver().allocate(&table_, capacity);
+    table_bytes_ = capacity;
   }
   driver().upload(table_, table.data(), bytes, default_stream);
   auto count = static_cast<unsigned>(table.size());
@@ -164,15 +163,15 @@ void Gpu::download(std::byte* to, Address from, std::size_t size,
   }
   // One half fills while the other is being emptied.
   const std::size_t half = pinned.size() / 2;
-  const auto place = [&](std::size_t at) { return &pinned[at % (2 * half)]; };
+  const auto staging = [&](std::size_t at) { return &pinned[at % (2 * half)]; };
   const auto piece = [&](std::size_t at) { return std::min(half, size - at); };
-  driver().download(place(0), from, piece(0), default_stream);
+  driver().download(staging(0), from, piece(0), default_stream);
   for (std::size_t at = 0; at < size; at += half) {
     driver().synchronize_stream(default_stream);
     if (const std::size_t next = at + half; next < size) {
-      driver().download(place(next), from + next, piece(next), default_stream);
+      driver().download(staging(next), from + next, piece(next), default_stream);
     }
-    std::memcpy(to + at, place(at), piece(at));
+    std::memcpy(to + at, staging(at), piece(at));
   }
 }
 

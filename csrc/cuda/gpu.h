@@ -1,4 +1,5 @@
-// One GPU, through its primary context, which every framework in the process shares.
+// Copies to, from and within one GPU, for workers. It uses the GPU's primary context, which every
+// framework in the process shares.
 //
 // There are no streams to keep track of. Each copy first waits for all the work that the process
 // has queued, whoever queued it, and has finished when it returns.
@@ -23,7 +24,9 @@ struct Segment {
 using DeviceSegment = Segment<Address>;
 using HostSegment = Segment<const void*>;
 
-// Each GPU's bytes. This makes no context.
+// The compiled copy kernel, for cuModuleLoadData. Null if the build found no nvcc.
+const void* kernel_image();
+// The size of each GPU's memory. This creates no context.
 std::vector<std::size_t> memory_sizes();
 // The GPU that holds this address.
 int device_of(Address address);

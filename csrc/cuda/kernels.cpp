@@ -1,4 +1,5 @@
-#include "cuda/kernels.h"
+// Embeds the compiled copy kernel, which kernels.cmake builds if it finds nvcc.
+#include "cuda/gpu.h"
 
 #ifdef PYRUNTIME_KERNEL_IMAGE
 

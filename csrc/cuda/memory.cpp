@@ -19,15 +19,16 @@ void try_on(int device, auto work) noexcept {
   }
 }
 
-// Given back by one call, once the work that may use it is done.
-class Whole final : public Buffer {
+// Memory that one driver call frees, once the work that may use it is done.
+class SingleAllocation final : public Buffer {
  public:
-  Whole(int device, Address address, std::size_t size, const Function<Address>& give_back)
-      : Buffer(device, address, size), give_back_(give_back) {}
-  ~Whole() override {
+  SingleAllocation(int device, Address address, std::size_t size,
+                   const Function<Address>& free_function)
+      : Buffer(device, address, size), free_function_(free_function) {}
+  ~SingleAllocation() override {
     try_on(device_, [&] {
       Gpu::synchronize_all();
-      give_back_(address_);
+      free_function_(address_);
     });
   }
 
@@ -38,7 +39,7 @@ class Whole final : public Buffer {
   }
 
  private:
-  const Function<Address>& give_back_;
+  const Function<Address>& free_function_;
 };
 
 AllocationProperties properties_for(int device) { return {.location = {.device = device}}; }
@@ -49,7 +50,7 @@ std::shared_ptr<Buffer> allocate_private(int device, std::size_t size) {
   const Gpu::Scope scope(device);
   Address address = 0;
   driver().allocate(&address, std::max<std::size_t>(size, 1));
-  return std::make_shared<Whole>(device, address, size, driver().free);
+  return std::make_shared<SingleAllocation>(device, address, size, driver().free);
 }
 
 std::shared_ptr<Buffer> open_ipc(int device, std::string_view handle) {
@@ -63,7 +64,7 @@ std::shared_ptr<Buffer> open_ipc(int device, std::string_view handle) {
   const Gpu::Scope scope(device);
   Address address = 0;
   driver().open_ipc(&address, raw, lazy_peer_access);
-  auto whole = std::make_shared<Whole>(device, address, 0, driver().close_ipc);
+  auto whole = std::make_shared<SingleAllocation>(device, address, 0, driver().close_ipc);
   whole->measure();
   return whole;
 }

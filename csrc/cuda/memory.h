@@ -1,4 +1,5 @@
-// Owners of the kinds of memory on a GPU.
+// Owning wrappers for the GPU memory that a worker uses: private allocations, clients' IPC handles,
+// and mappings that are shared between workers.
 #pragma once
 
 #include <memory>
@@ -40,7 +41,7 @@ class Mapping final : public Buffer {
  public:
   // What a size must be a multiple of.
   static std::size_t granularity(int device);
-  // Null if the GPU has no room.
+  // Null if the GPU is out of memory.
   static std::unique_ptr<Mapping> create(int device, std::size_t size);
   static std::unique_ptr<Mapping> import(int device, std::size_t size, const Descriptor& file,
                                          Access access);

@@ -15,12 +15,12 @@ constexpr const char* still_starting = "the server is still loading its models; 
 
 // Warm memory goes back to the system within two of these after its last use.
 constexpr Duration trim_period = std::chrono::seconds(3);
-// A pass follows no further batch after this long, so that sockets get their share of the loop.
-constexpr Duration longest_following = std::chrono::microseconds(250);
-// To be back this late means that others wanted the core. Following may lose a hundredth of the
-// time that way, or else it pauses. It can save that share up, so that one stall is no reason to.
+// A pass stops following batches after this long, so that sockets get their share of the loop.
+constexpr Duration max_follow_time = std::chrono::microseconds(250);
+// If following returns this late, other processes wanted the CPU. It may lose 1% of the time that
+// way before it pauses. That allowance accumulates for a while, so one stall does not pause it.
 constexpr Duration late_return = std::chrono::milliseconds(1);
-constexpr Duration longest_saving = std::chrono::seconds(3);
+constexpr Duration max_saved_allowance = std::chrono::seconds(3);
 
 }  // namespace
 
@@ -33,15 +33,13 @@ Engine::Engine(std::size_t pool_bytes, bool hands_off, Core::Warn warn)
       timer_(
           checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")) {}
 
-Engine::~Engine() = default;
-
 std::shared_ptr<Model> Engine::find(std::string_view name, std::string_view version,
                                     const Context& context) {
   // Even for a model that has loaded, since those that it calls or feeds may not have.
   if (phase_ == Phase::starting) throw Error(Code::unavailable, still_starting);
   std::shared_ptr<Model> model = look_up(name, version, context);
   if (phase_ == Phase::stopping && context.sequence_start && model->is_stateful()) {
-    // What follows this START must not go on with an earlier sequence of the same id.
+    // The requests after a refused START must not continue an earlier sequence with the same id.
     core_.abandon(*model, context.sequence_id);
     throw Error(Code::unavailable,
                 text("the server is stopping, so model '", name, "' begins no new sequence"));
@@ -78,7 +76,7 @@ void Engine::withdraw(Flushable& connection) {
 }
 
 void Engine::run_pass() {
-  trims_owed_ = 2;
+  trims_left_ = 2;
   do_pass(false);
 }
 
@@ -91,7 +89,7 @@ void Engine::run_pass_soon(const void* reader) {
 
 void Engine::on_deferred() {
   is_deferred_ = false;
-  trims_owed_ = 2;
+  trims_left_ = 2;
   do_pass(true);
 }
 
@@ -107,8 +105,8 @@ void Engine::do_pass(bool may_follow) {
   const Instant began = core_.now();
   while (std::exchange(needs_pass_, false)) {
     core_.run_until_idle();
-    trim_if_crowded();
-    // A handoff gives our core away, so it comes last. Otherwise the workers should start first.
+    trim_under_pressure();
+    // A handoff gives our CPU away, so it comes last. Otherwise the workers should start first.
     WorkerLink* const sole = hands_off_ ? sole_busy_link() : nullptr;
     if (sole == nullptr) flush_links(false);
     flush_connections();
@@ -118,8 +116,11 @@ void Engine::do_pass(bool may_follow) {
     }
     if (needs_pass_) core_.set_time(now());
   }
-  if (trims_owed_ != 0 && !trim_timer_.is_set()) {
-    trim_timer_.set(core_.timers(), core_.now() + trim_period, [this] { trim(); });
+  if (trims_left_ != 0 && !trim_timer_.is_set()) {
+    trim_timer_.set(core_.timers(), core_.now() + trim_period, [this] {
+      --trims_left_;
+      trim(1);
+    });
   }
   arm_timer();
 }
@@ -137,7 +138,7 @@ WorkerLink* Engine::sole_busy_link() const {
 
 bool Engine::follow(WorkerLink& link, Instant pass_began) {
   const Instant left = now();
-  if (left < follow_after_ || left - pass_began > longest_following || !link.is_worth_following()) {
+  if (left < follow_after_ || left - pass_began > max_follow_time || !link.is_worth_following()) {
     return false;
   }
   link.follow();
@@ -145,7 +146,7 @@ bool Engine::follow(WorkerLink& link, Instant pass_began) {
   link.receive();
   keep_spinning();
   if (const Duration away = core_.now() - left; away > late_return) {
-    follow_after_ = std::max(follow_after_, core_.now() - longest_saving) +
+    follow_after_ = std::max(follow_after_, core_.now() - max_saved_allowance) +
                     100 * std::min(away, 10 * late_return);
   }
   return true;
@@ -171,26 +172,22 @@ void Engine::flush_connections() {
   }
 }
 
-void Engine::trim() {
-  --trims_owed_;
-  pool_.trim();
-  if (trims_heap_) malloc_trim(0);
-  for (const auto& link : links_) link->trim();
-}
-
-// Each arena, and the heap, keeps what it has freed for its own next use. A flood passes through
-// several of them, and each would come to hold as much as the bound.
-void Engine::trim_if_crowded() {
-  MemoryLimiter& memory_limiter = *core_.memory_limiter();
-  if (memory_limiter.added < memory_limiter.limit / 16) return;
-  memory_limiter.added = 0;
-  if (std::exchange(memory_limiter.peak, memory_limiter.bytes) < memory_limiter.limit / 8 * 3)
-    return;
-  for (int round = 0; round < 2; ++round) {  // see `Allocator::trim`
+void Engine::trim(int rounds) {
+  for (; rounds != 0; --rounds) {
     pool_.trim();
     for (const auto& link : links_) link->trim();
   }
   if (trims_heap_) malloc_trim(0);
+}
+
+// Each arena, and the heap, keeps what it has freed for reuse. A flood of requests passes through
+// several of them, and without this each would come to hold as much as the memory limit.
+void Engine::trim_under_pressure() {
+  MemoryLimiter& limiter = *core_.memory_limiter();
+  if (limiter.added < limiter.limit / 16) return;
+  limiter.added = 0;
+  const std::size_t peak = std::exchange(limiter.peak, limiter.bytes);
+  if (peak >= limiter.limit / 8 * 3) trim(2);  // two release all: see `Allocator::trim`
 }
 
 // A timer that is set too early is left alone: one idle wake-up is cheaper than a system call for
@@ -208,11 +205,11 @@ void Engine::on_doorbell() {
   core_.set_time(now());
   is_spinning_ = core_.now() < spin_until_;
   if (!is_spinning_) doorbell_.answer();
-  bool has_news = false;
-  for (const auto& link : links_) has_news |= link->receive();
-  if (is_spinning_ && !has_news) return;
-  if (has_news) keep_spinning();
-  trims_owed_ = 2;
+  bool has_messages = false;
+  for (const auto& link : links_) has_messages |= link->receive();
+  if (is_spinning_ && !has_messages) return;
+  if (has_messages) keep_spinning();
+  trims_left_ = 2;
   do_pass(!is_deferred_);
 }
 

@@ -1,5 +1,10 @@
-// The core, joined to the operating system: a clock, a timer, the pool and the workers' channels.
-// The event loop's thread makes every call, with the GIL held.
+// Connects the core to the operating system: the clock, a timer, the pool and the workers'
+// channels. There is one engine for each server. Only the event loop's thread calls it, with the
+// GIL held.
+//
+// Frontends `submit` calls and then ask for a pass. A pass runs the core until it is idle, and then
+// writes once to each worker and each connection that has output. The event loop also starts one
+// when `doorbell_fd` (a worker has sent something) or `timer_fd` is readable.
 #pragma once
 
 #include <functional>
@@ -15,7 +20,7 @@
 
 namespace pyruntime {
 
-// A connection that gathers its responses and writes them once, at the end of a pass.
+// Something that collects its output during a pass, such as a connection, and writes it at the end.
 class Flushable {
  public:
   virtual void flush() = 0;
@@ -32,7 +37,6 @@ class Engine {
  public:
   // `hands_off` allows what ipc/cpu_handoff.h describes.
   Engine(std::size_t pool_bytes, bool hands_off, Core::Warn warn);
-  ~Engine();
 
   static Instant now() { return std::chrono::steady_clock::now(); }
 
@@ -59,7 +63,7 @@ class Engine {
   // model is answered with an error like any other, and one unanswered at `deadline` likewise.
   CallId submit(std::shared_ptr<Model> model, Request request, Caller& caller, std::uint64_t tag,
                 Instant deadline = never);
-  // The caller hears no more of this call, and may be destroyed. Does nothing after the response.
+  // The caller gets no more responses, and may be destroyed. Does nothing after the final response.
   void cancel(CallId call) { core_.cancel(call); }
   // For a caller whose client reads slowly: the model's sender blocks after a few more responses.
   void pause(CallId call) { core_.set_paused(call, true); }
@@ -71,13 +75,14 @@ class Engine {
   }
   void withdraw(Flushable& connection);
 
-  // Does all the work that is ready: reads the workers' results, routes them, answers callers,
-  // wakes workers and flushes connections. Call it after a run of `submit`s and `cancel`s, and when
-  // `doorbell_fd` or `timer_fd` is readable. Called from inside a pass, it extends that pass.
+  // Does all the work that is ready: delivers responses, dispatches batches, wakes workers and
+  // flushes connections. Call it after submitting or cancelling. Called during a pass, it extends
+  // that pass.
   void run_pass();
-  // For a frontend that has read requests: one pass then serves all the sockets that were ready
-  // together. `defer` must have the loop call `on_deferred` before it next sleeps. A connection
-  // that gives its address, and was the last to read as well, is taken to be alone and served now.
+  // Like `run_pass`, but waits until the event loop has read all its ready sockets, so that one
+  // pass serves them all. `defer` must make the loop call `on_deferred` before it next sleeps. If
+  // the same `reader` calls twice in a row, it is assumed to be the only client, and is served at
+  // once.
   void run_pass_soon(const void* reader = nullptr);
   void defer_with(std::function<void()> defer) { defer_ = std::move(defer); }
   void on_deferred();
@@ -97,15 +102,17 @@ class Engine {
  private:
   std::shared_ptr<Model> look_up(std::string_view name, std::string_view version,
                                  const Context& context) const;
-  // `may_follow` says that the loop has no other event in hand.
+  // `may_follow` says that the event loop has no other event to handle.
   void do_pass(bool may_follow);
   WorkerLink* sole_busy_link() const;
+  // Yields the CPU to the only busy worker and then reads its result directly, with no doorbell and
+  // no trip through the event loop. Returns false if that is not worthwhile now.
   bool follow(WorkerLink& link, Instant pass_began);
   void keep_spinning();
   void flush_links(bool is_idle);
   void flush_connections();
-  void trim();
-  void trim_if_crowded();
+  void trim(int rounds);
+  void trim_under_pressure();
   void arm_timer();
 
   bool hands_off_;
@@ -116,7 +123,7 @@ class Engine {
   Descriptor timer_;
   Instant timer_due_ = never;
   Timer trim_timer_;
-  int trims_owed_ = 0;
+  int trims_left_ = 0;
   bool trims_heap_ = false;
   std::vector<std::shared_ptr<WorkerLink>> links_;
   std::vector<Flushable*> unflushed_;
@@ -125,7 +132,7 @@ class Engine {
   Instant follow_after_;
   Duration spin_{};
   Instant spin_until_;
-  bool is_spinning_ = false;  // the doorbell is left unanswered, so that the loop comes back to it
+  bool is_spinning_ = false;  // the doorbell stays readable, so the loop never sleeps
   bool is_deferred_ = false;
   bool is_in_pass_ = false;
   bool needs_pass_ = false;

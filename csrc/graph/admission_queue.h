@@ -1,7 +1,8 @@
-// Clients' calls that wait to begin a run, while those under way may fill the graph's allowance.
+// Limits how many executions of one graph run at once, so that their intermediate tensors fit in
+// the graph's memory quota. The GraphScheduler queues clients' calls here until they may start.
 //
-// A small request can grow large between two steps, and it is too late then to refuse it. So a
-// graph remembers how much its runs have lately grown, and has only as many under way as would fit.
+// A small request can grow large between two steps, and it is too late then to refuse it. So the
+// queue estimates that growth from recent executions, and starts only as many as would fit.
 #pragma once
 
 #include <algorithm>
@@ -13,9 +14,9 @@ namespace pyruntime {
 
 class AdmissionQueue {
  public:
-  // Until a run has ended, or this long after the first began, nothing is known of their growth.
-  static constexpr std::size_t most_untried_runs = 64;
-  static constexpr Duration trial = std::chrono::seconds(1);
+  // There is no estimate until an execution has succeeded, or `warmup` has passed.
+  static constexpr std::size_t max_during_warmup = 64;
+  static constexpr Duration warmup = std::chrono::seconds(1);
 
   std::size_t size() const { return calls_.size(); }
   bool contains(CallId call) const { return calls_.contains(call); }
@@ -23,22 +24,22 @@ class AdmissionQueue {
   bool remove(CallId call) { return calls_.erase(call) != 0; }
   Call& take() { return *calls_.extract(calls_.begin()).mapped(); }
 
-  // One run always may.
-  bool lets_run(std::size_t room) const {
-    if (!is_tried_ && running_ >= most_untried_runs) return false;
-    return running_ == 0 || growth_ == 0 || running_ < room / growth_;
+  // Whether another execution fits in `capacity` bytes. If none is running, one always may start.
+  bool may_start(std::size_t capacity) const {
+    if (!has_estimate_ && running_ >= max_during_warmup) return false;
+    return running_ == 0 || growth_ == 0 || running_ < capacity / growth_;
   }
 
-  bool is_tried() const { return is_tried_; }
-  void end_trial() { is_tried_ = true; }
+  bool has_estimate() const { return has_estimate_; }
+  void end_warmup() { has_estimate_ = true; }
 
-  // `growth` is the most that a run has held beyond its request.
+  // `growth` is the most bytes that an execution has held beyond its request's.
   void on_begin() { ++running_; }
   void on_growth(std::size_t growth) { growth_ = std::max(growth_, growth); }
   void on_answer(std::size_t growth, bool is_success) {
     --running_;
     if (!is_success) return;
-    is_tried_ = true;
+    has_estimate_ = true;
     growth_ = std::max(growth, growth_ - growth_ / 4);
   }
 
@@ -46,7 +47,7 @@ class AdmissionQueue {
   std::map<CallId, Call*> calls_;
   std::size_t running_ = 0;
   std::size_t growth_ = 0;
-  bool is_tried_ = false;
+  bool has_estimate_ = false;
 };
 
 }  // namespace pyruntime

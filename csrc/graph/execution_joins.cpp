@@ -1,4 +1,5 @@
-// A run's joins that are not met: their windows, and what follows when no more can come to them.
+// Handles an execution's joins that are only partly met: their time windows, and what happens when
+// no more packets can reach them.
 #include <algorithm>
 
 #include "base/text.h"
@@ -24,8 +25,8 @@ void GraphExecution::await_entries(std::uint64_t window_us) {
   }
 }
 
-// Follows each change to what waits for the node.
-void GraphExecution::watch(NodeIndex index) {
+// Sets or clears the node's timer. Called whenever the packets that wait for the node change.
+void GraphExecution::update_window(NodeIndex index) {
   const Node& node = graph_.nodes()[index];
   if (is_stopped_ || (node.window_us == 0 && node.join != Join::outer)) return;
   const Instant oldest = joins_.oldest(node);
@@ -46,21 +47,21 @@ void GraphExecution::on_window_end(NodeIndex index) {
       fire_unmet(index);
     } else {
       joins_.drop_until(node, joins_.oldest(node));
-      if (call_ == nullptr) ++graph_scheduler_.dropped_;
+      if (call_ == nullptr) ++scheduler_.dropped_;
     }
-    watch(index);
+    update_window(index);
   }
-  conclude();
+  after_event();
 }
 
 // An outer join goes on with what it has.
 void GraphExecution::fire_unmet(NodeIndex index) {
-  if (is_in_sequence_ && must_wait_turn(index)) {
+  if (is_in_sequence_ && block_if_out_of_order(index)) {
     overdue_.insert(index);
     return;
   }
-  act(index);
-  if (is_in_sequence_) pass_turn(index);
+  fire(index);
+  if (is_in_sequence_) on_step_passed(index);
 }
 
 // Whether something waits at a join, for an entry that may yet be fed.
@@ -72,28 +73,30 @@ bool GraphExecution::awaits_entry() const {
          });
 }
 
-// Does not wait for what cannot come. Says whether it fired a node.
-bool GraphExecution::resolve_silence() {
-  const bool is_pressing = !is_busy() || (joins_.has_gaps() && graph_.rules().outlives_answer()) ||
-                           (!windows_.empty() && (joins_.has_gaps() || is_fed_));
-  const bool owes_answer = call_ != nullptr && !graph_scheduler_.signature().is_decoupled;
-  if (is_stopped_ || !is_pressing || (windows_.empty() && !owes_answer)) return false;
+// Fires an outer join that can get nothing more, or fails the call if no output can be reached.
+// Returns whether it fired a node.
+bool GraphExecution::resolve_dead_ends() {
+  const bool is_worth_checking = !is_busy() ||
+                                 (joins_.has_skipped_edge() && graph_.rules().outlives_answer()) ||
+                                 (!windows_.empty() && (joins_.has_skipped_edge() || is_fed_));
+  const bool owes_answer = call_ != nullptr && !scheduler_.signature().is_decoupled;
+  if (is_stopped_ || !is_worth_checking || (windows_.empty() && !owes_answer)) return false;
 
-  std::vector<bool> may_yield(graph_.nodes().size());
-  for (const NodeIndex node : busy_nodes()) may_yield[node] = true;
+  std::vector<bool> may_emit(graph_.nodes().size());
+  for (const NodeIndex node : busy_nodes()) may_emit[node] = true;
   for (const auto& [index, window] : windows_) {
-    if (graph_.nodes()[index].is<EntryNode>()) may_yield[index] = true;
+    if (graph_.nodes()[index].is<EntryNode>()) may_emit[index] = true;
   }
-  const Reachability reachability(graph_, joins_, std::move(may_yield));
+  const Reachability reachability(graph_, joins_, std::move(may_emit));
   if (const std::optional<NodeIndex> join = outer_join_to_fire(reachability)) {
     fire_unmet(*join);
-    watch(*join);
+    update_window(*join);
     return true;
   }
   if (owes_answer && (!is_busy() || !reachability.may_answer())) {
-    const bool is_excused = was_gathered_ && call_->request.is_side_work;
-    finish(is_excused ? Response{.is_empty = true}
-                      : Response{.status = silence_status(reachability)});
+    const bool needs_no_answer = was_merged_into_batch_ && call_->request.is_side_work;
+    finish(needs_no_answer ? Response{.is_empty = true}
+                           : Response{.status = no_output_status(reachability)});
   }
   return false;
 }
@@ -116,12 +119,12 @@ std::optional<NodeIndex> GraphExecution::outer_join_to_fire(
   return is_busy() || awaits_entry() ? std::nullopt : first;
 }
 
-Status GraphExecution::silence_status(const Reachability& reachability) const {
+Status GraphExecution::no_output_status(const Reachability& reachability) const {
   const auto [step, why] = reachability.why_no_answer();
-  const std::string message = text("in ", graph_.rules().kind, " '", graph_scheduler_.name(),
+  const std::string message = text("in ", graph_.rules().kind, " '", scheduler_.name(),
                                    "', nothing can reach the output: ", why);
   if (!graph_.rules().outlives_answer()) return {Code::internal, message};
-  return {Code::step_failed, text(step.empty() ? graph_scheduler_.name() : step, " : ", message)};
+  return {Code::step_failed, text(step.empty() ? scheduler_.name() : step, " : ", message)};
 }
 
 }  // namespace pyruntime

@@ -1,26 +1,27 @@
-// What a router and its runs do for a sequence that passes through stateful steps.
+// Keeps the executions of one sequence in order at a graph's stateful steps (see
+// graph/sequence_ordering.h), and breaks the deadlocks that this waiting can cause.
 #include <algorithm>
 
 #include "base/text.h"
 #include "graph/graph_scheduler.h"
-#include "graph/paths.h"
+#include "graph/topology.h"
 
 namespace pyruntime {
 
-bool GraphScheduler::is_held_by_step(const SequenceId& id) const {
+bool GraphScheduler::is_open_at_step(const SequenceId& id) const {
   return std::ranges::any_of(stateful_.nodes,
                              [&](NodeIndex step) { return states_[step].bound->holds(id); });
 }
 
-void GraphScheduler::end_at(const SequenceId& id, NodeIndex step) const {
+void GraphScheduler::abandon_at_step(const SequenceId& id, NodeIndex step) const {
   Context context;
   context.sequence_id = id;
-  core().abandon(*callee(step, context), id);
+  core().abandon(*model_of(step, context), id);
 }
 
 // The sequence may have begun on an earlier version of the step's model, by another way.
-std::shared_ptr<Model> GraphScheduler::callee(NodeIndex step, const Context& context) const {
-  std::shared_ptr<Model> own = callee(step);
+std::shared_ptr<Model> GraphScheduler::model_of(NodeIndex step, const Context& context) const {
+  std::shared_ptr<Model> own = model_of(step);
   const SequenceId& id = context.sequence_id;
   if (own == nullptr || !is_sequence(id) || own->holds(id)) return own;
   const auto& call = std::get<CallNode>(graph_.nodes()[step].action);
@@ -28,23 +29,25 @@ std::shared_ptr<Model> GraphScheduler::callee(NodeIndex step, const Context& con
   return other != nullptr && other->holds(id) ? other : own;
 }
 
-void GraphScheduler::give_turns() {
-  while (turns_.has_due()) {
-    const auto [step, id] = turns_.take_due();
-    if (const auto run = runs_.find(id); run != runs_.end()) run->second.take_turn(step);
+void GraphScheduler::resume_unblocked() {
+  while (ordering_.has_unblocked()) {
+    const auto [step, id] = ordering_.take_unblocked();
+    if (const auto execution = executions_.find(id); execution != executions_.end())
+      execution->second.resume_in_order(step);
   }
 }
 
-// No scheduler has a call to refuse for a run that waits its turn. Fails one, and looks again.
+// An execution that waits for an earlier one has no call that a model's scheduler could fail. So
+// the graph fails one such execution itself, and looks again at the next dispatch.
 void GraphScheduler::break_deadlock() {
   DeadlockSearch search;
-  if (blocking_.empty() || !may_be_stuck(search)) return;
-  for (auto id = blocking_.rbegin(); id != blocking_.rend(); ++id) {
-    GraphExecution& run = runs_.at(*id);
-    if (!run.awaits_turn()) continue;
-    if (const std::optional<NodeIndex> step = run.vain_turn(search)) {
+  if (awaited_by_workers_.empty() || !may_be_stuck(search)) return;
+  for (auto id = awaited_by_workers_.rbegin(); id != awaited_by_workers_.rend(); ++id) {
+    GraphExecution& execution = executions_.at(*id);
+    if (!execution.waits_for_earlier_execution()) continue;
+    if (const std::optional<NodeIndex> step = execution.deadlocked_step(search)) {
       core().wake(*this);
-      return run.give_up_turn(*step);
+      return execution.fail_deadlocked(*step);
     }
   }
 }
@@ -52,98 +55,98 @@ void GraphScheduler::break_deadlock() {
 // A stateful step must see every request, whichever outputs it asks for.
 void GraphExecution::join_sequence(std::vector<std::string> outputs) {
   is_in_sequence_ = true;
-  const StatefulSteps& stateful = graph_scheduler_.stateful_;
-  graph_scheduler_.turns_.join(*context_, id_, stateful.nodes);
+  const StatefulSteps& stateful = scheduler_.stateful_;
+  scheduler_.ordering_.join(*context_, id_, stateful.nodes);
   std::ranges::copy(stateful.outputs, std::back_inserter(outputs));
   if (!graph_.rules().is_schemaless) joins_.need_only(outputs);
 }
 
-bool GraphExecution::must_wait_turn(NodeIndex node) {
-  if (graph_scheduler_.turns_.has_come(context_->sequence_id, {node, id_})) return false;
+bool GraphExecution::block_if_out_of_order(NodeIndex node) {
+  if (scheduler_.ordering_.is_next(context_->sequence_id, {node, id_})) return false;
   blocked_.insert(node);
-  out_of_turn_.insert(node);
+  out_of_order_.insert(node);
   if (call_ != nullptr && call_->request.blocks_worker) {
-    graph_scheduler_.blocking_.insert(id_);
-    core_.wake(graph_scheduler_);
+    scheduler_.awaited_by_workers_.insert(id_);
+    core_.wake(scheduler_);
   }
   return true;
 }
 
-void GraphExecution::take_turn(NodeIndex node) {
-  if (out_of_turn_.erase(node) == 0) return;
-  if (out_of_turn_.empty()) graph_scheduler_.blocking_.erase(id_);
+void GraphExecution::resume_in_order(NodeIndex node) {
+  if (out_of_order_.erase(node) == 0) return;
+  if (out_of_order_.empty()) scheduler_.awaited_by_workers_.erase(id_);
   blocked_.erase(node);
   if (overdue_.erase(node) != 0) fire_unmet(node);
-  fire(node);
-  conclude();
+  try_fire(node);
+  after_event();
 }
 
-std::optional<NodeIndex> GraphExecution::vain_turn(DeadlockSearch& search) const {
-  for (const NodeIndex node : out_of_turn_) {
-    if (!graph_scheduler_.delays_answer_[node]) continue;
-    for (const CallId earlier :
-         graph_scheduler_.turns_.ahead_of(context_->sequence_id, {node, id_})) {
-      if (graph_scheduler_.runs_.at(earlier).is_stuck_before(node, search)) return node;
+std::optional<NodeIndex> GraphExecution::deadlocked_step(DeadlockSearch& search) const {
+  for (const NodeIndex node : out_of_order_) {
+    if (!scheduler_.delays_answer_[node]) continue;
+    for (const CallId earlier : scheduler_.ordering_.ahead_of(context_->sequence_id, {node, id_})) {
+      if (scheduler_.executions_.at(earlier).is_stuck_before(node, search)) return node;
     }
   }
   return std::nullopt;
 }
 
-// A run passes a step by calling it. If it will not, or may again, it passes only by ending.
+// An execution passes a step by calling it. If it will not call it, or may call it again, it passes
+// only by ending.
 bool GraphExecution::is_stuck_before(NodeIndex node, DeadlockSearch& search) const {
   return std::ranges::any_of(steps_, [&](auto& open) {
     return core_.is_stuck(open.second.call, search) &&
-           (downstream(graph_, {node_of(open.first)})[node] || !nodes_to_come()[node] ||
-            std::ranges::count(graph_scheduler_.stateful_.repeating, node) != 0);
+           (downstream(graph_, {node_of(open.first)})[node] || !pending_nodes()[node] ||
+            std::ranges::count(scheduler_.stateful_.repeating, node) != 0);
   });
 }
 
-void GraphExecution::give_up_turn(NodeIndex node) {
+void GraphExecution::fail_deadlocked(NodeIndex node) {
   breaks_sequence_ |= context_->sequence_start || context_->sequence_end;
   stop();
   finish({.status = {Code::unavailable,
-                     text("this call to ", graph_.rules().kind, " '", graph_scheduler_.name(),
+                     text("this call to ", graph_.rules().kind, " '", scheduler_.name(),
                           "' would never end, because at step '", graph_.nodes()[node].label,
                           "' it must follow an earlier request of its sequence, which waits for "
                           "it; give the call a sequence id of its own")}});
-  conclude();
+  after_event();
 }
 
-// Those that it may yet fire.
-std::vector<bool> GraphExecution::nodes_to_come() const {
+// The nodes that may still fire.
+std::vector<bool> GraphExecution::pending_nodes() const {
   std::vector<bool> nodes = downstream(graph_, busy_nodes());
   for (const NodeIndex node : blocked_) nodes[node] = true;
   return nodes;
 }
 
 // Calls that wait for a slot may fill the step, and must not shut out the END that would free one.
-// Likewise the step may be full of the very calls that wait for this run.
-bool GraphExecution::needs_no_room(NodeIndex node) const {
+// Likewise the step may be full of the very calls that wait for this execution.
+bool GraphExecution::ignores_step_limit(NodeIndex node) const {
   const bool is_awaited = call_ != nullptr && call_->request.blocks_worker;
-  return (is_awaited || std::ranges::count(graph_scheduler_.stateful_.nodes, node) != 0) &&
+  return (is_awaited || std::ranges::count(scheduler_.stateful_.nodes, node) != 0) &&
          !is_calling(node);
 }
 
-void GraphExecution::pass_turn(NodeIndex node) {
-  if (!graph_scheduler_.blocking_.empty())
-    core_.wake(graph_scheduler_);  // its new call may close a deadlock
-  if (std::ranges::count(graph_scheduler_.stateful_.nodes, node) == 0) return;
-  called_.insert(graph_scheduler_.states_[node].bound.get());
-  if (std::ranges::count(graph_scheduler_.stateful_.repeating, node) != 0) return;
-  graph_scheduler_.turns_.pass(context_->sequence_id, {node, id_});
-  if (graph_scheduler_.turns_.has_due()) core_.wake(graph_scheduler_);
+void GraphExecution::on_step_passed(NodeIndex node) {
+  if (!scheduler_.awaited_by_workers_.empty())
+    core_.wake(scheduler_);  // its new call may close a deadlock
+  if (std::ranges::count(scheduler_.stateful_.nodes, node) == 0) return;
+  called_.insert(scheduler_.states_[node].bound.get());
+  if (std::ranges::count(scheduler_.stateful_.repeating, node) != 0) return;
+  scheduler_.ordering_.pass(context_->sequence_id, {node, id_});
+  if (scheduler_.ordering_.has_unblocked()) core_.wake(scheduler_);
 }
 
 void GraphExecution::leave_sequence() {
   if (!std::exchange(is_in_sequence_, false)) return;
-  out_of_turn_.clear();
-  graph_scheduler_.blocking_.erase(id_);
-  for (const NodeIndex step : graph_scheduler_.stateful_.nodes) {
-    if (!breaks_sequence_ || called_.contains(graph_scheduler_.states_[step].bound.get())) continue;
-    graph_scheduler_.turns_.break_after(context_->sequence_id, {step, id_});
+  out_of_order_.clear();
+  scheduler_.awaited_by_workers_.erase(id_);
+  for (const NodeIndex step : scheduler_.stateful_.nodes) {
+    if (!breaks_sequence_ || called_.contains(scheduler_.states_[step].bound.get())) continue;
+    scheduler_.ordering_.abandon_after(context_->sequence_id, {step, id_});
   }
-  graph_scheduler_.turns_.leave(context_->sequence_id, id_, graph_scheduler_.stateful_.nodes);
-  if (graph_scheduler_.turns_.has_due()) core_.wake(graph_scheduler_);
+  scheduler_.ordering_.leave(context_->sequence_id, id_, scheduler_.stateful_.nodes);
+  if (scheduler_.ordering_.has_unblocked()) core_.wake(scheduler_);
 }
 
 }  // namespace pyruntime

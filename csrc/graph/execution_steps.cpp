@@ -1,4 +1,4 @@
-// A run's calls to models and hosts.
+// Makes an execution's calls to models and callbacks, and handles their responses and failures.
 #include <algorithm>
 
 #include "base/text.h"
@@ -27,26 +27,27 @@ std::vector<std::string> names_under(std::string_view prefix,
 }  // namespace
 
 void GraphExecution::call_model(NodeIndex index, const CallNode& step, Packets packets) {
-  if (!graph_.rules().is_schemaless) take_marks(packets, *context_);
-  std::shared_ptr<Model> model = graph_scheduler_.callee(index, *packets.front().context);
+  if (!graph_.rules().is_schemaless) adopt_step_sequence(packets, *context_);
+  std::shared_ptr<Model> model = scheduler_.model_of(index, *packets.front().context);
   if (model == nullptr) {
     return fail_step(index, {.context = packets.front().context,
                              .status = {Code::unavailable, "its model is not loaded"}});
   }
-  if (model != graph_scheduler_.states_[index].bound) graph_scheduler_.calls_unbound_ = true;
+  if (model != scheduler_.states_[index].bound) scheduler_.calls_unbound_ = true;
   const std::uint16_t format = packets.front().tags.format;
-  Request request = graph_scheduler_.states_[index].batcher ||
-                            (graph_.rules().takes_packets && model->takes_packets())
-                        ? packet_request(std::move(merge(packets)))
-                        : step_request(step, model->signature(), std::move(packets));
-  if (!graph_.rules().is_schemaless && end_if_unfit(index, model->signature(), request)) return;
+  Request request =
+      scheduler_.states_[index].batcher || (graph_.rules().takes_packets && model->takes_packets())
+          ? packet_request(std::move(merge(packets)))
+          : step_request(step, model->signature(), std::move(packets));
+  if (!graph_.rules().is_schemaless && fail_if_input_mismatched(index, model->signature(), request))
+    return;
   call(index, std::move(model), std::move(request), format);
 }
 
-// An ensemble's wiring promises a step its inputs, so the step that should have given one is at
-// fault if it is missing or of another type. That step may declare no outputs to be held to.
-bool GraphExecution::end_if_unfit(NodeIndex index, const Signature& signature,
-                                  const Request& request) {
+// An ensemble's wiring guarantees each step its inputs. So if one is missing or has the wrong type,
+// the step that should have produced it is at fault, even if that step declares no outputs.
+bool GraphExecution::fail_if_input_mismatched(NodeIndex index, const Signature& signature,
+                                              const Request& request) {
   const auto is_alike = [](const Tensor& given, const TensorSpec& spec) {
     return given.type == spec.type && given.name == spec.name;
   };
@@ -74,10 +75,10 @@ bool GraphExecution::end_if_unfit(NodeIndex index, const Signature& signature,
   return false;
 }
 
-bool GraphExecution::is_asked(const CallbackNode& host, const Packet& packet) const {
-  if (host.when == When::always) return true;
+bool GraphExecution::needs_callback(const CallbackNode& callback, const Packet& packet) const {
+  if (callback.when == When::always) return true;
   if (packet.is_plain()) return false;
-  return host.when == When::unless_plain ||
+  return callback.when == When::unless_plain ||
          (packet.status.ok() && call_ != nullptr && !call_->request.packet);
 }
 
@@ -92,9 +93,9 @@ void GraphExecution::call(NodeIndex index, std::shared_ptr<Model> model, Request
   request.parent = id_;
   request.is_step = true;
   request.is_side_work =
-      call_ == nullptr || call_->request.is_side_work || !graph_scheduler_.delays_answer_[index];
-  request.takes_device_outputs = graph_scheduler_.takes_device_outputs(index, call_);
-  const std::shared_ptr<StepBatcher>& batcher = graph_scheduler_.states_[index].batcher;
+      call_ == nullptr || call_->request.is_side_work || !scheduler_.delays_answer_[index];
+  request.takes_device_outputs = scheduler_.takes_device_outputs(index, call_);
+  const std::shared_ptr<StepBatcher>& batcher = scheduler_.states_[index].batcher;
   if (batcher) batcher->send_to(std::exchange(model, batcher));
   // A caller may ask for its own request's trace, with the tensors.
   const bool is_traced = call_ != nullptr && call_->request.trace &&
@@ -102,12 +103,11 @@ void GraphExecution::call(NodeIndex index, std::shared_ptr<Model> model, Request
                          !(batcher && request.is_side_work);
   if (is_traced) request.trace = call_->request.trace;
   if (call_ != nullptr) {
-    request.blocks_worker = call_->request.blocks_worker && graph_scheduler_.delays_answer_[index];
+    request.blocks_worker = call_->request.blocks_worker && scheduler_.delays_answer_[index];
     request.deadline = call_->request.deadline;
     throttle(index, request);
-    if (call_->request.due != never && !is_in_sequence_ &&
-        !graph_scheduler_.signature().is_decoupled) {
-      request.due = graph_scheduler_.step_deadlines_.due_at(index, call_->request.due);
+    if (call_->request.due != never && !is_in_sequence_ && !scheduler_.signature().is_decoupled) {
+      request.due = scheduler_.step_deadlines_.due_at(index, call_->request.due);
     }
     const Node& node = graph_.nodes()[index];
     if (node.output_prefix && !call_->request.outputs.empty()) {
@@ -115,15 +115,15 @@ void GraphExecution::call(NodeIndex index, std::shared_ptr<Model> model, Request
           names_under(*node.output_prefix, call_->request.outputs);
     }
   }
-  Step step{.model = model,
-            .sent = {.context = request.context, .format = format},
-            .bytes = bytes_of(request),
-            .started = core_.now()};
+  StepCall step{.model = model,
+                .sent = {.context = request.context, .format = format},
+                .bytes = bytes_of(request),
+                .started = core_.now()};
   if (const auto* rule = graph_.nodes()[index].as<CallNode>(); rule && rule->timeout_us != 0) {
     step.deadline = after(step.started, microseconds(rule->timeout_us));
   }
   const std::uint64_t tag = first_tag(index) + calls_made_++;
-  graph_scheduler_.take_room(index);
+  ++scheduler_.states_[index].open_calls;
   step.call = core_.submit(std::move(model), std::move(request), *this, tag, step.deadline);
   if (is_traced) call_->request.trace->on_step(step.call, index, graph_.nodes()[index].label);
   step_bytes_ += step.bytes;
@@ -132,17 +132,17 @@ void GraphExecution::call(NodeIndex index, std::shared_ptr<Model> model, Request
 
 void GraphExecution::on_response(std::uint64_t tag, Response response) {
   const NodeIndex node = node_of(tag);
-  Step& step = steps_.at(tag);
+  StepCall& step = steps_.at(tag);
   const auto close = [&](std::uint64_t ended, Response&& last) {
     const auto closed = steps_.extract(ended);
     step_bytes_ -= closed.mapped().bytes;
     paused_.erase(ended);
-    graph_scheduler_.free_room(node);
-    pass_on(node, closed.mapped(), std::move(last));
+    scheduler_.on_step_call_end(node);
+    handle_response(node, closed.mapped(), std::move(last));
   };
   if (!response.is_final) {
-    pass_on(node, step, std::move(response));
-    advance();
+    handle_response(node, step, std::move(response));
+    fire_reached();
     pause_if_due(tag);
   } else if (step.model->signature().is_decoupled || graph_.rules().is_schemaless ||
              !response.status.ok() || steps_.size() == 1 /* none is before it */) {
@@ -158,43 +158,46 @@ void GraphExecution::on_response(std::uint64_t tag, Response response) {
       close(oldest->first, std::move(*ready));
     }
   }
-  if (blocked_.contains(node) && !out_of_turn_.contains(node) && needs_no_room(node)) {
-    return retry(node);
+  if (blocked_.contains(node) && !out_of_order_.contains(node) && ignores_step_limit(node)) {
+    return on_step_capacity(node);
   }
-  conclude();
+  after_event();
 }
 
-void GraphExecution::pass_on(NodeIndex index, const Step& step, Response&& response) {
+void GraphExecution::handle_response(NodeIndex index, const StepCall& step, Response&& response) {
   if (response.is_final && response.status.ok()) {
     timing_ += response.timing;
     timing_.queue = {};  // a graph has no queue of its own
   }
-  if (response.is_too_late) {  // no dialect may route around that, or it would answer otherwise
-    graph_scheduler_.count(index, response.status, core_.now() - step.started);
+  // It must not be routed as a failure, or load would change the answer.
+  if (response.is_too_late) {
+    scheduler_.record_firing(index, response.status, core_.now() - step.started);
     return end_at_step(index, std::move(response));
   }
   if (call_ != nullptr && call_->request.due != never && response.status.ok()) {
-    graph_scheduler_.step_deadlines_.record(index, core_.now() - step.started);
+    scheduler_.step_deadlines_.record(index, core_.now() - step.started);
   }
   const bool is_final = response.is_final;
   const bool is_empty = response.is_empty;
-  // A host's own packet goes where the host says, even if it is a failure.
+  // A callback's packet goes out of the port that it chose, even if it is a failure.
   const bool is_routed = response.packet && graph_.nodes()[index].is<CallbackNode>();
   Packet packet = response_packet(std::move(response), *step.model, step.sent);
   if (packet.status.code == Code::deadline_exceeded && core_.now() >= step.deadline)
     packet.port = 1;
-  if (!graph_.rules().is_schemaless && !packet.parameters.empty()) mark_sequence(packet);
-  if (is_final) graph_scheduler_.count(index, packet.status, core_.now() - step.started);
+  if (!graph_.rules().is_schemaless && !packet.parameters.empty())
+    apply_sequence_parameters(packet);
+  if (is_final) scheduler_.record_firing(index, packet.status, core_.now() - step.started);
   if (!packet.status.ok() && !is_routed) return fail_step(index, std::move(packet));
-  const std::size_t made = packet.bytes();
-  made_bytes_ += made;
-  if (made > step.bytes + request_overhead_bytes)
-    graph_scheduler_.states_[index].growth.has_grown = true;
-  growth_ = std::max(growth_, made - std::min(made, request_bytes_));  // it may be the answer
-  if (!is_empty) return yield(index, std::move(packet));
+  const std::size_t produced = packet.bytes();
+  produced_bytes_ += produced;
+  if (produced > step.bytes + request_overhead_bytes)
+    scheduler_.states_[index].growth.has_grown = true;
+  growth_ =
+      std::max(growth_, produced - std::min(produced, request_bytes_));  // it may be the answer
+  if (!is_empty) return emit(index, std::move(packet));
   if (step.model->signature().is_decoupled) return;
-  was_gathered_ = true;
-  joins_.withhold(index);
+  was_merged_into_batch_ = true;
+  joins_.skip_outgoing(index);
 }
 
 void GraphExecution::fail_step(NodeIndex index, Packet packet) {
@@ -210,7 +213,7 @@ void GraphExecution::fail_step(NodeIndex index, Packet packet) {
     if (!status.is_bad_output) status.code = Code::step_failed;
     status.message.insert(0, text(graph_.nodes()[blamed].label, " : "));
   }
-  yield(index, std::move(packet));
+  emit(index, std::move(packet));
 }
 
 // The step itself, unless it refused an earlier step's output. An outer graph may have that step.
@@ -233,7 +236,7 @@ NodeIndex GraphExecution::step_to_blame(NodeIndex index, Status& status) const {
 
 void GraphExecution::end_at_step(NodeIndex index, Response failure) {
   stop();
-  failure.status.message.insert(0, text("in ", graph_.rules().kind, " '", graph_scheduler_.name(),
+  failure.status.message.insert(0, text("in ", graph_.rules().kind, " '", scheduler_.name(),
                                         "', step '", graph_.nodes()[index].label, "': "));
   finish(std::move(failure));
 }
@@ -242,8 +245,8 @@ void GraphExecution::stop() {
   is_stopped_ = true;
   for (const auto& [tag, step] : std::exchange(steps_, {})) {
     core_.cancel(step.call);
-    graph_scheduler_.free_room(node_of(tag));
-    graph_scheduler_.count(node_of(tag), {Code::cancelled, {}}, core_.now() - step.started);
+    scheduler_.on_step_call_end(node_of(tag));
+    scheduler_.record_firing(node_of(tag), {Code::cancelled, {}}, core_.now() - step.started);
   }
   step_bytes_ = 0;
   paused_.clear();
@@ -253,9 +256,9 @@ void GraphExecution::stop() {
 }
 
 bool GraphExecution::is_stuck(DeadlockSearch& search) const {
-  if (vain_turn(search)) return true;
+  if (deadlocked_step(search)) return true;
   return std::ranges::any_of(steps_, [&](auto& open) {
-    return graph_scheduler_.delays_answer_[node_of(open.first)] &&
+    return scheduler_.delays_answer_[node_of(open.first)] &&
            core_.is_stuck(open.second.call, search);
   });
 }

@@ -1,5 +1,6 @@
-// The one form to which every dialect of pipeline is compiled: nodes, and edges that carry packets
-// between them. pyruntime/graphs/ir.py says what each kind of node and each field means.
+// The graph IR in C++: nodes, and the edges that carry packets between them. Every kind of pipeline
+// is compiled to it, and a GraphScheduler runs it. It mirrors pyruntime/graphs/ir.py, which
+// documents each kind of node and each field.
 #pragma once
 
 #include <cstdint>
@@ -39,7 +40,7 @@ struct CallNode {
 };
 
 struct CallbackNode {
-  std::shared_ptr<Model> host;  // takes packets, and names a port in each answer
+  std::shared_ptr<Model> model;  // takes packets, and names a port in each answer
   When when = When::always;
 };
 
@@ -103,7 +104,7 @@ struct GraphRules {
   bool is_schemaless = false;
   bool takes_packets = false;
   bool reads_headers = false;
-  std::function<bool(const std::string&)> admits_header{};  // only for a frontend to call
+  std::function<bool(const std::string&)> admits_header{};  // see `Model::filter_headers`
   std::uint32_t max_visits = 0;
   std::uint32_t max_backlog = 0;
   std::vector<std::shared_ptr<Model>> feeds{};

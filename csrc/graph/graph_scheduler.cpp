@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "base/text.h"
-#include "graph/paths.h"
+#include "graph/topology.h"
 
 namespace pyruntime {
 namespace {
@@ -31,19 +31,20 @@ GraphScheduler::GraphScheduler(Core& core, std::string name, std::int64_t versio
   const std::vector<Node>& nodes = graph_.nodes();
   for (NodeIndex index = 0; index < nodes.size(); ++index) {
     const Node& node = nodes[index];
-    states_[index].only_answers = std::ranges::all_of(node.outgoing, [&](EdgeIndex edge) {
+    states_[index].feeds_only_outputs = std::ranges::all_of(node.outgoing, [&](EdgeIndex edge) {
       return nodes[graph_.edges()[edge].target].is<OutputNode>();
     });
     if (node.batching.rows != 0) states_[index].batcher = std::make_shared<StepBatcher>(core, node);
     has_batches_ = has_batches_ || node.batching.rows != 0;
-    states_[index].growth.graph_scheduler = this;
+    states_[index].growth.scheduler = this;
     if (has_entries_ && node.is<CallNode>()) pipeline_steps_.push_back(index);  // found by name
   }
 }
 
-// A last step whose outputs go to the host copies them itself, which saves a hop to the mover.
+// A last step whose outputs go to host memory copies them itself, which spares the copy worker.
 bool GraphScheduler::takes_device_outputs(NodeIndex step, const Call* caller) const {
-  return !states_[step].only_answers || caller == nullptr || caller->request.wants_device_outputs();
+  return !states_[step].feeds_only_outputs || caller == nullptr ||
+         caller->request.wants_device_outputs();
 }
 
 void GraphScheduler::bind_steps() {
@@ -51,16 +52,16 @@ void GraphScheduler::bind_steps() {
   for (NodeIndex index = 0; index < states_.size(); ++index) {
     if (!graph_.nodes()[index].is<CallNode>()) continue;
     const auto* inner =
-        dynamic_cast<const GraphScheduler*>((states_[index].bound = callee(index)).get());
+        dynamic_cast<const GraphScheduler*>((states_[index].bound = model_of(index)).get());
     if (inner)
       states_[index].growth.has_grown = true;  // a call to it cannot wait once it has begun
     if (inner && (inner->graph_.rules().outlives_answer() || !inner->pipeline_steps_.empty())) {
       pipeline_steps_.push_back(index);
-      leads_to_feeding_ = leads_to_feeding_ || inner->leads_to_feeding_;
+      may_feed_others_ = may_feed_others_ || inner->may_feed_others_;
     }
   }
   is_bound_ = true;
-  stateful_ = StatefulSteps::of(graph_, [this](NodeIndex step) { return callee(step); });
+  stateful_ = StatefulSteps::of(graph_, [this](NodeIndex step) { return model_of(step); });
 }
 
 bool GraphScheduler::may_be_stuck(DeadlockSearch& search) const {
@@ -71,7 +72,7 @@ bool GraphScheduler::may_be_stuck(DeadlockSearch& search) const {
   });
 }
 
-std::shared_ptr<Model> GraphScheduler::callee(NodeIndex step) const {
+std::shared_ptr<Model> GraphScheduler::model_of(NodeIndex step) const {
   if (is_bound_) return states_[step].bound;
   const auto& call = std::get<CallNode>(graph_.nodes()[step].action);
   return core().registry().find(call.model, call.version);
@@ -80,7 +81,7 @@ std::shared_ptr<Model> GraphScheduler::callee(NodeIndex step) const {
 bool GraphScheduler::is_ready() const {
   for (NodeIndex index = 0; index < graph_.nodes().size(); ++index) {
     if (!graph_.nodes()[index].is<CallNode>()) continue;
-    const auto model = callee(index);
+    const auto model = model_of(index);
     if (model == nullptr || !model->is_ready()) return false;
   }
   return true;
@@ -99,71 +100,70 @@ std::shared_ptr<const Labels> GraphScheduler::labels(std::string_view output) co
     if (!nodes[edge.target].is<OutputNode>()) continue;
     const auto tensor = std::ranges::find(edge.tensors, output, &Rename::to);
     if (tensor == edge.tensors.end() || !nodes[edge.source].is<CallNode>()) continue;
-    const auto model = callee(edge.source);
+    const auto model = model_of(edge.source);
     return model == nullptr ? nullptr : model->labels(tensor->from);
   }
   return nullptr;
 }
 
 void GraphScheduler::start(Call& call) {
-  if (leads_to_feeding_ && !call.request.context->origin) {
-    auto context = std::make_shared<Context>(*call.request.context);
-    context->origin = std::make_shared<Origin>();
-    if (call.request.packet) call.request.packet->context = context;
-    call.request.context = std::move(context);
+  if (may_feed_others_ && !call.request.context->origin) {
+    edit(call.request.context).origin = std::make_shared<Origin>();
+    if (call.request.packet) call.request.packet->context = call.request.context;
   }
-  const bool has_place = takes_place_in_line(call);
-  if (!has_place || (waiting() == 0 && !ThrottledCalls::must_wait(call) && has_room_for_run())) {
-    return begin(call, has_place);
+  const bool needs_admission = goes_through_admission(call);
+  if (!needs_admission ||
+      (waiting() == 0 && !ThrottledCalls::must_wait(call) && may_start_execution())) {
+    return begin(call, needs_admission);
   }
   admission_queue_.add(call);
   core().wake(*this);
 }
 
-// Only a client's call, or a step of one, and only where no run can need a later one in order to
-// end.
-bool GraphScheduler::takes_place_in_line(const Call& call) const {
+// Only a client's call, or a step of one, may be made to wait. Even then, no execution of the graph
+// may depend on a later one in order to end.
+bool GraphScheduler::goes_through_admission(const Call& call) const {
   return (call.request.reservation.bytes() != 0 || call.request.throttle) && !is_stateful() &&
          !signature().is_decoupled && !has_entries_;
 }
 
-bool GraphScheduler::has_room_for_run() {
-  if (!admission_queue_.is_tried() && !trial_.is_set()) {
-    trial_.set(core().timers(), core().now() + AdmissionQueue::trial, [this] {
-      admission_queue_.end_trial();
+bool GraphScheduler::may_start_execution() {
+  if (!admission_queue_.has_estimate() && !warmup_timer_.is_set()) {
+    warmup_timer_.set(core().timers(), core().now() + AdmissionQueue::warmup, [this] {
+      admission_queue_.end_warmup();
       core().wake(*this);
     });
   }
-  return admission_queue_.lets_run(model_quota()->room_for_work()) &&
+  return admission_queue_.may_start(model_quota()->room_for_work()) &&
          !model_quota()->must_hold_back();
 }
 
-void GraphScheduler::begin(Call& call, bool has_place) {
-  if (refuses(call)) return;
-  if (has_place) admission_queue_.on_begin();
-  runs_.try_emplace(call.id, *this, core(), call.id, call.request.context)
-      .first->second.start(call, has_place);
+void GraphScheduler::begin(Call& call, bool needs_admission) {
+  if (refuse_if_backlog_full(call)) return;
+  if (needs_admission) admission_queue_.on_begin();
+  executions_.try_emplace(call.id, *this, core(), call.id, call.request.context)
+      .first->second.start(call, needs_admission);
 }
 
 void GraphScheduler::cancel(Call& call) {
   if (!admission_queue_.remove(call.id) && !throttled_.erase(call))
-    return runs_.at(call.id).cancel();
-  core().respond(call, {.status = {Code::cancelled, "the request was cancelled"}});
+    return executions_.at(call.id).cancel();
+  core().respond(call, cancelled_response());
 }
 
-bool GraphScheduler::has_room(NodeIndex step) const {
+bool GraphScheduler::step_has_capacity(NodeIndex step) const {
   const std::uint32_t most = graph_.rules().max_calls_per_step;
   return most == 0 || (states_[step].open_calls < most && states_[step].waiting.empty());
 }
 
-void GraphScheduler::free_room(NodeIndex step) {
+void GraphScheduler::on_step_call_end(NodeIndex step) {
   --states_[step].open_calls;
   if (!states_[step].waiting.empty()) core().wake(*this);
 }
 
 void GraphScheduler::dispatch() {
   throttled_.release([this](Call& call) { admission_queue_.add(call); });
-  while (admission_queue_.size() != 0 && has_room_for_run()) {
+  while (admission_queue_.size() != 0 && may_start_execution()) {
     Call& call = admission_queue_.take();
     if (ThrottledCalls::must_wait(call)) {
       throttled_.add(call);
@@ -171,35 +171,35 @@ void GraphScheduler::dispatch() {
       begin(call, true);
     }
   }
-  close_quiet_runs();
-  give_turns();
+  close_idle_feeds();
+  resume_unblocked();
   break_deadlock();
   for (NodeIndex step = 0; step < states_.size(); ++step) {
     NodeState& state = states_[step];
     while (!state.waiting.empty() && state.open_calls < graph_.rules().max_calls_per_step) {
-      const auto run = runs_.find(state.waiting.front());
+      const auto execution = executions_.find(state.waiting.front());
       state.waiting.pop_front();
-      if (run != runs_.end()) run->second.retry(step);
+      if (execution != executions_.end()) execution->second.on_step_capacity(step);
     }
   }
 }
 
-std::uint32_t GraphScheduler::draw(const SplitNode& split) {
+std::uint32_t GraphScheduler::choose_port(const SplitNode& split) {
   const auto total = std::accumulate(split.weights.begin(), split.weights.end(), std::uint64_t{0});
   invariant(total != 0);
   std::uint32_t port = 0;
-  for (std::uint64_t lot = next_random(random_) % total; lot >= split.weights[port]; ++port) {
-    lot -= split.weights[port];
+  for (std::uint64_t ticket = next_random(random_) % total; ticket >= split.weights[port]; ++port) {
+    ticket -= split.weights[port];
   }
   return port;
 }
 
-void GraphScheduler::count(NodeIndex node, const Status& status, Duration took) {
-  NodeStatistics& tallies = states_[node].statistics;
-  if (status.ok()) return tallies.success.observe(took, core().now());
-  tallies.failure.add(took);
-  tallies.last_error.note(status);
-  if (status.code == Code::cancelled) ++tallies.cancels;
+void GraphScheduler::record_firing(NodeIndex node, const Status& status, Duration took) {
+  NodeStatistics& counters = states_[node].statistics;
+  if (status.ok()) return counters.success.observe(took, core().now());
+  counters.failure.add(took);
+  counters.last_error.note(status);
+  if (status.code == Code::cancelled) ++counters.cancels;
 }
 
 }  // namespace pyruntime

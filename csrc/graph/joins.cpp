@@ -48,7 +48,7 @@ void Joins::deliver(NodeIndex source, Packet packet, Instant now, std::vector<No
     EdgeState& state = edges_[index];
     if (!state.is_needed) continue;
     if (edge.port != port || (edge.only != Only::either && edge.only != outcome)) {
-      if (edge.only != Only::failure) silence(state, Silence::other_way);
+      if (edge.only != Only::failure) skip(state, SkipReason::not_taken);
       continue;
     }
     std::optional<Packet> part;
@@ -59,13 +59,13 @@ void Joins::deliver(NodeIndex source, Packet packet, Instant now, std::vector<No
     }
     Packet& carried = part ? *part : packet;
     if (edge.needs_tensor && carried.tensors.empty()) {
-      silence(state, Silence::no_tensor);
+      skip(state, SkipReason::no_tensor);
       continue;
     }
     if (edge.is_trigger) carried = Packet{std::move(carried.context)};
     if (edge.hold != Hold::each && state.size() != 0) pop(state);
     bytes_ += state.waiting.emplace_back(std::move(carried), now).bytes;
-    state.silence = Silence::none;
+    state.skip_reason = SkipReason::none;
     reached.push_back(edge.target);
   }
 }
@@ -103,35 +103,35 @@ Packet Joins::carry(const Edge& edge, const Packet& packet) const {
   return carried;
 }
 
-void Joins::withhold(NodeIndex source) {
+void Joins::skip_outgoing(NodeIndex source) {
   for (const EdgeIndex index : graph_.nodes()[source].outgoing) {
-    silence(edges_[index], Silence::other_way);
+    skip(edges_[index], SkipReason::not_taken);
   }
 }
 
-void Joins::silence(EdgeState& edge, Silence why) {
-  edge.silence = why;
-  has_gaps_ = true;
+void Joins::skip(EdgeState& edge, SkipReason why) {
+  edge.skip_reason = why;
+  has_skipped_edge_ = true;
 }
 
 bool Joins::is_met(const Node& node) const {
   if (const auto* keyed = node.as<CollectNode>()) return is_collected(node, *keyed);
-  bool has_news = false;
+  bool has_new_packet = false;
   for (const EdgeIndex index : node.incoming) {
     if (holds(index)) {
-      has_news = has_news || graph_.edges()[index].hold != Hold::lasting;
+      has_new_packet = has_new_packet || graph_.edges()[index].hold != Hold::lasting;
     } else if (is_needed(index) && node.join != Join::any) {
       return false;
     }
   }
-  return has_news;
+  return has_new_packet;
 }
 
 bool Joins::is_collected(const Node& node, const CollectNode& collect) const {
-  for (std::size_t place = 0; place < node.incoming.size(); ++place) {
-    const EdgeState& edge = edges_[node.incoming[place]];
+  for (std::size_t position = 0; position < node.incoming.size(); ++position) {
+    const EdgeState& edge = edges_[node.incoming[position]];
     if (edge.size() == 0) return false;
-    if (collect.hard.at(place) && !edge.oldest().packet.status.ok()) break;
+    if (collect.hard.at(position) && !edge.oldest().packet.status.ok()) break;
   }
   return true;
 }
@@ -171,7 +171,7 @@ void Joins::drop_until(const Node& node, Instant arrival) {
     EdgeState& edge = edges_[index];
     while (edge.size() != 0 && edge.oldest().arrived <= arrival) {
       pop(edge);
-      silence(edge, Silence::too_late);
+      skip(edge, SkipReason::window_expired);
     }
   }
 }
@@ -182,28 +182,26 @@ std::size_t Joins::longest_queue() const {
   return longest;
 }
 
-void mark_others_rows(Packet& packet) {
-  if (packet.context->is_from_shared_batch) return;
-  auto context = std::make_shared<Context>(*packet.context);
-  context->is_from_shared_batch = true;
-  packet.context = std::move(context);
+void mark_shared_batch(Packet& packet) {
+  if (!packet.context->is_from_shared_batch) edit(packet.context).is_from_shared_batch = true;
 }
 
 Packet& merge(Packets& packets) {
   Packet& merged = packets.front();
   for (Packet& packet : std::span(packets).subspan(1)) {
     std::ranges::move(packet.tensors, std::back_inserter(merged.tensors));
-    if (packet.context->is_from_shared_batch) mark_others_rows(merged);
+    if (packet.context->is_from_shared_batch) mark_shared_batch(merged);
   }
   return merged;
 }
 
 Packet collect(const CollectNode& node, Packets packets) {
   Packet whole{packets.front().context};
-  for (std::size_t place = 0; place < packets.size(); ++place) {
-    if (node.hard.at(place) && !packets[place].status.ok()) return std::move(packets[place]);
-    if (packets[place].context->is_from_shared_batch) mark_others_rows(whole);
-    whole.parts.push_back({node.keys.at(place), std::move(packets[place])});
+  for (std::size_t position = 0; position < packets.size(); ++position) {
+    if (node.hard.at(position) && !packets[position].status.ok())
+      return std::move(packets[position]);
+    if (packets[position].context->is_from_shared_batch) mark_shared_batch(whole);
+    whole.parts.push_back({node.keys.at(position), std::move(packets[position])});
   }
   return whole;
 }

@@ -1,4 +1,5 @@
-// The packets that wait on a graph's edges in one run, and the nodes that they let fire.
+// Holds the packets that wait on a graph's edges in one execution, and decides when a node's join
+// is met. GraphExecution calls `deliver` with each node's result, and `take` when it fires a node.
 #pragma once
 
 #include <vector>
@@ -10,8 +11,8 @@ namespace pyruntime {
 
 using Packets = std::vector<Packet>;
 
-// Why an edge has nothing for its node, though its source has fired.
-enum class Silence : std::uint8_t { none, no_tensor, other_way, too_late };
+// Why an edge delivered nothing although its source has fired.
+enum class SkipReason : std::uint8_t { none, no_tensor, not_taken, window_expired };
 
 class Joins {
  public:
@@ -20,13 +21,13 @@ class Joins {
   // From now on, only the edges that lead to these outputs carry anything.
   void need_only(const std::vector<std::string>& outputs);
 
-  // Adds the nodes that it reaches to `reached`.
+  // Puts the packet on the source's matching edges, and adds their targets to `reached`.
   void deliver(NodeIndex source, Packet packet, Instant now, std::vector<NodeIndex>& reached);
-  // The node has fired, and yields nothing.
-  void withhold(NodeIndex source);
+  // The node has fired, but has no packet to deliver.
+  void skip_outgoing(NodeIndex source);
 
   bool is_met(const Node& node) const;
-  // The oldest packet of each edge that has one, but for triggers. An `any` join takes one packet.
+  // Removes the oldest packet of each edge, and returns all but triggers. An `any` join takes one.
   Packets take(const Node& node);
 
   // When the packet that has waited longest for the node came; `never` if none waits.
@@ -35,9 +36,8 @@ class Joins {
 
   bool holds(EdgeIndex edge) const { return edges_[edge].size() != 0; }
   bool is_needed(EdgeIndex edge) const { return edges_[edge].is_needed; }
-  Silence silence(EdgeIndex edge) const { return edges_[edge].silence; }
-  // Whether any edge has been silent.
-  bool has_gaps() const { return has_gaps_; }
+  SkipReason skip_reason(EdgeIndex edge) const { return edges_[edge].skip_reason; }
+  bool has_skipped_edge() const { return has_skipped_edge_; }
   std::size_t longest_queue() const;
   std::size_t bytes() const { return bytes_; }
 
@@ -50,10 +50,10 @@ class Joins {
     std::size_t bytes = packet.bytes();
   };
   struct EdgeState {
-    std::vector<Waiting> waiting;  // a deque would allocate for each edge of each run
+    std::vector<Waiting> waiting;  // a deque would allocate even when it is empty
     std::size_t taken = 0;         // from its start
     bool is_needed = true;
-    Silence silence = Silence::none;
+    SkipReason skip_reason = SkipReason::none;
 
     std::size_t size() const { return waiting.size() - taken; }
     const Waiting& oldest() const { return waiting[taken]; }
@@ -63,16 +63,16 @@ class Joins {
   void mark_needed(const Node& node, const std::vector<std::string>& outputs);
   Packet carry(const Edge& edge, const Packet& packet) const;
   bool is_collected(const Node& node, const CollectNode& collect) const;
-  void silence(EdgeState& edge, Silence why);
+  void skip(EdgeState& edge, SkipReason why);
 
   const Graph& graph_;
   std::vector<EdgeState> edges_;
   std::size_t bytes_ = 0;
-  bool has_gaps_ = false;
+  bool has_skipped_edge_ = false;
 };
 
 // See `Context::is_from_shared_batch`.
-void mark_others_rows(Packet& packet);
+void mark_shared_batch(Packet& packet);
 
 // Moves the others' tensors, in order, into the first packet, and returns that.
 Packet& merge(Packets& packets);

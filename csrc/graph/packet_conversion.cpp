@@ -45,8 +45,8 @@ void keep_requested(Tensors& tensors, const std::vector<std::string>& requested)
   std::erase_if(tensors, [&](auto& one) { return std::ranges::count(requested, one.name) == 0; });
 }
 
-// Triton's clients read these to tell which request of a sequence has been answered. A graph knows
-// that of its own steps, and hears only of a sequence that one of theirs has chosen.
+// Triton's clients read these to tell which request of a sequence has been answered. An outer graph
+// knows that already, so it gets them only if a step has changed the sequence.
 Parameters sequence_parameters(const Request& request, const Packets& packets) {
   const auto marked = std::ranges::find_if(
       packets, [&](const Packet& one) { return one.context != request.context; });
@@ -57,7 +57,8 @@ Parameters sequence_parameters(const Request& request, const Packets& packets) {
   Value id = std::visit([](const auto& own) { return Value(own); }, context.sequence_id);
   const auto* number = std::get_if<std::uint64_t>(&id);
   if (number != nullptr && (request.is_step || std::in_range<std::int64_t>(*number))) {
-    id = static_cast<std::int64_t>(*number);  // as Triton gives it, and `mark_sequence` takes it
+    id = static_cast<std::int64_t>(
+        *number);  // as Triton gives it, and `apply_sequence_parameters` takes it
   }
   return {{"sequence_id", std::move(id)},
           {"sequence_start", context.sequence_start},
@@ -80,17 +81,14 @@ Response declared_response(const Call& call, Packets packets) {
   return {.outputs = std::move(outputs), .parameters = sequence_parameters(call.request, packets)};
 }
 
-Response open_response(const Call& call, Packet packet) {
+Response schemaless_response(const Call& call, Packet packet) {
   if (!packet.status.ok()) return {.status = std::move(packet.status)};
   flatten(packet);
   for (const std::string& name : call.request.outputs) {
     if (std::ranges::count(packet.tensors, name, &Tensor::name) != 0) continue;
-    std::string given;
-    for (const Tensor& one : packet.tensors)
-      given += text(given.empty() ? "'" : ", '", one.name, "'");
     return {.status = {Code::invalid_argument,
                        text("unexpected inference output '", name, "' for model '",
-                            call.model->name(), "', which gave ", given.empty() ? "none" : given)}};
+                            call.model->name(), "', which gave ", quoted_names(packet.tensors))}};
   }
   if (!call.request.outputs.empty()) keep_requested(packet.tensors, call.request.outputs);
   return {.outputs = std::move(packet.tensors), .parameters = std::move(packet.parameters)};
@@ -106,11 +104,10 @@ void carry_parameters(Packet& packet) {
   if (packet.parameters.empty() && std::ranges::none_of(packet.context->parameters, is_replaced)) {
     return;
   }
-  auto context = std::make_shared<Context>(*packet.context);
-  std::erase_if(context->parameters, is_replaced);
-  std::ranges::move(packet.parameters, std::back_inserter(context->parameters));
+  Parameters& carried = edit(packet.context).parameters;
+  std::erase_if(carried, is_replaced);
+  std::ranges::move(packet.parameters, std::back_inserter(carried));
   packet.parameters.clear();
-  packet.context = std::move(context);
 }
 
 Request tensor_request(Packet&& packet) {
@@ -122,6 +119,10 @@ Request packet_request(Packet&& packet) {
   Request request{packet.context, {}, {}};
   request.packet = std::make_shared<Packet>(std::move(packet));
   return request;
+}
+
+Response packet_response(Packet&& packet) {
+  return {.status = packet.status, .packet = std::make_shared<Packet>(std::move(packet))};
 }
 
 Request step_request(const CallNode& step, const Signature& signature, Packets packets) {
@@ -143,7 +144,7 @@ Request step_request(const CallNode& step, const Signature& signature, Packets p
   return tensor_request(std::move(packet));
 }
 
-Packet response_packet(Response&& response, const Model& model, Inherited sent) {
+Packet response_packet(Response&& response, const Model& model, InheritedFields sent) {
   if (response.packet) return std::move(*response.packet);
   Packet packet{.context = std::move(sent.context),
                 .tensors = std::move(response.outputs),
@@ -153,17 +154,17 @@ Packet response_packet(Response&& response, const Model& model, Inherited sent) 
                 .version = model.version(),
                 .status = std::move(response.status),
                 .tags = {.format = sent.format}};
-  if (response.is_from_shared_batch) mark_others_rows(packet);
+  if (response.is_from_shared_batch) mark_shared_batch(packet);
   return packet;
 }
 
-void mark_sequence(Packet& response) {
-  std::shared_ptr<Context> marked;
+void apply_sequence_parameters(Packet& response) {
+  Context* marked = nullptr;
   for (const auto& [name, value] : response.parameters) {
     const bool is_id = name == "sequence_id";
     if (!is_id && name != "sequence_start" && name != "sequence_end") continue;
     if (!marked) {
-      response.context = marked = std::make_shared<Context>(*response.context);
+      marked = &edit(response.context);
       marked->sequence_start = marked->sequence_end = false;
     }
     if (const auto* flag = std::get_if<bool>(&value); flag && !is_id) {
@@ -180,7 +181,7 @@ void mark_sequence(Packet& response) {
   }
 }
 
-void take_marks(Packets& packets, const Context& own) {
+void adopt_step_sequence(Packets& packets, const Context& own) {
   const auto marked =
       std::ranges::find_if(packets, [&](const Packet& one) { return one.context.get() != &own; });
   if (marked != packets.end()) packets.front().context = marked->context;
@@ -189,10 +190,8 @@ void take_marks(Packets& packets, const Context& own) {
 Response graph_response(const Call& call, Packets packets) {
   if (!call.model->signature().is_schemaless) return declared_response(call, std::move(packets));
   Packet& packet = merge(packets);
-  if (!call.request.packet) return open_response(call, std::move(packet));
-  Response response{.status = packet.status};
-  response.packet = std::make_shared<Packet>(std::move(packet));
-  return response;
+  if (!call.request.packet) return schemaless_response(call, std::move(packet));
+  return packet_response(std::move(packet));
 }
 
 }  // namespace pyruntime

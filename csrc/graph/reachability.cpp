@@ -23,31 +23,31 @@ std::string wanted(const Edge& edge) {
 
 }  // namespace
 
-Reachability::Reachability(const Graph& graph, const Joins& joins, std::vector<bool> may_yield)
-    : graph_(graph), joins_(joins), may_yield_(std::move(may_yield)) {
-  std::vector<NodeIndex> unsure(graph.nodes().size());
-  for (NodeIndex index = 0; index < unsure.size(); ++index) unsure[index] = index;
-  while (!unsure.empty()) {
-    const NodeIndex index = unsure.back();
-    unsure.pop_back();
+Reachability::Reachability(const Graph& graph, const Joins& joins, std::vector<bool> may_emit)
+    : graph_(graph), joins_(joins), may_emit_(std::move(may_emit)) {
+  std::vector<NodeIndex> to_visit(graph.nodes().size());
+  for (NodeIndex index = 0; index < to_visit.size(); ++index) to_visit[index] = index;
+  while (!to_visit.empty()) {
+    const NodeIndex index = to_visit.back();
+    to_visit.pop_back();
     const Node& node = graph.nodes()[index];
-    if (may_yield_[index] || !may_fire(node)) continue;
-    may_yield_[index] = true;
-    for (const EdgeIndex edge : node.outgoing) unsure.push_back(graph.edges()[edge].target);
+    if (may_emit_[index] || !may_fire(node)) continue;
+    may_emit_[index] = true;
+    for (const EdgeIndex edge : node.outgoing) to_visit.push_back(graph.edges()[edge].target);
   }
 }
 
 bool Reachability::may_deliver(EdgeIndex edge) const {
   const Edge& shape = graph_.edges()[edge];
-  return may_yield_[shape.source] &&
+  return may_emit_[shape.source] &&
          (shape.only != Only::failure || !graph_.nodes()[shape.target].is<OutputNode>());
 }
 
 bool Reachability::may_fire(const Node& node) const {
-  const auto is_lost = [&](EdgeIndex edge) { return this->is_lost(edge); };
-  if (std::ranges::all_of(node.incoming, is_lost)) return false;
+  const auto is_dead = [&](EdgeIndex edge) { return this->is_dead(edge); };
+  if (std::ranges::all_of(node.incoming, is_dead)) return false;
   return node.join != Join::inner || std::ranges::none_of(node.incoming, [&](EdgeIndex edge) {
-           return joins_.is_needed(edge) && is_lost(edge);
+           return joins_.is_needed(edge) && is_dead(edge);
          });
 }
 
@@ -61,36 +61,36 @@ bool Reachability::may_get_more(const Node& node) const {
       node.incoming, [&](EdgeIndex edge) { return !joins_.holds(edge) && may_deliver(edge); });
 }
 
-// Walks back from the outputs, along the edges that will bring nothing, to the nearest silent one.
+// Walks back from the outputs, along the edges that will bring nothing, to the nearest skipped one.
 Reachability::Cause Reachability::why_no_answer() const {
   std::vector<NodeIndex> path;
   std::vector<bool> is_seen(graph_.nodes().size());
   for (NodeIndex index = 0; index < is_seen.size(); ++index) {
     if (graph_.nodes()[index].is<OutputNode>()) path.push_back(index);
   }
-  bool has_way_out = false;
+  bool has_dead_edge = false;
   for (std::size_t next = 0; next < path.size(); ++next) {
     for (const EdgeIndex index : graph_.nodes()[path[next]].incoming) {
       const Edge& edge = graph_.edges()[index];
-      if (edge.only == Only::failure || !is_lost(index)) continue;
-      has_way_out = true;
-      if (joins_.silence(index) != Silence::none) return describe(index);
+      if (edge.only == Only::failure || !is_dead(index)) continue;
+      has_dead_edge = true;
+      if (joins_.skip_reason(index) != SkipReason::none) return describe(index);
       if (!is_seen[edge.source]) path.push_back(edge.source);
       is_seen[edge.source] = true;
     }
   }
-  return {{}, has_way_out ? "no step is left that could produce it" : "it names no step"};
+  return {{}, has_dead_edge ? "no step is left that could produce it" : "it names no step"};
 }
 
 Reachability::Cause Reachability::describe(EdgeIndex index) const {
   const Edge& edge = graph_.edges()[index];
   const Node& source = graph_.nodes()[edge.source];
   const Node& target = graph_.nodes()[edge.target];
-  switch (joins_.silence(index)) {
-    case Silence::too_late:
+  switch (joins_.skip_reason(index)) {
+    case SkipReason::window_expired:
       return {target.label, text(title(target), " went quiet: its join window of ",
                                  target.window_us / 1000, " ms ended before all its sources came")};
-    case Silence::no_tensor:
+    case SkipReason::no_tensor:
       return {source.label,
               text(title(source), source.is<InputNode>() ? " has" : " went quiet: it gave", " no ",
                    wanted(edge), " for ", title(target))};

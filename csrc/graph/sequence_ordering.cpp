@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "graph/paths.h"
+#include "graph/topology.h"
 
 namespace pyruntime {
 
-StatefulSteps StatefulSteps::of(const Graph& graph, const Callee& callee) {
+StatefulSteps StatefulSteps::of(const Graph& graph, const ModelOf& model_of) {
   StatefulSteps found;
   std::vector<NodeIndex> streams;
   for (NodeIndex index = 0; index < graph.nodes().size(); ++index) {
-    const auto model = graph.nodes()[index].is<CallNode>() ? callee(index) : nullptr;
+    const auto model = graph.nodes()[index].is<CallNode>() ? model_of(index) : nullptr;
     if (model == nullptr) continue;
     if (model->is_stateful()) found.nodes.push_back(index);
     if (model->signature().is_decoupled) streams.push_back(index);
@@ -30,92 +30,94 @@ StatefulSteps StatefulSteps::of(const Graph& graph, const Callee& callee) {
   return found;
 }
 
-void SequenceOrdering::join(const Context& context, CallId run,
+void SequenceOrdering::join(const Context& context, CallId execution,
                             const std::vector<NodeIndex>& steps) {
-  if (lines_.size() >= sweep_at_) {
-    std::erase_if(lines_, [&](auto& entry) { return !is_live(entry.first, entry.second); });
-    sweep_at_ = 2 * lines_.size() + 64;
+  if (sequences_.size() >= sweep_at_) {
+    std::erase_if(sequences_, [&](auto& entry) { return !is_live(entry.first, entry.second); });
+    sweep_at_ = 2 * sequences_.size() + 64;
   }
-  Line& line = lines_[context.sequence_id];
-  ++line.runs;
-  line.last_run = run;
-  line.is_open = !context.sequence_end;
-  for (const NodeIndex step : steps) line.owed.emplace(step, run);
+  SequenceState& state = sequences_[context.sequence_id];
+  ++state.executions;
+  state.last_execution = execution;
+  state.is_open = !context.sequence_end;
+  for (const NodeIndex step : steps) state.pending.emplace(step, execution);
 }
 
-bool SequenceOrdering::has_come(const SequenceId& id, Turn turn) const {
-  const std::set<Turn>& owed = lines_.at(id).owed;
-  const auto first = owed.lower_bound({turn.first, 0});
-  return first == owed.end() || *first >= turn;
+bool SequenceOrdering::is_next(const SequenceId& id, Visit visit) const {
+  const std::set<Visit>& pending = sequences_.at(id).pending;
+  const auto first = pending.lower_bound({visit.first, 0});
+  return first == pending.end() || *first >= visit;
 }
 
-std::vector<CallId> SequenceOrdering::ahead_of(const SequenceId& id, Turn turn) const {
-  const std::set<Turn>& owed = lines_.at(id).owed;
-  std::vector<CallId> runs;
-  for (auto one = owed.lower_bound({turn.first, 0}); one != owed.end() && *one < turn; ++one) {
-    runs.push_back(one->second);
+std::vector<CallId> SequenceOrdering::ahead_of(const SequenceId& id, Visit visit) const {
+  const std::set<Visit>& pending = sequences_.at(id).pending;
+  std::vector<CallId> executions;
+  for (auto one = pending.lower_bound({visit.first, 0}); one != pending.end() && *one < visit;
+       ++one) {
+    executions.push_back(one->second);
   }
-  return runs;
+  return executions;
 }
 
-void SequenceOrdering::pass(const SequenceId& id, Turn turn) {
-  Line& line = lines_.at(id);
-  std::set<Turn>& owed = line.owed;
-  if (owed.erase(turn) == 0) return;
-  end_if_broken(id, line, turn.first);
-  const auto first = owed.lower_bound({turn.first, 0});
-  if (first != owed.end() && first->first == turn.first) due_.push_back(*first);
+void SequenceOrdering::pass(const SequenceId& id, Visit visit) {
+  SequenceState& state = sequences_.at(id);
+  std::set<Visit>& pending = state.pending;
+  if (pending.erase(visit) == 0) return;
+  abandon_if_due(id, state, visit.first);
+  const auto first = pending.lower_bound({visit.first, 0});
+  if (first != pending.end() && first->first == visit.first) unblocked_.push_back(*first);
 }
 
-void SequenceOrdering::end_if_broken(const SequenceId& id, Line& line, NodeIndex step) {
-  const auto owed = line.owed.lower_bound({step, 0});
-  auto next = line.breaks.lower_bound({step, 0});
-  for (; next != line.breaks.end() && next->first == step; next = line.breaks.erase(next)) {
-    if (owed != line.owed.end() && *owed <= *next) return;
-    end_at_(id, step);
+void SequenceOrdering::abandon_if_due(const SequenceId& id, SequenceState& state, NodeIndex step) {
+  const auto pending = state.pending.lower_bound({step, 0});
+  auto next = state.abandon_points.lower_bound({step, 0});
+  for (; next != state.abandon_points.end() && next->first == step;
+       next = state.abandon_points.erase(next)) {
+    if (pending != state.pending.end() && *pending <= *next) return;
+    abandon_at_(id, step);
   }
 }
 
-void SequenceOrdering::leave(const SequenceId& id, CallId run,
+void SequenceOrdering::leave(const SequenceId& id, CallId execution,
                              const std::vector<NodeIndex>& steps) {
-  for (const NodeIndex step : steps) pass(id, {step, run});
-  const auto line = lines_.find(id);
-  if (--line->second.runs == 0 && !line->second.is_open) lines_.erase(line);
+  for (const NodeIndex step : steps) pass(id, {step, execution});
+  const auto state = sequences_.find(id);
+  if (--state->second.executions == 0 && !state->second.is_open) sequences_.erase(state);
 }
 
-SequenceOrdering::Turn SequenceOrdering::take_due() {
-  const Turn turn = due_.front();
-  due_.pop_front();
-  return turn;
+SequenceOrdering::Visit SequenceOrdering::take_unblocked() {
+  const Visit visit = unblocked_.front();
+  unblocked_.pop_front();
+  return visit;
 }
 
 bool SequenceOrdering::holds(const SequenceId& id) const {
-  const auto line = lines_.find(id);
-  return line != lines_.end() && is_live(id, line->second);
+  const auto state = sequences_.find(id);
+  return state != sequences_.end() && is_live(id, state->second);
 }
 
 std::size_t SequenceOrdering::open_sequences() const {
   return static_cast<std::size_t>(std::ranges::count_if(
-      lines_, [&](auto& entry) { return is_live(entry.first, entry.second); }));
+      sequences_, [&](auto& entry) { return is_live(entry.first, entry.second); }));
 }
 
 bool SequenceOrdering::has_open_sequence() {
-  auto first = lines_.begin();
-  while (first != lines_.end() && !is_live(first->first, first->second)) {
-    first = lines_.erase(first);
+  auto first = sequences_.begin();
+  while (first != sequences_.end() && !is_live(first->first, first->second)) {
+    first = sequences_.erase(first);
   }
-  return first != lines_.end();
+  return first != sequences_.end();
 }
 
 void SequenceOrdering::abandon(const SequenceId& id, const std::vector<NodeIndex>& steps) {
-  const auto found = lines_.find(id);
-  if (found == lines_.end()) return;
-  Line& line = found->second;
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) return;
+  SequenceState& state = found->second;
   for (const NodeIndex step : steps) {
-    line.breaks.emplace(step, line.last_run);
-    end_if_broken(id, line, step);
+    state.abandon_points.emplace(step, state.last_execution);
+    abandon_if_due(id, state, step);
   }
-  if (line.runs == 0) lines_.erase(found);
+  if (state.executions == 0) sequences_.erase(found);
 }
 
 }  // namespace pyruntime

@@ -1,5 +1,8 @@
-// The sequences that go through one graph. Each one's runs reach a stateful step in the order in
-// which they began, whichever of them an earlier step finishes first.
+// Makes the executions of one sequence reach each stateful step of a graph in the order in which
+// they began, even if an earlier step finishes them out of order. Each GraphScheduler has one.
+//
+// An execution joins its sequence when it starts, calls a stateful step only when it `is_next`
+// there, and then passes the step, which unblocks the execution after it.
 #pragma once
 
 #include <deque>
@@ -11,69 +14,71 @@
 
 namespace pyruntime {
 
-// Where a graph has state.
+// The steps of a graph whose models are stateful.
 struct StatefulSteps {
-  using Callee = std::function<std::shared_ptr<Model>(NodeIndex)>;
+  using ModelOf = std::function<std::shared_ptr<Model>(NodeIndex)>;
 
-  static StatefulSteps of(const Graph& graph, const Callee& callee);
+  static StatefulSteps of(const Graph& graph, const ModelOf& model_of);
 
   std::vector<NodeIndex> nodes;
-  std::vector<NodeIndex> repeating;  // those of them that one run may call again and again
+  std::vector<NodeIndex> repeating;  // those that one execution may call more than once
   std::vector<std::string> outputs;  // of the graph, that follow from them
 };
 
 class SequenceOrdering {
  public:
-  using Turn = std::pair<NodeIndex, CallId>;  // a step, and a run
+  using Visit = std::pair<NodeIndex, CallId>;  // a step, and an execution
 
-  using IsHeld = std::function<bool(const SequenceId&)>;  // whether a step still has it open
-  using EndAt = std::function<void(const SequenceId&, NodeIndex)>;
+  using IsOpen = std::function<bool(const SequenceId&)>;  // whether a step still has it open
+  using AbandonAt = std::function<void(const SequenceId&, NodeIndex)>;
 
-  SequenceOrdering(IsHeld is_held, EndAt end_at)
-      : is_held_(std::move(is_held)), end_at_(std::move(end_at)) {}
+  SequenceOrdering(IsOpen is_open, AbandonAt abandon_at)
+      : is_open_(std::move(is_open)), abandon_at_(std::move(abandon_at)) {}
 
-  void join(const Context& context, CallId run, const std::vector<NodeIndex>& steps);
-  bool has_come(const SequenceId& id, Turn turn) const;
-  // The earlier runs that have not passed the step.
-  std::vector<CallId> ahead_of(const SequenceId& id, Turn turn) const;
-  // The run will call the step no more.
-  void pass(const SequenceId& id, Turn turn);
-  // Ends the sequence at the step, once this run and the earlier ones have passed it.
-  void break_after(const SequenceId& id, Turn turn) { lines_.at(id).breaks.insert(turn); }
-  void leave(const SequenceId& id, CallId run, const std::vector<NodeIndex>& steps);
+  void join(const Context& context, CallId execution, const std::vector<NodeIndex>& steps);
+  bool is_next(const SequenceId& id, Visit visit) const;
+  // The earlier executions that have not passed the step.
+  std::vector<CallId> ahead_of(const SequenceId& id, Visit visit) const;
+  // The execution will not call the step again.
+  void pass(const SequenceId& id, Visit visit);
+  // Abandons the sequence at the step, once this execution and the earlier ones have passed it.
+  void abandon_after(const SequenceId& id, Visit visit) {
+    sequences_.at(id).abandon_points.insert(visit);
+  }
+  void leave(const SequenceId& id, CallId execution, const std::vector<NodeIndex>& steps);
 
-  bool has_due() const { return !due_.empty(); }
-  // A turn that has come, for which its run may be waiting.
-  Turn take_due();
+  bool has_unblocked() const { return !unblocked_.empty(); }
+  // A visit that has become the next at its step. Its execution may be waiting for that.
+  Visit take_unblocked();
 
-  // Whether the sequence has runs here, or may have more.
+  // Whether the sequence has executions here, or may have more.
   bool holds(const SequenceId& id) const;
   std::size_t open_sequences() const;
   // Takes constant time on average, because it forgets the ended sequences that it passes over.
   bool has_open_sequence();
-  // Ends a sequence at each step, after the runs that it has here.
+  // Abandons a sequence at each step, after the executions that it has here.
   void abandon(const SequenceId& id, const std::vector<NodeIndex>& steps);
 
  private:
-  struct Line {
-    std::set<Turn> owed;
-    std::set<Turn> breaks;
-    std::size_t runs = 0;
-    CallId last_run = 0;
-    bool is_open = false;  // its last run had no END
+  struct SequenceState {
+    std::set<Visit> pending;
+    std::set<Visit> abandon_points;
+    std::size_t executions = 0;
+    CallId last_execution = 0;
+    bool is_open = false;  // its last execution had no END
   };
 
-  bool is_live(const SequenceId& id, const Line& line) const {
-    return line.runs != 0 || (line.is_open && is_held_(id));
+  bool is_live(const SequenceId& id, const SequenceState& state) const {
+    return state.executions != 0 || (state.is_open && is_open_(id));
   }
 
-  void end_if_broken(const SequenceId& id, Line& line, NodeIndex step);
+  void abandon_if_due(const SequenceId& id, SequenceState& state, NodeIndex step);
 
-  IsHeld is_held_;
-  EndAt end_at_;
-  std::unordered_map<SequenceId, Line> lines_;
+  IsOpen is_open_;
+  AbandonAt abandon_at_;
+  std::unordered_map<SequenceId, SequenceState> sequences_;
   std::size_t sweep_at_ = 0;  // a step does not tell us when a sequence times out
-  std::deque<Turn> due_;
+  std::deque<Visit> unblocked_;
 };
 
 }  // namespace pyruntime

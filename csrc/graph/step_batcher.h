@@ -1,13 +1,15 @@
-// Stands between a step and its model, and holds the step's calls until they make a batch, as
-// Seldon's `batch.size` does.
+// Batches one graph step's calls across executions, for a node that sets `batch_rows`. It is a
+// model that stands between the step and the real model, and concatenates the calls' tensors by
+// rows. A model's own dynamic batching is in scheduler/dynamic_batcher.h.
 //
-// A call that a client waits for is batched only with its like, and is answered with its own rows.
-// If the batch fails or cannot be divided, each of its calls runs again alone. One whose tensors
-// differ in their rows is never batched.
-// The result for side work, such as a drift detector's, is about the whole batch. It goes to the
-// batch's last call, or the last that has a receipt, marked `is_from_shared_batch`. The others end
-// with an empty response. A failure goes to them all. A batch of either kind goes with the last of
-// its calls' receipts, and the others follow that one.
+// - If clients wait for the calls, each gets its own rows of the result. If the batch fails or
+//   cannot be split, each call runs again alone. A call whose tensors differ in their rows is not
+//   batched.
+// - For side work, such as a drift detector, the result is about the whole batch. It goes to the
+//   last tracked call, or else the last call, marked `is_from_shared_batch`. The others get an
+//   empty response. A failure goes to them all.
+// - Either kind of batch carries its last CompletionTracker, which the other calls' trackers
+//   follow.
 #pragma once
 
 #include <deque>
@@ -22,10 +24,10 @@ namespace pyruntime {
 
 class StepBatcher final : public Model, Caller {
  public:
-  // Calls join only those whose tensors are alike, so that one odd request spoils no other's batch.
-  // Beyond this many kinds, the oldest goes as it is.
+  // Only calls whose tensors can be concatenated share a batch, so one odd request spoils no
+  // other's. With more than this many batches filling, the oldest is sent as it is.
   static constexpr std::size_t max_kinds = 16;
-  // A batch this large goes, however few its rows.
+  // A batch this large is sent, however few rows it has.
   static constexpr std::size_t max_bytes = std::size_t{32} << 20;
   // How long a client waits for others, unless the step has a window.
   static constexpr Duration client_window = std::chrono::seconds(1);
@@ -45,13 +47,13 @@ class StepBatcher final : public Model, Caller {
   }
 
   const Model* target() const { return target_.get(); }
-  // Before each call.
+  // Sets the real model. The execution calls it before each call.
   void send_to(std::shared_ptr<Model> model) { target_ = std::move(model); }
   void send_all();
 
  private:
-  using GroupId = std::uint64_t;
-  struct Group {
+  using PendingId = std::uint64_t;
+  struct PendingBatch {
     std::map<CallId, Call*> calls;  // without those that have been cancelled
     std::int64_t rows = 0;
     std::size_t bytes = 0;
@@ -63,7 +65,6 @@ class StepBatcher final : public Model, Caller {
 
   void start(Call& call) override;
   void cancel(Call& call) override;
-  void update_flow_control(Call&) override {}
   void on_retire() override { send_all(); }
   bool is_stuck(const Call& call, DeadlockSearch& search) const override {
     const auto batch = batch_of_.find(call.id);  // it has none while it waits to run again alone
@@ -71,21 +72,20 @@ class StepBatcher final : public Model, Caller {
   }
   void on_response(std::uint64_t id, Response response) override;
 
-  GroupId batch_for(const Call& call);
-  void send(GroupId id);
+  PendingId batch_for(const Call& call);
+  void send(PendingId id);
   void send_alone(Call& call);
-  void give_whole(const Group& batch, const Packet& result);
-  void divide(const Group& batch, const Packet& result);
-  void answer(Call& call, Packet packet);
+  void send_whole_result(const PendingBatch& batch, const Packet& result);
+  void send_rows_of_result(const PendingBatch& batch, const Packet& result);
 
-  std::optional<CallNode> step_;  // none if the model is a host
+  std::optional<CallNode> step_;  // none for a callback node
   Batching rule_;
   std::shared_ptr<Model> target_;
-  bool is_divisible_ = true;  // no output has yet lacked a row for each row of its batch
-  std::map<GroupId, Group> batches_;
-  std::deque<GroupId> filling_;
-  std::unordered_map<CallId, GroupId> batch_of_;
-  GroupId last_batch_ = 0;
+  bool is_divisible_ = true;  // so far, every output has had as many rows as its batch
+  std::map<PendingId, PendingBatch> batches_;
+  std::deque<PendingId> filling_;
+  std::unordered_map<CallId, PendingId> batch_of_;
+  PendingId last_batch_ = 0;
   std::size_t waiting_ = 0;
 };
 

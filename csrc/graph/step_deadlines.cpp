@@ -1,6 +1,6 @@
 #include "graph/step_deadlines.h"
 
-#include "graph/paths.h"
+#include "graph/topology.h"
 
 namespace pyruntime {
 
@@ -8,19 +8,20 @@ StepDeadlines::StepDeadlines(const Graph& graph)
     : graph_(graph),
       is_needed_(awaited_nodes(graph, Awaited::surely)),
       times_(graph.nodes().size()) {
-  revise();
+  recompute();
 }
 
 void StepDeadlines::record(NodeIndex node, Duration took) {
   times_[node].add(took);
-  if (++unrevised_ == graph_.edges().size()) revise();  // so a step pays for about one edge
+  if (++since_recompute_ == graph_.edges().size())
+    recompute();  // so a step pays for about one edge
 }
 
-void StepDeadlines::revise() {
-  unrevised_ = 0;
+void StepDeadlines::recompute() {
+  since_recompute_ = 0;
   const std::vector<Node>& nodes = graph_.nodes();
   time_after_.assign(nodes.size(), Duration::max());
-  // Most edges lead to a later node, so the first pass from the end settles nearly all.
+  // Most edges lead to a later node, so the first pass from the end finds nearly all the times.
   for (bool has_changed = true; std::exchange(has_changed, false);) {
     for (std::size_t index = nodes.size(); index-- != 0;) {
       if (nodes[index].is<OutputNode>()) time_after_[index] = {};

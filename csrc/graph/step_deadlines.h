@@ -1,4 +1,5 @@
-// When each step of a graph must have answered, for the graph to answer by a given time.
+// Derives each step's deadline from the graph's, by subtracting the recent times of the steps that
+// must follow it. The execution puts it in `Request::due`, for the model's load shedding.
 #pragma once
 
 #include <vector>
@@ -17,17 +18,17 @@ class StepDeadlines {
     if (due == never || !is_needed_[step] || time_after_[step] == Duration::max()) return never;
     return due - time_after_[step];
   }
-  // A call or a host has succeeded.
+  // Records the time of a call or a callback that has succeeded.
   void record(NodeIndex node, Duration took);
 
  private:
-  void revise();
+  void recompute();
 
   const Graph& graph_;
   std::vector<bool> is_needed_;
   std::vector<RecentTimes> times_;
   std::vector<Duration> time_after_;  // by the quickest way to an output, if there is one
-  std::size_t unrevised_ = 0;
+  std::size_t since_recompute_ = 0;
 };
 
 }  // namespace pyruntime

@@ -60,7 +60,7 @@ std::optional<Extent> Allocator::allocate(std::size_t size) {
   std::optional<Extent> extent = warm_.take(size);
   if (!extent) extent = take_cold(size);
   if (!extent && usage_table_.total() - warm_.bytes() + size <= usage_table_.limit()) {
-    cool(0);  // our own warm pages, in pieces too small, are what is in the way
+    release_warm_pages(0);  // our own warm pages, in pieces too small, are what is in the way
     extent = take_cold(size);
   }
   if (!extent) return std::nullopt;
@@ -82,11 +82,11 @@ void Allocator::free(Extent extent) {
 }
 
 void Allocator::trim() {
-  cool(2 * (peak_ - used_));  // twice the need, for fragmentation
+  release_warm_pages(2 * (peak_ - used_));  // twice the need, for fragmentation
   peak_ = used_;
 }
 
-void Allocator::cool(std::size_t keep) {
+void Allocator::release_warm_pages(std::size_t keep) {
   while (warm_.bytes() > keep) {
     const Extent extent = warm_.take_last(warm_.bytes() - keep);
     arena_.punch(extent.offset, extent.size);

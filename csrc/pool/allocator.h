@@ -1,4 +1,5 @@
-// Hands out whole pages of one arena. Its records are private to the arena's owner.
+// Allocates whole pages from one arena. The process that owns the arena uses it, and keeps the
+// allocator's records in private memory, so no other process can corrupt them.
 #pragma once
 
 #include <map>
@@ -17,11 +18,11 @@ struct Extent {
   std::size_t end() const { return offset + size; }
 };
 
-// Free space, with neighbours merged.
+// Free extents. Adjacent ones are merged.
 class FreeList {
  public:
   void add(Extent extent);
-  // From the smallest extent that is large enough.
+  // Takes from the smallest extent that is large enough.
   std::optional<Extent> take(std::size_t size);
   // Up to `most` bytes from the end of the last extent. The list is not empty.
   Extent take_last(std::size_t most);
@@ -37,7 +38,8 @@ class FreeList {
   std::size_t bytes_ = 0;
 };
 
-// Freed pages stay warm and are used first, as writing fresh ones is about five times slower.
+// Freed pages stay resident ("warm") and are reused first, because writing to fresh ("cold") pages
+// is about five times slower.
 class Allocator {
  public:
   Allocator(const Arena& arena, UsageTable& usage_table, Account account);
@@ -46,13 +48,13 @@ class Allocator {
   std::optional<Extent> allocate(std::size_t size);
   void free(Extent extent);
 
-  // Gives back the warm pages that the time since the last trim had no use for. So two trims with
-  // nothing between them give back all.
+  // Returns to the system the warm pages that were not needed since the last trim. So two trims in
+  // a row return them all.
   void trim();
 
  private:
   std::optional<Extent> take_cold(std::size_t size);
-  void cool(std::size_t keep);
+  void release_warm_pages(std::size_t keep);
 
   const Arena& arena_;
   UsageTable& usage_table_;

@@ -1,5 +1,5 @@
-// The shared memory from which one process allocates. Others map it to read, or to overwrite a
-// tensor that is theirs alone.
+// An arena is the shared memory from which one process, the server or a worker, allocates tensors.
+// Other processes map it to read a tensor, or to overwrite one that nobody else refers to.
 #pragma once
 
 #include <cstdint>

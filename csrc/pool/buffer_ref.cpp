@@ -30,9 +30,9 @@ BufferRef BufferRef::on_heap(std::size_t size) {
 int BufferRef::device_of(const Arena& arena) { return arena.device(); }
 
 BufferRef Storage::copy(std::string_view bytes) {
-  BufferRef buffer_ref = allocate(bytes.size());
-  bytes.copy(reinterpret_cast<char*>(buffer_ref.data()), bytes.size());
-  return buffer_ref;
+  BufferRef buffer = allocate(bytes.size());
+  bytes.copy(reinterpret_cast<char*>(buffer.data()), bytes.size());
+  return buffer;
 }
 
 }  // namespace pyruntime

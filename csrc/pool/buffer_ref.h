@@ -1,4 +1,5 @@
-// Counted references to tensor bytes, in the server's process.
+// Reference-counted handles to tensor bytes, in the server's process. Every Tensor holds a
+// `BufferRef`, so passing a tensor from one model to the next copies no bytes.
 #pragma once
 
 #include <cstddef>
@@ -14,8 +15,8 @@ class Arena;
 
 inline constexpr int on_host = -1;  // in place of a GPU's number
 
-// A run of bytes, in a shared arena or on the heap. The counts are not atomic: all the leases of
-// one block belong to one thread at a time.
+// One allocation, in a shared arena or on the heap. The count is not atomic, so all references to
+// one block must belong to one thread at a time.
 class Block {
  public:
   Block(const Block&) = delete;
@@ -26,10 +27,10 @@ class Block {
       : data_(data), size_(size), arena_(arena) {}
   virtual ~Block() = default;
 
-  // Whether a model still has these bytes, and has only lent them for a call.
+  // Whether a model still owns these bytes, and has only lent them for a call that it made.
   virtual bool is_borrowed() const { return false; }
 
-  // The last lease has gone.
+  // Called when the last reference goes.
   virtual void destroy() noexcept = 0;
 
  private:
@@ -65,7 +66,7 @@ class [[nodiscard]] BufferRef {
     return {block_, data_ + offset, size};
   }
 
-  // Whether writing to these bytes could be seen by nobody else.
+  // Whether these bytes can be overwritten without anybody else seeing it.
   bool is_exclusive() const {
     return block_ == nullptr || (block_->references_ == 1 && !is_borrowed());
   }

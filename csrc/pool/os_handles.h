@@ -1,4 +1,5 @@
-// Owners of the kernel objects that the pool and the channels are made of.
+// Owning wrappers for file descriptors and shared memory. The pool and the worker channels use
+// them.
 #pragma once
 
 #include <cstddef>
@@ -38,7 +39,7 @@ class SharedMemory {
   // Zeroed and sparse: a page costs nothing until it is written.
   SharedMemory(const char* label, std::size_t size);
   SharedMemory(Descriptor file, Access access);
-  // Stands in for memory that the host cannot map: it has addresses, and touching them crashes.
+  // A placeholder for GPU memory, which the host cannot map. Touching its addresses crashes.
   SharedMemory(Descriptor file, std::size_t size);
   SharedMemory(const SharedMemory&) = delete;
   SharedMemory& operator=(const SharedMemory&) = delete;

@@ -4,26 +4,6 @@
 
 namespace pyruntime {
 
-class CountedArena::CountedBlock final : public Block {
- public:
-  CountedBlock(CountedArena& arena, Extent extent)
-      : Block(arena.data() + extent.offset, extent.size, &arena),
-        owner_(std::static_pointer_cast<CountedArena>(arena.shared_from_this())),
-        extent_(extent) {
-    owner_->pool_state_->leased_bytes += extent_.size;
-  }
-
- private:
-  void destroy() noexcept override {
-    owner_->pool_state_->leased_bytes -= extent_.size;
-    owner_->on_free(extent_);
-    delete this;
-  }
-
-  std::shared_ptr<CountedArena> owner_;
-  Extent extent_;
-};
-
 // Any one arena may hold all that the pool allows. That takes address space, and no memory.
 CountedArena::CountedArena(std::shared_ptr<PoolState> pool_state)
     : Arena(++pool_state->last_arena, round_up_to_pages(pool_state->usage_table.limit() + 1)),
@@ -41,11 +21,11 @@ CountedArena::~CountedArena() {
   pool_state_->open_accounts[account_] = false;
 }
 
-BufferRef CountedArena::buffer_ref(Extent extent) {
-  return BufferRef(*new CountedBlock(*this, extent));
+BufferRef CountedArena::lease(Extent extent) {
+  return BufferRef(*new LeasedBlock<CountedArena>(*this, extent, pool_state_->leased_bytes));
 }
 
-void claim(LeasedExtents& leased, const Arena& arena, Extent extent, std::size_t unit) {
+void record_lease(LeasedExtents& leased, const Arena& arena, Extent extent, std::size_t unit) {
   const bool is_whole = extent.size != 0 && (extent.offset | extent.size) % unit == 0;
   if (!is_whole || !arena.contains(extent.offset, extent.size)) {
     throw Error(Code::internal, "it handed over memory outside its arena's pages");
@@ -58,8 +38,8 @@ void claim(LeasedExtents& leased, const Arena& arena, Extent extent, std::size_t
 }
 
 BufferRef WorkerArena::adopt(Extent extent) {
-  claim(leased_, *this, extent, page_size());
-  return buffer_ref(extent);
+  record_lease(leased_, *this, extent, page_size());
+  return lease(extent);
 }
 
 class WorkerArena::BorrowedBlock final : public Block {
@@ -136,7 +116,7 @@ class Pool::OwnArena final : public CountedArena {
 
   BufferRef allocate(std::size_t length) {
     const auto extent = allocator_.allocate(length);
-    return extent ? buffer_ref(*extent).slice(0, length) : BufferRef::on_heap(length);
+    return extent ? lease(*extent).slice(0, length) : BufferRef::on_heap(length);
   }
   void trim() { allocator_.trim(); }
 

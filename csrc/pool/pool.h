@@ -1,4 +1,9 @@
-// The server's view of the pool: its own arena, and a count of references into every worker's.
+// The shared-memory tensor pool, as the server sees it. The engine owns the one `Pool`.
+//
+// Frontends allocate requests' tensors from the server's own arena. Each worker allocates outputs
+// from its `WorkerArena`, and hands the blocks over with its results. The server counts the
+// references to every block, and tells the owner when one is free. A block that has references is
+// "leased".
 #pragma once
 
 #include <bitset>
@@ -12,7 +17,7 @@
 
 namespace pyruntime {
 
-// What all arenas share. Blocks keep it alive, so a lease may outlive the Pool.
+// What all arenas share. Blocks keep it alive, so a BufferRef may outlive the Pool.
 struct PoolState {
   explicit PoolState(std::size_t limit) : usage_table(limit) {}
 
@@ -26,11 +31,35 @@ struct PoolState {
 
 using LeasedExtents = std::map<std::size_t, std::size_t>;  // sizes by offset
 
-// Adds a block that a worker hands over. Throws Error unless it is whole units of the arena, of
-// which none is leased.
-void claim(LeasedExtents& leased, const Arena& arena, Extent extent, std::size_t unit);
+// Records a block that a worker hands over. Throws Error unless the block is inside the arena, is
+// aligned to `unit`, and overlaps no leased block.
+void record_lease(LeasedExtents& leased, const Arena& arena, Extent extent, std::size_t unit);
 
-// An arena whose blocks the server leases out. It lives until the last of them has gone.
+// A block of a CountedArena or a Slab. It keeps that alive, and adds its size to `leased_bytes`.
+template <typename Owner>
+class LeasedBlock final : public Block {
+ public:
+  LeasedBlock(Owner& arena, Extent extent, std::size_t& leased_bytes)
+      : Block(arena.data() + extent.offset, extent.size, &arena),
+        owner_(std::static_pointer_cast<Owner>(arena.shared_from_this())),
+        extent_(extent),
+        leased_bytes_(leased_bytes) {
+    leased_bytes_ += extent_.size;
+  }
+
+ private:
+  void destroy() noexcept override {
+    leased_bytes_ -= extent_.size;
+    owner_->on_free(extent_);
+    delete this;
+  }
+
+  std::shared_ptr<Owner> owner_;
+  Extent extent_;
+  std::size_t& leased_bytes_;
+};
+
+// An arena in host memory whose blocks the server counts. It lives until the last of them is free.
 class CountedArena : public Arena {
  public:
   explicit CountedArena(std::shared_ptr<PoolState> pool_state);
@@ -41,10 +70,10 @@ class CountedArena : public Arena {
   UsageTable& usage_table() const { return pool_state_->usage_table; }
 
  protected:
-  BufferRef buffer_ref(Extent extent);
+  BufferRef lease(Extent extent);
 
  private:
-  class CountedBlock;
+  friend class LeasedBlock<CountedArena>;
   virtual void on_free(Extent extent) = 0;
 
   std::shared_ptr<PoolState> pool_state_;
@@ -60,10 +89,11 @@ class WorkerArena final : public CountedArena {
     std::function<void(std::uint64_t)> on_return;  // nobody refers to what it lent any more
   };
   void set_owner(Owner owner) { owner_ = std::move(owner); }
-  // Takes a block that the worker hands over. Throws Error unless it is whole pages of this arena
-  // that no lease refers to.
+  // Takes over a block from the worker. Throws Error unless it is whole, unleased pages of this
+  // arena.
   BufferRef adopt(Extent extent);
-  // Bytes that the worker lends under `id`: of its arena, or ones that it has on loan itself.
+  // Refers to bytes that the worker lends as the input of a call that its model makes. They are
+  // either in its arena, or on loan to it. `on_return` later gets the `id`.
   BufferRef borrow(std::uint64_t id, Extent extent);
   BufferRef borrow(std::uint64_t id, BufferRef loan);
   // The worker is dead. Its memory goes back to the system, each leased block when it is free.

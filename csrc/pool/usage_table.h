@@ -1,11 +1,12 @@
-// Bounds the memory of all arenas together, with no lock and no round trip.
+// Enforces --pool-byte-size over all arenas together, with no lock and no message to the server.
+// Each process's Allocator asks it before it uses fresh pages.
 //
-// Each arena has an account in shared memory, which only its owner writes. To grow, the owner
-// raises its own figure first and adds up all of them after. Of two that race, at least one sees
-// the other, so the sum that stays never passes the limit. A process that dies midway blocks
-// nobody: the server takes over its account.
+// The table is in shared memory. Each arena has one entry, its account, which only its owner
+// writes. To grow, the owner first raises its own entry and then adds up all of them. If two race,
+// at least one sees the other, so the total never stays above the limit. A process that dies midway
+// blocks nobody: the server takes over its account.
 //
-// The same memory has a further page, with a limit of its own, for pinned memory and for each GPU.
+// The same memory holds a further table, with its own limit, for pinned memory and for each GPU.
 #pragma once
 
 #include <array>

@@ -1,5 +1,6 @@
-// A model's call to a model whose instances all wait, in the end, for that same call would hang for
-// ever. The scheduler finds such a call by following who waits for whom, and fails it.
+// Finds deadlocks between models that call one another. A call to a model whose instances all wait,
+// directly or not, for that same call would hang for ever. The scheduler follows who waits for
+// whom, and fails such a call.
 #include <algorithm>
 
 #include "base/text.h"
@@ -25,7 +26,7 @@ void Scheduler::on_wait(Worker& worker, CallId call) {
 
 bool Scheduler::is_stuck(const Call& call, DeadlockSearch& search) const {
   const QueueEntry& entry = entries_.at(call.id);
-  if (waits_in_vain(entry, search)) return true;
+  if (waits_for_blocked_instances(entry, search)) return true;
   if (is_in_oldest_batch(entry)) return is_blocked(*entry.instance, search);
   // An `async def execute` outlasts its batch, and a blocked sender holds up all of them.
   return entry.instance != nullptr && has_stuck_sender(*entry.instance, search);
@@ -50,7 +51,7 @@ bool Scheduler::has_stuck_sender(const Instance& instance, DeadlockSearch& searc
     return std::ranges::any_of(entries_, [&](auto& item) {
       const QueueEntry& entry = item.second;
       return entry.instance == &instance && entry.uncredited >= stream_credit &&
-             core().is_paused_in_vain(*entry.call, search);
+             core().is_paused_forever(*entry.call, search);
     });
   });
 }
@@ -65,14 +66,14 @@ bool Scheduler::are_all_blocked(DeadlockSearch& search) const {
   });
 }
 
-// Fails one call, the newest, which wakes us to look again.
+// Fails the newest deadlocked call, and asks for another dispatch, which looks again.
 void Scheduler::break_deadlock() {
   DeadlockSearch search;
   if (!may_be_stuck(search)) return;
   for (auto item = entries_.rbegin(); item != entries_.rend(); ++item) {
     QueueEntry& entry = item->second;
     const bool may_fail = entry.call->request.blocks_worker && !entry.is_rescheduled;
-    if (!may_fail || !waits_in_vain(entry, search)) continue;
+    if (!may_fail || !waits_for_blocked_instances(entry, search)) continue;
     core().wake(*this);
     return refuse(entry, Code::unavailable,
                   text("this call to model '", name(), "' would never end, because each of its ",

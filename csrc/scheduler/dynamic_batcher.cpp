@@ -16,7 +16,7 @@ bool can_share_batch(const Tensors& first, const Tensors& other, const Signature
   });
 }
 
-BatchPlan plan_batch(const Queue& queue, const Signature& signature,
+BatchPlan plan_batch(const RequestQueue& queue, const Signature& signature,
                      const SchedulerOptions& options, Instant now) {
   if (!options.batches || !signature.batches()) return {.calls = 1, .is_full = true};
 
@@ -29,7 +29,7 @@ BatchPlan plan_batch(const Queue& queue, const Signature& signature,
   std::size_t preferred_calls = 0;
   bool is_closed = false;
   Instant oldest = never;
-  for (const auto& [place, call] : queue) {
+  for (const auto& [position, call] : queue) {
     if (calls != 0) {
       // Rather than pass every preferred size, stop short of the largest.
       if (rows + call->weight() > enough && preferred_calls == 0) preferred_calls = calls;

@@ -21,7 +21,7 @@ struct BatchPlan {
 bool can_share_batch(const Tensors& first, const Tensors& other, const Signature& signature);
 
 // The queue is not empty.
-BatchPlan plan_batch(const Queue& queue, const Signature& signature,
+BatchPlan plan_batch(const RequestQueue& queue, const Signature& signature,
                      const SchedulerOptions& options, Instant now);
 
 }  // namespace pyruntime

@@ -1,4 +1,5 @@
-// Finds a worker whose work nobody waits for any more, so that a hung one can be replaced.
+// Measures for how long a worker has only had calls that nobody waits for. The supervisor asks, and
+// replaces a worker that seems to hang.
 #include <algorithm>
 
 #include "scheduler/scheduler.h"

@@ -1,21 +1,41 @@
-#include "scheduler/load_shedding.h"
+// Load shedding. Before each batch, the queue scheduler drops the call at the head of its queue if
+// that would miss its deadline, so that an overloaded model spends its time on useful answers.
+//
+// A call is dropped only if another takes its place in the batch. So however wrong the estimates of
+// the batch time are, the model keeps working, and corrects them.
+#include "base/text.h"
+#include "scheduler/queue_scheduler.h"
 
 namespace pyruntime {
 
-bool is_head_too_late(const Queue& queue, const Pace& pace, Instant now) {
-  const auto& [place, head] = *queue.begin();
-  const Instant due = head->request.due;
-  if (due == never || queue.size() <= pace.calls_per_batch) return false;
-  if (due - now < pace.batches.least()) return true;
+bool QueueScheduler::drop_late_head(const Instance& instance, std::size_t calls_per_batch) {
+  const Call& head = *queue_.begin()->second;
+  // A call that found the instance idle always runs. A stream is useful long before it ends.
+  if (head.request.due == never || head.arrived >= instance.busy_since ||
+      signature().is_decoupled || !is_head_too_late(calls_per_batch)) {
+    return false;
+  }
+  std::string why = text("model '", name(), "' is too busy to answer before the deadline");
+  respond_out_of_order(entries_.at(queue_.pop().id),
+                       {.status = {Code::deadline_exceeded, std::move(why)}, .is_too_late = true});
+  return true;
+}
 
-  // A queue that dropped only the hopeless would always run a call with no time to spare, which
-  // any delay on the way to the client makes late. So if its level has more calls than can be
-  // answered in time, and one must go anyway, it is the one that is close to its deadline.
-  const Duration batch = pace.batches.median();
+bool QueueScheduler::is_head_too_late(std::size_t calls_per_batch) const {
+  const Instant now = core().now();
+  const auto& [position, head] = *queue_.begin();
+  const Instant due = head->request.due;
+  if (queue_.size() <= calls_per_batch) return false;
+  if (due - now < batch_times_.least()) return true;
+
+  // If only hopeless calls were dropped, each call would run with no time to spare, and any delay
+  // on the way back would make it late. So when this priority level has more calls than can be
+  // answered in time, the one that is close to its deadline is dropped.
+  const Duration batch = batch_times_.median();
   if (due - now >= batch + (due - head->arrived) / 3) return false;
-  const auto rounds = static_cast<std::int64_t>(queue.size_at(place.level) /
-                                                (pace.calls_per_batch * pace.instances));
-  const Instant last_due = queue.last_at(place.level).request.due;
+  const auto rounds = static_cast<std::int64_t>(queue_.size_at(position.level) /
+                                                (calls_per_batch * instances_.size()));
+  const Instant last_due = queue_.last_at(position.level).request.due;
   return last_due > due && last_due - now < batch * rounds;
 }
 

@@ -1,5 +1,5 @@
-// A model's `dynamic_batching`. The defaults give the default scheduler: one request at a time,
-// in order of arrival.
+// A model's `dynamic_batching` settings, for QueueScheduler. The defaults give Triton's default
+// scheduler: one request at a time, in order of arrival.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// How long something took, the last few times.
+// The last few durations of something, from which load shedding estimates the next one.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The calls that wait for a model, in the order in which they will run.
+// The priority queue in which calls wait for a model. Both schedulers use it.
 #pragma once
 
 #include <compare>
@@ -8,38 +8,39 @@
 
 namespace pyruntime {
 
-// A call keeps its place for life, so one that comes back from a worker loses no turn.
-struct Place {
+// The sort key. A call keeps its own, so one that is recalled from a worker goes back to where it
+// was.
+struct QueuePosition {
   std::uint64_t level = 0;
   bool is_delayed = false;
-  std::uint64_t turn = 0;
+  std::uint64_t order = 0;
 
-  auto operator<=>(const Place&) const = default;
+  auto operator<=>(const QueuePosition&) const = default;
 };
 
-class Queue {
+class RequestQueue {
  public:
-  void insert(Place place, Call& call) {
-    invariant(calls_.emplace(place, &call).second);
-    ++sizes_[place.level];
+  void insert(QueuePosition position, Call& call) {
+    invariant(calls_.emplace(position, &call).second);
+    ++sizes_[position.level];
   }
 
   // Says whether the call was here.
-  bool erase(Place place) {
-    if (calls_.erase(place) == 0) return false;
-    const auto size = sizes_.find(place.level);
+  bool erase(QueuePosition position) {
+    if (calls_.erase(position) == 0) return false;
+    const auto size = sizes_.find(position.level);
     if (--size->second == 0) sizes_.erase(size);
     return true;
   }
 
   // The queue is not empty.
   Call& pop() {
-    const auto [place, call] = *calls_.begin();
-    erase(place);
+    const auto [position, call] = *calls_.begin();
+    erase(position);
     return *call;
   }
 
-  bool contains(Place place) const { return calls_.contains(place); }
+  bool contains(QueuePosition position) const { return calls_.contains(position); }
   bool empty() const { return calls_.empty(); }
   std::size_t size() const { return calls_.size(); }
   std::size_t size_at(std::uint64_t level) const {
@@ -56,7 +57,7 @@ class Queue {
   auto end() const { return calls_.end(); }
 
  private:
-  std::map<Place, Call*> calls_;
+  std::map<QueuePosition, Call*> calls_;
   std::map<std::uint64_t, std::size_t> sizes_;
 };
 

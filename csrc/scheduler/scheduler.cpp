@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 // Enough work to keep a worker busy while the server wakes and sends more.
 constexpr Duration work_ahead = 200us;
 // A worker that has spent this long on one batch is offered no more: it may be stuck.
-constexpr Duration stalled = 5ms;
+constexpr Duration stall_threshold = 5ms;
 
 }  // namespace
 
@@ -31,7 +31,7 @@ void Scheduler::start(Call& call) {
 
 void Scheduler::update_flow_control(Call& call) {
   QueueEntry& entry = entries_.at(call.id);
-  if (is_in_oldest_batch(entry)) entry.instance->streamed = core().now();
+  if (is_in_oldest_batch(entry)) entry.instance->last_streamed = core().now();
   if (call.is_paused) return core().wake(*this);  // to `unblock_senders`, if others wait
   if (entry.instance == nullptr || entry.uncredited < stream_credit / 2) return;
   entry.instance->worker->credit(call.id, std::exchange(entry.uncredited, 0));
@@ -44,7 +44,7 @@ Instant Scheduler::silent_since(const Worker& worker) {
     const QueueEntry* entry = entry_at(instance, call);
     if (entry != nullptr && entry->call->is_paused && signature().is_decoupled) return never;
   }
-  return signature().is_decoupled ? std::max(instance.busy_since, instance.streamed)
+  return signature().is_decoupled ? std::max(instance.busy_since, instance.last_streamed)
                                   : instance.busy_since;
 }
 
@@ -59,11 +59,11 @@ void Scheduler::assign(QueueEntry& entry, Instance* instance) {
   entry.instance = instance;
 }
 
-bool Scheduler::takes_batch(const Instance& instance) const {
+bool Scheduler::can_take_batch(const Instance& instance) const {
   const std::size_t batches = instance.batches.size();
-  return batches == 0 || (typical_batch_ && batches < max_batches_per_worker &&
-                          *typical_batch_ * batches < work_ahead && instance.awaited.empty() &&
-                          core().now() - instance.busy_since < stalled);
+  return batches == 0 || (typical_batch_time_ && batches < max_batches_per_worker &&
+                          *typical_batch_time_ * batches < work_ahead && instance.awaited.empty() &&
+                          core().now() - instance.busy_since < stall_threshold);
 }
 
 void Scheduler::offer(Instance& instance, std::span<Call* const> calls) {
@@ -76,7 +76,7 @@ void Scheduler::offer(Instance& instance, std::span<Call* const> calls) {
     if (is_filler(call->id)) continue;
     QueueEntry& entry = entries_.at(call->id);
     assign(entry, &instance);
-    batch.last_place = entry.place;
+    batch.last_position = entry.position;
   }
   instance.worker->offer(batch.id, calls);
 }
@@ -122,7 +122,7 @@ void Scheduler::on_result(Worker& worker, BatchResult result) {
 
   const Timing& timing = result.timing;
   const Duration took = timing.compute_input + timing.compute_infer + timing.compute_output;
-  typical_batch_ = typical_batch_ ? (*typical_batch_ * 3 + took) / 4 : took;
+  typical_batch_time_ = typical_batch_time_ ? (*typical_batch_time_ * 3 + took) / 4 : took;
   batch_times_.add(took);
 
   bool all_failed = true;
@@ -191,7 +191,7 @@ void Scheduler::fail(QueueEntry& entry, Code code, std::string message) {
   Status status{code, std::move(message)};
   status.is_worker_lost = entry.instance != nullptr && code == Code::internal;
   assign(entry, nullptr);
-  respond(entry, {.status = std::move(status)});
+  respond_out_of_order(entry, {.status = std::move(status)});
 }
 
 void Scheduler::take_response(QueueEntry& entry, Instant started, Response&& response) {

@@ -1,15 +1,19 @@
-// A model's instances, and the batches that they have. A subclass decides where a call waits, and
-// which calls make a batch.
+// The base class of the schedulers, which stand between a model's calls and its workers. It keeps
+// track of the instances and of the batches that each has, and turns results into responses. A
+// subclass decides where a call waits, and which calls form a batch.
 //
-// A quick worker is offered batches ahead, so that it need not sleep between them. Such a batch
-// still counts as waiting: it is recalled for a cancel, a timeout, a more urgent call or an idle
-// sibling.
+// The core calls it as a Model. A worker's link (ipc/worker_link.h) calls the public methods.
+//
+// A batch is first offered to a worker, which claims it when it starts on it. A fast worker is
+// offered several ahead, so that it need not sleep between them. An unclaimed batch still counts as
+// waiting: it is recalled for a cancel, a timeout, a more urgent call or an idle instance.
 #pragma once
 
 #include <deque>
 #include <list>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "core/core.h"
 #include "core/throttled_calls.h"
@@ -21,8 +25,6 @@ namespace pyruntime {
 
 class Scheduler : public Model {
  public:
-  using Model::Model;
-
   bool is_ready() const override { return !instances_.empty(); }
 
   bool may_be_stuck(DeadlockSearch& search) const final;
@@ -30,39 +32,41 @@ class Scheduler : public Model {
   void add_worker(Worker& worker);
   // Throws Error, and changes nothing, if this does not answer the worker's oldest batch.
   void on_result(Worker& worker, BatchResult result);
-  // A response apart from a batch's result: one of a stream, say. Throws Error as `on_result` does.
+  // A response that is not part of a batch's result, such as one of a stream. Throws as above.
   void on_response(Worker& worker, CallId call, Instant started, Response response);
-  // The worker's batch cannot end before `call`, which its model made, is answered.
+  // The worker's model has made `call`, and its batch cannot end before that is answered.
   void on_wait(Worker& worker, CallId call);
-  // The calls it had claimed fail. The others wait, for a sibling or a replacement.
+  // The calls that it had claimed fail. The others wait for another instance or a replacement.
   void on_worker_lost(Worker& worker, const std::string& cause);
   // No replacement is coming soon. If no worker is left, calls fail until one is added.
   void give_up(const std::string& reason);
   // Since when the worker has had its oldest batch, and sent nothing for it. Never if it has none,
   // or if the batch may be waiting for a caller to read its stream.
   Instant silent_since(const Worker& worker);
-  // For how long the worker has had work, but none that anybody waits for. It counts from the first
-  // time that this was asked and found so, and so costs batches nothing.
+  // For how long the worker has only had calls that nobody waits for. It counts from the first time
+  // that this method found it so, and therefore costs nothing for each batch.
   Duration time_abandoned(const Worker& worker, Instant now);
 
  protected:
   struct Instance;
+  // The scheduler's record of one open call.
   struct QueueEntry {
     Call* call = nullptr;
-    Place place;
+    QueuePosition position;
     Instance* instance = nullptr;  // while it is offered or running
     bool is_rescheduled = false;   // it has run, and stays with its instance until it ends
     Timer timeout;
     std::vector<Response> held;  // until earlier calls are answered, to preserve order
+    // The cost of the stream's responses that the worker has not been credited for.
     std::size_t uncredited = 0;
   };
   struct Batch {
     BatchId id;
     std::vector<CallId> calls;  // of which some may have ended, once it is claimed
     std::uint32_t rows = 0;
-    Place last_place{};
+    QueuePosition last_position{};
   };
-  // A batch's calls to one model, of which some may have ended.
+  // The calls that a running batch has made to one other model. Some may have ended.
   struct AwaitedCalls {
     std::weak_ptr<Model> model;
     std::vector<CallId> calls{};
@@ -74,29 +78,40 @@ class Scheduler : public Model {
     Instant busy_since{};                 // when its oldest batch became the oldest
     std::size_t open_calls = 0;           // a stream's call may outlast its batch
     std::vector<AwaitedCalls> awaited{};  // by its oldest batch
-    Instant streamed{};                   // when a stream of its oldest batch last moved
+    Instant last_streamed{};              // when a stream of its oldest batch last made progress
     Instant abandoned_since = never;
   };
+
+  Scheduler(Core& core, std::string name, std::int64_t version, Signature signature,
+            bool preserves_order)
+      : Model(core, std::move(name), version, std::move(signature)),
+        preserves_order_(preserves_order) {}
 
   void update_flow_control(Call& call) override;
 
   // Whether the instance is idle, or may be offered a batch ahead.
-  bool takes_batch(const Instance& instance) const;
+  bool can_take_batch(const Instance& instance) const;
   void offer(Instance& instance, std::span<Call* const> calls);
   // Takes back an instance's unclaimed batches, except for its oldest `keep`.
   void recall(Instance& instance, std::size_t keep = 0);
-  // A final response ends the ticket.
-  void respond(QueueEntry& entry, Response&& response);
-  // For a call that no living worker has claimed.
-  virtual void fail(QueueEntry& entry, Code code, std::string message);
+  // Fails a call that no living worker has claimed.
+  void fail(QueueEntry& entry, Code code, std::string message);
 
+  // response_ordering.cpp. Later responses wait for a call from when it is added until it is
+  // removed or answered. A final response destroys the entry.
+  void add_to_ordering(const Call& call);
+  void remove_from_ordering(const Call& call);
+  void respond_in_order(QueueEntry& entry, Response&& response);
+  void respond_out_of_order(QueueEntry& entry, Response&& response);
+
+  // deadlock_detection.cpp. An instance is blocked if it waits for a call that can never end.
   bool is_blocked(const Instance& instance, DeadlockSearch& search) const;
   bool are_all_blocked(DeadlockSearch& search) const;
   void break_deadlock();
 
   // stalled_readers.cpp. `waiting` are the calls that the instance might run next.
-  void unblock_senders(Instance& instance, const Queue& waiting);
-  // Null unless a client's request led to the call.
+  void unblock_senders(Instance& instance, const RequestQueue& waiting);
+  // The connection of the client whose request led to the call, or null.
   ConnectionQuota* connection_of(const Call& call) const;
 
   std::map<CallId, QueueEntry> entries_;
@@ -105,20 +120,23 @@ class Scheduler : public Model {
   ThrottledCalls throttled_{core(), *this};
 
  private:
-  // Finds a new call its place to wait, or fails it.
+  // Queues a new call, or fails it.
   virtual void enqueue(QueueEntry& entry) = 0;
   // The call's batch was recalled, and it waits again.
   virtual void restore(QueueEntry& entry, Instance& instance) = 0;
   // Fails a call that is waiting.
   virtual void refuse(QueueEntry& entry, Code code, std::string message) = 0;
   // Whether the call is waiting, and only for instances that are blocked.
-  virtual bool waits_in_vain(const QueueEntry& entry, DeadlockSearch& search) const = 0;
-  // Takes a response of the model's, and owes it a `respond`.
-  virtual void answer(QueueEntry& entry, Response response) = 0;
+  virtual bool waits_for_blocked_instances(const QueueEntry& entry,
+                                           DeadlockSearch& search) const = 0;
+  // Takes one of the model's responses, and must pass it to `respond_in_order`.
+  virtual void answer(QueueEntry& entry, Response response) {
+    respond_in_order(entry, std::move(response));
+  }
   virtual bool reschedules() const { return false; }
   // Whether the call, though it may be waiting, could run on no other worker than this instance's.
   virtual bool needs_state_of(const QueueEntry&, const Instance&) const { return false; }
-  // Follows the responses that came with the batch's result.
+  // Called after the responses that came with the batch's result.
   virtual void on_batch_end(Instance&, const Batch&, std::span<const CallId> /*rescheduled*/) {}
   virtual void on_instance_added(Instance&) {}
   // Its unclaimed batches have been recalled. Afterwards, the calls that it still has fail.
@@ -133,15 +151,20 @@ class Scheduler : public Model {
 
   QueueEntry* entry_at(const Instance& instance, CallId call);
   std::list<Instance>::iterator instance_of(const Worker& worker);
-  bool do_others_wait(const Instance& instance, const Queue& waiting,
+  bool do_others_wait(const Instance& instance, const RequestQueue& waiting,
                       const ConnectionQuota* connection);
   bool answers_oldest_batch(const Instance& instance, const BatchResult& result);
   void take_response(QueueEntry& entry, Instant started, Response&& response);
+  void respond(QueueEntry& entry, Response&& response);
+  SequenceId ordering_group(const Call& call) const;
+  void release_held(const SequenceId& group);
   static bool is_in_oldest_batch(const QueueEntry& entry);
   static void assign(QueueEntry& entry, Instance* instance);
 
+  bool preserves_order_;
+  std::set<std::pair<SequenceId, CallId>> unanswered_;  // by group; empty unless it preserves order
   BatchId last_batch_ = 0;
-  std::optional<Duration> typical_batch_;
+  std::optional<Duration> typical_batch_time_;
   std::optional<std::string> unavailable_;
 };
 

@@ -1,6 +1,8 @@
-// A decoupled model that sends from `execute` blocks its instance while its client does not read.
-// If other clients wait for that instance, the sender runs on into the connection's quota. Past
-// that, the connection is reported, and dropped if it has stalled.
+// Keeps a client that does not read its stream from blocking an instance that others need.
+//
+// A decoupled model that sends from `execute` blocks while its call is paused. If other clients
+// wait for that instance, the sender gets more credit, up to the connection's quota. Past that, the
+// connection is reported, and the frontend drops it if it has stalled.
 #include <algorithm>
 
 #include "core/connection_quota.h"
@@ -14,19 +16,20 @@ ConnectionQuota* Scheduler::connection_of(const Call& call) const {
   return root != nullptr && root->request.throttle ? root->request.throttle->connection() : nullptr;
 }
 
-bool Scheduler::do_others_wait(const Instance& instance, const Queue& waiting,
+bool Scheduler::do_others_wait(const Instance& instance, const RequestQueue& waiting,
                                const ConnectionQuota* connection) {
-  const auto is_others = [&](const Call* call) { return connection_of(*call) != connection; };
+  const auto is_other_client = [&](const Call* call) { return connection_of(*call) != connection; };
   for (const Batch& batch : instance.batches) {
     for (const CallId call : batch.calls) {
       const QueueEntry* entry = entry_at(instance, call);
-      if (entry != nullptr && is_others(entry->call)) return true;
+      if (entry != nullptr && is_other_client(entry->call)) return true;
     }
   }
-  return std::ranges::any_of(waiting, [&](const auto& entry) { return is_others(entry.second); });
+  return std::ranges::any_of(waiting,
+                             [&](const auto& entry) { return is_other_client(entry.second); });
 }
 
-void Scheduler::unblock_senders(Instance& instance, const Queue& waiting) {
+void Scheduler::unblock_senders(Instance& instance, const RequestQueue& waiting) {
   if (instance.batches.empty()) return;
   for (const CallId call : instance.batches.front().calls) {
     QueueEntry* entry = entry_at(instance, call);

@@ -1,4 +1,5 @@
-// What a scheduler needs of a model instance. A channel stands behind it, or a simulation.
+// The interface through which a scheduler gives batches to one model instance, and the result that
+// comes back. ipc/worker_link.h implements it for a worker process, and the tests simulate it.
 #pragma once
 
 #include <optional>
@@ -14,11 +15,11 @@ using BatchId = std::uint64_t;  // never zero
 // The most batches that one worker is offered at a time.
 inline constexpr std::size_t max_batches_per_worker = 32;
 
-// A sender blocks while the responses that it has sent for a call, and has not been credited for,
-// cost this much. It is credited by halves, so a caller that keeps up never blocks it.
+// Flow control for streams. A sender blocks once its uncredited responses for one call cost this
+// much. Credit is returned when half is used, so a caller that keeps up never blocks it.
 inline constexpr std::size_t stream_credit = 32;
 
-// A filler only holds a place in its batch. No call has its id, and its responses are dropped.
+// A filler is a dummy request for an idle slot of a sequence batch. Its responses are dropped.
 inline constexpr CallId first_filler = CallId{1} << 63;
 constexpr bool is_filler(CallId call) { return call >= first_filler; }
 
@@ -46,9 +47,9 @@ struct BatchResult {
   BatchId batch = 0;
   Instant started{};
   Timing timing{};
-  // One for each call, in order. None if the model answers it apart from the batch.
+  // One for each call, in order. It is empty if the model answers that call separately.
   std::vector<std::optional<Response>> responses{};
-  std::vector<CallId> rescheduled{};  // of those without: the ones that the model wants again
+  std::vector<CallId> rescheduled{};  // unanswered calls that the model wants to get again
 };
 
 }  // namespace pyruntime

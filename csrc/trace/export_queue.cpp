@@ -10,8 +10,8 @@ constexpr Duration gathering_time = std::chrono::milliseconds(20);
 
 }  // namespace
 
-void TraceExportQueue::post(Letter letter) {
-  const std::size_t bytes = letter.record ? letter.record->bytes : 0;
+void TraceExportQueue::post(ExportItem item) {
+  const std::size_t bytes = item.record ? item.record->bytes : 0;
   const std::lock_guard lock(mutex_);
   if (is_closed_) return;
   if (bytes_ + bytes > max_bytes) {
@@ -19,16 +19,16 @@ void TraceExportQueue::post(Letter letter) {
     return;
   }
   bytes_ += bytes;
-  letters_.push_back(std::move(letter));
-  if (letters_.size() == 1) changed_.notify_one();
+  items_.push_back(std::move(item));
+  if (items_.size() == 1) changed_.notify_one();
 }
 
-std::vector<Letter> TraceExportQueue::take() {
+std::vector<ExportItem> TraceExportQueue::take() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return is_closed_ || !letters_.empty(); });
+  changed_.wait(lock, [this] { return is_closed_ || !items_.empty(); });
   changed_.wait_for(lock, gathering_time, [this] { return is_closed_; });
   bytes_ = 0;
-  return std::exchange(letters_, {});
+  return std::exchange(items_, {});
 }
 
 void TraceExportQueue::close() {

@@ -1,4 +1,4 @@
-// Finished traces, on their way from the loop's thread to the one that writes them.
+// Passes finished traces from the event loop's thread to the thread that writes or exports them.
 #pragma once
 
 #include <condition_variable>
@@ -12,15 +12,15 @@
 namespace pyruntime {
 
 // The traces taken under one setting are a series, and are filed together.
-struct Series {
+struct TraceSeries {
   std::uint64_t id = 0;
   std::uint32_t log_frequency = 0;
   bool is_counted = false;   // it ends after a set number of traces
   bool is_complete = false;  // and all of them have been taken
 };
 
-struct Letter {
-  Series series;
+struct ExportItem {
+  TraceSeries series;
   std::optional<TraceRecord> record;  // none marks the end of the series
 };
 
@@ -28,10 +28,10 @@ class TraceExportQueue {
  public:
   static constexpr std::size_t max_bytes = 128 << 20;
 
-  // Never waits for the writer: a record that finds no room is dropped.
-  void post(Letter letter);
-  // Waits for letters, and lets them gather for a moment. Empty once it is closed and drained.
-  std::vector<Letter> take();
+  // Never waits for the writer: if the queue is full, the record is dropped.
+  void post(ExportItem item);
+  // Waits for items, and a moment longer for more. Returns none once it is closed and drained.
+  std::vector<ExportItem> take();
   void close();
 
   std::uint64_t dropped() const;
@@ -39,7 +39,7 @@ class TraceExportQueue {
  private:
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Letter> letters_;
+  std::vector<ExportItem> items_;
   std::size_t bytes_ = 0;
   std::uint64_t dropped_ = 0;
   bool is_closed_ = false;

@@ -1,4 +1,5 @@
-// What was seen of one traced request. It shares nothing, so any thread may take it over.
+// The data of one traced request, and its two output formats. A Recorder fills it in. It shares
+// nothing with the core, so the exporter's thread can take it over.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +14,7 @@
 namespace pyruntime {
 
 // Names are those of Triton's trace files, and are literals.
-struct Stamp {
+struct Timestamp {
   std::string_view name;
   Instant at;
 };
@@ -32,7 +33,7 @@ struct CallRecord {
   std::string request_id;
   Status status{};
   std::string step{};  // its name in the graph that made the call, if one did
-  std::vector<Stamp> stamps{};
+  std::vector<Timestamp> stamps{};
   std::vector<TensorSnapshot> tensors{};
 };
 
@@ -44,11 +45,11 @@ struct TraceRecord {
   std::string state{};  // the client's tracestate
   SpanId root_span = 0;
 
-  std::vector<Stamp> transport{};
+  std::vector<Timestamp> transport{};
   std::vector<CallRecord> calls{};  // in the order of their ids
   std::size_t bytes = 0;            // roughly, the memory that all of this takes
 
-  // The root is random, so these are as unlikely to meet another's.
+  // The root is random, so these ids are as unlikely to collide as random ones.
   SpanId span_of(CallId call) const { return root_span + (2 * call); }
   SpanId compute_span_of(CallId call) const { return span_of(call) + 1; }
 };

@@ -10,7 +10,7 @@ namespace pyruntime {
 namespace {
 
 // A call's record, with the stamps that it is sure to get.
-constexpr std::size_t call_bytes = sizeof(CallRecord) + (8 * sizeof(Stamp));
+constexpr std::size_t call_bytes = sizeof(CallRecord) + (8 * sizeof(Timestamp));
 
 void stamp_compute(CallRecord& call, Instant arrived, const Timing& timing, Instant now) {
   const auto stamp = [&](std::string_view name, Instant at) {
@@ -39,14 +39,14 @@ void Recorder::on_start(const Call& call) {
   const Request& request = call.request;
   // A request's id is as long as its client likes.
   const std::string_view id = std::string_view(request.context->id).substr(0, 1024);
-  const bool has_place = record_.calls.empty() || find(request.parent) != nullptr;
+  const bool has_known_parent = record_.calls.empty() || find(request.parent) != nullptr;
   if (!series_ && record_.calls.size() == SlowRequests::max_calls) return;
-  if (!has_place || !make_room(call_bytes + id.size())) return;
+  if (!has_known_parent || !try_add_bytes(call_bytes + id.size())) return;
   // One whose inputs had to leave a GPU may start after a later one.
-  const auto place = std::ranges::lower_bound(record_.calls, call.id, {}, &CallRecord::id);
+  const auto position = std::ranges::lower_bound(record_.calls, call.id, {}, &CallRecord::id);
   CallRecord& record =
-      *record_.calls.insert(place, CallRecord{call.id, request.parent, call.model->name(),
-                                              call.model->version(), std::string(id)});
+      *record_.calls.insert(position, CallRecord{call.id, request.parent, call.model->name(),
+                                                 call.model->version(), std::string(id)});
   record.stamps = {{"REQUEST_START", call.arrived}, {"QUEUE_START", call.arrived}};
   snapshot(record, "TENSOR_QUEUE_INPUT", request.inputs);
 }
@@ -63,7 +63,7 @@ void Recorder::on_response(const Call& call, const Response& response, Instant n
     record_.bytes += record->status.message.size();
   }
   snapshot(*record, "TENSOR_BACKEND_OUTPUT", response.outputs);
-  if (series_ && record->parent == 0 && make_room(sizeof(Stamp))) {
+  if (series_ && record->parent == 0 && try_add_bytes(sizeof(Timestamp))) {
     record->stamps.push_back({"INFER_RESPONSE_COMPLETE", now});
   }
   if (!response.is_final) return;
@@ -87,18 +87,18 @@ CallRecord* Recorder::find(CallId call) {
   return found != record_.calls.end() && found->id == call ? &*found : nullptr;
 }
 
-bool Recorder::make_room(std::size_t bytes) {
+bool Recorder::try_add_bytes(std::size_t bytes) {
   if (record_.bytes + bytes > max_bytes) return false;
   record_.bytes += bytes;
   return true;
 }
 
-// A copy, because a model may write into its input, and a lease would keep it from doing so.
+// Copies the tensors, because a reference would keep the model from overwriting its input.
 void Recorder::snapshot(CallRecord& call, std::string_view activity, const Tensors& tensors) {
   if (!record_.has_tensors) return;
   for (const Tensor& tensor : tensors) {
     const std::size_t bytes = sizeof(TensorSnapshot) + tensor.name.size() + tensor.data.size();
-    if (tensor.data.is_on_device() || size_problem(tensor) || !make_room(bytes)) continue;
+    if (tensor.data.is_on_device() || size_problem(tensor) || !try_add_bytes(bytes)) continue;
     call.tensors.push_back(
         {activity,
          {tensor.name, tensor.type, tensor.shape, Storage().copy(tensor.data.view()), {}}});

@@ -1,4 +1,5 @@
-// Fills the record of one sampled request, on the loop's thread.
+// The Trace that records timestamps, and tensors if asked, for one sampled request. The Tracer
+// creates it, and the core reports to it on the event loop's thread.
 #pragma once
 
 #include <memory>
@@ -9,30 +10,30 @@
 
 namespace pyruntime {
 
-// Shared by a sampler and its unfinished traces. When the last lets go, the series has ended.
+// Shared by a sampler and its unfinished traces. The series ends when the last of them drops it.
 class OpenSeries {
  public:
-  OpenSeries(std::shared_ptr<TraceExportQueue> outbox, Series series)
-      : outbox_(std::move(outbox)), series_(series) {}
+  OpenSeries(std::shared_ptr<TraceExportQueue> export_queue, TraceSeries series)
+      : export_queue_(std::move(export_queue)), series_(series) {}
   OpenSeries(const OpenSeries&) = delete;
   OpenSeries& operator=(const OpenSeries&) = delete;
   ~OpenSeries() {
-    if (has_posted_) outbox_->post({series_, std::nullopt});
+    if (has_posted_) export_queue_->post({series_, std::nullopt});
   }
 
   void complete() { series_.is_complete = true; }
   void post(TraceRecord record) {
     has_posted_ = true;
-    outbox_->post({series_, std::move(record)});
+    export_queue_->post({series_, std::move(record)});
   }
 
  private:
-  std::shared_ptr<TraceExportQueue> outbox_;
-  Series series_;
+  std::shared_ptr<TraceExportQueue> export_queue_;
+  TraceSeries series_;
   bool has_posted_ = false;
 };
 
-// It posts its record when the transport and every call under it have let go.
+// It exports its record when it is destroyed: once the transport and every call have dropped it.
 class Recorder final : public Trace {
  public:
   // Past this a record gains no more tensors, responses or calls.
@@ -54,7 +55,7 @@ class Recorder final : public Trace {
 
  private:
   CallRecord* find(CallId call);
-  bool make_room(std::size_t bytes);
+  bool try_add_bytes(std::size_t bytes);
   void snapshot(CallRecord& call, std::string_view activity, const Tensors& tensors);
 
   TraceRecord record_;

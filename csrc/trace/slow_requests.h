@@ -1,4 +1,4 @@
-// Each model version's slowest recent request, for as long as somebody is looking.
+// Keeps each model version's slowest recent request, while the live view is open.
 #pragma once
 
 #include <map>
@@ -11,11 +11,11 @@
 
 namespace pyruntime {
 
-// Any thread may use it, since a record is finished by whichever lets go of it last.
+// It is thread-safe, because whichever thread drops a Recorder last offers its record.
 class SlowRequests {
  public:
   static constexpr std::size_t max_calls = 200;  // of one request
-  // A request makes way for a slower one at once, and for any other when it is this old.
+  // A request is replaced by a slower one at once, and by any other when it is this old.
   static constexpr Duration lifetime = std::chrono::seconds(15);
 
   void offer(const TraceRecord& record);
@@ -23,14 +23,14 @@ class SlowRequests {
   std::optional<TraceRecord> of(const std::string& model, std::int64_t version) const;
 
  private:
-  struct Kept {
+  struct Slowest {
     Duration took{};
     Instant ended{};
     TraceRecord record;
   };
 
   mutable std::mutex mutex_;
-  std::map<std::pair<std::string, std::int64_t>, Kept> kept_;
+  std::map<std::pair<std::string, std::int64_t>, Slowest> slowest_;
 };
 
 }  // namespace pyruntime

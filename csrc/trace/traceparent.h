@@ -1,4 +1,4 @@
-// The W3C `traceparent` header: https://www.w3.org/TR/trace-context/
+// Parses and writes the W3C `traceparent` header: https://www.w3.org/TR/trace-context/
 #pragma once
 
 #include <array>
@@ -18,7 +18,7 @@ struct TraceParent {
   bool is_sampled = true;  // the sender may have recorded its own span
 };
 
-// Nothing for a header that is not valid, which the standard says to pass over.
+// Nothing for an invalid header, which the standard says to ignore.
 std::optional<TraceParent> parse_traceparent(std::string_view header);
 std::string traceparent_text(const TraceParent& parent);
 

@@ -21,16 +21,17 @@ StampNames stamp_names(Protocol protocol) {
 }
 
 // The standard asks that 512 characters be passed on, and allows only printable ones.
-bool is_fit_to_pass_on(std::string_view state) {
+bool is_valid_tracestate(std::string_view state) {
   return state.size() <= 512 &&
          std::ranges::all_of(state, [](char one) { return one >= ' ' && one <= '~'; });
 }
 
-void place(TraceRecord& record, const std::optional<TraceParent>& client, std::string_view state) {
+void assign_trace_ids(TraceRecord& record, const std::optional<TraceParent>& client,
+                      std::string_view state) {
   std::array<std::uint64_t, 3> random{};
   invariant(getentropy(random.data(), sizeof random) == 0);
   record.client = client.value_or(TraceParent{.trace = {random[0], random[1]}});
-  if (client && is_fit_to_pass_on(state)) record.state = state;
+  if (client && is_valid_tracestate(state)) record.state = state;
   record.root_span = (random[2] / 2) + 1;  // so that no span's id wraps to zero
 }
 
@@ -64,13 +65,14 @@ std::shared_ptr<Trace> TransportTrace::trace() const { return state_->recorder; 
 
 void TransportTrace::on_send() const { state_->last_send = Instant::clock::now(); }
 
-Tracer::Tracer() : outbox_(std::make_shared<TraceExportQueue>()), samplers_{{"", Sampler{}}} {}
+Tracer::Tracer()
+    : export_queue_(std::make_shared<TraceExportQueue>()), samplers_{{"", Sampler{}}} {}
 
 void Tracer::configure(const std::string& model, const TraceSetting& setting) {
   Sampler& sampler = samplers_[model] = {setting, nullptr};
   if ((setting.timestamps || setting.tensors) && (setting.count != 0 || setting.spans)) {
     sampler.series = std::make_shared<OpenSeries>(
-        outbox_, Series{++last_series_, setting.log_frequency, setting.count >= 0});
+        export_queue_, TraceSeries{++last_series_, setting.log_frequency, setting.count >= 0});
   }
   refresh();
 }
@@ -95,7 +97,7 @@ TransportTrace Tracer::sample(const std::string& model, const Arrival& arrival) 
   if (!(client ? client->is_sampled : sampler.is_due())) return sample_for_watch(arrival);
 
   TraceRecord record{.has_timestamps = setting.timestamps, .has_tensors = setting.tensors};
-  if (setting.spans) place(record, client, arrival.tracestate);
+  if (setting.spans) assign_trace_ids(record, client, arrival.tracestate);
   auto recorder = std::make_shared<Recorder>(std::move(record), sampler.series, slow_requests_);
   if (setting.count == 0 && !setting.spans) {
     std::exchange(sampler.series, nullptr)->complete();
@@ -118,7 +120,7 @@ void Tracer::set_watched(bool is_watched) {
 void Tracer::close() {
   for (auto& [model, sampler] : samplers_) sampler.series = nullptr;
   refresh();
-  outbox_->close();
+  export_queue_->close();
 }
 
 Tracer::Sampler& Tracer::sampler_for(const std::string& model) {

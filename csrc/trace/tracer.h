@@ -1,4 +1,6 @@
-// Chooses the requests to trace.
+// Decides which requests are traced, by each model's trace settings. The engine owns the Tracer. A
+// frontend calls `sample` for each request while `is_on`, and keeps the result until it has
+// replied.
 #pragma once
 
 #include <atomic>
@@ -36,7 +38,7 @@ struct TraceSetting {
   std::uint32_t log_frequency = 0;
 };
 
-// A transport's hold on a trace, if there is one. Letting go marks the reply as sent.
+// A transport's handle on a trace, if there is one. Dropping it records the reply as sent.
 class TransportTrace {
  public:
   TransportTrace() = default;
@@ -65,16 +67,16 @@ class Tracer {
   void forget(const std::string& model);
   std::int64_t remaining(const std::string& model) { return sampler_for(model).setting.count; }
 
-  // While it is watched, every request is timed, whatever the settings say and with no effect on
-  // what they record. The end of a watch forgets what it saw.
+  // While the live view is watching, every request is timed, whatever the settings say and with no
+  // effect on what they record. When it stops, those times are discarded.
   void set_watched(bool is_watched);
   // Null unless it is watched.
   const SlowRequests* slow_requests() const { return slow_requests_.get(); }
 
   TransportTrace sample(const std::string& model, const Arrival& arrival);
 
-  TraceExportQueue& outbox() { return *outbox_; }
-  // Ends every series, and then the outbox.
+  TraceExportQueue& export_queue() { return *export_queue_; }
+  // Ends every series, and closes the export queue.
   void close();
 
  private:
@@ -91,7 +93,7 @@ class Tracer {
   void refresh();
 
   std::atomic<bool> is_on_ = false;
-  std::shared_ptr<TraceExportQueue> outbox_;
+  std::shared_ptr<TraceExportQueue> export_queue_;
   std::shared_ptr<SlowRequests> slow_requests_;
   std::unordered_map<std::string, Sampler> samplers_;
   std::uint64_t last_series_ = 0;

@@ -20,7 +20,7 @@ std::map<CallId, Transcript::Entry> Transcript::take() {
 }
 
 void Transcript::on_start(const Call& call) {
-  if (!make_room(sizeof(Entry))) return;
+  if (!try_add_bytes(sizeof(Entry))) return;
   const Request& request = call.request;
   Entry& entry = entries_[call.id];
   entry.parent = request.parent;
@@ -44,18 +44,18 @@ void Transcript::on_response(const Call& call, const Response& response, Instant
   entry.took = now - call.arrived;
 }
 
-bool Transcript::make_room(std::size_t bytes) {
+bool Transcript::try_add_bytes(std::size_t bytes) {
   if (is_open_) bytes_ += bytes;
   return is_open_ = is_open_ && bytes_ <= max_bytes;
 }
 
-// A model may write into its input, and a lease would keep it from doing so.
+// They are copies because a reference would keep the model from overwriting its input.
 Tensors Transcript::copy(const Tensors& tensors, const Packet* packet) {
   if (packet != nullptr) return copy(packet->all_tensors(), nullptr);
   Tensors copies;
   for (const Tensor& one : tensors) {
     if (one.data.is_on_device()) continue;  // it could not be fetched, and its call fails
-    if (!make_room(sizeof(Tensor) + one.name.size() + one.data.size())) break;
+    if (!try_add_bytes(sizeof(Tensor) + one.name.size() + one.data.size())) break;
     copies.push_back(
         {one.name, one.type, one.shape, Storage().copy(one.data.view()), one.parameters});
   }

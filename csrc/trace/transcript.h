@@ -1,4 +1,5 @@
-// Every tensor that one request to a graph passes to or from a step, for `pyruntime.verify`.
+// The Trace behind `pyruntime verify`. It copies every tensor that one request to a graph passes to
+// or from a step.
 #pragma once
 
 #include <map>
@@ -14,7 +15,7 @@ class Transcript final : public Trace {
  public:
   static constexpr std::size_t max_bytes = 128 << 20;
 
-  // The packets are copies, on the heap, of what is tensors in the request and in its response.
+  // One call. The packets hold heap copies of the tensors in its request and its response.
   struct Entry {
     CallId parent = 0;                  // zero for the request's own call
     std::optional<std::uint32_t> node;  // of the parent, if that is a graph
@@ -25,7 +26,7 @@ class Transcript final : public Trace {
     Duration took{};
   };
 
-  // In the order of the calls. Nothing more is recorded. Throws Error if they did not all fit.
+  // Stops recording, and returns the calls in order. Throws Error if they did not all fit.
   std::map<CallId, Entry> take();
 
   void on_start(const Call& call) override;
@@ -35,7 +36,7 @@ class Transcript final : public Trace {
   std::string context(CallId) override { return {}; }
 
  private:
-  bool make_room(std::size_t bytes);
+  bool try_add_bytes(std::size_t bytes);
   Tensors copy(const Tensors& tensors, const Packet* packet);
 
   std::map<CallId, Entry> entries_;

@@ -1,4 +1,4 @@
-// Random open graphs, with every kind of node, whose answers can still be checked.
+// Random schemaless graphs, with every kind of node, whose answers can still be checked.
 //
 // Every model adds one to its input, so each part of a graph adds something within a known range.
 #pragma once
@@ -27,9 +27,9 @@ struct Callee {
 
 // Passes on the first tensor that it is given, as Y, on port 0 if its value is a multiple of three
 // and otherwise on port 1.
-class Host final : public HeldModel {
+class FakeCallback final : public HeldModel {
  public:
-  explicit Host(Core& core) : HeldModel(core, "host") {}
+  explicit FakeCallback(Core& core) : HeldModel(core, "callback") {}
 
   bool takes_packets() const override { return true; }
 
@@ -57,11 +57,11 @@ class GraphMaker {
   };
 
   // A calm graph has no limit that could fail a request.
-  GraphMaker(std::mt19937& random, std::vector<Callee> callees, std::shared_ptr<Host> host,
-             bool is_pipeline, bool is_calm)
+  GraphMaker(std::mt19937& random, std::vector<Callee> callees,
+             std::shared_ptr<FakeCallback> callback, bool is_pipeline, bool is_calm)
       : random_(random),
         callees_(std::move(callees)),
-        host_(std::move(host)),
+        callback_(std::move(callback)),
         is_calm_(is_calm),
         graph_({.kind = is_pipeline ? "pipeline" : "inference graph",
                 .is_schemaless = true,
@@ -81,7 +81,8 @@ class GraphMaker {
         return either({inner({split, from.adds, 0}), inner({split, from.adds, 1})});
       }
       case 1: {
-        const NodeIndex condition = add({CallbackNode{host_, static_cast<When>(below(3))}}, from);
+        const NodeIndex condition =
+            add({CallbackNode{callback_, static_cast<When>(below(3))}}, from);
         return either({inner({condition, from.adds, 0}), inner({condition, from.adds, 1})});
       }
       case 2:
@@ -154,11 +155,11 @@ class GraphMaker {
     return {node, ways[0].adds | ways[1].adds};
   }
 
-  // The host leaves one tensor of the several that it may be given.
+  // The callback leaves one tensor of the several that it may be given.
   Source pick(Source from) {
-    const NodeIndex host = graph_.add({CallbackNode{host_}});
-    graph_.connect({.source = from.node, .target = host, .takes_rest = true});
-    return either({Source{host, from.adds, 0}, Source{host, from.adds, 1}});
+    const NodeIndex callback = graph_.add({CallbackNode{callback_}});
+    graph_.connect({.source = from.node, .target = callback, .takes_rest = true});
+    return either({Source{callback, from.adds, 0}, Source{callback, from.adds, 1}});
   }
 
   Source join(const Pair& ways) {
@@ -198,14 +199,15 @@ class GraphMaker {
   // Calls the first model until the value is a multiple of three.
   Source loop(Source from) {
     const NodeIndex top = add({PassNode{}, "", Join::any}, from);
-    const NodeIndex test = add({CallbackNode{host_}}, call({top}, callees_.front(), OnError::end));
+    const NodeIndex test =
+        add({CallbackNode{callback_}}, call({top}, callees_.front(), OnError::end));
     graph_.connect(edge({.node = test, .port = 1}, top));
     return {test, from.adds + Range{1, 3}};
   }
 
   std::mt19937& random_;
   std::vector<Callee> callees_;
-  std::shared_ptr<Host> host_;
+  std::shared_ptr<FakeCallback> callback_;
   bool is_calm_;
   Batching batching_;  // of the next call
   Graph graph_;

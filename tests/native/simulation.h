@@ -1,11 +1,12 @@
-// The core with a pretend clock, pretend workers and a client that records what it hears.
+// The fixture of the core's tests: a core with a simulated clock, simulated workers, and a client
+// that records its responses.
 #pragma once
 
 #include <list>
 
+#include "fakes.h"
 #include "graph/graph_scheduler.h"
 #include "scheduler/queue_scheduler.h"
-#include "stand_ins.h"
 
 namespace pyruntime::testing {
 

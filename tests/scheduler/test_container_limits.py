@@ -1,4 +1,4 @@
-"""Thread counts and the bound on waiting bytes follow a container's limits."""
+"""Thread counts and the memory limit follow a container's limits."""
 
 import os
 

@@ -1,3 +1,5 @@
+"""The response cache, as clients and the statistics see it."""
+
 import numpy as np
 import pytest
 import tritonclient.http

@@ -63,7 +63,7 @@ std::optional<std::string> id_problem(std::span<const Control> controls, const S
   return *number <= most ? std::nullopt : std::optional(wants("at most ", most));
 }
 
-SequenceId made_up_id(std::span<const Control> controls, std::uint64_t number) {
+SequenceId generated_id(std::span<const Control> controls, std::uint64_t number) {
   const std::uint64_t fitting = 1 + number % INT32_MAX;
   const Control* control = id_control(controls);
   if (control != nullptr && control->type == DataType::bytes) return text(fitting);
@@ -87,9 +87,9 @@ BufferRef blank(DataType type, const Shape& shape) {
   return zeros;
 }
 
-Request filler_like(const Request& model, std::span<const Control> controls, bool batches) {
+Request filler_like(const Request& example, std::span<const Control> controls, bool batches) {
   Request filler{std::make_shared<Context>(), {}, {}};
-  for (const Tensor& input : model.inputs) {
+  for (const Tensor& input : example.inputs) {
     if (std::ranges::count(controls, input.name, &Control::name) != 0) continue;
     filler.inputs.push_back(
         {input.name, input.type, input.shape, blank(input.type, input.shape), {}});

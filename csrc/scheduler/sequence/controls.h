@@ -1,4 +1,5 @@
-// The control inputs that a sequence model gets with each request, and the fillers of idle slots.
+// Builds the control inputs (START, READY, END, CORRID) that the sequence scheduler adds to each
+// request, and the filler requests for idle slots.
 #pragma once
 
 #include <span>
@@ -13,16 +14,16 @@ std::string sequence_text(const SequenceId& id);
 
 // Why the model's CORRID control cannot carry the id, if it cannot.
 std::optional<std::string> id_problem(std::span<const Control> controls, const SequenceId& id);
-// The number as an id of the kind that the controls can carry. It fits an INT32.
-SequenceId made_up_id(std::span<const Control> controls, std::uint64_t number);
+// Turns a counter into an id of the type that the CORRID control has. It fits an INT32.
+SequenceId generated_id(std::span<const Control> controls, std::uint64_t number);
 
-// Appends them to the request's inputs. With no sequence in its context, READY is false.
+// Appends the controls to the request's inputs. If it is in no sequence, READY is false.
 void add_controls(std::span<const Control> controls, bool batches, Request& request);
 
-// Zeros, or empty strings.
+// A tensor's worth of zeros, or of empty strings.
 BufferRef blank(DataType type, const Shape& shape);
 
-// A request that can share a batch with `model`, has blank inputs, and asks for no output.
-Request filler_like(const Request& model, std::span<const Control> controls, bool batches);
+// A request that can share a batch with `example`, has blank inputs, and asks for no output.
+Request filler_like(const Request& example, std::span<const Control> controls, bool batches);
 
 }  // namespace pyruntime

@@ -1,5 +1,5 @@
-// Sequences in the order in which they became idle. The links are in the sequences themselves: with
-// many open, a node apart would be one more miss of the cache for each request.
+// The sequence scheduler's list of idle sequences, longest idle first. It is intrusive because,
+// with many sequences open, a separate node would cost each request one more cache miss.
 #pragma once
 
 #include <utility>

@@ -1,4 +1,4 @@
-// A model's `sequence_batching`, as the configuration's rules have passed it.
+// A model's `sequence_batching` settings, already validated, for SequenceScheduler.
 #pragma once
 
 #include <vector>

@@ -8,7 +8,7 @@
 namespace pyruntime {
 namespace {
 
-Signature with_lent_inputs(Signature signature, const SequenceOptions& options) {
+Signature with_added_inputs(Signature signature, const SequenceOptions& options) {
   for (const Control& control : options.controls) {
     signature.inputs.push_back({control.name, control.type, {1}});
   }
@@ -21,23 +21,16 @@ Signature with_lent_inputs(Signature signature, const SequenceOptions& options) 
   return signature;
 }
 
-// A context is shared with the request's other steps.
-Context& edit_context(Request& request) {
-  auto copy = std::make_shared<Context>(*request.context);
-  request.context = copy;
-  return *copy;
-}
-
 }  // namespace
 
 SequenceScheduler::SequenceScheduler(Core& core, std::string name, std::int64_t version,
                                      Signature signature, SequenceOptions options)
-    : Scheduler(core, std::move(name), version, std::move(signature)),
+    : Scheduler(core, std::move(name), version, std::move(signature), options.preserves_order),
       options_(std::move(options)),
       batching_{.batches = true,
                 .preferred_sizes = options_.preferred_sizes,
                 .max_delay_us = options_.max_delay_us},
-      lent_signature_(with_lent_inputs(Model::signature(), options_)) {
+      full_signature_(with_added_inputs(Model::signature(), options_)) {
   sequences_.max_load_factor(0.5F);
   const auto current = core.registry().find(Model::name(), latest_version);
   const auto* earlier = dynamic_cast<const SequenceScheduler*>(current.get());
@@ -59,18 +52,18 @@ bool SequenceScheduler::holds(const SequenceId& id) const {
 void SequenceScheduler::enqueue(QueueEntry& entry) {
   Call& call = *entry.call;
   Request& request = call.request;
-  if (options_.is_iterative && !is_sequence(request.context->sequence_id)) make_up_id(request);
-  if (auto why = refusal(call)) {
+  if (options_.is_iterative && !is_sequence(request.context->sequence_id)) generate_id(request);
+  if (auto why = rejection_reason(call)) {
     if (request.context->sequence_start) abandon(request.context->sequence_id);
     return fail(entry, Code::invalid_argument, std::move(*why));
   }
-  if (options_.is_iterative) {  // each round must get them as they came
+  if (options_.is_iterative) {  // each iteration must see the inputs unchanged
     for (Tensor& input : request.inputs) input.data = protect(input.data);
   }
 
   const Context& context = *request.context;
   const SequenceId& own = context.sequence_id;
-  Sequence& sequence = sequences_.try_emplace(own, own, lasting_).first->second;
+  Sequence& sequence = sequences_.try_emplace(own, own, long_lived_memory_).first->second;
   if (context.sequence_start) termination_reasons_->forget(sequence.id);
   sequence.is_open = !context.sequence_end && !options_.is_iterative;
   sequence.steps.push_back({.call = call.id,
@@ -79,29 +72,29 @@ void SequenceScheduler::enqueue(QueueEntry& entry) {
                             .outputs = request.outputs.size(),
                             .is_start = context.sequence_start,
                             .is_last = !sequence.is_open});
-  owners_.emplace(call.id, &sequence);
-  if (options_.preserves_order) unanswered_.emplace(sequence.id, call.id);
+  sequence_of_call_.emplace(call.id, &sequence);
+  add_to_ordering(call);
   if (context.timeout_us != 0) {
     entry.timeout.set(core().timers(), after(call.arrived, microseconds(context.timeout_us)),
                       [this, id = call.id] { time_out(id); });
   }
   core().wake(*this);
   if (sequence.steps.size() != 1) return;
-  leave_line(sequence);
+  clear_phase(sequence);
   advance(sequence);
 }
 
-void SequenceScheduler::make_up_id(Request& request) {
-  Context& context = edit_context(request);
+void SequenceScheduler::generate_id(Request& request) {
+  Context& context = edit(request.context);
   do {
-    context.sequence_id = made_up_id(options_.controls, made_up_ids_++);
+    context.sequence_id = generated_id(options_.controls, generated_ids_++);
   } while (sequences_.contains(context.sequence_id));
   context.sequence_start = true;
   context.sequence_end = false;
 }
 
 // Clients match on the texts that Triton has too.
-std::optional<std::string> SequenceScheduler::refusal(const Call& call) const {
+std::optional<std::string> SequenceScheduler::rejection_reason(const Call& call) const {
   const Context& context = *call.request.context;
   const SequenceId& id = context.sequence_id;
   if (signature().batches() && call.rows != 1 && !call.request.inputs.empty()) {
@@ -119,17 +112,18 @@ std::optional<std::string> SequenceScheduler::refusal(const Call& call) const {
   };
   if (const auto problem = id_problem(options_.controls, id)) return about(": ", *problem);
   if (context.sequence_start || holds(id)) return std::nullopt;
-  const std::string* fate = termination_reasons_->find(id);
-  return about(" must specify the START flag on the first request of the sequence",
-               fate == nullptr ? "" : "; the sequence with this id has ended, because " + *fate);
+  const std::string* reason = termination_reasons_->find(id);
+  return about(
+      " must specify the START flag on the first request of the sequence",
+      reason == nullptr ? "" : "; the sequence with this id has ended, because " + *reason);
 }
 
-// Puts a sequence that is in no line, and has no step under way, where it belongs now.
+// Moves a sequence that has no phase, and no running step, to its next phase. May destroy it.
 void SequenceScheduler::advance(Sequence& sequence) {
   invariant(sequence.phase == Phase::none);
   if (sequence.steps.empty() && !sequence.is_open) {
     sequences_.erase(sequences_.find(sequence.id));
-  } else if (sequence.lane == nullptr) {
+  } else if (sequence.batcher == nullptr) {
     sequence.phase = Phase::backlog;
     backlog_.emplace(sequence.steps.front().call, &sequence);
   } else if (!sequence.steps.empty()) {
@@ -138,20 +132,21 @@ void SequenceScheduler::advance(Sequence& sequence) {
     sequence.phase = Phase::idle;
     sequence.idle_since = core().now();
     idle_.push_back(sequence);
-    if (!idle_timer_.is_set()) watch_idle();
+    if (!idle_timer_.is_set()) set_idle_timer();
   }
   fill_slots();
   core().wake(*this);
 }
 
 void SequenceScheduler::fill_slots() {
-  while (!backlog_.empty() && !lanes_.empty()) {
-    Lane& lane = *std::ranges::min_element(lanes_, {}, [](Lane& one) { return one.slots.taken(); });
-    if (!lane.slots.has_free()) return;
+  while (!backlog_.empty() && !batchers_.empty()) {
+    InstanceBatcher& batcher = *std::ranges::min_element(
+        batchers_, {}, [](InstanceBatcher& one) { return one.slots.taken(); });
+    if (!batcher.slots.has_free()) return;
     Sequence& sequence = *backlog_.begin()->second;
-    leave_line(sequence);
-    sequence.lane = &lane;
-    sequence.slot = lane.slots.take();
+    clear_phase(sequence);
+    sequence.batcher = &batcher;
+    sequence.slot = batcher.slots.take();
     begin_step(sequence);
   }
 }
@@ -163,29 +158,29 @@ void SequenceScheduler::begin_step(Sequence& sequence) {
   const bool starts = !entry.is_rescheduled && (step.is_start || sequence.must_start);
   if (starts) sequence.state.reset(options_.states);
   if (starts != request.context->sequence_start) {
-    Context& context = edit_context(request);
+    Context& context = edit(request.context);
     context.sequence_start = starts;
     if (entry.is_rescheduled) context.sequence_end = false;
   }
   sequence.must_start = false;
 
-  // It may have begun before: in an earlier round, or on an instance that was lost.
+  // The step may have begun before: in an earlier iteration, or on an instance that was lost.
   request.inputs.resize(step.inputs);
   request.inputs.reserve(step.inputs + options_.controls.size() + options_.states.size());
   add_controls(options_.controls, signature().batches(), request);
-  sequence.state.lend(options_.states, signature().batches(), request);
+  sequence.state.add_to(options_.states, signature().batches(), request);
 
-  entry.place = {.turn = ++last_turn_};
+  entry.position = {.order = ++last_order_};
   sequence.phase = Phase::ready;
   if (ThrottledCalls::must_wait(*entry.call)) return throttled_.add(*entry.call);
-  sequence.lane->ready.insert(entry.place, *entry.call);
+  sequence.batcher->ready.insert(entry.position, *entry.call);
 }
 
 void SequenceScheduler::answer(QueueEntry& entry, Response response) {
   const CallId call = entry.call->id;
   const bool is_final = response.is_final;
-  const auto owner = owners_.find(call);
-  if (owner == owners_.end()) return respond_in_order(entry, std::move(response));
+  const auto owner = sequence_of_call_.find(call);
+  if (owner == sequence_of_call_.end()) return respond_in_order(entry, std::move(response));
   Sequence& sequence = *owner->second;
   if (sequence.steps.empty() || sequence.steps.front().call != call) {
     respond_in_order(entry, std::move(response));
@@ -200,7 +195,7 @@ void SequenceScheduler::answer(QueueEntry& entry, Response response) {
   if (!is_final) return respond_in_order(entry, std::move(response));
   // Only a corrupt worker ends a rescheduled call that is `ready`.
   const bool is_in_batch = sequence.phase == Phase::offered;
-  if (!is_in_batch) leave_line(sequence);
+  if (!is_in_batch) clear_phase(sequence);
   sequence.steps.front().entry = nullptr;
   respond_in_order(entry, std::move(response));
   if (!is_in_batch) end_step(sequence);
@@ -220,9 +215,9 @@ void SequenceScheduler::on_batch_end(Instance&, const Batch& batch,
                                      std::span<const CallId> rescheduled) {
   for (const CallId call : batch.calls) {
     if (is_filler(call)) continue;
-    Sequence& sequence = *owners_.at(call);
+    Sequence& sequence = *sequence_of_call_.at(call);
     QueueEntry* entry = sequence.steps.front().entry;
-    leave_line(sequence);
+    clear_phase(sequence);
     if (!rescheduled.empty() && rescheduled.front() == call) {
       rescheduled = rescheduled.subspan(1);
       entry->is_rescheduled = true;
@@ -239,21 +234,21 @@ void SequenceScheduler::end_step(Sequence& sequence) {
   const Step step = sequence.steps.front();
   sequence.steps.pop_front();
   if (step.entry == nullptr) {
-    owners_.erase(step.call);
+    sequence_of_call_.erase(step.call);
   } else {
     sequence.streams.push_back(step.call);
   }
-  if (step.is_last) release(sequence);
+  if (step.is_last) release_slot(sequence);
   advance(sequence);
 }
 
 void SequenceScheduler::end_stream(Sequence& sequence, CallId call) {
-  owners_.erase(call);
+  sequence_of_call_.erase(call);
   std::erase(sequence.streams, call);
   if (sequence.steps.empty()) advance(sequence);
 }
 
-void SequenceScheduler::leave_line(Sequence& sequence) {
+void SequenceScheduler::clear_phase(Sequence& sequence) {
   switch (std::exchange(sequence.phase, Phase::none)) {
     case Phase::backlog:
       backlog_.erase(sequence.steps.front().call);
@@ -262,11 +257,11 @@ void SequenceScheduler::leave_line(Sequence& sequence) {
       idle_.erase(sequence);
       break;
     case Phase::ready:
-      sequence.lane->ready.erase(sequence.steps.front().entry->place);
+      sequence.batcher->ready.erase(sequence.steps.front().entry->position);
       throttled_.erase(*sequence.steps.front().entry->call);
       break;
     case Phase::offered:
-      --sequence.lane->offered;
+      --sequence.batcher->offered;
       break;
     case Phase::none:
     case Phase::answering:
@@ -274,12 +269,13 @@ void SequenceScheduler::leave_line(Sequence& sequence) {
   }
 }
 
-void SequenceScheduler::release(Sequence& sequence) {
+void SequenceScheduler::release_slot(Sequence& sequence) {
   invariant(sequence.phase == Phase::none);
-  if (Lane* lane = std::exchange(sequence.lane, nullptr)) lane->slots.free(sequence.slot);
+  if (InstanceBatcher* batcher = std::exchange(sequence.batcher, nullptr))
+    batcher->slots.free(sequence.slot);
   sequence.state.clear();
   sequence.must_start = false;
-  for (const CallId stream : std::exchange(sequence.streams, {})) owners_.erase(stream);
+  for (const CallId stream : std::exchange(sequence.streams, {})) sequence_of_call_.erase(stream);
 }
 
 }  // namespace pyruntime

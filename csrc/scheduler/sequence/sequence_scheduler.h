@@ -1,14 +1,15 @@
-// The sequence batcher.
+// The scheduler of a model with `sequence_batching`. It sends all the requests of one sequence to
+// the same instance, in order, and batches requests of different sequences together.
 //
 // 1. A sequence owns one slot of one instance. It waits for it in the backlog, in order of arrival.
-// 2. Its requests are *steps*, of which only the first is ever under way. The next begins once that
-//    one's batch has ended, and with implicit state once it has been answered too.
-// 3. A step that is dropped (cancelled, timed out, or lost with its worker) takes the rest of its
-//    sequence with it, up to the next START, so the model never sees a sequence with a gap.
-// 4. Only `release` frees a slot, and only while no step is under way.
-// 5. An id that is used again queues behind its earlier use, so a model never has it twice.
+// 2. Its requests are called steps here, and only the first is ever running. The next begins once
+//    that one's batch has ended and, with implicit state, once it has been answered too.
+// 3. If a step is dropped (cancelled, timed out, or lost with its worker), so are the steps after
+//    it, up to the next START. So the model never sees a sequence with a gap.
+// 4. Only `release_slot` frees a slot, and only while no step is running.
+// 5. A reused id queues behind its earlier use, so a model never has the same id twice at once.
 //
-// No event looks at more than the sequences that it concerns, but for the loss of a worker.
+// Except for the loss of a worker, an event looks only at the sequences that it concerns.
 #pragma once
 
 #include <unordered_map>
@@ -16,9 +17,9 @@
 #include "scheduler/options.h"
 #include "scheduler/scheduler.h"
 #include "scheduler/sequence/idle_list.h"
+#include "scheduler/sequence/implicit_state.h"
 #include "scheduler/sequence/options.h"
 #include "scheduler/sequence/slots.h"
-#include "scheduler/sequence/state.h"
 #include "scheduler/sequence/termination_reasons.h"
 
 namespace pyruntime {
@@ -36,13 +37,13 @@ class SequenceScheduler final : public Scheduler {
   void abandon_all() override;
 
  private:
-  // What an instance has of sequences.
-  struct Lane {
-    Lane(Instance& of, std::uint32_t count) : instance(&of), slots(count) {}
+  // One instance's slots, and the steps that are ready to run on it.
+  struct InstanceBatcher {
+    InstanceBatcher(Instance& of, std::uint32_t count) : instance(&of), slots(count) {}
 
     Instance* instance;
     Slots slots;
-    Queue ready;              // first steps that are in no batch
+    RequestQueue ready;       // first steps that are in no batch
     std::size_t offered = 0;  // and those that are
     Timer delay;
   };
@@ -51,19 +52,19 @@ class SequenceScheduler final : public Scheduler {
     CallId call;
     QueueEntry* entry;    // null once it has been answered
     std::size_t inputs;   // how many of the request's are the caller's own
-    std::size_t outputs;  // likewise
+    std::size_t outputs;  // and how many of its outputs
     bool is_start;
     bool is_last;  // it has END, or what followed it was dropped
   };
   using Steps = std::list<Step>;
 
   enum class Phase : std::uint8_t {
-    none,       // it is changing, or has only streams open
-    backlog,    // for a slot
+    none,       // it is between phases, or has only streams open
+    backlog,    // it waits for a slot
     idle,       // it has no step
-    ready,      // its first step is in its lane's queue or set aside,
-    offered,    // in a batch,
-    answering,  // or has outlasted its batch
+    ready,      // its first step is queued at its instance, or throttled
+    offered,    // its first step is in a batch
+    answering,  // that batch has ended, but the step has not been answered
   };
 
   struct Sequence {
@@ -73,11 +74,11 @@ class SequenceScheduler final : public Scheduler {
     SequenceId id;
     Steps steps{};
     Phase phase = Phase::none;
-    bool is_open = false;     // a request without START may join it
-    bool must_start = false;  // its START failed, so the model may not have seen one
-    Lane* lane = nullptr;     // null while it has no slot
+    bool is_open = false;                // a request without START may join it
+    bool must_start = false;             // its START failed, so the model may not have seen one
+    InstanceBatcher* batcher = nullptr;  // null while it has no slot
     std::uint32_t slot = 0;
-    State state;
+    ImplicitState state;
     std::vector<CallId> streams{};  // earlier steps that are still answering
     Instant idle_since{};
     IdleList<Sequence>::Links idle_links{};
@@ -89,65 +90,59 @@ class SequenceScheduler final : public Scheduler {
   void on_batch_end(Instance& instance, const Batch& batch,
                     std::span<const CallId> rescheduled) override;
   bool reschedules() const override { return options_.is_iterative; }
-  void make_up_id(Request& request);
-  std::optional<std::string> refusal(const Call& call) const;
+  void generate_id(Request& request);
+  std::optional<std::string> rejection_reason(const Call& call) const;
   void advance(Sequence& sequence);
   void fill_slots();
   void begin_step(Sequence& sequence);
   void take_state(Sequence& sequence, Response& response);
   void end_step(Sequence& sequence);
   void end_stream(Sequence& sequence, CallId call);
-  void leave_line(Sequence& sequence);
-  void release(Sequence& sequence);
+  void clear_phase(Sequence& sequence);
+  void release_slot(Sequence& sequence);
 
-  // endings.cpp: how a sequence ends without END.
+  // termination.cpp: how a sequence ends without END.
   void cancel(Call& call) override;
   void refuse(QueueEntry& entry, Code code, std::string message) override;
   void on_instance_lost(Instance& instance, const std::string& cause) override;
   bool needs_state_of(const QueueEntry& entry, const Instance& instance) const override;
   void time_out(CallId call);
-  void watch_idle();
+  void set_idle_timer();
   void drop(Sequence& sequence, Steps::iterator step, Code code, const std::string& why);
-  void break_off(Sequence& sequence, Steps::iterator from, Code code, const std::string& why);
+  void terminate_from(Sequence& sequence, Steps::iterator from, Code code, const std::string& why);
   void evict(Sequence& sequence, const std::string& why);
 
-  // ordering.cpp: `preserve_ordering`.
-  void respond_in_order(QueueEntry& entry, Response response);
-  void fail(QueueEntry& entry, Code code, std::string message) override;
-  void release_held(const SequenceId& id);
-
-  // batches.cpp: the two strategies.
+  // batching.cpp: the two strategies.
   void dispatch() override;
   void restore(QueueEntry& entry, Instance& instance) override;
-  bool waits_in_vain(const QueueEntry& entry, DeadlockSearch& search) const override;
+  bool waits_for_blocked_instances(const QueueEntry& entry, DeadlockSearch& search) const override;
   void on_instance_added(Instance& instance) override;
   void release_throttled();
-  bool offer_oldest(Lane& lane);
-  bool offer_direct(Lane& lane);
-  void wait_until(Lane& lane, Instant due);
+  bool offer_oldest(InstanceBatcher& batcher);
+  bool offer_direct(InstanceBatcher& batcher);
   void add_fillers(const Request& like);
-  Sequence& leave_for_batch(const Call& call);
+  Sequence& mark_offered(const Call& call);
 
   SequenceOptions options_;
   SchedulerOptions batching_;  // of the oldest strategy
-  Signature lent_signature_;   // with the controls and the states among its inputs
-  std::list<Lane> lanes_;
-  // What outlasts a request is kept apart. On the heap it would leave holes between sequences, and
-  // with many open, each request's own records would be spread over those, out of the cache.
-  std::pmr::unsynchronized_pool_resource lasting_;
-  std::pmr::unordered_map<SequenceId, Sequence> sequences_{&lasting_};
-  std::unordered_map<CallId, Sequence*> owners_;        // of steps and streams
-  std::map<CallId, Sequence*> backlog_;                 // by first step
-  IdleList<Sequence> idle_;                             // the longest idle first
-  std::set<std::pair<SequenceId, CallId>> unanswered_;  // only to preserve order
+  Signature full_signature_;   // with the controls and the states among its inputs
+  std::list<InstanceBatcher> batchers_;
+  // Sequences have their own memory. On the general heap, long-lived sequences would leave holes
+  // between them, and each request's short-lived objects would be scattered over those, missing the
+  // cache.
+  std::pmr::unsynchronized_pool_resource long_lived_memory_;
+  std::pmr::unordered_map<SequenceId, Sequence> sequences_{&long_lived_memory_};
+  std::unordered_map<CallId, Sequence*> sequence_of_call_;  // of steps and streams
+  std::map<CallId, Sequence*> backlog_;                     // by first step
+  IdleList<Sequence> idle_;                                 // the longest idle first
   Timer idle_timer_;
   Instant next_backlog_search_;  // for a client that a stalled one keeps from a slot
   std::shared_ptr<TerminationReasons>
       termination_reasons_;   // shared with the version that this one replaces
   std::vector<Call*> batch_;  // the one being offered
   std::deque<Call> fillers_;  // of that batch
-  std::uint64_t last_turn_ = 0;
-  std::uint64_t made_up_ids_ = 0;
+  std::uint64_t last_order_ = 0;
+  std::uint64_t generated_ids_ = 0;
   CallId next_filler_ = first_filler;
   bool is_abandoned_ = false;
 };

@@ -1,4 +1,5 @@
-// One instance's slots. The lowest free one is given out, so that batches need few fillers.
+// Allocates one instance's slots to sequences. The lowest free slot is given out first, so that
+// batches need few fillers.
 #pragma once
 
 #include <cstdint>

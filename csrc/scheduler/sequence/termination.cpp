@@ -1,4 +1,4 @@
-// How a sequence ends without an END: by a cancel, a timeout, the loss of its worker, or a reload.
+// Ends sequences that get no END: after a cancel, a timeout, the loss of their worker, or a reload.
 #include <algorithm>
 
 #include "base/text.h"
@@ -10,8 +10,9 @@ namespace pyruntime {
 void SequenceScheduler::cancel(Call& call) {
   const QueueEntry& entry = entries_.at(call.id);
   if (!entry.held.empty() && entry.held.back().is_final) return;
-  const auto owner = owners_.find(call.id);
-  if (owner == owners_.end() || std::ranges::count(owner->second->streams, call.id) != 0) {
+  const auto owner = sequence_of_call_.find(call.id);
+  if (owner == sequence_of_call_.end() ||
+      std::ranges::count(owner->second->streams, call.id) != 0) {
     return entry.instance->worker->cancel(call.id);
   }
   Sequence& sequence = *owner->second;
@@ -22,19 +23,19 @@ void SequenceScheduler::cancel(Call& call) {
   if (entry.instance == nullptr) return drop(sequence, step, Code::cancelled, why);
   // The model has it, and may stop halfway.
   entry.instance->worker->cancel(call.id);
-  break_off(sequence, std::next(step), Code::cancelled, why);
+  terminate_from(sequence, std::next(step), Code::cancelled, why);
 }
 
 void SequenceScheduler::refuse(QueueEntry& entry, Code code, std::string message) {
   const CallId call = entry.call->id;
-  Sequence& sequence = *owners_.at(call);
+  Sequence& sequence = *sequence_of_call_.at(call);
   drop(sequence, std::ranges::find(sequence.steps, call, &Step::call), code, message);
 }
 
 // A request's timeout limits only the wait for a slot, so the whole sequence is still to run.
 void SequenceScheduler::time_out(CallId call) {
-  const auto owner = owners_.find(call);
-  if (owner == owners_.end() || owner->second->phase != Phase::backlog) return;
+  const auto owner = sequence_of_call_.find(call);
+  if (owner == sequence_of_call_.end() || owner->second->phase != Phase::backlog) return;
   Sequence& sequence = *owner->second;
   auto step = std::ranges::find(sequence.steps, call, &Step::call);
   while (!step->is_start) --step;
@@ -44,7 +45,7 @@ void SequenceScheduler::time_out(CallId call) {
 
 // One timer serves all, since they expire in the order in which they fell idle. It is left alone
 // when a sequence wakes, so it may find nothing to do.
-void SequenceScheduler::watch_idle() {
+void SequenceScheduler::set_idle_timer() {
   const auto due = [this] {
     return idle_.empty() ? never
                          : after(idle_.front()->idle_since, microseconds(options_.max_idle_us));
@@ -54,26 +55,27 @@ void SequenceScheduler::watch_idle() {
       evict(*idle_.front(),
             text("it timed out after max_sequence_idle_microseconds, ", options_.max_idle_us));
     }
-    watch_idle();
+    set_idle_timer();
   });
 }
 
 bool SequenceScheduler::needs_state_of(const QueueEntry& entry, const Instance& instance) const {
-  const auto owner = owners_.find(entry.call->id);
-  if (owner == owners_.end()) return false;
+  const auto owner = sequence_of_call_.find(entry.call->id);
+  if (owner == sequence_of_call_.end()) return false;
   const Sequence& sequence = *owner->second;
-  // If its first step is a START, that has either been claimed, and speaks for itself, or can move.
-  return sequence.lane != nullptr && sequence.lane->instance == &instance &&
+  // If the first step is a START, it is either claimed, and counted as such, or can run elsewhere.
+  return sequence.batcher != nullptr && sequence.batcher->instance == &instance &&
          !sequence.steps.empty() && !sequence.steps.front().is_start;
 }
 
 void SequenceScheduler::on_instance_lost(Instance& instance, const std::string& cause) {
-  // Set aside, so that it is given no more sequences.
-  std::list<Lane> lost;
-  lost.splice(lost.end(), lanes_, std::ranges::find(lanes_, &instance, &Lane::instance));
+  // Take the instance out of the list first, so that it is given no more sequences.
+  std::list<InstanceBatcher> lost;
+  lost.splice(lost.end(), batchers_,
+              std::ranges::find(batchers_, &instance, &InstanceBatcher::instance));
   std::vector<std::pair<std::uint32_t, Sequence*>> held;
   for (auto& [id, sequence] : sequences_) {
-    if (sequence.lane == &lost.front()) held.emplace_back(sequence.slot, &sequence);
+    if (sequence.batcher == &lost.front()) held.emplace_back(sequence.slot, &sequence);
   }
   std::ranges::sort(held);
 
@@ -85,7 +87,7 @@ void SequenceScheduler::on_instance_lost(Instance& instance, const std::string& 
         (first->entry == nullptr || first->entry->instance != nullptr)) {
       drop(*sequence, first, Code::internal, why);
     } else {
-      break_off(*sequence, first, Code::internal, why);
+      terminate_from(*sequence, first, Code::internal, why);
     }
   }
 }
@@ -102,30 +104,30 @@ void SequenceScheduler::abandon_all() {
   core().wake(*this);
 }
 
-// The steps that it has still run.
+// Ends the sequence after the steps that it already has.
 void SequenceScheduler::evict(Sequence& sequence, const std::string& why) {
-  break_off(sequence, sequence.steps.end(), Code::ok, why);
+  terminate_from(sequence, sequence.steps.end(), Code::ok, why);
 }
 
-// As `break_off`, but `step` goes even if it is a START.
+// As `terminate_from`, but `step` goes even if it is a START.
 void SequenceScheduler::drop(Sequence& sequence, Steps::iterator step, Code code,
                              const std::string& why) {
   step->is_start = false;
-  break_off(sequence, step, code, why);
+  terminate_from(sequence, step, code, why);
 }
 
 // Ends the sequence before `from`, and fails the steps from there up to the next START. No living
 // worker has any of them. It may destroy the sequence.
-void SequenceScheduler::break_off(Sequence& sequence, Steps::iterator from, Code code,
-                                  const std::string& why) {
+void SequenceScheduler::terminate_from(Sequence& sequence, Steps::iterator from, Code code,
+                                       const std::string& why) {
   const bool is_at_once = from == sequence.steps.begin();
   if (is_at_once) {
-    leave_line(sequence);
+    clear_phase(sequence);
   } else {
     std::prev(from)->is_last = true;
   }
   for (; from != sequence.steps.end() && !from->is_start; from = sequence.steps.erase(from)) {
-    owners_.erase(from->call);
+    sequence_of_call_.erase(from->call);
     if (from->entry == nullptr) continue;
     fail(*from->entry, code,
          text("sequence ", sequence_text(sequence.id), " of model '", name(),
@@ -135,7 +137,7 @@ void SequenceScheduler::break_off(Sequence& sequence, Steps::iterator from, Code
     termination_reasons_->record(sequence.id, why);
   }
   if (!is_at_once) return;
-  release(sequence);
+  release_slot(sequence);
   advance(sequence);
 }
 

@@ -1,4 +1,5 @@
-// Why sequences ended without an END, for the errors that their next requests get.
+// Remembers why sequences ended without an END, so that the sequence scheduler can give the reason
+// when it refuses their next request.
 #pragma once
 
 #include <list>
@@ -9,7 +10,7 @@
 
 namespace pyruntime {
 
-// It keeps the latest, and only a hash of each id: a collision can change no more than a message.
+// It keeps the latest reasons, by a hash of the id. A collision can only change a message.
 class TerminationReasons {
  public:
   static constexpr std::size_t capacity = 65'536;

@@ -133,7 +133,7 @@ class TransferWorld {
     sim_.core.respond(call, std::move(response));
   }
 
-  // In any order, which is more than the real mover does.
+  // In any order, which is more than the real copy worker does.
   void move(bool fails) {
     if (copy_worker_->open.empty()) return;
     Call& call = *std::next(copy_worker_->open.begin(), below(copy_worker_->open.size()))->second;

@@ -17,7 +17,7 @@ bool admits(Reservation& reservation, std::size_t bytes) {
 
 }  // namespace
 
-TEST(floods_stay_within_the_budget_and_leave_room_for_another_model) {
+TEST(floods_stay_within_the_memory_limit_and_leave_memory_for_another_model) {
   constexpr std::size_t limit = 1 << 20;
   const auto memory_limiter = std::make_shared<MemoryLimiter>(MemoryLimiter{.limit = limit});
   std::vector<std::shared_ptr<ModelQuota>> models;

@@ -1,3 +1,4 @@
+// The response cache's size limit, and the answers that it must not keep.
 #include <random>
 
 #include "simulation.h"

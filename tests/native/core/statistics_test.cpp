@@ -1,3 +1,4 @@
+// Latency quantiles, and the queue of finished traces.
 #include <algorithm>
 #include <cmath>
 
@@ -11,7 +12,7 @@ using namespace std::chrono_literals;
 TEST(a_quantile_is_within_a_percent_at_every_scale) {
   const Instant now(1h);
   for (Duration unit = 1ns; unit < 1h; unit = (unit * 3) / 2 + 1ns) {
-    Window window;
+    QuantileWindow window;
     for (int i = 1; i <= 100; ++i) window.add(unit * i, now);
     for (const int rank : {1, 25, 50, 75, 100}) {
       const Duration found = window.quantile(rank / 100.0, now).value_or(0ns);
@@ -22,7 +23,7 @@ TEST(a_quantile_is_within_a_percent_at_every_scale) {
 
 TEST(a_window_forgets_what_is_a_minute_old) {
   const Instant start(1h);
-  Window window;
+  QuantileWindow window;
   window.add(100ns, start);
   window.add(7ns, start + 30s);
   CHECK(window.quantile(1, start + 59s) == 100ns);
@@ -32,14 +33,14 @@ TEST(a_window_forgets_what_is_a_minute_old) {
   CHECK(!window.quantile(1, start + 120s));
 }
 
-TEST(a_full_outbox_drops_traces_but_not_the_end_of_a_series) {
-  TraceExportQueue outbox;
+TEST(a_full_export_queue_drops_traces_but_not_the_end_of_a_series) {
+  TraceExportQueue export_queue;
   for (int i = 0; i < 3; ++i)
-    outbox.post({{}, TraceRecord{.bytes = TraceExportQueue::max_bytes / 2}});
-  outbox.post({});
-  outbox.close();
-  CHECK(outbox.dropped() == 1);
-  const std::vector<Letter> letters = outbox.take();
-  CHECK(letters.size() == 3 && !letters.back().record);
-  CHECK(outbox.take().empty());
+    export_queue.post({{}, TraceRecord{.bytes = TraceExportQueue::max_bytes / 2}});
+  export_queue.post({});
+  export_queue.close();
+  CHECK(export_queue.dropped() == 1);
+  const std::vector<ExportItem> items = export_queue.take();
+  CHECK(items.size() == 3 && !items.back().record);
+  CHECK(export_queue.take().empty());
 }

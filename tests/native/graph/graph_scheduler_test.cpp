@@ -1,3 +1,4 @@
+// Graphs as ensembles use them: calls and inner joins.
 #include "simulation.h"
 
 using namespace pyruntime;
@@ -51,7 +52,7 @@ TEST(subset_of_outputs_skips_steps_and_leaves_the_input_exclusive) {
   CHECK(fork.sim.responses.at(call).outputs.size() == 1);
 }
 
-TEST(failed_step_ends_the_run_with_its_code_and_withdraws_the_others) {
+TEST(failed_step_ends_the_execution_with_its_code_and_withdraws_the_others) {
   Fork fork;
   const CallId call = fork.sim.submit(fork.model);
   fork.left.finish(1ms, {Code::not_found, "no such key"});

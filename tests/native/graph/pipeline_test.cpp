@@ -1,4 +1,4 @@
-// The parts of the graph form that ensembles do not use.
+// The parts of the graph IR that ensembles do not use.
 #include <random>
 
 #include "base/text.h"
@@ -9,7 +9,7 @@ using namespace pyruntime::testing;
 
 namespace {
 
-// An open graph whose steps each have a model and a worker of their own, which turns X into Y.
+// A schemaless graph whose steps each have their own model and worker, which turns X into Y.
 struct Pipeline {
   explicit Pipeline(std::uint32_t max_backlog = 4, std::uint32_t max_visits = 0)
       : graph({.kind = "pipeline",

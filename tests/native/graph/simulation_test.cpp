@@ -1,5 +1,5 @@
 // Random nested graphs of every dialect, with streams and feeds, under deaths, cancels, deadlines,
-// slow readers, a full pool and a tight budget. A calm world has only cancels, so there every
+// slow readers, a full pool and a tight memory limit. A calm world has only cancels, so there every
 // request that is not refused must succeed.
 #include <set>
 
@@ -133,7 +133,7 @@ class GraphWorld {
     if (event < 22) return pause();
     if (event < 23) return leave_answer_unread();
     if (event < 36) return sim_.advance(microseconds(below(60)));
-    if (event < 70) return answer_host(event == 69 && !is_calm_);
+    if (event < 70) return answer_callback(event == 69 && !is_calm_);
     if (event < 100) return stream(event == 99 && !is_calm_ && chance(3));
 
     FakeWorker& worker =
@@ -195,17 +195,17 @@ class GraphWorld {
 
   // The first graph may be a step of the others.
   void add_open_graph(bool may_gather) {
-    const bool gathers = may_gather && chance(3);
-    GraphMaker maker(random_, callees_, host_, gathers || chance(2), is_calm_);
+    const bool batches_steps = may_gather && chance(3);
+    GraphMaker maker(random_, callees_, callback_, batches_steps || chance(2), is_calm_);
     GraphMaker::Source last = maker.part({}, targets_.empty() ? 1 : 2);
-    if (gathers) last = maker.batched_call(last);
+    if (batches_steps) last = maker.batched_call(last);
     maker.answer(last);
     targets_.push_back({publish_open(maker.graph()), last.adds});
     if (targets_.size() == 1) callees_.push_back(targets_.back());
   }
 
   void add_fed_pipeline() {
-    GraphMaker maker(random_, callees_, host_, true, is_calm_);
+    GraphMaker maker(random_, callees_, callback_, true, is_calm_);
     Graph& graph = maker.graph();
     const NodeIndex sink =
         graph.add({CallbackNode{sink_}, "sink", static_cast<Join>(below(3)), 100 + below(900)});
@@ -290,10 +290,11 @@ class GraphWorld {
     sim_.core.run_until_idle();
   }
 
-  void answer_host(bool fails) {
+  void answer_callback(bool fails) {
     if (sink_->held() != 0) sink_->answer();
-    if (host_->held() == 0) return;
-    host_->answer(below(host_->held()), fails ? Status{Code::unknown, "it raised"} : Status{});
+    if (callback_->held() == 0) return;
+    callback_->answer(below(callback_->held()),
+                      fails ? Status{Code::unknown, "it raised"} : Status{});
   }
 
   void stream(bool crashes) {
@@ -303,11 +304,11 @@ class GraphWorld {
     for (std::size_t left = 1 + below(3); left != 0; --left) worker.work(random_(), pool_);
   }
 
-  // Gives everyone a turn, and says whether anyone had work.
+  // Lets every worker and callback act once, and returns whether anyone had work.
   bool work() {
     sim_.core.run_until_idle();
-    bool has_worked = host_->held() + sink_->held() != 0;
-    answer_host(false);
+    bool has_worked = callback_->held() + sink_->held() != 0;
+    answer_callback(false);
     for (StreamWorker& worker : streamers_) {
       if (worker.is_dead()) worker.revive();
       has_worked |= worker.work(0, pool_);
@@ -349,7 +350,7 @@ class GraphWorld {
   Simulation sim_;
   std::vector<std::shared_ptr<ConnectionQuota>> connections_;
   UnreadAnswer unread_;
-  std::shared_ptr<Host> host_ = std::make_shared<Host>(sim_.core);
+  std::shared_ptr<FakeCallback> callback_ = std::make_shared<FakeCallback>(sim_.core);
   std::shared_ptr<Sink> sink_ = std::make_shared<Sink>(sim_.core);
   std::list<StreamWorker> streamers_;
   std::vector<Callee> callees_;

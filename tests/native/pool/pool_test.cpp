@@ -1,3 +1,4 @@
+// The allocator, the pool's limit, and what becomes of a worker's arena.
 #include "pool/pool.h"
 
 #include <sys/stat.h>

@@ -1,3 +1,4 @@
+// When a worker counts as having only calls that nobody waits for.
 #include "sequence_models.h"
 
 using namespace pyruntime;

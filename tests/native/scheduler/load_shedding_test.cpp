@@ -1,3 +1,4 @@
+// Which calls an overloaded model drops, and how many it then answers in time.
 #include "simulation.h"
 
 using namespace pyruntime;

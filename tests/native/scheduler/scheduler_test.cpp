@@ -1,3 +1,4 @@
+// The default scheduler and the dynamic batcher, with their queue policies.
 #include "simulation.h"
 
 using namespace pyruntime;

@@ -55,7 +55,7 @@ class SequenceWorld {
     }
   }
 
-  // One event. A draw that gives an idle worker its turn is none.
+  // One event. Choosing an idle worker does not count as one.
   void step() {
     Process* process = nullptr;
     int event = 0;

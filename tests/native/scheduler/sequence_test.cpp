@@ -1,3 +1,4 @@
+// The sequence batcher's rules, one at a time.
 #include "sequence_models.h"
 
 using namespace pyruntime;

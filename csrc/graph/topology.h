@@ -1,4 +1,4 @@
-// What follows from a graph's edges alone. Each result has a flag for each node.
+// Questions about a graph that its edges alone answer. Each result has one flag for each node.
 #pragma once
 
 #include <vector>
@@ -10,8 +10,9 @@ namespace pyruntime {
 // The nodes that some path of one edge or more leads to.
 std::vector<bool> downstream(const Graph& graph, std::vector<NodeIndex> sources);
 
-// Where no step outlives the answer, the answer waits for every step that has begun. Elsewhere it
-// perhaps waits for those whose success leads to it, and surely if each join on the way needs them.
+// The nodes that the answer waits for. If no step may outlive the answer, that is all of them.
+// Otherwise it `perhaps` waits for those whose success leads to an output, and `surely` if every
+// join on the way needs them.
 enum class Awaited : std::uint8_t { perhaps, surely };
 std::vector<bool> awaited_nodes(const Graph& graph, Awaited how);
 

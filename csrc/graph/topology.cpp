@@ -1,4 +1,4 @@
-#include "graph/paths.h"
+#include "graph/topology.h"
 
 namespace pyruntime {
 

@@ -1,3 +1,4 @@
+// Formats a TraceRecord for Triton's trace files and for the OpenTelemetry exporter.
 #include "trace/record.h"
 
 #include "base/half.h"
@@ -63,7 +64,7 @@ std::string tensor_text(const Tensor& tensor) {
               name_of(tensor.type), R"("})");
 }
 
-std::string stamp_text(const Stamp& stamp) {
+std::string stamp_text(const Timestamp& stamp) {
   return text(R"({"name":")", stamp.name, R"(","ns":)", ns_of(stamp.at), "}");
 }
 
@@ -89,9 +90,9 @@ std::string triton_text(const TraceRecord& record) {
   return joined(record.calls, [&](const CallRecord& call) {
     std::string out = call_text(call) + "}";
     const std::string next = text(R"(,{"id":)", call.id);
-    const auto put_stamps = [&](const std::vector<Stamp>& stamps) {
+    const auto put_stamps = [&](const std::vector<Timestamp>& stamps) {
       if (!record.has_timestamps) return;
-      for (const Stamp& one : stamps)
+      for (const Timestamp& one : stamps)
         out += text(next, R"(,"timestamps":[)", stamp_text(one), "]}");
     };
     if (call.parent == 0) put_stamps(record.transport);

@@ -1,4 +1,4 @@
-#include "scheduler/sequence/state.h"
+#include "scheduler/sequence/implicit_state.h"
 
 #include <algorithm>
 
@@ -8,8 +8,8 @@
 namespace pyruntime {
 namespace {
 
-// Pooled bytes under a count of their own, so that how a worker may treat them (ipc/loans.h)
-// does not follow from our keeping them too.
+// Pooled bytes with a separate reference count, so that the scheduler's own reference does not
+// decide whether a worker may overwrite them.
 class View final : public Block {
  public:
   View(const BufferRef& bytes, bool is_protected)
@@ -39,7 +39,9 @@ BufferRef view(const BufferRef& bytes, bool is_protected) {
 }
 
 // Such a state is cheaper to copy in and out than to keep a block of the heap for.
-bool is_tiny(const BufferRef& bytes) { return bytes.size() <= 1024 && bytes.arena() == nullptr; }
+bool fits_inline(const BufferRef& bytes) {
+  return bytes.size() <= 1024 && bytes.arena() == nullptr;
+}
 
 Shape with_batch(Shape dims, bool batches) {
   if (batches) dims.insert(dims.begin(), 1);
@@ -57,32 +59,33 @@ bool fits_spec(const Tensor& next, const StateSpec& spec, bool batches) {
 
 BufferRef protect(const BufferRef& bytes) { return view(bytes, true); }
 
-void State::reset(std::span<const StateSpec> specs) {
+void ImplicitState::reset(std::span<const StateSpec> specs) {
   values_.clear();
   for (const StateSpec& spec : specs) {
     values_.push_back({spec.initial.share(), std::pmr::string(values_.get_allocator())});
   }
 }
 
-void State::lend(std::span<const StateSpec> specs, bool batches, Request& request) const {
+void ImplicitState::add_to(std::span<const StateSpec> specs, bool batches, Request& request) const {
   for (std::size_t i = 0; i < specs.size(); ++i) {
-    const auto& [data, tiny, shape] = values_[i];
+    const auto& [data, inline_bytes, shape] = values_[i];
     const StateSpec& spec = specs[i];
     const bool may_overwrite = spec.is_in_place && data.is_exclusive();
-    request.inputs.push_back({spec.input,
-                              spec.type,
-                              shape.empty() ? with_batch(spec.initial_dims, batches) : shape,
-                              tiny.empty() ? view(data, !may_overwrite) : Storage().copy(tiny),
-                              {}});
+    request.inputs.push_back(
+        {spec.input,
+         spec.type,
+         shape.empty() ? with_batch(spec.initial_dims, batches) : shape,
+         inline_bytes.empty() ? view(data, !may_overwrite) : Storage().copy(inline_bytes),
+         {}});
     if (std::ranges::count(request.outputs, specs[i].output) == 0) {
       request.outputs.push_back(specs[i].output);
     }
   }
 }
 
-std::optional<std::string> State::take(std::span<const StateSpec> specs, bool batches,
-                                       bool is_required, std::span<const std::string> asked,
-                                       Tensors& outputs) {
+std::optional<std::string> ImplicitState::take(std::span<const StateSpec> specs, bool batches,
+                                               bool is_required, std::span<const std::string> asked,
+                                               Tensors& outputs) {
   for (const StateSpec& spec : specs) {
     const auto next = std::ranges::find(outputs, spec.output, &Tensor::name);
     if (next == outputs.end()) {
@@ -96,12 +99,12 @@ std::optional<std::string> State::take(std::span<const StateSpec> specs, bool ba
   for (std::size_t i = 0; i < specs.size(); ++i) {
     const auto next = std::ranges::find(outputs, specs[i].output, &Tensor::name);
     if (next == outputs.end()) continue;
-    auto& [data, tiny, shape] = values_[i];
+    auto& [data, inline_bytes, shape] = values_[i];
     const bool is_as_initial =
         std::ranges::equal(std::span(next->shape).subspan(batches ? 1 : 0), specs[i].initial_dims);
     shape = is_as_initial ? Shape{} : next->shape;
-    tiny = is_tiny(next->data) ? next->data.view() : std::string_view();
-    data = tiny.empty() ? View::unwrap(next->data) : BufferRef();
+    inline_bytes = fits_inline(next->data) ? next->data.view() : std::string_view();
+    data = inline_bytes.empty() ? View::unwrap(next->data) : BufferRef();
     if (std::ranges::count(asked, next->name) == 0) outputs.erase(next);
   }
   return std::nullopt;

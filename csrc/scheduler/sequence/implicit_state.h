@@ -1,4 +1,5 @@
-// A sequence's implicit state. Between requests it stays where the model put it.
+// A sequence's implicit state: outputs that the scheduler feeds back as inputs of the next request.
+// Between requests, large state stays in the memory where the model wrote it.
 #pragma once
 
 #include <memory_resource>
@@ -9,28 +10,28 @@
 
 namespace pyruntime {
 
-// The same bytes, which a worker may read in place but whose changes nobody else will see.
+// Returns the same bytes, marked so that a worker may read them in place but cannot change them.
 BufferRef protect(const BufferRef& bytes);
 
-class State {
+class ImplicitState {
  public:
-  explicit State(std::pmr::memory_resource& memory) : values_(&memory) {}
+  explicit ImplicitState(std::pmr::memory_resource& memory) : values_(&memory) {}
 
   void reset(std::span<const StateSpec> specs);
   void clear() { values_.clear(); }
 
   // Appends the state to the request's inputs, and its next value to the outputs asked for.
-  void lend(std::span<const StateSpec> specs, bool batches, Request& request) const;
+  void add_to(std::span<const StateSpec> specs, bool batches, Request& request) const;
 
-  // Keeps the next value, and leaves it in `outputs` only if the caller has `asked` for it.
-  // If something is wrong with it, or it `is_required` and missing, says so and keeps the old one.
+  // Takes the next state from `outputs`, and leaves it there only if the caller has `asked` for it.
+  // If it is invalid, or `is_required` and missing, returns the problem and keeps the old state.
   std::optional<std::string> take(std::span<const StateSpec> specs, bool batches, bool is_required,
                                   std::span<const std::string> asked, Tensors& outputs);
 
  private:
   struct Value {
     BufferRef data;
-    std::pmr::string tiny;  // in place of `data`, unless it is empty
+    std::pmr::string inline_bytes;  // in place of `data`, unless it is empty
     Shape shape{};  // empty while it is the initial one, so that a fixed shape is never looked up
   };
 

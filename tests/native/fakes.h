@@ -1,4 +1,4 @@
-// What stands in for a worker's process, and for a model that is Python on the loop.
+// Test doubles for a worker process, and for a model that a Python callback answers.
 #pragma once
 
 #include <deque>
@@ -120,8 +120,6 @@ class HeldModel : public Model {
     CHECK(calls_.erase(call.id) == 1);
     core().respond(call, {.status = {Code::cancelled, "cancelled"}});
   }
-  void update_flow_control(Call&) override {}
-  bool is_stuck(const Call&, DeadlockSearch&) const override { return false; }
 
   std::map<CallId, Call*> calls_;
 };

@@ -1,5 +1,6 @@
-// The runs of a graph that no caller waits for. None is ever given up: while they are too many, or
-// hold too much, new requests are refused.
+// Counts a pipeline's executions that go on after their caller was answered, or that never had one.
+// None of them is ever dropped. Instead, the GraphScheduler refuses new requests while they are too
+// many (--pipeline-max-backlog) or hold too much memory.
 #pragma once
 
 #include <unordered_map>
@@ -9,34 +10,34 @@
 
 namespace pyruntime {
 
-class Backlog {
+class PipelineBacklog {
  public:
   struct Entry {
-    std::size_t requests = 0;  // whose steps are under way; those of one key share a run
+    std::size_t requests = 0;  // with steps running; requests with one key share an execution
     std::size_t bytes = 0;
     bool will_end = false;  // by itself, with no new request
   };
 
-  explicit Backlog(std::shared_ptr<ModelQuota> model_quota)
+  explicit PipelineBacklog(std::shared_ptr<ModelQuota> model_quota)
       : reservation_(std::move(model_quota), Reservation::Kind::work) {}
 
-  void set(CallId run, Entry entry) {
-    const Entry old = std::exchange(entries_[run], entry);
+  void set(CallId execution, Entry entry) {
+    const Entry old = std::exchange(entries_[execution], entry);
     requests_ += entry.requests - old.requests;
     busy_ += std::size_t{entry.will_end} - std::size_t{old.will_end};
     reservation_.resize(reservation_.bytes() + entry.bytes - old.bytes);
   }
-  void remove(CallId run) {
-    if (!contains(run)) return;
-    set(run, {});
-    entries_.erase(run);
+  void remove(CallId execution) {
+    if (!contains(execution)) return;
+    set(execution, {});
+    entries_.erase(execution);
   }
-  bool contains(CallId run) const { return entries_.contains(run); }
+  bool contains(CallId execution) const { return entries_.contains(execution); }
 
   std::size_t requests() const { return requests_; }
   std::size_t busy() const { return busy_; }
   // The other half is for the requests that have not been answered.
-  bool holds_too_much() const {
+  bool is_over_memory_share() const {
     return reservation_.bytes() > reservation_.model_quota()->room() / 2;
   }
 
