@@ -30,7 +30,7 @@ class Definition(Caller, Protocol):
         changes or goes. Every step is in `scope.models`, and none is decoupled.
         """
 
-    def misfits(self, models: Models) -> Iterable[str]:
+    def tensor_mismatches(self, models: Models) -> Iterable[str]:
         """Mismatches between its steps' declared tensors. `compile` does not check for them."""
 
     def draw(self, models: Models) -> Diagram:

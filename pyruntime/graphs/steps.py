@@ -98,7 +98,7 @@ def problems(
             yield part.locate(f"there is no model or graph named {name!r}; {hint}")
 
 
-def input_misfits(
+def input_mismatches(
     step: str, model: ModelConfig, given: Mapping[str, tuple[int, Sequence[int]]], is_complete: bool
 ) -> Iterator[str]:
     """Why a model would refuse these types and shapes. `is_complete`: no others come."""

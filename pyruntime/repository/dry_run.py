@@ -36,8 +36,10 @@ def broken_graphs(lifecycle: ModelLifecycle, changes: Mapping[str, Change]) -> d
         if spec.definition and name in before:
             # These would let it build, but fail its requests. Only new ones are a reason to refuse.
             old = earlier[name].definition if name in earlier else None
-            known = set(old.misfits(before) if old else ())
-            if new := [one for one in spec.definition.misfits(models) if one not in known]:
+            known = set(old.tensor_mismatches(before) if old else ())
+            if new := [
+                one for one in spec.definition.tensor_mismatches(models) if one not in known
+            ]:
                 raise ConfigError(f"{spec.files.label}: {'; '.join(dict.fromkeys(new))}")
         numbers = [*lifecycle.pinned(name, spec.versions, pins), *spec.versions]
         models[name] = dict.fromkeys(numbers, config)

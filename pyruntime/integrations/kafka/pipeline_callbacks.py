@@ -75,10 +75,8 @@ class PipelineCallbacks:
         if self._is_abandoned:
             raise asyncio.CancelledError
         template = Packet(packet.engine, _context_for_step(packet)).replace(model=step)
-        labels, sequence = (
-            Record.of_request(template.context, pipeline),
-            template.context.sequence_id,
-        )
+        labels = Record.of_request(template.context, pipeline)
+        sequence = template.context.sequence_id
         outlasts_outage = is_side_step or template.context.tracker is not None
         position = QueuePosition(self._queues, [(step, sequence)] if sequence else [])
         try:

@@ -65,9 +65,8 @@ class RecordProducer:
         records of one `sequence` all go to the same.
         """
         while True:
-            partition = _partition_for(
-                record, await self._partition_count(topic), may_use_any, sequence
-            )
+            count = await self._partition_count(topic)
+            partition = _partition_for(record, count, may_use_any, sequence)
             if not (error := await self._produce(topic, record, partition)):
                 return
             if error.code() in _TOO_LARGE:

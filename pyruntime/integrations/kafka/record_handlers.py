@@ -33,18 +33,18 @@ class RecordHandlers:
         self._postponed: defaultdict[str, set[Hashable]] = defaultdict(set)
 
     async def for_pipeline(self, pipeline: Pipeline, delivery: Delivery) -> bool:
-        template = delivery.record.for_pipeline(pipeline.name)._replace(value=b"")
+        labels = delivery.record.for_pipeline(pipeline.name)._replace(value=b"")
 
         async def encode(answer: Packet, encoding: Encoding) -> Publication | None:
             if not pipeline.output and answer.code is not Code.INVALID_ARGUMENT:
                 return None  # its response only says that it has no output
-            return await self._publisher.of_pipeline(pipeline, template, answer, encoding)
+            return await self._publisher.of_pipeline(pipeline, labels, answer, encoding)
 
         return await self._handle(pipeline.name, delivery, encode, is_pipeline=True)
 
     async def for_model(self, name: str, delivery: Delivery) -> bool:
-        template = delivery.record.without([records.FAILED_STEP])._replace(value=b"")
-        encode = partial(self._publisher.of_model, name, template)
+        labels = delivery.record.without([records.FAILED_STEP])._replace(value=b"")
+        encode = partial(self._publisher.of_model, name, labels)
         return await self._handle(name, delivery, encode)
 
     async def _handle(

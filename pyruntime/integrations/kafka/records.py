@@ -25,10 +25,8 @@ Headers = Sequence[tuple[str, bytes | None]]
 _TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
 _LEADING_NUMBER = re.compile(rb"([0-9]{1,9})(?:\.|\Z)")
 
-
-_PayloadType = tuple[
-    Encoding, bool
-]  # and whether it is a response, whose outputs become the inputs
+# An encoding, and whether the payload is a response, whose outputs become the inputs.
+_PayloadType = tuple[Encoding, bool]
 
 _PROTO_REQUEST, _PROTO_RESPONSE = (Encoding.PROTO, False), (Encoding.PROTO, True)
 _JSON_REQUEST, _JSON_RESPONSE = (Encoding.JSON, False), (Encoding.JSON, True)

@@ -20,7 +20,7 @@ _MAX_MESSAGE_CHARS = 16 << 10
 _RETRY_S = 1.0
 # What an error keeps of a record whose own key and headers leave no room for it.
 _MAX_LABEL_BYTES = 256
-_LABELS = (records.PIPELINE, records.VERSION, records.REQUEST_ID, records.CALL)
+_KEPT_HEADERS = (records.PIPELINE, records.VERSION, records.REQUEST_ID, records.CALL)
 
 
 class Failure(NamedTuple):
@@ -49,12 +49,10 @@ class ResultPublisher:
         self._carries_steps = carries_steps
 
     async def of_model(
-        self, model: str, template: Record, response: Packet, encoding: Encoding = Encoding.PROTO
+        self, model: str, labels: Record, response: Packet, encoding: Encoding = Encoding.PROTO
     ) -> Publication:
-        """`template` has the key and the headers."""
-        publication = Publication(
-            model, self._names.model(model, OUTPUTS), template._replace(value=b"")
-        )
+        """`labels` is a record with the key and the headers to use, and no value."""
+        publication = Publication(model, self._names.model(model, OUTPUTS), labels)
         if response.code is not Code.OK:
             return publication._replace(failure=Failure(model, response.message))
         return await _with_value(publication, response, encoding)
@@ -62,14 +60,12 @@ class ResultPublisher:
     async def of_pipeline(
         self,
         pipeline: Pipeline,
-        template: Record,
+        labels: Record,
         result: Packet,
         encoding: Encoding = Encoding.PROTO,
     ) -> Publication:
         topic = self._names.pipeline(pipeline.name, OUTPUTS)
-        publication = Publication(
-            pipeline.name, topic, template._replace(value=b""), copies_errors=True
-        )
+        publication = Publication(pipeline.name, topic, labels, copies_errors=True)
         if result.code is not Code.OK:
             return publication._replace(failure=self._failure_of(pipeline, result))
         return await _with_value(publication, result.replace(model=""), encoding)
@@ -120,16 +116,18 @@ async def _with_value(
     return publication._replace(record=publication.record._replace(value=value))
 
 
-def _error_records(template: Record, failure: Failure) -> list[Record]:
+def _error_records(labels: Record, failure: Failure) -> list[Record]:
     """The whole error, and a small one to send if that is refused."""
     text = failure.message[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace")
-    labels = [(name, value) for name in _LABELS if (value := template.header(name)) is not None]
+    headers = [
+        (name, value) for name in _KEPT_HEADERS if (value := labels.header(name)) is not None
+    ]
     small = Record(
-        (template.key or b"")[:_MAX_LABEL_BYTES],
-        [(name, value[:_MAX_LABEL_BYTES]) for name, value in labels],
+        (labels.key or b"")[:_MAX_LABEL_BYTES],
+        [(name, value[:_MAX_LABEL_BYTES]) for name, value in headers],
         failure.message[:_MAX_LABEL_BYTES].encode(errors="backslashreplace"),
     )
     step = failure.step.encode()
     return [
-        one.with_header(records.FAILED_STEP, step) for one in (template._replace(value=text), small)
+        one.with_header(records.FAILED_STEP, step) for one in (labels._replace(value=text), small)
     ]

@@ -89,10 +89,8 @@ class StepReplyReader:
         while not self._closing.is_set():
             try:
                 if self._topics_changed or time.monotonic() > due:
-                    self._topics_changed, due = (
-                        False,
-                        time.monotonic() + METADATA_TIMEOUT_S + _RETRY_S,
-                    )
+                    self._topics_changed = False
+                    due = time.monotonic() + METADATA_TIMEOUT_S + _RETRY_S
                     is_complete = self._assign(consumer, assigned)
                     due = time.monotonic() + (_RECOUNT_S if is_complete else _RETRY_S)
                 self._read(consumer)

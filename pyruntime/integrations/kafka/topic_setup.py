@@ -69,9 +69,8 @@ def prepare(clients: Clients, consumer: Consumer, source: ConsumedTopic, group: 
     if skips is None:
         # Seldon starts a model at `earliest` and a pipeline at `latest`, which keeps a new group
         # from answering old requests again. Where none has had an answer, that cannot happen.
-        skips = any(
-            end_offset(consumer, source.probe_topic, n) for n in results.get(source.probe_topic, ())
-        )
+        probed = source.probe_topic
+        skips = any(end_offset(consumer, probed, n) for n in results.get(probed, ()))
     _commit_start(consumer, partitions, clients.started if skips else None)
     if skips:
         log.info(

@@ -30,9 +30,8 @@ def empty_like(template: Packet) -> Packet:
 
 def fault(template: Packet, cause: str, code: Code = Code.INTERNAL, status: int = 500) -> Outcome:
     body = msgspec.json.encode({"error": "Failed to process request", "cause": cause})
-    return FAULT, empty_like(template).replace(
-        code=code, message=cause, body=body, http_status=status
-    )
+    failed = empty_like(template).replace(code=code, message=cause)
+    return FAULT, failed.replace(body=body, http_status=status)
 
 
 def failure(template: Packet, where: str, error: Error) -> Packet:

@@ -6,14 +6,13 @@ for a packet of plain tensors, so no Python runs for those.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.ir import Join, Only, When
+from pyruntime.graphs.steps import Models, config_of
 from pyruntime.integrations.kserve import callbacks, headers, v1_codec
 from pyruntime.integrations.kserve.callbacks import FAULT, NEXT, SKIP
 from pyruntime.integrations.kserve.graph_spec import (
@@ -47,12 +46,12 @@ class _Branch(NamedTuple):
 _Branches = list[_Branch]  # a packet takes at most one of them
 
 
-def compile_graph(spec: Spec, models: Mapping[str, ModelConfig]) -> ir.Graph:
+def compile_graph(spec: Spec, models: Models) -> ir.Graph:
     return _Compiler(spec, models).graph()
 
 
 class _Compiler:
-    def __init__(self, spec: Spec, models: Mapping[str, ModelConfig]) -> None:
+    def __init__(self, spec: Spec, models: Models) -> None:
         self._spec = spec
         self._models = models
         self._nodes: list[ir.Node] = [ir.InputNode()]
@@ -134,7 +133,7 @@ class _Compiler:
         for step in node.steps:
             reply = self._step(node, step, request, _output_prefix(prefix, node, step))
             # A model's success is tensors, but it may pass on another step's failure.
-            is_model = bool(step.model) and self._models[step.model].platform != PLATFORM
+            is_model = bool(step.model) and config_of(self._models, step.model).platform != PLATFORM
             unchecked = _only(Only.SUCCESS, reply) if is_model else []
             to_check = _only(Only.FAILURE, reply) if is_model else reply
             check = partial(callbacks.require_object, _where(node, step))
@@ -167,7 +166,7 @@ class _Compiler:
     def _local_step(
         self, node: RouterNode, step: Step, request: _Branches, prefix: str | None
     ) -> _Branches:
-        config, where = self._models[step.model], _where(node, step)
+        config, where = config_of(self._models, step.model), _where(node, step)
         refused: _Branches = []
         if config.platform != PLATFORM:
             prepare = partial(callbacks.prepare_inputs, where, v1_codec.ModelInputs(config))

@@ -11,12 +11,12 @@ from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.manifest_document import Document, Part
-from pyruntime.graphs.steps import Models, config_of
+from pyruntime.graphs.steps import Models
 from pyruntime.graphs.yaml_reader import read_values
 from pyruntime.integrations.kserve.compiler import compile_graph
 from pyruntime.integrations.kserve.graph_manifest import read_spec
 from pyruntime.integrations.kserve.graph_spec import Spec
-from pyruntime.integrations.kserve.signatures import describe, misfits
+from pyruntime.integrations.kserve.signatures import describe, tensor_mismatches
 from pyruntime.options import GRAPH_JSON_NAME
 
 if TYPE_CHECKING:
@@ -31,11 +31,11 @@ class InferenceGraph:
     sources: Mapping[str, Part] = field(default_factory=dict)
 
     def compile(self, scope: Scope) -> tuple[ModelConfig, ir.Graph]:
-        models = {name: config_of(scope.models, name) for name in self.steps}
+        models = scope.models
         return describe(self.name, self.spec, models), compile_graph(self.spec, models)
 
-    def misfits(self, models: Models) -> Iterable[str]:
-        return misfits(self.spec, {name: config_of(models, name) for name in self.steps})
+    def tensor_mismatches(self, models: Models) -> Iterable[str]:
+        return tensor_mismatches(self.spec, models)
 
     def draw(self, models: Models) -> Diagram:
         from pyruntime.integrations.kserve.diagram import draw

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 
 from pyruntime.config.schema import ModelConfig
-from pyruntime.graphs.steps import DeclaredTensor, declared, input_misfits, metadata_config
+from pyruntime.graphs.steps import (
+    DeclaredTensor,
+    Models,
+    config_of,
+    declared,
+    input_mismatches,
+    metadata_config,
+)
 from pyruntime.integrations.kserve.graph_spec import (
     PLATFORM,
     ROOT,
@@ -19,12 +26,12 @@ from pyruntime.integrations.kserve.graph_spec import (
 _Tensors = tuple[DeclaredTensor, ...]  # empty if they are not known
 
 
-def describe(name: str, spec: Spec, models: Mapping[str, ModelConfig]) -> ModelConfig:
+def describe(name: str, spec: Spec, models: Models) -> ModelConfig:
     signature = _SignatureInference(spec, models).of_node(spec.nodes[ROOT])
     return metadata_config(name, PLATFORM, *signature)
 
 
-def misfits(spec: Spec, models: Mapping[str, ModelConfig]) -> Iterator[str]:
+def tensor_mismatches(spec: Spec, models: Models) -> Iterator[str]:
     """Of the local steps that take another's response, matched as the core matches it."""
     inference = _SignatureInference(spec, models)
     for node in spec.nodes.values():
@@ -34,17 +41,17 @@ def misfits(spec: Spec, models: Mapping[str, ModelConfig]) -> Iterator[str]:
             _, outputs = inference.of_step(earlier)
             if not (outputs and step.model and step.takes_response):
                 continue
-            model = models[step.model]
+            model = config_of(models, step.model)
             names = [tensor.name for tensor in model.input]
             needed = [tensor.name for tensor in model.input if not tensor.optional] or names
             given = {one.name: (one.data_type, one.dims) for one in outputs if one.name in names}
             if not given and len(outputs) == len(needed) == 1:
                 given = {needed[0]: (outputs[0].data_type, outputs[0].dims)}
-            yield from input_misfits(step.label, model, given, is_complete=True)
+            yield from input_mismatches(step.label, model, given, is_complete=True)
 
 
 class _SignatureInference:
-    def __init__(self, spec: Spec, models: Mapping[str, ModelConfig]) -> None:
+    def __init__(self, spec: Spec, models: Models) -> None:
         self._spec = spec
         self._models = models
 
@@ -67,7 +74,7 @@ class _SignatureInference:
             return self.of_node(self._spec.nodes[step.node])
         if step.url:
             return (), ()
-        config = self._models[step.model]
+        config = config_of(self._models, step.model)
         return declared(config.input, config), declared(config.output, config)
 
 

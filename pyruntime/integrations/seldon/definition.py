@@ -18,7 +18,7 @@ from pyruntime.integrations.seldon.external_inputs import dangling_references
 from pyruntime.integrations.seldon.pipeline import Pipeline
 from pyruntime.integrations.seldon.pipeline_manifest import read_pipeline
 from pyruntime.integrations.seldon.settings import Settings
-from pyruntime.integrations.seldon.signatures import describe, misfits
+from pyruntime.integrations.seldon.signatures import describe, tensor_mismatches
 from pyruntime.integrations.seldon.stateful_steps import refuse_stateful_steps
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ class PipelineDefinition:
         graph = compile_pipeline(self.pipeline, listeners, scope.feeders, self.settings)
         return describe(self.pipeline, scope.models), graph
 
-    def misfits(self, models: Models) -> Iterator[str]:
-        return misfits(self.pipeline, models)
+    def tensor_mismatches(self, models: Models) -> Iterator[str]:
+        return tensor_mismatches(self.pipeline, models)
 
     def draw(self, models: Models) -> Diagram:
         from pyruntime.integrations.seldon.diagram import draw

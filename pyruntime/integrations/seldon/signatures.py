@@ -11,7 +11,7 @@ from pyruntime.graphs.steps import (
     Models,
     config_of,
     declared,
-    input_misfits,
+    input_mismatches,
     metadata_config,
 )
 from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline, Source
@@ -51,7 +51,7 @@ def _carried(source: Source, models: Models) -> Iterator[DeclaredTensor]:
             yield tensor._replace(name=source.renamed(tensor.name))
 
 
-def misfits(pipeline: Pipeline, models: Models) -> Iterator[str]:
+def tensor_mismatches(pipeline: Pipeline, models: Models) -> Iterator[str]:
     def outputs_of(source: Source) -> dict[str, Message]:
         """Empty if they are not known."""
         step = source.stream.step if source.stream.side == OUTPUTS else ""
@@ -72,4 +72,4 @@ def misfits(pipeline: Pipeline, models: Models) -> Iterator[str]:
             if source.takes(name)
         }
         is_complete = all(map(outputs_of, sources))
-        yield from input_misfits(step.name, config_of(models, step.name), given, is_complete)
+        yield from input_mismatches(step.name, config_of(models, step.name), given, is_complete)
