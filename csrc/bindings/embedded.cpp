@@ -43,7 +43,7 @@ Tensor read_input(py::handle input, std::size_t index, Storage& storage) {
     if (!type) refuse("no datatype has the number ", number);
     Tensor tensor{name, *type, {}, {}, read_parameters(parameters)};
     for (const std::int64_t dimension : shape) add_dimension(tensor.shape, dimension);
-    settle_carried_parameters(tensor.parameters);
+    strip_protocol_parameters(tensor.parameters);
     tensor.data = copy_buffer(buffer, storage);
     if (const auto problem = size_problem(tensor)) refuse(*problem);
     return tensor;
@@ -57,12 +57,12 @@ Tensor read_input(py::handle input, std::size_t index, Storage& storage) {
 DecodedRequest local_request(std::string id, const py::dict& parameters, const py::list& inputs,
                              std::vector<std::string> outputs, Storage& storage) {
   DecodedRequest decoded;
-  settle_request_parameters(decoded, std::move(id), read_parameters(parameters));
-  if (!outputs.empty()) check_room_for_tensor(outputs.size() - 1, "output");
+  extract_request_parameters(decoded, std::move(id), read_parameters(parameters));
+  if (!outputs.empty()) check_tensor_count(outputs.size() - 1, "output");
   decoded.request.outputs = std::move(outputs);
   Tensors& tensors = decoded.request.inputs;
   for (const py::handle input : inputs) {
-    check_room_for_tensor(tensors.size(), "input");
+    check_tensor_count(tensors.size(), "input");
     tensors.push_back(read_input(input, tensors.size(), storage));
   }
   return decoded;

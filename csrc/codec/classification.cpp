@@ -4,7 +4,6 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <cstring>
 #include <vector>
 
 #include "base/half.h"
@@ -14,15 +13,8 @@
 namespace pyruntime {
 namespace {
 
-// The text is made on the loop's thread, and takes many times the room of the numbers.
+// The text is made on the loop's thread, and takes many times the memory of the numbers.
 constexpr std::size_t max_results = 1 << 20;
-
-template <typename T>
-T element_at(const Tensor& tensor, std::size_t index) {
-  T value{};
-  std::memcpy(&value, tensor.data.data() + (index * sizeof value), sizeof value);
-  return value;
-}
 
 // Integers are compared and printed as they are: a double would round the large ones.
 template <typename T>
@@ -108,7 +100,7 @@ void classify(Tensor& scores, bool has_rows, std::uint64_t classes, const Labels
 
   visit_element_type(scores.type, [&]<typename T>(T) {
     if constexpr (!std::is_same_v<T, bool>) {
-      ranking.rank([&](std::size_t at) { return widened(element_at<T>(scores, at)); });
+      ranking.rank([&](std::size_t at) { return widened(element_at<T>(scores.data.view(), at)); });
     }
   });
   scores.type = DataType::bytes;

@@ -1,4 +1,5 @@
-// A shortcut for the numbers that fill most JSON bodies.
+// A fast path for parsing the plain decimals that fill most JSON tensors. JsonReader tries it
+// before `std::from_chars`.
 #pragma once
 
 namespace pyruntime {

@@ -1,4 +1,4 @@
-// A tensor's elements as C++ values.
+// Reads and writes a tensor's elements as C++ values, for the codecs that print or parse them.
 #pragma once
 
 #include <cmath>
@@ -15,9 +15,6 @@
 #include "base/text.h"
 
 namespace pyruntime {
-
-// Protobuf has no way to list these.
-constexpr bool is_half(DataType type) { return type == DataType::fp16 || type == DataType::bf16; }
 
 // Calls `visit` with a zero of the type that holds one element. Not for BYTES.
 template <typename Visitor>
@@ -40,6 +37,14 @@ void visit_element_type(DataType type, Visitor visit) {
     default: invariant(false);
   }
   // clang-format on
+}
+
+// A model's BOOL byte may be neither 0 nor 1, and a C++ bool may not, so it is read as a byte.
+template <typename T>
+T element_at(std::string_view bytes, std::size_t index) {
+  std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T> stored{};
+  std::memcpy(&stored, bytes.data() + index * sizeof stored, sizeof stored);
+  return static_cast<T>(stored);
 }
 
 // Whether a number is in the range of a float's type, and so becomes the element that is nearest.

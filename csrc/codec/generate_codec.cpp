@@ -115,7 +115,7 @@ class Decoder {
   // Its type and shape are those of the value, as in V1, where an object is its own JSON text.
   void add_undeclared_input(std::string_view name, JsonReader ahead) {
     Tensors& inputs = decoded_.request.inputs;
-    check_room_for_tensor(inputs.size(), "input");
+    check_tensor_count(inputs.size(), "input");
     const bool is_array = ahead.peek() == '[';
     const JsonReader start = ahead;
     ahead.skip_value();

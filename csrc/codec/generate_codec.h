@@ -11,7 +11,7 @@
 namespace pyruntime {
 
 // A key that names one of the signature's inputs is that input, and any other is a parameter.
-// For an open signature, arrays, objects and the top level's strings are inputs.
+// For a schemaless model, arrays, objects and the top level's strings are inputs.
 DecodedRequest decode_generate(std::string_view body, const Signature& signature, Storage& storage);
 
 // Appends one line of JSON. It throws for an output that JSON cannot hold.

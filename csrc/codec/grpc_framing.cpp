@@ -15,22 +15,10 @@ constexpr std::size_t end_alignment = 16;
 constexpr std::array<std::string_view, 2> encodings{"gzip", "deflate"};
 
 std::optional<Duration> timeout_unit(char letter) {
-  switch (letter) {
-    case 'H':
-      return std::chrono::hours(1);
-    case 'M':
-      return std::chrono::minutes(1);
-    case 'S':
-      return std::chrono::seconds(1);
-    case 'm':
-      return std::chrono::milliseconds(1);
-    case 'u':
-      return std::chrono::microseconds(1);
-    case 'n':
-      return std::chrono::nanoseconds(1);
-    default:
-      return std::nullopt;
-  }
+  using namespace std::chrono_literals;
+  constexpr std::array<Duration, 6> units{1h, 1min, 1s, 1ms, 1us, 1ns};
+  const std::size_t index = std::string_view("HMSmun").find(letter);
+  return index < units.size() ? std::optional(units[index]) : std::nullopt;
 }
 
 }  // namespace

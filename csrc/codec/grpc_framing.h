@@ -38,7 +38,8 @@ std::string_view choose_encoding(std::string_view accepted);
 // Fills in the prefix, for which the first bytes of `framed` were left free.
 void write_grpc_prefix(std::span<char> framed, bool is_compressed);
 
-// Room that ends on a 16-byte boundary, so that a message's last raw tensor can stay where it lies.
+// A buffer that ends on a 16-byte boundary, so that a message's last raw tensor can stay where it
+// lies.
 BufferRef allocate_message(std::size_t size, Storage& storage);
 BufferRef copy_message(std::string_view message, Storage& storage);
 

@@ -1,7 +1,8 @@
-// What the protobuf and JSON codecs of an inference call have in common.
+// The inference requests and responses that the codecs decode and encode, whatever the protocol.
 //
 // The codecs do no I/O and keep no state, so any thread may run them on a heap Storage. They throw
-// Error for a message that cannot be served. An encoder only reads its Response: it takes no lease.
+// Error for a message that cannot be served. An encoder only reads its Response, and takes no
+// reference to its buffers.
 #pragma once
 
 #include <algorithm>
@@ -51,19 +52,18 @@ struct ReplyFormat {
   }
 };
 
-// Every string in it is UTF-8, and every input has a block to itself.
+// A client's request. Every string in it is UTF-8, and no two inputs share a buffer.
 struct DecodedRequest {
   std::string model;    // empty from HTTP, where the path has it
   std::string version;  // likewise
   Request request;
   ReplyFormat format;
-  // What a decoder leaves for the InferContext: inputs without their bytes, or one with nothing
-  // else.
-  std::vector<SharedInput> shared_inputs{};
-  bool is_raw = false;
+  // The InferContext completes these two, since a decoder knows neither regions nor models.
+  std::vector<SharedInput> shared_inputs{};  // inputs whose bytes are still in shared memory
+  bool is_raw = false;                       // the only input has bytes, but no name or shape
 };
 
-// From another server. Every string in it is UTF-8.
+// A response from another server. Every string in it is UTF-8.
 struct DecodedResponse {
   std::string model;
   std::string version;
@@ -72,7 +72,7 @@ struct DecodedResponse {
   Parameters parameters;
 };
 
-// For another server. It only refers to its parts.
+// A request to another server. It owns none of its parts.
 struct OutgoingRequest {
   std::string_view model;    // not written in JSON, where the path has it
   std::string_view version;  // likewise

@@ -1,4 +1,4 @@
-// HTTP's inference bodies: JSON, which binary tensors may follow.
+// The V2 inference protocol over HTTP: a JSON body, which binary tensors may follow.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +17,7 @@ DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_
                                  Storage& storage);
 
 // Appends the body, and returns the size of its JSON part if binary data follows that. It throws
-// for an output that JSON cannot hold, such as FP16, and `out` is then as it was.
+// for an output that JSON cannot hold, and `out` is then unchanged.
 std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
                                              const Response& response, std::string& out);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <future>
 #include <limits>
 #include <memory>
@@ -40,7 +39,7 @@ void read_counted(JsonReader& reader, const Shape& shape, std::size_t count,
   if (index != count) refuse_count(shape, text(index));
 }
 
-// Reads elements and commas to the end of `text`. Nothing if there is anything else, or no room.
+// Reads elements and commas to the end of `text`. Nothing if there is anything else, or too many.
 template <typename T>
 std::optional<std::size_t> read_listed(std::string_view text, std::span<T> out) {
   JsonReader reader(text);
@@ -123,19 +122,15 @@ void put_strings(std::string& out, std::string_view rest, bool are_json) {
 
 template <typename T>
 void put_numbers(std::string& out, std::string_view bytes) {
-  // A model's BOOL byte may be neither 0 nor 1, and a C++ bool may not.
-  using Stored = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
   std::array<char, 4096> chunk;  // NOLINT(*-member-init): written before it is read
   char* at = chunk.data();
-  for (std::size_t offset = 0; offset < bytes.size(); offset += sizeof(T)) {
+  for (std::size_t index = 0; index < bytes.size() / sizeof(T); ++index) {
     if (at >= chunk.data() + (chunk.size() - max_printed_size)) {
       out.append(chunk.data(), at);
       at = chunk.data();
     }
-    if (offset != 0) *at++ = ',';
-    Stored element{};
-    std::memcpy(&element, bytes.data() + offset, sizeof element);
-    at = print_json(at, widened(static_cast<T>(element)));
+    if (index != 0) *at++ = ',';
+    at = print_json(at, widened(element_at<T>(bytes, index)));
   }
   out.append(chunk.data(), at);
 }

@@ -1,3 +1,4 @@
+// Decodes the V2 JSON messages of json_codec.h.
 #include <algorithm>
 #include <optional>
 #include <string>
@@ -87,7 +88,7 @@ class InferJsonDecoder {
 
     const bool wants_binary = take_flag(parameters, "binary_data_output").value_or(false);
     decoded_.format.is_all_binary = wants_binary && decoded_.request.outputs.empty();
-    settle_request_parameters(decoded_, std::move(id), std::move(parameters));
+    extract_request_parameters(decoded_, std::move(id), std::move(parameters));
     return std::move(decoded_);
   }
 
@@ -116,7 +117,7 @@ class InferJsonDecoder {
     require(has_outputs, "outputs");
     expect_no_more_binary("output");
     accept_null_floats(response.outputs, response.parameters);
-    settle_carried_parameters(response.parameters);
+    strip_protocol_parameters(response.parameters);
     return response;
   }
 
@@ -170,7 +171,7 @@ class InferJsonDecoder {
 
   template <typename Read>
   static void add_tensor(Tensors& tensors, std::string_view role, Read read) {
-    check_room_for_tensor(tensors.size(), role);
+    check_tensor_count(tensors.size(), role);
     Tensor& tensor = tensors.emplace_back();
     try {
       read(tensor);
@@ -232,7 +233,7 @@ class InferJsonDecoder {
   void read_input(Tensor& input) {
     const bool has_data = read_tensor(input);
     const auto binary_size = take_unsigned(input.parameters, "binary_data_size");
-    if (!settle_input_parameters(decoded_, decoded_.request.inputs.size() - 1)) {
+    if (!extract_input_parameters(decoded_, decoded_.request.inputs.size() - 1)) {
       complete_data(input, has_data, binary_size);
     } else if (has_data || binary_size) {
       refuse("an input in shared memory takes neither 'data' nor 'binary_data_size'");
@@ -244,7 +245,7 @@ class InferJsonDecoder {
   void read_result(Tensor& output) {
     const bool has_data = read_tensor(output);
     complete_data(output, has_data, take_unsigned(output.parameters, "binary_data_size"));
-    settle_carried_parameters(output.parameters);
+    strip_protocol_parameters(output.parameters);
   }
 
   void complete_data(Tensor& tensor, bool has_data, std::optional<std::uint64_t> binary_size) {
@@ -272,7 +273,7 @@ class InferJsonDecoder {
 
   void add_output() {
     auto& outputs = decoded_.request.outputs;
-    check_room_for_tensor(outputs.size(), "output");
+    check_tensor_count(outputs.size(), "output");
     std::string& name = outputs.emplace_back();
     try {
       read_output(name);
@@ -298,7 +299,7 @@ class InferJsonDecoder {
     });
     require(has_name, "name");
     const bool is_binary = take_flag(parameters, "binary_data").value_or(false);
-    settle_output_parameters(decoded_.format, name, std::move(parameters));
+    extract_output_parameters(decoded_.format, name, std::move(parameters));
     if (!is_binary) return;
     if (decoded_.format.is_shared(name)) {
       refuse("Output can't set both 'shared_memory_region' and 'binary_data'");
@@ -315,7 +316,7 @@ class InferJsonDecoder {
 
 DecodedRequest decode_raw(std::string_view body, Storage& storage) {
   DecodedRequest decoded;
-  settle_request_parameters(decoded, {}, {});
+  extract_request_parameters(decoded, {}, {});
   decoded.request.inputs.emplace_back().data = storage.copy(body);
   decoded.is_raw = true;
   decoded.format.is_all_binary = true;

@@ -1,3 +1,4 @@
+// Encodes the V2 JSON messages of json_codec.h.
 #include <algorithm>
 #include <variant>
 
@@ -88,6 +89,23 @@ void put_envelope(std::string& out, const ReplyHeader& header, const Parameters&
   put_parameters(out, parameters);
 }
 
+// Writes "inputs" or "outputs". If it throws, `out` is cut back to `start`.
+void put_tensors(std::string& out, std::size_t start, std::string_view role, const Tensors& tensors,
+                 const ReplyFormat& format) {
+  out.append("\"").append(role).append("s\":[");
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const Tensor& tensor = tensors[index];
+    try {
+      put_tensor(out, tensor, is_binary(format, tensor), format.is_shared(tensor.name));
+    } catch (const Error& error) {
+      out.resize(start);
+      throw about_tensor(error, role, index, tensor.name);
+    }
+    out += ',';
+  }
+  close_list(out, ']');
+}
+
 }  // namespace
 
 std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
@@ -95,22 +113,12 @@ std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const Re
   const std::size_t start = out.size();
   out += '{';
   put_envelope(out, header, response.parameters);
-  out += R"("outputs":[)";
-  std::size_t binary_size = 0;
-  for (std::size_t index = 0; index < response.outputs.size(); ++index) {
-    const Tensor& output = response.outputs[index];
-    const bool as_binary = is_binary(format, output);
-    if (as_binary) binary_size += output.data.size();
-    try {
-      put_tensor(out, output, as_binary, format.is_shared(output.name));
-    } catch (const Error& error) {
-      out.resize(start);
-      throw about_tensor(error, "output", index, output.name);
-    }
-    out += ',';
-  }
-  close_list(out, ']');
+  put_tensors(out, start, "output", response.outputs, format);
   out += '}';
+  std::size_t binary_size = 0;
+  for (const Tensor& output : response.outputs) {
+    if (is_binary(format, output)) binary_size += output.data.size();
+  }
   if (binary_size == 0) return std::nullopt;
 
   const std::size_t json_size = out.size() - start;
@@ -126,17 +134,7 @@ void encode_request_json(const OutgoingRequest& request, std::string& out) {
   out += '{';
   put_id(out, request.id);
   put_parameters(out, request.parameters);
-  out += R"("inputs":[)";
-  for (std::size_t index = 0; index < request.inputs.size(); ++index) {
-    try {
-      put_tensor(out, request.inputs[index], false, false);
-    } catch (const Error& error) {
-      out.resize(start);
-      throw about_tensor(error, "input", index, request.inputs[index].name);
-    }
-    out += ',';
-  }
-  close_list(out, ']');
+  put_tensors(out, start, "input", request.inputs, {});
   if (!request.outputs.empty()) {
     out += R"(,"outputs":[)";
     for (const std::string& name : request.outputs) {

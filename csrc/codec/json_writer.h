@@ -9,7 +9,7 @@
 
 namespace pyruntime {
 
-// The room that `print_json` needs. It returns the end of what it wrote.
+// The space that `print_json` needs. It returns the end of what it wrote.
 inline constexpr std::size_t max_printed_size = 32;
 
 char* print_json(char* out, bool flag);

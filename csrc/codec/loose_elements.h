@@ -1,9 +1,10 @@
-// Carries the elements of a table that JSON can hold and a tensor cannot: a null, or a number or a
-// boolean among BYTES.
+// Tabular JSON can hold values that a tensor's datatype cannot: a null, or a number or a boolean
+// among strings. These are called loose elements. The JSON decoders use this file to pass them to a
+// model unchanged.
 //
-// A null among floats is NaN. BYTES become MLServer's content type pd_json, in which each element
-// is a JSON text, and so survive every protocol. Where a model could mistake either for what was
-// sent, the tensor gets the parameter `sent_as`, and only a model that reads tables is given it.
+// A null among floats becomes NaN. A BYTES tensor takes MLServer's content type pd_json, in which
+// each element is its JSON text. Where a model could mistake either for ordinary data, the tensor
+// is marked with the parameter `sent_as`, and only a model that reads tables accepts it.
 #pragma once
 
 #include <optional>
@@ -15,7 +16,7 @@
 
 namespace pyruntime {
 
-// What a reader of one tensor's JSON has met.
+// The loose elements that a decoder has found in one tensor.
 struct LooseElements {
   bool has_null = false;
   bool has_boolean = false;
@@ -25,13 +26,13 @@ struct LooseElements {
 // The parameter `content_type`, or empty.
 std::string content_type_of(const Parameters& parameters);
 
-// For a tensor that has all its parameters.
+// Converts and marks the tensor as described above. Its parameters must be complete.
 void carry_loose_elements(Tensor& tensor, const LooseElements& loose, Storage& storage);
 
-// For BYTES whose elements are JSON texts already.
+// Marks BYTES whose elements are JSON texts already.
 void mark_as_json(Tensor& tensor);
 
-// A message's own content type vouches for the nulls among its floats, as a tensor's does.
+// Unmarks float tensors if the message has a content type, under which a null may stand for NaN.
 void accept_null_floats(Tensors& tensors, const Parameters& of_message);
 
 // Whether it is loose BYTES, whose elements can be written into JSON as they are.

@@ -72,7 +72,7 @@ Packet decode_response_packet(const Packet& like, const EncodedMessage& message,
 
 std::string encode_request_packet(const Packet& packet, const Tensors& tensors, Encoding encoding,
                                   std::string_view model, std::string_view version) {
-  const Parameters parameters = spelled_out_parameters(*packet.context);
+  const Parameters parameters = protocol_parameters_of(*packet.context);
   const OutgoingRequest request{model,      version, packet.context->id,
                                 parameters, tensors, packet.outputs};
   std::string out;

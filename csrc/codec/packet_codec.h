@@ -1,7 +1,7 @@
 // A packet as a message of the V2 protocol, for remote services and for Kafka.
 //
-// As with the codecs beneath them, any thread may run these on a heap Storage. They take no lease
-// of a packet's, and throw Error for a message that cannot be read or written.
+// As with the codecs beneath them, any thread may run these on a heap Storage. They take no
+// reference to a packet's buffers, and throw Error for a message that cannot be read or written.
 #pragma once
 
 #include <optional>

@@ -1,3 +1,4 @@
+// Decodes the gRPC inference messages of proto_codec.h.
 #include <cstring>
 #include <optional>
 #include <utility>
@@ -94,7 +95,7 @@ bool describe_tensor(std::string_view message, Tensor& tensor) {
 
 void read_requested_output(std::string_view message, DecodedRequest& decoded) {
   std::vector<std::string>& outputs = decoded.request.outputs;
-  check_room_for_tensor(outputs.size(), "output");
+  check_tensor_count(outputs.size(), "output");
   std::string& name = outputs.emplace_back();
   try {
     Parameters parameters;
@@ -106,7 +107,7 @@ void read_requested_output(std::string_view message, DecodedRequest& decoded) {
         read_parameter(field.bytes, parameters);
       }
     }
-    settle_output_parameters(decoded.format, name, std::move(parameters));
+    extract_output_parameters(decoded.format, name, std::move(parameters));
   } catch (const Error& error) {
     throw about_tensor(error, "output", outputs.size() - 1, name);
   }
@@ -128,7 +129,7 @@ void read_inputs(std::string_view message, bool is_raw, DecodedRequest& decoded,
     bool has_contents = false;
     try {
       has_contents = describe_tensor(entry, input);
-      if (settle_input_parameters(decoded, index)) {
+      if (extract_input_parameters(decoded, index)) {
         if (has_contents) refuse("an input in shared memory takes no contents");
       } else if (!is_raw) {
         input.data = read_typed_contents(entry, input.type, input.shape, storage);
@@ -203,7 +204,7 @@ void read_results(std::string_view message, bool is_raw, Tensors& outputs, Stora
       const bool has_contents = describe_tensor(entry, output);
       if (is_raw && has_contents) refuse("expected contents or raw_output_contents, got both");
       if (!is_raw) output.data = read_typed_contents(entry, output.type, output.shape, storage);
-      settle_carried_parameters(output.parameters);
+      strip_protocol_parameters(output.parameters);
     } catch (const Error& error) {
       throw about_tensor(error, "output", index, output.name);
     }
@@ -223,7 +224,7 @@ DecodedRequest decode_infer_proto(BufferRef message, Storage& storage) {
     if (read_envelope(field, decoded.model, decoded.version, id, parameters)) continue;
     switch (field.tag) {
       case protobuf::infer::inputs:
-        check_room_for_tensor(input_count++, "input");
+        check_tensor_count(input_count++, "input");
         break;
       case protobuf::infer::requested_outputs:
         read_requested_output(field.bytes, decoded);
@@ -236,7 +237,7 @@ DecodedRequest decode_infer_proto(BufferRef message, Storage& storage) {
     }
   }
   restore_unsigned(parameters);
-  settle_request_parameters(decoded, std::move(id), std::move(parameters));
+  extract_request_parameters(decoded, std::move(id), std::move(parameters));
 
   decoded.request.inputs.resize(input_count);
   read_inputs(message.view(), raw_count != 0, decoded, storage);
@@ -260,10 +261,10 @@ DecodedResponse decode_response_proto(BufferRef message, Storage& storage) {
     if (read_envelope(field, response.model, response.version, response.id, response.parameters)) {
       continue;
     }
-    if (field.tag == protobuf::infer::outputs) check_room_for_tensor(output_count++, "output");
+    if (field.tag == protobuf::infer::outputs) check_tensor_count(output_count++, "output");
     if (field.tag == protobuf::infer::raw_output_contents) ++raw_count;
   }
-  settle_carried_parameters(response.parameters);
+  strip_protocol_parameters(response.parameters);
 
   response.outputs.resize(output_count);
   read_results(message.view(), raw_count != 0, response.outputs, storage);

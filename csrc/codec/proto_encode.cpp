@@ -1,3 +1,4 @@
+// Encodes the gRPC inference messages of proto_codec.h.
 #include <string>
 #include <variant>
 
@@ -16,32 +17,26 @@ constexpr std::size_t max_message_size = INT32_MAX;
 // A tag and a length.
 constexpr std::size_t max_field_overhead = 6;
 
-struct PutValue {
-  std::string& out;
-
-  void operator()(bool flag) const {
-    put_varint(out, protobuf::parameter::bool_param, flag ? 1 : 0);
+void put_value(std::string& out, const Value& value) {
+  using namespace protobuf::parameter;
+  if (const auto* flag = std::get_if<bool>(&value)) {
+    put_varint(out, bool_param, *flag ? 1 : 0);
+  } else if (const auto* integer = std::get_if<std::int64_t>(&value)) {
+    put_varint(out, int64_param, static_cast<std::uint64_t>(*integer));
+  } else if (const auto* natural = std::get_if<std::uint64_t>(&value)) {
+    put_varint(out, uint64_param, *natural);
+  } else if (const auto* real = std::get_if<double>(&value)) {
+    protobuf::put_double(out, double_param, *real);
+  } else {
+    put_bytes(out, string_param, std::get<std::string>(value));
   }
-  void operator()(std::int64_t number) const {
-    put_varint(out, protobuf::parameter::int64_param, static_cast<std::uint64_t>(number));
-  }
-  void operator()(std::uint64_t number) const {
-    put_varint(out, protobuf::parameter::uint64_param, number);
-  }
-  void operator()(double number) const {
-    protobuf::put_double(out, protobuf::parameter::double_param, number);
-  }
-  void operator()(const std::string& string) const {
-    put_bytes(out, protobuf::parameter::string_param, string);
-  }
-};
+}
 
 void put_parameters(std::string& out, protobuf::Tag field, const Parameters& parameters) {
   for (const Parameter& parameter : parameters) {
     put_nested(out, field, [&] {
       put_bytes(out, protobuf::map_entry::key, parameter.name);
-      put_nested(out, protobuf::map_entry::value,
-                 [&] { std::visit(PutValue{out}, parameter.value); });
+      put_nested(out, protobuf::map_entry::value, [&] { put_value(out, parameter.value); });
     });
   }
 }

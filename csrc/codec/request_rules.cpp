@@ -23,12 +23,7 @@ void drop_overridden(Parameters& parameters) {
   Parameters kept;
   kept.reserve(parameters.size());
   for (Parameter& parameter : parameters) {
-    const auto earlier = std::ranges::find(kept, parameter.name, &Parameter::name);
-    if (earlier == kept.end()) {
-      kept.push_back(std::move(parameter));
-    } else {
-      earlier->value = std::move(parameter.value);
-    }
+    set_parameter(kept, std::move(parameter.name), std::move(parameter.value));
   }
   parameters = std::move(kept);
 }
@@ -120,7 +115,7 @@ void refuse_count(const Shape& shape, std::string_view found) {
          found);
 }
 
-void check_room_for_tensor(std::size_t count, std::string_view role) {
+void check_tensor_count(std::size_t count, std::string_view role) {
   if (count == max_tensors) refuse("a request may have at most ", max_tensors, " ", role, "s");
 }
 
@@ -170,7 +165,7 @@ std::optional<std::uint64_t> take_unsigned(Parameters& parameters, std::string_v
   refuse_value(name, "an integer from 0 up", *value);
 }
 
-void settle_request_parameters(DecodedRequest& decoded, std::string id, Parameters parameters) {
+void extract_request_parameters(DecodedRequest& decoded, std::string id, Parameters parameters) {
   auto context = std::make_shared<Context>();
   decoded.request.context = context;
   context->id = std::move(id);
@@ -193,7 +188,7 @@ void settle_request_parameters(DecodedRequest& decoded, std::string id, Paramete
   context->parameters = std::move(parameters);
 }
 
-Parameters spelled_out_parameters(const Context& context) {
+Parameters protocol_parameters_of(const Context& context) {
   Parameters parameters = context.parameters;
   // Servers read these from int64_param, and some from nowhere else.
   const auto number = [](std::uint64_t value) {
@@ -212,20 +207,21 @@ Parameters spelled_out_parameters(const Context& context) {
   return parameters;
 }
 
-void settle_carried_parameters(Parameters& parameters) {
+void strip_protocol_parameters(Parameters& parameters) {
   take(parameters, "binary_data_size");
   drop_overridden(parameters);
 }
 
-bool settle_input_parameters(DecodedRequest& decoded, std::size_t index) {
+bool extract_input_parameters(DecodedRequest& decoded, std::size_t index) {
   Parameters& parameters = decoded.request.inputs[index].parameters;
   std::optional<SharedRange> range = take_shared_range(parameters);
-  settle_carried_parameters(parameters);
+  strip_protocol_parameters(parameters);
   if (range) decoded.shared_inputs.push_back({index, std::move(*range)});
   return range.has_value();
 }
 
-void settle_output_parameters(ReplyFormat& format, const std::string& name, Parameters parameters) {
+void extract_output_parameters(ReplyFormat& format, const std::string& name,
+                               Parameters parameters) {
   const std::uint64_t classes = take_unsigned(parameters, "classification").value_or(0);
   if (std::optional<SharedRange> range = take_shared_range(parameters)) {
     if (classes != 0) refuse("Output can't set both 'shared_memory_region' and 'classification'");

@@ -1,4 +1,5 @@
-// What a request may say, whether it came as protobuf or as JSON.
+// Validation that the protobuf and JSON decoders share: limits on a request's size, and the
+// parameters to which the protocol gives a meaning, such as `priority` and `sequence_id`.
 #pragma once
 
 #include <cstddef>
@@ -39,7 +40,7 @@ std::size_t checked_count(const Shape& shape);
 [[noreturn]] void refuse_count(const Shape& shape, std::string_view found);
 
 // Call it before adding a tensor to the `count` that the request has in this role.
-void check_room_for_tensor(std::size_t count, std::string_view role);
+void check_tensor_count(std::size_t count, std::string_view role);
 
 void add_parameter(Parameters& parameters, std::string name, Value value);
 // Like `add_parameter`, but it replaces the value of one that has this name.
@@ -54,14 +55,14 @@ std::optional<bool> take_flag(Parameters& parameters, std::string_view name);
 std::optional<std::uint64_t> take_unsigned(Parameters& parameters, std::string_view name);
 
 // Moves the protocol's own parameters to their fields, and keeps the rest for the model.
-void settle_request_parameters(DecodedRequest& decoded, std::string id, Parameters parameters);
+void extract_request_parameters(DecodedRequest& decoded, std::string id, Parameters parameters);
 // The reverse: the context's parameters, with the protocol's own among them.
-Parameters spelled_out_parameters(const Context& context);
-// Leaves the parameters that travel with a response, or with a tensor.
-void settle_carried_parameters(Parameters& parameters);
-// Leaves the parameters that travel with an input. Returns whether its bytes are in shared memory.
-bool settle_input_parameters(DecodedRequest& decoded, std::size_t index);
+Parameters protocol_parameters_of(const Context& context);
+// Removes the protocol's own parameters from a response's, or from a tensor's.
+void strip_protocol_parameters(Parameters& parameters);
+// The same for an input. Returns whether its bytes are in shared memory.
+bool extract_input_parameters(DecodedRequest& decoded, std::size_t index);
 // Notes in `format` what a requested output's parameters ask for.
-void settle_output_parameters(ReplyFormat& format, const std::string& name, Parameters parameters);
+void extract_output_parameters(ReplyFormat& format, const std::string& name, Parameters parameters);
 
 }  // namespace pyruntime

@@ -14,7 +14,7 @@
 
 namespace pyruntime {
 
-// What a body of either protocol holds.
+// The top level of a V1 or V2 body, found without decoding its tensors.
 struct Outline {
   bool is_object = false;
   bool is_v2 = false;  // its `inputs` or `outputs` begin with a tensor that has a `datatype`

@@ -1,3 +1,4 @@
+// Decodes the KServe V1 bodies of v1_codec.h, inferring shapes and types from the nesting.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -284,7 +285,7 @@ class V1Decoder {
     if (spec == specs_.end() && !specs_.empty()) {
       refuse("there is no input ", quoted_text(name), "; the model's inputs are ", input_names());
     }
-    check_room_for_tensor(columns_.size(), "input");
+    check_tensor_count(columns_.size(), "input");
     indices_.emplace(name, columns_.size());
     return columns_.emplace_back(json_, checked_text(name, "a key"),
                                  specs_.empty() ? nullptr : &*spec);
@@ -332,9 +333,8 @@ BufferRef cast_v1(const Tensor& tensor, DataType type, Storage& storage) {
   BufferRef data = storage.allocate(count * element_size(type));
   for (std::size_t index = 0; index < count; ++index) {
     Number number = 0;
-    visit_element_type(tensor.type, [&]<typename T>(T element) {
-      std::memcpy(&element, tensor.data.data() + index * sizeof element, sizeof element);
-      number = widened(element);
+    visit_element_type(tensor.type, [&]<typename T>(T) {
+      number = widened(element_at<T>(tensor.data.view(), index));
     });
     visit_element_type(type, [&]<typename T>(T element) {
       if (!try_narrow(number, element)) {

@@ -1,6 +1,6 @@
+// Encodes tensors as the nested arrays of KServe V1: see v1_codec.h.
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <set>
 #include <vector>
 
@@ -48,12 +48,10 @@ class Printer {
   void put_element(std::string& out) {
     if (tensor_->type == DataType::bytes) return put_bytes(out, take_bytes_element(rest_));
     visit_element_type(tensor_->type, [&]<typename T>(T) {
-      // A model's BOOL byte may be neither 0 nor 1, and a C++ bool may not.
-      std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T> stored{};
-      std::memcpy(&stored, rest_.data(), sizeof stored);
-      rest_.remove_prefix(sizeof stored);
-      if (std::isfinite(widened(stored))) {
-        put_json(out, widened(static_cast<T>(stored)));
+      const auto element = widened(element_at<T>(rest_, 0));
+      rest_.remove_prefix(sizeof(T));
+      if (std::isfinite(element)) {
+        put_json(out, element);
       } else {
         out += "null";  // as KServe's own servers write it
       }

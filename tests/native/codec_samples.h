@@ -15,6 +15,9 @@
 
 namespace pyruntime::testing {
 
+// Protobuf has no way to list these.
+constexpr bool is_half(DataType type) { return type == DataType::fp16 || type == DataType::bf16; }
+
 class CodecSamples {
  public:
   explicit CodecSamples(unsigned seed) : random_(seed) { note() = text("seed ", seed); }
