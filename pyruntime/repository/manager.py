@@ -92,6 +92,10 @@ class Repository:
         while models := self.with_open_sequences():
             await self._runtime.drained(models[0], counts_calls=False)
 
+    async def wait_drained(self, model: Model) -> None:
+        """Waits until the model has no open call and no backlog."""
+        await self._runtime.drained(model)
+
     def send_batches(self) -> None:
         """At shutdown, the rows in a pipeline's batch must not wait for more."""
         for one in self._lifecycle.loaded():

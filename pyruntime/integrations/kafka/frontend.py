@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
-import time
 from collections.abc import Collection
 from functools import partial
 
@@ -27,7 +27,6 @@ from pyruntime.repository.manager import Repository
 
 log = logging.getLogger("pyruntime")
 
-_DRAIN_PAUSE_S = 0.05
 _GRACE_SHARE = 1 / 6  # of the time to stop in, for each stage of shutdown
 
 
@@ -74,9 +73,9 @@ class KafkaFrontend:
 
     async def stop_steps(self) -> None:
         """Call it once no request can begin. Unfinished ones may need this server's own models."""
-        deadline = time.monotonic() + self._grace_s
-        while self._replies and self._has_executions() and time.monotonic() < deadline:
-            await asyncio.sleep(_DRAIN_PAUSE_S)
+        if self._replies:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._wait_for_executions(), self._grace_s)
         self.callbacks.abandon()
         await self._stop_all(self._model_subscriptions)
 
@@ -90,9 +89,10 @@ class KafkaFrontend:
         entries = self._repository.catalog.values()
         return {one.name: one.versions[max(one.versions)] for one in entries if one.versions}
 
-    def _has_executions(self) -> bool:
-        models = (one.model for one in self._loaded().values() if one.definition)
-        return any(model.open_calls or model.backlog for model in models)
+    async def _wait_for_executions(self) -> None:
+        graphs = [one.model for one in self._loaded().values() if one.definition]
+        while busy := [graph for graph in graphs if graph.open_calls or graph.backlog]:
+            await self._repository.wait_drained(busy[0])
 
     def _update_subscriptions(self) -> None:
         if not self._is_started:
