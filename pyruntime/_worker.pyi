@@ -1,17 +1,22 @@
-"""A worker's native half: the objects that a model handles for each request, and the loop."""
+"""The compiled part of a worker: its batch loop, and the request, response and tensor objects.
+
+The source is in pyruntime/worker/native.
+"""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+from typing_extensions import Self, disjoint_base
 
 from pyruntime.worker.fused_plan import StepPlan
-from pyruntime.worker.outputs import NameCheck
+from pyruntime.worker.output_names import NameCheck
 
 class TritonModelException(Exception):
     def message(self) -> str: ...
 
+@disjoint_base
 class TritonError:
     UNKNOWN: ClassVar[int]
     INTERNAL: ClassVar[int]
@@ -21,10 +26,11 @@ class TritonError:
     UNSUPPORTED: ClassVar[int]
     ALREADY_EXISTS: ClassVar[int]
     CANCELLED: ClassVar[int]
-    def __init__(self, message: str, code: int = ...) -> None: ...
+    def __new__(cls, message: str, code: int = ...) -> Self: ...
     def message(self) -> str: ...
     def code(self) -> int: ...
 
+@final
 class DeviceArray:
     """A row-major array on a GPU. As on the host, BF16 is its bits, as uint16.
 
@@ -33,6 +39,8 @@ class DeviceArray:
     dropped is not used again, by anyone, before such a wait.
     """
 
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """Raises TypeError. Use `device_empty`, `device_array` or `to_device`."""
     @property
     def device(self) -> int: ...
     @property
@@ -46,20 +54,27 @@ class DeviceArray:
     def nbytes(self) -> int: ...
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
-    def __dlpack__(self, stream: object = None, **options: object) -> object: ...
+    def __dlpack__(
+        self,
+        stream: object = None,
+        *,
+        max_version: object = None,
+        dl_device: object = None,
+        copy: bool | None = None,
+    ) -> object: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
     def __len__(self) -> int: ...
-    def __getitem__(self, rows: slice) -> DeviceArray:
+    def __getitem__(self, rows: slice, /) -> DeviceArray:
         """A view."""
     def view(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> DeviceArray:
-        """Of its first bytes, or all of them."""
+        """A view of its bytes, or the first of them, with another shape or type."""
     def copy(self) -> DeviceArray: ...
 
 def gpu_memory_sizes() -> list[int]:
     """Each GPU's bytes. Raises TritonModelException if there is no driver, or no GPU."""
 
 def device_empty(device: int, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
-    """In the pool during `execute`, if there is room, and otherwise the process's own."""
+    """Allocate in the pool during `execute` if it has room, and otherwise in private memory."""
 
 def pool_bytes(device: int, size: int) -> DeviceArray | None:
     """For a framework's allocator. None if the pool is full, or outside `execute`."""
@@ -70,19 +85,20 @@ def device_array(source: object) -> DeviceArray:
 def device_view(
     owner: object, device: int, address: int, shape: Sequence[int], dtype: DTypeLike
 ) -> DeviceArray:
-    """Of memory that lives as long as `owner`."""
+    """A view of memory that lives as long as `owner`."""
 
 def to_host(array: DeviceArray) -> NDArray[Any]: ...
 def to_device(array: DeviceArray | NDArray[Any], device: int) -> DeviceArray:
-    """The array itself, if it is there."""
+    """A copy on that GPU, or the array itself if it is already there."""
 
 def gather(parts: Sequence[DeviceArray | NDArray[Any]], into: DeviceArray) -> None:
-    """Lay the parts end to end from the start of `into`. Those on its GPU take one launch."""
+    """Concatenate the parts at the start of `into`. Those on its GPU take one kernel launch."""
 
 def synchronize(device: int) -> None: ...
 def open_cuda_region(device: int, handle: bytes) -> DeviceArray:
     """All of another process's allocation, as bytes. It is closed when its last view goes."""
 
+@disjoint_base
 class Tensor:
     def __init__(
         self,
@@ -99,14 +115,23 @@ class Tensor:
     def is_cpu(self) -> bool: ...
     def as_numpy(self) -> NDArray[Any]: ...
     def to_dlpack(self) -> object: ...
-    def __dlpack__(self, stream: object = None, **options: object) -> object: ...
+    def __dlpack__(
+        self,
+        stream: object = None,
+        *,
+        max_version: object = None,
+        dl_device: object = None,
+        copy: bool | None = None,
+    ) -> object: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
 
+@disjoint_base
 class InferenceTrace:
     def get_context(self) -> str | None: ...
 
+@final
 class ResponseIterator:
     def __iter__(self) -> ResponseIterator: ...
     def __next__(self) -> InferenceResponse: ...
@@ -115,10 +140,12 @@ class ResponseIterator:
 def begin_call(request: InferenceRequest, is_stream: bool) -> ResponseIterator:
     """As `exec`, but it does not wait for the response."""
 
+@disjoint_base
 class InferenceResponseSender:
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None: ...
     def is_cancelled(self) -> bool: ...
 
+@disjoint_base
 class InferenceRequest:
     def __init__(
         self,
@@ -152,6 +179,7 @@ class InferenceRequest:
     def headers(self) -> dict[str, str]: ...
     def parameters(self) -> str: ...
 
+@disjoint_base
 class InferenceResponse:
     def __init__(
         self,
@@ -164,8 +192,10 @@ class InferenceResponse:
     def error(self) -> TritonError | None: ...
     def parameters(self) -> str: ...
 
-def get_input_tensor_by_name(request: InferenceRequest, name: str) -> Tensor | None: ...
-def get_output_tensor_by_name(response: InferenceResponse, name: str) -> Tensor | None: ...
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None: ...
+def get_output_tensor_by_name(
+    inference_response: InferenceResponse, name: str
+) -> Tensor | None: ...
 def serialize_strings(array: NDArray[Any]) -> bytes: ...
 def deserialize_strings(data: bytes) -> NDArray[np.object_]: ...
 
@@ -174,16 +204,16 @@ def bf16_tensor(
     name: str, bits: NDArray[np.uint16] | DeviceArray, parameters: Mapping[str, Any] | None = None
 ) -> Tensor: ...
 def array_of(tensor: Tensor) -> NDArray[Any]:
-    """Copied from the GPU, if it is there."""
+    """The tensor's array on the host, which is a copy if the tensor is on a GPU."""
 
 def device_array_of(tensor: Tensor) -> DeviceArray | None:
     """None if it is on the host."""
 
 def wants_device_outputs(request: InferenceRequest) -> bool:
-    """If not, each output but a sequence's state is copied to the host as it is sent."""
+    """If false, each output except a sequence's state is copied to the host as it is sent."""
 
 def place_tensors(device: int | None, takes_device_inputs: bool, states: Sequence[str]) -> None:
-    """Before `serve`: the instance's GPU, and the outputs that stay on it whoever asks."""
+    """Call before `serve`, with the instance's GPU and the state outputs, which stay on it."""
 
 def count_copy(byte_count: int) -> None:
     """Add a backend's own copy of tensor bytes, such as a gather, to the copy metric."""
@@ -195,18 +225,20 @@ def fail_request(request: InferenceRequest, message: str) -> None:
     """End a request with an error, unless it has ended."""
 
 def allow_rescheduling() -> None:
-    """The model has `iterative_sequence`."""
+    """Call for a model that has `iterative_sequence`."""
 
 def refused_calls() -> int:
     """How often the model has tried to call another before it had loaded."""
 
-class DryRun:
+@disjoint_base
+class ResponseSink:
     def wait(self) -> str | None:
         """Wait until the request has ended or been dropped, and return its first error."""
 
-def rehearsal(request: InferenceRequest, is_decoupled: bool = True) -> DryRun:
-    """Give a request that no client sent a sender, which discards the responses."""
+def discard_responses(request: InferenceRequest, is_decoupled: bool = True) -> ResponseSink:
+    """Give a warm-up request a sender that discards its responses."""
 
+@final
 class FusedStep:
     def __init__(
         self,
@@ -228,4 +260,4 @@ def serve(
     check_names: NameCheck | None,
     describe: Callable[[BaseException], str],
 ) -> None:
-    """Run batches until the server says to stop. `describe` words a failure of `execute`."""
+    """Run batches until the server says to stop. `describe` makes an exception's error text."""

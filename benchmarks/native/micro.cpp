@@ -148,7 +148,7 @@ void time_pool(const Stopwatch& watch) {
 
 void time_ring(const Stopwatch& watch) {
   const auto ring = std::make_unique<Ring>();
-  ExportQueue outbox(*ring);
+  Outbox outbox(*ring);
   Inbox inbox(*ring);
   const std::string bytes(64, 'x');
   watch.time("Channel: a 64 B message through a ring", [&] {
@@ -181,7 +181,7 @@ void time_channel(const Stopwatch& watch, const char* title, std::size_t size) {
     invariant(worker.claim_batch());
     worker.begin_compute();
     worker.end_compute();
-    for (Assignment& one : worker.batch()) {
+    for (BatchItem& one : worker.batch()) {
       Tensor& input = one.request.inputs[0];
       input.data = worker.memory().capture(input.data.data(), input.data.size(), sizeof(float));
       one.response.outputs.emplace_back(std::move(input)).name = "Y";

@@ -11,8 +11,8 @@ namespace pyruntime {
 namespace {
 
 // An arena's id, with room for one descriptor.
-struct Envelope {
-  explicit Envelope(ArenaId arena = 0) : id(arena) {
+struct DescriptorMessage {
+  explicit DescriptorMessage(ArenaId arena = 0) : id(arena) {
     header.msg_iov = &body;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
@@ -35,24 +35,24 @@ std::pair<Descriptor, Descriptor> make_arena_socket() {
 }
 
 bool send_arena(const Descriptor& socket, ArenaId id, const Descriptor& file) {
-  Envelope envelope(id);
+  DescriptorMessage message(id);
   const int fd = file.get();
-  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   rights->cmsg_len = CMSG_LEN(sizeof fd);
   std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-  return sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL) > 0;
+  return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) > 0;
 }
 
 std::optional<std::pair<ArenaId, Descriptor>> receive_arena(const Descriptor& socket) {
-  Envelope envelope;
-  if (recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC) <= 0) return std::nullopt;
-  const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  DescriptorMessage message;
+  if (recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC) <= 0) return std::nullopt;
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights == nullptr) throw Error(Code::internal, "too many files are open");
   int fd = -1;
   std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
-  return std::pair(envelope.id, Descriptor(fd));
+  return std::pair(message.id, Descriptor(fd));
 }
 
 }  // namespace pyruntime

@@ -1,9 +1,12 @@
-// Passes the waker's core to the thread that it wakes.
+// Makes a sleeping thread wake up on the CPU core of the thread that wakes it.
 //
-// The kernel wakes a thread on an idle core if there is one. That core must first come out of
-// sleep, with cold caches, which costs several times more than the rest of a hop. When the waker is
-// about to sleep itself, its own core is the better place. So it narrows the sleeper's affinity to
-// that core, and the sleeper widens it again as the first thing it does.
+// The kernel normally wakes a thread on an idle core. That core must first leave its sleep state,
+// with cold caches, which costs several times more than the rest of a message between processes.
+// When the waker is about to sleep itself, its own core is the better place. So the waker narrows
+// the sleeper's affinity to that core, and the sleeper restores it as soon as it runs.
+//
+// Each channel has one CpuHandoff for each direction. WorkerLink and ServerLink use them when one
+// short batch is all that the server is waiting for. --cpu-handoff=false turns this off.
 #pragma once
 
 #include <sched.h>
@@ -14,14 +17,15 @@
 namespace pyruntime {
 
 // Lives in shared memory, where all zeros is its initial state.
-class Handoff {
+class CpuHandoff {
  public:
-  // By the waker, before it rings. A thread that may not run on this core is left alone.
-  void pull(pid_t sleeper) {
+  // The waker calls this before it rings the doorbell. It does nothing if the sleeper may not run
+  // on this core.
+  void pull_to_this_core(pid_t sleeper) {
     const int core = sched_getcpu();
     if (state_ != State::none || core < 0 ||
-        sched_getaffinity(sleeper, sizeof usual_, &usual_) != 0 || !CPU_ISSET(core, &usual_) ||
-        CPU_COUNT(&usual_) == 1) {
+        sched_getaffinity(sleeper, sizeof original_, &original_) != 0 ||
+        !CPU_ISSET(core, &original_) || CPU_COUNT(&original_) == 1) {
       return;
     }
     cpu_set_t only;
@@ -31,15 +35,15 @@ class Handoff {
     state_ = sched_setaffinity(sleeper, sizeof only, &only) == 0 ? State::narrowed : State::none;
   }
 
-  // By the sleeper, after each ring.
+  // The sleeper calls this each time that it wakes.
   void restore() {
     if (state_ == State::narrowed) recover();
   }
 
-  // By the sleeper, once the waker is dead: it may have died halfway.
+  // The sleeper calls this when the waker has died, perhaps in the middle of a handoff.
   void recover() {
     if (state_ == State::none) return;
-    sched_setaffinity(0, sizeof usual_, &usual_);
+    sched_setaffinity(0, sizeof original_, &original_);
     state_ = State::none;
   }
 
@@ -47,7 +51,7 @@ class Handoff {
   enum class State : std::uint8_t { none, narrowing, narrowed };
 
   std::atomic<State> state_;
-  cpu_set_t usual_;
+  cpu_set_t original_;
 };
 
 }  // namespace pyruntime

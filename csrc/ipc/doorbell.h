@@ -1,4 +1,7 @@
-// Wakes another process.
+// An eventfd with which one process wakes another, after it has written to their shared ring.
+//
+// Each worker sleeps on a doorbell of its own. The server has one for all workers, which its event
+// loop polls.
 #pragma once
 
 #include <sys/eventfd.h>
@@ -20,8 +23,8 @@ class Doorbell {
   const Descriptor& file() const { return event_; }
 
   void ring() const { eventfd_write(fd(), 1); }
-  // Clears the bell, and says whether it had rung. One that is slept on first waits for a ring or
-  // a signal.
+  // Resets the doorbell, and returns whether it had rung. A `slept_on` doorbell first blocks until
+  // it rings or a signal arrives.
   bool answer() const {
     eventfd_t rings = 0;
     return eventfd_read(fd(), &rings) == 0;

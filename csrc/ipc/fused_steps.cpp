@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "scheduler/dynamic_batcher.h"
 
 namespace pyruntime {
 namespace {
 
-// Afterwards a model may be shown the bytes in place, which it is from their block's start.
+// Copies the bytes, unless they can be exposed to a model in place. For that, nobody else may refer
+// to them, and they must begin at the start of their block.
 void isolate(BufferRef& bytes, WorkerMemory& memory) {
   if (bytes.arena() == nullptr) return;  // a model is always given a copy of these
   if (bytes.is_exclusive() && bytes.data() == BufferRef(*bytes.block()).data()) return;
@@ -22,59 +22,58 @@ bool marks_sequence(const Parameter& one) {
 
 }  // namespace
 
-std::size_t Passage::enter(const FusedCall& step, WorkerMemory& memory) {
-  request.inputs.clear();
+std::size_t FusedRequestState::prepare_inputs(const FusedStepSpec& step, WorkerMemory& memory) {
+  item.request.inputs.clear();
   for (const FusedInput& wire : step.inputs) {
-    auto& [producer, made] = made_[wire.source];
-    const auto found = std::ranges::find(made, wire.output, &Tensor::name);
-    if (found == made.end()) {
+    auto& [producer, outputs] = outputs_by_step_[wire.source];
+    const auto found = std::ranges::find(outputs, wire.output, &Tensor::name);
+    if (found == outputs.end()) {
       const TensorSpec* spec = step.signature.input(wire.input);
       if (spec == nullptr || spec->is_optional) continue;
-      response.status = {Code::internal,
-                         text("model '", producer->model, "' gave no output '", wire.output,
-                              "', which '", step.model, "' requires"),
-                         true};
+      item.response.status = {Code::internal,
+                              text("model '", producer->model, "' gave no output '", wire.output,
+                                   "', which '", step.model, "' requires"),
+                              true};
       return wire.source;
     }
-    Tensor& input = request.inputs.emplace_back(found->share());
+    Tensor& input = item.request.inputs.emplace_back(found->share());
     input.name = wire.input;
-    if (wire.is_last_use) made.erase(found);
+    if (wire.is_last_use) outputs.erase(found);
     isolate(input.data, memory);
   }
-  request.outputs = step.outputs;
+  item.request.outputs = step.outputs;
   try {
-    rows = step.signature.admit(request, step.model);
+    rows = step.signature.admit(item.request, step.model);
   } catch (const Error& error) {
-    response.status = error.status();
+    item.response.status = error.status();
     for (const FusedInput& wire : step.inputs) {
-      if (response.status.blames(made_[wire.source].first->model)) return wire.source;
+      if (item.response.status.blames(outputs_by_step_[wire.source].first->model))
+        return wire.source;
     }
   }
-  return made_.size();
+  return outputs_by_step_.size();
 }
 
-bool Passage::can_share_batch(const Passage& other, const FusedCall& step) const {
-  return pyruntime::can_share_batch(request.inputs, other.request.inputs, step.signature);
+void FusedRequestState::isolate_outputs(WorkerMemory& memory) {
+  for (Tensor& output : item.response.outputs) isolate(output.data, memory);
 }
 
-void Passage::isolate_outputs(WorkerMemory& memory) {
-  for (Tensor& output : response.outputs) isolate(output.data, memory);
-}
-
-std::vector<std::pair<std::string, std::string>> Passage::leave(const FusedCall& step) {
-  std::vector<std::pair<std::string, std::string>> departures;
-  for (Tensor& output : response.outputs) {
+std::vector<std::pair<std::string, std::string>> FusedRequestState::keep_outputs(
+    const FusedStepSpec& step) {
+  std::vector<std::pair<std::string, std::string>> mismatches;
+  for (Tensor& output : item.response.outputs) {
     if (auto how = step.signature.present(output, step.model))
-      departures.emplace_back(output.name, *how);
+      mismatches.emplace_back(output.name, *how);
   }
-  made_.emplace_back(&step, std::exchange(response.outputs, {}));
-  if (const auto mark = std::ranges::find_if(response.parameters, marks_sequence);
-      mark != response.parameters.end()) {
-    response.status = {Code::unsupported, text("its response has the parameter '", mark->name,
-                                               "', which only the last of fused steps may set")};
+  outputs_by_step_.emplace_back(&step, std::exchange(item.response.outputs, {}));
+  if (const auto mark = std::ranges::find_if(item.response.parameters, marks_sequence);
+      mark != item.response.parameters.end()) {
+    item.response.status = {Code::unsupported,
+                            text("its response has the parameter '", mark->name,
+                                 "', which only the last of fused steps may set")};
   }
-  response.parameters.clear();
-  return departures;
+  item.response.parameters.clear();
+  return mismatches;
 }
 
 }  // namespace pyruntime

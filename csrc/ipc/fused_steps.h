@@ -1,50 +1,51 @@
-// Between fused steps, a worker does what the core does between others: it checks and reshapes
-// tensors, renames them, and sees that no model can change another's.
+// Passes a request's tensors from one fused step to the next, inside a worker.
+//
+// With --fuse-steps, one worker runs several consecutive steps of an ensemble. Between them it must
+// do what the server does between separate workers: rename tensors, check and reshape them with the
+// step's signature, and make sure that no model can change a tensor that another model holds.
+// pyruntime/worker/native/fused.pxi keeps a FusedRequestState for each request of a batch, and
+// calls `prepare_inputs`, the model, `isolate_outputs` and `keep_outputs` for each step in turn.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/signature.h"
-#include "ipc/worker_memory.h"
+#include "ipc/server_link.h"
 
 namespace pyruntime {
 
-// A tensor that a step reads from an earlier one.
+// A tensor that a step reads from an earlier step.
 struct FusedInput {
-  std::size_t source = 0;  // that step's place in the run
-  std::string output;
-  std::string input;
-  bool is_last_use = false;
+  std::size_t source = 0;    // the earlier step's index
+  std::string output;        // the tensor's name there
+  std::string input;         // and its name here
+  bool is_last_use = false;  // no later input reads it, so it need not be kept
 };
 
-struct FusedCall {
+struct FusedStepSpec {
   std::string model;
   Signature signature;
-  bool batches_requests = false;
   std::vector<FusedInput> inputs;
-  std::vector<std::string> outputs;
+  std::vector<std::string> outputs;  // those that the step is asked for
 };
 
-// One request's way through a run of fused steps.
-class Passage {
+class FusedRequestState {
  public:
-  Request request;    // to the step that is next
-  Response response;  // of the step that ran last
-  std::uint32_t rows = 0;
+  BatchItem item{};        // the request to the current step, and that step's response
+  std::uint32_t rows = 0;  // the request's batch size
 
-  // Makes and checks `request`. If that is refused, `response` has the error, and this returns the
-  // place of the step that is to blame.
-  std::size_t enter(const FusedCall& step, WorkerMemory& memory);
-  bool can_share_batch(const Passage& other, const FusedCall& step) const;
-  // Copies those of the response's outputs that the model could still change.
+  // Builds `item.request` from earlier steps' outputs, and checks it. If it is invalid, the error
+  // is in `item.response`, and the result is the index of the step that is at fault.
+  std::size_t prepare_inputs(const FusedStepSpec& step, WorkerMemory& memory);
+  // Copies each output that the model could still change.
   void isolate_outputs(WorkerMemory& memory);
-  // Keeps the response's outputs for later steps. Returns how some depart from their specs.
-  std::vector<std::pair<std::string, std::string>> leave(const FusedCall& step);
+  // Keeps the outputs for later steps. For each one that does not match the step's configuration,
+  // returns its name and a description of the mismatch.
+  std::vector<std::pair<std::string, std::string>> keep_outputs(const FusedStepSpec& step);
 
  private:
-  std::vector<std::pair<const FusedCall*, Tensors>> made_;  // by each step so far
+  std::vector<std::pair<const FusedStepSpec*, Tensors>> outputs_by_step_;
 };
 
 }  // namespace pyruntime

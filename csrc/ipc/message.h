@@ -1,6 +1,10 @@
-// Messages of any length over a ring. Both ends are the same build on one machine, so values are
-// laid down as they are in memory. A message is read from a private copy, and every read is
-// checked.
+// Sends messages of any length over a Ring (ring.h), each as its size and then its bytes.
+//
+// The sender builds messages in an Outbox, which holds whatever the ring has no room for yet. The
+// receiver's Inbox copies bytes out of the ring and returns each complete Message, whose fields are
+// read in the order in which they were put. Both ends are the same build on one machine, so values
+// keep their in-memory layout. Every read is from that private copy and is bounds-checked, so a
+// faulty worker causes an Error and cannot crash the server.
 #pragma once
 
 #include <cstring>
@@ -17,11 +21,11 @@ namespace pyruntime {
 template <typename T>
 concept Plain = std::is_trivially_copyable_v<T> && !std::is_same_v<T, bool>;
 
-class ExportQueue {
+class Outbox {
  public:
-  explicit ExportQueue(Ring& ring) : ring_(ring) {}
+  explicit Outbox(Ring& ring) : ring_(ring) {}
 
-  // Appends one message, whose parts `write` puts.
+  // Appends one message. `write` adds its fields with the `put` methods.
   void post(auto write) {
     const std::size_t start = bytes_.size();
     put(std::size_t{});
@@ -75,7 +79,7 @@ class Message {
   bool take_flag() { return take<std::uint8_t>() != 0; }
   std::string_view take_text() { return take_bytes(take<std::size_t>()); }
   std::string_view take_rest() { return take_bytes(rest_.size()); }
-  // The length of a list, each item of which takes a byte at least.
+  // Reads the length of a list, and checks it: each item must take at least one byte.
   std::size_t take_count() {
     const auto count = take<std::size_t>();
     expect(count <= rest_.size());
@@ -101,9 +105,10 @@ class Inbox {
  public:
   explicit Inbox(Ring& ring) : ring_(ring) {}
 
-  bool has_news() const { return ring_.available() != 0; }
+  bool has_unread() const { return ring_.available() != 0; }
 
-  // Empties the ring, and says whether it held anything. Earlier messages become invalid.
+  // Moves all bytes out of the ring, and returns whether there were any. This invalidates the
+  // messages that `next` has returned.
   bool pull() {
     bytes_.erase(0, std::exchange(taken_, 0));
     if (bytes_.empty() && bytes_.capacity() > 16 * Ring::capacity) bytes_.shrink_to_fit();

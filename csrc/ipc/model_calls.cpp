@@ -25,7 +25,7 @@ std::optional<CallId> ModelCalls::start(Message& message, const TakeBytes& take_
     refusal = {Code::unsupported, text("model '", name, "' is decoupled: pass decoupled=True")};
   }
   if (!refusal.ok()) {
-    answer_(id, {.status = refusal});
+    send_response_(id, {.status = refusal});
     return std::nullopt;
   }
 
@@ -38,7 +38,8 @@ std::optional<CallId> ModelCalls::start(Message& message, const TakeBytes& take_
   for (const Tensor& input : request.inputs) {
     if (!input.data.is_borrowed()) bytes += input.data.size();
   }
-  Open& open = open_[id] = {.reservation = {model->model_quota(), Reservation::Kind::work, bytes}};
+  OpenCall& open =
+      open_[id] = {.reservation = {model->model_quota(), Reservation::Kind::work, bytes}};
   const CallId call = open.call = core_.submit(std::move(model), std::move(request), *this, id);
   return blocks_worker ? std::optional(call) : std::nullopt;
 }
@@ -47,13 +48,13 @@ void ModelCalls::cancel(ModelCallId id) {
   const auto call = open_.extract(id);
   if (!call) return;
   core_.cancel(call.mapped().call);
-  answer_(id, {.status = {Code::cancelled, "the request was cancelled"}});
+  send_response_(id, {.status = {Code::cancelled, "the request was cancelled"}});
 }
 
 void ModelCalls::on_read(ModelCallId id, std::size_t bytes) {
   const auto found = open_.find(id);
   if (found == open_.end()) return;
-  Open& open = found->second;
+  OpenCall& open = found->second;
   open.read += bytes;
   if (open.sent < open.read + max_unread_by_model) core_.set_paused(open.call, false);
 }
@@ -66,13 +67,13 @@ void ModelCalls::on_response(std::uint64_t id, Response response) {
   if (response.is_final) {
     open_.erase(id);
   } else {
-    Open& open = open_.at(id);
+    OpenCall& open = open_.at(id);
     open.sent += response.weight();
     if (open.sent >= open.read + max_unread_by_model) core_.set_paused(open.call, true);
   }
-  // `TritonError` has no such code, so a model hears what a gRPC client would.
+  // `TritonError` has no such code, so a model gets the code that a gRPC client would.
   if (response.status.code == Code::step_failed) response.status.code = Code::unknown;
-  answer_(id, response);
+  send_response_(id, response);
 }
 
 }  // namespace pyruntime

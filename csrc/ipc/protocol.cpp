@@ -4,7 +4,7 @@ namespace pyruntime {
 namespace {
 
 template <typename Items, typename Put>
-void put_list(ExportQueue& out, const Items& items, Put put) {
+void put_list(Outbox& out, const Items& items, Put put) {
   out.put(items.size());
   for (const auto& item : items) put(item);
 }
@@ -19,7 +19,7 @@ auto take_list(Message& in, Take take) {
 }
 
 template <typename Variant>
-void put_variant(ExportQueue& out, const Variant& variant) {
+void put_variant(Outbox& out, const Variant& variant) {
   out.put(static_cast<std::uint8_t>(variant.index()));
   std::visit(
       [&]<typename T>(const T& value) {
@@ -50,7 +50,7 @@ Variant take_variant(Message& in, std::uint8_t which) {
   }
 }
 
-void put_parameters(ExportQueue& out, const Parameters& parameters) {
+void put_parameters(Outbox& out, const Parameters& parameters) {
   put_list(out, parameters, [&](const Parameter& parameter) {
     out.put_text(parameter.name);
     put_variant(out, parameter.value);
@@ -63,7 +63,7 @@ Parameters take_parameters(Message& in) {
   });
 }
 
-void put_tensors(ExportQueue& out, const Tensors& tensors, const PutBytes& put_bytes) {
+void put_tensors(Outbox& out, const Tensors& tensors, const PutBytes& put_bytes) {
   put_list(out, tensors, [&](const Tensor& tensor) {
     out.put_text(tensor.name);
     out.put(tensor.type);
@@ -89,7 +89,7 @@ Tensors take_tensors(Message& in, const TakeBytes& take_bytes) {
 
 }  // namespace
 
-void put_request(ExportQueue& out, const Request& request, const PutBytes& put_bytes) {
+void put_request(Outbox& out, const Request& request, const PutBytes& put_bytes) {
   const Context& context = *request.context;
   out.put_text(context.id);
   put_parameters(out, context.parameters);
@@ -124,7 +124,7 @@ Request take_request(Message& in, const TakeBytes& take_bytes) {
   return request;
 }
 
-void put_response(ExportQueue& out, const Response& response, const PutBytes& put_bytes) {
+void put_response(Outbox& out, const Response& response, const PutBytes& put_bytes) {
   out.put(response.status.code);
   out.put_text(response.status.message);
   out.put_flag(response.status.is_bad_output);

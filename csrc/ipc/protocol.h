@@ -1,4 +1,11 @@
-// What the server and a worker share, and what they say to each other.
+// The protocol of a channel, which connects the server to one worker process.
+//
+// A channel is a ChannelPage in shared memory, with a ring of messages in each direction.
+// WorkerLink is the server's end, and ServerLink is the worker's. This header defines that page,
+// the kinds of message, and how requests and responses are serialised.
+//
+// A small tensor is copied into its message. A large one stays in the pool, and the message only
+// says where it is (BytesLocation).
 #pragma once
 
 #include <array>
@@ -14,11 +21,15 @@
 
 namespace pyruntime {
 
-using LoanId = std::uint64_t;  // never zero
+// Names a pool buffer that the server has passed to a worker. The server keeps the buffer alive
+// until the worker releases the handle, or dies. It is never zero.
+using BufferHandle = std::uint64_t;
+// Names a call that a worker's model makes to another model.
 using ModelCallId = std::uint64_t;
 
-// A doorbell costs a system call and a wake-up, so each side rings only when these flags say that
-// the other would not look otherwise. A side sets its flag first and checks the ring after.
+// Ringing a doorbell costs a system call and a wake-up, so each side rings only when these flags
+// say that the other would otherwise miss the message. To avoid a lost wake-up, a side always sets
+// its flag first and then checks the ring.
 struct ChannelPage {
   ArenaId arena;
   Account account;
@@ -29,10 +40,10 @@ struct ChannelPage {
   alignas(64) std::atomic<bool> server_was_rung;
   std::atomic<bool> server_needs_room;
   std::atomic<bool> server_is_idle;  // it waits for this worker's one batch, and for no other
-  alignas(64) Handoff worker_handoff;
-  alignas(64) Handoff server_handoff;
-  // An offered batch's id stands in a slot. Whoever swaps it for zero has it: the worker to run it,
-  // or the server to take it back.
+  alignas(64) CpuHandoff worker_handoff;
+  alignas(64) CpuHandoff server_handoff;
+  // Each batch that the server has offered has its id in a slot. Whichever side first swaps the id
+  // for zero owns the batch: the worker to run it, or the server to take it back.
   alignas(64) std::array<std::atomic<BatchId>, max_batches_per_worker> slots;
   Ring to_worker;
   Ring to_server;
@@ -47,66 +58,69 @@ enum WorkerFd : std::uint8_t {
   channel_fd,
   usage_table_fd,
   arena_fd,
-  arena_socket_fd,  // brings other arenas' descriptors
+  arena_socket_fd,  // see arena_socket.h
   worker_doorbell_fd,
   server_doorbell_fd,
   worker_fd_count,
 };
 
 enum class ToWorker : std::uint8_t {
-  batch,
-  cancel,          // a claimed call
-  credit,          // for a claimed call's responses
-  answer,          // a response to a call that the model made
-  free,            // an extent of the worker's arena, which it may use again
-  free_on_device,  // likewise of one of its slabs
-  give_back,       // bytes that the worker had lent
-  detach,          // an arena or a slab that is gone
-  trim,
-  rest,  // it has had no batch for a while
-  stop,
+  batch,            // requests to execute, once the worker has claimed the batch's slot
+  cancel,           // a request that the worker has claimed is cancelled
+  credit,           // a streaming request may send more responses
+  response,         // to a call that the worker's model made
+  free,             // a block of the worker's arena may be used again
+  free_on_device,   // the same, for a block of one of its GPU slabs
+  return_borrowed,  // the server has finished with bytes that the worker lent it
+  detach,           // unmap an arena or a slab that no longer exists
+  trim,             // give unused pool memory back to the system
+  trim_heap,        // the worker has been idle for a while, so it should shrink its heap too
+  stop,             // leave the loop, after the batches that have been offered
 };
 
-// Each ends with the bytes copied and the loans repaid since the one before.
+// Each of these messages ends with the number of tensor bytes that the worker has copied, and the
+// handles that it has released, since its previous message.
 enum class ToServer : std::uint8_t {
-  result,    // of a batch
-  response,  // from a sender
-  call,      // to another model
-  cancel,    // such a call
-  read,      // how many more bytes of such a call's stream it has taken
-  repay,     // nothing else
-  drop,      // slabs that it has given up
+  result,         // the responses to a batch
+  response,       // one response, from a model's response sender
+  call,           // the model calls another model
+  cancel,         // the model cancels such a call
+  read,           // the model has read this many more bytes of such a call's stream
+  release,        // has no content but the released handles
+  dropped_slabs,  // GPU slabs that the worker has freed
 };
 
-// A stream that a model has called for is paused while this much of it is unread. That is far more
-// than a client's, because a model may have the callee do something else before it reads on.
+// When a model calls a decoupled model, the stream is paused while this many bytes are unread. The
+// limit is far above a client's, because the caller may send the callee other work before it reads.
 inline constexpr std::size_t max_unread_by_model = 64 << 20;
-inline constexpr std::size_t never_reads = SIZE_MAX / 2;  // in place of what it has read
+// Sent as the count of a `read` when the model has abandoned the stream, so that it never pauses.
+inline constexpr std::size_t never_reads = SIZE_MAX / 2;
 
-// Where a tensor's bytes are.
-enum class Placement : std::uint8_t {
-  here,             // in the message
-  loan,             // to a worker: a new loan; from a worker: part of a loan that it has
-  handover,         // from a worker: part of a block of its arena, which the server now counts
-  lent,             // from a worker: bytes that its model keeps, for a call that it makes
-  device_loan,      // to a worker: a new loan, in a slab
-  device_handover,  // from a worker: part of a block of one of its slabs
+// Where a message says that a tensor's bytes are.
+enum class BytesLocation : std::uint8_t {
+  in_message,
+  handle,           // to a worker: a new BufferHandle; from a worker: part of one that it holds
+  handover,         // from a worker: a block of its arena, which the server owns from now on
+  borrowed,         // from a worker: an input of a call, which the calling model also keeps
+  device_handle,    // to a worker: a new BufferHandle, for bytes in a GPU slab
+  device_handover,  // from a worker: a block of one of its GPU slabs
 };
 
-// Who else can see a loan's bytes.
+// Who else can see the bytes behind a BufferHandle.
 enum class Sharing : std::uint8_t {
-  exclusive,
-  shared,    // others read them
-  borrowed,  // they are a calling model's, which may change them once the call has ended
+  exclusive,  // nobody, so the model may overwrite them
+  shared,     // other steps read them
+  borrowed,   // they belong to a calling model, which may change them once its call has ended
 };
 
-// Each end has its own way to write and read a placement.
+// These write and read a BytesLocation and its details. The server implements them with
+// SharedBuffers, and a worker with WorkerMemory.
 using PutBytes = std::function<void(const BufferRef&)>;
 using TakeBytes = std::function<BufferRef(Message&)>;
 
-void put_request(ExportQueue& out, const Request& request, const PutBytes& put_bytes);
+void put_request(Outbox& out, const Request& request, const PutBytes& put_bytes);
 Request take_request(Message& in, const TakeBytes& take_bytes);
-void put_response(ExportQueue& out, const Response& response, const PutBytes& put_bytes);
+void put_response(Outbox& out, const Response& response, const PutBytes& put_bytes);
 Response take_response(Message& in, const TakeBytes& take_bytes);
 
 }  // namespace pyruntime

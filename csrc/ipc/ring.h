@@ -1,4 +1,8 @@
-// A stream of bytes from one process to another, through shared memory.
+// A single-producer, single-consumer byte ring in shared memory.
+//
+// Each channel between the server and a worker has one Ring for each direction. One process wraps
+// it in a RingWriter and the other in a RingReader. Neither ever blocks. message.h frames the
+// bytes.
 #pragma once
 
 #include <algorithm>
@@ -12,14 +16,15 @@
 
 namespace pyruntime {
 
-// All zeros is an empty ring. The counters only rise. Each side keeps its own privately too, and
-// checks the other's, so whatever a worker writes here the server stays within the buffer.
+// Zeroed memory is an empty ring. `written` and `read` count bytes, and only increase. Each side
+// keeps a private copy of its own counter and checks the other's, so the server stays within the
+// buffer whatever a faulty worker writes here.
 struct Ring {
   static constexpr std::size_t capacity = std::size_t{64} * 1024;
 
   alignas(64) std::atomic<std::uint64_t> written;
-  // The count that stands at `bytes[0]`. The writer of an empty ring starts there again, where the
-  // memory is still in the cache.
+  // The value of `written` that corresponds to `bytes[0]`. When the ring is empty the writer starts
+  // there again, because that memory is still in the cache.
   std::atomic<std::uint64_t> origin;
   alignas(64) std::atomic<std::uint64_t> read;
   alignas(64) std::array<char, capacity> bytes;

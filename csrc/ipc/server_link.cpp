@@ -20,14 +20,14 @@ void ServerLink::post(ToServer kind, auto write) {
   outbox_.post([&] {
     outbox_.put(kind);
     write();
-    if (!memory_.devices().is_settled()) memory_.devices().settle();
+    if (!memory_.devices().is_synchronized()) memory_.devices().synchronize();
     outbox_.put<std::uint64_t>(memory_.take_copied_bytes());
-    memory_.put_repayments(outbox_);
+    memory_.put_released_handles(outbox_);
   });
 }
 
 void ServerLink::post_dropped_slabs() {
-  post(ToServer::drop, [&] { memory_.devices().put_dropped_slabs(outbox_); });
+  post(ToServer::dropped_slabs, [&] { memory_.devices().put_dropped_slabs(outbox_); });
 }
 
 void ServerLink::ring_server() {
@@ -53,31 +53,32 @@ void ServerLink::pump() {
   ring_server();
 }
 
-ServerLink::Nap ServerLink::prepare_sleep() {
+ServerLink::SleepPlan ServerLink::prepare_sleep() {
   if (std::exchange(has_sleeper_, true)) {
-    ++followers_;
-    return {.is_needless = ask_for_room(), .round = round_};
+    ++other_waiters_;
+    return {.can_skip = ask_for_room(), .wakeups = wakeups_};
   }
   page().sleeper_is_main_thread = std::this_thread::get_id() == main_thread_;
   page().worker_is_asleep = true;
-  return {.is_on_doorbell = true, .is_needless = ask_for_room() || inbox_.has_news()};
+  return {.uses_doorbell = true, .can_skip = ask_for_room() || inbox_.has_unread()};
 }
 
-// Says whether there is room already. `pump` has asked too, but the server may have answered that
-// while we were awake, and after a read that made room only for what `pump` then pushed.
+// Asks the server to wake us when the ring has room, and returns whether it has already. `pump` has
+// asked too, but the server may have cleared that flag while we were awake, after a read whose room
+// `pump` then filled again.
 bool ServerLink::ask_for_room() {
   if (outbox_.empty()) return false;
   page().worker_needs_room = true;
   return outbox_.has_room();
 }
 
-void ServerLink::sleep(const Nap& nap) {
-  if (!nap.is_on_doorbell) {
-    if (!nap.is_needless) round_.wait(nap.round);
+void ServerLink::sleep(const SleepPlan& plan) {
+  if (!plan.uses_doorbell) {
+    if (!plan.can_skip) wakeups_.wait(plan.wakeups);
     return;
   }
-  const bool was_rung = !nap.is_needless && doorbell_.answer();
-  // The server may have begun to wake us. Its ring tells us that the handoff is whole.
+  const bool was_rung = !plan.can_skip && doorbell_.answer();
+  // If the server has begun to wake us, wait for its ring: only then is its CPU handoff complete.
   if (!page().worker_is_asleep.exchange(false) && !was_rung) {
     while (!doorbell_.answer() && errno == EINTR) {
     }
@@ -85,14 +86,14 @@ void ServerLink::sleep(const Nap& nap) {
   page().worker_handoff.restore();
 }
 
-void ServerLink::end_sleep(const Nap& nap) {
-  if (!nap.is_on_doorbell) {
-    --followers_;
+void ServerLink::end_sleep(const SleepPlan& plan) {
+  if (!plan.uses_doorbell) {
+    --other_waiters_;
     return;
   }
   has_sleeper_ = false;
-  ++round_;
-  if (followers_ != 0) round_.notify_all();
+  ++wakeups_;
+  if (other_waiters_ != 0) wakeups_.notify_all();
 }
 
 void ServerLink::handle(Message& message) {
@@ -113,14 +114,14 @@ void ServerLink::handle(Message& message) {
         call->second.uncredited -= message.take<std::size_t>();
       }
       break;
-    case ToWorker::answer: {
-      const auto answers = answers_.find(message.take<ModelCallId>());
+    case ToWorker::response: {
+      const auto state = model_calls_.find(message.take<ModelCallId>());
       Response response =
           take_response(message, [&](Message& in) { return memory_.take_bytes(in); });
-      if (answers == answers_.end()) break;
-      answers->second.is_open = !response.is_final;
-      answers->second.waiting.push_back(std::move(response));
-      if (std::exchange(answers->second.is_awaited, false)) answered_.push_back(answers->first);
+      if (state == model_calls_.end()) break;
+      state->second.is_open = !response.is_final;
+      state->second.waiting.push_back(std::move(response));
+      if (std::exchange(state->second.is_watched, false)) ready_calls_.push_back(state->first);
       break;
     }
     case ToWorker::free:
@@ -131,24 +132,24 @@ void ServerLink::handle(Message& message) {
       memory_.devices().on_free(slab, message.take<Extent>());
       break;
     }
-    case ToWorker::give_back:
-      memory_.on_given_back(message.take<LoanId>());
+    case ToWorker::return_borrowed:
+      memory_.on_returned(message.take<BufferHandle>());
       break;
     case ToWorker::detach:
       memory_.detach(message.take<ArenaId>());
       break;
-    case ToWorker::rest:
+    case ToWorker::trim_heap:
       malloc_trim(0);
       break;
     case ToWorker::trim:
       memory_.trim();
-      if (memory_.owes_repayments()) post(ToServer::repay, [] {});
+      if (memory_.has_released_handles()) post(ToServer::release, [] {});
       break;
   }
 }
 
 bool ServerLink::claim_batch() {
-  // A result leaves whole before the next batch starts, which might crash or take long.
+  // Send all of the previous result first, since the next batch might crash or take long.
   while (!offers_.empty() && is_flushed()) {
     const std::string offer = std::move(offers_.front());
     offers_.pop_front();
@@ -169,19 +170,19 @@ bool ServerLink::claim_batch() {
 }
 
 void ServerLink::finish_batch() {
-  for (Assignment& one : batch_) one.request.inputs.clear();
+  for (BatchItem& one : batch_) one.request.inputs.clear();
   memory_.detach_from_lenders();
   post(ToServer::result, [&] {
     outbox_.put(batch_id_);
     outbox_.put(batch_.size());
-    for (const Assignment& one : batch_) {
+    for (const BatchItem& one : batch_) {
       outbox_.put_flag(one.has_response);
       if (!one.has_response) continue;
       put_response(outbox_, one.response,
                    [&](const BufferRef& bytes) { memory_.put_bytes(outbox_, bytes); });
     }
-    outbox_.put<std::size_t>(std::ranges::count_if(batch_, &Assignment::is_rescheduled));
-    for (const Assignment& one : batch_) {
+    outbox_.put<std::size_t>(std::ranges::count_if(batch_, &BatchItem::is_rescheduled));
+    for (const BatchItem& one : batch_) {
       if (one.is_rescheduled) outbox_.put(one.call);
     }
     batch_.clear();
@@ -192,7 +193,7 @@ void ServerLink::finish_batch() {
   });
   // Threads of a decoupled model go on working, so its core is not free.
   if (page().server_is_idle.exchange(false) && open_calls_.empty()) {
-    page().server_handoff.pull(page().server_thread);
+    page().server_handoff.pull_to_this_core(page().server_thread);
     outbox_.push();
     ring_server();
   }
@@ -225,7 +226,7 @@ void ServerLink::send(CallId call, const Response& response) {
 }
 
 ModelCallId ServerLink::call_model(const ModelCall& call) {
-  answers_[++last_model_call_];
+  model_calls_[++last_model_call_];
   post(ToServer::call, [&] {
     outbox_.put(last_model_call_);
     outbox_.put_text(call.model);
@@ -242,25 +243,25 @@ ModelCallId ServerLink::call_model(const ModelCall& call) {
   return last_model_call_;
 }
 
-void ServerLink::await_answer(ModelCallId id) {
-  if (has_answer(id)) return answered_.push_back(id);
-  answers_.at(id).is_awaited = true;
+void ServerLink::watch_call(ModelCallId id) {
+  if (has_response_to(id)) return ready_calls_.push_back(id);
+  model_calls_.at(id).is_watched = true;
 }
 
-Response ServerLink::take_answer(ModelCallId id) {
-  Answers& answers = answers_.at(id);
-  Response response = std::move(answers.waiting.front());
-  answers.waiting.pop_front();
-  answers.read += response.weight();
-  if (answers.is_open && answers.read >= max_unread_by_model / 8) {
-    report_read(id, std::exchange(answers.read, 0));
+Response ServerLink::take_response_to(ModelCallId id) {
+  ModelCallState& state = model_calls_.at(id);
+  Response response = std::move(state.waiting.front());
+  state.waiting.pop_front();
+  state.read += response.weight();
+  if (state.is_open && state.read >= max_unread_by_model / 8) {
+    report_read(id, std::exchange(state.read, 0));
   }
   return response;
 }
 
 void ServerLink::forget_model_call(ModelCallId id) {
-  const auto answers = answers_.extract(id);
-  if (answers && answers.mapped().is_open) report_read(id, never_reads);
+  const auto state = model_calls_.extract(id);
+  if (state && state.mapped().is_open) report_read(id, never_reads);
 }
 
 void ServerLink::report_read(ModelCallId id, std::size_t bytes) {

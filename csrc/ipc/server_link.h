@@ -1,8 +1,12 @@
-// A worker's end of its channel.
+// A worker process's end of its channel to the server (see protocol.h).
 //
-// Any of the model's threads may use it, one at a time: under the GIL. Only `sleep` is called
-// without it. A thread that waits for something goes round `pump`, `prepare_sleep`, `sleep` and
-// `end_sleep`. The first to wait sleeps on the doorbell, and the others until that one wakes.
+// The worker's Cython code (pyruntime/worker/native) uses it to receive batches, send responses,
+// and call other models. Any of the model's threads may use it while holding the GIL. Only `sleep`
+// is called without the GIL.
+//
+// Nothing here waits for a particular message. A thread that needs one checks for it in a loop of
+// `pump`, `prepare_sleep`, `sleep` and `end_sleep`. The first thread to wait sleeps on the
+// doorbell, and any others sleep until that one wakes.
 #pragma once
 
 #include <atomic>
@@ -17,23 +21,23 @@
 
 namespace pyruntime {
 
-// A request of a batch.
-struct Assignment {
+// One request of a batch, and the response that the model gives it.
+struct BatchItem {
   CallId call;
   std::string trace_context;
   Request request;
   Response response{};
-  bool has_response = false;  // false if the model answers through a sender
+  bool has_response = false;  // false if the model responds through a sender
   bool is_rescheduled = false;
 };
 
-// A request that the model makes.
+// A request that the model makes to another model.
 struct ModelCall {
   std::string model;
   std::int64_t version = -1;
   bool takes_stream = false;
   Request request;
-  std::vector<bool> may_lend;  // for each input: it will not change until the call has ended
+  std::vector<bool> may_lend;  // by input: whether it stays unchanged until the call ends
 };
 
 class ServerLink {
@@ -43,7 +47,7 @@ class ServerLink {
 
   WorkerMemory& memory() { return memory_; }
   bool is_decoupled() const { return is_decoupled_; }
-  // Whether the batch that is running could not end while this thread waits.
+  // Whether the current batch would be unable to finish while this thread waits.
   bool would_block_batch() const {
     return !batch_.empty() && (!is_decoupled_ || std::this_thread::get_id() == main_thread_);
   }
@@ -52,45 +56,50 @@ class ServerLink {
   void pump();
   bool is_flushed() const { return outbox_.empty(); }
 
-  struct Nap {
-    bool is_on_doorbell = false;
-    bool is_needless = false;
-    std::uint32_t round = 0;
+  struct SleepPlan {
+    bool uses_doorbell = false;  // this is the first thread to wait
+    bool can_skip = false;       // there is already something to do
+    std::uint32_t wakeups = 0;   // otherwise, the thread sleeps until `wakeups_` differs from this
   };
-  Nap prepare_sleep();
-  void sleep(const Nap& nap);  // ends early on a signal
-  void end_sleep(const Nap& nap);
+  SleepPlan prepare_sleep();
+  void sleep(const SleepPlan& plan);  // ends early on a signal
+  void end_sleep(const SleepPlan& plan);
 
-  // A batch's life: `claim_job`, take its requests, `begin_compute`, `end_compute`, fill in the
-  // responses, drop the model's objects (what is still referred to has to be copied), `finish_job`.
+  // For each batch, in this order: call `claim_batch`, take the requests from `batch()`, call
+  // `begin_compute`, run the model, call `end_compute`, fill in the responses, drop the Python
+  // objects, and call `finish_batch`. An output that the model still refers to then is copied.
+  // `claim_batch` returns false if no batch is on offer.
   bool claim_batch();
   bool must_stop() const { return is_stopping_ && offers_.empty(); }
-  std::vector<Assignment>& batch() { return batch_; }
+  std::vector<BatchItem>& batch() { return batch_; }
   void begin_compute() { compute_began_ = now(); }
   void end_compute() { compute_ended_ = now(); }
   void finish_batch();
 
-  // Answering apart from the batch. A call is open from its claim to its final response.
-  void close_call(CallId call) { open_calls_.erase(call); }  // the batch answers it
+  // For responses that a model sends separately from the batch's result. A call is open from when
+  // its batch is claimed until its final response. `has_credit` is false while the client is too
+  // far behind for another response to be sent.
+  void close_call(CallId call) { open_calls_.erase(call); }  // it is answered in the result
   bool is_cancelled(CallId call) const;
   bool has_credit(CallId call) const;
   void send(CallId call, const Response& response);
 
-  // Calling other models.
+  // For calls to other models.
   ModelCallId call_model(const ModelCall& call);
-  bool has_answer(ModelCallId id) const { return !answers_.at(id).waiting.empty(); }
-  // The call is among the next `take_answered` once it has an answer.
-  void await_answer(ModelCallId id);
-  bool has_answered() const { return !answered_.empty(); }
-  std::vector<ModelCallId> take_answered() { return std::exchange(answered_, {}); }
-  Response take_answer(ModelCallId id);
+  bool has_response_to(ModelCallId id) const { return !model_calls_.at(id).waiting.empty(); }
+  // Makes `take_ready_calls` report this call once it has a response.
+  void watch_call(ModelCallId id);
+  bool has_ready_calls() const { return !ready_calls_.empty(); }
+  std::vector<ModelCallId> take_ready_calls() { return std::exchange(ready_calls_, {}); }
+  Response take_response_to(ModelCallId id);
   void cancel_model_call(ModelCallId id);
+  // Discards the call's present and future responses, without cancelling it.
   void forget_model_call(ModelCallId id);
 
  private:
   struct OpenCall {
     Instant started;
-    std::size_t uncredited = 0;
+    std::size_t uncredited = 0;  // the cost of responses that the server has not delivered
     bool is_cancelled = false;
   };
 
@@ -105,36 +114,36 @@ class ServerLink {
 
   SharedMemory channel_;
   Inbox inbox_;
-  ExportQueue outbox_;
+  Outbox outbox_;
   Doorbell doorbell_;
   Doorbell server_doorbell_;
   WorkerMemory memory_;
 
   std::thread::id main_thread_ = std::this_thread::get_id();
   bool has_sleeper_ = false;
-  std::atomic<std::uint32_t> round_ = 0;  // counts the sleeper's wakings
-  std::size_t followers_ = 0;
+  std::atomic<std::uint32_t> wakeups_ = 0;  // of the thread that sleeps on the doorbell
+  std::size_t other_waiters_ = 0;
 
   std::deque<std::string> offers_;  // batches' messages, not yet claimed
   bool is_stopping_ = false;
   bool is_decoupled_ = false;
   BatchId batch_id_ = 0;
-  std::vector<Assignment> batch_;
+  std::vector<BatchItem> batch_;
   Instant started_;
   Instant compute_began_;
   Instant compute_ended_;
 
   std::unordered_map<CallId, OpenCall> open_calls_;
   ModelCallId last_model_call_ = 0;
-  struct Answers {
+  struct ModelCallState {
     std::deque<Response> waiting;
     std::size_t read = 0;  // bytes taken, of which the server has not been told
     bool is_open = true;
-    bool is_awaited = false;
+    bool is_watched = false;
   };
   void report_read(ModelCallId id, std::size_t bytes);
-  std::unordered_map<ModelCallId, Answers> answers_;
-  std::vector<ModelCallId> answered_;
+  std::unordered_map<ModelCallId, ModelCallState> model_calls_;
+  std::vector<ModelCallId> ready_calls_;
 };
 
 }  // namespace pyruntime

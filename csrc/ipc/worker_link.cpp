@@ -10,12 +10,12 @@
 namespace pyruntime {
 namespace {
 
-// A worker on the server's core may keep the server from it for as long as its batch takes.
+// A worker that runs on the server's core may delay the server for as long as its batch takes.
 constexpr Duration longest_batch_for_handoff = std::chrono::microseconds(500);
 // The server reads no socket while it follows a batch.
 constexpr Duration longest_batch_to_follow = std::chrono::microseconds(100);
 
-// A worker's times are only counted, so nonsense is merely kept from overflowing their sums.
+// A worker's times only feed statistics, so it is enough to keep bad values from overflowing sums.
 Instant take_instant(Message& message) {
   return std::clamp(message.take<Instant>(), Instant{}, Instant{std::chrono::years(50)});
 }
@@ -32,11 +32,11 @@ Timing take_timing(Message& message) {
 }  // namespace
 
 void WorkerLink::guard(auto action) {
-  if (!is_heard_) return;
+  if (!is_trusted_) return;
   try {
     action();
   } catch (const Error& error) {
-    is_heard_ = false;
+    is_trusted_ = false;
     if (on_corrupt_) on_corrupt_(error.status().message);
   }
 }
@@ -47,20 +47,20 @@ WorkerLink::WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell)
       inbox_(page().to_server),
       doorbell_(Doorbell::Kind::slept_on),
       worker_fds_(worker_fd_count),
-      loans_(pool, outbox_, open_arena_socket()),
+      buffers_(pool, outbox_, open_arena_socket()),
       put_bytes_([this](const BufferRef& bytes) {
-        scheduler_->statistics().copied_bytes += loans_.put_bytes(bytes);
+        scheduler_->statistics().copied_bytes += buffers_.put_bytes(bytes);
       }),
-      take_bytes_([this](Message& message) { return loans_.take_bytes(message); }),
-      model_calls_(core,
-                   [this](ModelCallId id, const Response& response) { answer(id, response); }) {
+      take_bytes_([this](Message& message) { return buffers_.take_bytes(message); }),
+      model_calls_(
+          core, [this](ModelCallId id, const Response& response) { send_response(id, response); }) {
   worker_fds_[channel_fd] = memory_.file().duplicate();
   worker_fds_[usage_table_fd] = pool.usage_table().file().duplicate();
-  worker_fds_[arena_fd] = loans_.arena().file().duplicate();
+  worker_fds_[arena_fd] = buffers_.arena().file().duplicate();
   worker_fds_[worker_doorbell_fd] = doorbell_.file().duplicate();
   worker_fds_[server_doorbell_fd] = server_doorbell.file().duplicate();
-  page().arena = loans_.arena().id();
-  page().account = loans_.arena().account();
+  page().arena = buffers_.arena().id();
+  page().account = buffers_.arena().account();
   page().server_thread = gettid();
 }
 
@@ -71,7 +71,7 @@ Descriptor WorkerLink::open_arena_socket() {
 }
 
 void WorkerLink::serve(std::shared_ptr<Scheduler> scheduler, pid_t pid, OnCorrupt on_corrupt) {
-  invariant(is_heard_ && scheduler_ == nullptr);
+  invariant(is_trusted_ && scheduler_ == nullptr);
   scheduler_ = std::move(scheduler);
   pid_ = pid;
   on_corrupt_ = std::move(on_corrupt);
@@ -87,16 +87,16 @@ void WorkerLink::close(const std::string& cause) {
     model_calls_.close();
     std::exchange(scheduler_, nullptr)->on_worker_lost(*this, cause);
   }
-  is_heard_ = false;
+  is_trusted_ = false;
   worker_fds_.clear();
-  loans_.close();
+  buffers_.close();
 }
 
 void WorkerLink::trim() {
   if (!scheduler_) return;
-  loans_.trim();
-  if (trims_until_rest_ == 1) outbox_.post_values(ToWorker::rest);
-  if (trims_until_rest_ != 0) --trims_until_rest_;
+  buffers_.trim();
+  if (trims_until_idle_ == 1) outbox_.post_values(ToWorker::trim_heap);
+  if (trims_until_idle_ != 0) --trims_until_idle_;
   must_wake_ = !outbox_.empty();
 }
 
@@ -106,7 +106,7 @@ void WorkerLink::offer(BatchId batch, std::span<Call* const> calls) {
   while (slot + 1 < page().slots.size() && page().slots[slot] != 0) ++slot;
   page().slots[slot] = batch;
 
-  const LoanId first_loan = loans_.next_loan();
+  const BufferHandle first_handle = buffers_.next_handle();
   outbox_.post([&] {
     outbox_.put(ToWorker::batch);
     outbox_.put(batch);
@@ -119,7 +119,7 @@ void WorkerLink::offer(BatchId batch, std::span<Call* const> calls) {
       put_request(outbox_, call->request, put_bytes_);
     }
   });
-  offers_.push_back({batch, slot, first_loan, loans_.next_loan()});
+  offers_.push_back({batch, slot, first_handle, buffers_.next_handle()});
   must_wake_ = true;
 }
 
@@ -127,14 +127,14 @@ bool WorkerLink::revoke(BatchId batch) {
   const Offer offer = offers_.back();
   invariant(offer.batch == batch);
   if (!page().take_batch(offer.slot, batch)) return false;
-  loans_.withdraw(offer.first_loan, offer.end_loan);
+  buffers_.withdraw(offer.first_handle, offer.end_handle);
   offers_.pop_back();
   return true;
 }
 
-void WorkerLink::answer(ModelCallId id, const Response& response) {
+void WorkerLink::send_response(ModelCallId id, const Response& response) {
   outbox_.post([&] {
-    outbox_.put(ToWorker::answer);
+    outbox_.put(ToWorker::response);
     outbox_.put(id);
     put_response(outbox_, response, put_bytes_);
   });
@@ -156,9 +156,9 @@ void WorkerLink::read_messages() {
   inbox_.pull();
   while (auto message = inbox_.next()) {
     handle(*message);
-    loans_.end_message();
+    buffers_.end_message();
     scheduler_->statistics().copied_bytes += message->take<std::uint64_t>();
-    loans_.on_repayments(*message);
+    buffers_.on_released_handles(*message);
   }
 }
 
@@ -178,9 +178,9 @@ void WorkerLink::handle(Message& message) {
       const auto id = message.take<ModelCallId>();
       return model_calls_.on_read(id, message.take<std::size_t>());
     }
-    case ToServer::drop:
-      return loans_.on_dropped_slabs(message);
-    case ToServer::repay:
+    case ToServer::dropped_slabs:
+      return buffers_.on_dropped_slabs(message);
+    case ToServer::release:
       return;
   }
   Message::expect(false);
@@ -197,8 +197,8 @@ void WorkerLink::on_result(Message& message) {
   }
   result.started = take_instant(message);
   result.timing = take_timing(message);
-  last_batch_ = result.timing.compute_infer;
-  trims_until_rest_ = 2;
+  last_batch_time_ = result.timing.compute_infer;
+  trims_until_idle_ = 2;
   scheduler_->on_result(*this, std::move(result));
   offers_.pop_front();
 }
@@ -207,7 +207,7 @@ void WorkerLink::on_response(Message& message) {
   const auto call = message.take<CallId>();
   Response response = take_response(message, take_bytes_);
   const auto started = take_instant(message);
-  trims_until_rest_ = 2;
+  trims_until_idle_ = 2;
   response.timing = take_timing(message);
   scheduler_->on_response(*this, call, started, std::move(response));
 }
@@ -218,25 +218,25 @@ void WorkerLink::flush(bool is_idle) {
   } else if (page().server_is_idle != is_idle) {
     page().server_is_idle = is_idle;
   }
-  send(is_idle && last_batch_ < longest_batch_for_handoff);
+  send(is_idle && last_batch_time_ < longest_batch_for_handoff);
 }
 
 bool WorkerLink::is_worth_following() const {
-  return must_wake_ && last_batch_ < longest_batch_to_follow && page().worker_is_asleep &&
+  return must_wake_ && last_batch_time_ < longest_batch_to_follow && page().worker_is_asleep &&
          page().sleeper_is_main_thread;
 }
 
 void WorkerLink::follow() {
   page().server_is_idle = false;
-  page().server_was_rung = true;  // so the worker saves itself the ring
+  page().server_was_rung = true;  // so that the worker need not ring
   send(true);
   guard([&] {
-    if (!inbox_.has_news()) sched_yield();  // the worker may have taken the core by itself
+    if (!inbox_.has_unread()) sched_yield();  // the worker may have taken the core by itself
   });
 }
 
 void WorkerLink::send(bool hands_off) {
-  if (loans_.detach_slabs()) must_wake_ = true;
+  if (buffers_.detach_slabs()) must_wake_ = true;
   if (outbox_.empty()) return;
   guard([&] {
     outbox_.push();
@@ -252,7 +252,7 @@ void WorkerLink::send(bool hands_off) {
 
 void WorkerLink::wake(bool hands_off) {
   if (!page().worker_is_asleep.exchange(false)) return;
-  if (hands_off && page().sleeper_is_main_thread) page().worker_handoff.pull(pid_);
+  if (hands_off && page().sleeper_is_main_thread) page().worker_handoff.pull_to_this_core(pid_);
   doorbell_.ring();
 }
 

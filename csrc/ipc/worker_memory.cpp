@@ -8,31 +8,34 @@
 
 namespace pyruntime {
 
-class WorkerMemory::Holding final : public Block {
+class WorkerMemory::PoolBlock final : public Block {
  public:
-  Holding(WorkerMemory& owner, const Arena& arena, Extent part, LoanId loan_id, Sharing how)
+  PoolBlock(WorkerMemory& owner, const Arena& arena, Extent part, BufferHandle buffer_handle,
+            Sharing how)
       : Block(arena.data() + part.offset, part.size, &arena),
         memory(owner),
         start(arena.data() + part.offset),
         extent(part),
-        loan(loan_id),
+        handle(buffer_handle),
         sharing(how),
-        entry(owner.holdings_.emplace(start, this)) {}
+        entry(owner.blocks_.emplace(start, this)) {}
 
   WorkerMemory& memory;
   std::byte* start;
   Extent extent;
-  LoanId loan;  // zero for a block of our arena
+  BufferHandle handle;  // zero for a block of our arena
   Sharing sharing;
   std::size_t times_lent = 0;
   std::byte* private_pages = nullptr;  // a copy-on-write view of `pages()`
   bool is_handed_over = false;
-  BufferRef models_lease;  // set while an array of the model's refers to the bytes
-  decltype(WorkerMemory::holdings_)::iterator entry;
+  BufferRef model_ref;  // set while an array of the model's refers to the bytes
+  decltype(WorkerMemory::blocks_)::iterator entry;
 
-  bool is_in_use() const { return models_lease.block() != nullptr || times_lent != 0; }
-  std::size_t lead() const { return extent.offset % page_size(); }
-  Extent pages() const { return {extent.offset - lead(), round_up_to_pages(lead() + extent.size)}; }
+  bool is_in_use() const { return model_ref.block() != nullptr || times_lent != 0; }
+  std::size_t page_offset() const { return extent.offset % page_size(); }
+  Extent pages() const {
+    return {extent.offset - page_offset(), round_up_to_pages(page_offset() + extent.size)};
+  }
 
  private:
   void destroy() noexcept override {
@@ -46,10 +49,10 @@ namespace {
 // Below this, copying a borrowed input is cheaper than mapping it.
 constexpr std::size_t smallest_mapped_input = std::size_t{256} * 1024;
 
-// In a worker, every lease into an arena of host memory is a Holding's.
-WorkerMemory::Holding* holding_of(const BufferRef& buffer_ref) {
+// In a worker, every BufferRef into a host arena refers to a PoolBlock.
+WorkerMemory::PoolBlock* pool_block_of(const BufferRef& buffer_ref) {
   if (buffer_ref.arena() == nullptr || buffer_ref.is_on_device()) return nullptr;
-  return static_cast<WorkerMemory::Holding*>(buffer_ref.block());
+  return static_cast<WorkerMemory::PoolBlock*>(buffer_ref.block());
 }
 
 }  // namespace
@@ -62,118 +65,118 @@ WorkerMemory::WorkerMemory(ArenaId id, Account account, Descriptor arena, Descri
       arena_socket_(std::move(arena_socket)),
       writes_inputs_(writes_inputs),
       devices_(devices) {
-  devices_.join({*this, id, account, usage_table_, arena_socket_, writes_inputs});
+  devices_.attach({*this, id, account, usage_table_, arena_socket_, writes_inputs});
 }
 
-WorkerMemory::Holding* WorkerMemory::hold_new_block(std::size_t size) {
+WorkerMemory::PoolBlock* WorkerMemory::new_block(std::size_t size) {
   if (is_in_child_) return nullptr;
   const auto extent = allocator_.allocate(size);
-  return extent ? new Holding(*this, arena_, *extent, 0, Sharing::exclusive) : nullptr;
+  return extent ? new PoolBlock(*this, arena_, *extent, 0, Sharing::exclusive) : nullptr;
 }
 
-void WorkerMemory::forget(Holding& holding) {
+void WorkerMemory::forget(PoolBlock& block) {
   const std::scoped_lock lock(mutex_);
-  holdings_.erase(holding.entry);
-  if (holding.private_pages != nullptr) {
-    following_.erase(&holding);
-    munmap(holding.private_pages, holding.pages().size);
+  blocks_.erase(block.entry);
+  if (block.private_pages != nullptr) {
+    copy_on_write_.erase(&block);
+    munmap(block.private_pages, block.pages().size);
   }
   if (is_in_child_) return;
-  if (holding.loan != 0) {
-    repayments_.push_back(holding.loan);
-  } else if (!holding.is_handed_over) {
-    allocator_.free(holding.extent);
+  if (block.handle != 0) {
+    released_handles_.push_back(block.handle);
+  } else if (!block.is_handed_over) {
+    allocator_.free(block.extent);
   }
 }
 
 void* WorkerMemory::allocate_array(std::size_t size) {
   const std::scoped_lock lock(mutex_);
-  Holding* holding = hold_new_block(size);
-  if (holding == nullptr) return nullptr;
-  holding->models_lease = BufferRef(*holding);
-  return holding->start;
+  PoolBlock* block = new_block(size);
+  if (block == nullptr) return nullptr;
+  block->model_ref = BufferRef(*block);
+  return block->start;
 }
 
 std::size_t WorkerMemory::array_size(void* address) {
   const std::scoped_lock lock(mutex_);
-  return holdings_.find(static_cast<std::byte*>(address))->second->extent.size;
+  return blocks_.find(static_cast<std::byte*>(address))->second->extent.size;
 }
 
 void WorkerMemory::free_array(void* address) {
   const std::scoped_lock lock(mutex_);
-  release(holdings_.find(static_cast<std::byte*>(address))->second);
+  release(blocks_.find(static_cast<std::byte*>(address))->second);
 }
 
-WorkerMemory::Holding* WorkerMemory::show(const BufferRef& input, bool is_of_batch) {
-  Holding* holding = holding_of(input);
-  if (holding == nullptr) return nullptr;
+WorkerMemory::PoolBlock* WorkerMemory::expose(const BufferRef& input, bool is_batch_input) {
+  PoolBlock* block = pool_block_of(input);
+  if (block == nullptr) return nullptr;
   const std::scoped_lock lock(mutex_);
-  if (holding->sharing == Sharing::shared && writes_inputs_) return nullptr;
-  if (holding->sharing == Sharing::borrowed && writes_inputs_) {
-    if (!is_of_batch || input.size() < smallest_mapped_input) return nullptr;
-    const Extent pages = holding->pages();
+  if (block->sharing == Sharing::shared && writes_inputs_) return nullptr;
+  if (block->sharing == Sharing::borrowed && writes_inputs_) {
+    if (!is_batch_input || input.size() < smallest_mapped_input) return nullptr;
+    const Extent pages = block->pages();
     void* view = mmap(nullptr, pages.size, PROT_READ | PROT_WRITE, MAP_PRIVATE,
                       input.arena()->file().get(), static_cast<off_t>(pages.offset));
     if (view == MAP_FAILED) return nullptr;
-    holding->private_pages = static_cast<std::byte*>(view);
-    following_.insert(holding);
+    block->private_pages = static_cast<std::byte*>(view);
+    copy_on_write_.insert(block);
   }
-  holding->models_lease = input.share();
-  return holding;
+  block->model_ref = input.share();
+  return block;
 }
 
-void* WorkerMemory::shown_address(const Holding* holding) {
-  return holding->private_pages == nullptr ? holding->start
-                                           : holding->private_pages + holding->lead();
+void* WorkerMemory::exposed_address(const PoolBlock* block) {
+  return block->private_pages == nullptr ? block->start
+                                         : block->private_pages + block->page_offset();
 }
 
 void WorkerMemory::detach_from_lenders() {
   const std::scoped_lock lock(mutex_);
-  if (following_.empty()) return;
-  for (const Holding* holding : std::exchange(following_, {})) {
+  if (copy_on_write_.empty()) return;
+  for (const PoolBlock* block : std::exchange(copy_on_write_, {})) {
     // A write makes the kernel copy the page. This one changes nothing, whatever other threads do.
-    for (std::size_t at = 0; at < holding->pages().size; at += page_size()) {
-      __atomic_fetch_add(reinterpret_cast<volatile char*>(holding->private_pages + at), 0,
+    for (std::size_t at = 0; at < block->pages().size; at += page_size()) {
+      __atomic_fetch_add(reinterpret_cast<volatile char*>(block->private_pages + at), 0,
                          __ATOMIC_RELAXED);
     }
-    count_copy(holding->extent.size);
+    count_copy(block->extent.size);
   }
 }
 
-bool WorkerMemory::lend(ExportQueue& out, const BufferRef& bytes) {
+bool WorkerMemory::lend(Outbox& out, const BufferRef& bytes) {
   const std::scoped_lock lock(mutex_);
-  Holding* holding = holding_of(bytes);
-  if (holding == nullptr || !holding->is_in_use()) return false;
-  ++holding->times_lent;
+  PoolBlock* block = pool_block_of(bytes);
+  if (block == nullptr || !block->is_in_use()) return false;
+  ++block->times_lent;
   lent_.emplace(++last_lent_, bytes.share());
-  const std::byte* origin = holding->loan == 0 ? arena_.data() : holding->start;
-  out.put(Placement::lent);
+  const std::byte* origin = block->handle == 0 ? arena_.data() : block->start;
+  out.put(BytesLocation::borrowed);
   out.put(last_lent_);
-  out.put(holding->loan);
+  out.put(block->handle);
   out.put(Extent{static_cast<std::size_t>(bytes.data() - origin), bytes.size()});
   return true;
 }
 
-void WorkerMemory::on_given_back(LoanId id) {
+void WorkerMemory::on_returned(BufferHandle id) {
   const std::scoped_lock lock(mutex_);
   const auto lent = lent_.extract(id);
-  --holding_of(lent.mapped())->times_lent;
+  --pool_block_of(lent.mapped())->times_lent;
 }
 
-void WorkerMemory::release(Holding* holding) {
+void WorkerMemory::release(PoolBlock* block) {
   const std::scoped_lock lock(mutex_);
-  const BufferRef last = std::move(holding->models_lease);
+  const BufferRef last = std::move(block->model_ref);
 }
 
 BufferRef WorkerMemory::capture(const void* address, std::size_t size, std::size_t alignment) {
   const auto* start = static_cast<const std::byte*>(address);
   if (size >= smallest_pooled_tensor && reinterpret_cast<std::uintptr_t>(start) % alignment == 0) {
     const std::scoped_lock lock(mutex_);
-    if (const auto next = holdings_.upper_bound(start); next != holdings_.begin()) {
-      Holding& holding = *std::prev(next)->second;
-      const auto offset = static_cast<std::size_t>(start - holding.start);
-      if (holding.sharing == Sharing::exclusive && offset + size <= holding.extent.size) {
-        return BufferRef(holding).slice(offset, size);
+    if (const auto next = blocks_.upper_bound(start); next != blocks_.begin()) {
+      PoolBlock& block = *std::prev(next)->second;
+      const auto offset = static_cast<std::size_t>(start - block.start);
+      if (block.sharing == Sharing::exclusive && offset + size <= block.extent.size) {
+        return BufferRef(block).slice(offset, size);
       }
     }
   }
@@ -184,70 +187,70 @@ BufferRef WorkerMemory::capture(const void* address, std::size_t size, std::size
 BufferRef WorkerMemory::allocate(std::size_t size) {
   if (size < smallest_pooled_tensor) return BufferRef::on_heap(size);
   const std::scoped_lock lock(mutex_);
-  Holding* holding = hold_new_block(size);
-  return holding == nullptr ? BufferRef::on_heap(size) : BufferRef(*holding).slice(0, size);
+  PoolBlock* block = new_block(size);
+  return block == nullptr ? BufferRef::on_heap(size) : BufferRef(*block).slice(0, size);
 }
 
 BufferRef WorkerMemory::take_bytes(Message& message) {
-  const auto placement = message.take<Placement>();
-  if (placement == Placement::here) {
+  const auto location = message.take<BytesLocation>();
+  if (location == BytesLocation::in_message) {
     const std::string_view bytes = message.take_text();
     return Storage().copy(bytes);
   }
-  if (placement == Placement::device_loan) {
-    BufferRef bytes = devices_.take_loan(message);
+  if (location == BytesLocation::device_handle) {
+    BufferRef bytes = devices_.take_handle(message);
     const std::scoped_lock lock(mutex_);
     if (!devices_.can_map(bytes)) receive_arenas();
     return bytes;
   }
-  const auto loan = message.take<LoanId>();
+  const auto handle = message.take<BufferHandle>();
   const auto id = message.take<ArenaId>();
   const auto extent = message.take<Extent>();
   const auto sharing = message.take<Sharing>();
   const std::scoped_lock lock(mutex_);
   if (id != arena_.id() && !others_.contains(id)) receive_arenas();
   const Arena& arena = id == arena_.id() ? arena_ : others_.at(id);
-  return BufferRef(*new Holding(*this, arena, extent, loan, sharing));
+  return BufferRef(*new PoolBlock(*this, arena, extent, handle, sharing));
 }
 
-void WorkerMemory::put_bytes(ExportQueue& out, const BufferRef& bytes) {
+void WorkerMemory::put_bytes(Outbox& out, const BufferRef& bytes) {
   if (bytes.is_on_device()) return devices_.put_bytes(out, bytes);
   const std::scoped_lock lock(mutex_);
-  Holding* holding = holding_of(bytes);
-  if (holding == nullptr) {
-    out.put(Placement::here);
+  PoolBlock* block = pool_block_of(bytes);
+  if (block == nullptr) {
+    out.put(BytesLocation::in_message);
     return out.put_text(bytes.view());
   }
-  if (holding->is_in_use()) {
+  if (block->is_in_use()) {
     count_copy(bytes.size());
     return put_bytes(out, copy(bytes.view()));
   }
-  if (holding->loan != 0) {
-    out.put(Placement::loan);
-    out.put(holding->loan);
+  if (block->handle != 0) {
+    out.put(BytesLocation::handle);
+    out.put(block->handle);
   } else {
-    out.put(Placement::handover);
-    out.put(holding->extent);
-    holding->is_handed_over = true;
+    out.put(BytesLocation::handover);
+    out.put(block->extent);
+    block->is_handed_over = true;
   }
-  out.put(Extent{static_cast<std::size_t>(bytes.data() - holding->start), bytes.size()});
+  out.put(Extent{static_cast<std::size_t>(bytes.data() - block->start), bytes.size()});
 }
 
-void WorkerMemory::repay(LoanId loan) {
+void WorkerMemory::release_handle(BufferHandle handle) {
   const std::scoped_lock lock(mutex_);
-  repayments_.push_back(loan);
+  released_handles_.push_back(handle);
 }
 
-void WorkerMemory::put_repayments(ExportQueue& out) {
+void WorkerMemory::put_released_handles(Outbox& out) {
   const std::scoped_lock lock(mutex_);
-  out.put(repayments_.size());
-  for (const LoanId loan : repayments_) out.put(loan);
-  repayments_.clear();
+  out.put(released_handles_.size());
+  for (const BufferHandle handle : released_handles_) out.put(handle);
+  released_handles_.clear();
 }
 
-bool WorkerMemory::owes_repayments() {
+bool WorkerMemory::has_released_handles() {
   const std::scoped_lock lock(mutex_);
-  return !repayments_.empty();
+  return !released_handles_.empty();
 }
 
 void WorkerMemory::on_free(Extent extent) {
@@ -283,12 +286,12 @@ void WorkerMemory::before_fork() {
   mutex_.lock();
   if (is_in_child_) return;
   detach_from_lenders();
-  for (const auto& [start, holding] : holdings_) {
-    const std::size_t size = holding->pages().size;
+  for (const auto& [start, block] : blocks_) {
+    const std::size_t size = block->pages().size;
     void* copy = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-    if (copy != MAP_FAILED) std::memcpy(copy, start - holding->lead(), size);
-    snapshots_.push_back({holding->start - holding->lead(), copy, size});
+    if (copy != MAP_FAILED) std::memcpy(copy, start - block->page_offset(), size);
+    snapshots_.push_back({block->start - block->page_offset(), copy, size});
   }
 }
 

@@ -1,7 +1,13 @@
-// A worker's view of the pool: its own arena, and the inputs that it has on loan.
+// A worker's access to the shared-memory pool, through which tensors pass without being copied.
 //
-// Zero copy never shows. A model sees pool memory only while nobody else can write it, and memory
-// is passed on only once the model has let go of it. In every other case the bytes are copied.
+// The worker allocates from an arena of its own, and maps other processes' arenas to read inputs.
+// The Cython code calls this class to allocate NumPy arrays and to turn tensors into arrays and
+// back. ServerLink calls it to read and write tensors in messages. SharedBuffers (shared_buffers.h)
+// is the counterpart in the server.
+//
+// A model must never be able to tell that memory is shared. So it sees an input in place only if it
+// cannot disturb another reader or writer, and an output is handed to the server only once the
+// model has dropped all its references to it. In every other case the bytes are copied.
 #pragma once
 
 #include <map>
@@ -17,8 +23,9 @@ namespace pyruntime {
 
 class WorkerMemory final : public Storage {
  public:
-  // A block of our arena, or a loan.
-  class Holding;
+  // Pool memory that this worker uses: a block of its own arena, or an input that it has a
+  // BufferHandle to.
+  class PoolBlock;
 
   // With `writes_inputs` false, other arenas are mapped read-only.
   WorkerMemory(ArenaId id, Account account, Descriptor arena, Descriptor usage_table,
@@ -32,29 +39,34 @@ class WorkerMemory final : public Storage {
   std::size_t array_size(void* address);
   void free_array(void* address);
 
-  // Lets the model see an input in place, until `release`. Null if it must be given a copy.
-  Holding* show(const BufferRef& input, bool is_of_batch);
-  static void* shown_address(const Holding* holding);
-  void release(Holding* holding);
+  // Lets the model use an input in place, at `exposed_address`, until `release`. Returns null if
+  // the model must be given a copy instead.
+  PoolBlock* expose(const BufferRef& input, bool is_batch_input);
+  static void* exposed_address(const PoolBlock* block);
+  void release(PoolBlock* block);
 
-  // An output's bytes, safe from being freed when the model's objects go.
+  // Returns an output's bytes in a form that outlives the model's array: a reference if they are in
+  // the pool and nobody else can see them, and otherwise a copy.
   BufferRef capture(const void* address, std::size_t size, std::size_t alignment);
   BufferRef allocate(std::size_t size) override;
 
   void count_copy(std::size_t bytes) { copied_bytes_ += bytes; }
   std::size_t take_copied_bytes() { return std::exchange(copied_bytes_, 0); }
 
-  // The channel's side.
+  // The rest is for ServerLink. These two read and write a tensor's bytes in a message.
   BufferRef take_bytes(Message& message);
-  void put_bytes(ExportQueue& out, const BufferRef& bytes);
-  // Puts bytes that the model keeps, with no copy, if that is possible.
-  bool lend(ExportQueue& out, const BufferRef& bytes);
-  void on_given_back(LoanId id);
-  // Before a call ends: borrowed inputs that the model still has must stop following their owner's.
+  void put_bytes(Outbox& out, const BufferRef& bytes);
+  // Writes an input of a call to another model without copying it, although the model keeps it.
+  // Returns false if that is not possible. The server's `return_borrowed` leads to `on_returned`.
+  bool lend(Outbox& out, const BufferRef& bytes);
+  void on_returned(BufferHandle id);
+  // An input that a calling model has lent is mapped copy-on-write, and so would show that model's
+  // later writes. Before a request ends, this copies those that our model still holds.
   void detach_from_lenders();
-  void repay(LoanId loan);
-  void put_repayments(ExportQueue& out);
-  bool owes_repayments();
+  // Queues a handle for release. The queued ones are sent with the next message to the server.
+  void release_handle(BufferHandle handle);
+  void put_released_handles(Outbox& out);
+  bool has_released_handles();
   void on_free(Extent extent);
   void detach(ArenaId id);
   void trim();
@@ -73,8 +85,8 @@ class WorkerMemory final : public Storage {
     std::size_t size;
   };
 
-  Holding* hold_new_block(std::size_t size);
-  void forget(Holding& holding);
+  PoolBlock* new_block(std::size_t size);
+  void forget(PoolBlock& block);
   void receive_arenas();
 
   std::recursive_mutex mutex_;
@@ -85,11 +97,11 @@ class WorkerMemory final : public Storage {
   bool writes_inputs_;
   DeviceMemory& devices_;
   std::map<ArenaId, Arena> others_;
-  std::multimap<const std::byte*, Holding*> holdings_;  // only shared loans can overlap
-  std::set<Holding*> following_;  // borrowed inputs that the model sees through a private mapping
-  std::map<LoanId, BufferRef> lent_;
-  LoanId last_lent_ = 0;
-  std::vector<LoanId> repayments_;
+  std::multimap<const std::byte*, PoolBlock*> blocks_;  // only shared inputs can overlap
+  std::set<PoolBlock*> copy_on_write_;                  // see `detach_from_lenders`
+  std::map<BufferHandle, BufferRef> lent_;
+  BufferHandle last_lent_ = 0;
+  std::vector<BufferHandle> released_handles_;
   std::size_t copied_bytes_ = 0;
   std::vector<Snapshot> snapshots_;
   bool is_in_child_ = false;

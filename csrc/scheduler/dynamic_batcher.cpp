@@ -23,32 +23,27 @@ BatchPlan plan_batch(const RequestQueue& queue, const Signature& signature,
   const auto& preferred = options.preferred_sizes;
   const std::size_t enough =
       preferred.empty() ? signature.max_batch_size : std::ranges::max(preferred);
-  const Call& first = *queue.begin()->second;
-  std::size_t calls = 0;
-  std::size_t rows = 0;
+  BatchBuilder batch(signature, options.batches);
   std::size_t preferred_calls = 0;
   bool is_closed = false;
   Instant oldest = never;
   for (const auto& [position, call] : queue) {
-    if (calls != 0) {
-      // Rather than pass every preferred size, stop short of the largest.
-      if (rows + call->weight() > enough && preferred_calls == 0) preferred_calls = calls;
-      is_closed = rows + call->weight() > signature.max_batch_size ||
-                  !can_share_batch(first.request.inputs, call->request.inputs, signature);
-      if (is_closed) break;
+    // Rather than pass every preferred size, stop short of the largest.
+    if (batch.rows() + call->weight() > enough && preferred_calls == 0) {
+      preferred_calls = batch.size();
     }
-    ++calls;
-    rows += call->weight();
+    is_closed = !batch.try_add(call->request.inputs, call->rows);
+    if (is_closed) break;
     oldest = std::min(oldest, call->arrived);
-    if (std::ranges::count(preferred, rows) != 0) preferred_calls = calls;
+    if (std::ranges::count(preferred, batch.rows()) != 0) preferred_calls = batch.size();
   }
 
-  const bool is_full = is_closed || rows >= enough;
+  const bool is_full = is_closed || batch.rows() >= enough;
   const bool has_delay = options.max_delay_us != 0;
   const Instant due = after(oldest, microseconds(options.max_delay_us));
   const bool is_overdue = has_delay && now >= due;
   if (preferred_calls != 0 && !is_overdue) return {.calls = preferred_calls, .is_full = is_full};
-  if (is_full || is_overdue || !has_delay) return {.calls = calls, .is_full = is_full};
+  if (is_full || is_overdue || !has_delay) return {.calls = batch.size(), .is_full = is_full};
   return {.retry = due};
 }
 

@@ -1,6 +1,8 @@
-"""What a killed server would leave behind, and clearing it away, which its template does.
+"""Cleans up after a server that was killed and so could not do it itself.
 
-The kernel ends the workers, but not the processes that their models started, and no folder.
+The kernel ends the workers then, but not the processes that their models started, and it leaves the
+temporary folders. So the server keeps a list of both in a `Register`. The fork server outlives it,
+and calls `clear`.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ _REMOVAL_TRIES = 10
 
 
 def folder_suffix() -> str:
-    """Ends the name of each temporary folder, "pyruntime-...", that this process makes."""
+    """The suffix of each temporary folder, named "pyruntime-...", that this process makes."""
     return f"-{_TOKEN}-{os.getpid()}"
 
 
@@ -27,7 +29,7 @@ class Register:
     """A file in memory, with one line: the folders' suffix, and the workers' process groups."""
 
     def __init__(self) -> None:
-        self.fd = syscalls.memfd_create("pyruntime-remains")
+        self.fd = syscalls.memfd_create("pyruntime-cleanup")
         self.note(())
 
     def note(self, groups: Iterable[int]) -> None:

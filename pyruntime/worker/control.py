@@ -1,11 +1,12 @@
-"""What the server and a worker say to each other, beside the channel that carries requests.
+"""The control protocol between the server and a worker: loading, readiness, logs and metrics.
 
-The worker first sends its process id. From then on either side sends `Message`s, one line of JSON
-each, until the worker ends. A message with a `method` and an `id` is a call, which gets one reply
-with the same `id`. Without an `id` it is a notice, and gets none.
+It uses a socket, apart from the channel that carries inference requests. The worker first sends its
+process id. From then on either side sends `Message`s, one line of JSON each. A message with a
+`method` and an `id` is a call, which gets one reply with the same `id`. Without an `id` it is a
+notification, and gets none.
 
-The server's first message is `start`, then come `complete` (optional), `load`, and any `is_ready`.
-The worker's methods are those of `repository.workers.calls`.
+The server sends `start`, then `complete` (optional), then `load`, and later any `is_ready`. The
+methods that a worker may call are in `supervisor/worker_requests.py`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from __future__ import annotations
 import json
 from typing import Any, TypedDict
 
-READ_BYTES = 16 << 10  # at most, at a time, so that a chatty worker never holds the loop for long
+READ_BYTES = 16 << 10  # for each read, so that a busy worker never holds the event loop for long
 
 
 class Start(TypedDict):

@@ -1,7 +1,8 @@
-"""The server's own model, which copies tensors to and from GPUs so that the server never has to.
+"""The copy worker: an internal model that copies tensors to and from GPUs for the server.
 
-It alone opens clients' CUDA memory. csrc/core/device_transfers.cpp makes its requests, in which
-each tensor is bytes, and its name says what to do.
+The server never calls CUDA, so this is also the only process that opens clients' CUDA shared
+memory. csrc/core/device_transfers.cpp makes its requests. Each input tensor is one command, whose
+name is the operation and whose parameters say which region it applies to.
 """
 
 from __future__ import annotations
@@ -47,47 +48,47 @@ class CopyWorker:
 
     def _answer(self, request: InferenceRequest) -> InferenceResponse:
         try:
-            copies = [copy for order in request.inputs() for copy in self._obey(order)]
+            copies = [copy for command in request.inputs() for copy in self._run_command(command)]
         except RunError as error:
             return error.response()
         except TritonModelException as error:
             return InferenceResponse(error=TritonError(str(error)))
         return InferenceResponse([Tensor("copy", copy) for copy in copies])
 
-    def _obey(self, order: Tensor) -> list[NDArray[Any] | DeviceArray]:
-        verb = order.name()
-        if verb == "fetch":
-            return [_worker.array_of(order)]
-        where: dict[str, Any] = order.parameters()
-        if verb == "visit" and not where["is_registered"]:
+    def _run_command(self, command: Tensor) -> list[NDArray[Any] | DeviceArray]:
+        operation = command.name()
+        if operation == "fetch":
+            return [_worker.array_of(command)]
+        where: dict[str, Any] = command.parameters()
+        if operation == "visit" and not where["is_registered"]:
             self._registered.pop((where["device"], where["handle"]), None)
             return []
         region = self._range(**where)
-        if verb == "write":
-            source = _worker.device_array_of(order)
-            _worker.gather([_worker.array_of(order) if source is None else source], region)
-        elif verb == "read":
+        if operation == "write":
+            source = _worker.device_array_of(command)
+            _worker.gather([_worker.array_of(command) if source is None else source], region)
+        elif operation == "read":
             return [region.copy()]
-        elif verb == "read_to_host":
+        elif operation == "read_to_host":
             return [_worker.to_host(region)]
-        elif verb == "read_to_both":  # the two must agree, though the client may be writing
+        elif operation == "read_to_both":  # the two must agree, though the client may be writing
             return [copy := region.copy(), _worker.to_host(copy)]
         return []
 
     def _range(
         self, handle: str, device: int, is_registered: bool, offset: int, size: int
     ) -> DeviceArray:
-        whole = self._registered.get((device, handle))
-        if whole is None:
+        allocation = self._registered.get((device, handle))
+        if allocation is None:
             try:
-                whole = _worker.open_cuda_region(device, bytes.fromhex(handle))
+                allocation = _worker.open_cuda_region(device, bytes.fromhex(handle))
             except TritonModelException as error:
                 raise bad_request(f"failed to open CUDA IPC handle: {error}") from None
-        if offset + size > whole.nbytes:
+        if offset + size > allocation.nbytes:
             raise bad_request(
                 f"invalid args: found {offset + size} bytes; "
-                f"expected at most the {whole.nbytes} of the handle's allocation"
+                f"expected at most the {allocation.nbytes} of the handle's allocation"
             )
         if is_registered:
-            self._registered[device, handle] = whole
-        return whole[offset : offset + size]
+            self._registered[device, handle] = allocation
+        return allocation[offset : offset + size]

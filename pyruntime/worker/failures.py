@@ -1,4 +1,4 @@
-"""What the log and the client are told of an exception that a model raised."""
+"""Turns an exception that a model raised into a log record and a message for the client."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ def describe(model_name: str, error: BaseException) -> str:
 
 def report(doing: str, error: BaseException) -> None:
     # Not through `logging`, which a model's own configuration may have switched off.
-    logs.write(logging.ERROR, f"{doing} raised an exception\n{whole(error)}", depth=1)
+    logs.write(logging.ERROR, f"{doing} raised an exception\n{traceback_of(error)}", depth=1)
 
 
-def whole(error: BaseException) -> str:
+def traceback_of(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).rstrip()
 
 

@@ -1,6 +1,7 @@
-"""The process from which workers are forked, so that none pays for importing NumPy.
+"""The fork server: the process from which workers are forked, so that none has to import NumPy.
 
-It must never touch CUDA or gRPC, which do not survive a fork.
+`supervisor/process.py` starts it, and sends it each new worker's descriptors. It must never touch
+CUDA or gRPC, which do not survive a fork.
 """
 
 from __future__ import annotations
@@ -13,9 +14,9 @@ import sys
 import types
 from pathlib import Path
 
-from pyruntime.worker import cleanup, lifetime, main, relay
+from pyruntime.worker import child_rpc, cleanup, lifetime, main
 
-_MOST_FDS = 16
+_MAX_FDS = 16
 
 
 def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int = -1) -> list[int]:
@@ -30,10 +31,10 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
     lifetime.forget_inherited_signals()
     _prepare_interpreter()
     gc.freeze()  # so that a worker's collections do not dirty the pages that it shares
-    while server.outlives_wait_for(requests_fd):
-        message, fds, _, _ = socket.recv_fds(requests, 32, _MOST_FDS)
+    while server.wait_readable(requests_fd):
+        message, fds, _, _ = socket.recv_fds(requests, 32, _MAX_FDS)
         if not message:
-            server.wait()
+            server.wait_readable()  # until the server has ended
             break
         if message != lifetime.FORK:
             _reap(int(message), *fds)
@@ -64,7 +65,7 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
 
 
 def _prepare_interpreter() -> None:
-    """Shows models nothing of how this process was started, and lets their children import them."""
+    """Hides from models how this process was started, and lets their children import pb_utils."""
     if sys.path[0] == str(Path.cwd()):
         del sys.path[0]  # where the server was started must not shadow a model's own modules
     sys.path.insert(0, str(Path(__file__).with_name("model_path")))
@@ -72,11 +73,11 @@ def _prepare_interpreter() -> None:
     sys.orig_argv[:] = [sys.executable]
     sys.modules["__main__"] = types.ModuleType("__main__")
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # the repository is the user's
-    relay.forget_inherited_worker()
+    child_rpc.forget_inherited_worker()
 
 
 def _reap(pid: int, answer_fd: int) -> None:
-    """A worker of an earlier template gets no answer."""
+    """Sends a worker's exit code, or nothing if it was the child of an earlier fork server."""
     with socket.socket(fileno=answer_fd) as answer, contextlib.suppress(OSError):
         answer.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 

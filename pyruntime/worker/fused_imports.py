@@ -1,4 +1,7 @@
-"""Lets fused models, which share a process, each have a `model.py` and helpers of its own."""
+"""Keeps the imports of fused models apart, so that each can have its own `model.py` and helpers.
+
+They share a process, so `fused.py` swaps `sys.path` and `sys.modules` before each one runs.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +25,17 @@ _POOL_GLOBALS = {
     "loky.reusable_executor": ["_executor", "_executor_kwargs"],
 }
 
-# Not class attributes: Python forgets what it has learnt about a class each time that one is set.
+# These are not class attributes, because setting one invalidates Python's caches for the class.
 _shared = set(sys.modules)  # the modules that have been found to be no model's own
-_entered: Imports | None = None
+_entered: ModelImports | None = None
 _pool_globals: list[tuple[ModuleType, str]] = []  # those that have been imported
 
 
-class Imports:
-    """A model's `sys.path` and its own modules, which are in place only while it is the one to run.
+class ModelImports:
+    """A model's `sys.path` and its own modules, which are installed only while that model runs.
 
-    Its own are those in its folder, or in one that it adds to the path, if only for a while.
-    Packages are shared, but not joblib's pool of processes.
+    A module is the model's own if it is in the model's folder, or in one that the model adds to the
+    path, even briefly. Installed packages are shared, except for joblib's pool of processes.
     """
 
     def __init__(self, instance: Instance) -> None:
@@ -49,11 +52,11 @@ class Imports:
         _entered = self
         sys.path = self._path
         sys.modules.update(self._modules)
-        for place in _pool_globals:
-            setattr(*place, self._pool.get(place))
+        for variable in _pool_globals:
+            setattr(*variable, self._pool.get(variable))
         pb_utils.set_model_dir(self._model_dir)
 
-    def refuse_namesakes(self) -> None:
+    def check_name_clashes(self) -> None:
         """Raises LoadError if a shared module would stand in for one of the model's own."""
         for _, name, _ in pkgutil.iter_modules(_uninstalled(self._path)):
             if name in _PRELOADED or name not in _shared:
@@ -72,8 +75,8 @@ class Imports:
             self._sort_new_modules()
         for name in self._modules:
             sys.modules.pop(name, None)
-        for place in _pool_globals:
-            self._pool[place] = getattr(*place, None)
+        for variable in _pool_globals:
+            self._pool[variable] = getattr(*variable, None)
 
     def _sort_new_modules(self) -> None:
         modules = sys.modules.copy()
@@ -83,11 +86,11 @@ class Imports:
         searched -= {Path(entry).resolve() for entry in _SHARED_PATH}
         own: dict[str, ModuleType] = {}
         for name in sorted(modules.keys() - _shared):
-            places = _places_of(modules[name])
+            locations = _locations_of(modules[name])
             folders = added if "." in name else added | searched
             if name.partition(".")[0] in own or any(
-                place.parent.resolve() in folders or self._folder in place.resolve().parents
-                for place in places
+                location.parent.resolve() in folders or self._folder in location.resolve().parents
+                for location in locations
             ):
                 own[name] = modules[name]
         self._modules = own
@@ -114,9 +117,9 @@ def _uninstalled(folders: list[str]) -> list[str]:
     return [one for one in unshared if not one.startswith(_PACKAGE_FOLDERS)]
 
 
-def _places_of(module: object) -> list[Path]:
+def _locations_of(module: object) -> list[Path]:
     """A package's folders, or a module's file."""
-    spec = inspect.getattr_static(module, "__spec__", None)  # which does not wake a lazy module
+    spec = inspect.getattr_static(module, "__spec__", None)  # which does not load a lazy module
     if folders := getattr(spec, "submodule_search_locations", None):
         return [Path(folder) for folder in folders]
     return [Path(spec.origin)] if spec and getattr(spec, "has_location", False) else []

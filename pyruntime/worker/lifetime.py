@@ -1,4 +1,4 @@
-"""Ties a worker's life to the server's: it ends when the server does, and not before."""
+"""Process settings that make a worker end when the server does, and not before."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import signal
 
 from pyruntime.worker import syscalls
 
-FORK = b"f"  # asks the template for a worker; any other message is a pid for it to reap
+FORK = b"f"  # asks the fork server for a worker; any other message is a pid for it to reap
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -39,17 +39,14 @@ class Parent:
         if os.getppid() != pid:
             self.close()
 
-    def outlives_wait_for(self, *fds: int) -> bool:
-        """Waits until one of `fds` is readable, or the parent has ended, which gives False."""
+    def wait_readable(self, *fds: int) -> bool:
+        """Waits until one of `fds` is readable. Returns False if the parent has ended."""
         if self._pidfd is None:
             return False
         ready = select.poll()
         for fd in (self._pidfd, *fds):
             ready.register(fd, select.POLLIN)
         return self._pidfd not in dict(ready.poll())
-
-    def wait(self) -> None:
-        self.outlives_wait_for()
 
     def close(self) -> None:
         if self._pidfd is not None:
@@ -58,7 +55,7 @@ class Parent:
 
 
 def leave_group() -> None:
-    """Outlast a signal to the server's whole process group, which `timeout` or a shell sends."""
+    """Survive a signal to the server's whole process group, which `timeout` or a shell sends."""
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
 
@@ -79,14 +76,14 @@ def become_child_of(server_pid: int) -> None:
     die_with(server_pid)
 
 
-def stay_child_of(template_pid: int) -> None:
+def stay_child_of(fork_server_pid: int) -> None:
     """In place of `become_child_of`, under a server that cannot adopt its workers."""
     os.setpgid(0, 0)
-    die_with(template_pid)
+    die_with(fork_server_pid)
 
 
 def leave_signals_to_server() -> None:
-    """Outlast a stop signal sent to every process at once, so that the server can drain."""
+    """Survive a stop signal sent to every process at once, so that the server can drain."""
     # Not SIG_IGN, which the programs that a model runs would inherit.
     for number in _STOP_SIGNALS:
         if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # nohup's

@@ -1,4 +1,4 @@
-"""A worker's records go to the server, which writes them as its own."""
+"""Sends a worker's log records to the server, which writes them to its own log."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import logging
 import sys
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import relay, server, shared_counters
+from pyruntime.worker import child_rpc, control_client, shared_counters
 
 
 def write(level: int, message: object, depth: int) -> None:
-    """Log in the name of the line that is `depth` calls above this one's caller."""
+    """Logs a message, attributed to the frame that is `depth` calls above this one's caller."""
     if _may_be_shown(level):
         frame = sys._getframe()
         for _ in range(depth + 1):
@@ -20,7 +20,7 @@ def write(level: int, message: object, depth: int) -> None:
 
 
 def _may_be_shown(level: int) -> bool:
-    return relay.is_child or level >= server.current().cells[shared_counters.LOG_LEVEL]
+    return child_rpc.is_child or level >= control_client.current().cells[shared_counters.LOG_LEVEL]
 
 
 def _send(level: int, text: str, path: str, line: int) -> None:
@@ -30,10 +30,10 @@ def _send(level: int, text: str, path: str, line: int) -> None:
     print(logging.getLevelName(level), text, file=sys.stderr)
 
 
-@relay.in_worker
+@child_rpc.in_worker
 def _notify(level: int, text: str, path: str, line: int) -> bool:
-    server.current().notify("log", level=level, text=text, path=path, line=line)
-    return server.current().is_reachable
+    control_client.current().notify("log", level=level, text=text, path=path, line=line)
+    return control_client.current().is_reachable
 
 
 class _Handler(logging.Handler):

@@ -1,4 +1,4 @@
-"""A worker's life: load one instance of a model, serve it, and unload it."""
+"""A worker's main function, which loads one instance of a model, serves it, and unloads it."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from typing import cast
 from pyruntime import _worker
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
 from pyruntime.backends.common.sequences import states
-from pyruntime.worker import control, failures, lifetime, logs, outputs, threads
-from pyruntime.worker.server import Server, connect
+from pyruntime.worker import control, failures, lifetime, logs, output_names, thread_limits
+from pyruntime.worker.control_client import ControlClient, connect
 
 
 def run(control_fd: int, shared_counters_fd: int, *channel_fds: int) -> None:
-    """A worker that gives up ends at once. Python would first wait for the model's threads."""
+    """On an error this exits at once, since Python would first wait for the model's threads."""
     lifetime.restore_signals_in_children()
     server = connect(control_fd, shared_counters_fd)
     try:
-        _live(server, channel_fds)
+        _serve(server, channel_fds)
     except BaseException as error:
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
             os._exit((error.code or 0) % 256)
@@ -34,15 +34,15 @@ def run(control_fd: int, shared_counters_fd: int, *channel_fds: int) -> None:
             os._exit(1)
 
 
-def _live(server: Server, channel_fds: tuple[int, ...]) -> None:
+def _serve(server: ControlClient, channel_fds: tuple[int, ...]) -> None:
     sys.dont_write_bytecode = True  # the repository is the user's
     logs.configure()
-    start = cast(control.Start, server.orders.get()["arguments"])
+    start = cast(control.Start, server.requests.get()["arguments"])
     lifetime.set_title(start["instance_name"])
     backend, config = _load(start, server)
     gc.freeze()
     describe = functools.partial(failures.describe, start["model_name"])
-    check_names = outputs.name_check(start["model_name"], config)
+    check_names = output_names.name_check(start["model_name"], config)
     _worker.serve(channel_fds, backend.execute, backend.writes_inputs, check_names, describe)
     try:
         backend.unload()
@@ -51,7 +51,7 @@ def _live(server: Server, channel_fds: tuple[int, ...]) -> None:
     server.notify("unloaded")
 
 
-def _load(start: control.Start, server: Server) -> tuple[Backend, Config]:
+def _load(start: control.Start, server: ControlClient) -> tuple[Backend, Config]:
     folder = Path(start["model_folder"])
     instance = Instance(
         start["model_name"],
@@ -61,45 +61,45 @@ def _load(start: control.Start, server: Server) -> tuple[Backend, Config]:
         start["default_max_batch_size"],
         start["device"],
     )
-    order = server.orders.get()
+    request = server.requests.get()
     try:
-        threads.limit_threads(order["arguments"]["config"])
+        thread_limits.limit_threads(request["arguments"]["config"])
         backend: Backend = pkgutil.resolve_name(start["backend"])(instance)
-        if order["method"] == "complete":
-            completed = backend.complete_config(order["arguments"]["config"])
-            server.send(control.Message(id=order["id"], result=completed))
-            order = server.orders.get()
-        config = order["arguments"]["config"]
+        if request["method"] == "complete":
+            completed = backend.complete_config(request["arguments"]["config"])
+            server.send(control.Message(id=request["id"], result=completed))
+            request = server.requests.get()
+        config = request["arguments"]["config"]
         backend.load(config)
         if config["model_warmup"]:
             from pyruntime.worker.warmup import warm_up  # few models need it
 
             warm_up(backend, config, instance)
     except LoadError as error:
-        server.send(control.Message(id=order["id"], error=str(error)))
+        server.send(control.Message(id=request["id"], error=str(error)))
         sys.exit(1)
     except Exception as error:
         # The server logs it, because sibling instances will fail in the same way.
-        why, whole = failures.last_line(error), failures.whole(error)
-        server.send(control.Message(id=order["id"], error=why, traceback=whole))
+        why, traceback = failures.last_line(error), failures.traceback_of(error)
+        server.send(control.Message(id=request["id"], error=why, traceback=traceback))
         sys.exit(1)
     if check := getattr(backend, "is_ready", None):
-        threading.Thread(target=_answer_checks, args=(server, check), daemon=True).start()
+        threading.Thread(target=_answer_readiness_checks, args=(server, check), daemon=True).start()
     takes_device_inputs = getattr(backend, "takes_device_inputs", False)
-    kept = [state["output_name"] for state in states(config)]
-    _worker.place_tensors(instance.device, takes_device_inputs, kept)
-    facts = {"checks_readiness": bool(check), "takes_device_inputs": takes_device_inputs}
-    server.send(control.Message(id=order["id"], result=facts))
+    state_outputs = [state["output_name"] for state in states(config)]
+    _worker.place_tensors(instance.device, takes_device_inputs, state_outputs)
+    capabilities = {"checks_readiness": bool(check), "takes_device_inputs": takes_device_inputs}
+    server.send(control.Message(id=request["id"], result=capabilities))
     return backend, config
 
 
-def _answer_checks(server: Server, is_ready: Callable[[], bool]) -> None:
+def _answer_readiness_checks(server: ControlClient, is_ready: Callable[[], bool]) -> None:
     """On a thread of its own, so that an answer waits for no request."""
     while True:
-        order = server.orders.get()
+        request = server.requests.get()
         try:
             answer = is_ready()
         except Exception as error:
             failures.report("is_ready", error)
             answer = False
-        server.send(control.Message(id=order["id"], result=answer))
+        server.send(control.Message(id=request["id"], result=answer))

@@ -1,7 +1,8 @@
-"""Numbers that the server and every worker see, so that keeping them current takes no message.
+"""An array of doubles in shared memory, through which workers update metrics without a message.
 
-The first cell is the lowest level that the server's log shows. The rest hold custom metrics, and
-the server deals them out. A series has a head, and a share for each `Metric` object that feeds it:
+The first cell is the lowest level that the server's log shows. The rest hold Python models' custom
+metrics, and the server allocates them. Each series has a head, and also a share for each `Metric`
+object that updates it:
 
     head:  epoch, base
     share: epoch, total, then a count for each bucket of a histogram
@@ -27,7 +28,7 @@ _BYTES = 8 * CELL_COUNT
 
 
 def create() -> int:
-    fd = syscalls.memfd_create("pyruntime-board")
+    fd = syscalls.memfd_create("pyruntime-counters")
     os.ftruncate(fd, _BYTES)
     return fd
 

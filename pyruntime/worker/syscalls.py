@@ -1,4 +1,4 @@
-"""System calls that `os` lacks, some only in conda's Pythons, which use an old C library."""
+"""System calls that `os` lacks, either always or in conda's Pythons, which use an old C library."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ def _run(backend: Backend, config: Config, sample: Config, folder: Path) -> None
     takes_text_ids = any(one["data_type"] == "TYPE_STRING" for one in sequences.controls(config))
 
     def request(number: int) -> _worker.InferenceRequest:
-        """For a stateful model it is a whole sequence, which leaves nothing behind."""
+        """For a stateful model, each request is a whole sequence, so it leaves no state behind."""
         inputs = []
         for name, array in arrays.items():
             is_bf16 = described[name]["data_type"] == "TYPE_BF16"
@@ -80,7 +80,7 @@ def _run(backend: Backend, config: Config, sample: Config, folder: Path) -> None
 
 
 def _initial_states(config: Config, folder: Path) -> dict[str, Config]:
-    """In the form of a sample's inputs."""
+    """The initial values of the state inputs, in the form of a warm-up sample's `inputs`."""
     inputs = {}
     for state in sequences.states(config):
         initial = next(iter(state["initial_state"]), state)
@@ -96,16 +96,16 @@ def _initial_states(config: Config, folder: Path) -> dict[str, Config]:
 def _execute(
     backend: Backend, requests: list[_worker.InferenceRequest], is_decoupled: bool
 ) -> None:
-    rehearsals = [_worker.rehearsal(request, is_decoupled) for request in requests]
+    sinks = [_worker.discard_responses(request, is_decoupled) for request in requests]
     responses: object = backend.execute(requests[:])
-    requests.clear()  # a rehearsal also ends when nothing refers to its request
+    requests.clear()  # a sink stops waiting when nothing refers to its request
     if responses is None:
-        responses = [None] * len(rehearsals)
-    if not isinstance(responses, list | tuple) or len(responses) != len(rehearsals):
-        raise LoadError(f"execute must return a list of {len(rehearsals)} InferenceResponse")
-    for response, rehearsal in zip(responses, rehearsals, strict=True):
+        responses = [None] * len(sinks)
+    if not isinstance(responses, list | tuple) or len(responses) != len(sinks):
+        raise LoadError(f"execute must return a list of {len(sinks)} InferenceResponse")
+    for response, sink in zip(responses, sinks, strict=True):
         if response is None:  # it goes through the request's sender
-            if (message := rehearsal.wait()) is not None:
+            if (message := sink.wait()) is not None:
                 raise LoadError(message)
         elif error := response.error():
             raise LoadError(error.message())

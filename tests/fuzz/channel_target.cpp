@@ -1,5 +1,5 @@
 // What the server reads from a worker: results, streamed responses, calls, handovers and
-// repayments.
+// releases.
 #include <unistd.h>
 
 #include "../native/simulation.h"
@@ -12,7 +12,7 @@ using namespace pyruntime::testing;
 
 namespace {
 
-constexpr std::size_t large = 8192;  // elements, which makes a tensor a loan
+constexpr std::size_t large = 8192;  // elements, which makes a tensor travel as a handle
 
 // An input is a byte of settings, and then messages, each after two bytes of length.
 bool run_channel(std::string_view input) {
@@ -31,7 +31,7 @@ bool run_channel(std::string_view input) {
   std::vector<Descriptor> fds = link.take_worker_fds();
   const SharedMemory memory(std::move(fds[channel_fd]), Access::read_write);
   ChannelPage& page = *reinterpret_cast<ChannelPage*>(memory.data());
-  ExportQueue outbox(page.to_server);
+  Outbox outbox(page.to_server);
 
   Ids calls;
   for (int count = 0; count < 3; ++count) {
@@ -66,10 +66,10 @@ bool run_channel(std::string_view input) {
   return !is_corrupt;
 }
 
-// Writes messages as a worker does, with each tensor's bytes in the one placement.
+// Writes messages as a worker does, with each tensor's bytes in the one location.
 class Script {
  public:
-  explicit Script(Placement placement) : placement_(placement) {}
+  explicit Script(BytesLocation location) : location_(location) {}
 
   void result() {
     post(ToServer::result, [&] {
@@ -100,9 +100,11 @@ class Script {
     post(ToServer::cancel, [&] { put(ModelCallId{1}); });
   }
   void drop() {
-    post(ToServer::drop, [&] { put(std::size_t{1}, ArenaId{9}); });
+    post(ToServer::dropped_slabs, [&] { put(std::size_t{1}, ArenaId{9}); });
   }
-  void repay() { out_.post_values(ToServer::repay, std::uint64_t{0}, std::size_t{1}, LoanId{1}); }
+  void release() {
+    out_.post_values(ToServer::release, std::uint64_t{0}, std::size_t{1}, BufferHandle{1});
+  }
 
   std::string input(char settings) {
     out_.push();
@@ -131,32 +133,32 @@ class Script {
     return made;
   }
 
-  Placement placement_;
+  BytesLocation location_;
   std::unique_ptr<Ring> ring_ = std::make_unique<Ring>();
-  ExportQueue out_{*ring_};
+  Outbox out_{*ring_};
   std::size_t handed_over_ = 0;
   PutBytes put_bytes_ = [this](const BufferRef& bytes) {
     const Extent part{0, bytes.size()};
-    put(placement_);
-    if (placement_ == Placement::here) out_.put_text(bytes.view());
-    if (placement_ == Placement::loan) put(LoanId{1}, part);
-    if (placement_ == Placement::lent) put(LoanId{1}, LoanId{0}, part);
-    if (placement_ == Placement::handover) put(Extent{65536 * handed_over_++, 65536}, part);
+    put(location_);
+    if (location_ == BytesLocation::in_message) out_.put_text(bytes.view());
+    if (location_ == BytesLocation::handle) put(BufferHandle{1}, part);
+    if (location_ == BytesLocation::borrowed) put(BufferHandle{1}, BufferHandle{0}, part);
+    if (location_ == BytesLocation::handover) put(Extent{65536 * handed_over_++, 65536}, part);
   };
 };
 
 Strings channel_seeds() {
   Strings all;
-  for (const Placement placement :
-       {Placement::here, Placement::loan, Placement::handover, Placement::lent}) {
+  for (const BytesLocation location : {BytesLocation::in_message, BytesLocation::handle,
+                                       BytesLocation::handover, BytesLocation::borrowed}) {
     for (const char settings : {'\0', '\1', '\x9', '\xa'}) {
-      Script script(placement);
+      Script script(location);
       script.call(settings == 0 ? "m" : "other");
       if (settings == 1) script.cancel();
       if (settings % 2 == 1) script.stream(false);
       settings % 2 == 1 ? script.stream(true) : script.result();
       script.drop();
-      script.repay();
+      script.release();
       all.push_back(script.input(settings));
     }
   }

@@ -18,7 +18,7 @@ from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.common.parameters import string_parameters
 from pyruntime.backends.common.sequences import is_iterative
 from pyruntime.backends.python import auto_complete, cupy_pool, pb_utils
-from pyruntime.worker import relay
+from pyruntime.worker import child_rpc
 
 if TYPE_CHECKING:
     from pyruntime.backends.python.async_execute import ModelLoop
@@ -35,7 +35,7 @@ class PythonBackend:
         self._runs_in_background = False
         self.takes_device_inputs = False
         self.is_ready: Callable[[], bool] | None = None
-        relay.listen()
+        child_rpc.listen()
         pb_utils.add_model_dir(str(instance.version_folder))
         sys.modules["triton_python_backend_utils"] = pb_utils
         sys.modules["c_python_backend_utils"] = pb_utils

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import relay, server
+from pyruntime.worker import child_rpc, control_client
 from pyruntime.worker.control import CallError
 from pyruntime.worker.shared_counters import BASE, COUNTS, EPOCH, TOTAL
 
@@ -43,15 +43,15 @@ class Metric:
         self._family = weakref.ref(family)
         self._name, self._kind = family._name, family._kind
         self._definition = (self._name, family._description, self._kind), labels, bounds or None
-        if relay.is_child:
+        if child_rpc.is_child:
             return
-        self._server, self._handle = server.current(), family._handle
+        self._server, self._handle = control_client.current(), family._handle
         self._head, self._share, self._bounds = _call(
             self._name, "add_metric", family=self._handle, labels=labels, bounds=bounds
         )
 
     def increment(self, value: float) -> None:
-        if relay.is_child:
+        if child_rpc.is_child:
             self._in_worker("increment", value)
             return
         family = self._family()  # held, so that the cells stay ours
@@ -69,7 +69,7 @@ class Metric:
             cells[share + TOTAL] += value
 
     def set(self, value: float) -> None:
-        if relay.is_child:
+        if child_rpc.is_child:
             self._in_worker("set", value)
             return
         family = self._family()
@@ -81,7 +81,7 @@ class Metric:
             cells[self._head + EPOCH] += 1
 
     def observe(self, value: float) -> None:
-        if relay.is_child:
+        if child_rpc.is_child:
             self._in_worker("observe", value)
             return
         family = self._family()
@@ -94,7 +94,7 @@ class Metric:
             cells[self._share + COUNTS + bucket] += 1
 
     def value(self) -> float:
-        if relay.is_child:
+        if child_rpc.is_child:
             return float(self._in_worker("value"))
         family = self._family()
         if family is None or self._bounds:
@@ -133,12 +133,12 @@ class MetricFamily:
             raise TypeError(f"metric {name!r}: kind is {kind!r}; use {kinds}")
         self._name, self._description, self._kind = name, description, kind
         self._metrics: dict[frozenset[tuple[str, str]], Metric] = {}
-        if relay.is_child:
+        if child_rpc.is_child:
             return
         self._handle = _call(
             name, "add_family", name=name, description=description, kind=kind.value
         )
-        weakref.finalize(self, server.current().notify, "drop_family", family=self._handle)
+        weakref.finalize(self, control_client.current().notify, "drop_family", family=self._handle)
         with _updating:
             _families.add(self)
 
@@ -180,7 +180,7 @@ class MetricFamily:
         return bounds
 
 
-@relay.in_worker
+@child_rpc.in_worker
 def _use_metric(
     definition: tuple[str, str, MetricKind],
     labels: dict[str, str],
@@ -207,6 +207,6 @@ def _error(family_name: str, problem: str) -> TritonModelException:
 
 def _call(family_name: str, method: str, /, **arguments: Any) -> Any:
     try:
-        return server.current().call(method, **arguments)
+        return control_client.current().call(method, **arguments)
     except CallError as error:
         raise _error(family_name, str(error)) from None

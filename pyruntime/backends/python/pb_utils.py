@@ -29,7 +29,7 @@ from pyruntime.backends.python.server_api import is_model_ready as is_model_read
 from pyruntime.backends.python.server_api import load_model as load_model
 from pyruntime.backends.python.server_api import unload_model as unload_model
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
-from pyruntime.worker import relay
+from pyruntime.worker import child_rpc
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -89,7 +89,7 @@ def get_model_dir() -> str:
     return _model_dir
 
 
-@relay.in_worker
+@child_rpc.in_worker
 def _model_dir_among(folders: list[str]) -> str:
     return next((one for one in folders if one in _model_dirs), _model_dir)
 

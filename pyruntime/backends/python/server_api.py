@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import logs, relay, server, syscalls
+from pyruntime.worker import child_rpc, control_client, logs, syscalls
 from pyruntime.worker.control import CallError
 
 
@@ -48,7 +48,7 @@ def _log(level: int, message: object) -> None:
     logs.write(level, message, depth=2)
 
 
-@relay.in_worker
+@child_rpc.in_worker
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
     if not isinstance(config, str):
         raise TypeError(f"config must be JSON in a str, not {type(config).__name__}")
@@ -67,14 +67,14 @@ def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | N
         _call("load model", "load_model", model_name, config=config, files=fds)
 
 
-@relay.in_worker
+@child_rpc.in_worker
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
     if unload_dependents not in (True, False):
         raise TypeError(f"unload_dependents must be True or False, not {unload_dependents!r}")
     _call("unload model", "unload_model", model_name, dependents=bool(unload_dependents))
 
 
-@relay.in_worker
+@child_rpc.in_worker
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
     if model_version is None:
         raise TypeError("model_version must be a str, not None; leave it out to mean any version")
@@ -89,6 +89,6 @@ def _call(doing: str, method: str, model_name: str | bytes, **arguments: Any) ->
     if not isinstance(model_name, str):
         raise TypeError(f"model_name must be a str, not {model_name!r}")
     try:
-        return server.current().call(method, name=model_name, **arguments)
+        return control_client.current().call(method, name=model_name, **arguments)
     except CallError as error:
         raise TritonModelException(f"Failed to {doing}: {error}") from None

@@ -1,8 +1,8 @@
 """Sets up `sys.path` in a model's own environment, in which pyruntime need not be installed.
 
-Python runs it at start-up, in the environment's template and in each process that a model starts,
-because `repository.workers.process` puts this folder on PYTHONPATH. It leaves other interpreters
-as they are, and they may be old ones.
+Python runs it at start-up, in that environment's fork server and in each process that a model
+starts, because `supervisor/process.py` puts this folder on PYTHONPATH. It does nothing in any other
+interpreter that a model starts, and must stay valid in old versions of Python.
 """
 
 import contextlib

@@ -1,5 +1,8 @@
-# cython: language_level=3, auto_pickle=False
-"""A worker's native half: the objects that a model handles for each request, and the loop."""
+# cython: language_level=3, auto_pickle=False, autotestdict=False
+"""The compiled part of a worker: its batch loop, and the request, response and tensor objects.
+
+The included files make one module. pyruntime/_worker.pyi documents what Python can call.
+"""
 
 cimport cython
 cimport numpy as cnp
@@ -10,7 +13,7 @@ from libcpp.memory cimport make_shared, shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from core cimport *
+from cpp cimport *
 
 import json
 
@@ -20,17 +23,17 @@ cnp.import_array()
 
 include "errors.pxi"
 include "arguments.pxi"
-include "memory.pxi"
+include "numpy_allocator.pxi"
 include "strings.pxi"
 include "dlpack.pxi"
 include "device_array.pxi"
-include "devices.pxi"
+include "device_memory.pxi"
 include "tensor.pxi"
-include "link.pxi"
+include "channel.pxi"
 include "request.pxi"
 include "response.pxi"
 include "sender.pxi"
 include "rescheduling.pxi"
-include "calls.pxi"
-include "loop.pxi"
+include "model_calls.pxi"
+include "batch_loop.pxi"
 include "fused.pxi"

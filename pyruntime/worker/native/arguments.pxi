@@ -1,4 +1,4 @@
-# What a model passes to pb_utils. A mistake raises the kind of exception that Triton's does.
+# Checks the arguments that a model passes to pb_utils, and raises the same exceptions as Triton.
 
 from collections.abc import Mapping
 from numbers import Integral

@@ -1,4 +1,4 @@
-# An array on a GPU, and its ways to and from other frameworks.
+# DeviceArray, an array on a GPU, and its conversion to and from other frameworks' arrays.
 
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdlib cimport calloc, free
@@ -58,14 +58,14 @@ cdef class DeviceArray:
         return twin
 
     cdef bint was_bf16(self) noexcept:
-        """Whether the framework that it came from had it so."""
+        """Whether it was imported from a BF16 tensor, although its dtype here is uint16."""
         owner = self._owner
         return type(owner) is ImportedTensor and (<ImportedTensor>owner).managed.code == DL_BFLOAT
 
     cdef prepare_for_reader(self):
         # Our own copies have finished, but another framework's work on its array may have not.
         if self._buffer.get() == NULL:
-            await_gpus()
+            wait_for_gpus()
 
     @property
     def __cuda_array_interface__(self):
@@ -196,7 +196,7 @@ def device_array(source):
         if type(array) is not DeviceArray:
             raise TritonModelException(f"this {type(source).__name__} is not on a GPU")
         return array
-    # Its stream needs no heed, because every stream is waited for.
+    # The interface's stream can be ignored, because we wait for all of the GPU's streams.
     interface = source.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise TritonModelException("a tensor cannot have a mask")

@@ -1,4 +1,5 @@
-# DLPack both ways. NumPy does the work, except that it knows no BF16, and imports read-only.
+# Imports and exports tensors by DLPack. NumPy does the exporting, apart from marking BF16. We
+# import by ourselves, because NumPy has no BF16 and makes imported arrays read-only.
 
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_IsValid, PyCapsule_SetName
 
@@ -53,7 +54,7 @@ cdef capsule_of(source):
 @cython.final
 @cython.internal
 cdef class ImportedTensor:
-    """Owns what a capsule held, and shows it to NumPy."""
+    """Takes ownership of a DLPack capsule's tensor, and is the base of the array that views it."""
 
     cdef ManagedTensor* managed
 

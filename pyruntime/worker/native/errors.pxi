@@ -1,4 +1,8 @@
-# How a model says that something went wrong.
+# pb_utils.TritonError and pb_utils.TritonModelException.
+
+cdef str CANCELLED_MESSAGE = "the request was cancelled"
+cdef str DROPPED_MESSAGE = "the model dropped the request without a response"
+
 
 class TritonModelException(Exception):
     def message(self):

@@ -1,4 +1,5 @@
-# A batch's way through fused steps, each of which is executed as if it had the worker to itself.
+# Runs a batch through fused steps, for worker/fused.py. Each step sees the requests as it would in
+# a worker of its own: the server's BatchBuilder splits them, and `Executor.run` executes them.
 
 from libcpp.optional cimport optional
 from libcpp.utility cimport pair
@@ -23,21 +24,25 @@ cdef extern from "ipc/fused_steps.h" namespace "pyruntime" nogil:
         string input
         cbool is_last_use
 
-    cdef cppclass FusedCall:
+    cdef cppclass FusedStepSpec:
         string model
         Signature signature
-        cbool batches_requests
         vector[FusedInput] inputs
         vector[string] outputs
 
-    cdef cppclass Passage:
-        Request request
-        Response response
+    cdef cppclass FusedRequestState:
+        BatchItem item
         uint32_t rows
-        size_t enter(const FusedCall&, WorkerMemory&) except +
-        cbool can_share_batch(const Passage&, const FusedCall&)
+        size_t prepare_inputs(const FusedStepSpec&, WorkerMemory&) except +
         void isolate_outputs(WorkerMemory&) except +
-        vector[pair[string, string]] leave(const FusedCall&) except +
+        vector[pair[string, string]] keep_outputs(const FusedStepSpec&) except +
+
+cdef extern from "scheduler/dynamic_batcher.h" namespace "pyruntime" nogil:
+    cdef cppclass BatchBuilder:
+        BatchBuilder()
+        BatchBuilder(const Signature&, cbool)
+        cbool try_add(const vector[NativeTensor]&, uint32_t)
+        size_t size()
 
 
 cdef put_specs(list specs, vector[TensorSpec]& native):
@@ -55,192 +60,142 @@ cdef put_specs(list specs, vector[TensorSpec]& native):
 
 
 @cython.final
-cdef class FusedStep:
-    cdef FusedCall _call
+cdef class FusedStep(Executor):
+    cdef FusedStepSpec _spec
+    cdef bint _has_dynamic_batching
     cdef str _label
-    cdef object _execute
-    cdef object _describe
     cdef object _warn
-    cdef object _check_names
 
     def __init__(self, dict plan, execute, describe, warn, check_names):
-        self._label, self._execute, self._describe = plan["label"], execute, describe
-        self._warn, self._check_names = warn, check_names
-        self._call.model = plan["model_name"].encode()
-        self._call.signature.max_batch_size = plan["config"]["max_batch_size"]
-        self._call.batches_requests = (
-            "dynamic_batching" in plan["config"] and self._call.signature.max_batch_size != 0
-        )
-        put_specs(plan["input_specs"], self._call.signature.inputs)
-        put_specs(plan["output_specs"], self._call.signature.outputs)
-        self._call.outputs = [name.encode() for name in plan["outputs"]]
+        super().__init__(execute, describe, check_names)
+        self._label, self._warn = plan["label"], warn
+        self._has_dynamic_batching = "dynamic_batching" in plan["config"]
+        self._spec.model = plan["model_name"].encode()
+        self._spec.signature.max_batch_size = plan["config"]["max_batch_size"]
+        put_specs(plan["input_specs"], self._spec.signature.inputs)
+        put_specs(plan["output_specs"], self._spec.signature.outputs)
+        self._spec.outputs = [name.encode() for name in plan["outputs"]]
         for source, output, name, is_last_use in plan["inputs"]:
-            self._call.inputs.resize(self._call.inputs.size() + 1)
-            self._call.inputs.back().source = source
-            self._call.inputs.back().output = output.encode()
-            self._call.inputs.back().input = name.encode()
-            self._call.inputs.back().is_last_use = is_last_use
+            self._spec.inputs.resize(self._spec.inputs.size() + 1)
+            self._spec.inputs.back().source = source
+            self._spec.inputs.back().output = output.encode()
+            self._spec.inputs.back().input = name.encode()
+            self._spec.inputs.back().is_last_use = is_last_use
 
-    cdef list batches(self, list relays):
-        """In order, and within the model's own limits."""
-        cdef list batches = []
-        cdef Relay relay, first = None
-        cdef size_t rows = 0
-        for relay in relays:
-            rows += max(relay._passage.rows, 1u)
-            if (
-                first is None
-                or not self._call.batches_requests
-                or rows > self._call.signature.max_batch_size
-                or not first._passage.can_share_batch(relay._passage, self._call)
-            ):
-                first, rows = relay, max(relay._passage.rows, 1u)
-                batches.append([])
-            (<list>batches[-1]).append(relay)
-        return batches
+    cdef run_in_batches(self, list requests):
+        cdef BatchBuilder batch
+        cdef FusedRequest request
+        cdef Py_ssize_t i, start = 0
+        while start < len(requests):
+            batch = BatchBuilder(self._spec.signature, self._has_dynamic_batching)
+            for i in range(start, len(requests)):
+                request = requests[i]
+                if not batch.try_add(request._state.item.request.inputs, request._state.rows):
+                    break
+            self.run_and_wait(requests[start : start + batch.size()])
+            start += batch.size()
 
-    # On return, only the model still refers to the batch's arrays.
-    cdef execute(self, list batch):
-        cdef Relay relay
-        cdef list requests = [relay.request_to(self) for relay in batch]
-        try:
-            try:
-                responses = checked_responses(self._execute(requests), len(batch))
-            finally:
-                if memory.is_in_child():  # the model forked, and its child came back here
-                    _exit(0)
-        except Exception as error:
-            message = self._describe(error)
-            for relay in batch:
-                relay.fail(Code.internal, message)
-            return
-        for i, relay in enumerate(batch):
-            try:
-                relay.answer(responses[i])
-            except Exception as error:
-                relay.fail(Code.internal, self._describe(error))
-        settle_devices()
-
-    cdef run(self, list batch):
-        cdef Relay relay
-        self.execute(batch)
-        for relay in batch:
-            relay.await_answer()
+    cdef run_and_wait(self, list batch):
+        cdef FusedRequest request
+        cdef vector[BatchItem*] items
+        for request in batch:
+            items.push_back(&request._state.item)
+        self.run(items, [request.for_step(self) for request in batch])
+        for request in batch:
+            request.wait_for_response()
 
 
 @cython.final
 @cython.internal
-cdef class Relay(DryRun):
-    """Stands in for the server, for one request of the batch, at each step in turn."""
+cdef class FusedRequest(ResponseSink):
+    """One request on its way through the steps. It collects each step's response."""
 
-    cdef InferenceRequest _request  # as the server sent it
-    cdef Passage _passage
-    cdef FusedStep _step  # that has the request
-    cdef bint _is_answered
+    cdef InferenceRequest _original  # as the server sent it
+    cdef FusedRequestState _state
+    cdef FusedStep _step  # the current one
 
-    cdef bint enter(self, FusedStep step, list steps) except -1:
-        if is_cancelled(self._request._call):
-            put_error(Code.cancelled, "the request was cancelled", self._passage.response)
-            return False
-        return self.goes_on(steps[self._passage.enter(step._call, memory[0])])
-
-    cdef InferenceRequest request_to(self, FusedStep step):
+    cdef InferenceRequest for_step(self, FusedStep step):
         cdef InferenceRequest request = InferenceRequest.__new__(InferenceRequest)
-        request._call = self._request._call
-        request._trace_context = self._request._trace_context
-        request._context = self._request._context
-        request._outputs = step._call.outputs
-        request._inputs, self._request._inputs = self._request._inputs, None
-        if request._inputs is None:
-            request._inputs = take_tensors(self._passage.request.inputs, True, on_host)
+        request._call = self._original._call
+        request._trace_context = self._original._trace_context
+        request._context = self._original._context
+        request._outputs = step._spec.outputs
+        request._inputs, self._original._inputs = self._original._inputs, None
+        if request._inputs is None:  # this is not the first step
+            request._inputs = take_tensors(self._state.item.request.inputs, True, on_host)
         self._sender = request._sender = new_sender(request._call, request._outputs, False)
-        request._sender._rehearsal = self
+        self._sender._sink = self
         self._step = step
-        self._is_answered = False
+        self._state.item.has_response = False
         return request
 
-    cdef put(self, InferenceResponse response):
-        cdef InferenceResponseSender sender = self._sender
-        put_response(
-            response, sender._outputs, False, self._step._check_names, self._passage.response
-        )
-
-    cdef close(self):
-        cdef InferenceResponseSender sender = self._sender
-        sender._has_ended = sender._is_closed = self._is_answered = True
-
-    cdef answer(self, response):
-        if response is None:
-            return
-        check_response(response, self._sender)
-        self.put(response)
-        self.close()
-
-    cdef fail(self, Code code, str message):
-        if not (<InferenceResponseSender>self._sender)._has_ended:
-            put_error(code, message, self._passage.response)
-            self.close()
-
     cdef record(self, InferenceResponse response, bint is_final):
-        """The model answers through its sender, perhaps on another thread."""
+        cdef Response* native = &self._state.item.response
         try:
-            self.put(response)
-            settle_devices()
-            self._passage.isolate_outputs(memory[0])
+            put_response(response, self._sender._outputs, False, self._step._check_names, native[0])
+            synchronize_devices()
+            self._state.isolate_outputs(memory[0])
         except BaseException:
-            self._passage.response.outputs.clear()
-            self._passage.response.parameters.clear()
-            (<InferenceResponseSender>self._sender)._has_ended = False
+            native.outputs.clear()
+            native.parameters.clear()
+            self._sender._has_ended = False
             raise
-        self._is_answered = True
+        self._state.item.has_response = True
         if self._ended is not None:
             self._ended.set()
 
-    cdef await_answer(self):
-        if not self._is_answered:
+    cdef wait_for_response(self):
+        """Returns at once, unless the model responds through its sender from another thread."""
+        cdef BatchItem* item = &self._state.item
+        if not item.has_response:
             self._ended = threading.Event()
-        while not self._is_answered:
-            if Py_REFCNT(<PyObject*>self._sender) == 1:
-                self.fail(Code.internal, "the model dropped the request without a response")
-            elif not self._ended.wait(0.01) and is_cancelled(self._request._call):
-                self.fail(Code.cancelled, "the request was cancelled")
+        while not item.has_response:
+            if self.is_dropped():
+                fail(self._sender, Code.internal, DROPPED_MESSAGE, item[0])
+            elif not self._ended.wait(0.01) and is_cancelled(self._original._call):
+                fail(self._sender, Code.cancelled, CANCELLED_MESSAGE, item[0])
         self._sender = None
-        self._passage.isolate_outputs(memory[0])
+        self._state.isolate_outputs(memory[0])
 
-    cdef bint goes_on(self, FusedStep step) except -1:
-        """If not, its error now names the step."""
-        cdef Status* status = &self._passage.response.status
+    cdef bint advance(self, FusedStep next_step, list steps) except -1:
+        """Passes the current step's outputs on. Returns False if the request has failed."""
+        cdef Response* native = &self._state.item.response
+        cdef vector[pair[string, string]] mismatches
+        if native.status.code == Code.ok:
+            mismatches = self._state.keep_outputs(self._step._spec)
+        for i in range(mismatches.size()):
+            self._step._warn(mismatches[i].first.decode(), mismatches[i].second.decode())
+        if not self.check(self._step):
+            return False
+        if is_cancelled(self._original._call):
+            put_error(Code.cancelled, CANCELLED_MESSAGE, native[0])
+            return False
+        return self.check(steps[self._state.prepare_inputs(next_step._spec, memory[0])])
+
+    cdef bint check(self, FusedStep step) except -1:
+        """If the request has failed, names `step` in its error and returns False."""
+        cdef Status* status = &self._state.item.response.status
         if status.code == Code.ok:
             return True
         status.message = f"step '{step._label}': ".encode() + <bytes>status.message
         return False
 
-    cdef bint leave(self, FusedStep step) except -1:
-        cdef vector[pair[string, string]] departures
-        if self._passage.response.status.code == Code.ok:
-            departures = self._passage.leave(step._call)
-        for i in range(departures.size()):
-            step._warn(departures[i].first.decode(), departures[i].second.decode())
-        return self.goes_on(step)
-
 
 def execute_fused(list steps, list requests):
-    cdef Relay relay
-    cdef list relays = []
-    for request in requests:
-        relay = Relay.__new__(Relay)
-        relay._request = request
-        relays.append(relay)
+    cdef FusedRequest request
+    cdef list everything = []
+    for original in requests:
+        request = FusedRequest.__new__(FusedRequest)
+        request._original = original
+        everything.append(request)
 
-    # The server has checked and batched these for the first step, and presents the last's outputs.
-    cdef FusedStep following, step = steps[0]
-    cdef list going = relays
-    step.run(going)
-    for following in steps[1:]:
-        going = [relay for relay in going if relay.leave(step) and relay.enter(following, steps)]
-        step = following
-        for batch in step.batches(going):
-            step.run(batch)
-    for relay in going:
-        relay.goes_on(step)
-    return [take_response(relay._passage.response, on_host) for relay in relays]
+    # The server checks and batches the first step's inputs, and checks the last step's outputs.
+    cdef FusedStep step = steps[0]
+    cdef list active = everything
+    step.run_and_wait(active)
+    for step in steps[1:]:
+        active = [request for request in active if request.advance(step, steps)]
+        step.run_in_batches(active)
+    for request in active:
+        request.check(step)
+    return [take_response(request._state.item.response, on_host) for request in everything]

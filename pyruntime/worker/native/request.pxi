@@ -1,4 +1,4 @@
-# A request as a model sees it: one that it is given, or one that it makes.
+# pb_utils.InferenceRequest: a request that a model receives, or one that it makes to another model.
 
 cdef value_of(const Value* value):
     if get_if[cbool](value):
@@ -89,13 +89,13 @@ cdef class InferenceRequest:
     cdef shared_ptr[const Context] _context
     cdef list _inputs
     cdef vector[string] _outputs
-    # Of a request that the model is given.
+    # Only for a request that the model receives.
     cdef uint64_t _call
     cdef string _trace_context
     cdef InferenceResponseSender _sender
-    cdef bint _wants_another_round
+    cdef bint _reschedules
     cdef bint _wants_device_outputs
-    # Of one that it makes.
+    # Only for a request that the model makes.
     cdef str _model
     cdef int64_t _version
     cdef uint64_t _parent
@@ -167,7 +167,7 @@ cdef class InferenceRequest:
         self._context = <shared_ptr[const Context]>context
 
     def set_release_flags(self, flags):
-        self._wants_another_round = wants_another_round(flag_bits(flags))
+        self._reschedules = asks_to_reschedule(flag_bits(flags))
 
     def parameters(self):
         return parameters_json(take_parameters(self._context.get().parameters))
@@ -197,13 +197,13 @@ cdef class InferenceRequest:
         return self._sender
 
     def exec(self, bint decoupled=False):
-        if is_models_child():
-            return child_calls().call(self, decoupled)
+        if is_child_process():
+            return child_rpc().Responses(self, decoupled).result()
         return start_call(self, decoupled, not decoupled).result()
 
     def async_exec(self, bint decoupled=False):
-        if is_models_child():
-            return child_calls().call_async(self, decoupled)
+        if is_child_process():
+            return child_rpc().call_model_async(self, decoupled)
         return await_call(self, decoupled)
 
     def __reduce__(self):
@@ -235,13 +235,13 @@ def get_input_tensor_by_name(InferenceRequest inference_request not None, name):
     return find_tensor(inference_request._inputs, name)
 
 
-cdef list take_tensors(vector[NativeTensor]& native, bint is_of_batch, int place):
-    cdef list tensors = [take_tensor(native[i], is_of_batch, place) for i in range(native.size())]
+cdef list take_tensors(vector[NativeTensor]& native, bint is_batch_input, int device):
+    tensors = [take_tensor(native[i], is_batch_input, device) for i in range(native.size())]
     native.clear()
     return tensors
 
 
-cdef InferenceRequest take_request(Assignment& native):
+cdef InferenceRequest take_request(BatchItem& native):
     cdef InferenceRequest request = InferenceRequest.__new__(InferenceRequest)
     request._call = native.call
     request._trace_context = native.trace_context
@@ -250,5 +250,5 @@ cdef InferenceRequest take_request(Assignment& native):
     request._wants_device_outputs = native.request.takes_device_outputs
     if is_iterative:
         resume(request)
-    request._inputs = take_tensors(native.request.inputs, True, input_place)
+    request._inputs = take_tensors(native.request.inputs, True, input_device)
     return request

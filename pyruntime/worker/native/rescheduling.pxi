@@ -5,8 +5,8 @@ cdef enum:
     RELEASE_RESCHEDULE = 2
 
 cdef bint is_iterative = False
-# Each round's request has the same sender, which a model may therefore keep.
-cdef dict resting_senders = {}  # by call, between rounds
+# A rescheduled request comes back with the same sender, so a model may keep that.
+cdef dict rescheduled_senders = {}  # by call, while the request is queued again
 
 
 def allow_rescheduling():
@@ -14,7 +14,7 @@ def allow_rescheduling():
     is_iterative = True
 
 
-cdef bint wants_another_round(uint32_t release_flags) except -1:
+cdef bint asks_to_reschedule(uint32_t release_flags) except -1:
     if release_flags != RELEASE_ALL and release_flags != RELEASE_RESCHEDULE:
         raise TritonModelException(
             "set_release_flags takes TRITONSERVER_REQUEST_RELEASE_RESCHEDULE or "
@@ -28,18 +28,18 @@ cdef bint wants_another_round(uint32_t release_flags) except -1:
     return release_flags == RELEASE_RESCHEDULE
 
 
-cdef reschedule(InferenceRequest request, Assignment& native):
+cdef reschedule(InferenceRequest request, BatchItem& native):
     cdef InferenceResponseSender sender = request.get_response_sender()
     if sender._has_ended or is_filler(native.call):
         return
     if link.is_cancelled(native.call):
-        put_error(Code.cancelled, "the request was cancelled", native.response)
-        return close(request, native)
-    native.is_rescheduled = sender._is_resting = True
-    resting_senders[native.call] = sender
+        put_error(Code.cancelled, CANCELLED_MESSAGE, native.response)
+        return close(sender, native)
+    native.is_rescheduled = sender._is_rescheduled = True
+    rescheduled_senders[native.call] = sender
 
 
 cdef resume(InferenceRequest request):
-    request._sender = resting_senders.pop(request._call, None)
+    request._sender = rescheduled_senders.pop(request._call, None)
     if request._sender is not None:
-        request._sender._is_resting = False
+        request._sender._is_rescheduled = False

@@ -1,4 +1,4 @@
-# A response as a model sees it, and its way from and to the channel.
+# pb_utils.InferenceResponse, and its conversion to and from the C++ Response.
 
 @cython.freelist(16)
 cdef class InferenceResponse:
@@ -37,9 +37,9 @@ def get_output_tensor_by_name(InferenceResponse inference_response not None, nam
     return find_tensor(inference_response._outputs, name)
 
 
-cdef InferenceResponse take_response(Response& native, int place):
+cdef InferenceResponse take_response(Response& native, int device):
     cdef InferenceResponse response = InferenceResponse.__new__(InferenceResponse)
-    response._outputs = take_tensors(native.outputs, False, place)
+    response._outputs = take_tensors(native.outputs, False, device)
     response._parameters = take_parameters(native.parameters)
     if native.status.code != Code.ok:
         # TritonError has no code for a deadline.

@@ -1,4 +1,5 @@
-# Answering a request apart from `execute`'s result: at any time, and from any thread.
+# pb_utils.InferenceResponseSender, with which a model responds at any time and from any thread,
+# instead of returning a response from `execute`.
 
 import threading
 
@@ -7,14 +8,14 @@ cdef enum:
 
 
 cdef class InferenceResponseSender:
-    cdef uint64_t _call  # zero in a rehearsal
+    cdef uint64_t _call  # zero for a warm-up request
     cdef vector[string] _outputs
     cdef bint _is_decoupled
     cdef bint _wants_device_outputs
     cdef bint _has_ended  # the server has had the final response
     cdef bint _is_closed  # the model has sent the final flag
-    cdef bint _is_resting  # its request waits for another round
-    cdef DryRun _rehearsal
+    cdef bint _is_rescheduled  # its request is queued for another `execute`
+    cdef ResponseSink _sink  # if set, responses go there instead of to the server
 
     def send(self, InferenceResponse response=None, flags=0):
         return self.send_checked(response, flag_bits(flags))
@@ -36,16 +37,16 @@ cdef class InferenceResponseSender:
         return is_cancelled(self._call)
 
     cdef deliver(self, InferenceResponse response, bint is_final):
-        if self._rehearsal is not None:
+        if self._sink is not None:
             self._has_ended = is_final
-            return self._rehearsal.record(response, is_final)
-        if is_final and self._is_resting:
+            return self._sink.record(response, is_final)
+        if is_final and self._is_rescheduled:
             raise TritonModelException("a rescheduled request cannot end before its next execute")
         if not has_link():
             raise TritonModelException("a forked process cannot send responses")
         link.pump()
         while not is_final and not link.has_credit(self._call):
-            await_news()
+            wait_for_server()
         cdef Response native
         native.is_final = is_final
         native.is_empty = response is None
@@ -55,7 +56,7 @@ cdef class InferenceResponseSender:
                     response, self._outputs, self._wants_device_outputs, check_output_names, native
                 )
             finally:
-                settle_devices()
+                synchronize_devices()
         self._has_ended = self._has_ended or is_final
         link.send(self._call, native)
         native.outputs.clear()  # the server may free their blocks, for reuse, while we wait
@@ -73,7 +74,7 @@ cdef class InferenceResponseSender:
             return
         native.is_empty = self._is_decoupled
         if not self._is_decoupled:
-            put_error(Code.internal, "the model dropped the request without a response", native)
+            put_error(Code.internal, DROPPED_MESSAGE, native)
         link.send(self._call, native)
         link.pump()
 
@@ -90,11 +91,11 @@ def fail_request(InferenceRequest request not None, str message not None):
     request.get_response_sender().fail(message)
 
 
-cdef class DryRun:
-    """Stands in for the server, for a request that no client sent."""
+cdef class ResponseSink:
+    """Takes a sender's responses in place of the server. This class keeps only the first error."""
 
-    cdef object _ended
-    cdef object _sender
+    cdef object _ended  # a threading.Event
+    cdef InferenceResponseSender _sender
     cdef str _error
 
     cdef record(self, InferenceResponse response, bint is_final):
@@ -103,16 +104,19 @@ cdef class DryRun:
         if is_final:
             self._ended.set()
 
+    cdef bint is_dropped(self) noexcept:
+        """Whether the model no longer has the sender, and so can send nothing more."""
+        return Py_REFCNT(<PyObject*>self._sender) == 1
+
     def wait(self):
-        # A sender that the model has dropped will send nothing more.
-        while not self._ended.wait(0.01) and Py_REFCNT(<PyObject*>self._sender) > 1:
+        while not self._ended.wait(0.01) and not self.is_dropped():
             pass
         return self._error
 
 
-def rehearsal(InferenceRequest request not None, bint is_decoupled=True):
-    cdef DryRun stage = DryRun.__new__(DryRun)
-    stage._ended = threading.Event()
-    stage._sender = request._sender = new_sender(0, request._outputs, is_decoupled)
-    request._sender._rehearsal = stage
-    return stage
+def discard_responses(InferenceRequest request not None, bint is_decoupled=True):
+    cdef ResponseSink sink = ResponseSink.__new__(ResponseSink)
+    sink._ended = threading.Event()
+    sink._sender = request._sender = new_sender(0, request._outputs, is_decoupled)
+    request._sender._sink = sink
+    return sink

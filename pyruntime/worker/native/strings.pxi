@@ -1,4 +1,4 @@
-# BYTES tensors: arrays of Python objects to a model, length-prefixed runs to everybody else.
+# Converts BYTES tensors between NumPy object arrays and the protocol's length-prefixed form.
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 

@@ -1,4 +1,4 @@
-# A tensor as a model sees it, and its way from and to the channel.
+# pb_utils.Tensor, and its conversion to and from the C++ Tensor.
 
 cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(PyObject*)
@@ -47,8 +47,8 @@ cdef class Tensor:
     cdef vector[Parameter] _parameters
     cdef bint _is_lent  # another model may be reading `_array`, which only we refer to
 
-    cdef cnp.ndarray own_array(self):
-        """For the model, which may write to it."""
+    cdef cnp.ndarray writable_array(self):
+        """The array for the model. If another model is reading it, this takes a copy first."""
         if self._on_device is not None:
             return to_host(self._on_device)
         if self._is_lent:
@@ -62,7 +62,7 @@ cdef class Tensor:
         if self._on_device is not None or Py_REFCNT(<PyObject*>self._array) != 1:
             return False
         cdef PyObject* base = cnp.PyArray_BASE(self._array)
-        return base == NULL or (Py_REFCNT(base) == 1 and type(<object>base) is ShownInput)
+        return base == NULL or (Py_REFCNT(base) == 1 and type(<object>base) is PoolInput)
 
     cdef contents(self):
         return self._array if self._on_device is None else self._on_device
@@ -115,7 +115,7 @@ cdef class Tensor:
             raise TritonModelException(
                 f"tensor {self._name!r} is BF16, which NumPy lacks: use to_dlpack()"
             )
-        return self.own_array()
+        return self.writable_array()
 
     def to_dlpack(self):
         if self._type == DataType.bytes:
@@ -124,7 +124,7 @@ cdef class Tensor:
             )
         if self._on_device is not None:
             return self._on_device.export(self._type == DataType.bf16, None, False)
-        return export_array(self.own_array(), self._type == DataType.bf16)
+        return export_array(self.writable_array(), self._type == DataType.bf16)
 
     def __dlpack__(self, stream=None, *, max_version=None, dl_device=None, copy=None):
         if self._on_device is not None:
@@ -137,7 +137,7 @@ cdef class Tensor:
             if self._type != DataType.bytes:
                 return export_array(self._array.copy(), self._type == DataType.bf16)
         # NumPy 1 raises TypeError for these, which tells the consumer to ask again without them.
-        return self.own_array().__dlpack__(max_version=max_version, copy=copy)
+        return self.writable_array().__dlpack__(max_version=max_version, copy=copy)
 
     def __dlpack_device__(self):
         return (DL_CPU, 0) if self._on_device is None else self._on_device.__dlpack_device__()
@@ -150,7 +150,7 @@ cdef class Tensor:
 
     def __reduce__(self):
         make = bf16_tensor if self._type == DataType.bf16 else Tensor
-        return make, (self._name, self.own_array(), self.parameters())
+        return make, (self._name, self.writable_array(), self.parameters())
 
     def __repr__(self):
         return f"Tensor({self._name!r}, {self.contents()!r})"
@@ -165,36 +165,36 @@ def bf16_tensor(name, bits, parameters=None):
 
 
 def array_of(Tensor tensor not None):
-    return tensor.own_array()
+    return tensor.writable_array()
 
 
 def device_array_of(Tensor tensor not None):
     return tensor._on_device
 
 
-cdef Tensor take_tensor(NativeTensor& native, bint is_of_batch, int place):
-    """`place` is for a tensor that is on a GPU."""
+cdef Tensor take_tensor(NativeTensor& native, bint is_batch_input, int device):
+    """If the tensor is on a GPU, `device` says where the model gets it."""
     cdef Tensor tensor = Tensor.__new__(Tensor)
     tensor._name = native.name.decode()
     tensor._type = native.type
     tensor._parameters.swap(native.parameters)
     cdef int kind = NUMPY_TYPES[<int>native.type]
     cdef cnp.npy_intp* shape = <cnp.npy_intp*>native.shape.data()
-    cdef ShownInput shown
-    cdef Holding* holding = NULL
+    cdef PoolInput base
+    cdef PoolBlock* block = NULL
     if native.data.is_on_device():
-        take_from_device(tensor, native, cnp.PyArray_DescrFromType(kind), place)
+        take_from_device(tensor, native, cnp.PyArray_DescrFromType(kind), device)
         return tensor
     if native.type != DataType.bytes:
-        holding = memory.show(native.data, is_of_batch)
-    if holding != NULL:
-        shown = ShownInput.__new__(ShownInput)
-        shown.holding = holding
+        block = memory.expose(native.data, is_batch_input)
+    if block != NULL:
+        base = PoolInput.__new__(PoolInput)
+        base.block = block
         tensor._array = cnp.PyArray_New(
-            cnp.ndarray, native.shape.size(), shape, kind, NULL, memory.shown_address(holding), 0,
+            cnp.ndarray, native.shape.size(), shape, kind, NULL, memory.exposed_address(block), 0,
             cnp.NPY_ARRAY_CARRAY if writes_inputs else cnp.NPY_ARRAY_CARRAY_RO, None,
         )
-        cnp.set_array_base(tensor._array, shown)
+        cnp.set_array_base(tensor._array, base)
         return tensor
 
     memory.count_copy(native.data.size())
@@ -208,25 +208,25 @@ cdef Tensor take_tensor(NativeTensor& native, bint is_of_batch, int place):
     return tensor
 
 
-cdef take_from_device(Tensor tensor, NativeTensor& native, cnp.dtype dtype, int place):
+cdef take_from_device(Tensor tensor, NativeTensor& native, cnp.dtype dtype, int device):
     shape = tuple(native.shape)
-    if place == on_host:
+    if device == on_host:
         tensor._array = np.empty(shape, dtype)
         devices.download(devices.bytes_of(native.data), cnp.PyArray_DATA(tensor._array))
     else:
-        place = native.data.device() if place == ANYWHERE else place
-        tensor._on_device = array_in(devices.show(native.data, place), place, shape, dtype)
+        device = native.data.device() if device == ANY_GPU else device
+        tensor._on_device = array_in(devices.expose(native.data, device), device, shape, dtype)
 
 
 cdef put_from_device(Tensor tensor, NativeTensor& native, bint may_stay):
-    """`settle_devices` must follow, before the tensor is dropped."""
+    """`synchronize_devices` must follow, before the tensor is dropped."""
     cdef DeviceArray array = tensor._on_device
     if <size_t>len(array.shape) > max_rank:
         raise TritonModelException(f"output {tensor._name!r} has over {max_rank} dimensions")
     native.shape = array.shape
     native.type = tensor._type
     native.parameters = tensor._parameters
-    await_gpus()
+    wait_for_gpus()
     if may_stay or tensor._name in state_outputs:
         native.data = devices.capture(array._bytes, array.dtype.itemsize)
     else:
@@ -249,7 +249,8 @@ cdef put_tensor(Tensor tensor, NativeTensor& native, bint may_stay_on_device):
         native.type = DataType.bytes
         native.data = memory.capture(<char*>strings, len(strings), 1)
     else:
-        native.type = tensor._type if tensor._type == DataType.bf16 else <DataType>datatype_of(array.descr)
+        is_bf16 = tensor._type == DataType.bf16
+        native.type = DataType.bf16 if is_bf16 else <DataType>datatype_of(array.descr)
         native.data = memory.capture(
             cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array), cnp.PyArray_ITEMSIZE(array)
         )

@@ -38,7 +38,7 @@ struct Rig {
     if (!worker.claim_batch()) return;
     worker.begin_compute();
     worker.end_compute();
-    for (Assignment& one : worker.batch()) {
+    for (BatchItem& one : worker.batch()) {
       Tensor& input = one.request.inputs[0];
       input.data = worker.memory().capture(input.data.data(), input.data.size(), 4);
       one.response.outputs.emplace_back(std::move(input)).name = "Y";
@@ -115,7 +115,7 @@ TEST(worker_that_sleeps_on_a_full_ring_is_woken_when_it_has_been_read) {
     rig.worker.pump();
   }
   page.worker_needs_room = false;  // as the server does, late, for a read before the ring refilled
-  CHECK(!rig.worker.prepare_sleep().is_needless);
+  CHECK(!rig.worker.prepare_sleep().can_skip);
   rig.serve();
   CHECK(!page.worker_is_asleep);
   rig.link.close("was killed");

@@ -1,4 +1,7 @@
-"""Tells an output with a wrong name from one that a model leaves out on purpose."""
+"""Detects a response whose output has a wrong name, as opposed to one left out on purpose.
+
+The native code asks only about a response that lacks a requested output and has an unrequested one.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,11 @@ from pyruntime.worker import logs
 
 NameCheck = Callable[[list[str], list[str]], str | None]
 
-_MOST_REPORTS = 64  # a model may make up a name for each response
+_MAX_REPORTS = 64  # a model may make up a name for each response
 
 
 def name_check(model_name: str, config: Config) -> NameCheck | None:
-    """None for a model that declares no tensors, which may give any."""
+    """Returns None for a schemaless model, which may give any outputs."""
     return _OutputNames(model_name, config).problem if config["input"] or config["output"] else None
 
 
@@ -27,7 +30,7 @@ class _OutputNames:
         self._reported: set[tuple[str, int]] = set()
 
     def problem(self, given: list[str], requested: list[str]) -> str | None:
-        """The error for a response that lacks a requested output, unless that may be meant."""
+        """The error for a response that lacks a requested output, unless that may be intended."""
         unknown = [name for name in given if name not in self._declared]
         missing = {name.casefold() for name in requested if name not in given}
         if not (unknown and missing):
@@ -39,7 +42,7 @@ class _OutputNames:
             f"among its outputs: {', '.join(map(repr, self._declared))}"
         )
         report = message, logging.ERROR if is_wrong else logging.WARNING
-        if report not in self._reported and len(self._reported) < _MOST_REPORTS:
+        if report not in self._reported and len(self._reported) < _MAX_REPORTS:
             self._reported.add(report)
             logs.write(report[1], message, depth=1)
         return message if is_wrong else None

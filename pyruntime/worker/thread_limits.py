@@ -1,4 +1,4 @@
-"""Divides the cores among a model's instances, for the libraries that would each take them all."""
+"""Divides the cores among a model's instances, since BLAS and OpenMP would each take them all."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _VARIABLES = {"blas": "OPENBLAS_NUM_THREADS", "openmp": "OMP_NUM_THREADS"}
 
 
 def limit_threads(config: Config) -> None:
-    """Before the model's own code runs, which may choose otherwise. So may the environment."""
+    """Sets defaults before the model is imported. It or the environment may override them."""
     if any(map(os.environ.get, (*_VARIABLES.values(), "MKL_NUM_THREADS"))):
         return
     shares = {

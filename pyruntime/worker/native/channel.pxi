@@ -1,9 +1,9 @@
-# The channel to the server, which any of the model's threads may use while it holds the GIL.
+# The worker's channel to the server. Any of the model's threads may use it while it holds the GIL.
 
 from cpython.exc cimport PyErr_CheckSignals
 
 cdef ServerLink* link = NULL  # once the model has loaded
-# See worker/outputs.py. None if the model declares no tensors, so all that it gives is sent.
+# See worker/output_names.py. It is None for a schemaless model, all of whose outputs are sent.
 cdef object check_output_names = None
 
 
@@ -11,12 +11,12 @@ cdef bint has_link() noexcept:
     return link != NULL and not memory.is_in_child()
 
 
-cdef int await_news() except -1:
-    """Sleep until the server may have said something, and take it in."""
-    cdef Nap nap = link.prepare_sleep()
+cdef int wait_for_server() except -1:
+    """Sleeps until the server may have sent a message, and handles any that it has."""
+    cdef SleepPlan plan = link.prepare_sleep()
     with nogil:
-        link.sleep(nap)
-    link.end_sleep(nap)
+        link.sleep(plan)
+    link.end_sleep(plan)
     PyErr_CheckSignals()
     link.pump()
     return 0
@@ -25,7 +25,7 @@ cdef int await_news() except -1:
 cdef int flush() except -1:
     link.pump()
     while not link.is_flushed():
-        await_news()
+        wait_for_server()
     return 0
 
 

@@ -1,4 +1,5 @@
-# NumPy's arrays in the pool: outputs are born there (NEP 49), and inputs are seen in place.
+# Makes NumPy allocate large arrays in the pool during `execute` (NEP 49), so that outputs can be
+# sent without a copy.
 
 cdef extern from "numpy/arrayobject.h":
     ctypedef struct PyDataMemAllocator:
@@ -25,7 +26,7 @@ from libc.string cimport strcpy
 # Smaller arrays are mostly temporaries, which the heap serves faster.
 cdef size_t SMALLEST_POOLED_ARRAY = 64 * 1024
 
-cdef WorkerMemory* memory = NULL  # lives as long as the process, because arrays may
+cdef WorkerMemory* memory = NULL  # never freed, since arrays may last until exit
 cdef bint writes_inputs = True
 cdef bint is_executing = False  # what a model allocates at other times is not an output
 cdef PyDataMemAllocator heap
@@ -68,10 +69,11 @@ cdef void after_fork_in_child() noexcept nogil:
     memory.after_fork_in_child()
 
 
-cdef join_pool(WorkerMemory* own):
+cdef install_pool_allocator(WorkerMemory* own):
     global memory, heap
     memory = own
-    heap = (<PyDataMem_Handler*>PyCapsule_GetPointer(PyDataMem_GetHandler(), "mem_handler")).allocator
+    handler = PyDataMem_GetHandler()
+    heap = (<PyDataMem_Handler*>PyCapsule_GetPointer(handler, "mem_handler")).allocator
     strcpy(pool_handler.name, "pyruntime_pool")
     pool_handler.version = 1
     pool_handler.allocator = heap  # calloc stays: the heap's untouched zeros cost nothing
@@ -84,14 +86,14 @@ cdef join_pool(WorkerMemory* own):
 
 @cython.final
 @cython.internal
-cdef class ShownInput:
-    """The base of an array that lies in the pool. The loan lasts as long as this does."""
+cdef class PoolInput:
+    """The base of an input array that views the pool. It keeps that memory until it is freed."""
 
-    cdef Holding* holding
+    cdef PoolBlock* block
 
     def __dealloc__(self):
-        if self.holding != NULL:
-            memory.release(self.holding)
+        if self.block != NULL:
+            memory.release(self.block)
 
 
 def count_copy(size_t byte_count):

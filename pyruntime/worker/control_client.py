@@ -1,4 +1,7 @@
-"""The server, as a worker sees it. Any thread may use it. A model's child goes by `relay`."""
+"""A worker's end of the control socket (see `control.py`). Any thread may use it.
+
+A model's child processes cannot, and go through `child_rpc.py` instead.
+"""
 
 from __future__ import annotations
 
@@ -12,33 +15,33 @@ from typing import Any
 
 from pyruntime.worker import control, shared_counters
 
-_current: Server
+_current: ControlClient
 
 
-def current() -> Server:
+def current() -> ControlClient:
     return _current
 
 
-def connect(control_fd: int, shared_counters_fd: int) -> Server:
+def connect(control_fd: int, shared_counters_fd: int) -> ControlClient:
     global _current
-    _current = Server(
+    _current = ControlClient(
         socket.socket(fileno=control_fd), shared_counters.cells_of(shared_counters_fd)
     )
     os.close(shared_counters_fd)
     return _current
 
 
-class Server:
+class ControlClient:
     def __init__(self, connection: socket.socket, cells: memoryview[float]) -> None:
-        self.cells = cells
+        self.cells = cells  # the shared counters
         self.is_reachable = True
-        self.orders: queue.SimpleQueue[control.Message] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[control.Message] = queue.SimpleQueue()  # the server's
         self._connection = connection
         self._sending = threading.RLock()  # a finalizer may send in the middle of anything
         self._ids = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[control.Message]] = {}
         connection.sendall(b"%d" % os.getpid())
-        os.register_at_fork(after_in_child=self._leave)
+        os.register_at_fork(after_in_child=self._disconnect_child)
         threading.Thread(target=self._read, name="pyruntime-control", daemon=True).start()
 
     def call(self, method: str, **arguments: Any) -> Any:
@@ -65,11 +68,11 @@ class Server:
             while data := self._connection.recv(control.READ_BYTES):
                 for message in decoder.feed(data):
                     if "method" in message:
-                        self.orders.put(message)
+                        self.requests.put(message)
                     else:
                         self._waiting.pop(message["id"]).put(message)
 
-    def _leave(self) -> None:
+    def _disconnect_child(self) -> None:
         if self.is_reachable:
             self.is_reachable = False
             self._connection.close()

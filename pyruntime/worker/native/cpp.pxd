@@ -1,4 +1,4 @@
-# The C++ that a worker uses.
+# Declares for Cython the C++ that a worker uses. The headers document it.
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libcpp cimport bool as cbool
@@ -102,7 +102,7 @@ cdef extern from "ipc/server_link.h" namespace "pyruntime" nogil:
         cbool is_final
         cbool is_empty
 
-    cdef cppclass Assignment:
+    cdef cppclass BatchItem:
         uint64_t call
         string trace_context
         Request request
@@ -119,16 +119,16 @@ cdef extern from "ipc/server_link.h" namespace "pyruntime" nogil:
         Request request
         vector[cbool] may_lend
 
-    cdef cppclass Holding "pyruntime::WorkerMemory::Holding"
+    cdef cppclass PoolBlock "pyruntime::WorkerMemory::PoolBlock"
 
     cdef cppclass WorkerMemory:
         void* allocate_array(size_t)
         cbool owns(const void*)
         size_t array_size(void*)
         void free_array(void*)
-        Holding* show(const BufferRef&, cbool)
-        void* shown_address(const Holding*)
-        void release(Holding*)
+        PoolBlock* expose(const BufferRef&, cbool)
+        void* exposed_address(const PoolBlock*)
+        void release(PoolBlock*)
         BufferRef capture(const void*, size_t, size_t) except +
         void count_copy(size_t)
         void before_fork()
@@ -147,17 +147,17 @@ cdef extern from "ipc/server_link.h" namespace "pyruntime" nogil:
 
     cdef cppclass DeviceMemory:
         shared_ptr[Buffer] allocate(int, size_t) except +raise_cuda_error
-        shared_ptr[Buffer] show(const BufferRef&, int) except +raise_cuda_error
+        shared_ptr[Buffer] expose(const BufferRef&, int) except +raise_cuda_error
         DeviceBytes bytes_of(const BufferRef&) except +raise_cuda_error
         void download(const DeviceBytes&, void*) except +raise_cuda_error
         void gather(const vector[DeviceBytes]&, int, uint64_t) except +raise_cuda_error
         BufferRef capture(const DeviceBytes&, size_t) except +raise_cuda_error
         BufferRef capture_on_host(const DeviceBytes&) except +raise_cuda_error
         cbool has_pool(int)
-        cbool is_settled()
-        void settle() except +raise_cuda_error
+        cbool is_synchronized()
+        void synchronize() except +raise_cuda_error
 
-    cdef cppclass Nap "pyruntime::ServerLink::Nap":
+    cdef cppclass SleepPlan "pyruntime::ServerLink::SleepPlan":
         pass
 
     cdef cppclass ServerLink:
@@ -167,12 +167,12 @@ cdef extern from "ipc/server_link.h" namespace "pyruntime" nogil:
         cbool would_block_batch()
         void pump() except +
         cbool is_flushed()
-        Nap prepare_sleep() except +
-        void sleep(const Nap&)
-        void end_sleep(const Nap&)
+        SleepPlan prepare_sleep() except +
+        void sleep(const SleepPlan&)
+        void end_sleep(const SleepPlan&)
         cbool claim_batch() except +
         cbool must_stop()
-        vector[Assignment]& batch()
+        vector[BatchItem]& batch()
         void begin_compute()
         void end_compute()
         void finish_batch() except +
@@ -181,11 +181,11 @@ cdef extern from "ipc/server_link.h" namespace "pyruntime" nogil:
         cbool has_credit(uint64_t)
         void send(uint64_t, const Response&) except +
         uint64_t call_model(const ModelCall&) except +
-        cbool has_answer(uint64_t)
-        void await_answer(uint64_t) except +
-        cbool has_answered()
-        vector[uint64_t] take_answered()
-        Response take_answer(uint64_t)
+        cbool has_response_to(uint64_t)
+        void watch_call(uint64_t) except +
+        cbool has_ready_calls()
+        vector[uint64_t] take_ready_calls()
+        Response take_response_to(uint64_t)
         void cancel_model_call(uint64_t) except +
         void forget_model_call(uint64_t)
 

@@ -1,34 +1,34 @@
-# Memory on the GPUs: allocating it, copying it, and waiting for the work that uses it.
+# Allocates and copies GPU memory, and waits for the GPU. It wraps csrc/ipc/device_memory.h.
 
 cdef enum:
-    ANYWHERE = -2  # as a place for a tensor, beside `on_host` and a GPU's number
+    ANY_GPU = -2  # in place of a GPU's number or `on_host`: leave the tensor on its GPU
     MEMORY_GPU = 0  # TRITONSERVER_MEMORY_GPU
 
 cuda_error_type = <PyObject*>TritonModelException
 
-cdef DeviceMemory* devices = new DeviceMemory()  # lives as long as the process, because arrays may
-cdef int input_place = on_host
+cdef DeviceMemory* devices = new DeviceMemory()  # never freed, since arrays may last until exit
+cdef int input_device = on_host
 cdef frozenset state_outputs = frozenset()
 
 
 def place_tensors(device, bint takes_device_inputs, states):
-    global input_place, state_outputs
+    global input_device, state_outputs
     if takes_device_inputs:
-        input_place = ANYWHERE if device is None else device
+        input_device = ANY_GPU if device is None else device
     state_outputs = frozenset(states)
 
 
-cdef int await_gpus() except -1:
-    """`devices` waits too, where it must. Waiting here first lets other threads run meanwhile."""
+cdef int wait_for_gpus() except -1:
+    """Waits without the GIL. `devices` also waits where it must, but would block other threads."""
     with nogil:
         synchronize_all()
     return 0
 
 
-cdef settle_devices():
-    if not devices.is_settled():
-        await_gpus()
-        devices.settle()
+cdef synchronize_devices():
+    if not devices.is_synchronized():
+        wait_for_gpus()
+        devices.synchronize()
 
 
 def gpu_memory_sizes():
@@ -37,7 +37,7 @@ def gpu_memory_sizes():
 
 def synchronize(int device):
     open_gpu(device)
-    await_gpus()
+    wait_for_gpus()
 
 
 def device_empty(int device, shape, dtype):
@@ -64,7 +64,7 @@ def open_cuda_region(int device, bytes handle not None):
 
 def to_host(DeviceArray array not None):
     cdef cnp.ndarray copy = np.empty(array.shape, array.dtype)
-    await_gpus()
+    wait_for_gpus()
     devices.download(array._bytes, cnp.PyArray_DATA(copy))
     return copy
 
@@ -92,5 +92,5 @@ def gather(parts, DeviceArray into not None):
         total += sources.back().size
     if total > into._bytes.size:
         raise ValueError(f"{total} bytes do not fit in {into!r}")
-    await_gpus()
+    wait_for_gpus()
     devices.gather(sources, into._bytes.device, into._bytes.address)
