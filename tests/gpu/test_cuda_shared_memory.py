@@ -248,19 +248,19 @@ def test_a_bad_range_is_refused(client):
     assert not client.floats("r").any()
 
 
-def test_only_the_mover_opens_a_region_and_only_while_it_is_registered(client, server, gpu_env):
+def test_only_the_copy_worker_opens_a_region_and_only_while_registered(client, server, gpu_env):
     if not is_fake(gpu_env):
         pytest.skip("only the fake driver's memory can be seen")
     kill(worker_named(server, "gpu-mover"))  # so that it holds nothing from earlier tests
     client.region("r", 8)
-    mover = worker_named(server, "gpu-mover")
-    assert fake_memory_in(mover) == 1
+    copy_worker = worker_named(server, "gpu-mover")
+    assert fake_memory_in(copy_worker) == 1
     client.api.unregister_cuda_shared_memory("r")
-    assert fake_memory_in(mover) == 0
+    assert fake_memory_in(copy_worker) == 0
     assert "fake-gpu-" not in str(psutil.Process(server.process.pid).memory_maps())
 
 
-def test_regions_outlive_the_mover(client, server):
+def test_regions_outlive_the_copy_worker(client, server):
     client.region("r", 8, numbers(2).tobytes())
     kill(worker_named(server, "gpu-mover"))
     client.infer("add_one", 2, ("r", 8, 0), ("r", 8, 0))

@@ -1,4 +1,4 @@
-"""CuPy's arrays are born in the pool, and a model cannot tell."""
+"""CuPy's arrays are allocated in the pool, and a model cannot tell."""
 
 import pytest
 from gpu_libraries import with_libraries

@@ -99,7 +99,7 @@ def test_a_tensor_outlives_the_worker_that_made_it(server, root):
         assert blocker.result()["Y"].tolist() == [1]
 
 
-def test_a_dead_workers_loans_return_to_the_pool(server, root):
+def test_a_dead_workers_inputs_return_to_the_pool(server, root):
     with ThreadPoolExecutor(1) as clients, paused(root, "slow") as arrival:
         answer = clients.submit(server.infer, "to_slow", numbers(5000))
         worker = arrival()
@@ -141,7 +141,7 @@ def test_a_worker_that_mps_has_cut_off_is_replaced(root, fake_gpu_env):
         assert server.infer("private", [1, 2])["Y"].tolist() == [2, 3]
 
 
-def test_a_dead_mover_is_replaced(server):
+def test_a_dead_copy_worker_is_replaced(server):
     assert server.infer("to_numpy", [1])["Y"].tolist() == [4]
     kill(worker_named(server, "gpu-mover"))
     assert server.infer("to_numpy", [2])["Y"].tolist() == [6]
@@ -153,15 +153,15 @@ def test_a_request_may_be_given_up_while_its_tensor_is_being_moved(server):
 
     server.infer("to_numpy", [1])
     before = {model: server.statistics(model).execution_count for model in ("first", "numpy")}
-    mover = worker_named(server, "gpu-mover")
-    mover.suspend()
+    copy_worker = worker_named(server, "gpu-mover")
+    copy_worker.suspend()
     try:
         time_out(server, "to_numpy", [1], lambda: since("first"))
         wait_until(
             lambda: server.statistics("to_numpy").inference_stats.fail.count >= since("first")
         )
     finally:
-        mover.resume()
+        copy_worker.resume()
     assert server.infer("to_numpy", [2])["Y"].tolist() == [6]
     assert since("numpy") == 1
 

@@ -169,4 +169,4 @@ def test_an_input_that_a_model_keeps_stays_as_it_was(server):
     for n in range(5):
         server.infer("via_middle", [n, n])
     assert server.infer("via_hoarder", [7, 7])["Y"].tolist() == [3, 4]
-    server.infer("hoarder", [0])  # so that it has nothing on loan
+    server.infer("hoarder", [0])  # so that it holds no input

@@ -24,7 +24,7 @@ class TritonPythonModel:
         kind, gpu = args["model_instance_kind"], args["model_instance_device_id"]
         if kind == "GPU" and gpu == "1" and (folder / "cpu_only").exists():
             raise RuntimeError("Torch not compiled with CUDA enabled")
-        (folder / f"{args['model_instance_name']}.seat").write_text(f"{kind} {gpu}")
+        (folder / f"{args['model_instance_name']}.placement").write_text(f"{kind} {gpu}")
 
     def execute(self, requests):
         raise RuntimeError("it was asked")
@@ -46,8 +46,8 @@ def write_settlers(root, names):
     return root
 
 
-def seats(root, model):
-    return sorted(path.read_text() for path in (root / model).glob("*.seat"))
+def placements(root, model):
+    return sorted(path.read_text() for path in (root / model).glob("*.placement"))
 
 
 def groups(server, model):
@@ -89,19 +89,20 @@ def server(root, fake_gpu_env, driver):
     ],
 )
 def test_a_group_has_its_count_on_each_of_its_gpus(server, root, model, expected, reported):
-    assert seats(root, model) == expected
+    assert placements(root, model) == expected
     assert groups(server, model) == reported
 
 
 def test_kind_auto_stays_on_the_cpu_without_the_flag(tmp_path, fake_gpu_env):
     root = write_settlers(tmp_path, ["plain", "auto", "second"])
     with serve_on_gpus(root, env=fake_gpu_env):
-        assert seats(root, "plain") == ["CPU 0"] and seats(root, "auto") == ["CPU 0", "CPU 0"]
-        assert seats(root, "second") == ["GPU 1", "GPU 1"]
+        assert placements(root, "plain") == ["CPU 0"]
+        assert placements(root, "auto") == ["CPU 0", "CPU 0"]
+        assert placements(root, "second") == ["GPU 1", "GPU 1"]
 
 
 def test_kind_auto_falls_back_to_the_cpu(server, root):
-    assert seats(root, "cpu_only") == ["CPU 0"]
+    assert placements(root, "cpu_only") == ["CPU 0"]
     assert groups(server, "cpu_only") == [("KIND_CPU", 1, [])]
     assert "Torch not compiled with CUDA enabled" in server.log()
     body = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}
@@ -144,7 +145,7 @@ def test_without_a_gpu_kind_auto_is_the_cpu_and_kind_gpu_an_error(tmp_path, with
     env, reason = without_gpus
     root = write_settlers(tmp_path, ["auto", "every"])
     with serve(root, "--exit-on-error=false", env=env) as server:
-        assert seats(root, "auto") == ["CPU 0", "CPU 0"]
+        assert placements(root, "auto") == ["CPU 0", "CPU 0"]
         index = json.dumps(fetch(server, "/v2/repository/index", {}).body)
         assert "has kind KIND_GPU but no GPUs are available" in index
         assert reason in index

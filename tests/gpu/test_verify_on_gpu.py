@@ -1,3 +1,5 @@
+"""`pyruntime verify` on an ensemble whose steps run on a GPU."""
+
 import numpy as np
 from gpu_models import ADD_ONE, numbers, serve_on_gpus, write_step
 from harness import write_chain

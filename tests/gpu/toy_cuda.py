@@ -1,4 +1,4 @@
-"""The least of a GPU framework, on the driver's API. It runs on the fake driver and on a real one.
+"""A minimal GPU framework, on the driver's API. It runs on the fake driver and on a real one.
 
 Like a real framework it only queues its work, on a stream of its own, and never waits.
 """

@@ -106,7 +106,7 @@ def test_the_cache_tells_requests_apart_by_the_order_of_their_inputs(server):
     assert server.statistics("cached").inference_stats.cache_hit.count == 1
 
 
-def test_a_model_that_declares_an_input_is_not_open(server):
+def test_a_model_that_declares_an_input_is_not_schemaless(server):
     assert server.infer("no_outputs", [1]) == {}
 
 

@@ -1,4 +1,4 @@
-"""The huggingface backend in the server, set up either way."""
+"""The huggingface backend in the server, configured by config.pbtxt or model-settings.json."""
 
 import contextlib
 import http.client

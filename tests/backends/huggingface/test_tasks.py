@@ -1,4 +1,4 @@
-"""Each kind of task, on tiny models in this process, where a test can choose what shares a job."""
+"""Each kind of task, on tiny models in this process, so that a test can choose the batches."""
 
 import base64
 import io

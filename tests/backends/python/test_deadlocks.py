@@ -1,4 +1,4 @@
-"""Models and ensembles that wait for themselves go on, or are told."""
+"""Models and ensembles that would wait for themselves either make progress or get an error."""
 
 import json
 import urllib.request

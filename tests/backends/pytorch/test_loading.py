@@ -1,4 +1,4 @@
-"""How a configuration's names meet a PyTorch model, and what is said when they cannot.
+"""Mapping a configuration's tensors to a PyTorch model, and the errors when that fails.
 
 These run the backend's parts in this process, since each worker takes seconds to import PyTorch.
 """
