@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pyruntime.frontends.endpoints import Endpoint
@@ -67,9 +67,13 @@ class Plugin:
         """Called last, even if the server failed to start."""
 
 
+def lazy(name: str) -> Callable[..., Any]:
+    """The function or class `MODULE:NAME` of this package, imported only when it is called."""
+    return lambda *args: pkgutil.resolve_name(f"pyruntime.{name}")(*args)
+
+
 def load_plugins(options: Options) -> list[Plugin]:
-    names = (name for name, is_wanted in PLUGINS.items() if is_wanted(options))
-    return [pkgutil.resolve_name(f"pyruntime.{name}")(options) for name in names]
+    return [lazy(name)(options) for name, is_wanted in PLUGINS.items() if is_wanted(options)]
 
 
 def manifest_kinds(plugins: Iterable[Plugin]) -> list[ManifestKind]:

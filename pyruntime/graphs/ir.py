@@ -19,9 +19,9 @@ LATEST = -1
 class Join(enum.Enum):
     """Tensors are merged edge by edge. All else comes from the first edge that is no trigger."""
 
-    INNER = enum.auto()  # all its edges; what has waited out the window is dropped
-    OUTER = enum.auto()  # all, or those that came once the window ends or no more can come
-    ANY = enum.auto()  # each arrival by itself
+    INNER = "inner"  # all its edges; what has waited out the window is dropped
+    OUTER = "outer"  # all, or those that came once the window ends or no more can come
+    ANY = "any"  # each arrival by itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,17 +41,14 @@ class Node:
     batch_window_us: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
 class InputNode(Node):
     """Yields the request. It is node 0, and no other."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class EntryNode(Node):
     """Yields what another graph feeds it. It waits while that may come, or `window_us`."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class PassNode(Node):
     """Yields what arrives."""
 
@@ -127,7 +124,6 @@ class CollectNode(Node):
     hard: tuple[bool, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
 class OutputNode(Node):
     """Answers the caller with what arrives, which may be a failure. The first to fire does."""
 
@@ -163,7 +159,7 @@ class Edge:
 
 @dataclass(frozen=True)
 class Graph:
-    """If no Output can fire any more, the caller is told at once which step went quiet."""
+    """If no OutputNode can fire any more, the caller is told at once which step went quiet."""
 
     kind: str  # the dialect's word for a graph, for errors: "ensemble"
     nodes: tuple[Node, ...]

@@ -1,29 +1,16 @@
-"""Looks up a graph's steps among the loaded models, and checks them, whatever its dialect."""
+"""Looks up a graph's steps among the loaded models, and compares the tensors that they declare."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from pyruntime.config.errors import choices
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import client_shape, type_name
 from pyruntime.graphs.ir import LATEST
-from pyruntime.graphs.manifest_document import Part
 
 Models = Mapping[str, Mapping[int, ModelConfig]]  # by name, then by loaded version
 StepsOf = Mapping[str, Iterable[str]]  # by the name of each graph
-
-
-class Caller(Protocol):
-    """A graph from a manifest, as far as the checks of its steps need it."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def steps(self) -> Mapping[str, Part]:
-        """The local models and graphs that it calls, each with the first field that names it."""
 
 
 def config_of(models: Models, name: str, version: int = LATEST) -> ModelConfig:
@@ -38,21 +25,28 @@ class DeclaredTensor(NamedTuple):
     dims: tuple[int, ...]  # with the batch's
 
 
-def declared(tensors: Iterable[Message], config: ModelConfig) -> tuple[DeclaredTensor, ...]:
-    """Some of a model's inputs or outputs, as its clients see them."""
+Tensors = tuple[DeclaredTensor, ...]  # empty if they are not known
+
+
+class Signature(NamedTuple):
+    """The inputs and outputs of a model or a graph, as its clients see them."""
+
+    inputs: Tensors
+    outputs: Tensors
+
+    @staticmethod
+    def of(models: Models, name: str) -> Signature:
+        config = config_of(models, name)
+        return Signature(_declared(config.input, config), _declared(config.output, config))
+
+    def as_config(self, name: str, platform: str) -> ModelConfig:
+        """The configuration of a schemaless graph, which only tells clients about its tensors."""
+        inputs, outputs = ([tensor._asdict() for tensor in side] for side in self)
+        return ModelConfig(name=name, platform=platform, input=inputs, output=outputs)
+
+
+def _declared(tensors: Iterable[Message], config: ModelConfig) -> Tensors:
     return tuple(DeclaredTensor(t.name, t.data_type, (*client_shape(t, config),)) for t in tensors)
-
-
-def metadata_config(
-    name: str, platform: str, inputs: Iterable[DeclaredTensor], outputs: Iterable[DeclaredTensor]
-) -> ModelConfig:
-    """The configuration of a schemaless graph, which only tells clients about its tensors."""
-    return ModelConfig(
-        name=name,
-        platform=platform,
-        input=[tensor._asdict() for tensor in inputs],
-        output=[tensor._asdict() for tensor in outputs],
-    )
 
 
 def find_cycle(name: str, steps: Iterable[str], steps_of: StepsOf) -> list[str] | None:
@@ -67,35 +61,6 @@ def find_cycle(name: str, steps: Iterable[str], steps_of: StepsOf) -> list[str] 
                 seen.add(step)
                 paths.append([*path, step])
     return None
-
-
-def cycle_problems(definition: Caller, steps_of: StepsOf) -> Iterator[str]:
-    if cycle := find_cycle(definition.name, definition.steps, steps_of):
-        problem = f"graphs call each other in a loop: {' -> '.join(map(repr, cycle))}"
-        yield definition.steps[cycle[1]].locate(problem)
-
-
-def problems(
-    definition: Caller,
-    models: Models,
-    failed: Collection[str] = (),
-    unknown: Collection[str] = (),
-) -> Iterator[str]:
-    """Steps that are missing, failed or decoupled. The `unknown` models exist, but are unread."""
-    for name, part in definition.steps.items():
-        if name in failed:
-            yield part.locate(f"the model {name!r} failed to load")
-        elif models.get(name):
-            if config_of(models, name).model_transaction_policy.decoupled:
-                yield part.locate(
-                    f"the model {name!r} is decoupled, but a step must answer exactly once; "
-                    "only an ensemble in the model repository can pass a stream on"
-                )
-        elif name not in unknown:
-            others = {*models, *failed, *unknown} - {definition.name}
-            add = "add it to a model repository, or describe it in a manifest"
-            hint = choices(name, others) if others else add
-            yield part.locate(f"there is no model or graph named {name!r}; {hint}")
 
 
 def input_mismatches(

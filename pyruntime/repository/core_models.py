@@ -17,7 +17,7 @@ from pyruntime.config.read import read_labels
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import DATA_TYPES
 from pyruntime.graphs import ir
-from pyruntime.graphs.callbacks import make_callback_model
+from pyruntime.graphs.calls import make_callback_model
 from pyruntime.worker.fused_plan import Spec
 
 log = logging.getLogger("pyruntime")

@@ -12,10 +12,9 @@ from functools import partial
 from pyruntime.config.errors import ConfigError, refuse
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir, steps
-from pyruntime.graphs.definition import Definition, Scope
+from pyruntime.graphs.definition import Definition, Feeders, Scope
 from pyruntime.graphs.ensemble.compiler import compile_ensemble, failed_steps
 from pyruntime.graphs.ensemble.fusion import FusedGroup, chosen_groups
-from pyruntime.graphs.feeders import Feeders
 from pyruntime.options import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.catalog import Catalog, serving_configs
@@ -31,7 +30,7 @@ def compile_graph(
 ) -> tuple[ModelConfig, ir.Graph]:
     """`failed` are the models that did not load. Raises ConfigError."""
     if spec.definition:
-        if problems := "\n".join(steps.problems(spec.definition, scope.models, failed)):
+        if problems := "\n".join(spec.definition.step_problems(scope.models, failed)):
             raise ConfigError(problems)
         return spec.definition.compile(scope)
     config, folder = deepcopy(spec.config), spec.files.folder

@@ -19,7 +19,7 @@ from pyruntime.config.source_positions import ConfigFile
 from pyruntime.config.text_parser import parse
 from pyruntime.graphs.definition import Definition
 from pyruntime.graphs.ensemble import compiler
-from pyruntime.graphs.steps import StepsOf, cycle_problems
+from pyruntime.graphs.steps import StepsOf
 from pyruntime.options import ControlMode, RepositoryOptions
 from pyruntime.repository.sources import mlserver_settings, overrides
 from pyruntime.repository.sources.layout import belongs_to, select_versions
@@ -72,8 +72,7 @@ class ModelSpec:
     def refuse_cycle(self, steps_of: StepsOf) -> None:
         """Raises ConfigError if it is a step of itself, however deep."""
         if self.definition:
-            if problem := "".join(cycle_problems(self.definition, steps_of)):
-                raise ConfigError(problem)
+            self.definition.refuse_cycle(steps_of)
         elif self.is_ensemble:
             refuse(self.files.folder, compiler.cycle_problems(self.config, steps_of))
 

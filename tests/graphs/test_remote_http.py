@@ -15,7 +15,7 @@ from certificates import self_signed
 from harness import free_ports
 
 from pyruntime._core import Code, Error
-from pyruntime.graphs.remote import connector, http_connection, http_service, service_at
+from pyruntime.graphs.remote import http_service, service_at
 
 CLOSE = object()  # in a script, closes the connection
 
@@ -179,8 +179,7 @@ FAULTS = {
 @pytest.mark.parametrize("problem", FAULTS)
 @on_loop
 async def test_a_bad_reply_is_a_fault_that_is_not_retried_and_does_not_last(problem, monkeypatch):
-    for module in (http_connection, http_service):
-        monkeypatch.setattr(module, "MAX_REPLY_BYTES", 100_000)
+    monkeypatch.setattr(http_service, "MAX_REPLY_BYTES", 100_000)
     async with mock(FAULTS[problem], reply()) as remote:
         assert problem in await fault(remote.service.post(b""))
         assert (await remote.service.post(b"")).body == b"ok"
@@ -324,10 +323,10 @@ async def test_https_checks_the_certificate_and_its_name(tmp_path, monkeypatch):
         assert "certificate" in await fault(service.post(b""))
 
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        connector._tls_context.cache_clear()
+        http_service._tls_context.cache_clear()
         assert [(await service.post(b"")).body for _ in range(2)] == [b"ok", b"ok"]
         assert "mismatch" in await fault(service_at(f"https://127.0.0.1:{remote.port}").post(b""))
-    connector._tls_context.cache_clear()
+    http_service._tls_context.cache_clear()
     assert remote.connections == 1
 
 

@@ -15,7 +15,7 @@ from mlserver_protocol import infer, tensor
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
 from pyruntime.integrations.kserve.definition import graph_json_document
-from pyruntime.integrations.kserve.graph_manifest import admit
+from pyruntime.integrations.kserve.graph_spec import read_spec
 from pyruntime.repository.sources.model_source import Scratch
 
 SKLEARN = "mlserver_sklearn.SKLearnModel"
@@ -176,13 +176,13 @@ def test_a_stopped_service_is_not_served():
 def test_a_graphs_timeout_limits_a_whole_request():
     graph = sequence("g", "a")
     graph["spec"] |= {"timeout": 5, "routerTimeouts": {"serverWrite": 9}}
-    assert admit(*read(graph).documents).timeouts.server_write == 5
+    assert read_spec(*read(graph).documents).timeouts.server_write == 5
 
 
 def test_the_router_refuses_a_field_that_it_does_not_know():
     spec = sequence("g", "a")["spec"] | {"retries": 3}
     with pytest.raises(ConfigError, match="retries: unknown field"):
-        admit(graph_json_document(json.dumps(spec)))
+        read_spec(graph_json_document(json.dumps(spec)))
 
 
 @pytest.mark.parametrize(

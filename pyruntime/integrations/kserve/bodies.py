@@ -1,32 +1,65 @@
-"""Converts between a packet's tensors and the JSON body, V1 or V2, that KServe would send.
+"""Converts between a packet's tensors and the JSON body, V1 or V2, that KServe would send. In V1,
+`instances` become a model's inputs, and its outputs become `predictions`.
 
 Each function raises `Error` for what cannot be read or written.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import msgspec
 
 from pyruntime import _core
-from pyruntime._core import Code, Error, Outline, Packet
+from pyruntime._core import Code, Error, Outline, Packet, Tensor, TensorSpec
+from pyruntime.config.schema import ModelConfig
+from pyruntime.config.tensors import client_shape
 from pyruntime.graphs import codecs
-from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, Encoding, run_codec
-from pyruntime.integrations.kserve import v1_codec
+from pyruntime.graphs.codecs import (
+    MAX_JSON_READ_ON_LOOP,
+    MAX_TENSOR_BYTES_PRINTED_ON_LOOP,
+    Encoding,
+    run_codec,
+)
 
-_ANYTHING = v1_codec.ModelInputs()
 _MAX_EXCERPT_BYTES = 200
 
+_UNNAMED_INPUT = "input-0"  # for a model that declares no input
+_MAX_CAST_ON_LOOP = 128 << 10
 
-async def outline(body: bytes) -> Outline:
+
+class ModelInputs:
+    """What a model takes. Without a configuration, or inputs in it, that is anything."""
+
+    def __init__(self, config: ModelConfig | None = None) -> None:
+        declared = config.input if config is not None else ()
+        self.names = [one.name for one in declared]
+        self.required = [one.name for one in declared if not one.optional]
+        self.specs = [
+            TensorSpec(one.name, one.data_type, client_shape(one, config), None, one.optional)
+            for one in declared
+        ]
+
+    def matched(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Those that it takes by name, or else a sole tensor as its sole input."""
+        named = [tensor for tensor in tensors if tensor.name in self.names]
+        sole = self.required or self.names
+        if not named and len(tensors) == len(sole) == 1:
+            return [tensors[0].renamed(sole[0])]
+        return named or tensors
+
+
+_ANYTHING = ModelInputs()
+
+
+async def _outline(body: bytes) -> Outline:
     return await run_codec(partial(_core.outline_json, body), len(body) > MAX_JSON_READ_ON_LOOP)
 
 
 async def outline_if_json(body: bytes) -> Outline | None:
     try:
-        return await outline(body)
+        return await _outline(body)
     except Error:
         return None
 
@@ -56,17 +89,17 @@ async def to_json(packet: Packet, write_v2: Callable[[Packet], Awaitable[bytes]]
     if packet.code is not Code.OK:
         return msgspec.json.encode({"error": packet.message})
     if packet.is_v1:
-        return await v1_codec.encode(packet, "predictions" if packet.model else "instances")
+        return await to_v1(packet, "predictions" if packet.model else "instances")
     return await write_v2(packet)
 
 
-async def to_inputs(packet: Packet, inputs: v1_codec.ModelInputs = _ANYTHING) -> Packet:
+async def to_inputs(packet: Packet, inputs: ModelInputs = _ANYTHING) -> Packet:
     """What a model can be called with. V1's numbers take the types of its `inputs`."""
     if packet.parts:
         packet = await to_tensors(packet)
     elif (body := packet.body) is not None:
-        return await _decode(packet, body, inputs, v1_codec.UNNAMED_INPUT)
-    return await v1_codec.cast(packet, inputs) if packet.is_v1 else packet
+        return await _decode(packet, body, inputs, _UNNAMED_INPUT)
+    return await _cast_v1(packet, inputs) if packet.is_v1 else packet
 
 
 async def to_tensors(packet: Packet) -> Packet:
@@ -90,10 +123,10 @@ async def to_tensors(packet: Packet) -> Packet:
 
 
 async def _decode(
-    template: Packet, body: bytes, inputs: v1_codec.ModelInputs, sole_name: str | None
+    template: Packet, body: bytes, inputs: ModelInputs, sole_name: str | None
 ) -> Packet:
     """Without a `sole_name`, a tensor that has none is named after the member that held it."""
-    found = await outline(body)
+    found = await _outline(body)
     if is_v2_response(found):
         return await codecs.decode_response(template, body, Encoding.JSON)
     if found.is_v2:
@@ -102,12 +135,25 @@ async def _decode(
             return request
         parameters = request.context.parameters | forwarded
         return request.replace(context=request.context.replace(parameters=parameters))
-    members = found.members
     for key in ("instances", "inputs", "predictions", "outputs"):
-        if key in members:
-            return await v1_codec.decode(template, body, key, inputs, sole_name or key)
+        if key in found.members:
+            work = partial(_core.decode_v1, template, body, key, inputs.specs, sole_name or key)
+            return await run_codec(work, len(body) > MAX_JSON_READ_ON_LOOP)
     raise Error(
         Code.INVALID_ARGUMENT,
         "expected a JSON object with 'instances', 'predictions', or V2's 'inputs' or 'outputs'; "
         f"found {excerpt(body) or 'an empty body'}",
     )
+
+
+async def to_v1(packet: Packet, key: str) -> bytes:
+    """A body whose only member, `key`, holds the packet's own tensors."""
+    work = partial(_core.encode_v1, packet, key)
+    return await run_codec(work, packet.nbytes > MAX_TENSOR_BYTES_PRINTED_ON_LOOP)
+
+
+async def _cast_v1(packet: Packet, inputs: ModelInputs) -> Packet:
+    """The request that printing these tensors and reading them back would give, with no text."""
+    matched = packet.replace(tensors=inputs.matched(packet.tensors), parts=())
+    work = partial(_core.cast_v1, matched, inputs.specs)
+    return await run_codec(work, packet.nbytes > _MAX_CAST_ON_LOOP)

@@ -12,7 +12,7 @@ import msgspec
 
 from pyruntime._core import Code, Error, Packet
 from pyruntime.graphs.ir import Outcome
-from pyruntime.integrations.kserve import bodies, v1_codec
+from pyruntime.integrations.kserve import bodies
 from pyruntime.integrations.kserve.conditions import Condition, NotJsonError, first_match
 
 # Ports. A packet that leaves by FAULT goes straight to the caller.
@@ -48,7 +48,7 @@ def name_sole_tensor(name: str, packet: Packet, _: float | None) -> Outcome:
 
 
 async def prepare_inputs(
-    where: str, inputs: v1_codec.ModelInputs, packet: Packet, _left_s: float | None
+    where: str, inputs: bodies.ModelInputs, packet: Packet, _left_s: float | None
 ) -> Outcome:
     """A model cannot take an error, so the step fails with the one that it was given."""
     if packet.code is not Code.OK:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pyruntime.graphs import ir
 from pyruntime.graphs.ir import Join, Only, When
 from pyruntime.graphs.steps import Models, config_of
-from pyruntime.integrations.kserve import callbacks, headers, v1_codec
+from pyruntime.integrations.kserve import bodies, callbacks, headers
 from pyruntime.integrations.kserve.callbacks import FAULT, NEXT, SKIP
 from pyruntime.integrations.kserve.graph_spec import (
     PLATFORM,
@@ -46,11 +46,7 @@ class _Branch(NamedTuple):
 _Branches = list[_Branch]  # a packet takes at most one of them
 
 
-def compile_graph(spec: Spec, models: Models) -> ir.Graph:
-    return _Compiler(spec, models).graph()
-
-
-class _Compiler:
+class Compiler:
     def __init__(self, spec: Spec, models: Models) -> None:
         self._spec = spec
         self._models = models
@@ -169,7 +165,7 @@ class _Compiler:
         config, where = config_of(self._models, step.model), _where(node, step)
         refused: _Branches = []
         if config.platform != PLATFORM:
-            prepare = partial(callbacks.prepare_inputs, where, v1_codec.ModelInputs(config))
+            prepare = partial(callbacks.prepare_inputs, where, bodies.ModelInputs(config))
             prepared = self._callback(prepare, request, When.UNLESS_PLAIN)
             request, refused = [prepared], [prepared.at(SKIP, Only.FAILURE)]
         if config.platform == _PIPELINE and len(config.input) == 1:

@@ -37,7 +37,9 @@ class Condition:
         self.text = text
         self._path = pygjson.compile(text)
         self._get = pygjson.get_bytes
-        self.may_read_data = bool(_MAY_READ_DATA.search(text))  # of a V2 tensor
+        # The elements of V2 tensors are printed only for a path that could reach them: one that
+        # mentions `data`, or has a wildcard or a backslash.
+        self.may_read_data = bool(_MAY_READ_DATA.search(text))
 
     def holds(self, body: bytes) -> bool:
         """`body` must be JSON of a bounded depth, or pygjson may overflow its stack."""
@@ -45,7 +47,7 @@ class Condition:
 
 
 class NotJsonError(Exception):
-    """There is nothing for a condition to look at."""
+    """There is nothing for a condition to look at. NaN and Infinity do count as JSON."""
 
 
 async def first_match(packet: Packet, conditions: Sequence[Condition | None]) -> int | None:
@@ -100,9 +102,7 @@ def _check_brackets(path: str) -> None:
     for index, symbol in enumerate(path):
         if symbol in _CLOSERS:
             opened.append(index)
-        elif symbol in _CLOSERS.values() and not (
-            opened and _CLOSERS[path[opened.pop()]] == symbol
-        ):
+        elif symbol in ")]}" and not (opened and _CLOSERS[path[opened.pop()]] == symbol):
             raise ValueError(f"at character {index + 1}, {symbol!r} closes nothing")
     if opened:
         raise ValueError(f"at character {opened[-1] + 1}, {path[opened[-1]]!r} is never closed")

@@ -6,17 +6,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pyruntime.integrations.kserve import SWITCH_ANNOTATION
-from pyruntime.plugins import Plugin
+from pyruntime.plugins import Plugin, lazy
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 
 if TYPE_CHECKING:
     from pyruntime.frontends.endpoints import Endpoint
     from pyruntime.frontends.http.routing import Route, Routes
     from pyruntime.frontends.port import Port
-    from pyruntime.graphs.definition import Definition
-    from pyruntime.graphs.manifest_document import Document
     from pyruntime.options import Address
-    from pyruntime.repository.sources.manifests.artifact import Artifact
     from pyruntime.service import Service
 
 
@@ -25,15 +22,15 @@ class KServePlugin(Plugin):
         yield ManifestKind(
             "InferenceGraph",
             "serving.kserve.io/v1alpha1",
-            read_graph=_read_graph,
+            read_graph=lazy("integrations.kserve.definition:read"),
             has_unique_name=True,
             annotations=(SWITCH_ANNOTATION,),
-            read_graph_json=_read_graph_json,
+            read_graph_json=lazy("integrations.kserve.definition:graph_json_document"),
         )
         yield ManifestKind(
             "InferenceService",
             "serving.kserve.io/v1beta1",
-            read_model=_read_model,
+            read_model=lazy("integrations.kserve.inference_service:read"),
             has_unique_name=True,
             stop_annotation="serving.kserve.io/stop",
         )
@@ -50,21 +47,3 @@ class KServePlugin(Plugin):
         from pyruntime.integrations.kserve.router_endpoint import router_listener
 
         return router_listener(port, self.options, service, protocol)
-
-
-def _read_graph(document: Document) -> Definition:
-    from pyruntime.integrations.kserve import definition
-
-    return definition.read(document)
-
-
-def _read_graph_json(spec: str) -> Document:
-    from pyruntime.integrations.kserve import definition
-
-    return definition.graph_json_document(spec)
-
-
-def _read_model(document: Document) -> Artifact | str:
-    from pyruntime.integrations.kserve import inference_service
-
-    return inference_service.read(document)

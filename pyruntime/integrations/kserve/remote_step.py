@@ -9,7 +9,7 @@ from pyruntime.graphs import codecs
 from pyruntime.graphs.codecs import Encoding
 from pyruntime.graphs.ir import Outcome
 from pyruntime.graphs.remote import HttpService, service_at
-from pyruntime.integrations.kserve import bodies, v1_codec
+from pyruntime.integrations.kserve import bodies
 from pyruntime.integrations.kserve.callbacks import NEXT, empty_like, failure, fault
 from pyruntime.integrations.kserve.headers import propagated
 
@@ -89,7 +89,7 @@ class RemoteStep:
         if self._is_v2 or (packet.is_plain and not self._is_v1 and not packet.parts):
             return await codecs.encode_request(await bodies.to_tensors(packet), Encoding.JSON)
         if packet.is_plain and not packet.parts:
-            return await v1_codec.encode(packet, "instances")
+            return await bodies.to_v1(packet, "instances")
         return await bodies.to_json(packet)
 
 

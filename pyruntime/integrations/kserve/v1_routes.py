@@ -21,7 +21,7 @@ from pyruntime.frontends.http.packet_request import PacketRequest
 from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.http.transcript import TranscriptRequest, transcript_routes
 from pyruntime.graphs import calls
-from pyruntime.integrations.kserve import bodies, v1_codec
+from pyruntime.integrations.kserve import bodies
 from pyruntime.options import Api
 from pyruntime.repository.catalog import State, Version
 from pyruntime.service import Service
@@ -70,7 +70,7 @@ class PredictRequest(PacketRequest):
     async def answer(self) -> Reply:
         packet = self.take_packet()
         if not self.target.model.takes_packets:
-            packet = await bodies.to_inputs(packet, v1_codec.ModelInputs(self.target.config))
+            packet = await bodies.to_inputs(packet, bodies.ModelInputs(self.target.config))
         packet = await calls.call(
             self.name, self.version, packet, http_trace=self._trace, reservation=self._reservation
         )
@@ -97,7 +97,7 @@ class _PredictTranscript(TranscriptRequest):
         if self.json_size is not None:
             return await super().decode(packet)
         if not self.target.model.takes_packets:
-            return await bodies.to_inputs(packet, v1_codec.ModelInputs(self.target.config))
+            return await bodies.to_inputs(packet, bodies.ModelInputs(self.target.config))
         found = await bodies.outline_if_json(packet.body or b"")
         return await bodies.to_inputs(packet) if found and found.is_v2 else packet
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from pyruntime._core import Code, Packet
 from pyruntime.graphs import ir
-from pyruntime.graphs.feeders import Feeders
+from pyruntime.graphs.definition import Feeders
 from pyruntime.graphs.ir import Join, Only
 from pyruntime.integrations.seldon import dataflow, external_inputs
 from pyruntime.integrations.seldon.ir_builder import IrBuilder

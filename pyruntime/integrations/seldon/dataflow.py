@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import TypeVar
 
-from pyruntime.graphs.definition import Definition
 from pyruntime.graphs.ir import Join
 from pyruntime.integrations.seldon.pipeline import Pipeline, Step, Stream
 
@@ -52,7 +51,7 @@ def multiplicity_of_join(join: Join, incoming: Iterable[Multiplicity]) -> Multip
 
 def side_steps(pipeline: Pipeline) -> list[str]:
     """The steps whose results the output does not depend on, as data or as triggers."""
-    needed = _reachable(pipeline.outputs(), _dependencies(pipeline))
+    needed = reachable(pipeline.outputs(), _dependencies(pipeline))
     return [step.name for step in pipeline.steps if pipeline.outputs(step.name) not in needed]
 
 
@@ -66,7 +65,7 @@ def steps_downstream_of(first: Step, pipeline: Pipeline) -> list[Step]:
     return [
         one
         for one in pipeline.steps
-        if origin in _reachable(pipeline.inputs(one.name), dependencies)
+        if origin in reachable(pipeline.inputs(one.name), dependencies)
     ]
 
 
@@ -93,22 +92,6 @@ def refuse_cycles(pipeline: Pipeline) -> None:
         closing.part.refuse(f"{closing.part.value!r} closes a cycle, {path}; {remedy}")
 
 
-def refuse_loops(fed: Definition, definitions: Mapping[str, Definition]) -> None:
-    """Refuse a pipeline that would trigger one of its sources, by feeding or calling graphs."""
-    triggered = {name: list(one.steps) for name, one in {**definitions, fed.name: fed}.items()}
-    for name, one in definitions.items():
-        for source in one.sources:
-            triggered.setdefault(source, []).append(name)
-    before = _reachable(fed.name, triggered)
-    for source, part in fed.sources.items():
-        if source in before:
-            path = [source]
-            while path[-1] != fed.name:
-                path.append(before[path[-1]])
-            loop = " -> ".join([*reversed(path), fed.name])
-            part.refuse(f"{part.value!r} closes a loop of pipelines that nothing ends, {loop}")
-
-
 def _dependencies(pipeline: Pipeline) -> dict[Stream, list[Stream]]:
     dependencies = {
         stream: [source.stream for source in spec.references]
@@ -119,7 +102,7 @@ def _dependencies(pipeline: Pipeline) -> dict[Stream, list[Stream]]:
     return dependencies | {pipeline.inputs(): []}
 
 
-def _reachable(start: T, successors: Mapping[T, Iterable[T]]) -> dict[T, T]:
+def reachable(start: T, successors: Mapping[T, Iterable[T]]) -> dict[T, T]:
     """Each with its predecessor on a shortest path."""
     before, queue = {start: start}, [start]
     for one in queue:

@@ -1,4 +1,4 @@
-"""A Seldon Pipeline as the repository sees it. This implements `graphs.definition.Definition`."""
+"""A Seldon Pipeline as the repository sees it, and the checks that need its models or others."""
 
 from __future__ import annotations
 
@@ -6,41 +6,34 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from pyruntime.config.errors import ConfigError
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.manifest_document import Document, Part
-from pyruntime.graphs.steps import Models, cycle_problems
+from pyruntime.graphs.steps import Models
 from pyruntime.integrations.seldon.compiler import compile_pipeline
-from pyruntime.integrations.seldon.dataflow import refuse_loops
+from pyruntime.integrations.seldon.dataflow import reachable, steps_downstream_of
 from pyruntime.integrations.seldon.external_inputs import dangling_references
 from pyruntime.integrations.seldon.pipeline import Pipeline
 from pyruntime.integrations.seldon.pipeline_manifest import read_pipeline
 from pyruntime.integrations.seldon.settings import Settings
 from pyruntime.integrations.seldon.signatures import describe, tensor_mismatches
-from pyruntime.integrations.seldon.stateful_steps import refuse_stateful_steps
 
 if TYPE_CHECKING:
     from pyruntime.graphs.diagram import Diagram
 
 
 @dataclass(frozen=True)
-class PipelineDefinition:
-    name: str
-    steps: Mapping[str, Part]
-    sources: Mapping[str, Part]
+class PipelineDefinition(Definition):
     pipeline: Pipeline
     settings: Settings
 
     def compile(self, scope: Scope) -> tuple[ModelConfig, ir.Graph]:
         definitions = {name: _with_all_steps(one) for name, one in scope.definitions.items()}
         whole = _with_all_steps(self)
-        steps_of = {name: one.steps for name, one in definitions.items()}
-        if problem := "".join(cycle_problems(whole, steps_of)):
-            raise ConfigError(problem)
+        whole.refuse_cycle({name: one.steps for name, one in definitions.items()})
         refuse_loops(whole, definitions)
-        refuse_stateful_steps(self.pipeline, scope)
+        _refuse_stateful_steps(self.pipeline, scope)
         listeners = [one.pipeline for one in scope.listeners if isinstance(one, PipelineDefinition)]
         graph = compile_pipeline(self.pipeline, listeners, scope.feeders, self.settings)
         return describe(self.pipeline, scope.models), graph
@@ -61,7 +54,7 @@ class PipelineDefinition:
                 yield part.locate(f"{part.value!r} is from {name!r}, which is no pipeline here")
 
 
-def read(document: Document, settings: Settings) -> PipelineDefinition:
+def read(settings: Settings, document: Document) -> PipelineDefinition:
     pipeline = read_pipeline(document)
     # A step that is called through its topics may be on any server.
     steps = {} if settings.has_remote_steps else _steps_of(pipeline)
@@ -80,3 +73,53 @@ def _with_all_steps(definition: Definition) -> Definition:
     if isinstance(definition, PipelineDefinition):
         return replace(definition, steps=_steps_of(definition.pipeline))
     return definition
+
+
+def refuse_loops(fed: Definition, definitions: Mapping[str, Definition]) -> None:
+    """Refuses a pipeline that would trigger one of its sources, by feeding or calling graphs."""
+    triggered = {name: list(one.steps) for name, one in {**definitions, fed.name: fed}.items()}
+    for name, one in definitions.items():
+        for source in one.sources:
+            triggered.setdefault(source, []).append(name)
+    before = reachable(fed.name, triggered)
+    for source, part in fed.sources.items():
+        if source in before:
+            path = [source]
+            while path[-1] != fed.name:
+                path.append(before[path[-1]])
+            loop = " -> ".join([*reversed(path), fed.name])
+            part.refuse(f"{part.value!r} closes a loop of pipelines that nothing ends, {loop}")
+
+
+def _refuse_stateful_steps(pipeline: Pipeline, scope: Scope) -> None:
+    """Refuses a step with sequence batching where the pipeline would mix or reorder sequences."""
+    if pipeline.input:
+        for step in pipeline.steps:
+            if model := _stateful_model(step.name, scope):
+                step.part.refuse(
+                    f"the model {model!r} has sequence_batching, but what spec.input feeds a "
+                    "pipeline can come out of order or with gaps; make this a step of the pipeline "
+                    "that clients call"
+                )
+    for batched in (step for step in pipeline.steps if step.batch_rows):
+        for step in steps_downstream_of(batched, pipeline):
+            if model := _stateful_model(step.name, scope):
+                step.part.refuse(
+                    f"the model {model!r} has sequence_batching, but the batch of step "
+                    f"{batched.name!r} would give it several sequences' rows as one request; "
+                    "remove that batch"
+                )
+
+
+def _stateful_model(name: str, scope: Scope) -> str | None:
+    """The model, or one that it has as a step, that keeps state from one request to the next."""
+    names = [name]
+    for one in names:
+        called = list(scope.definitions[one].steps) if one in scope.definitions else []
+        for config in scope.models.get(one, {}).values():
+            batcher = config.sequence_batching
+            if config.HasField("sequence_batching") and not batcher.iterative_sequence:
+                return one
+            called += (step.model_name for step in config.ensemble_scheduling.step)
+        names += (other for other in dict.fromkeys(called) if other not in names)
+    return None

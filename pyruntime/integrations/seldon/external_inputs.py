@@ -15,7 +15,7 @@ from functools import partial
 
 from pyruntime._core import GraphScheduler, Packet
 from pyruntime.graphs import ir
-from pyruntime.graphs.feeders import Feeders
+from pyruntime.graphs.definition import Feeders
 from pyruntime.graphs.ir import Only
 from pyruntime.integrations.seldon.dataflow import Multiplicity
 from pyruntime.integrations.seldon.ir_builder import IrBuilder

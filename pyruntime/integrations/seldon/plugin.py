@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pyruntime.integrations.seldon.results import Results
 from pyruntime.integrations.seldon.settings import Settings
-from pyruntime.plugins import Plugin
+from pyruntime.plugins import Plugin, lazy
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 
 if TYPE_CHECKING:
     from pyruntime.frontends.http.routing import Route
     from pyruntime.frontends.port import Port
-    from pyruntime.graphs.definition import Definition
-    from pyruntime.graphs.manifest_document import Document
     from pyruntime.options import Options
-    from pyruntime.repository.sources.manifests.artifact import Artifact
     from pyruntime.service import Service
 
 _API_VERSION = "mlops.seldon.io/v1alpha1"
@@ -33,21 +31,12 @@ class SeldonPlugin(Plugin):
         )
 
     def manifest_kinds(self) -> Iterable[ManifestKind]:
-        yield ManifestKind("Pipeline", _API_VERSION, read_graph=self._read_pipeline)
-        yield ManifestKind("Model", _API_VERSION, read_model=_read_model)
+        read_pipeline = partial(lazy("integrations.seldon.definition:read"), self.settings)
+        read_model = lazy("integrations.seldon.model_manifest:read")
+        yield ManifestKind("Pipeline", _API_VERSION, read_graph=read_pipeline)
+        yield ManifestKind("Model", _API_VERSION, read_model=read_model)
 
     def routes(self, service: Service, port: Port) -> Iterable[Route]:
         from pyruntime.integrations.seldon.routes import pipeline_routes
 
         return pipeline_routes(service, port, self.settings.results)
-
-    def _read_pipeline(self, document: Document) -> Definition:
-        from pyruntime.integrations.seldon import definition
-
-        return definition.read(document, self.settings)
-
-
-def _read_model(document: Document) -> Artifact:
-    from pyruntime.integrations.seldon import model_manifest
-
-    return model_manifest.read(document)

@@ -6,14 +6,7 @@ from collections.abc import Iterator
 
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.graphs.ir import Join
-from pyruntime.graphs.steps import (
-    DeclaredTensor,
-    Models,
-    config_of,
-    declared,
-    input_mismatches,
-    metadata_config,
-)
+from pyruntime.graphs.steps import DeclaredTensor, Models, Signature, config_of, input_mismatches
 from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline, Source
 
 PLATFORM = "seldon_pipeline"
@@ -23,11 +16,11 @@ def describe(pipeline: Pipeline, models: Models) -> ModelConfig:
     """A step that is called through Kafka may have no model here, and then adds nothing."""
     inputs: dict[str, DeclaredTensor] = {}
     for step in pipeline.steps:
-        model, sources = config_of(models, step.name), step.join_spec.sources
+        sources = step.join_spec.sources
         for source in sources:
             if source.stream == pipeline.inputs():
                 filled = {t.name for s in sources if s is not source for t in _carried(s, models)}
-                for tensor in declared(model.input, model):
+                for tensor in Signature.of(models, step.name).inputs:
                     if tensor.name not in filled and (name := _name_at_source(source, tensor.name)):
                         inputs.setdefault(name, tensor._replace(name=name))
     outputs: list[DeclaredTensor] = []
@@ -35,7 +28,7 @@ def describe(pipeline: Pipeline, models: Models) -> ModelConfig:
         outputs = [tensor for source in output.sources for tensor in _carried(source, models)]
         if output.join is Join.ANY:
             outputs = list({tensor.name: tensor for tensor in outputs}.values())
-    return metadata_config(pipeline.name, PLATFORM, inputs.values(), outputs)
+    return Signature(tuple(inputs.values()), tuple(outputs)).as_config(pipeline.name, PLATFORM)
 
 
 def _name_at_source(source: Source, name: str) -> str | None:
@@ -45,8 +38,8 @@ def _name_at_source(source: Source, name: str) -> str | None:
 
 
 def _carried(source: Source, models: Models) -> Iterator[DeclaredTensor]:
-    model = config_of(models, source.stream.step)
-    for tensor in declared(model.input if source.stream.side == INPUTS else model.output, model):
+    inputs, outputs = Signature.of(models, source.stream.step)
+    for tensor in inputs if source.stream.side == INPUTS else outputs:
         if source.takes(tensor.name):
             yield tensor._replace(name=source.renamed(tensor.name))
 

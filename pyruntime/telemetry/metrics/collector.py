@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from pyruntime import _core
 from pyruntime._core import Code, Engine, GraphScheduler, Histogram, Latency, Statistics
-from pyruntime.graphs.feeders import Feeders
+from pyruntime.graphs.definition import Feeders
 from pyruntime.options import MetricsOptions
 from pyruntime.repository.catalog import Catalog
 from pyruntime.repository.loaded_version import LoadedVersion

@@ -11,6 +11,7 @@ from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Scope
 from pyruntime.integrations.seldon import dataflow
+from pyruntime.integrations.seldon.definition import refuse_loops
 
 
 def read_text(text):
@@ -136,10 +137,10 @@ def test_a_loop_of_pipelines_is_refused_whether_they_feed_or_call_each_other():
 
     feeding = {"a": fed_by("a", "c.step.m"), "b": fed_by("b", "a"), "c": fed_by("c", "b")}
     with pytest.raises(ConfigError, match=r"'c.step.m' closes a loop.*, a -> b -> c -> a$"):
-        dataflow.refuse_loops(feeding["a"], feeding)
+        refuse_loops(feeding["a"], feeding)
 
     calling = {"a": fed_by("a", "c"), "c": read("steps: [{name: m}]", "c")}
-    dataflow.refuse_loops(calling["a"], calling)
+    refuse_loops(calling["a"], calling)
     calling["a"] = read("{steps: [{name: c}], input: {externalInputs: [c]}}", "a")
     with pytest.raises(ConfigError, match=r"a -> c -> a$"):
-        dataflow.refuse_loops(calling["a"], calling)
+        refuse_loops(calling["a"], calling)
