@@ -49,8 +49,8 @@ if(PYRUNTIME_NGHTTP2 AND NGHTTP2_INCLUDE_DIR AND NGHTTP2_LIBRARY)
   target_link_libraries(native PUBLIC ${NGHTTP2_LIBRARY})
 else()
   message(STATUS "Building without libnghttp2: gRPC will use the slower grpcio transport")
-  set_source_files_properties(csrc/frontend/grpc/session.cpp csrc/bindings/grpc_session.cpp
-                              tests/fuzz/grpc_target.cpp PROPERTIES HEADER_FILE_ONLY ON)
+  set_source_files_properties(csrc/frontend/grpc/session.cpp tests/fuzz/grpc_target.cpp
+                              PROPERTIES HEADER_FILE_ONLY ON)
 endif()
 
 file(GLOB fuzz_targets CONFIGURE_DEPENDS tests/fuzz/*_target.cpp)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Generic, TypeVar
 
 class Code(enum.Enum):
     OK = ...
@@ -129,45 +129,70 @@ class Signature:
         is_schemaless: bool = False,
     ) -> None: ...
 
-LEAST_PROGRESS_BYTES: int  # a client that moves less in a second has stalled
-SENDER_STALL_SECONDS: int
-
 def keep_one_heap() -> None:
     """Has the process's later threads share its heap, so that all of that can be trimmed."""
 
 class ModelQuota:
-    """A model's part of the bound on waiting bytes. See csrc/core/memory_limiter.h."""
+    """A model's share of the memory limit. See csrc/core/memory_limiter.h."""
 
     bytes: int
     refusals: int
 
+MAX_UNRESERVED_HTTP_BYTES: int
+
 class Reservation:
-    """Bytes that count as waiting until it is released, dropped or taken over."""
+    """Bytes that count against the memory limit until it is released, dropped or taken over.
+
+    See csrc/frontend/admission.h. The `admit_` methods raise Error if the body does not fit.
+    """
 
     @staticmethod
-    def for_request(engine: Engine, model: str, version: str, size: int, /) -> Reservation:
-        """Raises Error if there is no room. The model need not exist."""
-
-    def grow(self, more: int, /) -> None:
-        """Raises Error if there is no room."""
-
-    def arrive(self) -> None:
-        """The request's client has sent all of it."""
-
+    def admit_arriving(engine: Engine, model: str, version: str, size: int, /) -> Reservation: ...
+    def admit_larger(self, size: int, /) -> None: ...
+    def mark_arrived(self) -> None: ...  # the request no longer waits for its client
     def release(self) -> None: ...
-    def is_in_the_way(self) -> bool: ...
+    def has_blocked_others(self) -> bool: ...
 
 class ConnectionQuota:
     """See csrc/core/connection_quota.h."""
 
     def __init__(self, engine: Engine, /) -> None: ...
 
-class UnreadAnswer:
-    """The one answer of a connection. It counts until it is released or dropped."""
+class UnreadResponse:
+    """A response that counts against the memory limit until it is released or dropped."""
 
     def __init__(self, engine: Engine, model: str, version: str, size: int, /) -> None: ...
     def release(self) -> None: ...
-    def is_in_the_way(self) -> bool: ...
+    def has_blocked_others(self) -> bool: ...
+
+class ClientWait(enum.Enum):
+    SEND = ...
+    READ = ...
+
+class StallVerdict(enum.Enum):
+    KEEP = ...
+    STALLED = ...
+    SILENT = ...
+
+class StallDetector:
+    """See csrc/frontend/stall_detector.h."""
+
+    @staticmethod
+    def check_period_s(wait: ClientWait, /) -> int: ...
+    def check(self, wait: ClientWait, bytes_moved: int, blocks_others: bool, /) -> StallVerdict: ...
+
+BULK_READ_BYTES: int
+
+_Connection = TypeVar("_Connection")
+
+class ReadFairness(Generic[_Connection]):
+    """See csrc/frontend/read_fairness.h."""
+
+    @property
+    def is_in_round(self) -> bool: ...
+    def on_accept(self) -> None: ...
+    def may_keep_reading(self, connection: _Connection, /) -> bool: ...
+    def end_round(self) -> list[_Connection]: ...
 
 class Model:
     name: str
@@ -496,12 +521,10 @@ def visit_cuda_memory(
     `handle` is in hexadecimal. `on_done` runs inside the core, so it must not call the engine.
     """
 
-class CallMetadata:
-    """A gRPC call's text entries, and those that become parameters."""
-
-    def __init__(
-        self, entries: Sequence[tuple[str, str]], forwarded: Sequence[tuple[str, str]], /
-    ) -> None: ...
+def parse_simple_http_request(
+    data: bytes, /
+) -> tuple[bytes, bytes, dict[bytes, bytes], bytearray] | None:
+    """The method, URL, headers and body. See csrc/frontend/simple_http_request.h."""
 
 def choose_model(seldon_model: bytes | str, name: str, /) -> str: ...
 
@@ -530,10 +553,6 @@ class Inference:
         /,
     ) -> Inference: ...
     @staticmethod
-    def from_proto(
-        engine: Engine, message: bytes, metadata: CallMetadata, regions: SharedRegions | None, /
-    ) -> Inference: ...
-    @staticmethod
     def from_generate(
         engine: Engine, model: str, version: str, body: bytearray, is_off_loop: bool, /
     ) -> Inference: ...
@@ -550,37 +569,39 @@ class Inference:
     ) -> Inference:
         """Copies the inputs. Any thread may call it."""
     def take_over(self, reservation: Reservation, /) -> None: ...
-    def count_against(self, quota: ConnectionQuota, /) -> None: ...
-    def is_in_the_way(self) -> bool: ...
+    def has_blocked_others(self) -> bool: ...
     def join_trace(self, traceparent: bytes | str, tracestate: bytes | str, /) -> None: ...
     def forward_headers(self, headers: Sequence[tuple[str | bytes, str | bytes]], /) -> None:
         """Before the start: each name and value becomes a request parameter."""
     def start(
-        self, on_done: Callable[[], None], timeout_us: int | None, headers: _GetHeaders | None, /
+        self, on_done: Callable[[], None], timeout_us: int | None, headers: _GetHeaders, /
     ) -> None:
         """For one response, so it refuses a decoupled model."""
     def start_stream(
         self,
         on_responses: Callable[[], None],
         timeout_us: int | None,
-        headers: _GetHeaders | None,
+        headers: _GetHeaders,
         /,
     ) -> None: ...
     def reply_headers(self) -> list[tuple[bytes, bytes]]: ...  # only a pipeline has any
     def next_response(self) -> bool:
-        """Takes a stream's next response in hand, if one has come. What follows is about it."""
+        """Makes a stream's next response, if one has come, the one that the methods below use."""
     @property
     def is_final(self) -> bool: ...
     @property
     def is_empty(self) -> bool: ...  # it says only that the call has ended
     def printed_bytes(self) -> int: ...  # of the outputs that `json_reply` would print
     def json_reply(self, is_off_loop: bool, /) -> tuple[bytes | memoryview, int | None]: ...
+    def take_json_reply(
+        self, max_printed_bytes: int, /
+    ) -> tuple[bytes | memoryview, int | None] | None:
+        """`json_reply` and then `close`. If the reply is larger, it does neither."""
     def generate_reply(self, is_off_loop: bool, /) -> bytes: ...
-    def proto_reply(self) -> bytes: ...
-    def take_reply(self) -> Packet: ...  # the response in hand, as it is
+    def take_reply(self) -> Packet: ...  # the current response, as it is
     def pause(self) -> None: ...  # the model's sender blocks after a few more responses
     def resume(self) -> None: ...
-    def cancel(self) -> None: ...  # keeps the response in hand, which a thread may be reading
+    def cancel(self) -> None: ...  # keeps the current response, which a thread may be reading
     def close(self) -> None: ...  # cancels the call, or lets its outputs go
 
 class Encoding(enum.Enum):
@@ -635,50 +656,28 @@ MAX_GRPC_MESSAGE_BYTES: int
 
 def grpc_status(code: Code, message: str, /) -> tuple[int, str]: ...
 
-class InferStream:
-    """See csrc/frontend/grpc/infer_stream.h. `on_responses` is called when a turn ends."""
+class GrpcioSession:
+    """See csrc/frontend/grpc/grpcio_session.h. `transport` is a GrpcTransport with `on_change`."""
 
-    takes_request: bool
-    is_idle: bool
-    def __init__(
-        self,
-        engine: Engine,
-        metadata: CallMetadata,
-        regions: SharedRegions | None,
-        on_responses: Callable[[], None],
-        /,
-    ) -> None: ...
-    def is_in_the_way(self) -> bool: ...
-    def submit(self, message: bytes, /) -> None: ...
-    def next(self) -> bytes | None: ...
+    def __init__(self, engine: Engine, transport: object, quota: ConnectionQuota, /) -> None: ...
+    def start(self, headers: Sequence[tuple[str, str]], /) -> None: ...
+    def wants_message(self) -> bool: ...
+    def receive(self, message: bytes | None, is_last: bool, /) -> None: ...
+    def next_message(self) -> bytes | None: ...
+    def on_written(self) -> None: ...
+    def reply_headers(self) -> list[tuple[bytes, bytes]]: ...
+    def status(self) -> tuple[int, str] | None: ...  # as from `grpc_status`, once it has ended
+    def read(self, stream: int, /) -> None: ...
+    def write(self, stream: int, message: bytes, /) -> None: ...
+    def end(self, stream: int, code: Code, message: str, /) -> None: ...
+    def drain(self) -> None: ...
     def close(self) -> None: ...
-
-class _GrpcTransport(Protocol):
-    @property
-    def guard(self) -> object: ...  # a pyruntime.frontends.grpc.guard.Guard, or None
-    @property
-    def keepalive(self) -> object: ...  # a pyruntime.options.KeepaliveOptions
-    def on_open(self, stream: int, path: str, model: str) -> bool: ...
-    def on_message(self, stream: int, message: bytes | None) -> None: ...
-    def on_close(self, stream: int) -> None: ...
-    def inflate(self, stream: int, encoding: str, message: bytes) -> None: ...
-    def deflate(self, stream: int, encoding: str, message: bytes) -> None: ...
-    def forwards(self, name: str) -> bool: ...
-    def write(self, data: bytes) -> None: ...
-    def finish(self) -> None: ...
-    def abort(self) -> None: ...
 
 class GrpcSession:
     """See csrc/frontend/grpc/session.h. Absent from a build without libnghttp2."""
 
     def __init__(
-        self,
-        engine: Engine,
-        host: _GrpcTransport,
-        forwards_metadata: bool,
-        compresses: bool,
-        regions: SharedRegions | None,
-        /,
+        self, engine: Engine, transport: object, compresses: bool, keepalive: object, /
     ) -> None: ...
     def read_buffer(self) -> memoryview: ...
     def receive(self, count: int, /) -> bool:

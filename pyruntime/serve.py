@@ -21,7 +21,7 @@ import uvloop
 from pyruntime import _core
 from pyruntime.common.standard_streams import open_closed_streams
 from pyruntime.options import Options, parse_options
-from pyruntime.shutdown import Stops
+from pyruntime.shutdown import StopRequests
 from pyruntime.supervisor import orphans
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.telemetry import logs
@@ -35,20 +35,20 @@ log = logging.getLogger("pyruntime")
 # How long another Python thread may keep the loop waiting for the GIL.
 _SWITCH_INTERVAL_S = 100e-6
 # For killing the workers and ending, once the time to drain is over.
-_LAST_WORDS_S = 1
+_EXIT_GRACE_S = 1
 
 
 class _Command:
-    """The `server.Owner` of a server that has its process to itself."""
+    """The `ServerHooks` of a server that has its process to itself."""
 
     def __init__(self, options: Options) -> None:
-        self.stops = Stops()
+        self.stops = StopRequests()
         self._options = options
         self._is_signalled = False
         self._is_draining = False
 
     def on_hangup(self) -> None:
-        """It cuts no stop short, because a terminal that closes may send it twice."""
+        """It never counts as a second signal, because a terminal that closes may send it twice."""
         if not self._is_signalled:
             self.on_signal()
 
@@ -80,9 +80,9 @@ class _Command:
 
 
 def _exit_after(seconds: float) -> None:
-    """By a native thread, which no stuck call or thread holds up. It prints where they were."""
-    _core.exit_after(math.ceil(seconds) + _LAST_WORDS_S + 1)  # in case it cannot print
-    faulthandler.dump_traceback_later(seconds + _LAST_WORDS_S, file=2, exit=True)
+    """Prints all threads' stacks and exits, from a native thread that nothing stuck can block."""
+    _core.exit_after(math.ceil(seconds) + _EXIT_GRACE_S + 1)  # in case it cannot print
+    faulthandler.dump_traceback_later(seconds + _EXIT_GRACE_S, file=2, exit=True)
 
 
 async def serve(options: Options) -> int:
@@ -100,7 +100,7 @@ async def serve(options: Options) -> int:
             log.critical("cannot start: %s", error.args[-1])
             return 1
         runtime.engine.trim_heap_too()
-        # The workers' template process is now importing NumPy, and this overlaps with it.
+        # The fork server is now importing NumPy, and this overlaps with it.
         from pyruntime import server
 
         return 0 if await server.run(options, runtime, command.stops, command) else 1

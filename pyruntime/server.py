@@ -1,4 +1,7 @@
-"""A server's life, as a command or embedded: open the endpoints, load the models, and drain."""
+"""Runs a server: opens the endpoints, loads the models, serves, and shuts down gracefully.
+
+Both `pyruntime serve` (serve.py) and the embedded `pyruntime.Server` call `run`.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,14 @@ from pyruntime.repository.catalog import Entry, State
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.sources.stores import Stores
 from pyruntime.service import Service
-from pyruntime.shutdown import Stops
+from pyruntime.shutdown import StopRequests
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.telemetry import startup
 from pyruntime.telemetry.tracing.tracer import TracingError
 
 log = logging.getLogger("pyruntime")
 
-# Also how long the other models may load on after a failure, so that one message lists them all.
+# Also how long the other models may go on loading after a failure, so one message lists them all.
 _PROGRESS_INTERVAL_S = 5.0
 _DRAIN_RESERVE_S = 5.0  # of the exit timeout, which the wait for sequences leaves for the rest
 
@@ -35,8 +38,8 @@ class StartError(Exception):
     """A model that the server needs did not load."""
 
 
-class Owner(Protocol):
-    """Whoever runs the server."""
+class ServerHooks(Protocol):
+    """How the command, or the program that embeds the server, learns of its progress."""
 
     def on_loaded(self) -> None:
         """The models have loaded, and no request has been served yet."""
@@ -50,8 +53,8 @@ class Owner(Protocol):
         """The endpoints are about to close, and the server has this long to end."""
 
 
-async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) -> bool:
-    """Serves until a stop, and closes the runtime. Returns whether all went well."""
+async def run(options: Options, runtime: Runtime, stops: StopRequests, hooks: ServerHooks) -> bool:
+    """Serves until asked to stop, and closes the runtime. Returns whether it ended cleanly."""
     async with contextlib.AsyncExitStack() as at_exit:
         at_exit.push_async_callback(runtime.close)
         if options.without_effect:
@@ -65,7 +68,7 @@ async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) ->
             runtime, options, Stores(options.repository, manifest_kinds(plugins))
         )
         endpoints: list[Endpoint] = []
-        is_well = True
+        is_clean = True
         left_s: float = options.exit_timeout_s
         try:
             service = Service(options, runtime, repository)
@@ -82,13 +85,13 @@ async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) ->
             # A shared port waits, or it would take connections from a server that is ready.
             await _open(one for one in endpoints if not one.port.address.is_shared)
             if await stops.race(_load_models(repository, options)):
-                owner.on_loaded()
+                hooks.on_loaded()
                 for plugin in plugins:
                     plugin.start()
                 runtime.engine.phase = Phase.SERVING
                 await _open(one for one in endpoints if one.port.address.is_shared)
-                _announce(endpoints, repository)
-                owner.on_serving(service, endpoints)
+                _log_started(endpoints, repository)
+                hooks.on_serving(service, endpoints)
                 await stops.wait()
                 runtime.engine.phase = Phase.LEAVING
                 if options.exit_delay_s:
@@ -98,18 +101,18 @@ async def run(options: Options, runtime: Runtime, stops: Stops, owner: Owner) ->
                 repository.send_batches()
                 if any(one.port.endpoint != "metrics" for one in endpoints):
                     left_s -= await _await_sequences(repository, stops, left_s)
-            owner.on_stopping(left_s)
+            hooks.on_stopping(left_s)
         except (ConfigError, PortError, StartError, TracingError) as error:
-            owner.on_failure(error)
-            is_well = False
+            hooks.on_failure(error)
+            is_clean = False
         if not await stops.race(_stop(endpoints, repository, plugins, left_s), left_s):
             log.critical(
                 "stopped before every request was answered and every model unloaded "
                 "(--exit-timeout-secs is %d)",
                 options.exit_timeout_s,
             )
-            is_well = False
-    return is_well
+            is_clean = False
+    return is_clean
 
 
 async def _load_models(repository: Repository, options: Options) -> None:
@@ -140,14 +143,14 @@ async def _open(endpoints: Iterable[Endpoint]) -> None:
         await endpoint.start()
 
 
-def _announce(endpoints: Sequence[Endpoint], repository: Repository) -> None:
+def _log_started(endpoints: Sequence[Endpoint], repository: Repository) -> None:
     ports = [endpoint.port for endpoint in endpoints]
     log.info("%s", startup.summary(repository.catalog, ports))
     for port in ports:
         log.info("%s", startup.started(port))
 
 
-async def _await_sequences(repository: Repository, stops: Stops, timeout_s: float) -> float:
+async def _await_sequences(repository: Repository, stops: StopRequests, timeout_s: float) -> float:
     """The endpoints stay open for the rest of the open sequences. Returns the time that it took."""
     if not (models := repository.with_open_sequences()):
         return 0

@@ -1,6 +1,6 @@
-"""What the server says about itself and its models, whichever protocol asks.
+"""The operations behind the HTTP routes and gRPC methods: health, metadata, statistics, control.
 
-Answers are shaped as the protocol's JSON, whose keys are also the fields of its gRPC messages. A
+Results are shaped as the protocol's JSON, whose keys are also the fields of its gRPC messages. A
 refusal is a `_core.Error`. Inference needs nothing from here but `engine`.
 """
 
@@ -124,10 +124,10 @@ class Service:
         from pyruntime.repository.diagrams import draw_served
 
         number = self.engine.find(name, version).version
-        if (draft := self.repository.graphs().get(name)) is None:
+        if (spec := self.repository.graphs().get(name)) is None:
             problem = "is a single model, not an ensemble, an InferenceGraph or a Pipeline"
             raise Error(Code.INVALID_ARGUMENT, f"{name!r} {problem}")
-        return draw_served(draft, self.catalog, self.catalog[name].versions[number])
+        return draw_served(spec, self.catalog, self.catalog[name].versions[number])
 
     def statistics(self, name: str, version: str) -> Json:
         return statistics(self.catalog, name, version)

@@ -7,8 +7,8 @@ from collections.abc import Coroutine
 from typing import Any
 
 
-class Stops:
-    """Each one cuts short one piece of work."""
+class StopRequests:
+    """Each request ends one stage of `server.run`: loading, serving, or a wait during shutdown."""
 
     def __init__(self) -> None:
         self._arrived: asyncio.Queue[None] = asyncio.Queue()
@@ -20,7 +20,7 @@ class Stops:
         await self._arrived.get()
 
     async def race(self, work: Coroutine[Any, Any, None], timeout_s: float | None = None) -> bool:
-        """Whether the work ended before a stop or the timeout, either of which cancels it."""
+        """Whether the work ended before a request or the timeout, either of which cancels it."""
         working = asyncio.create_task(work)
         tasks = (working, asyncio.create_task(self.wait()))
         await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)

@@ -8,7 +8,7 @@
 namespace pyruntime {
 
 void bind_telemetry(pybind11::module_& module);
-void bind_memory_limiter(pybind11::module_& module);
+void bind_overload(pybind11::module_& module);
 void bind_models(pybind11::module_& module);
 void bind_packets(pybind11::module_& module);
 void bind_packet_calls(pybind11::module_& module);
@@ -20,8 +20,7 @@ void bind_shared_regions(pybind11::module_& module);
 void bind_inference(pybind11::module_& module);
 void bind_packet_codecs(pybind11::module_& module);
 void bind_v1(pybind11::module_& module);
-void bind_grpc_stream(pybind11::module_& module);
-void bind_grpc_session(pybind11::module_& module);  // only in a build with libnghttp2
+void bind_grpc(pybind11::module_& module);
 
 // Lets other threads run, on a thread that is not the loop's.
 template <typename Work>

@@ -1,4 +1,4 @@
-// Inference calls for the frontends that are written in Python.
+// `_core.Inference`, through which the HTTP frontend and an embedded server run a request.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -10,16 +10,14 @@
 #include "bindings/bindings.h"
 #include "bindings/embedded.h"
 #include "codec/generate_codec.h"
-#include "codec/grpc_framing.h"
 #include "codec/json_codec.h"
-#include "codec/proto_codec.h"
 #include "codec/request_rules.h"
 #include "core/connection_quota.h"
 #include "engine/engine.h"
-#include "frontend/grpc/metadata.h"
 #include "frontend/infer_context.h"
 #include "frontend/seldon_headers.h"
 #include "frontend/shared_regions.h"
+#include "frontend/simple_http_request.h"
 
 namespace py = pybind11;
 
@@ -31,13 +29,13 @@ struct Body {
   std::string bytes;
 };
 
-// One call, from its decoded request to its encoded replies. `response_` is the one in hand.
+// One call, from its decoded request to its encoded replies. `response_` is the current one.
 class Inference final : Caller, Flushable {
  public:
-  Inference(py::object engine, DecodedRequest decoded, const SharedRegions* regions,
+  Inference(py::object owner, Engine& engine, DecodedRequest decoded, const SharedRegions* regions,
             Arrival arrival = {})
-      : owner_(std::move(engine)),
-        engine_(owner_.cast<Engine&>()),
+      : owner_(std::move(owner)),
+        engine_(engine),
         decoded_(std::move(decoded)),
         regions_(regions),
         arrival_(std::move(arrival)) {}
@@ -45,10 +43,11 @@ class Inference final : Caller, Flushable {
   Inference& operator=(const Inference&) = delete;
   ~Inference() { abandon(); }
 
+  // `regions` is cast here, because pybind11 takes a microsecond to convert None.
   static std::unique_ptr<Inference> from_json(py::object owner, std::string model,
                                               std::string version, const py::bytearray& body,
                                               std::optional<std::size_t> header_length,
-                                              const SharedRegions* regions, bool is_off_loop) {
+                                              py::handle regions, bool is_off_loop) {
     auto& engine = owner.cast<Engine&>();
     const Instant received = engine.tracer().now_if_on();
     const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
@@ -65,7 +64,8 @@ class Inference final : Caller, Flushable {
     }
     decoded.model = std::move(model);
     decoded.version = std::move(version);
-    return std::make_unique<Inference>(std::move(owner), std::move(decoded), regions,
+    return std::make_unique<Inference>(std::move(owner), engine, std::move(decoded),
+                                       regions.is_none() ? nullptr : regions.cast<SharedRegions*>(),
                                        Arrival{Protocol::http, received});
   }
 
@@ -82,29 +82,20 @@ class Inference final : Caller, Flushable {
         without_gil_if(is_off_loop, [&] { return decode_generate(bytes, signature, storage); });
     decoded.model = std::move(model);
     decoded.version = std::move(version);
-    return std::make_unique<Inference>(std::move(owner), std::move(decoded), nullptr,
+    return std::make_unique<Inference>(std::move(owner), engine, std::move(decoded), nullptr,
                                        Arrival{Protocol::http, received});
-  }
-
-  static std::unique_ptr<Inference> from_proto(py::object owner, std::string_view message,
-                                               const CallMetadata& metadata,
-                                               const SharedRegions* regions) {
-    Storage& pool = owner.cast<Engine&>().pool();
-    auto inference = std::make_unique<Inference>(
-        std::move(owner), metadata.decode(copy_message(message, pool), pool), regions);
-    inference->metadata_ = std::make_unique<CallMetadata>(metadata);
-    return inference;
   }
 
   static std::unique_ptr<Inference> from_local(py::object owner, std::string model,
                                                std::string version, std::string id,
                                                const py::dict& parameters, const py::list& inputs,
                                                std::vector<std::string> outputs) {
-    DecodedRequest decoded = local_request(std::move(id), parameters, inputs, std::move(outputs),
-                                           owner.cast<Engine&>().pool());
+    auto& engine = owner.cast<Engine&>();
+    DecodedRequest decoded =
+        local_request(std::move(id), parameters, inputs, std::move(outputs), engine.pool());
     decoded.model = std::move(model);
     decoded.version = std::move(version);
-    return std::make_unique<Inference>(std::move(owner), std::move(decoded), nullptr);
+    return std::make_unique<Inference>(std::move(owner), engine, std::move(decoded), nullptr);
   }
 
   void forward(const py::iterable& headers) {
@@ -121,8 +112,7 @@ class Inference final : Caller, Flushable {
     decoded_.request.reservation = std::move(reservation);
   }
 
-  void count_against(std::shared_ptr<ConnectionQuota> quota) { quota_ = std::move(quota); }
-  bool is_in_the_way() { return unread_.is_in_the_way(); }
+  bool has_blocked_others() { return unread_.has_blocked_others(); }
 
   void join_trace(std::string traceparent, std::string tracestate) {
     arrival_.traceparent = std::move(traceparent);
@@ -139,17 +129,17 @@ class Inference final : Caller, Flushable {
   void start(py::object on_done, std::optional<std::uint64_t> timeout_us,
              const py::object& headers) {
     invariant(!infer_context_);
+    is_refused_ = true;  // until it has been submitted
     decoded_.request.throttle = quota_;
     infer_context_ = std::make_unique<InferContext>(engine_, std::move(decoded_), regions_);
     if (!stream_) infer_context_->require_one_response();
     if (engine_.tracer().is_on()) infer_context_->arrival() = std::move(arrival_);
-    if (metadata_) {
-      metadata_->apply(*infer_context_, false);
-    } else if (infer_context_->model().reads_headers() && !headers.is_none()) {
+    if (infer_context_->model().reads_headers()) {
       infer_context_->give_headers(headers().cast<Headers>(), false);
     }
     const Instant deadline = timeout_us ? after(Engine::now(), microseconds(*timeout_us)) : never;
     call_ = infer_context_->submit(*this, 0, deadline);
+    is_refused_ = false;
     on_done_ = std::move(on_done);
     engine_.run_pass_soon();
   }
@@ -160,11 +150,11 @@ class Inference final : Caller, Flushable {
 
   bool next_response() {
     response_ = {};
-    unread_.resize(unread_.bytes() - std::exchange(weight_in_hand_, 0));
+    unread_.resize(unread_.bytes() - std::exchange(current_weight_, 0));
     if (stream_->empty()) return false;
     response_ = std::move(stream_->front());
     stream_->pop_front();
-    weight_in_hand_ = response_.weight();
+    current_weight_ = response_.weight();
     if (!response_.is_empty) infer_context_->prepare(response_);
     return true;
   }
@@ -185,8 +175,9 @@ class Inference final : Caller, Flushable {
   }
 
   void close() {
-    const bool has_news =
-        call_ != 0 || stream_ || std::ranges::any_of(response_.outputs, is_pooled);
+    // A refusal may have ended a sequence, which a shutdown could be waiting for.
+    const bool needs_pass =
+        call_ != 0 || is_refused_ || stream_ || std::ranges::any_of(response_.outputs, is_pooled);
     abandon();
     response_ = {};
     unread_ = {};
@@ -194,7 +185,7 @@ class Inference final : Caller, Flushable {
     Request& unsent = infer_context_ ? infer_context_->request() : decoded_.request;
     unsent.inputs.clear();
     unsent.reservation = {};
-    if (has_news) engine_.run_pass();
+    if (needs_pass) engine_.run_pass();
   }
 
   std::size_t printed_bytes() const {
@@ -206,6 +197,14 @@ class Inference final : Caller, Flushable {
       }
     }
     return total;
+  }
+
+  // `json_reply` and `close` in one call, or None if it would print more than `max_printed_bytes`.
+  py::object take_json_reply(std::size_t max_printed_bytes) {
+    if (printed_bytes() > max_printed_bytes) return py::none();
+    py::tuple reply = json_reply(false);
+    close();
+    return reply;
   }
 
   py::tuple json_reply(bool is_off_loop) const {
@@ -228,13 +227,6 @@ class Inference final : Caller, Flushable {
     return line;
   }
 
-  py::bytes proto_reply() const {
-    const ReplyHeader header = reply_header();
-    std::string message;
-    encode_infer_proto(header, infer_context_->format(), response_, message);
-    return message;
-  }
-
   HeldPacket take_reply() { return local_reply(owner_, reply_header(), response_); }
 
  private:
@@ -246,7 +238,7 @@ class Inference final : Caller, Flushable {
     return infer_context_->header();
   }
 
-  // Python hears when the turn ends, so that it never runs in the middle of the core's work.
+  // Python hears when the pass ends, so that it never runs in the middle of the core's work.
   void on_response(std::uint64_t, Response response) override {
     if (response.is_final) call_ = 0;
     if (!unread_.model_quota()) unread_ = {infer_context_->model().model_quota(), quota_};
@@ -273,20 +265,20 @@ class Inference final : Caller, Flushable {
     if (stream_) stream_->clear();
   }
 
-  py::object owner_;  // keeps the engine, and so the pool, for as long as the leases below
+  py::object owner_;  // keeps the engine, and so the pool, for as long as the tensors below
   Engine& engine_;
-  DecodedRequest decoded_;                  // until `start`
-  const SharedRegions* regions_;            // likewise; our caller keeps it alive
-  Arrival arrival_;                         // likewise
-  std::unique_ptr<CallMetadata> metadata_;  // likewise; null over HTTP
+  DecodedRequest decoded_;        // until `start`
+  const SharedRegions* regions_;  // likewise; our caller keeps it alive
+  Arrival arrival_;               // likewise
   std::unique_ptr<InferContext> infer_context_;
   Response response_;
   std::unique_ptr<std::deque<Response>> stream_;  // the responses after it
-  UnreadAnswer unread_;                           // for both
-  std::shared_ptr<ConnectionQuota> quota_;        // may be null
-  std::size_t weight_in_hand_ = 0;
+  UnreadResponse unread_;                         // for both
+  std::shared_ptr<ConnectionQuota> quota_;        // null unless it is a stream
+  std::size_t current_weight_ = 0;
   py::object on_done_;
   CallId call_ = 0;
+  bool is_refused_ = false;
 };
 
 }  // namespace
@@ -299,13 +291,11 @@ void bind_inference(py::module_& module) {
 
   py::class_<Inference>(module, "Inference")
       .def_static("from_json", &Inference::from_json)
-      .def_static("from_proto", &Inference::from_proto)
       .def_static("from_generate", &Inference::from_generate)
       .def_static("from_local", &Inference::from_local)
       .def("forward_headers", &Inference::forward)
       .def("take_over", &Inference::take_over)
-      .def("count_against", &Inference::count_against, py::keep_alive<1, 2>())
-      .def("is_in_the_way", &Inference::is_in_the_way)
+      .def("has_blocked_others", &Inference::has_blocked_others)
       .def("join_trace", &Inference::join_trace)
       .def("start", &Inference::start)
       .def("start_stream", &Inference::start_stream)
@@ -318,23 +308,23 @@ void bind_inference(py::module_& module) {
       .def("cancel", &Inference::cancel)
       .def("close", &Inference::close)
       .def("printed_bytes", &Inference::printed_bytes)
+      .def("take_json_reply", &Inference::take_json_reply)
       .def("json_reply", &Inference::json_reply)
       .def("generate_reply", &Inference::generate_reply)
-      .def("take_reply", &Inference::take_reply)
-      .def("proto_reply", &Inference::proto_reply);
+      .def("take_reply", &Inference::take_reply);
 
+  module.def("parse_simple_http_request", [](const py::bytes& bytes) -> py::object {
+    const std::optional<SimpleHttpRequest> request = parse_simple_http_request(bytes);
+    if (!request) return py::none();
+    const py::dict headers;
+    for (const auto& [name, value] : request->headers) headers[py::bytes(name)] = py::bytes(value);
+    return py::make_tuple(py::bytes(request->method), py::bytes(request->url), headers,
+                          py::bytearray(request->body.data(), request->body.size()));
+  });
   module.def("choose_model", [](std::string_view header, std::string_view model) {
     return lossy_str(choose_model(header, model));
   });
-  module.def("grpc_status", [](Code code, std::string_view message) {
-    return py::make_tuple(grpc_code(code), lossy_str(shorten_status(message)));
-  });
   module.attr("SMALLEST_POOLED_TENSOR") = smallest_pooled_tensor;
-  module.attr("MAX_GRPC_MESSAGE_BYTES") = max_grpc_message_bytes;
-
-#ifdef PYRUNTIME_HAS_NGHTTP2
-  bind_grpc_session(module);
-#endif
 }
 
 }  // namespace pyruntime

@@ -43,7 +43,7 @@ void bind_errors(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   bind_telemetry(module);
-  bind_memory_limiter(module);
+  bind_overload(module);
   bind_models(module);
   bind_engine(module);
   bind_devices(module);
@@ -55,5 +55,5 @@ PYBIND11_MODULE(_core, module) {
   bind_inference(module);
   bind_packet_codecs(module);
   bind_v1(module);
-  bind_grpc_stream(module);
+  bind_grpc(module);
 }

@@ -1,4 +1,8 @@
-// Unread answers, counted by connection, so that a client that does not read slows only itself.
+// Counts each connection's unread responses, so that a client that does not read slows only itself.
+//
+// A frontend gives each request its connection's ConnectionQuota as a Throttle, and keeps an
+// UnreadResponse for each response until the socket has taken it. Once a connection has 1/16 of the
+// memory limit unread, schedulers set its further requests aside and run other clients' first.
 #pragma once
 
 #include "core/memory_limiter.h"
@@ -6,64 +10,63 @@
 
 namespace pyruntime {
 
-// While its client is behind, it holds that client's calls.
 class ConnectionQuota final : public Throttle {
  public:
-  explicit ConnectionQuota(std::shared_ptr<MemoryLimiter> memory_limiter)
-      : memory_limiter_(std::move(memory_limiter)) {}
+  explicit ConnectionQuota(std::shared_ptr<MemoryLimiter> limiter) : limiter_(std::move(limiter)) {}
 
-  // The most that may wait before further calls do.
-  std::size_t bytes() const { return memory_limiter_->limit / 16; }
-  bool is_behind() const { return unread_ > bytes(); }
-  // Whether a sender may run further ahead of it, so as to free its instance for others.
-  bool takes_more_of_stream() const { return unread_ <= memory_limiter_->limit / 4; }
-  // Others wait for this client to read, so it is dropped if it has stalled.
-  void report_in_the_way() { ++reports_; }
+  std::size_t limit() const { return limiter_->limit / 16; }
+  bool is_exceeded() const { return unread_ > limit(); }
+  // A decoupled model normally blocks while its client is behind. If other clients wait for the
+  // instance, it may go on sending until the connection has 1/4 of the memory limit unread.
+  bool lets_stream_run_ahead() const { return unread_ <= limiter_->limit / 4; }
+  // Says that others wait for an instance or a sequence slot which stays busy until this client
+  // reads. The client is then dropped if it has stalled.
+  void report_blocking_others() { ++reports_; }
 
-  bool holds(std::uint64_t) override { return is_behind(); }
+  bool delays(std::uint64_t) override { return is_exceeded(); }
   ConnectionQuota* connection() override { return this; }
 
  private:
-  friend class UnreadAnswer;
+  friend class UnreadResponse;
 
   void add(std::size_t change) {
-    if (is_behind()) {
-      --memory_limiter_->connections_behind;
-      memory_limiter_->bytes_behind -= unread_;
+    if (is_exceeded()) {
+      --limiter_->connections_over_quota;
+      limiter_->over_quota_bytes -= unread_;
     }
     unread_ += change;
-    if (is_behind()) {
-      ++memory_limiter_->connections_behind;
-      memory_limiter_->bytes_behind += unread_;
+    if (is_exceeded()) {
+      ++limiter_->connections_over_quota;
+      limiter_->over_quota_bytes += unread_;
     }
   }
 
-  std::shared_ptr<MemoryLimiter> memory_limiter_;
+  std::shared_ptr<MemoryLimiter> limiter_;
   std::size_t unread_ = 0;
   std::uint64_t reports_ = 0;
 };
 
-// Bytes that count against a model's allowance and a connection's quota for as long as this lives.
-class UnreadAnswer {
+// Bytes that count against both a model's quota and a connection's until this is destroyed.
+class UnreadResponse {
  public:
-  UnreadAnswer() = default;  // counts nowhere
-  // `connection` is null while the answer waits only for the server.
-  UnreadAnswer(std::shared_ptr<ModelQuota> model_quota, std::shared_ptr<ConnectionQuota> connection,
-               std::size_t bytes = 0)
+  UnreadResponse() = default;  // has no quota, and counts nothing
+  // `connection` is null for a response that waits only for the server, to be encoded say.
+  UnreadResponse(std::shared_ptr<ModelQuota> model_quota,
+                 std::shared_ptr<ConnectionQuota> connection, std::size_t bytes = 0)
       : reservation_(std::move(model_quota), Reservation::Kind::unread),
         connection_(std::move(connection)),
-        reports_(connection_ ? connection_->reports_ : 0) {
+        reports_seen_(connection_ ? connection_->reports_ : 0) {
     resize(bytes);
   }
-  UnreadAnswer(UnreadAnswer&&) noexcept = default;
-  UnreadAnswer& operator=(UnreadAnswer&& other) noexcept {
+  UnreadResponse(UnreadResponse&&) noexcept = default;
+  UnreadResponse& operator=(UnreadResponse&& other) noexcept {
     resize(0);
     reservation_ = std::move(other.reservation_);
     connection_ = std::move(other.connection_);
-    reports_ = other.reports_;
+    reports_seen_ = other.reports_seen_;
     return *this;
   }
-  ~UnreadAnswer() { resize(0); }
+  ~UnreadResponse() { resize(0); }
 
   const std::shared_ptr<ModelQuota>& model_quota() const { return reservation_.model_quota(); }
   std::size_t bytes() const { return reservation_.bytes(); }
@@ -73,19 +76,20 @@ class UnreadAnswer {
     reservation_.resize(bytes);
   }
 
-  // For a client that has stalled: whether anyone has gone short for it since this was last asked.
-  bool is_in_the_way() {
-    if (!connection_) return reservation_.is_in_the_way();
+  // For stall detection. True if, since the last call, others have been short of the memory that
+  // this holds, or the connection has been reported.
+  bool has_blocked_others() {
+    if (!connection_) return reservation_.has_blocked_others();
     const bool is_reported =
-        std::exchange(reports_, connection_->reports_) != connection_->reports_;
-    // The requests of one that is behind hold room as well.
-    return reservation_.is_in_the_way(connection_->is_behind()) || is_reported;
+        std::exchange(reports_seen_, connection_->reports_) != connection_->reports_;
+    // A connection over its quota also holds the memory of its delayed requests.
+    return reservation_.has_blocked_others(connection_->is_exceeded()) || is_reported;
   }
 
  private:
   Reservation reservation_;
   std::shared_ptr<ConnectionQuota> connection_;
-  std::uint64_t reports_ = 0;
+  std::uint64_t reports_seen_ = 0;
 };
 
 }  // namespace pyruntime

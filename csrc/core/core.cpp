@@ -190,7 +190,7 @@ bool Core::dispatch_one() {
   const std::shared_ptr<Model> model = std::move(dispatch_queue_.front());
   dispatch_queue_.pop_front();
   model->is_dispatch_due_ = false;
-  if (model->model_quota_->must_hold_back()) {
+  if (model->model_quota_->must_pause_model()) {
     model->resume_timer_.set(timers_, now_ + pause_check_period,
                              [this, &held = *model] { wake(held); });
   } else {

@@ -1,9 +1,25 @@
-// The bound on the bytes that wait in the server, and each model's part of it.
+// Enforces --max-waiting-bytes, the limit on the memory that requests and responses hold while they
+// wait in the server. `Reservation::admit` is where a request is refused for memory.
 //
-// A model may fill seven eighths of what the others leave, so a flood at one model, or at several,
-// always leaves room for the rest. Only a new request is ever refused. What admitted work goes on
-// to need is counted without asking, and keeps newcomers out. Unread answers never take all of a
-// model's room, though, and core/connection_quota.h counts them by connection too.
+//   MemoryLimiter   the server's totals; the core has one
+//   ModelQuota      one model's share of them; a graph counts as one model
+//   Reservation     bytes that count against a quota until it is destroyed
+//
+// A frontend admits a request as soon as it knows its size and model (frontend/admission.h). The
+// reservation then moves with the request until the model responds. Tensors between a graph's steps
+// count too, as does a response until the socket has taken it (core/connection_quota.h). All of
+// this runs on the event loop's thread.
+//
+// The rules:
+// - Only a new request is ever refused. What an admitted request needs later is counted without a
+//   check, so the total can pass the limit. New requests are refused until it falls again.
+// - A model may use 7/8 of what the other models leave free, so that a flood on one model, or on
+//   several, does not block the rest.
+// - A request that is alone at its model passes, however large, if the other models hold under 1/8
+//   of the limit. If it is at most 1/64 of the limit, it passes whatever they hold.
+// - Unread responses always leave their model 1/8 of the limit for new requests.
+// - A client that has stopped sending or reading is dropped only if others are short of the memory
+//   that it holds (frontend/stall_detector.h).
 #pragma once
 
 #include <algorithm>
@@ -18,90 +34,98 @@
 
 namespace pyruntime {
 
-// What a request takes besides its tensors: its call, its stream, and their records.
+// What each request counts for on top of its tensors: its call, its stream, and their records.
 inline constexpr std::size_t request_overhead_bytes = 4096;
 
+// Reservations, quotas and connections keep these totals up to date.
 struct MemoryLimiter {
   std::size_t limit = std::numeric_limits<std::size_t>::max() / 2;
-  std::size_t bytes = 0;
-  // Without what a model holds past the most that it could be admitted. So one huge request, or
-  // answer, shuts out only its own model's clients.
-  std::size_t pressure = 0;
-  std::size_t paced_by_clients = 0;
-  std::uint64_t strain = 0;  // rises whenever room is short
-  std::size_t connections_behind = 0;
-  std::size_t bytes_behind = 0;  // their unread answers
-  // Since the engine last cleared them: the most that has waited, and all that has been added.
+  std::size_t bytes = 0;  // of all reservations
+  // The same, but no model counts for more than 7/8 of the limit. Quotas are computed from this, so
+  // that one huge request or response shuts out only its own model's clients.
+  std::size_t capped_bytes = 0;
+  // What only clients can free: requests that are still arriving, and unread responses.
+  std::size_t client_held_bytes = 0;
+  // How often memory has been short: a request was refused or admitted over the limit, or a model
+  // came close to being paused.
+  std::uint64_t shortages = 0;
+  std::size_t connections_over_quota = 0;  // see ConnectionQuota
+  std::size_t over_quota_bytes = 0;        // the unread responses of those connections
+  // The highest `bytes`, and the sum of its increases, since the engine reset them. It uses them to
+  // decide when to return freed memory to the system.
   std::size_t peak = 0;
   std::size_t added = 0;
 
-  bool clients_hold_much() const { return paced_by_clients > limit / 8; }
+  // Whether dropping stalled clients could free a useful amount.
+  bool do_clients_hold_much() const { return client_held_bytes > limit / 8; }
 };
 
-// One model's part of the budget. It may outlive the model, and the core.
+// One model's share of the limit. Reservations keep it alive, so it may outlive the model.
 class ModelQuota {
  public:
-  explicit ModelQuota(std::shared_ptr<MemoryLimiter> memory_limiter)
-      : memory_limiter_(std::move(memory_limiter)) {}
+  explicit ModelQuota(std::shared_ptr<MemoryLimiter> limiter) : limiter_(std::move(limiter)) {}
 
   std::size_t bytes() const { return bytes_; }
   std::uint64_t refusals() const { return refusals_; }
-  // What the model may hold, while the others hold what they do.
-  std::size_t room() const { return most_of(left_by_others()); }
-  // The part of that which its unread answers leave.
-  std::size_t room_for_work() const { return room() - unread_within(room()); }
+  // The most that the model may hold, given what the other models hold now.
+  std::size_t capacity() const { return seven_eighths(left_by_others()); }
+  // The same, less its unread responses.
+  std::size_t capacity_for_requests() const { return capacity() - unread_counted(capacity()); }
 
-  // Whether its unread answers fill it, so that the model should make no more for now.
-  // Never while their clients could keep them for good, or for a few bytes because others are full.
-  // Nor for a single connection, whose own quota stops it.
-  bool must_hold_back() {
-    MemoryLimiter& all = *memory_limiter_;
-    if (!all.clients_hold_much()) return false;
-    const std::size_t unread =
-        unread_ - (all.connections_behind == 1 ? std::min(unread_, all.bytes_behind) : 0);
-    if (unread <= std::max(room() / 2, all.limit / 64)) return false;
-    ++all.strain;  // so that stalled clients go before anyone has to wait
-    return unread > room();
-  }
+  // Whether unread responses fill the quota, so that the model should start no batch for now. The
+  // core asks before each dispatch.
+  bool must_pause_model();
 
  private:
   friend class Reservation;
 
-  static std::size_t most_of(std::size_t bytes) { return bytes - bytes / 8; }
-  std::size_t pressure() const { return std::min(bytes_, most_of(memory_limiter_->limit)); }
-  std::size_t unread_within(std::size_t room) const {
-    return std::min(unread_, room - std::min(room, memory_limiter_->limit / 8));
-  }
+  static std::size_t seven_eighths(std::size_t bytes) { return bytes - bytes / 8; }
+  std::size_t capped_bytes() const { return std::min(bytes_, seven_eighths(limiter_->limit)); }
   std::size_t left_by_others() const {
-    return memory_limiter_->limit -
-           std::min(memory_limiter_->limit, memory_limiter_->pressure - pressure());
+    return limiter_->limit - std::min(limiter_->limit, limiter_->capped_bytes - capped_bytes());
+  }
+  // How much of `capacity` the unread responses take away from new requests.
+  std::size_t unread_counted(std::size_t capacity) const {
+    return std::min(unread_, capacity - std::min(capacity, limiter_->limit / 8));
   }
 
-  std::shared_ptr<MemoryLimiter> memory_limiter_;
+  std::shared_ptr<MemoryLimiter> limiter_;
   std::size_t bytes_ = 0;
-  std::size_t unread_ = 0;
+  std::size_t unread_ = 0;  // the part of `bytes_` that is unread responses
   std::uint64_t refusals_ = 0;
 };
 
-// Bytes that count against an allowance for as long as this lives. It belongs to the loop's thread.
+inline bool ModelQuota::must_pause_model() {
+  MemoryLimiter& limiter = *limiter_;
+  // Stalled clients would not be dropped, so the pause might never end.
+  if (!limiter.do_clients_hold_much()) return false;
+  // A single slow connection is stopped by its own quota, and need not pause the model for others.
+  const std::size_t unread =
+      unread_ -
+      (limiter.connections_over_quota == 1 ? std::min(unread_, limiter.over_quota_bytes) : 0);
+  if (unread <= std::max(capacity() / 2, limiter.limit / 64)) return false;
+  ++limiter.shortages;  // already at half, so that stalled clients go before anyone has to wait
+  return unread > capacity();
+}
+
+// Bytes that count against a model's quota until this is destroyed. It allocates nothing itself.
 class Reservation {
  public:
   enum class Kind : std::uint8_t {
-    work,      // a request that the server has, and what comes of it
-    arriving,  // room for a request that its client is still sending, or keeps waiting
-    unread,    // an answer that its client has not taken
+    work,      // a request that has arrived whole, and the tensors that are made for it
+    arriving,  // a request that waits for its client: to send the rest, or to read earlier replies
+    unread,    // a response that its client has not read
   };
-  enum class Claim : std::uint8_t {
-    usual,
-    // It belongs to a sequence that has begun, whose end is what frees room for those behind it.
-    continuing,
+  enum class Priority : std::uint8_t {
+    normal,
+    // A request of a sequence that has begun may also use the last 1/8, because the sequence must
+    // end before those that wait for its slot can run and free their memory.
+    open_sequence,
   };
 
-  Reservation() = default;  // counts nowhere
-  Reservation(std::shared_ptr<ModelQuota> model_quota, Kind kind, std::size_t bytes = 0)
-      : model_quota_(std::move(model_quota)),
-        strain_(model_quota_->memory_limiter_->strain),
-        kind_(kind) {
+  Reservation() = default;  // has no quota, and counts nothing
+  Reservation(std::shared_ptr<ModelQuota> quota, Kind kind, std::size_t bytes = 0)
+      : quota_(std::move(quota)), shortages_seen_(quota_->limiter_->shortages), kind_(kind) {
     resize(bytes);
   }
   Reservation(Reservation&& other) noexcept { swap(other); }
@@ -113,25 +137,36 @@ class Reservation {
   Reservation& operator=(const Reservation&) = delete;
   ~Reservation() { resize(0); }
 
-  const std::shared_ptr<ModelQuota>& model_quota() const { return model_quota_; }
+  const std::shared_ptr<ModelQuota>& model_quota() const { return quota_; }
   std::size_t bytes() const { return bytes_; }
 
-  // Whether or not there is room.
-  void resize(std::size_t bytes) {
-    if (bytes == bytes_ || model_quota_ == nullptr) return;
-    ModelQuota& part = *model_quota_;
-    MemoryLimiter& all = *part.memory_limiter_;
-    if (bytes > bytes_) all.added += bytes - bytes_;
-    const std::size_t change = bytes - std::exchange(bytes_, bytes);  // it wraps to subtract
-    all.pressure -= part.pressure();
-    part.bytes_ += change;
-    all.pressure += part.pressure();
-    all.bytes += change;
-    all.peak = std::max(all.peak, all.bytes);
-    if (kind_ != Kind::work) all.paced_by_clients += change;
-    if (kind_ == Kind::unread) part.unread_ += change;
+  // Grows to at least `bytes`, or throws Error (UNAVAILABLE) if the rules above do not allow it.
+  // `model` is the name for the error's message, and may be empty.
+  void admit(std::size_t bytes, std::string_view model, Priority priority = Priority::normal) {
+    if (bytes <= bytes_) return;
+    if (!fits(bytes, priority)) refuse(bytes, model);
+    MemoryLimiter& limiter = *quota_->limiter_;
+    if (limiter.bytes > limiter.limit) ++limiter.shortages;
+    resize(bytes);
   }
-  void become(Kind kind) {
+
+  // Grows or shrinks with no check against the limit.
+  void resize(std::size_t bytes) {
+    if (bytes == bytes_ || quota_ == nullptr) return;
+    ModelQuota& quota = *quota_;
+    MemoryLimiter& limiter = *quota.limiter_;
+    if (bytes > bytes_) limiter.added += bytes - bytes_;
+    const std::size_t change = bytes - std::exchange(bytes_, bytes);  // it wraps to subtract
+    limiter.capped_bytes -= quota.capped_bytes();
+    quota.bytes_ += change;
+    limiter.capped_bytes += quota.capped_bytes();
+    limiter.bytes += change;
+    limiter.peak = std::max(limiter.peak, limiter.bytes);
+    if (kind_ != Kind::work) limiter.client_held_bytes += change;
+    if (kind_ == Kind::unread) quota.unread_ += change;
+  }
+
+  void set_kind(Kind kind) {
     if (kind == kind_) return;
     const std::size_t bytes = bytes_;
     resize(0);
@@ -139,36 +174,24 @@ class Reservation {
     resize(bytes);
   }
 
-  // Grows to `bytes`, unless it has as many. Throws Error if there is no room. `model` is its name.
-  void admit(std::size_t bytes, std::string_view model, Claim claim = Claim::usual) {
-    if (bytes <= bytes_) return;
-    if (!fits(bytes, claim)) refuse(bytes, model);
-    if (MemoryLimiter& all = *model_quota_->memory_limiter_; all.bytes > all.limit) ++all.strain;
-    resize(bytes);
-  }
-
-  // For a client that has stalled: whether it or such clients together hold much, and anyone has
-  // gone short since this was last asked.
-  bool is_in_the_way(bool holds_much = false);
+  // For stall detection. True if memory has been short since the last call, and either clients
+  // together hold much of it or the caller knows that this client does.
+  bool has_blocked_others(bool client_holds_much = false);
 
  private:
-  bool fits(std::size_t bytes, Claim claim) const;
+  bool fits(std::size_t bytes, Priority priority) const;
   [[noreturn]] void refuse(std::size_t bytes, std::string_view model);
   void swap(Reservation& other) noexcept {
-    model_quota_.swap(other.model_quota_);
+    quota_.swap(other.quota_);
     std::swap(bytes_, other.bytes_);
-    std::swap(strain_, other.strain_);
+    std::swap(shortages_seen_, other.shortages_seen_);
     std::swap(kind_, other.kind_);
   }
 
-  std::shared_ptr<ModelQuota> model_quota_;
+  std::shared_ptr<ModelQuota> quota_;
   std::size_t bytes_ = 0;
-  std::uint64_t strain_ = 0;
+  std::uint64_t shortages_seen_ = 0;
   Kind kind_ = Kind::work;
 };
-
-// A client has stalled if it reads less than this in a second, or sends less in several running.
-inline constexpr std::size_t least_progress_bytes = 16 << 10;
-inline constexpr int sender_stall_seconds = 3;
 
 }  // namespace pyruntime

@@ -1,4 +1,5 @@
-// A model's calls that their throttles hold, set aside so that others' calls pass them.
+// The calls of one model that a Throttle delays. The model's scheduler moves them here from its
+// queue, so that other clients' calls can pass them, and takes them back with `release`.
 #pragma once
 
 #include <map>
@@ -13,20 +14,20 @@ class ThrottledCalls {
   ThrottledCalls(Core& core, Model& model) : core_(core), model_(model) {}
 
   static bool must_wait(const Call& call) {
-    return call.request.throttle && call.request.throttle->holds(call.request.rank);
+    return call.request.throttle && call.request.throttle->delays(call.request.rank);
   }
 
   std::size_t size() const { return calls_.size(); }
   bool contains(const Call& call) const { return !calls_.empty() && calls_.contains(key(call)); }
   void add(Call& call) {
     calls_.emplace(key(call), &call);
-    look_again_soon();
+    recheck_soon();
   }
-  // Says whether the call was here.
+  // Returns whether the call was here.
   bool erase(const Call& call) { return !calls_.empty() && calls_.erase(key(call)) != 0; }
 
-  // From the model's `dispatch`. Gives each call that need wait no longer to `take`, and the first
-  // that each throttle still holds to `keep`.
+  // Called from the model's `dispatch`. Removes each call that may now run and gives it to `take`.
+  // Gives `keep` the first call that each throttle still delays.
   void release(const auto& take, const auto& keep) {
     for (auto next = calls_.begin(); next != calls_.end();) {
       Call& call = *next->second;
@@ -38,14 +39,14 @@ class ThrottledCalls {
         take(call);
       }
     }
-    if (!calls_.empty()) look_again_soon();
+    if (!calls_.empty()) recheck_soon();
   }
   void release(const auto& take) {
     release(take, [](const Call&) {});
   }
 
-  // Answers are read outside the core, which hears nothing of it, so the model is woken to ask.
-  void look_again_soon() {
+  // The core is not told when a client reads, so the model is woken to ask the throttles again.
+  void recheck_soon() {
     if (timer_.is_set()) return;
     timer_.set(core_.timers(), core_.now() + std::chrono::milliseconds(5),
                [this] { core_.wake(model_); });

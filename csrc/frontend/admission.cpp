@@ -9,7 +9,8 @@
 namespace pyruntime {
 namespace {
 
-std::shared_ptr<Model> named(Engine& engine, std::string_view model, std::string_view version) {
+std::shared_ptr<Model> find_model(Engine& engine, std::string_view model,
+                                  std::string_view version) {
   std::int64_t number = latest_version;
   if (!version.empty()) std::from_chars(version.begin(), version.end(), number);
   return engine.core().registry().find(model, number);
@@ -19,8 +20,13 @@ const std::shared_ptr<ModelQuota>& quota_of(Engine& engine, const Model* model) 
   return model != nullptr ? model->model_quota() : engine.core().common_quota();
 }
 
-Reservation::Claim claim_of(bool may_continue) {
-  return may_continue ? Reservation::Claim::continuing : Reservation::Claim::usual;
+Reservation::Priority priority_of(bool is_in_open_sequence) {
+  return is_in_open_sequence ? Reservation::Priority::open_sequence : Reservation::Priority::normal;
+}
+
+// Twice the overhead, so that the decoded request is seldom larger, and needs no second admission.
+std::size_t with_overhead(std::size_t body_bytes) {
+  return body_bytes + 2 * request_overhead_bytes;
 }
 
 }  // namespace
@@ -35,30 +41,34 @@ std::size_t weight(const Request& request) {
 
 std::shared_ptr<ModelQuota> quota_of(Engine& engine, std::string_view model,
                                      std::string_view version) {
-  return quota_of(engine, named(engine, model, version).get());
+  return quota_of(engine, find_model(engine, model, version).get());
 }
 
-Reservation reserve(Engine& engine, std::string_view model, std::string_view version,
-                    std::size_t bytes) {
-  const std::shared_ptr<Model> found = named(engine, model, version);
+Reservation admit_arriving(Engine& engine, std::string_view model, std::string_view version,
+                           std::size_t body_bytes) {
+  const std::shared_ptr<Model> found = find_model(engine, model, version);
   Reservation reservation(quota_of(engine, found.get()), Reservation::Kind::arriving);
-  // Twice the overhead, so that what it decodes to is seldom more, and needs no second admission.
-  reservation.admit(bytes + 2 * request_overhead_bytes, found ? model : "",
-                    claim_of(found && found->is_stateful()));
+  reservation.admit(with_overhead(body_bytes), found ? model : "",
+                    priority_of(found && found->is_stateful()));
   return reservation;
 }
 
-void admit(Model& model, Request& request, std::size_t more) {
+void admit_larger(Reservation& reservation, std::size_t body_bytes) {
+  reservation.admit(with_overhead(body_bytes), "");
+}
+
+void admit_decoded(Model& model, Request& request, std::size_t more) {
   const Context& context = *request.context;
   const bool is_stateful = model.is_stateful();
   const bool continues = is_stateful && !context.sequence_start && model.holds(context.sequence_id);
   Reservation& reservation = request.reservation;
-  // `reserve` could not tell whether it was right to favour a stateful model's request.
+  // `admit_arriving` assumed that a stateful model's request continues a sequence. If it does not,
+  // it is admitted again.
   if (reservation.model_quota() != model.model_quota() || (is_stateful && !continues)) {
     reservation = Reservation(model.model_quota(), Reservation::Kind::work);
   }
-  reservation.become(Reservation::Kind::work);
-  reservation.admit(weight(request) + more, model.name(), claim_of(continues));
+  reservation.set_kind(Reservation::Kind::work);
+  reservation.admit(weight(request) + more, model.name(), priority_of(continues));
 }
 
 RequestHead::RequestHead(std::string_view bytes) {

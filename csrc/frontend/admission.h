@@ -1,4 +1,13 @@
-// Room in the budget for a request, asked for as early as its size and its model are known.
+// Admission control: when a client's request reserves memory, and so when it may be refused with
+// 503 or UNAVAILABLE. core/memory_limiter.h decides whether it fits. Every transport uses this.
+//
+// 1. A large request calls `admit_arriving` as soon as its size and its model are known, before its
+//    body is stored. If it is refused, the transport discards the body as it arrives.
+// 2. A body that turns out larger, because it is chunked or compressed, calls `admit_larger`.
+// 3. Every request goes through `admit_decoded`, which InferContext calls just before it submits.
+//
+// A body that does not name its model (compressed gRPC, SageMaker, Vertex AI) counts against one
+// common quota until step 3. Kafka records count, but are never refused.
 #pragma once
 
 #include <memory>
@@ -11,27 +20,31 @@ namespace pyruntime {
 
 class Engine;
 
-// The allowance of the model that a client names, or else the one that all other requests share.
+// A request up to this size skips step 1: it takes about as much as its connection or call does.
+inline constexpr std::size_t max_unreserved_http_bytes = 16 << 10;
+inline constexpr std::size_t max_unreserved_grpc_bytes = request_overhead_bytes;
+
+// These three throw Error if the request does not fit.
+Reservation admit_arriving(Engine& engine, std::string_view model, std::string_view version,
+                           std::size_t body_bytes);
+void admit_larger(Reservation& reservation, std::size_t body_bytes);
+// Makes `request.reservation` cover the request, and `more` bytes that it is about to take.
+void admit_decoded(Model& model, Request& request, std::size_t more = 0);
+
+// The quota of the model that a client names, or the common one if there is no such model.
 std::shared_ptr<ModelQuota> quota_of(Engine& engine, std::string_view model,
                                      std::string_view version);
-
-// For a request of which little has been read. Throws Error if there is no room.
-Reservation reserve(Engine& engine, std::string_view model, std::string_view version,
-                    std::size_t bytes);
 
 // Roughly the memory that a waiting request holds.
 std::size_t weight(const Request& request);
 
-// Makes `request.charge` cover a decoded request, and `more` bytes. Throws Error likewise.
-void admit(Model& model, Request& request, std::size_t more = 0);
-
-// What the first bytes of a ModelInferRequest say.
+// What the first bytes of a gRPC ModelInferRequest say, for step 1.
 struct RequestHead {
   explicit RequestHead(std::string_view bytes);
 
   std::string_view model;
   std::string_view version;
-  // The fields before its tensors, which are a message too. Nothing if they go on past these bytes.
+  // The fields before its tensors, which form a valid message. Nothing if they go past these bytes.
   std::optional<std::string_view> envelope;
 };
 

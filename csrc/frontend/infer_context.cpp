@@ -34,18 +34,18 @@ void InferContext::open_regions(const SharedRegions& regions,
                                 const std::vector<SharedInput>& inputs) {
   Pool& pool = engine_->pool();
   // A sparse object costs the client nothing, however large it is.
-  std::uint64_t room = pool.usage_table().limit();
+  std::uint64_t bytes_left = pool.usage_table().limit();
   CudaRanges cuda;
   for (const auto& [index, range] : inputs) {
     Tensor& input = request_.inputs[index];
     try {
       const auto region = regions.find(range.region);
       region->check_range(range.offset, range.size);
-      if (range.size > room) {
+      if (range.size > bytes_left) {
         refuse("a request may have ", pool.usage_table().limit(),
                " bytes of inputs in shared memory; raise --pool-byte-size");
       }
-      room -= range.size;
+      bytes_left -= range.size;
       if (region->cuda()) {
         cuda.inputs.emplace_back(index, CudaRange{region->cuda(), range.offset, range.size});
       } else {
@@ -87,7 +87,7 @@ void InferContext::require_one_response(std::string_view endpoint) const {
 
 void InferContext::give_headers(Headers headers, bool is_on_stream) {
   auto context = std::make_shared<Context>(*request_.context);
-  if (is_pipeline()) context->server_id = settle_pipeline_headers(headers);
+  if (is_pipeline()) context->server_id = prepare_pipeline_headers(headers);
   if (is_on_stream) context->server_id.clear();
   model_->filter_headers(headers);
   context->headers = std::move(headers);
@@ -105,7 +105,7 @@ Headers InferContext::reply_headers() const {
 
 void InferContext::admit(std::size_t more) {
   try {
-    pyruntime::admit(*model_, request_, more);
+    admit_decoded(*model_, request_, more);
   } catch (const Error&) {
     // What follows this START must not go on with an earlier sequence of the same id.
     const Context& context = *request_.context;

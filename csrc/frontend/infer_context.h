@@ -1,14 +1,14 @@
-// One inference call, between a transport's decoder and its encoder.
+// One inference request, between a transport's decoder and its encoder. It finds the model, admits
+// the request against the memory limit, and applies the shared-memory and classification
+// extensions, so that the core sees only plain tensors. Every transport uses it like this:
 //
-// Every transport goes through here, so that the protocol's extensions are written once:
-//
-//   Exchange exchange(engine, decode_infer_proto(...), regions);
-//   const CallId call = exchange.submit(caller, tag, deadline);
+//   InferContext context(engine, decode_infer_proto(...), regions);
+//   const CallId call = context.submit(caller, tag, deadline);
 //   ...and for each response that comes:
-//   exchange.prepare(response);
-//   encode_infer_proto(exchange.header(), exchange.format(), response, out);
+//   context.prepare(response);
+//   encode_infer_proto(context.header(), context.format(), response, out);
 //
-// It belongs to the loop's thread, but for `header` and `format`, which any thread may read.
+// It belongs to the loop's thread, except that any thread may read `header` and `format`.
 #pragma once
 
 #include <memory>
@@ -20,7 +20,7 @@
 
 namespace pyruntime {
 
-// Room to begin a reply in, which spares a small one from growing several times.
+// The initial capacity of a reply's buffer, so that a small reply needs one allocation.
 inline constexpr std::size_t small_reply_bytes = 512;
 
 class Engine;
@@ -47,10 +47,11 @@ class InferContext {
   // After `submit`: those that go back to the client, with any response.
   Headers reply_headers() const;
 
-  // For a source that bounds what it submits, and cannot be told to try again. Before `submit`.
+  // Before `submit`: count the request, but never refuse it for memory. For a source such as Kafka,
+  // which bounds what it submits and cannot be told to try again.
   void admit_regardless() { is_refusable_ = false; }
-  // Call it once. See `Engine::submit`. If it throws Error, there is no call: the request may have
-  // found no room in the budget.
+  // Call it once. See `Engine::submit`. If it throws Error, as when the request is refused for
+  // memory, there is no call.
   CallId submit(Caller& caller, std::uint64_t tag, Instant deadline = never);
 
   // Makes a response what the client asked for. One that cannot be so becomes an error, so look at
@@ -75,8 +76,8 @@ class InferContext {
   Arrival arrival_;
   TransportTrace trace_;
   std::shared_ptr<const Context> context_;
-  std::vector<std::shared_ptr<const SharedRegion>>
-      regions_;  // of `format_.shared_outputs`; null once written
+  // Of `format_.shared_outputs`. Each is null once it has been written.
+  std::vector<std::shared_ptr<const SharedRegion>> regions_;
   std::vector<std::shared_ptr<const Labels>> labels_;  // of `format_.classified_outputs`
 };
 

@@ -1,4 +1,5 @@
-// Which of this host's users is at the far end of a connection, and what that user may open.
+// Finds which of this host's users made a connection, and what that user may open. SharedRegions
+// asks, so that no client reaches another user's shared memory through the server.
 #pragma once
 
 #include <sys/types.h>

@@ -60,7 +60,7 @@ std::string_view request_id_in(const Headers& headers) {
   return id;
 }
 
-std::string settle_pipeline_headers(Headers& headers) {
+std::string prepare_pipeline_headers(Headers& headers) {
   const bool has_id = !request_id_in(headers).empty();
   std::erase_if(headers, [&](const auto& header) {
     return !header.first.starts_with("x-") || (!has_id && header.first == request_id_header);

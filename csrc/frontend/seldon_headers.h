@@ -1,4 +1,5 @@
-// The headers that Seldon's clients send and expect, over HTTP and as gRPC metadata.
+// The headers that Seldon's clients send and expect. The HTTP and gRPC frontends use these to pick
+// a request's model, and InferContext to give a pipeline's request its headers and id.
 #pragma once
 
 #include <string>
@@ -23,6 +24,6 @@ std::string_view request_id_in(const Headers& headers);
 
 // Leaves those that a pipeline's steps see and its reply has: x-*, with an x-request-id. Returns
 // the server's own id for the request, which is also that one if none came.
-std::string settle_pipeline_headers(Headers& headers);
+std::string prepare_pipeline_headers(Headers& headers);
 
 }  // namespace pyruntime

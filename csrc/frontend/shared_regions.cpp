@@ -18,15 +18,15 @@ constexpr std::size_t max_name_bytes = 1024;  // and likewise a key
 
 std::string reason(int error) { return std::generic_category().message(error); }
 
-bool holds(std::uint64_t whole, std::uint64_t offset, std::uint64_t size) {
+bool contains_range(std::uint64_t whole, std::uint64_t offset, std::uint64_t size) {
   return offset <= whole && size <= whole - offset;
 }
 
 // Zero for anything but a plain file.
 std::uint64_t object_size(const Descriptor& file) {
-  struct stat facts{};
-  if (fstat(file.get(), &facts) != 0 || !S_ISREG(facts.st_mode)) return 0;
-  return static_cast<std::uint64_t>(facts.st_size);
+  struct stat info{};
+  if (fstat(file.get(), &info) != 0 || !S_ISREG(info.st_mode)) return 0;
+  return static_cast<std::uint64_t>(info.st_size);
 }
 
 Descriptor open_object(const std::string& key, uid_t user) {
@@ -58,7 +58,7 @@ SharedRegion::SharedRegion(std::string name, std::string key, std::uint64_t offs
       size_(size),
       file_(open_object(key_, user)) {
   const std::uint64_t whole = object_size(file_);
-  if (size == 0 || !holds(whole, offset, size)) {
+  if (size == 0 || !contains_range(whole, offset, size)) {
     refuse("failed to register shared memory region ", quoted_text(name_), ": invalid args: found ",
            size, " bytes at offset ", offset, "; expected at least 1, within the ", whole,
            " bytes of ", quoted_text(key_));
@@ -66,7 +66,7 @@ SharedRegion::SharedRegion(std::string name, std::string key, std::uint64_t offs
 }
 
 void SharedRegion::check_range(std::uint64_t offset, std::uint64_t size) const {
-  if (holds(size_, offset, size)) return;
+  if (contains_range(size_, offset, size)) return;
   refuse("Invalid offset", offset >= size_ ? "" : " + byte size",
          " for shared memory region: ", quoted_text(name_), " has ", size_,
          " bytes, and the request names ", size, " at offset ", offset);
@@ -104,7 +104,7 @@ BufferRef SharedRegion::read(std::uint64_t offset, std::uint64_t size, Storage& 
 void SharedRegion::write(std::uint64_t offset, std::string_view bytes) const {
   check_range(offset, bytes.size());
   // `pwrite` would grow the object again.
-  if (!holds(object_size(file_), offset_ + offset, bytes.size())) refuse_truncated();
+  if (!contains_range(object_size(file_), offset_ + offset, bytes.size())) refuse_truncated();
   transfer(offset, bytes.size(), [&](std::size_t done, std::size_t left, off_t at) {
     return pwrite(file_.get(), bytes.data() + done, left, at);
   });

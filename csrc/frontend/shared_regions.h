@@ -1,4 +1,5 @@
-// The memory that clients have registered: POSIX shared memory, and CUDA's.
+// The regions of POSIX and CUDA shared memory that clients have registered. Python's
+// frontends/shared_memory.py adds and removes them, and InferContext reads and writes them.
 //
 // A client can truncate its object at any moment, and touching a mapping of it would then raise
 // SIGBUS. So nothing here is mapped: bytes move by `pread` and `pwrite`. CUDA memory is only
@@ -68,8 +69,8 @@ class SharedRegions {
 
   SharedRegions() : by_user_(std::make_shared<ByUser>()) {}
 
-  // Those of the user who has connected, who is looked up only if the regions are used. A client
-  // whose user cannot be told is refused, or else stands for the server's user, as root does.
+  // The regions of the user behind a connection, who is looked up on first use. Root counts as the
+  // server's user. So does an unknown user if `trusts_unknown`, who is otherwise refused.
   SharedRegions for_client(SocketAddress client, SocketAddress server, bool trusts_unknown) const;
 
   // These throw Error. The two kinds of region share their names.

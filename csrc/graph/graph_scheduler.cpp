@@ -134,8 +134,8 @@ bool GraphScheduler::may_start_execution() {
       core().wake(*this);
     });
   }
-  return admission_queue_.may_start(model_quota()->room_for_work()) &&
-         !model_quota()->must_hold_back();
+  return admission_queue_.may_start(model_quota()->capacity_for_requests()) &&
+         !model_quota()->must_pause_model();
 }
 
 void GraphScheduler::begin(Call& call, bool needs_admission) {

@@ -75,7 +75,7 @@ class GraphScheduler final : public Model {
 
   // The throttle of one step. A call's rank is its execution's id. See growth_throttle.cpp.
   struct GrowthThrottle final : Throttle {
-    bool holds(std::uint64_t execution) override;
+    bool delays(std::uint64_t execution) override;
 
     GraphScheduler* scheduler = nullptr;
     bool has_grown = false;

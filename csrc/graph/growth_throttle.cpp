@@ -8,7 +8,7 @@
 
 namespace pyruntime {
 
-bool GraphScheduler::GrowthThrottle::holds(std::uint64_t execution) {
+bool GraphScheduler::GrowthThrottle::delays(std::uint64_t execution) {
   const MemoryLimiter& limiter = *scheduler->core().memory_limiter();
   const std::size_t share = limiter.limit / 16;
   if (!has_grown || limiter.bytes <= limiter.limit - share ||
@@ -30,8 +30,8 @@ CallId GraphScheduler::unthrottled_execution() {
   const MemoryLimiter& limiter = *core().memory_limiter();
   const std::shared_ptr<Throttle>& throttle = core().find(oldest->id())->request.throttle;
   ConnectionQuota* connection = throttle ? throttle->connection() : nullptr;
-  if (connection != nullptr && connection->is_behind() && limiter.bytes > limiter.limit / 8 * 9) {
-    connection->report_in_the_way();
+  if (connection != nullptr && connection->is_exceeded() && limiter.bytes > limiter.limit / 8 * 9) {
+    connection->report_blocking_others();
     return oldest_execution_ = 0;
   }
   return oldest_execution_ = oldest->id();

@@ -38,7 +38,7 @@ class PipelineBacklog {
   std::size_t busy() const { return busy_; }
   // The other half is for the requests that have not been answered.
   bool is_over_memory_share() const {
-    return reservation_.bytes() > reservation_.model_quota()->room() / 2;
+    return reservation_.bytes() > reservation_.model_quota()->capacity() / 2;
   }
 
  private:

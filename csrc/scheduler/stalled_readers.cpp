@@ -39,11 +39,11 @@ void Scheduler::unblock_senders(Instance& instance, const RequestQueue& waiting)
     ConnectionQuota* connection = connection_of(*entry->call);
     if (connection == nullptr || !do_others_wait(instance, waiting, connection)) continue;
     // A step's responses might pile up at the next step instead.
-    if (connection->takes_more_of_stream() && entry->call->request.parent == 0) {
+    if (connection->lets_stream_run_ahead() && entry->call->request.parent == 0) {
       instance.worker->credit(call, std::exchange(entry->uncredited, 0));
     } else {
-      connection->report_in_the_way();
-      throttled_.look_again_soon();
+      connection->report_blocking_others();
+      throttled_.recheck_soon();
     }
   }
 }

@@ -29,7 +29,7 @@ from pyruntime.embedded.errors import (
 from pyruntime.frontends.endpoints import Endpoint
 from pyruntime.options import Options
 from pyruntime.service import Service
-from pyruntime.shutdown import Stops
+from pyruntime.shutdown import StopRequests
 from pyruntime.supervisor.runtime import Runtime, share_log_level
 
 log = logging.getLogger("pyruntime")
@@ -51,7 +51,7 @@ class Work(Protocol):
 
 
 class ServerThread:
-    """The `server.Owner` of an embedded server."""
+    """The `ServerHooks` of an embedded server."""
 
     def __init__(self, options: Options) -> None:
         self.addresses: dict[str, str] = {}
@@ -64,7 +64,7 @@ class ServerThread:
         self._work: set[Work] = set()
         self.is_closing = False
         self._is_stopping = False
-        self._stops = Stops()
+        self._stops = StopRequests()
         open_closed_streams()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="pyruntime", daemon=True)

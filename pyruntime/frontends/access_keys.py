@@ -1,4 +1,4 @@
-"""The keys of an endpoint's restricted APIs, whichever protocol carries them."""
+"""The keys of an endpoint's restricted APIs, for the HTTP and gRPC guards."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pyruntime.options import Api, Restriction
 
 
-class Keys:
+class AccessKeys:
     def __init__(self, restrictions: Sequence[Restriction]) -> None:
         self._restrictions = restrictions
         # In lower case. They must be taken out of a request before anything else reads it.
@@ -20,10 +20,10 @@ class Keys:
         return [one for one in self._restrictions if one.apis & api]
 
 
-def missing_header(needed: Sequence[Restriction], shown: Mapping[bytes, bytes]) -> str | None:
-    """The first header that `shown` lacks, or has with the wrong value."""
+def missing_header(needed: Sequence[Restriction], given: Mapping[bytes, bytes]) -> str | None:
+    """The first header that `given` lacks, or has with the wrong value."""
     for one in needed:
-        if not hmac.compare_digest(shown.get(_name(one), b""), one.secret):
+        if not hmac.compare_digest(given.get(_name(one), b""), one.secret):
             return one.header
     return None
 

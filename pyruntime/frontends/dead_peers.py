@@ -27,7 +27,7 @@ def probe_when_idle(listening: socket.socket) -> None:
 
 
 def has_vanished(connection: socket.socket, silence_s: float) -> bool:
-    """For one with bytes under way, which the kernel would go on sending for 15 minutes."""
+    """For a connection with unacknowledged bytes, which the kernel would resend for 15 minutes."""
     info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
     retransmits, probes, silent_ms = _TCP_INFO.unpack(info)
     return bool(max(retransmits, probes) > 2 and silent_ms > silence_s * 1000)

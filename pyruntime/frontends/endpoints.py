@@ -1,4 +1,4 @@
-"""The endpoints that the options ask for. Each imports its own code, so one that is off is free."""
+"""Creates the endpoints that the options ask for. Each imports its code only if it is enabled."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pyruntime.options import Address, Options
 from pyruntime.service import Service
 
 if TYPE_CHECKING:
-    from pyruntime.frontends.http.messages import Intake
+    from pyruntime.frontends.http.messages import HttpSettings
     from pyruntime.frontends.http.routing import Route, Routes
 
 log = logging.getLogger("pyruntime")
@@ -26,10 +26,10 @@ class Endpoint(Protocol):
     port: Port
 
     async def start(self) -> None:
-        """Begins to answer. Raises PortError."""
+        """Begins to serve. Raises PortError."""
 
     async def drain(self) -> None:
-        """Stops accepting, and returns once every admitted request has its answer."""
+        """Stops accepting, and returns once every admitted request has been answered."""
 
     async def close(self) -> None:
         """Drops whatever is left."""
@@ -48,7 +48,7 @@ class EndpointPlugin(Protocol):
 def reserve_endpoints(
     options: Options, service: Service, plugins: Sequence[EndpointPlugin]
 ) -> list[Endpoint]:
-    """Takes the ports, or raises PortError or ConfigError. Nothing answers until it is started."""
+    """Binds the ports, or raises PortError or ConfigError. None serves until it is started."""
     factories: dict[Address | None, Callable[[Port, Options, Service], Endpoint]] = {
         options.http: partial(_http, plugins, None),
         options.grpc: _grpc,
@@ -94,9 +94,9 @@ def _grpc(port: Port, options: Options, service: Service) -> Endpoint:
             "pyruntime was built without libnghttp2, so the slower grpcio serves gRPC; install "
             "libnghttp2-dev (libnghttp2-devel on Fedora) and then reinstall pyruntime"
         )
-    from pyruntime.frontends.grpc.aio import AioEndpoint
+    from pyruntime.frontends.grpc.grpcio import GrpcioEndpoint
 
-    return AioEndpoint(port, service.engine, methods, options)
+    return GrpcioEndpoint(port, service.engine, methods, options)
 
 
 def _metrics(port: Port, options: Options, service: Service) -> Endpoint:
@@ -114,19 +114,21 @@ def http_listener(
 ) -> Endpoint:
     from pyruntime.frontends.http.connection import HttpConnection
 
-    intake = http_intake(port, options, service, routes, forwarded)
-    return Listener(port, partial(HttpConnection, routes, intake=intake))
+    settings = http_settings(port, options, service, routes, forwarded)
+    return Listener(port, partial(HttpConnection, routes, settings=settings))
 
 
-def http_intake(
+def http_settings(
     port: Port,
     options: Options,
     service: Service,
     routes: Routes,
     forwarded: re.Pattern[str] | None = None,
-) -> Intake:
-    from pyruntime.frontends.http.guard import Guard
-    from pyruntime.frontends.http.messages import Intake
+) -> HttpSettings:
+    from pyruntime.frontends.http.guard import guard
+    from pyruntime.frontends.http.messages import HttpSettings
 
-    refusal = Guard(port, routes).refusal
-    return Intake(service.engine, options.http_max_input_bytes, forwarded, refusal, service.regions)
+    refusal = guard(port, routes)
+    return HttpSettings(
+        service.engine, options.http_max_input_bytes, forwarded, refusal, service.regions
+    )

@@ -1,4 +1,7 @@
-"""An endpoint on the event loop: its connections, and how they end without losing an answer."""
+"""A listening socket on the event loop, and the base class of its HTTP or native gRPC connections.
+
+They share the loop fairly among connections, drop dead peers, and close without losing a reply.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,9 @@ import termios
 from collections.abc import Callable
 from typing import Any, cast
 
-from pyruntime._core import SharedRegions
+from pyruntime._core import ReadFairness, SharedRegions
 from pyruntime.frontends import dead_peers
 from pyruntime.frontends.port import Port
-from pyruntime.frontends.read_fairness import ReadFairness
 
 _LINGER_S = 0.5  # a finished connection closes once it has been quiet for this long
 _MAX_DISCARD_S = 10.0  # or after this long, if the client will not stop sending
@@ -27,7 +29,7 @@ _TLS_TIMEOUTS: dict[str, Any] = {"ssl_handshake_timeout": 10.0, "ssl_shutdown_ti
 class Listener:
     def __init__(self, port: Port, connect: Callable[[Listener], Connection]) -> None:
         self.port = port
-        self.turns = ReadFairness()
+        self._fairness: ReadFairness[Connection] = ReadFairness()
         self._connect = connect
         self._server: asyncio.Server | None = None
         self._connections: set[Connection] = set()
@@ -55,7 +57,7 @@ class Listener:
 
     def add(self, connection: Connection) -> None:
         self._connections.add(connection)
-        self.turns.on_accept()
+        self._fairness.on_accept()
         if not self._is_checking_peers:
             self._check_peers_later()
         if self._is_draining:  # it was accepted just before
@@ -65,6 +67,18 @@ class Listener:
         self._connections.discard(connection)
         if not self._connections:
             self._emptied.set()
+
+    def may_keep_reading(self, connection: Connection) -> bool:
+        """After a bulk read. If not, its `resume_bulk_reads` is called in a later round."""
+        if not self._fairness.is_in_round:
+            asyncio.get_running_loop().call_soon(self._end_round)
+        return self._fairness.may_keep_reading(connection)
+
+    def _end_round(self) -> None:
+        for connection in self._fairness.end_round():
+            connection.resume_bulk_reads()
+        if self._fairness.is_in_round:
+            asyncio.get_running_loop().call_soon(self._end_round)
 
     def _check_peers_later(self) -> None:
         self._is_checking_peers = bool(self._connections)
@@ -99,7 +113,7 @@ class Connection(asyncio.BaseProtocol, abc.ABC):
         self._listener = listener
         self.is_finished = False
         self.wants_input = True
-        self._has_turn = True
+        self._may_read = True  # as far as fairness goes
         self._is_client_sending = False
 
     @abc.abstractmethod
@@ -117,7 +131,7 @@ class Connection(asyncio.BaseProtocol, abc.ABC):
     def eof_received(self) -> None:
         """The client has left, so the transport closes."""
 
-    def clients_regions(self, regions: SharedRegions | None) -> SharedRegions | None:
+    def regions_of_client(self, regions: SharedRegions | None) -> SharedRegions | None:
         if regions is None:
             return None
         # A client that has left already has no address.
@@ -133,18 +147,18 @@ class Connection(asyncio.BaseProtocol, abc.ABC):
         self.wants_input = wants_input
         if self.transport.is_closing():
             return
-        if wants_input and self._has_turn:
+        if wants_input and self._may_read:
             self.transport.resume_reading()
         else:
             self.transport.pause_reading()
 
     def end_bulk_read(self) -> None:
-        if self._has_turn and not self._listener.turns.may_go_on(self._on_turn):
-            self._has_turn = False
+        if self._may_read and not self._listener.may_keep_reading(self):
+            self._may_read = False
             self.want_input(self.wants_input)
 
-    def _on_turn(self) -> None:
-        self._has_turn = True
+    def resume_bulk_reads(self) -> None:
+        self._may_read = True
         self.want_input(self.wants_input)
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""A TCP port: bound at launch, to fail fast, and listened on when its endpoint starts."""
+"""An endpoint's TCP port. It is bound at launch, to fail fast, and listens only once started."""
 
 from __future__ import annotations
 

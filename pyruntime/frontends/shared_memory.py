@@ -1,20 +1,23 @@
-"""The system shared-memory extension, as one endpoint offers it. An empty name means them all."""
+"""The system and CUDA shared-memory extensions, behind both the HTTP routes and the gRPC methods.
+
+An empty name means every region. `regions` is None on an endpoint that does not allow shared
+memory. It neither shows nor changes what other endpoints registered, but listing or unregistering
+all regions still succeeds there, because clients do both routinely.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import asyncio
+from collections.abc import Sequence
 
+from pyruntime import _core
 from pyruntime._core import SHARED_MEMORY_IS_OFF, Code, Error, SharedRegions
+from pyruntime.service import Json, Service
 
-_STATUS_KEYS = ("name", "key", "offset", "byte_size")
+_CUDA_HANDLE_BYTES = 64
 
 
-class SharedMemory:
-    """Without `regions`, the endpoint neither shows nor changes what other endpoints registered.
-
-    Asking for all regions, or to unregister them, then still succeeds: clients do both routinely.
-    """
-
+class SystemSharedMemory:
     def __init__(self, regions: SharedRegions | None) -> None:
         self._regions = regions
 
@@ -30,13 +33,73 @@ class SharedMemory:
             if name in ("", known):
                 self._regions.remove(known)
 
-    def status(self, name: str) -> list[dict[str, Any]]:
+    def status(self, name: str) -> list[Json]:
         rows = [] if self._regions is None else self._regions.describe()
-        found = [dict(zip(_STATUS_KEYS, row, strict=True)) for row in rows if name in ("", row[0])]
-        if name and not found:
-            raise unknown_region("system", name)
-        return found
+        return _status("system", name, ("name", "key", "offset", "byte_size"), rows)
 
 
-def unknown_region(kind: str, name: str) -> Error:
-    return Error(Code.NOT_FOUND, f"Unable to find {kind} shared memory region: {name[:200]!r}")
+class CudaSharedMemory:
+    """The server only keeps the handles. The GPU copy worker opens and closes them."""
+
+    def __init__(self, service: Service, regions: SharedRegions | None) -> None:
+        self._service = service
+        self._regions = regions
+
+    async def register(self, name: str, handle: bytes, device: int, byte_size: int) -> None:
+        if self._regions is None:
+            raise Error(Code.INVALID_ARGUMENT, SHARED_MEMORY_IS_OFF)
+        self._regions.check_name(name)
+        problem = self._problem(handle, device, byte_size)
+        problem = problem or await self._set_open(handle.hex(), device, byte_size, is_open=True)
+        if problem:
+            what = f"failed to register CUDA shared memory region {name!r}"
+            raise Error(Code.INVALID_ARGUMENT, f"{what}: {problem}")
+        try:
+            self._regions.add_cuda(name, handle.hex(), device, byte_size)
+        except Error:  # another client has taken the name meanwhile
+            await self._set_open(handle.hex(), device, byte_size, is_open=False)
+            raise
+
+    async def unregister(self, name: str) -> None:
+        """Once this returns, the client may free its memory."""
+        if self._regions is None:
+            return
+        rows = [row for row in self._regions.describe_cuda() if name in ("", row[0])]
+        for row in rows:
+            self._regions.remove(row[0])
+        for _, device, byte_size, handle in rows:
+            await self._set_open(handle, device, byte_size, is_open=False)
+
+    def status(self, name: str) -> list[Json]:
+        rows = [] if self._regions is None else self._regions.describe_cuda()
+        return _status("cuda", name, ("name", "device_id", "byte_size"), rows)
+
+    def _problem(self, handle: bytes, device: int, byte_size: int) -> str:
+        count = self._service.gpu_count
+        if not count:
+            return "this server has no GPU; use system shared memory"
+        if len(handle) != _CUDA_HANDLE_BYTES:
+            return f"found a handle of {len(handle)} bytes; a cudaIpcMemHandle_t has 64"
+        if not 0 <= device < count:
+            return f"found device_id {device}; this server's GPUs are 0 to {count - 1}"
+        return "" if byte_size else "found byte_size 0; expected at least 1"
+
+    async def _set_open(self, handle: str, device: int, byte_size: int, is_open: bool) -> str:
+        """Has the copy worker open or close the memory. Returns what went wrong, or ""."""
+        outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+        def on_done(problem: str) -> None:
+            if not outcome.done():
+                outcome.set_result(problem)
+
+        _core.visit_cuda_memory(self._service.engine, handle, device, byte_size, is_open, on_done)
+        return await outcome
+
+
+def _status(
+    kind: str, name: str, keys: tuple[str, ...], rows: Sequence[tuple[object, ...]]
+) -> list[Json]:
+    found = [dict(zip(keys, row, strict=False)) for row in rows if name in ("", row[0])]
+    if name and not found:
+        raise Error(Code.NOT_FOUND, f"Unable to find {kind} shared memory region: {name[:200]!r}")
+    return found

@@ -1,4 +1,4 @@
-"""An endpoint's certificates, read once, at launch."""
+"""Builds an endpoint's TLS context from its certificate files, which are read once, at launch."""
 
 from __future__ import annotations
 

@@ -91,6 +91,3 @@ def serving_configs(catalog: Catalog) -> Models:
         for name, entry in catalog.items()
         if entry.versions
     }
-
-
-Version = LoadedVersion  # until its last importer has moved

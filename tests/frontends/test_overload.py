@@ -1,4 +1,4 @@
-"""The bound on waiting bytes, on every frontend."""
+"""The memory limit (--max-waiting-bytes), on every frontend."""
 
 import contextlib
 import gzip
@@ -165,7 +165,7 @@ def test_excess_is_refused_while_other_models_and_admitted_work_go_on(grpc_serve
     wait_until(lambda: waiting(grpc_server) == 0)
 
 
-def test_request_larger_than_the_bound_passes_alone_and_shuts_no_other_model_out(grpc_server, gate):
+def test_request_larger_than_the_limit_passes_alone_and_shuts_no_other_model_out(grpc_server, gate):
     with gate:
         large = gate.start(grpc_server, mebibytes(20))
         with overloaded():
@@ -174,7 +174,7 @@ def test_request_larger_than_the_bound_passes_alone_and_shuts_no_other_model_out
     assert large.result()["Y"].nbytes == 20 * MIB
 
 
-def test_http_body_larger_than_the_bound_passes_alone(server):
+def test_http_body_larger_than_the_limit_passes_alone(server):
     with Http(server.http) as client:
         for _ in range(2):
             assert client.send(post_binary("first", mebibytes(20))).reply().status == 200
@@ -189,7 +189,7 @@ def test_http_refuses_before_the_body_and_keeps_the_connection(server, gate):
         assert client.send(request[200:] + post_infer("first", [3])).reply().y() == [3]
 
 
-def test_http_refuses_a_client_that_waits_for_a_go_ahead_and_closes(server, gate):
+def test_http_refuses_a_client_that_waits_for_100_continue_and_closes(server, gate):
     head = f"POST /v2/models/gated/infer HTTP/1.1\r\nContent-Length: {2 * MIB}\r\n"
     with filled(server, gate), Http(server.http) as client:
         assert client.send(f"{head}Expect: 100-continue\r\n\r\n".encode()).reply().status == 503
@@ -272,7 +272,7 @@ def test_sequence_that_is_sent_faster_than_it_runs_is_slowed_and_not_ended(grpc_
         assert [receive().as_numpy("Y")[0] for _ in range(8)] == list(range(8))
 
 
-def test_crowded_stream_is_read_on_for_the_end_that_frees_a_slot(grpc_server):
+def test_stream_to_a_busy_model_is_still_read_for_the_end_that_frees_a_slot(grpc_server):
     with streaming(grpc_server) as (send, receive):
         send("stateful", [1], sequence_id=1, sequence_start=True)
         send("stateful", mebibytes(5, 2), sequence_id=2, sequence_start=True, sequence_end=True)
@@ -304,7 +304,7 @@ def test_tensors_between_steps_count_and_hold_later_runs_back(server, gate):
     assert [one.result()["Y"] for one in runs] == [[0]] * 8
 
 
-def test_unread_answer_past_the_bound_is_dropped_once_others_use_the_server(server):
+def test_unread_answer_past_the_limit_is_dropped_once_others_use_the_server(server):
     with Http(server.http) as idler:
         idler.send(post_binary("expand", np.array([10 * MIB], np.float32)))
         wait_until(lambda: waiting(server, "expand") >= 40 * MIB)
@@ -336,7 +336,7 @@ def test_request_sent_behind_an_unread_answer_counts_while_it_waits(server):
         assert client.reply().body.endswith(np.float32(7).tobytes())
 
 
-def test_stalled_clients_give_way_when_others_go_short(native_server):
+def test_stalled_clients_are_dropped_when_others_are_short_of_memory(native_server):
     server = native_server
     with Http(server.http) as http, Http2(server.grpc) as sender, Http2(server.grpc) as reader:
         http.send(post_binary("first", mebibytes(5))[:1000])
@@ -348,12 +348,12 @@ def test_stalled_clients_give_way_when_others_go_short(native_server):
         reader.flush()
         wait_until(lambda: all(waiting(server, one) > MIB for one in ("first", "gated", "expand")))
 
-        def have_given_way():
+        def have_been_dropped():
             with contextlib.suppress(InferenceServerException):
                 server.infer("first", mebibytes(15))
             return waiting(server) == 0
 
-        wait_until(have_given_way, 60)
+        wait_until(have_been_dropped, 60)
         assert http.reply().status == 408
         assert sender.reply(sending).status()[0] == UNAVAILABLE
         assert reader.reply(reading).status()[0] == UNAVAILABLE

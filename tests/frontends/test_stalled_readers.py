@@ -11,7 +11,7 @@ from wire import Http, Http2, fetch, framed, infer_json, infer_message, post
 
 MIB = 1 << 20
 LIMIT = 64 * MIB
-FLOATS = MIB // 4  # in an answer, of which the bound holds 64
+FLOATS = MIB // 4  # in an answer, of which the limit holds 64
 ASKED = 192
 
 # Sends X[1] responses of X[0] floats, from `execute` itself.
@@ -175,7 +175,7 @@ def test_unread_sequence_gives_up_its_slot_though_its_client_starts_another(nati
     wait_until(lambda: waiting(server) == 0)
 
 
-def test_unread_http_answer_larger_than_the_bound_keeps_no_other_client_out(server):
+def test_unread_http_answer_larger_than_the_limit_keeps_no_other_client_out(server):
     body = infer_json([80 * FLOATS], parameters={"binary_data_output": True})
     for _ in range(2):
         with Http(server.http) as client:
@@ -227,7 +227,7 @@ def test_answers_that_wait_for_an_earlier_one_of_their_stream_are_bounded(grpc_s
         assert (reply.status()[0], len(reply.data) // MIB) == (0, 80)
 
 
-def test_requests_that_grow_unlike_earlier_ones_stay_within_the_bound(native_server, models):
+def test_requests_that_grow_unlike_earlier_ones_stay_within_the_limit(native_server, models):
     server, gate = native_server, Gate(models, "held")
     server.infer("swelling", [1])
     with Http2(server.grpc) as client:

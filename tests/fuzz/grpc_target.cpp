@@ -26,7 +26,7 @@ enum Step : std::uint8_t {
   message_frame,           // DATA, with gRPC's prefix filled in too
   loose_bytes,
   models_answer,
-  host_works,
+  python_works,
   socket_fills,
   server_drains,
   step_count,
@@ -90,7 +90,7 @@ class Connection final : GrpcTransport {
     if (step == models_answer) {
       for (const auto& model : models_) model->answer();
     }
-    if (step == host_works) work();
+    if (step == python_works) work();
     if (step == socket_fills) flags != 0 ? session_->pause_writing() : session_->resume_writing();
     if (step == server_drains) session_->drain();
     engine_.run_pass();
@@ -121,8 +121,8 @@ class Connection final : GrpcTransport {
 
   void receive(std::string_view bytes) {
     while (!bytes.empty() && !is_finished_) {
-      const std::span<std::byte> room = session_->read_buffer();
-      const std::size_t count = bytes.copy(reinterpret_cast<char*>(room.data()), room.size());
+      const std::span<std::byte> buffer = session_->read_buffer();
+      const std::size_t count = bytes.copy(reinterpret_cast<char*>(buffer.data()), buffer.size());
       bytes.remove_prefix(count);
       session_->receive(count);
     }
@@ -137,19 +137,19 @@ class Connection final : GrpcTransport {
 
   bool on_open(StreamId id, std::string_view path, std::string_view) override {
     if (path != "/echo") return false;
-    CHECK(hosted_.insert(id).second);
+    CHECK(python_calls_.insert(id).second);
     chores_.emplace_back(id, &GrpcCall::read);
     return true;
   }
   void on_message(StreamId id, std::optional<std::string_view> message) override {
-    CHECK(hosted_.contains(id));
+    CHECK(python_calls_.contains(id));
     chores_.emplace_back(id, [copy = std::optional<std::string>(message)](GrpcCall& call) {
       if (!copy) return call.end({});
       call.write(*copy);
       call.read();
     });
   }
-  void on_close(StreamId id) override { CHECK(hosted_.erase(id) == 1); }
+  void on_close(StreamId id) override { CHECK(python_calls_.erase(id) == 1); }
   void inflate(StreamId id, std::string_view, std::string_view message) override {
     chores_.emplace_back(id, [copy = text(message)](GrpcCall& call) { call.on_inflated(copy); });
   }
@@ -168,7 +168,7 @@ class Connection final : GrpcTransport {
   Engine engine_{std::size_t{1} << 38, false, [](const std::string&) {}};
   std::vector<std::shared_ptr<Echo>> models_;
   std::vector<std::pair<StreamId, Chore>> chores_;
-  std::set<StreamId> hosted_;
+  std::set<StreamId> python_calls_;
   std::string written_;
   bool is_finished_ = false;
   std::optional<GrpcSession> session_;
@@ -228,7 +228,7 @@ Strings grpc_seeds() {
       const std::string message =
           request(all.size() % 4 == 3 ? "d" : "m", entry == metadata[3] ? 300 : 2);
       const unsigned flags = entry == metadata[2] ? is_compressed : 0;
-      const std::string work = step(host_works) + step(models_answer) + step(host_works);
+      const std::string work = step(python_works) + step(models_answer) + step(python_works);
       all.push_back(big_endian(3, 1) + step(headers_frame, ends_headers, 1, headers) +
                     (path.ends_with("ModelInfer") ? "" : step(message_frame, flags, 1, message)) +
                     step(message_frame, flags | ends_stream, 1, message) +

@@ -8,6 +8,7 @@ import zlib
 from collections import deque
 from pathlib import Path
 
+import msgspec
 from manifest_reading import KINDS, read_graph, read_manifests, read_model
 
 from pyruntime._core import Engine, Error
@@ -19,7 +20,7 @@ from pyruntime.config.schema import ModelConfig
 from pyruntime.config.source_positions import ConfigFile
 from pyruntime.config.text_parser import parse
 from pyruntime.frontends.http.compression import preferred_coding
-from pyruntime.frontends.http.messages import Intake
+from pyruntime.frontends.http.messages import HttpSettings
 from pyruntime.frontends.http.reader import RequestReader
 from pyruntime.graphs.definition import Scope
 from pyruntime.graphs.ensemble import compiler
@@ -33,7 +34,8 @@ class Http:
     """Requests, however they are cut into reads; and a graph's URLs and conditions."""
 
     LIMIT = 200
-    INTAKE = Intake(Engine(1 << 20, False, print), LIMIT, re.compile("^x-"))
+    SETTINGS = HttpSettings(Engine(1 << 20, False, print), LIMIT)
+    FORWARDING = HttpSettings(SETTINGS.engine, LIMIT, re.compile("^x-"))  # it has no fast path
     WORDS = (
         *(b"\r\n", b"Content-Length: 3\r\n", b"Transfer-Encoding: chunked\r\n", b"0\r\n\r\n"),
         *(b"Connection: upgrade\r\n", b"Upgrade: h2c\r\n", b"Connection: close\r\n", b"CONNECT"),
@@ -47,6 +49,7 @@ class Http:
             yield head + fields + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
         yield head + b"Transfer-Encoding: chunked\r\n\r\n2;a=b\r\n{}\r\n0\r\nT: 1\r\n\r\n"
         yield head + b"Connection: upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\n{}"
+        yield b"\1POST /v2?a HTTP/1.1\r\nConnection: keep-alive\r\nContent-Length: 2\r\n\r\n{}"
         yield b"\7GET http://a/v2?b HTTP/1.1\r\n\r\nGET / HTTP/1.0\r\n\r\n"
         yield b"\0https://user:word@[::1]:8000/a b?c"
         yield b'\0[@this].#(instances.0.name=="a\\"")|@flatten'
@@ -54,12 +57,13 @@ class Http:
     def run(self, data):
         if not data or data[0] == 0:
             return self._read_graph_text(data[1:].decode(errors="replace"))
-        requests = self._read(data[1:], len(data))
-        # Where a refusal comes may depend on the cuts, but what is served may not: nor on whether
-        # its head has been seen before.
+        requests = self._read(data[1:], len(data), self.SETTINGS)
+        # Where a refusal comes may depend on the cuts, but what is served may not.
         served = [one for one in requests if not one.refusal]
-        assert served == [one for one in self._read(data[1:], data[0]) if not one.refusal]
-        assert served == [one for one in self._read(data[1:], len(data)) if not one.refusal]
+        in_pieces = [
+            one for one in self._read(data[1:], data[0], self.FORWARDING) if not one.refusal
+        ]
+        assert served == [msgspec.structs.replace(one, forwarded=()) for one in in_pieces]
         assert all(one.keeps_alive for one in requests[:-1])
         assert all(400 <= one.refusal.status < 500 for one in requests if one.refusal)
         for request in served:
@@ -73,9 +77,9 @@ class Http:
                 assert len(inflated(request.body, self.LIMIT) or b"") <= self.LIMIT
         return bool(served)
 
-    def _read(self, stream, step):
+    def _read(self, stream, step, settings):
         requests = deque()
-        reader = RequestReader(requests, self.INTAKE)
+        reader = RequestReader(requests, settings)
         for start in range(0, len(stream), step):
             reader.feed(stream[start : start + step])
         reader.close()

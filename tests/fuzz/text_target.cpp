@@ -128,7 +128,7 @@ void check_header(std::string_view input) {
   CHECK(choose_model(input, model) == model);
   const std::size_t colon = std::min(input.find(':'), input.size());
   Headers headers{{std::string(input.substr(0, colon)), std::string(input.substr(colon))}};
-  settle_pipeline_headers(headers);
+  prepare_pipeline_headers(headers);
   CHECK(!request_id_in(headers).empty());
   for (const auto& header : headers) CHECK(header.first.starts_with("x-"));
 }

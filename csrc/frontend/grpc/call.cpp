@@ -1,11 +1,14 @@
 #include "frontend/grpc/call.h"
 
+#include <algorithm>
+#include <array>
 #include <new>
 #include <utility>
 
 #include "base/text.h"
 #include "codec/proto_codec.h"
 #include "engine/engine.h"
+#include "frontend/seldon_headers.h"
 
 namespace pyruntime {
 namespace {
@@ -14,7 +17,7 @@ constexpr std::string_view infer_path = "/inference.GRPCInferenceService/ModelIn
 constexpr std::string_view stream_infer_path = "/inference.GRPCInferenceService/ModelStreamInfer";
 
 constexpr std::size_t max_unsent_bytes = 256 << 10;  // past this, no further message is written
-constexpr std::size_t min_compressed_bytes = 1024;   // less shares a packet with its headers anyway
+constexpr std::size_t min_compressed_bytes = 1024;   // a shorter one fits in one packet anyway
 
 // For `put_message`, a message that is encoded already.
 auto append(std::string& out, std::string_view message) {
@@ -26,9 +29,13 @@ auto append(std::string& out, std::string_view message) {
 
 }  // namespace
 
-GrpcCall::GrpcCall(StreamId id, Engine& engine, GrpcTransport& host, Connection& connection,
+GrpcCall::GrpcCall(StreamId id, Engine& engine, GrpcTransport& transport, Connection& connection,
                    const GrpcSettings& settings)
-    : id_(id), engine_(engine), host_(host), connection_(connection), settings_(settings) {}
+    : id_(id),
+      engine_(engine),
+      transport_(transport),
+      connection_(connection),
+      settings_(settings) {}
 
 GrpcCall::~GrpcCall() {
   if (call_ != 0) engine_.cancel(call_);
@@ -98,9 +105,9 @@ void GrpcCall::on_headers_end() {
                                               static_cast<InferStream::Transport&>(*this),
                                               connection_.quota());
       method_ = Method::stream_infer;
-    } else if (host_.on_open(id_, path_, metadata_.model)) {
+    } else if (transport_.on_open(id_, path_, metadata_.model)) {
       reply_encoding_ = {};
-      method_ = Method::hosted;
+      method_ = Method::python;
     } else {
       throw Error(Code::unsupported, text("method ", path_, " is not supported"));
     }
@@ -111,22 +118,22 @@ void GrpcCall::on_headers_end() {
 }
 
 void GrpcCall::on_data(std::string_view bytes) {
-  if (is_cut_short_ && stream_) return;
+  if (is_draining_ && stream_) return;
   attempt([&] {
-    progress_ += bytes.size();
+    bytes_moved_ += bytes.size();
     const std::string_view rest = backlog_.empty() ? fill_reader(bytes) : bytes;
     if (rest.empty()) return;
     if (is_unary())
       throw Error(Code::invalid_argument, text(path_, " takes one message, and got more"));
     backlog_ += rest;
-    weigh_backlog();
+    count_backlog();
   });
 }
 
 std::string_view GrpcCall::fill_reader(std::string_view bytes) {
   std::string_view rest = reader_.read(bytes, engine_.pool());
   if (reader_.needs_room() && (!stream_ || wants_message())) {
-    find_room();
+    admit_message();
     rest = reader_.read(rest, engine_.pool());
   }
   if (rest.size() < bytes.size()) connection_.on_consumed(id_, bytes.size() - rest.size());
@@ -135,32 +142,95 @@ std::string_view GrpcCall::fill_reader(std::string_view bytes) {
 
 void GrpcCall::refill_reader() {
   if (backlog_.empty() && !reader_.needs_room()) return;
-  backlog_reservation_.resize(
-      0);  // or a large message would not be alone, because of its own bytes
+  // Otherwise a large message's own bytes would make it look as if it were not alone at its model.
+  backlog_reservation_.resize(0);
   const std::string_view rest = fill_reader(std::string_view(backlog_).substr(backlog_read_));
   backlog_read_ = backlog_.size() - rest.size();
   if (backlog_read_ >= rest.size()) backlog_.erase(0, std::exchange(backlog_read_, 0));
   if (backlog_.empty()) backlog_.shrink_to_fit();
-  weigh_backlog();
+  count_backlog();
+}
+
+// The reader has the first bytes of a large message. On a stream, a refusal is only that request's
+// error, unless the message is compressed and so cannot be identified.
+void GrpcCall::admit_message() {
+  const RequestHead head(is_served_by_python() || reader_.is_compressed() ? "" : reader_.head());
+  const std::string_view model = head.model.empty() ? model_named_by(metadata_.model) : head.model;
+  try {
+    arriving_ = admit_arriving(engine_, model, head.version, reader_.size());
+  } catch (const Error& error) {
+    if (!stream_ || reader_.is_compressed()) throw;
+    refusal_ = error.status();
+    return reader_.skip();
+  }
+  reader_.make_room(engine_.pool());
+}
+
+// Flow control has already let the client send these bytes. On a stream of inference requests they
+// count against the limit, but are never refused.
+void GrpcCall::count_backlog() {
+  if (!stream_) {
+    if (!backlog_reservation_.model_quota()) {
+      backlog_reservation_ = {engine_.core().common_quota(), Reservation::Kind::arriving};
+    }
+    backlog_reservation_.resize(std::min(backlog_reservation_.bytes(), backlog_.size()));
+    if (backlog_.size() > max_unreserved_grpc_bytes)
+      backlog_reservation_.admit(backlog_.size(), "");
+  } else if (backlog_reservation_.model_quota() == stream_->request_quota()) {
+    backlog_reservation_.resize(backlog_.size());
+  } else {
+    backlog_reservation_ = {stream_->request_quota(), Reservation::Kind::arriving, backlog_.size()};
+  }
+}
+
+void GrpcCall::count_output(std::size_t bytes) {
+  if (bytes == 0 || !(stream_ || infer_context_)) return unread_.resize(0);
+  const auto& model_quota =
+      stream_ ? stream_->response_quota() : infer_context_->model().model_quota();
+  if (unread_.model_quota() != model_quota) unread_ = {model_quota, connection_.quota()};
+  unread_.resize(bytes);
+}
+
+bool GrpcCall::check_for_stall(Instant now, ClientWait reading) {
+  const bool is_sending = stream_ ? !reader_.is_whole() && arriving_.bytes() != 0
+                                  : !is_half_closed_ && arriving_.bytes() + taken_.bytes() != 0;
+  ClientWait wait = ClientWait::none;
+  if (is_sending || (is_served_by_python() && !backlog_.empty())) wait = ClientWait::send;
+  if (unread_.bytes() != 0 && !unsent().empty()) wait = reading;
+  // All four are asked, because each answers for the time since it was last asked.
+  const std::array blocked{arriving_.has_blocked_others(), taken_.has_blocked_others(),
+                           unread_.has_blocked_others(), backlog_reservation_.has_blocked_others()};
+  const StallVerdict verdict = stall_detector_.check(
+      now, wait, static_cast<std::int64_t>(bytes_moved_), std::ranges::count(blocked, true) != 0);
+  // A call that is merely silent is left to its deadline.
+  if (verdict != StallVerdict::stalled) return wait != ClientWait::none;
+  std::string().swap(out_);
+  sent_ = 0;
+  unread_.resize(0);
+  status_.reset();
+  end({Code::unavailable, text("the server is overloaded, and this call's client has neither sent "
+                               "nor read for ",
+                               stall_detector_.slow_seconds(), " s")});
+  return false;
 }
 
 void GrpcCall::drain() {
-  is_cut_short_ = !is_half_closed_;
+  is_draining_ = !is_half_closed_;
   advance();
 }
 
 bool GrpcCall::advance() {
-  bool has_moved = false;
+  bool has_progressed = false;
   attempt([&] {
     const auto put_response = [&] {
-      return stream_ && has_room() && put_message([&] { return stream_->next(out_); });
+      return stream_ && can_write() && put_message([&] { return stream_->next(out_); });
     };
-    while (put_response() || take_message()) has_moved = true;
+    while (put_response() || take_message()) has_progressed = true;
     if (!stream_ || !is_input_over_ || !stream_->is_idle() || is_deflating_) return;
-    if (is_cut_short_) throw Error(Code::unavailable, "the server is shutting down");
+    if (is_draining_) throw Error(Code::unavailable, "the server is shutting down");
     end({});
   });
-  return has_moved;
+  return has_progressed;
 }
 
 bool GrpcCall::wants_message() const {
@@ -170,9 +240,9 @@ bool GrpcCall::wants_message() const {
       return is_half_closed_ && !is_input_over_;
     case Method::stream_infer:
       return !is_input_over_ && stream_->takes_request() &&
-             (out_.empty() || !stream_->is_crowded());
-    case Method::hosted:
-      return is_host_reading_ && has_room();
+             (out_.empty() || !stream_->is_model_busy());
+    case Method::python:
+      return is_python_reading_ && can_write();
     case Method::unknown:
       break;
   }
@@ -183,7 +253,7 @@ bool GrpcCall::take_message() {
   if (!wants_message()) return false;
   if (reader_.needs_room()) refill_reader();
   if (!is_unary() && !reader_.is_whole()) {
-    on_input_end();
+    on_no_message();
     return false;
   }
   is_input_over_ = is_unary();
@@ -196,7 +266,7 @@ bool GrpcCall::take_message() {
   } else if (is_compressed) {
     check_encoding(request_encoding_);
     is_inflating_ = true;
-    host_.inflate(id_, request_encoding_, message.view());
+    transport_.inflate(id_, request_encoding_, message.view());
   } else {
     deliver(std::move(message));
   }
@@ -204,14 +274,16 @@ bool GrpcCall::take_message() {
   return true;
 }
 
-// No whole message is left. Notes whether that is for good.
-void GrpcCall::on_input_end() {
-  if (is_cut_short_ && stream_) {
+// The call wants a message and has no whole one. Notes whether another can still come.
+void GrpcCall::on_no_message() {
+  if (is_draining_ && stream_) {
     is_input_over_ = true;
   } else if (is_half_closed_) {
     if (!reader_.is_empty()) reader_.refuse_unfinished();
     is_input_over_ = true;
-    if (std::exchange(is_host_reading_, false)) host_.on_message(id_, std::nullopt);
+    if (std::exchange(is_python_reading_, false)) transport_.on_message(id_, std::nullopt);
+  } else {
+    connection_.on_input_wanted();
   }
 }
 
@@ -229,8 +301,8 @@ void GrpcCall::deliver(BufferRef message) {
   } else if (is_unary()) {
     infer(std::move(message));
   } else {
-    is_host_reading_ = false;
-    host_.on_message(id_, message.view());
+    is_python_reading_ = false;
+    transport_.on_message(id_, message.view());
   }
 }
 
@@ -268,7 +340,7 @@ void GrpcCall::on_response(std::uint64_t, Response response) {
 }
 
 void GrpcCall::read() {
-  is_host_reading_ = true;
+  is_python_reading_ = true;
   advance();
 }
 
@@ -284,7 +356,7 @@ void GrpcCall::on_deflated(std::string_view message) {
   advance();
 }
 
-bool GrpcCall::has_room() const { return !is_deflating_ && unsent().size() < max_unsent_bytes; }
+bool GrpcCall::can_write() const { return !is_deflating_ && unsent().size() < max_unsent_bytes; }
 
 // `encode` appends a message to `out_`, or says that it has none.
 template <typename Encode>
@@ -302,11 +374,11 @@ bool GrpcCall::put_message(Encode encode, bool is_compressed) {
     out_.resize(start);
     throw;
   }
-  weigh_output(out_.size());
+  count_output(out_.size());
   const std::string_view message = std::string_view(out_).substr(start + grpc_prefix_bytes);
   if (!is_compressed && !reply_encoding_.empty() && message.size() >= min_compressed_bytes) {
     is_deflating_ = true;
-    host_.deflate(id_, reply_encoding_, message);
+    transport_.deflate(id_, reply_encoding_, message);
     out_.resize(start);
   } else if (is_unary()) {
     end({});
@@ -318,7 +390,7 @@ bool GrpcCall::put_message(Encode encode, bool is_compressed) {
 
 void GrpcCall::on_sent(std::size_t bytes) {
   sent_ += bytes;
-  progress_ += bytes;
+  bytes_moved_ += bytes;
   if (sent_ < out_.size()) return;
   unread_.resize(0);
   if (is_unary()) return;

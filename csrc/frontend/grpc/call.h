@@ -1,8 +1,10 @@
-// One gRPC call on the native transport, from its headers to its status. It knows no HTTP/2 frames.
+// One gRPC call, from its headers to its status. Both transports run their calls through this:
+// GrpcSession (libnghttp2) and GrpcioSession feed it the client's headers and bytes, and send on
+// what it puts in `unsent`. It knows nothing of HTTP/2 frames or sockets.
 //
-// ModelInfer and ModelStreamInfer are decoded, submitted and answered here. The other methods are
-// the host's. Messages are taken one at a time, and bytes behind one that waits are not
-// acknowledged, so HTTP/2's flow control stops a client that sends faster than it is served.
+// ModelInfer and ModelStreamInfer are admitted, decoded, submitted and answered here. Messages of
+// other methods go to Python. Messages are taken one at a time, and bytes behind one that waits are
+// not acknowledged, so flow control stops a client that sends faster than it is served.
 #pragma once
 
 #include <cstdint>
@@ -13,21 +15,26 @@
 
 #include "base/timer.h"
 #include "codec/grpc_framing.h"
+#include "frontend/admission.h"
 #include "frontend/grpc/infer_stream.h"
 #include "frontend/grpc/metadata.h"
 #include "frontend/grpc/transport.h"
 #include "frontend/infer_context.h"
+#include "frontend/stall_detector.h"
 
 namespace pyruntime {
 
 class GrpcCall final : Caller, InferStream::Transport {
  public:
+  // The session that the call belongs to.
   class Connection {
    public:
     // The call has bytes to send, or is over.
     virtual void on_output(GrpcCall& call) = 0;
     // The client may send this many more bytes.
     virtual void on_consumed(StreamId call, std::size_t bytes) = 0;
+    // The call is ready for a message, and has no whole one.
+    virtual void on_input_wanted() {}
     virtual bool forwards(std::string_view name) = 0;
     virtual const std::shared_ptr<ConnectionQuota>& quota() const = 0;
 
@@ -35,14 +42,14 @@ class GrpcCall final : Caller, InferStream::Transport {
     ~Connection() = default;
   };
 
-  GrpcCall(StreamId id, Engine& engine, GrpcTransport& host, Connection& connection,
+  GrpcCall(StreamId id, Engine& engine, GrpcTransport& transport, Connection& connection,
            const GrpcSettings& settings);
   GrpcCall(const GrpcCall&) = delete;
   GrpcCall& operator=(const GrpcCall&) = delete;
   ~GrpcCall();  // cancels what it has submitted
 
   StreamId id() const { return id_; }
-  bool is_hosted() const { return method_ == Method::hosted; }
+  bool is_served_by_python() const { return method_ == Method::python; }
   bool is_unary() const { return method_ == Method::infer; }
 
   // From the client. Follow them with `advance`.
@@ -53,19 +60,19 @@ class GrpcCall final : Caller, InferStream::Transport {
   // See `MessageReader::unfilled`.
   BufferRef unfilled() const { return reader_.unfilled(); }
 
-  // Takes and gives what messages it can, and says whether there were any.
+  // Reads and writes as many messages as it can, and returns whether there were any.
   bool advance();
-  // Every second. Ends the call if its client has stalled, and is in others' way. Says
-  // whether it holds room that only its client can free.
-  bool check_progress();
-  // Whether it has asked a model, and has nothing for its client to read.
-  bool awaits_answer() const {
+  // Ends the call if its client has stalled (frontend/stall_detector.h). `reading` says how well
+  // the transport can see a reader's progress. Returns whether the call should be checked again.
+  bool check_for_stall(Instant now, ClientWait reading);
+  // Whether it waits for a model, and has nothing for its client to read.
+  bool awaits_response() const {
     return unsent().empty() && (call_ != 0 || (stream_ && !stream_->is_idle()));
   }
-  // A stream serves the requests that have arrived, and then ends.
+  // For shutdown. A stream serves the requests that have arrived, and then ends.
   void drain();
 
-  // From the host. They do nothing once the call has ended.
+  // From Python. They do nothing once the call has ended.
   void read();
   void write(std::string_view message);
   void end(const Status& status);
@@ -86,7 +93,7 @@ class GrpcCall final : Caller, InferStream::Transport {
   bool begin_reply() { return !std::exchange(has_begun_reply_, true); }
 
  private:
-  enum class Method : std::uint8_t { unknown, infer, stream_infer, hosted };
+  enum class Method : std::uint8_t { unknown, infer, stream_infer, python };
 
   template <typename Step>
   void attempt(Step step);
@@ -97,24 +104,23 @@ class GrpcCall final : Caller, InferStream::Transport {
   void refill_reader();
   bool wants_message() const;
   bool take_message();
-  void on_input_end();
+  void on_no_message();
   void deliver(BufferRef message);
   void infer(BufferRef message);
 
-  // call_room.cpp
-  void find_room();
-  void weigh_backlog();
-  void weigh_output(std::size_t bytes);
+  void admit_message();
+  void count_backlog();
+  void count_output(std::size_t bytes);
 
   void on_response(std::uint64_t tag, Response response) override;
   void on_responses() override { advance(); }
-  bool has_room() const;
+  bool can_write() const;
   template <typename Encode>
   bool put_message(Encode encode, bool is_compressed = false);
 
   StreamId id_;
   Engine& engine_;
-  GrpcTransport& host_;
+  GrpcTransport& transport_;
   Connection& connection_;
   const GrpcSettings& settings_;
 
@@ -126,34 +132,31 @@ class GrpcCall final : Caller, InferStream::Transport {
   CallMetadata metadata_;
   GrpcGuard::Secrets secrets_;
   Instant deadline_ = never;
-  Timer deadline_timer_;  // but for ModelInfer, whose deadline the engine keeps
+  Timer deadline_timer_;  // not for ModelInfer, whose deadline the engine keeps
 
-  // A shorter message takes about what its call does, and is admitted once it has been decoded.
-  static constexpr std::size_t head_bytes = request_overhead_bytes;
-
-  MessageReader reader_{head_bytes};
+  MessageReader reader_{max_unreserved_grpc_bytes};
   Reservation arriving_;           // for the reader's message
-  Reservation taken_;              // for the one before, until its model has it
-  std::optional<Status> refusal_;  // of the reader's message, which it skips
+  Reservation taken_;              // for the previous message, until it is submitted
+  std::optional<Status> refusal_;  // why the reader's message is being discarded
   Reservation backlog_reservation_;
   std::string backlog_;  // what came after the whole message that the reader holds
   std::size_t backlog_read_ = 0;
   bool is_half_closed_ = false;
-  bool is_cut_short_ = false;  // by `drain`
+  bool is_draining_ = false;  // `drain` came before the client's last message
   bool is_input_over_ = false;
-  bool is_host_reading_ = false;
+  bool is_python_reading_ = false;
   bool is_inflating_ = false;
 
   CallId call_ = 0;  // zero unless the engine owes ModelInfer its response
-  std::unique_ptr<InferContext>
-      infer_context_;  // apart, or a call is too large for malloc's quick path
+  // Allocated apart, or a GrpcCall would be too large for malloc's fast path.
+  std::unique_ptr<InferContext> infer_context_;
   std::unique_ptr<InferStream> stream_;
 
   std::string out_;  // messages, with their prefixes
   std::size_t sent_ = 0;
-  UnreadAnswer unread_;
-  std::size_t progress_ = least_progress_bytes;  // either way, since the last check
-  int stalled_seconds_ = 0;
+  UnreadResponse unread_;
+  std::size_t bytes_moved_ = 0;  // in both directions
+  StallDetector stall_detector_;
   bool is_deflating_ = false;
   bool has_begun_reply_ = false;
   std::string_view http_status_ = "200";

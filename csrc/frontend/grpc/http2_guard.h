@@ -1,8 +1,8 @@
-// Bounds the HTTP/2 frames that cost a client little and the server much.
+// Protects a gRPC connection from floods of HTTP/2 resets and headers, which cost a client little
+// and the server much. GrpcSession shows it every byte before libnghttp2, and acts on its verdict.
 //
-// libnghttp2 has limited resets only since 1.57, and CONTINUATION frames since 1.61, and it does
-// not report the frames of a stream that it has refused. So this reads the frames' headers before
-// it.
+// libnghttp2 has limited resets only since 1.57 and CONTINUATION frames since 1.61, and does not
+// report the frames of a stream that it has refused. So this reads the frames' headers itself.
 #pragma once
 
 #include <array>
@@ -24,7 +24,7 @@ class Http2Guard {
     close,
   };
 
-  // It never becomes milder.
+  // It never goes back to an earlier value.
   Verdict verdict() const { return verdict_; }
 
   // All that the client sends, in order, and in pieces of any size.
@@ -46,7 +46,7 @@ class Http2Guard {
   std::size_t block_bytes_ = 0;
   std::size_t block_frames_ = 0;
   std::size_t field_bytes_ = 0;
-  Instant resets_paid_at_{};  // each reset puts this off, and time catches up with it
+  Instant resets_paid_at_{};  // a leaky bucket: each reset moves this later
 };
 
 }  // namespace pyruntime

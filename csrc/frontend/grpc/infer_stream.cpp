@@ -12,12 +12,12 @@
 namespace pyruntime {
 namespace {
 
-// There is room for 1,024 open requests. A small one of a sequence takes less, because those that
-// wait for a slot must not keep us from reading the END that would free it. Past that number, each
-// also needs room for a response, since they may all have to wait for the first.
-constexpr std::size_t usual_requests = 1024;
-constexpr std::size_t room_for_requests = std::size_t{256} << 20;
-constexpr std::size_t usual_room = room_for_requests / usual_requests;
+// Open requests share a window, in which 1,024 fit. A small request of a sequence takes a smaller
+// share, because those that wait for a slot must not keep us from reading the END that would free
+// it. Past 1,024, each also counts for a response, since all may have to wait for the first.
+constexpr std::size_t max_open_requests = 1024;
+constexpr std::size_t window_bytes = std::size_t{256} << 20;
+constexpr std::size_t full_share = window_bytes / max_open_requests;
 constexpr std::size_t request_overhead = 2048;
 constexpr std::size_t max_ready_bytes = 1 << 20;
 
@@ -25,11 +25,12 @@ constexpr std::size_t max_ready_bytes = 1 << 20;
 constexpr protobuf::Tag error_message_field = protobuf::tag(1);
 constexpr protobuf::Tag infer_response_field = protobuf::tag(2);
 
-// As far as the signature tells. The cap on elements only keeps the sum from overflowing.
+// The size of a response, as far as the signature tells.
+// The cap on elements only keeps the sum from overflowing.
 std::size_t declared_weight(const Signature& signature) {
   std::size_t bytes = 0;
   for (const TensorSpec& output : signature.outputs) {
-    const std::size_t elements = std::min(element_count(output.dims).value_or(0), usual_room);
+    const std::size_t elements = std::min(element_count(output.dims).value_or(0), full_share);
     bytes += elements * element_size(output.type);
   }
   return bytes;
@@ -83,27 +84,27 @@ InferStream::InferStream(Engine& engine, CallMetadata metadata, const SharedRegi
       regions_(regions),
       transport_(transport),
       order_(std::make_shared<OrderThrottle>(std::move(connection))),
-      last_asked_(engine.core().common_quota()) {}
+      request_quota_(engine.core().common_quota()) {}
 
 bool InferStream::takes_request() const {
-  if (ready_bytes_ >= max_ready_bytes || (can_wait() && is_crowded())) return false;
-  return open_.size() < usual_requests ||
-         room_taken_ + open_.size() * largest_response_ < room_for_requests;
+  if (ready_bytes_ >= max_ready_bytes || (can_pause_reading() && is_model_busy())) return false;
+  return open_.size() < max_open_requests ||
+         window_used_ + open_.size() * largest_response_ < window_bytes;
 }
 
-// Whether one of its requests will end though no more is read.
-bool InferStream::can_wait() const {
-  return outside_sequences_ != 0 || (!open_.empty() && !sequences_.need_more());
+// Whether one of its requests will end even if no more are read.
+bool InferStream::can_pause_reading() const {
+  return outside_sequences_ != 0 || (!open_.empty() && !sequences_.needs_more_requests());
 }
 
-bool InferStream::is_crowded() const {
-  return last_asked_->bytes() + last_size_ > last_asked_->room() / 2;
+bool InferStream::is_model_busy() const {
+  return request_quota_->bytes() + last_request_bytes_ > request_quota_->capacity() / 2;
 }
 
 void InferStream::submit(BufferRef message, Reservation reservation) {
   const Tag tag = ++last_tag_;
-  Open& open = open_[tag];
-  open.room = usual_room;
+  OpenRequest& open = open_[tag];
+  open.window_share = full_share;
   const std::size_t bytes = message.size() + request_overhead;
   Status refusal;
   DecodedRequest target;  // only its model and its context
@@ -116,12 +117,12 @@ void InferStream::submit(BufferRef message, Reservation reservation) {
     }
     InferContext& infer_context = open.infer_context.emplace(engine_, std::move(decoded), regions_);
     const Model& model = infer_context.model();
-    if (last_asked_ != model.model_quota()) last_asked_ = model.model_quota();
-    last_size_ = bytes;
+    if (request_quota_ != model.model_quota()) request_quota_ = model.model_quota();
+    last_request_bytes_ = bytes;
     open.is_decoupled = model.signature().is_decoupled;
     if (model.is_stateful() && is_sequence(infer_context.request().context->sequence_id)) {
       open.is_in_sequence = true;
-      open.room = std::min(open.room, bytes);
+      open.window_share = std::min(open.window_share, bytes);
       if (!open.is_decoupled) {
         largest_response_ = std::max(largest_response_, declared_weight(model.signature()));
       }
@@ -140,14 +141,14 @@ void InferStream::submit(BufferRef message, Reservation reservation) {
     } else {
       open.sequence = sequences_.on_request(model, *target.request.context);
       // A decoupled model may keep a request open until the next one comes.
-      if (open.is_decoupled) sequences_.on_answer(std::exchange(open.sequence, {}));
+      if (open.is_decoupled) sequences_.on_response(std::exchange(open.sequence, {}));
     }
   } catch (const Error& error) {
     open.infer_context.reset();
     refusal = error.status();
     if (refusal.code == Code::unavailable && target.request.context) end_sequence(target);
   }
-  room_taken_ += open.room;
+  window_used_ += open.window_share;
   if (!open.is_decoupled) ordered_.push_back(tag);
   if (!refusal.ok()) accept(tag, {.status = std::move(refusal)});
 }
@@ -156,14 +157,14 @@ void InferStream::refuse(std::string_view head, const Status& why) {
   const std::optional<std::string_view> envelope = RequestHead(head).envelope;
   if (!envelope) throw Error(why.code, why.message);
   const Tag tag = ++last_tag_;
-  Open& open = open_[tag];
+  OpenRequest& open = open_[tag];
   try {
     open.id = request_id(*envelope);
     Storage heap;
     end_sequence(metadata_.decode(copy_message(*envelope, heap), heap));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it reaches no model, so it ends nothing
   }
-  room_taken_ += open.room = usual_room;
+  window_used_ += open.window_share = full_share;
   ordered_.push_back(tag);
   accept(tag, {.status = why});
 }
@@ -179,7 +180,7 @@ void InferStream::end_sequence(const DecodedRequest& refused) {
   }
 }
 
-const std::shared_ptr<ModelQuota>& InferStream::model_quota(const Open& open) const {
+const std::shared_ptr<ModelQuota>& InferStream::model_quota(const OpenRequest& open) const {
   return open.infer_context ? open.infer_context->model().model_quota()
                             : engine_.core().common_quota();
 }
@@ -190,10 +191,10 @@ void InferStream::on_response(Tag tag, Response response) {
 }
 
 void InferStream::accept(Tag tag, Response response) {
-  Open& open = open_.at(tag);
+  OpenRequest& open = open_.at(tag);
   if (response.is_final && std::exchange(open.call, 0) != 0) {
     if (!open.is_in_sequence) --outside_sequences_;
-    sequences_.on_answer(open.sequence);
+    sequences_.on_response(open.sequence);
   }
   if (!open.is_decoupled) {
     largest_response_ = std::max(largest_response_, response.weight());
@@ -220,7 +221,7 @@ void InferStream::accept(Tag tag, Response response) {
 }
 
 void InferStream::push(Tag tag, Response response) {
-  Open& open = open_.at(tag);
+  OpenRequest& open = open_.at(tag);
   const std::size_t bytes = response.weight();
   order_->early_bytes -= open.early_reservation.bytes();
   open.early_reservation.resize(0);
@@ -247,14 +248,14 @@ bool InferStream::next(std::string& out) {
     if (ready_.empty()) resume_senders();
     const bool is_final = response.is_final;
     write(open_.at(tag), std::move(response), out);
-    if (last_answered_ != reservation.model_quota()) last_answered_ = reservation.model_quota();
+    if (response_quota_ != reservation.model_quota()) response_quota_ = reservation.model_quota();
     if (!is_final) continue;
-    room_taken_ -= open_.extract(tag).mapped().room;
+    window_used_ -= open_.extract(tag).mapped().window_share;
   }
   return out.size() > start;
 }
 
-void InferStream::write(Open& open, Response response, std::string& out) const {
+void InferStream::write(OpenRequest& open, Response response, std::string& out) const {
   const bool is_final = response.is_final;
   if (response.status.ok() && open.infer_context) {
     if (!response.is_empty) {
@@ -294,7 +295,7 @@ void InferStream::cancel() {
     if (open.call != 0) engine_.cancel(open.call);
   }
   open_.clear();
-  room_taken_ = outside_sequences_ = 0;
+  window_used_ = outside_sequences_ = 0;
   sequences_ = {};
   ordered_.clear();
   order_->early_bytes = 0;

@@ -1,8 +1,9 @@
-// The requests of one ModelStreamInfer call, and the order of their responses, on either transport.
+// The open requests of one ModelStreamInfer call, and the order of their responses. GrpcCall owns
+// one for each such call: it gives messages to `submit`, and takes responses from `next`.
 //
 // A decoupled model's responses go out as they come. All others keep the order of their requests.
-// Responses wait here until the transport takes them. When too many do, the models that send them
-// are paused, and no more requests are taken.
+// When too many responses wait here, the models that send them are paused, and no more requests are
+// taken. A request that is refused for memory gets an error response, and ends its sequence.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +25,7 @@ class InferStream final : Caller {
  public:
   class Transport {
    public:
-    // `next` has something to give. This comes in the middle of a turn, and may call any method
+    // `next` has something to give. This comes in the middle of a pass, and may call any method
     // of the stream, but not destroy it.
     virtual void on_responses() = 0;
 
@@ -39,9 +40,9 @@ class InferStream final : Caller {
   ~InferStream() { cancel(); }
 
   bool takes_request() const;
-  // Whether a request like the last would take its model past half of its allowance. The stream
-  // then waits for its own requests, if it safely can, rather than be refused.
-  bool is_crowded() const;
+  // Whether another request like the last would take its model past half of its quota. The stream
+  // then stops reading until its own requests end, if it safely can, to avoid a refusal.
+  bool is_model_busy() const;
   // Whether every request has had its last response taken.
   bool is_idle() const { return open_.empty(); }
 
@@ -53,41 +54,40 @@ class InferStream final : Caller {
   // Appends a ModelStreamInferResponse, if one is ready. Throws the Error that ends the call, if
   // the client asked for that, and then leaves `out` as it was.
   bool next(std::string& out);
-  // Of the model that the last request named, and of that whose response `next` gave last.
-  const std::shared_ptr<ModelQuota>& last_asked() const { return last_asked_; }
-  const std::shared_ptr<ModelQuota>& last_answered() const { return last_answered_; }
+  // The quotas of the last request's model, and of the model whose response `next` gave last.
+  const std::shared_ptr<ModelQuota>& request_quota() const { return request_quota_; }
+  const std::shared_ptr<ModelQuota>& response_quota() const { return response_quota_; }
   // Drops every request and response.
   void cancel();
 
  private:
   using Tag = std::uint64_t;
 
-  struct Open {
+  struct OpenRequest {
     std::string id;
-    std::optional<InferContext>
-        infer_context;  // none if the request named no model, or was malformed
-    CallId call = 0;    // zero unless the engine owes a response
-    std::size_t room = 0;
+    std::optional<InferContext> infer_context;  // none if the request could not be submitted
+    CallId call = 0;                            // zero unless the engine owes a response
+    std::size_t window_share = 0;
     bool is_decoupled = false;
     bool is_paused = false;
     bool is_in_sequence = false;
-    StreamSequences::Place sequence;
-    std::optional<Response> early;  // waits for those of earlier requests
+    StreamSequences::Handle sequence;
+    std::optional<Response> early;  // it waits for the responses of earlier requests
     Reservation early_reservation;
   };
 
-  struct Ready {
+  struct ReadyResponse {
     Tag tag = 0;
     Response response;
-    UnreadAnswer reservation;
+    UnreadResponse reservation;
   };
 
   // For requests that keep their order. While many responses wait for the first, only it may start.
   struct OrderThrottle final : Throttle {
     explicit OrderThrottle(std::shared_ptr<ConnectionQuota> own) : quota(std::move(own)) {}
 
-    bool holds(Tag tag) override {
-      return quota->is_behind() || (early_bytes > quota->bytes() && tag != first);
+    bool delays(Tag tag) override {
+      return quota->is_exceeded() || (early_bytes > quota->limit() && tag != first);
     }
     ConnectionQuota* connection() override { return quota.get(); }
 
@@ -96,14 +96,14 @@ class InferStream final : Caller {
     Tag first = 0;
   };
 
-  bool can_wait() const;
+  bool can_pause_reading() const;
   void end_sequence(const DecodedRequest& refused);
-  const std::shared_ptr<ModelQuota>& model_quota(const Open& open) const;
+  const std::shared_ptr<ModelQuota>& model_quota(const OpenRequest& open) const;
   void on_response(Tag tag, Response response) override;
   void accept(Tag tag, Response response);
   void push(Tag tag, Response response);
   void resume_senders();
-  void write(Open& open, Response response, std::string& out) const;
+  void write(OpenRequest& open, Response response, std::string& out) const;
 
   Engine& engine_;
   CallMetadata metadata_;
@@ -111,16 +111,16 @@ class InferStream final : Caller {
   Transport& transport_;
   std::shared_ptr<OrderThrottle> order_;
   Tag last_tag_ = 0;
-  std::unordered_map<Tag, Open> open_;
-  std::size_t room_taken_ = 0;         // by `open_`
+  std::unordered_map<Tag, OpenRequest> open_;
+  std::size_t window_used_ = 0;        // by `open_`
   std::size_t largest_response_ = 0;   // so far, or declared, of those that keep their order
   std::size_t outside_sequences_ = 0;  // of the calls that the engine has not ended
   StreamSequences sequences_;
-  std::shared_ptr<ModelQuota> last_asked_;
-  std::size_t last_size_ = 0;
-  std::shared_ptr<ModelQuota> last_answered_;
+  std::shared_ptr<ModelQuota> request_quota_;
+  std::size_t last_request_bytes_ = 0;
+  std::shared_ptr<ModelQuota> response_quota_;
   std::deque<Tag> ordered_;
-  std::deque<Ready> ready_;
+  std::deque<ReadyResponse> ready_;
   std::size_t ready_bytes_ = 0;
   std::vector<Tag> paused_;
 };

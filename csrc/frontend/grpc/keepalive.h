@@ -1,4 +1,5 @@
-// When a gRPC connection is pinged, retired for its age, or given up. It does no I/O.
+// Decides when a gRPC connection is pinged, retired for its age, or closed. GrpcSession reports
+// what it sends and hears, calls `next` at `next_due`, and carries the action out.
 //
 // The rules are those of gRPC's proposals A8 (keepalive) and A9 (connection management).
 #pragma once
@@ -10,9 +11,9 @@
 namespace pyruntime {
 
 struct KeepaliveOptions {
-  Duration time = Duration::max();     // of silence, before a ping
-  Duration timeout = Duration::max();  // of further silence, before the connection is given up
-  bool permits_without_calls = false;  // our pings, and the client's
+  Duration time = Duration::max();           // of silence, before a ping
+  Duration timeout = Duration::max();        // of further silence, before the connection is closed
+  bool permits_without_calls = false;        // our pings, and the client's
   std::uint32_t max_pings_without_data = 0;  // of ours; zero is any number
   Duration min_ping_interval{};              // a client's ping that comes sooner is a strike
   std::uint32_t max_ping_strikes = 0;        // zero is any number
@@ -42,7 +43,7 @@ class Keepalive {
     pings_without_data_ = strikes_ = 0;
     last_client_ping_ = Instant::min();
   }
-  // Says whether the client may go on.
+  // Returns false if the client has pinged too often.
   bool on_client_ping(Instant now, bool has_calls);
   void ping_soon(Instant now) { ping_at_ = now; }
 

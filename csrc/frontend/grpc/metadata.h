@@ -1,4 +1,5 @@
-// What a gRPC call's metadata says about the inference requests that the call carries.
+// The metadata of a gRPC call that affects its inference requests. GrpcCall fills it in from the
+// headers, and then decodes each request through it.
 #pragma once
 
 #include <string>
@@ -14,7 +15,7 @@ struct CallMetadata {
   std::string tracestate;
   std::string model;             // Seldon-Model
   Headers headers;               // the client's own: most calls have none
-  std::size_t header_bytes = 0;  // of those, whether or not there was room for them
+  std::size_t header_bytes = 0;  // of those, including any that were past the limit
   bool ends_on_error = false;    // a stream's first error becomes the call's status
 
   // Takes any entry but HTTP/2's own.
@@ -23,7 +24,7 @@ struct CallMetadata {
   void forward(std::string_view name, std::string_view value);
   // Reads a ModelInferRequest, for the model that the metadata names, if it does. Throws Error.
   DecodedRequest decode(BufferRef message, Storage& storage) const;
-  // Before the exchange is submitted. Throws Error.
+  // Before the request is submitted. Throws Error.
   void apply(InferContext& infer_context, bool is_on_stream) const;
 };
 

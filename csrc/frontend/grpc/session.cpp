@@ -19,7 +19,7 @@ constexpr std::uint32_t max_frame_bytes = (1 << 24) - 1;
 constexpr std::size_t max_reply_header_bytes = 128 << 10;  // all that is echoed, and a status
 constexpr std::size_t frame_header_bytes = 9;
 constexpr std::size_t piece_bytes = 256 << 10;      // read or written at once, and still in cache
-constexpr std::size_t max_direct_bytes = 1 << 20;   // then other connections may have a turn
+constexpr std::size_t max_direct_bytes = 1 << 20;   // in one read, so that others get theirs
 constexpr std::size_t min_direct_bytes = 32 << 10;  // below this a copy is cheaper than a read
 
 std::string_view view(const std::uint8_t* bytes, std::size_t size) {
@@ -76,9 +76,10 @@ struct GrpcSession::Callbacks {
   static GrpcSession& self(void* user) { return *static_cast<GrpcSession*>(user); }
 
   static int begin_frame(nghttp2_session*, const nghttp2_frame_hd* frame, void* user) noexcept {
-    const bool is_bare = frame->type == NGHTTP2_DATA && (frame->flags & NGHTTP2_FLAG_PADDED) == 0;
+    const bool is_unpadded_data =
+        frame->type == NGHTTP2_DATA && (frame->flags & NGHTTP2_FLAG_PADDED) == 0;
     self(user).frame_stream_ = frame->stream_id;
-    self(user).frame_unread_ = is_bare ? frame->length : 0;
+    self(user).frame_unread_ = is_unpadded_data ? frame->length : 0;
     return 0;
   }
 
@@ -88,7 +89,8 @@ struct GrpcSession::Callbacks {
     if (opens_stream(*frame) && !owner.is_draining_) {
       const StreamId id = frame->hd.stream_id;
       GrpcCall::Connection& connection = owner;
-      owner.calls_.try_emplace(id, id, owner.engine_, owner.host_, connection, owner.settings_);
+      owner.calls_.try_emplace(id, id, owner.engine_, owner.transport_, connection,
+                               owner.settings_);
     }
     return 0;
   }
@@ -149,14 +151,14 @@ struct GrpcSession::Callbacks {
   }
 
   static ssize_t measure_data(nghttp2_session* session, StreamId id, std::uint8_t*,
-                              std::size_t room, std::uint32_t* flags, nghttp2_data_source* source,
+                              std::size_t limit, std::uint32_t* flags, nghttp2_data_source* source,
                               void*) noexcept {
     const GrpcCall& call = *static_cast<GrpcCall*>(source->ptr);
     const std::size_t unsent = call.unsent().size();
     const std::optional<Status>& status = call.status();
     if (unsent == 0 && !status) return NGHTTP2_ERR_DEFERRED;
     *flags |= NGHTTP2_DATA_FLAG_NO_COPY;
-    if (unsent > room || !status) return static_cast<ssize_t>(std::min(unsent, room));
+    if (unsent > limit || !status) return static_cast<ssize_t>(std::min(unsent, limit));
     *flags |= NGHTTP2_DATA_FLAG_EOF | NGHTTP2_DATA_FLAG_NO_END_STREAM;
     if (submit_status(session, id, *status) != 0) return NGHTTP2_ERR_CALLBACK_FAILURE;
     return static_cast<ssize_t>(unsent);
@@ -178,7 +180,7 @@ struct GrpcSession::Callbacks {
     std::string& out = self(user).out_;
     out.append(view(frame_header, frame_header_bytes)).append(call.unsent().substr(0, size));
     call.on_sent(size);
-    if (!call.status()) self(user).wake(call.id());  // it has room again
+    if (!call.status()) self(user).wake(call.id());  // it can write again
     return out.size() < piece_bytes ? 0 : NGHTTP2_ERR_PAUSE;
   }
 
@@ -211,9 +213,9 @@ struct GrpcSession::Callbacks {
   }
 };
 
-GrpcSession::GrpcSession(Engine& engine, GrpcTransport& host, GrpcSettings settings)
+GrpcSession::GrpcSession(Engine& engine, GrpcTransport& transport, GrpcSettings settings)
     : engine_(engine),
-      host_(host),
+      transport_(transport),
       settings_(settings),
       quota_(std::make_shared<ConnectionQuota>(engine.core().memory_limiter())),
       session_(Callbacks::open(*this), nghttp2_session_del),
@@ -281,7 +283,7 @@ void GrpcSession::receive(std::size_t count) {
   if (!is_broken_) advance_calls();
 }
 
-// Takes no call after those that it has seen.
+// Accepts no call after those that it has already seen.
 void GrpcSession::go_away(std::uint32_t error_code, std::string_view reason) {
   is_draining_ = true;
   const StreamId last = nghttp2_session_get_last_proc_stream_id(session_.get());
@@ -294,9 +296,9 @@ void GrpcSession::go_away(std::uint32_t error_code, std::string_view reason) {
 
 // A gRPC client that reads this reason pings half as often on its next connection.
 void GrpcSession::on_client_ping() {
-  if (keepalive_.on_client_ping(Engine::now(), !calls_.empty()) || is_given_up_) return;
+  if (keepalive_.on_client_ping(Engine::now(), !calls_.empty()) || is_closing_) return;
   go_away(NGHTTP2_ENHANCE_YOUR_CALM, "too_many_pings");
-  is_given_up_ = true;
+  is_closing_ = true;
 }
 
 void GrpcSession::keep_alive() {
@@ -314,7 +316,7 @@ void GrpcSession::keep_alive() {
         go_away(NGHTTP2_NO_ERROR);
         break;
       case Keepalive::Action::close:
-        is_given_up_ = true;
+        is_closing_ = true;
         break;
     }
     want_flush();
@@ -327,34 +329,36 @@ void GrpcSession::wake(StreamId id) {
 }
 
 bool GrpcSession::advance_calls() {
-  bool has_moved = false;
+  bool has_progressed = false;
   for (const StreamId id : awake_) {
-    if (GrpcCall* call = find(id)) has_moved |= call->advance();
+    if (GrpcCall* call = find(id)) has_progressed |= call->advance();
   }
   awake_.clear();
-  return has_moved;
+  return has_progressed;
 }
 
 void GrpcSession::watch_for_stalls() {
-  const Instant due = Engine::now() + std::chrono::seconds(1);
+  const Instant due = Engine::now() + StallDetector::check_period(ClientWait::read);
   stall_timer_.set(engine_.core().timers(), due, [this] {
-    if (do_calls_hold_others_up()) quota_->report_in_the_way();
-    bool is_awaited = false;
-    for (auto& [id, call] : calls_) is_awaited |= call.check_progress();
-    if (is_awaited) watch_for_stalls();
+    if (do_unread_calls_block_others()) quota_->report_blocking_others();
+    const Instant now = Engine::now();
+    bool is_waiting = false;
+    for (auto& [id, call] : calls_) is_waiting |= call.check_for_stall(now, ClientWait::read);
+    if (is_waiting) watch_for_stalls();
   });
 }
 
-// A proxy's connection carries many clients' calls. It goes on reading while one of them does not.
-bool GrpcSession::do_calls_hold_others_up() {
-  return std::exchange(has_heard_, false) && quota_->is_behind() && !is_paused_ &&
+// A proxy's connection carries many clients' calls. If the connection is alive and writable, but
+// some calls' unread responses keep it over its quota, those calls delay the others on it.
+bool GrpcSession::do_unread_calls_block_others() {
+  return std::exchange(has_heard_, false) && quota_->is_exceeded() && !is_paused_ &&
          nghttp2_session_get_remote_window_size(session_.get()) > 0 &&
-         std::ranges::any_of(calls_, [](auto& entry) { return entry.second.awaits_answer(); });
+         std::ranges::any_of(calls_, [](auto& entry) { return entry.second.awaits_response(); });
 }
 
 void GrpcSession::on_close(StreamId id) {
   const auto closed = calls_.extract(id);
-  if (closed && closed.mapped().is_hosted()) host_.on_close(id);
+  if (closed && closed.mapped().is_served_by_python()) transport_.on_close(id);
 }
 
 void GrpcSession::on_consumed(StreamId id, std::size_t bytes) {
@@ -367,7 +371,7 @@ bool GrpcSession::forwards(std::string_view name) {
   if (const auto known = is_forwarded_.find(name); known != is_forwarded_.end())
     return known->second;
   if (is_forwarded_.size() == max_remembered_names) is_forwarded_.clear();
-  return is_forwarded_.emplace(name, host_.forwards(name)).first->second;
+  return is_forwarded_.emplace(name, transport_.forwards(name)).first->second;
 }
 
 void GrpcSession::on_output(GrpcCall& call) {
@@ -430,13 +434,13 @@ void GrpcSession::flush() {
   send();
   if (!stall_timer_.is_set() && !calls_.empty()) watch_for_stalls();
   nghttp2_session* session = session_.get();
-  if (is_given_up_) {
+  if (is_closing_) {
     is_finished_ = true;
-    host_.abort();
+    transport_.abort();
   } else if (is_broken_ ||
              (!nghttp2_session_want_read(session) && !nghttp2_session_want_write(session))) {
     is_finished_ = true;
-    host_.finish();
+    transport_.finish();
   } else if (advance_calls()) {
     engine_.run_pass();
   }
@@ -460,7 +464,7 @@ void GrpcSession::send() {
 }
 
 void GrpcSession::write_out() {
-  if (!out_.empty()) host_.write(out_);
+  if (!out_.empty()) transport_.write(out_);
   out_.clear();
 }
 

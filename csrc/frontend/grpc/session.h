@@ -1,4 +1,6 @@
-// One gRPC connection, on libnghttp2: bytes in, bytes out, and no socket.
+// One connection of the native gRPC transport. It runs HTTP/2 with libnghttp2, and has a GrpcCall
+// for each stream. It owns no socket: pyruntime/frontends/grpc/native.py gives it the bytes that it
+// reads, and writes the bytes that it gets through GrpcTransport.
 #pragma once
 
 #include <functional>
@@ -19,11 +21,11 @@ struct nghttp2_session;
 
 namespace pyruntime {
 
-// Whatever a session has to say is written when the engine's turn ends, so follow each call, to it
-// or to one of its GrpcCalls, with `Engine::run_pass`.
+// A session writes at the end of the engine's pass, so follow each method, here or on one of its
+// calls, with `Engine::run_pass`.
 class GrpcSession final : GrpcCall::Connection, Flushable {
  public:
-  GrpcSession(Engine& engine, GrpcTransport& host, GrpcSettings settings);
+  GrpcSession(Engine& engine, GrpcTransport& transport, GrpcSettings settings);
   GrpcSession(const GrpcSession&) = delete;
   GrpcSession& operator=(const GrpcSession&) = delete;
   ~GrpcSession();  // cancels the calls that are open
@@ -31,7 +33,7 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   // Where the socket's next bytes go. Call `receive` before any other session of this thread does.
   std::span<std::byte> read_buffer();
   void receive(std::size_t count);
-  // If not, `read_buffer` is the one that the thread's sessions share, until the next `receive`.
+  // While this is false, `read_buffer` is one buffer that all sessions of the thread share.
   bool is_in_large_frame() const;
 
   // Null if the client has left the call.
@@ -54,7 +56,7 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   void wake(StreamId id);
   bool advance_calls();
   void watch_for_stalls();
-  bool do_calls_hold_others_up();
+  bool do_unread_calls_block_others();
   void on_close(StreamId id);
 
   void on_output(GrpcCall& call) override;
@@ -69,10 +71,10 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   void write_out();
 
   Engine& engine_;
-  GrpcTransport& host_;
+  GrpcTransport& transport_;
   GrpcSettings settings_;
   std::shared_ptr<ConnectionQuota> quota_;
-  std::map<std::string, bool, std::less<>> is_forwarded_;  // the host's answers so far
+  std::map<std::string, bool, std::less<>> is_forwarded_;  // a cache of `GrpcTransport::forwards`
   std::unordered_map<StreamId, GrpcCall> calls_;
   std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
   Http2Guard http2_guard_;
@@ -87,7 +89,7 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   bool is_paused_ = false;
   bool is_draining_ = false;
   bool is_broken_ = false;
-  bool is_given_up_ = false;  // it closes once what is queued has been written
+  bool is_closing_ = false;  // it closes once what is queued has been written
   bool is_finished_ = false;
 };
 

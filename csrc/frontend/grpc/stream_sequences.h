@@ -1,6 +1,7 @@
-// The sequences that one stream has begun. One that holds a slot, and has nothing left to run,
-// frees it only if the stream is read further, so the stream must not then wait for its other
-// requests.
+// Tells an InferStream whether it must keep reading although its model is busy.
+//
+// An open sequence with no request left to run keeps its slot until its next request is read, and
+// the stream's other requests may be waiting for that slot. To stop reading would then deadlock.
 #pragma once
 
 #include <map>
@@ -19,33 +20,33 @@ class StreamSequences {
   using Sequences = std::map<std::pair<const Model*, SequenceId>, Sequence>;
 
  public:
-  using Place = std::optional<Sequences::iterator>;
+  using Handle = std::optional<Sequences::iterator>;
 
-  bool need_more() const { return hungry_ != 0 || has_lost_count_; }
+  bool needs_more_requests() const { return idle_ != 0 || has_lost_count_; }
 
-  Place on_request(const Model& model, const Context& context) {
-    has_lost_count_ |= sequences_.size() >= most_sequences;
+  Handle on_request(const Model& model, const Context& context) {
+    has_lost_count_ |= sequences_.size() >= max_sequences;
     if (has_lost_count_) return std::nullopt;
-    const auto [place, is_new] = sequences_.try_emplace({&model, context.sequence_id});
-    if (place->second.unanswered++ == 0 && !is_new) --hungry_;
-    place->second.has_ended = context.sequence_end;
-    return place;
+    const auto [handle, is_new] = sequences_.try_emplace({&model, context.sequence_id});
+    if (handle->second.unanswered++ == 0 && !is_new) --idle_;
+    handle->second.has_ended = context.sequence_end;
+    return handle;
   }
 
-  void on_answer(Place place) {
-    if (!place || --(*place)->second.unanswered != 0) return;
-    if ((*place)->second.has_ended) {
-      sequences_.erase(*place);
+  void on_response(Handle handle) {
+    if (!handle || --(*handle)->second.unanswered != 0) return;
+    if ((*handle)->second.has_ended) {
+      sequences_.erase(*handle);
     } else {
-      ++hungry_;
+      ++idle_;
     }
   }
 
  private:
-  static constexpr std::size_t most_sequences = 4096;  // a client may never end them
+  static constexpr std::size_t max_sequences = 4096;  // a client may never end them
 
   Sequences sequences_;
-  std::size_t hungry_ = 0;
+  std::size_t idle_ = 0;  // open sequences with no unanswered request
   bool has_lost_count_ = false;
 };
 

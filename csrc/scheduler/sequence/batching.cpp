@@ -43,7 +43,7 @@ void SequenceScheduler::release_throttled() {
     const auto is_other_client = [&](const auto& entry) {
       return connection_of(*entries_.at(entry.first).call) != connection;
     };
-    if (std::ranges::any_of(backlog_, is_other_client)) connection->report_in_the_way();
+    if (std::ranges::any_of(backlog_, is_other_client)) connection->report_blocking_others();
   };
   throttled_.release(take, keep);
 }

@@ -1,22 +1,23 @@
-"""The gRPC methods that Python serves: all but the two for inference, which the core reads."""
+"""The gRPC methods that Python serves, on either transport: all but the two for inference."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from pyruntime._core import Code, Error, SharedRegions, choose_model
+from pyruntime import _core
+from pyruntime._core import Code, Error, choose_model
 from pyruntime.config.schema import POOL, SERVICE, Message
-from pyruntime.frontends.grpc import health, model_control, reflection
-from pyruntime.frontends.grpc.guard import Guard
-from pyruntime.frontends.grpc.log_settings import update_log_settings
-from pyruntime.frontends.grpc.shared_memory import SHARED_MEMORY_METHODS
-from pyruntime.frontends.grpc.trace_settings import update_trace_settings
+from pyruntime.frontends.grpc import extensions, health, reflection
+from pyruntime.frontends.grpc.extensions import as_field, parameters, regions_by_name
+from pyruntime.frontends.grpc.guard import GrpcGuard
+from pyruntime.frontends.shared_memory import CudaSharedMemory, SystemSharedMemory
 from pyruntime.options import Api, Restriction
 from pyruntime.service import Json, Service
 
@@ -24,99 +25,133 @@ log = logging.getLogger("pyruntime")
 
 _PREFIX = f"/{SERVICE.full_name}/"
 INFER_PATH = f"{_PREFIX}ModelInfer"
-STREAM_INFER_PATH = f"{_PREFIX}ModelStreamInfer"
+_STREAM_INFER_PATH = f"{_PREFIX}ModelStreamInfer"
 
 
-async def _ready(check: Awaitable[bool]) -> Json:
-    return {"ready": await check}
+@dataclass
+class MethodCall:
+    """One call of a method that Python serves."""
 
-
-# Each takes the request, and returns the fields of the response. One that is `async` runs to its
-# end even if the client leaves.
-_HANDLERS: dict[str, Callable[[Service, Message], Json | Awaitable[Json]]] = {
-    "ServerLive": lambda service, _: {"live": True},
-    "ServerReady": lambda service, _: _ready(service.is_ready()),
-    "ServerMetadata": lambda service, _: service.server_metadata(),
-    "ModelReady": lambda service, ask: _ready(service.is_model_ready(ask.name, ask.version)),
-    "ModelMetadata": lambda service, ask: service.model_metadata(ask.name, ask.version),
-    "ModelConfig": lambda service, ask: {"config": service.model_config(ask.name, ask.version)},
-    "ModelStatistics": lambda service, ask: service.statistics(ask.name, ask.version),
-    "TraceSetting": update_trace_settings,
-    "LogSettings": lambda _, ask: update_log_settings(ask),
-    "RepositoryIndex": model_control.index,
-    "RepositoryModelLoad": model_control.load,
-    "RepositoryModelUnload": model_control.unload,
-}
-
-# Each takes the requests, and yields the fields of each response. It is cancelled when the client
-# leaves or the server stops.
-_STREAMS: dict[str, Callable[[Service, AsyncIterator[Message]], AsyncIterator[Json]]] = {
-    "/grpc.health.v1.Health/Watch": health.watch,
-    "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": reflection.reflect,
-    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": reflection.reflect,
-}
-
-_UNARY = {_PREFIX + name: handler for name, handler in _HANDLERS.items()}
-_UNARY["/grpc.health.v1.Health/Check"] = health.check
-# These take the client's regions too.
-_WITH_REGIONS = {_PREFIX + name: handler for name, handler in SHARED_MEMORY_METHODS.items()}
-
-# By a method's name. One that is left out stops the server at launch.
-_APIS = {
-    **dict.fromkeys(("ServerLive", "ServerReady", "ModelReady", "Check", "Watch"), Api.HEALTH),
-    **dict.fromkeys(("ServerMetadata", "ModelMetadata", "ServerReflectionInfo"), Api.METADATA),
-    **dict.fromkeys(("ModelInfer", "ModelStreamInfer"), Api.INFERENCE),
-    **dict.fromkeys(SHARED_MEMORY_METHODS, Api.SHARED_MEMORY),
-    "ModelConfig": Api.MODEL_CONFIG,
-    "ModelStatistics": Api.STATISTICS,
-    "TraceSetting": Api.TRACE,
-    "LogSettings": Api.LOGGING,
-    "RepositoryIndex": Api.MODEL_REPOSITORY,
-    "RepositoryModelLoad": Api.MODEL_REPOSITORY,
-    "RepositoryModelUnload": Api.MODEL_REPOSITORY,
-}
-_API_OF_PATH = {
-    path: _APIS[path.rpartition("/")[2]]
-    for path in (INFER_PATH, STREAM_INFER_PATH, *_UNARY, *_WITH_REGIONS, *_STREAMS)
-}
-
-
-class Call(Protocol):
-    """A transport's side of one call."""
-
-    @property
-    def seldon_model(self) -> str:
-        """The metadata of that name, or nothing."""
-
-    @property
-    def regions(self) -> SharedRegions | None:
-        """The shared memory of the client's user."""
+    session: _core.GrpcSession | _core.GrpcioSession
+    stream: int
+    seldon_model: str  # the metadata of that name, or empty
+    regions: _core.SharedRegions | None  # the shared memory of the client's user
+    messages: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
 
     async def read(self) -> bytes | None:
         """The client's next message, or None after its last."""
+        self.session.read(self.stream)
+        # Even if the message is there already: a client with many must not keep the loop to itself.
+        await asyncio.sleep(0)
+        return await self.messages.get()
 
-    async def write(self, message: bytes) -> None: ...
+
+# Takes the request, and returns the fields of the response, or None for an empty one. One that is
+# `async` runs to its end even if the client leaves.
+_Unary = Callable[[Message, MethodCall], Json | Awaitable[Json | None] | None]
+
+# Takes the requests, and yields the fields of each response. It is cancelled when the client leaves
+# or the server stops.
+_Streaming = Callable[[Service, AsyncIterator[Message]], AsyncIterator[Json]]
+
+_STREAMING: dict[str, tuple[Api, _Streaming]] = {
+    "/grpc.health.v1.Health/Watch": (Api.HEALTH, health.watch),
+    **{
+        f"/{name}/ServerReflectionInfo": (Api.METADATA, reflection.reflect)
+        for name in reflection.REFLECTION_SERVICES
+    },
+}
+
+
+def _unary_methods(service: Service) -> dict[str, tuple[Api, _Unary]]:
+    """By path: the API whose key the method needs, and its handler."""
+
+    def model_ready(ask: Message, call: MethodCall) -> Awaitable[Json]:
+        name = choose_model(call.seldon_model, ask.name)
+        return as_field("ready", service.is_model_ready(name, ask.version))
+
+    def system(call: MethodCall) -> SystemSharedMemory:
+        return SystemSharedMemory(call.regions)
+
+    def cuda(call: MethodCall) -> CudaSharedMemory:
+        return CudaSharedMemory(service, call.regions)
+
+    by_api: dict[Api, dict[str, _Unary]] = {
+        Api.HEALTH: {
+            "ServerLive": lambda *_: {"live": True},
+            "ServerReady": lambda *_: as_field("ready", service.is_ready()),
+            "ModelReady": model_ready,
+        },
+        Api.METADATA: {
+            "ServerMetadata": lambda *_: service.server_metadata(),
+            "ModelMetadata": lambda ask, call: service.model_metadata(
+                choose_model(call.seldon_model, ask.name), ask.version
+            ),
+        },
+        Api.MODEL_CONFIG: {
+            "ModelConfig": lambda ask, _: {"config": service.model_config(ask.name, ask.version)}
+        },
+        Api.STATISTICS: {
+            "ModelStatistics": lambda ask, _: service.statistics(ask.name, ask.version)
+        },
+        Api.TRACE: {"TraceSetting": lambda ask, _: extensions.update_trace_settings(service, ask)},
+        Api.LOGGING: {"LogSettings": lambda ask, _: extensions.update_log_settings(ask)},
+        Api.MODEL_REPOSITORY: {
+            "RepositoryIndex": lambda ask, _: as_field(
+                "models", service.repository_index(ask.ready)
+            ),
+            "RepositoryModelLoad": lambda ask, _: service.load_model(
+                ask.model_name, parameters(ask.parameters)
+            ),
+            "RepositoryModelUnload": lambda ask, _: service.unload_model(
+                ask.model_name, parameters(ask.parameters)
+            ),
+        },
+        Api.SHARED_MEMORY: {
+            "SystemSharedMemoryRegister": lambda ask, call: system(call).register(
+                ask.name, ask.key, ask.offset, ask.byte_size
+            ),
+            "SystemSharedMemoryUnregister": lambda ask, call: system(call).unregister(ask.name),
+            "SystemSharedMemoryStatus": lambda ask, call: regions_by_name(
+                system(call).status(ask.name)
+            ),
+            "CudaSharedMemoryRegister": lambda ask, call: cuda(call).register(
+                ask.name, ask.raw_handle, ask.device_id, ask.byte_size
+            ),
+            "CudaSharedMemoryUnregister": lambda ask, call: cuda(call).unregister(ask.name),
+            "CudaSharedMemoryStatus": lambda ask, call: regions_by_name(
+                cuda(call).status(ask.name)
+            ),
+        },
+    }
+    methods = {_PREFIX + name: (api, one) for api in by_api for name, one in by_api[api].items()}
+    methods["/grpc.health.v1.Health/Check"] = Api.HEALTH, lambda *_: health.check(service)
+    return methods
 
 
 class Methods:
+    """The methods of one gRPC endpoint."""
+
     def __init__(self, service: Service, restrictions: Sequence[Restriction]) -> None:
         self._service = service
-        # A transport asks it about each call, before it reads any message.
-        self.guard = Guard(restrictions, _API_OF_PATH) if restrictions else None
+        self._unary = _unary_methods(service)
+        apis = {path: api for path, (api, _) in (*self._unary.items(), *_STREAMING.items())}
+        apis[INFER_PATH] = apis[_STREAM_INFER_PATH] = Api.INFERENCE
+        self.guard = GrpcGuard(restrictions, apis) if restrictions else None
         self.regions = service.regions
         self.draining = asyncio.Event()  # a transport sets it, to end the streams
 
     def serves(self, path: str) -> bool:
-        return path in _UNARY or path in _WITH_REGIONS or path in _STREAMS
+        return path in self._unary or path in _STREAMING
 
-    async def serve(self, path: str, call: Call) -> None:
+    async def serve(self, path: str, call: MethodCall) -> None:
         """Raises only Error, which is then the call's status."""
         method = POOL.FindMethodByName(path[1:].replace("/", "."))
         try:
-            if path in _STREAMS:
-                await self._until_draining(self._stream(path, method, call))
+            if path in _STREAMING:
+                await self._until_draining(self._serve_stream(path, method, call))
             else:
-                await self._answer(path, method, call)
+                await self._serve_unary(path, method, call)
         except Error:
             raise
         except DecodeError as error:
@@ -126,25 +161,25 @@ class Methods:
             log.exception("%s failed", method.name)
             raise Error(Code.INTERNAL, f"{method.name} failed; see the server's log") from error
 
-    async def _answer(self, path: str, method: Any, call: Call) -> None:
-        request: Message = GetMessageClass(method.input_type).FromString(await only_message(call))
-        if method.name in ("ModelReady", "ModelMetadata") and (header := call.seldon_model):
-            request.name = choose_model(header, request.name)
-        if path in _WITH_REGIONS:
-            fields = _WITH_REGIONS[path](self._service, call.regions, request)
-        else:
-            fields = _UNARY[path](self._service, request)
+    async def _serve_unary(self, path: str, method: Any, call: MethodCall) -> None:
+        if (message := await call.read()) is None:
+            raise Error(Code.INVALID_ARGUMENT, "the request ended before its message was whole")
+        request = GetMessageClass(method.input_type).FromString(message)
+        del message  # a load's may be large
+        _, handler = self._unary[path]
+        fields = handler(request, call)
         if isinstance(fields, Awaitable):
             fields = await asyncio.shield(fields)
-        await call.write(GetMessageClass(method.output_type)(**fields).SerializeToString())
+        _respond(method, call, fields or {})
 
-    async def _stream(self, path: str, method: Any, call: Call) -> None:
+    async def _serve_stream(self, path: str, method: Any, call: MethodCall) -> None:
         async def requests() -> AsyncIterator[Message]:
             while (message := await call.read()) is not None:
                 yield GetMessageClass(method.input_type).FromString(message)
 
-        async for fields in _STREAMS[path](self._service, requests()):
-            await call.write(GetMessageClass(method.output_type)(**fields).SerializeToString())
+        _, handler = _STREAMING[path]
+        async for fields in handler(self._service, requests()):
+            _respond(method, call, fields)
 
     async def _until_draining(self, work: Awaitable[None]) -> None:
         working = asyncio.ensure_future(work)
@@ -152,18 +187,13 @@ class Methods:
         try:
             await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
             if not working.done():
-                raise shutting_down()
+                raise Error(Code.UNAVAILABLE, "the server is shutting down")
             working.result()
         finally:
             working.cancel()
             stopping.cancel()
 
 
-async def only_message(call: Call) -> bytes:
-    if (message := await call.read()) is None:
-        raise Error(Code.INVALID_ARGUMENT, "the request ended before its message was whole")
-    return message
-
-
-def shutting_down() -> Error:
-    return Error(Code.UNAVAILABLE, "the server is shutting down")
+def _respond(method: Any, call: MethodCall, fields: Json) -> None:
+    response = GetMessageClass(method.output_type)(**fields)
+    call.session.write(call.stream, response.SerializeToString())

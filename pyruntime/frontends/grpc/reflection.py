@@ -9,12 +9,11 @@ from pyruntime._core import Code, grpc_status
 from pyruntime.config.schema import POOL, SERVICE, Message
 from pyruntime.service import Json, Service
 
-_SERVICES = (
-    "grpc.health.v1.Health",
+REFLECTION_SERVICES = (
     "grpc.reflection.v1.ServerReflection",
     "grpc.reflection.v1alpha.ServerReflection",
-    SERVICE.full_name,
 )
+_SERVICES = ("grpc.health.v1.Health", *REFLECTION_SERVICES, SERVICE.full_name)
 
 
 async def reflect(_: Service, requests: AsyncIterator[Message]) -> AsyncIterator[Json]:

@@ -6,14 +6,20 @@ import asyncio
 from collections import deque
 from http import HTTPStatus
 
-from pyruntime.frontends.http.compressed_requests import handle_encoded
-from pyruntime.frontends.http.messages import Intake, Pending, Reply, Request, Source
+from pyruntime._core import BULK_READ_BYTES, ClientWait, StallDetector, StallVerdict, UnreadResponse
+from pyruntime.frontends.http.admission import model_in_url
+from pyruntime.frontends.http.compression import handle_encoded
+from pyruntime.frontends.http.messages import (
+    BodyStream,
+    HttpSettings,
+    Pending,
+    Reply,
+    Request,
+    error_reply,
+)
 from pyruntime.frontends.http.reader import RequestReader
-from pyruntime.frontends.http.reservations import reserve_answer
 from pyruntime.frontends.http.routing import Routes
-from pyruntime.frontends.http.stalls import StallWatch
 from pyruntime.frontends.listener import Connection, Listener
-from pyruntime.frontends.read_fairness import BULK_BYTES
 
 _PHRASES = {one.value: one.phrase.encode() for one in HTTPStatus}
 # A graph passes on a remote step's status, which may be any three digits.
@@ -23,59 +29,68 @@ _STREAM_HEAD = b"%b\r\n%bConnection: %b\r\n%b\r\n"
 _MAX_JOINED_BYTES = 64 << 10  # a larger body is written after its head, rather than copied to it
 _TLS_PIECE_BYTES = 1 << 20  # TLS says that the socket is full only at the write after it fills
 
+_STALL_MESSAGES = {
+    StallVerdict.STALLED: "the server is overloaded, and the body has stalled for 3 s",
+    StallVerdict.SILENT: "no more of the request came for 60 s; is its Content-Length too large?",
+}
+
 
 class HttpConnection(Connection, asyncio.Protocol):
-    def __init__(self, routes: Routes, listener: Listener, intake: Intake) -> None:
+    def __init__(self, routes: Routes, listener: Listener, settings: HttpSettings) -> None:
         super().__init__(listener)
         self._routes = routes
         self._requests: deque[Request] = deque()  # the first is the one being answered
-        self._reader = RequestReader(self._requests, intake)
-        self._intake = intake
+        self._reader = RequestReader(self._requests, settings)
+        self._settings = settings
         self._unparsed = b""
-        self._stalls = StallWatch(self)
-        self.received_bytes = 0
+        self._received_bytes = 0
+        self._unread: UnreadResponse | None = None  # the reply that has filled the socket
+        self._sender_watch: asyncio.Task[None] | None = None
+        self._reader_watch: asyncio.Task[None] | None = None
         self._pending: Pending | None = None
-        self._source: Source | None = None  # of the streamed body that is under way
+        self._body_stream: BodyStream | None = None  # of the reply that is being streamed
         self._is_advance_due = False
         self._is_socket_full = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._regions = self.clients_regions(self._intake.regions)
+        self._regions = self.regions_of_client(self._settings.regions)
 
     def data_received(self, data: bytes) -> None:
         size = len(data)
-        self.received_bytes += size
+        self._received_bytes += size
         if self._reader.is_done:
             self.discard_input()
-        elif size <= BULK_BYTES and not self._unparsed:
+        elif size <= BULK_READ_BYTES and not self._unparsed:
             self._reader.feed(data)
             self._advance()
         else:
             self._unparsed += data
             self._advance()
-        if size > BULK_BYTES:
+        if size > BULK_READ_BYTES:
             self.end_bulk_read()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._reader.close()
-        self._stalls.close()
+        self._release_reply()
+        if self._sender_watch is not None:
+            self._sender_watch.cancel()
         self._unparsed = b""
         self._requests.clear()
         if self._pending is not None:
             self._pending.cancel()
-            self._pending = self._source = None
-        self._intake.engine.run_pass()  # so that what has come free goes back to the system
+            self._pending = self._body_stream = None
+        self._settings.engine.run_pass()  # so that the freed memory goes back to the system
 
     def pause_writing(self) -> None:
         self._is_socket_full = True
-        if self._source is not None:
-            self._source.pause()
+        if self._body_stream is not None:
+            self._body_stream.pause()
 
     def resume_writing(self) -> None:
         self._is_socket_full = False
-        self._stalls.release_answer()
+        self._release_reply()
         # The transport may be in the middle of one of our own writes.
         asyncio.get_running_loop().call_soon(self._resume)
 
@@ -86,17 +101,10 @@ class HttpConnection(Connection, asyncio.Protocol):
         elif self._reader.is_done and not self.is_finished:
             self.finish()
 
-    def awaited_request(self) -> Request | None:
-        return self._reader.arriving if self.wants_input else None
-
-    def give_up_request(self, reply: Reply) -> None:
-        self._reader.give_up(reply)
-        self._advance()
-
     def _resume(self) -> None:
-        self._intake.engine.run_pass()  # so that the answer's memory goes back to the system
-        if self._source is not None and not self._is_socket_full:
-            self._source.resume()
+        self._settings.engine.run_pass()  # so that the reply's memory goes back to the system
+        if self._body_stream is not None and not self._is_socket_full:
+            self._body_stream.resume()
         self._advance()
 
     def _advance(self) -> None:
@@ -107,13 +115,13 @@ class HttpConnection(Connection, asyncio.Protocol):
             request = requests[0]
             request.regions = self._regions
             if request.reservation is not None:
-                # Until now, an unread answer could have kept it waiting.
-                request.reservation.arrive()
+                # Only now, because an unread reply to its own client could have kept it waiting.
+                request.reservation.mark_arrived()
             if b"content-encoding" in request.headers:
-                outcome = handle_encoded(request, self._intake, self._routes.handle)
+                outcome = handle_encoded(request, self._settings, self._routes.handle)
             else:
                 outcome = request.refusal or self._routes.handle(request)
-            if isinstance(outcome, Reply):
+            if type(outcome) is Reply:
                 self._send(outcome)
             else:
                 self._pending = outcome
@@ -124,14 +132,14 @@ class HttpConnection(Connection, asyncio.Protocol):
         # Reading goes on behind one request, because that is how we learn that its client left.
         if self.wants_input != (len(requests) <= 1 and not self._unparsed) and not self.is_finished:
             self.want_input(not self.wants_input)
-        if self._reader.has_begun and not self.is_finished:
-            self._stalls.start()
+        if self._reader.has_begun and self._sender_watch is None and not self.is_finished:
+            self._sender_watch = asyncio.create_task(self._watch_sender())
 
     def _parse_more(self) -> None:
         """In pieces, because one read can hold thousands of pipelined requests."""
         reader = self._reader
         while self._unparsed and len(self._requests) <= 1 and not reader.is_done:
-            size = max(BULK_BYTES, reader.body_to_come)
+            size = max(BULK_READ_BYTES, reader.body_to_come)
             piece, self._unparsed = self._unparsed[:size], self._unparsed[size:]
             reader.feed(piece)
         if reader.is_done:
@@ -142,21 +150,53 @@ class HttpConnection(Connection, asyncio.Protocol):
         if request.reservation is not None:
             request.reservation.release()
         if self._is_socket_full:
-            self._hold_answer(request, size)
+            self._hold_reply(request, size)
         if (self._requests or self._unparsed) and not self._is_advance_due:
-            self._is_advance_due = True  # the next waits until other connections have had a turn
-            asyncio.get_running_loop().call_soon(self._advance_in_turn)
+            self._is_advance_due = True  # the next waits until other connections have been served
+            asyncio.get_running_loop().call_soon(self._advance_when_due)
 
-    def _advance_in_turn(self) -> None:
+    def _advance_when_due(self) -> None:
         self._is_advance_due = False
         self._advance()
 
-    def _hold_answer(self, request: Request, size: int) -> None:
+    def _hold_reply(self, request: Request, size: int) -> None:
+        """Counts a reply against the memory limit until the socket has taken it."""
+        self._release_reply()
         size = max(size, self.transport.get_write_buffer_size())
-        self._stalls.hold_answer(reserve_answer(self._intake.engine, request, size), self._source)
+        self._unread = UnreadResponse(self._settings.engine, *model_in_url(request), size)
+        self._reader_watch = asyncio.create_task(self._watch_reader(self._unread))
+
+    def _release_reply(self) -> None:
+        if self._unread is not None and self._reader_watch is not None:
+            self._unread.release()
+            self._reader_watch.cancel()
+            self._unread = self._reader_watch = None
+
+    async def _watch_reader(self, unread: UnreadResponse) -> None:
+        detector, stream = StallDetector(), self._body_stream
+        while not self.transport.is_closing():
+            blocks = unread.has_blocked_others() | bool(stream and stream.has_blocked_others())
+            verdict = detector.check(ClientWait.READ, -self.undelivered_bytes(), blocks)
+            if verdict is not StallVerdict.KEEP:
+                self.transport.abort()
+            await asyncio.sleep(detector.check_period_s(ClientWait.READ))
+
+    async def _watch_sender(self) -> None:
+        """It sleeps first, so that one task covers many requests that each arrive in two reads."""
+        detector, verdict = StallDetector(), StallVerdict.KEEP
+        while verdict is StallVerdict.KEEP:
+            await asyncio.sleep(detector.check_period_s(ClientWait.SEND))
+            if not (self._reader.has_begun and self.wants_input):
+                break
+            blocks = self._reader.has_blocked_others()
+            verdict = detector.check(ClientWait.SEND, self._received_bytes, blocks)
+        else:
+            self._reader.give_up(error_reply(408, _STALL_MESSAGES[verdict]))
+            self._advance()
+        self._sender_watch = None
 
     def _respond(self, reply: Reply) -> None:
-        if reply.more is None and self._source is None:
+        if reply.more is None and self._body_stream is None:
             self._send(reply)
         else:
             self._stream(reply)
@@ -167,9 +207,9 @@ class HttpConnection(Connection, asyncio.Protocol):
     def _stream(self, reply: Reply) -> None:
         request = self._requests[0]
         pieces: list[bytes | memoryview] = []
-        if self._source is None:
+        if self._body_stream is None:
             pieces.append(_stream_head(request, reply))
-        self._source = reply.more
+        self._body_stream = reply.more
         if not request.takes_chunks:
             pieces.append(reply.body)
         elif reply.body:
@@ -179,7 +219,7 @@ class HttpConnection(Connection, asyncio.Protocol):
         self.write(b"".join(pieces))
         if reply.more is not None:
             if self._is_socket_full:
-                self._hold_answer(request, len(reply.body))
+                self._hold_reply(request, len(reply.body))
         else:
             self._end_request(self._requests.popleft(), len(reply.body))
             if not (request.keeps_alive and request.takes_chunks):

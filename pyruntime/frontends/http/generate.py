@@ -6,10 +6,10 @@ import abc
 from collections.abc import Callable
 from functools import partial
 
-from pyruntime._core import Code, Engine, Error, Inference
-from pyruntime.frontends.http.contexts import pass_headers
-from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply
-from pyruntime.frontends.http.offload import Job
+from pyruntime._core import Code, Error, Inference
+from pyruntime.frontends.http.background import ThreadTask
+from pyruntime.frontends.http.infer import InferenceHandler
+from pyruntime.frontends.http.messages import JSON, Reply, failure_reply
 from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, MAX_TENSOR_BYTES_PRINTED_ON_LOOP
 
 # The last line stops nginx from holding events back.
@@ -20,18 +20,10 @@ _EVENT_STREAM = (
 )
 
 
-class _Generation(abc.ABC):
+class _Generation(InferenceHandler, abc.ABC):
     """Runs the call, and encodes its responses in order."""
 
-    _respond: Callable[[Reply], None]
-
-    def __init__(self, engine: Engine, request: Request, model: str, version: str) -> None:
-        self._request = request
-        self._engine = engine
-        self._target = model, version
-        self._inference: Inference | None = None  # while the call is open
-        self._job: Job | None = None
-        self._is_paused = False
+    _is_paused = False
 
     @abc.abstractmethod
     def _deliver(self, replies: list[Reply], is_last: bool) -> None:
@@ -40,9 +32,9 @@ class _Generation(abc.ABC):
     def start(self, respond: Callable[[Reply], None]) -> None:
         self._respond = respond
         body, self._request.body = self._request.body, bytearray()
-        decode = partial(Inference.from_generate, self._engine, *self._target, body)
+        decode = partial(Inference.from_generate, self._engine, self._model, self._version, body)
         if len(body) > MAX_JSON_READ_ON_LOOP:
-            self._job = Job(partial(decode, True), self._submit, self._fail)
+            self._task = ThreadTask(partial(decode, True), self._submit, self._fail)
             return
         try:
             inference = decode(False)
@@ -51,39 +43,27 @@ class _Generation(abc.ABC):
         else:
             self._submit(inference)
 
-    def cancel(self) -> None:
-        inference, job = self._inference, self._job
-        self._inference = self._job = None
-        if job is None:
-            if inference is not None:
-                inference.close()
-        elif inference is None:
-            job.cancel()
-        else:
-            inference.cancel()
-            job.cancel(inference.close)  # its thread may be reading the outputs
-
     def _submit(self, inference: Inference) -> None:
-        self._inference, self._job = inference, None
         try:
-            pass_headers(self._request, inference)
-            inference.start_stream(self._pump, None, self._request.all_headers)
+            self._adopt(inference)
+            inference.start_stream(self._deliver_ready, None, self._request.all_headers)
         except Error as error:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        self._job = None
+        self._task = None
         self.cancel()
         self._respond(failure_reply(error))
 
-    def _pump(self) -> None:
-        """Delivers the responses that have come, in runs that are worth one write."""
-        while (inference := self._inference) and self._job is None and not self._is_paused:
+    def _deliver_ready(self) -> None:
+        """Delivers the responses that have come, in groups that are worth one write."""
+        while (inference := self._inference) and self._task is None and not self._is_paused:
             replies, size, is_last = [], 0, False
             while size < MAX_TENSOR_BYTES_PRINTED_ON_LOOP and inference.next_response():
                 if inference.printed_bytes() > MAX_TENSOR_BYTES_PRINTED_ON_LOOP:
                     inference.pause()
-                    self._job = Job(partial(_encode, inference, True), self._on_encoded, self._fail)
+                    encode = partial(_encode, inference, True)
+                    self._task = ThreadTask(encode, self._on_encoded, self._fail)
                     break
                 is_last = inference.is_final
                 if not inference.is_empty:
@@ -97,19 +77,19 @@ class _Generation(abc.ABC):
 
     def _on_encoded(self, reply: Reply) -> None:
         assert self._inference is not None
-        self._job = None
+        self._task = None
         if is_last := self._inference.is_final:
             self.cancel()
         self._deliver([reply], is_last)
-        self._go_on()
+        self._continue()
 
-    def _go_on(self) -> None:
-        self._pump()
-        if self._inference is not None and self._job is None and not self._is_paused:
+    def _continue(self) -> None:
+        self._deliver_ready()
+        if self._inference is not None and self._task is None and not self._is_paused:
             self._inference.resume()
 
 
-class GenerateCall(_Generation):
+class GenerateHandler(_Generation):
     _reply: Reply | None = None
 
     def _deliver(self, replies: list[Reply], is_last: bool) -> None:
@@ -128,8 +108,8 @@ class GenerateCall(_Generation):
             self._reply = replies[0]
 
 
-class GenerateStreamCall(_Generation):
-    """A refusal is a plain error, and all that comes later is an event."""
+class GenerateStreamHandler(_Generation):
+    """A request that is refused gets a plain error. Any later error is an event in the stream."""
 
     _is_admitted = False
 
@@ -143,12 +123,12 @@ class GenerateStreamCall(_Generation):
         if self._inference is not None:
             self._inference.pause()
 
-    def is_in_the_way(self) -> bool:
-        return self._inference is not None and self._inference.is_in_the_way()
+    def has_blocked_others(self) -> bool:
+        return self._inference is not None and self._inference.has_blocked_others()
 
     def resume(self) -> None:
         self._is_paused = False
-        self._go_on()
+        self._continue()
 
     def _deliver(self, replies: list[Reply], is_last: bool) -> None:
         status = replies[0].status if replies else 200  # only the stream's first one is sent

@@ -1,32 +1,33 @@
-"""Who may use a port: a client with the keys of a route's API, and no stranger's web page."""
+"""Access control for an HTTP port: checks each request's origin and its API's keys."""
 
 from __future__ import annotations
 
-from pyruntime.frontends.access_keys import Keys, missing_header
+from collections.abc import Callable
+
+from pyruntime.frontends.access_keys import AccessKeys, missing_header
 from pyruntime.frontends.http.messages import Reply, Request, error_reply
-from pyruntime.frontends.http.origin_check import Sites
+from pyruntime.frontends.http.origin_check import OriginCheck
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.port import Port
 
 
-class Guard:
-    def __init__(self, port: Port, routes: Routes) -> None:
-        self._sites = Sites(port)
-        self._keys = Keys(port.address.restrictions)
-        self._routes = routes
+def guard(port: Port, routes: Routes) -> Callable[[Request], Reply | None]:
+    """Returns the function that refuses a request by its head, and removes the keys from it."""
+    check_origin = OriginCheck(port).refusal
+    keys = AccessKeys(port.address.restrictions)
 
-    def refusal(self, request: Request) -> Reply | None:
-        """Judges a request by its head alone, and takes the keys out of it."""
-        refusal = self._sites.refusal(request.headers)
-        if refusal is not None or not self._keys.headers:
+    def check_origin_and_keys(request: Request) -> Reply | None:
+        if (refusal := check_origin(request)) is not None:
             return refusal
-        shown = _take_secrets(request, self._keys.headers)
-        api = self._routes.api_of(request)
+        given = _take_secrets(request, keys.headers)
+        api = routes.api_of(request)
         if isinstance(api, Reply):
             return api
-        if header := missing_header(self._keys.needed_for(api), shown):
+        if header := missing_header(keys.needed_for(api), given):
             return error_reply(403, f"This API is restricted, expecting header '{header}'")
         return None
+
+    return check_origin_and_keys if keys.headers else check_origin
 
 
 def _take_secrets(request: Request, names: frozenset[bytes]) -> dict[bytes, bytes]:

@@ -1,4 +1,4 @@
-"""An inference call over HTTP. The core reads and writes the bodies; this picks the thread."""
+"""The V2 inference route. C++ decodes and encodes the bodies, on a thread if they are large."""
 
 from __future__ import annotations
 
@@ -7,98 +7,132 @@ from functools import partial
 
 from pyruntime._core import Engine, Error, Inference
 from pyruntime.common.compression import MAX_DEFLATED_ON_LOOP
+from pyruntime.frontends.http.background import ThreadTask
 from pyruntime.frontends.http.compression import compressed, preferred_coding
-from pyruntime.frontends.http.contexts import check_seldon_model, json_size_of, pass_headers
+from pyruntime.frontends.http.headers import check_seldon_model, json_size_of
 from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply
-from pyruntime.frontends.http.offload import Job
 from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, MAX_TENSOR_BYTES_PRINTED_ON_LOOP
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
 
-class InferCall:
-    __slots__ = ("_decode", "_gave_headers", "_inference", "_job", "_request", "_respond")
+class InferenceHandler:
+    """The base of the handlers that run an `Inference`: infer, generate and generate_stream."""
+
+    __slots__ = ("_engine", "_inference", "_model", "_request", "_respond", "_task", "_version")
 
     _respond: Callable[[Reply], None]
 
     def __init__(self, engine: Engine, request: Request, model: str, version: str) -> None:
-        body, json_size, regions = request.body, json_size_of(request), request.regions
-        request.body = bytearray()  # it can go as soon as it is decoded
-        if b"seldon-model" in request.headers:
-            check_seldon_model(request, model)
+        self._engine = engine
         self._request = request
-        self._gave_headers = False
-        self._job: Job | None = None
-        self._inference: Inference | None = None
-        self._decode: Callable[[], Inference] | None = None
-        if (len(body) if json_size is None else json_size) <= MAX_JSON_READ_ON_LOOP:
-            self._inference = Inference.from_json(
-                engine, model, version, body, json_size, regions, False
-            )
+        self._model = model
+        self._version = version
+        self._inference: Inference | None = None  # from when it is decoded until it is closed
+        self._task: ThreadTask | None = None  # while a thread decodes, encodes or compresses
+
+    def cancel(self) -> None:
+        inference, task = self._inference, self._task
+        self._inference = self._task = None
+        if task is None:
+            if inference is not None:
+                inference.close()
+        elif inference is None:
+            task.cancel()
         else:
-            self._decode = partial(
-                Inference.from_json, engine, model, version, body, json_size, regions, True
-            )
+            inference.cancel()
+            task.cancel(inference.close)  # its thread may be reading the outputs
+
+    def _adopt(self, inference: Inference) -> None:
+        """Gives a decoded request its reservation, forwarded headers and trace. Raises Error."""
+        self._inference, self._task = inference, None
+        request = self._request
+        if request.reservation is not None:
+            inference.take_over(request.reservation)
+        if request.forwarded:
+            inference.forward_headers(request.forwarded)
+        if parent := request.headers.get(b"traceparent"):
+            inference.join_trace(parent, request.headers.get(b"tracestate", b""))
+
+
+class InferHandler(InferenceHandler):
+    __slots__ = ("_echoes_headers",)
 
     def start(self, respond: Callable[[Reply], None]) -> None:
         self._respond = respond
-        if self._decode is not None:
-            self._job = Job(self._decode, self._submit, self._fail)
-            self._decode = None
-        elif self._inference is not None:
-            self._submit(self._inference)
-
-    def cancel(self) -> None:
-        if self._job is None:
-            if self._inference is not None:
-                self._inference.close()
-        elif self._inference is None:
-            self._job.cancel()
+        self._echoes_headers = False
+        request, json_size = self._request, None
+        try:
+            if b"inference-header-content-length" in request.headers:
+                json_size = json_size_of(request)
+            if b"seldon-model" in request.headers:
+                check_seldon_model(request, self._model)
+            body, request.body = request.body, bytearray()  # it can go as soon as it is decoded
+            engine, model, version, regions = (
+                self._engine,
+                self._model,
+                self._version,
+                request.regions,
+            )
+            if (len(body) if json_size is None else json_size) > MAX_JSON_READ_ON_LOOP:
+                decode = partial(
+                    Inference.from_json, engine, model, version, body, json_size, regions, True
+                )
+                self._task = ThreadTask(decode, self._submit, self._fail)
+                return
+            inference = Inference.from_json(engine, model, version, body, json_size, regions, False)
+        except Exception as error:
+            self._fail(error)
         else:
-            self._job.cancel(self._inference.close)  # its thread may be reading the outputs
-        self._job = self._inference = None
+            self._submit(inference)
 
     def _submit(self, inference: Inference) -> None:
-        self._job, self._inference = None, inference
         try:
-            pass_headers(self._request, inference)
+            self._adopt(inference)
             inference.start(self._on_response, None, self._give_headers)
         except Error as error:
             self._fail(error)
 
     def _give_headers(self) -> list[tuple[bytes, bytes]]:
-        self._gave_headers = True
+        self._echoes_headers = True
         return self._request.all_headers()
 
     def _on_response(self) -> None:
         assert self._inference is not None
-        if self._inference.printed_bytes() > MAX_TENSOR_BYTES_PRINTED_ON_LOOP:
-            self._job = Job(partial(_encode, self._inference, True), self._end, self._fail)
+        try:
+            encoded = self._inference.take_json_reply(MAX_TENSOR_BYTES_PRINTED_ON_LOOP)
+        except Exception as error:
+            self._fail(error)
+            return
+        if encoded is None:
+            encode = partial(self._inference.json_reply, True)
+            self._task = ThreadTask(encode, self._on_encoded, self._fail)
         else:
-            self._end(_encode(self._inference, False))
+            body, json_size = encoded
+            self._end(Reply(200, body, JSON if json_size is None else _BINARY % json_size))
+
+    def _on_encoded(self, encoded: tuple[bytes | memoryview, int | None]) -> None:
+        body, json_size = encoded
+        self._close()
+        self._end(Reply(200, body, JSON if json_size is None else _BINARY % json_size))
+
+    def _fail(self, error: BaseException) -> None:
+        self._close()
+        self._end(failure_reply(error))
+
+    def _close(self) -> None:
+        if self._inference is not None:
+            self._inference.close()
 
     def _end(self, reply: Reply) -> None:
-        if self._inference is not None:
-            if self._gave_headers:
-                echoed = self._inference.reply_headers()
-                reply.headers += b"".join([b"%b: %b\r\n" % header for header in echoed])
-            self._inference.close()
-        self._job = self._inference = None
+        if self._echoes_headers and self._inference is not None:
+            echoed = self._inference.reply_headers()
+            reply.headers += b"".join([b"%b: %b\r\n" % header for header in echoed])
+        self._inference = self._task = None
         accepted = self._request.headers.get(b"accept-encoding")
         if accepted is None or reply.status != 200 or not (coding := preferred_coding(accepted)):
             self._respond(reply)
         elif len(reply.body) <= MAX_DEFLATED_ON_LOOP:
             self._respond(compressed(reply, coding))
         else:
-            self._job = Job(partial(compressed, reply, coding), self._respond, self._fail)
-
-    def _fail(self, error: BaseException) -> None:
-        self._end(failure_reply(error))
-
-
-def _encode(inference: Inference, is_off_loop: bool) -> Reply:
-    try:
-        body, json_size = inference.json_reply(is_off_loop)
-    except Exception as error:
-        return failure_reply(error)
-    return Reply(200, body, JSON if json_size is None else _BINARY % json_size)
+            self._task = ThreadTask(partial(compressed, reply, coding), self._respond, self._fail)

@@ -1,12 +1,12 @@
-"""What passes between an HTTP connection and its routes."""
+"""The types that pass between an HTTP connection and its handlers, and the common replies."""
 
 from __future__ import annotations
 
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol, final
 
 import msgspec
 
@@ -30,63 +30,51 @@ _STATUSES = {
 }
 
 
-class KnownHead(NamedTuple):
-    """What the parser made of a request line and its headers."""
-
-    method: bytes
-    url: bytes
-    headers: dict[bytes, bytes]
-    forwarded: tuple[tuple[bytes, bytes], ...]
-    body_size: int
-
-
 @dataclass(frozen=True, slots=True)
-class Intake:
-    """How an endpoint takes its requests."""
+class HttpSettings:
+    """What all connections of one HTTP endpoint share."""
 
-    engine: Engine  # which bounds the bytes that wait
+    engine: Engine
     max_body_bytes: int = 64 << 20  # as sent, and again once it is decompressed
     forward_pattern: re.Pattern[str] | None = None  # finds the headers that become parameters
-    # Asked about each new head before its body is read. The same head must get the same verdict.
+    # The endpoint's guard, which sees each request before its body is read.
     refusal: Callable[[Request], Reply | None] = lambda _: None
     regions: SharedRegions | None = None  # None where shared memory is off
-    known_heads: dict[bytes, KnownHead] = field(default_factory=dict)  # see RequestReader.feed
 
 
-class Source(Protocol):
-    """What makes a streamed body, and can wait for a slow reader."""
+class BodyStream(Protocol):
+    """The producer of a streamed reply, which the connection pauses while its socket is full."""
 
     def pause(self) -> None: ...
 
     def resume(self) -> None: ...
 
-    def is_in_the_way(self) -> bool:
-        """Whether others have waited for its reader since this was last asked."""
+    def has_blocked_others(self) -> bool:
+        """Whether others have had to wait for its client since the last call."""
 
 
-@dataclass(slots=True)
-class Reply:
+# These two are Structs because one is built several times faster than a dataclass.
+@final
+class Reply(msgspec.Struct):
     status: int
     body: bytes | memoryview = b""
-    # Whole lines, with no client's text but headers that the parser has checked.
+    # Whole lines. The only text from a client that may go here is a header that has been parsed.
     headers: bytes = b""
-    more: Source | None = None  # the body goes on in that of the next Reply
+    more: BodyStream | None = None  # the body goes on in that of the next Reply
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct):
     method: bytes = b""
     url: bytes = b""
-    headers: dict[bytes, bytes] = field(default_factory=dict)  # names are in lower case
-    body: bytearray = field(default_factory=bytearray)
+    headers: dict[bytes, bytes] = {}  # names are in lower case
+    body: bytearray = bytearray()
     forwarded: tuple[tuple[bytes, bytes], ...] = ()  # names are as the client wrote them
-    keeps_alive: bool = False
+    keeps_alive: bool = True
     takes_chunks: bool = True  # HTTP/1.0 has none
-    refusal: Reply | None = None  # the answer to a request that is not taken in
-    replaced: list[tuple[bytes, bytes]] | None = None  # headers whose names came again
+    refusal: Reply | None = None  # set if the reader has refused it, so that no handler runs
+    replaced: list[tuple[bytes, bytes]] | None = None  # earlier values of repeated headers
     regions: SharedRegions | None = None  # those of the client's user
     reservation: Reservation | None = None  # for a large body, until its call takes that over
-    reserved_bytes: int = 0
 
     def all_headers(self) -> list[tuple[bytes, bytes]]:
         headers = (*(self.replaced or ()), *self.headers.items())
@@ -94,12 +82,13 @@ class Request:
 
 
 class Pending(Protocol):
-    """A reply that takes time."""
+    """What a handler returns if its reply takes time."""
 
     def start(self, respond: Callable[[Reply], None]) -> None:
-        """Calls `respond`, perhaps before returning, until a reply has no `more` or a cancel."""
+        """Calls `respond`, perhaps before returning, and again after each reply that has `more`."""
 
-    def cancel(self) -> None: ...
+    def cancel(self) -> None:
+        """The client has left, so `respond` must not be called again."""
 
 
 def json_reply(value: object) -> Reply:

@@ -6,12 +6,12 @@ from functools import partial
 
 import msgspec
 
+from pyruntime.common.tasks import off_loop
 from pyruntime.frontends.http.json_bodies import decode, decode_small
 from pyruntime.frontends.http.messages import Reply, Request, json_reply
 from pyruntime.frontends.http.routing import Route
 from pyruntime.options import Api
 from pyruntime.repository.sources.overrides import FILE_PREFIX
-from pyruntime.repository.tasks import off_loop
 from pyruntime.service import Service
 
 _REPOSITORY = rb"/v2/repository(?:/[^/?]+)?"
@@ -22,7 +22,7 @@ class _IndexQuery(msgspec.Struct):
     ready: bool = False
 
 
-class _Order(msgspec.Struct):
+class _ControlBody(msgspec.Struct):
     parameters: dict[str, msgspec.Raw] = {}
 
 
@@ -40,23 +40,23 @@ async def _index(service: Service, request: Request) -> Reply:
 
 
 async def _load(service: Service, request: Request, name: str) -> Reply:
-    await service.load_model(name, await off_loop(lambda: _load_parameters(request.body)))
+    await service.load_model(name, await off_loop(_load_parameters, request.body))
     return Reply(200)
 
 
 async def _unload(service: Service, request: Request, name: str) -> Reply:
     example = '{"parameters": {"unload_dependents": true}}'
-    order = decode_small(request.body, _Order, f"no body, or one like {example}")
-    parameters = {key: decode(raw, object, example) for key, raw in order.parameters.items()}
+    control = decode_small(request.body, _ControlBody, f"no body, or one like {example}")
+    parameters = {key: decode(raw, object, example) for key, raw in control.parameters.items()}
     await service.unload_model(name, parameters)
     return Reply(200)
 
 
 def _load_parameters(body: bytearray) -> dict[str, object]:
-    order = decode(body, _Order, 'no body, or one like {"parameters": {"config": "{...}"}}')
+    control = decode(body, _ControlBody, 'no body, or one like {"parameters": {"config": "{...}"}}')
     return {
         key: decode(raw, bytes, f"base64 text in {key[:200]!r}")
         if key.startswith(FILE_PREFIX)
         else decode(raw, object, f"JSON in {key[:200]!r}")
-        for key, raw in order.parameters.items()
+        for key, raw in control.parameters.items()
     }

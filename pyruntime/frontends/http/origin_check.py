@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import re
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from pyruntime.frontends.http.messages import Reply, error_reply, quoted
+from pyruntime.frontends.http.messages import Reply, Request, error_reply, quoted
 from pyruntime.frontends.port import Port
 
 # Addresses, and the names that nobody can register: those with no dot, and reserved ones.
@@ -18,7 +18,7 @@ _UNREGISTRABLE = (rb"[0-9.]+", rb"\[[0-9a-f:.]+\]", rb"[^.:]*", rb"[^:]*\.(?:loc
 _ADVICE = "if that site is yours, start the server with --http-allowed-host=NAME"
 
 
-class Sites:
+class OriginCheck:
     def __init__(self, port: Port) -> None:
         address = port.address
         # A port that was opened to other hosts has names and proxies that only its owner knows.
@@ -30,11 +30,12 @@ class Sites:
         hosts = [rb".*"] if address.tls and not allowed else [*_UNREGISTRABLE, *own, *allowed]
         self._is_own_host = _authority(b"", hosts).fullmatch
         self._is_allowed_origin = _authority(b"https?://", allowed or [rb"(?!)"]).fullmatch
-        self._last_host = b""  # that passed; most requests have the same
+        self._last_host = b""  # the last that was accepted, which most requests repeat
 
-    def refusal(self, headers: Mapping[bytes, bytes]) -> Reply | None:
+    def refusal(self, request: Request) -> Reply | None:
         if not self._is_limited:
             return None
+        headers = request.headers
         host = headers.get(b"host", b"").rstrip()
         if host != self._last_host and not self._is_own_host(host):
             found = f"the request has Host {quoted(host)}"

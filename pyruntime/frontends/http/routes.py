@@ -6,15 +6,14 @@ from collections.abc import Iterable
 from functools import partial
 
 from pyruntime.config.read import to_dict
-from pyruntime.frontends.http.contexts import check_seldon_model
-from pyruntime.frontends.http.generate import GenerateCall, GenerateStreamCall
-from pyruntime.frontends.http.infer import InferCall
-from pyruntime.frontends.http.log_settings import LOG_ROUTES
+from pyruntime.frontends.http.generate import GenerateHandler, GenerateStreamHandler
+from pyruntime.frontends.http.headers import check_seldon_model
+from pyruntime.frontends.http.infer import InferHandler
+from pyruntime.frontends.http.log_and_trace import log_and_trace_routes
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.model_control import repository_routes
 from pyruntime.frontends.http.routing import Route, Routes
 from pyruntime.frontends.http.shared_memory import shared_memory_routes
-from pyruntime.frontends.http.trace_settings import trace_routes
 from pyruntime.frontends.http.transcript import transcript_routes
 from pyruntime.options import Api
 from pyruntime.service import Service
@@ -46,11 +45,11 @@ def inference_routes(service: Service, plugin_routes: Iterable[Route]) -> Routes
     def statistics(_: Request, name: str = "", version: str = "") -> Reply:
         return json_reply(service.statistics(name, version))
 
-    infer = partial(InferCall, service.engine)
-    generate_stream = partial(GenerateStreamCall, service.engine)
+    infer = partial(InferHandler, service.engine)
+    generate_stream = partial(GenerateStreamHandler, service.engine)
     return Routes(
         (b"POST", _MODEL + b"/infer", Api.INFERENCE, infer),
-        (b"POST", _MODEL + b"/generate", Api.INFERENCE, partial(GenerateCall, service.engine)),
+        (b"POST", _MODEL + b"/generate", Api.INFERENCE, partial(GenerateHandler, service.engine)),
         (b"POST", _MODEL + b"/generate_stream", Api.INFERENCE, generate_stream),
         (b"GET", b"/v2/health/live", Api.HEALTH, lambda _: Reply(200)),
         (b"GET", b"/v2/health/ready", Api.HEALTH, server_ready),
@@ -62,8 +61,7 @@ def inference_routes(service: Service, plugin_routes: Iterable[Route]) -> Routes
         (b"GET", _MODEL + b"/graph", Api.MODEL_CONFIG, model_graph),
         (b"GET", _MODEL + b"/stats", Api.STATISTICS, statistics),
         *plugin_routes,
-        *LOG_ROUTES,
-        *trace_routes(service),
+        *log_and_trace_routes(service),
         *transcript_routes(service),
         *shared_memory_routes(service),
         *repository_routes(service),

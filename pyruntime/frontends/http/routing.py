@@ -9,7 +9,7 @@ from types import CoroutineType
 from typing import Any
 from urllib.parse import unquote
 
-from pyruntime.frontends.http.awaited import Awaited
+from pyruntime.frontends.http.background import AsyncHandler
 from pyruntime.frontends.http.messages import (
     Pending,
     Reply,
@@ -26,7 +26,7 @@ Handler = Callable[..., Reply | Pending | Coroutine[Any, Any, Reply]]
 # The API whose key a client needs. A route that passes requests on works it out from their heads.
 Access = Api | Callable[[Request], Api | Reply]
 
-# A method, a pattern for the path, and those two.
+# The first two are the method and a pattern for the path.
 Route = tuple[bytes, bytes, Access, Handler]
 
 # A proxy may put the scheme and host before the path.
@@ -43,15 +43,15 @@ class Routes:
 
     def handle(self, request: Request) -> Reply | Pending:
         found = self._resolve(request.method, request.url)
-        if isinstance(found, Reply):
+        if type(found) is Reply:
             return found
         _, handler, arguments = found
         try:
             outcome: Any = handler(request, *arguments)
         except Exception as error:
             return failure_reply(error)
-        answer: Reply | Pending = Awaited(outcome) if type(outcome) is CoroutineType else outcome
-        return answer
+        result: Reply | Pending = outcome
+        return AsyncHandler(outcome) if type(outcome) is CoroutineType else result
 
     def api_of(self, request: Request) -> Api | Reply:
         """A reply if the head alone shows that no route will take the request."""

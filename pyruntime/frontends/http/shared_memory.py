@@ -6,11 +6,10 @@ from typing import Annotated
 
 import msgspec
 
-from pyruntime.frontends.cuda_shared_memory import CudaSharedMemory
 from pyruntime.frontends.http.json_bodies import decode_small
 from pyruntime.frontends.http.messages import Reply, Request, json_reply
 from pyruntime.frontends.http.routing import Route
-from pyruntime.frontends.shared_memory import SharedMemory
+from pyruntime.frontends.shared_memory import CudaSharedMemory, SystemSharedMemory
 from pyruntime.options import Api
 from pyruntime.service import Service
 
@@ -43,15 +42,16 @@ def shared_memory_routes(service: Service) -> list[Route]:
 
     def register(request: Request, name: str) -> Reply:
         region = decode_small(request.body, _Registration, expected)
-        SharedMemory(request.regions).register(name, region.key, region.offset, region.byte_size)
+        memory = SystemSharedMemory(request.regions)
+        memory.register(name, region.key, region.offset, region.byte_size)
         return Reply(200)
 
     def unregister(request: Request, name: str) -> Reply:
-        SharedMemory(request.regions).unregister(name)
+        SystemSharedMemory(request.regions).unregister(name)
         return Reply(200)
 
     def status(request: Request, name: str) -> Reply:
-        return json_reply(SharedMemory(request.regions).status(name))
+        return json_reply(SystemSharedMemory(request.regions).status(name))
 
     return [
         (b"POST", _SYSTEM + _REGION + b"/register", Api.SHARED_MEMORY, register),

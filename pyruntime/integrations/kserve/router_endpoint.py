@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from functools import partial
 
-from pyruntime.frontends.endpoints import http_intake
+from pyruntime.frontends.endpoints import http_settings
 from pyruntime.frontends.http.connection import HttpConnection
-from pyruntime.frontends.http.messages import Intake, Pending, Reply, Request, error_reply
+from pyruntime.frontends.http.messages import HttpSettings, Pending, Reply, Request, error_reply
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.listener import Listener
 from pyruntime.frontends.port import Port
@@ -26,13 +26,13 @@ _CONTROL = Api.MODEL_REPOSITORY | Api.SHARED_MEMORY | Api.TRACE | Api.LOGGING
 
 def router_listener(port: Port, options: Options, service: Service, protocol: Routes) -> Listener:
     routes = _router_routes(port, service, protocol)
-    intake = http_intake(port, options, service, routes, options.http_forward_pattern)
+    settings = http_settings(port, options, service, routes, options.http_forward_pattern)
 
     def connect(listener: Listener) -> HttpConnection:
         graph = service.repository.definition_of(GRAPH_JSON_NAME)
         if isinstance(graph, InferenceGraph):
-            return _ConnectionWithTimeouts(routes, listener, intake, graph.spec.timeouts)
-        return HttpConnection(routes, listener, intake)
+            return _ConnectionWithTimeouts(routes, listener, settings, graph.spec.timeouts)
+        return HttpConnection(routes, listener, settings)
 
     return Listener(port, connect)
 
@@ -77,9 +77,9 @@ class _ConnectionWithTimeouts(HttpConnection):
     """Ends when a request takes `serverRead` to arrive, or none begins for `serverIdle`."""
 
     def __init__(
-        self, routes: Routes, listener: Listener, intake: Intake, timeouts: Timeouts
+        self, routes: Routes, listener: Listener, settings: HttpSettings, timeouts: Timeouts
     ) -> None:
-        super().__init__(routes, listener, intake)
+        super().__init__(routes, listener, settings)
         self._timeouts = timeouts
         self._timer: asyncio.TimerHandle | None = None
         self._arriving: Request | None = None  # the one that the timer is for

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from pyruntime._core import Code, Error, Packet, UnreadAnswer
+from pyruntime._core import Code, Error, Packet, UnreadResponse
 from pyruntime.common.compression import MAX_DEFLATED_ON_LOOP
 from pyruntime.frontends.http.compression import compressed, preferred_coding
 from pyruntime.frontends.http.messages import (
@@ -23,7 +23,8 @@ from pyruntime.frontends.http.transcript import TranscriptRequest, transcript_ro
 from pyruntime.graphs import calls
 from pyruntime.integrations.kserve import bodies
 from pyruntime.options import Api
-from pyruntime.repository.catalog import State, Version
+from pyruntime.repository.catalog import State
+from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.service import Service
 
 _MODEL = rb"/v1/models/([^/?]+?)(?:/versions/([^/?:]+))?"
@@ -74,7 +75,7 @@ class PredictRequest(PacketRequest):
         packet = await calls.call(
             self.name, self.version, packet, http_trace=self._trace, reservation=self._reservation
         )
-        unprinted = UnreadAnswer(packet.engine, self.name, self.version, packet.nbytes)
+        unprinted = UnreadResponse(packet.engine, self.name, self.version, packet.nbytes)
         try:
             reply = await _reply(packet)
         finally:
@@ -102,7 +103,7 @@ class _PredictTranscript(TranscriptRequest):
         return await bodies.to_inputs(packet) if found and found.is_v2 else packet
 
 
-def _time_limit(version: Version) -> tuple[float, str] | None:
+def _time_limit(version: LoadedVersion) -> tuple[float, str] | None:
     if not version.model.takes_packets:
         return None
     from pyruntime.integrations.kserve.definition import InferenceGraph

@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from pyruntime._core import Code, Engine, Error
-from pyruntime.frontends.http.contexts import check_seldon_model
-from pyruntime.frontends.http.infer import InferCall
+from pyruntime.frontends.http.headers import check_seldon_model
+from pyruntime.frontends.http.infer import InferHandler
 from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.port import Port
@@ -48,7 +48,7 @@ def pipeline_routes(service: Service, port: Port, results: Results | None) -> li
         return name
 
     def infer(request: Request, name: str) -> Pending:
-        return InferCall(service.engine, request, chosen(request, name), "")
+        return InferHandler(service.engine, request, chosen(request, name), "")
 
     async def ready(request: Request, name: str) -> Reply:
         name = chosen(request, name)

@@ -6,7 +6,8 @@ import pytest
 from harness import free_ports, serve, wait_until, write_expression
 from wire import Http, infer_json, post
 
-from pyruntime.frontends.http.origin_check import Sites
+from pyruntime.frontends.http.messages import Request
+from pyruntime.frontends.http.origin_check import OriginCheck
 from pyruntime.options import parse_options
 
 POSTS = [
@@ -121,8 +122,9 @@ def test_other_clients_are_served(server, client):
 def test_a_port_that_was_opened_takes_any_site_unless_some_are_named(is_loopback, flags, is_served):
     """With no server, so that the test opens no port to the network."""
     address = parse_options(["--model-store=m", *flags]).http
-    sites = Sites(types.SimpleNamespace(address=address, is_loopback=is_loopback))
-    refusal = sites.refusal({b"host": b"models.example", b"origin": b"https://app.example"})
+    check = OriginCheck(types.SimpleNamespace(address=address, is_loopback=is_loopback))
+    headers = {b"host": b"models.example", b"origin": b"https://app.example"}
+    refusal = check.refusal(Request(headers=headers))
     assert (refusal is None) == is_served
 
 

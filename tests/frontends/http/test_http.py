@@ -8,8 +8,8 @@ import pytest
 from harness import wait_until
 from wire import Http, fetch, infer_json, post, post_infer
 
-from pyruntime._core import Engine
-from pyruntime.frontends.http.messages import Intake
+from pyruntime._core import Engine, parse_simple_http_request
+from pyruntime.frontends.http.messages import HttpSettings
 from pyruntime.frontends.http.reader import RequestReader
 
 INFER = "/v2/models/add_one/infer"
@@ -34,9 +34,7 @@ def test_a_request_may_arrive_a_byte_at_a_time(client):
     assert client.reply().y() == [2, 3]
 
 
-def test_a_repeated_head_gets_its_own_body_however_it_is_cut(client):
-    for i in range(3):
-        assert client.send(post_infer("add_one", [i])).reply().y() == [i + 1]
+def test_a_request_gets_its_own_body_however_it_is_cut(client):
     request = post_infer("add_one", [4])
     for cut in (request.index(b"\r\n\r\n"), request.index(b"{"), len(request) - 1):
         client.send(request[:cut])
@@ -45,18 +43,40 @@ def test_a_repeated_head_gets_its_own_body_however_it_is_cut(client):
     assert [client.reply().y() for _ in range(2)] == [[5], [6]]
 
 
-def test_blank_lines_between_repeated_requests_do_not_add_up_to_a_long_head():
+def test_the_fast_path_reads_a_request_as_the_full_parser_does_whatever_byte_is_changed():
+    usual = b"POST /a?b HTTP/1.1\r\nConnection: keep-alive\r\nA: b\r\nB: c\r\n"
+    usual += b"Content-Length: 1\r\n\r\nx"
+    settings = HttpSettings(Engine(1 << 20, False, print))
+
+    def read(*pieces):
+        reader = RequestReader(requests := deque(), settings)
+        for piece in pieces:
+            reader.feed(piece)
+        return requests, reader.has_begun, reader.is_done
+
+    variants = [
+        usual[:at] + bytes([byte]) + usual[at + replaced :]
+        for at in range(len(usual))
+        for byte in range(256)
+        for replaced in (0, 1)
+    ]
+    simple = [one for one in variants if parse_simple_http_request(one)]
+    assert usual in simple
+    for request in simple:
+        assert read(request) == read(request[:1], request[1:]), request
+
+
+def test_blank_lines_between_requests_do_not_add_up_to_a_long_head():
     requests = deque()
-    reader = RequestReader(requests, Intake(Engine(1 << 20, False, print)))
+    reader = RequestReader(requests, HttpSettings(Engine(1 << 20, False, print)))
     for _ in range(100):
         reader.feed(LIVE)
         reader.feed(b"\r\n" * 1000)
     assert [one.refusal for one in requests] == [None] * 100
 
 
-def test_a_body_that_looks_like_a_known_request_is_a_body(client):
+def test_a_body_that_looks_like_a_request_is_a_body(client):
     inner = post_infer("add_one", [1])
-    assert client.send(inner).reply().y() == [2]
     client.send(post(INFER, inner).removesuffix(inner))
     assert client.send(inner).reply().status == 400
     assert client.send(post_infer("add_one", [2])).reply().y() == [3]
@@ -114,6 +134,16 @@ def test_cut_json_is_refused_and_the_connection_lives(client, size):
     assert client.send(LIVE).reply().status == 200
 
 
+@pytest.mark.parametrize(("excess", "status"), [(0, 200), (1, 431)])
+def test_a_head_may_be_exactly_as_long_as_the_limit(excess, status):
+    value = b"a" * ((64 << 10) - len(b"/v2A: \r\n") + excess)
+    reader = RequestReader(requests := deque(), HttpSettings(Engine(1 << 20, False, print)))
+    head = b"GET /v2 HTTP/1.1\r\nA: %b\r\n\r\n" % value
+    for start in range(0, len(head), 16 << 10):
+        reader.feed(head[start : start + (16 << 10)])
+    assert [one.refusal.status if one.refusal else 200 for one in requests] == [status]
+
+
 def test_a_body_may_be_chunked(client):
     body = infer_json([1, 2])
     client.send(CHUNKED + chunk(body[:9]) + chunk(body[9:]) + b"0\r\nTrailer: 1\r\n\r\n")
@@ -156,6 +186,7 @@ def test_a_reply_to_head_has_no_body(client):
         (b"POST /v2 HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (BODY_LIMIT + 1), 413),
         (b"GET /" + b"a" * 70_000 + b" HTTP/1.1\r\n\r\n", 431),
         (b"GET /v2 HTTP/1.1\r\n" + b"A: b\r\n" * 20_000, 431),
+        (CHUNKED + b"0\r\n" + b"A: b\r\n" * 11_000 + b"\r\n", 431),
         (b"GET /v2 HTTP/1.1\r\nEndless: " + b"a" * 1_000_000, 431),
     ],
     ids=lambda value: str(value)[:50],

@@ -34,45 +34,45 @@ TEST(floods_stay_within_the_memory_limit_and_leave_memory_for_another_model) {
   }
   CHECK(models[0]->refusals() != 0);
   held.clear();
-  CHECK(memory_limiter->bytes == 0 && memory_limiter->pressure == 0 &&
-        memory_limiter->paced_by_clients == 0);
+  CHECK(memory_limiter->bytes == 0 && memory_limiter->capped_bytes == 0 &&
+        memory_limiter->client_held_bytes == 0);
 }
 
-TEST(model_is_held_back_only_by_clients_that_would_be_dropped) {
+TEST(model_is_paused_only_by_clients_that_would_be_dropped) {
   const auto memory_limiter = std::make_shared<MemoryLimiter>(MemoryLimiter{.limit = 6400});
   const auto open = [&] { return std::make_shared<ModelQuota>(memory_limiter); };
   const Reservation flood(open(), Reservation::Kind::work, 6400),
       other(open(), Reservation::Kind::work, 6400);
   Reservation answer(open(), Reservation::Kind::unread, 800);
-  CHECK(!answer.model_quota()->must_hold_back());
+  CHECK(!answer.model_quota()->must_pause_model());
   answer.resize(801);
-  CHECK(answer.model_quota()->must_hold_back() && answer.is_in_the_way());
+  CHECK(answer.model_quota()->must_pause_model() && answer.has_blocked_others());
 
   const Reservation small(open(), Reservation::Kind::unread, 100);
-  CHECK(!small.model_quota()->must_hold_back());
+  CHECK(!small.model_quota()->must_pause_model());
 }
 
-TEST(one_connection_that_is_behind_holds_only_its_own_calls) {
+TEST(one_connection_over_its_quota_delays_only_its_own_calls) {
   const auto memory_limiter = std::make_shared<MemoryLimiter>(MemoryLimiter{.limit = 6400});
   const auto model = std::make_shared<ModelQuota>(memory_limiter);
   const auto connect = [&] { return std::make_shared<ConnectionQuota>(memory_limiter); };
   const auto stalled = connect(), other = connect();
-  UnreadAnswer answer(model, stalled, 400);
-  CHECK(!stalled->holds(0));
+  UnreadResponse answer(model, stalled, 400);
+  CHECK(!stalled->delays(0));
   answer.resize(10'000);
-  CHECK(stalled->holds(0) && !other->holds(0) && !model->must_hold_back());
-  CHECK(!answer.is_in_the_way());
+  CHECK(stalled->delays(0) && !other->delays(0) && !model->must_pause_model());
+  CHECK(!answer.has_blocked_others());
 
   const Reservation earlier(model, Reservation::Kind::work, 100);
   Reservation request(model, Reservation::Kind::work);
   CHECK(admits(request, 700) && !admits(request, 701));
-  UnreadAnswer second(model, other, 401);
-  CHECK(model->must_hold_back() && answer.is_in_the_way());
+  UnreadResponse second(model, other, 401);
+  CHECK(model->must_pause_model() && answer.has_blocked_others());
 
   answer = {};
   second = {};
-  CHECK(!stalled->holds(0) && memory_limiter->connections_behind == 0 &&
-        memory_limiter->bytes_behind == 0);
+  CHECK(!stalled->delays(0) && memory_limiter->connections_over_quota == 0 &&
+        memory_limiter->over_quota_bytes == 0);
 }
 
 TEST(skipped_grpc_message_leaves_its_head_and_the_next_message) {

@@ -7,7 +7,7 @@
 using namespace pyruntime;
 using namespace pyruntime::testing;
 
-TEST(request_that_finds_no_room_leaves_its_stream_open_even_if_it_could_never_have_run) {
+TEST(request_refused_for_memory_leaves_its_stream_open_even_if_it_could_never_have_run) {
   struct Unheard final : InferStream::Transport {
     void on_responses() override {}
   } transport;
@@ -22,10 +22,11 @@ TEST(request_that_finds_no_room_leaves_its_stream_open_even_if_it_could_never_ha
     encode_request_proto({"unloaded", "", "its id", {{"sequence_id", sequence_id}}, inputs, {}},
                          request);
 
-    stream.refuse(request, {Code::unavailable, "no room"});
+    stream.refuse(request, {Code::unavailable, "no memory"});
 
     std::string reply;
     CHECK(stream.next(reply) && stream.is_idle());
-    CHECK(reply.find("no room") != std::string::npos && reply.find("its id") != std::string::npos);
+    CHECK(reply.find("no memory") != std::string::npos &&
+          reply.find("its id") != std::string::npos);
   }
 }

@@ -349,7 +349,7 @@ class GraphWorld {
   Totals& totals_;
   Simulation sim_;
   std::vector<std::shared_ptr<ConnectionQuota>> connections_;
-  UnreadAnswer unread_;
+  UnreadResponse unread_;
   std::shared_ptr<FakeCallback> callback_ = std::make_shared<FakeCallback>(sim_.core);
   std::shared_ptr<Sink> sink_ = std::make_shared<Sink>(sim_.core);
   std::list<StreamWorker> streamers_;

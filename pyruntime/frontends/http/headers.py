@@ -1,8 +1,8 @@
-"""What an HTTP request's headers say about the call that it makes."""
+"""Reads the two headers that several inference routes share."""
 
 from __future__ import annotations
 
-from pyruntime._core import Code, Error, Inference, choose_model
+from pyruntime._core import Code, Error, choose_model
 from pyruntime.frontends.http.messages import Request, quoted
 
 
@@ -11,16 +11,8 @@ def check_seldon_model(request: Request, name: str) -> None:
     choose_model(request.headers.get(b"seldon-model", b"").rstrip(), name)
 
 
-def pass_headers(request: Request, inference: Inference) -> None:
-    if request.reservation is not None:
-        inference.take_over(request.reservation)
-    if request.forwarded:
-        inference.forward_headers(request.forwarded)
-    if parent := request.headers.get(b"traceparent"):
-        inference.join_trace(parent, request.headers.get(b"tracestate", b""))
-
-
 def json_size_of(request: Request) -> int | None:
+    """The size of the JSON at the start of a body that has binary tensors after it."""
     text = request.headers.get(b"inference-header-content-length")
     if text is None:
         return None

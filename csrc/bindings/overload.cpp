@@ -1,0 +1,78 @@
+// Python's access to admission, stall detection and read fairness, mainly for the HTTP frontend.
+#include <malloc.h>
+#include <pybind11/native_enum.h>
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+#include "core/connection_quota.h"
+#include "engine/engine.h"
+#include "frontend/admission.h"
+#include "frontend/read_fairness.h"
+#include "frontend/stall_detector.h"
+
+namespace py = pybind11;
+
+namespace pyruntime {
+
+void bind_overload(py::module_& module) {
+  py::class_<ModelQuota, std::shared_ptr<ModelQuota>>(module, "ModelQuota")
+      .def_property_readonly("bytes", &ModelQuota::bytes)
+      .def_property_readonly("refusals", &ModelQuota::refusals);
+
+  module.attr("MAX_UNRESERVED_HTTP_BYTES") = max_unreserved_http_bytes;
+  py::class_<Reservation>(module, "Reservation")
+      .def_static("admit_arriving", &admit_arriving)
+      .def("admit_larger", &admit_larger)
+      .def("mark_arrived", [](Reservation& self) { self.set_kind(Reservation::Kind::work); })
+      .def("release", [](Reservation& self) { self.resize(0); })
+      .def("has_blocked_others", [](Reservation& self) { return self.has_blocked_others(); });
+
+  py::class_<ConnectionQuota, std::shared_ptr<ConnectionQuota>>(module, "ConnectionQuota")
+      .def(
+          py::init([](Engine& engine) { return ConnectionQuota(engine.core().memory_limiter()); }));
+
+  py::class_<UnreadResponse>(module, "UnreadResponse")
+      .def(py::init(
+          [](Engine& engine, std::string_view model, std::string_view version, std::size_t bytes) {
+            return UnreadResponse(quota_of(engine, model, version),
+                                  std::make_shared<ConnectionQuota>(engine.core().memory_limiter()),
+                                  bytes);
+          }))
+      .def("release", [](UnreadResponse& self) { self.resize(0); })
+      .def("has_blocked_others", &UnreadResponse::has_blocked_others);
+
+  py::native_enum<ClientWait>(module, "ClientWait", "enum.Enum")
+      .value("SEND", ClientWait::send)
+      .value("READ", ClientWait::read)
+      .finalize();
+  py::native_enum<StallVerdict>(module, "StallVerdict", "enum.Enum")
+      .value("KEEP", StallVerdict::keep)
+      .value("STALLED", StallVerdict::stalled)
+      .value("SILENT", StallVerdict::silent)
+      .finalize();
+  py::class_<StallDetector>(module, "StallDetector")
+      .def(py::init())
+      .def_static("check_period_s",
+                  [](ClientWait wait) { return StallDetector::check_period(wait).count(); })
+      .def("check", [](StallDetector& self, ClientWait wait, std::int64_t moved, bool blocks) {
+        return self.check(Engine::now(), wait, moved, blocks);
+      });
+
+  using Fairness = ReadFairness<py::object>;
+  module.attr("BULK_READ_BYTES") = bulk_read_bytes;
+  py::class_<Fairness>(module, "ReadFairness")
+      .def(py::init())
+      .def_property_readonly("is_in_round", &Fairness::is_in_round)
+      .def("on_accept", &Fairness::on_accept)
+      .def("may_keep_reading",
+           [](Fairness& self, py::object connection) {
+             return self.may_keep_reading(std::move(connection), Engine::now());
+           })
+      .def("end_round", [](Fairness& self) { return self.end_round(Engine::now()); });
+
+  // glibc keeps up to 64 MiB at the top of each further thread's heap, and never trims that.
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it is called before any thread starts
+  module.def("keep_one_heap", [] { mallopt(M_ARENA_MAX, 1); });
+}
+
+}  // namespace pyruntime
