@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pyruntime.common.tasks import all_or_none, off_loop
-from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError, DeferredCheck, at, choices, closest, refuse
 from pyruntime.config.read import from_dict, to_dict
 from pyruntime.config.schema import ModelConfig
+from pyruntime.config.validation import finish_config
 from pyruntime.options import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.loaded_version import LoadedVersion, Versions

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import NamedTuple
 
-from pyruntime.config.check import fill_defaults
 from pyruntime.config.errors import at
 from pyruntime.config.schema import ModelConfig
+from pyruntime.config.validation import fill_defaults
 from pyruntime.supervisor.runtime import Runtime
 
 _AUTO_GPU_BACKENDS = ("python", "onnxruntime", "pytorch")

@@ -7,10 +7,10 @@ import pytest
 from checking import run_check
 from harness import X_TO_Y, write_model
 
-from pyruntime.config.check import fill_defaults
 from pyruntime.config.errors import DeferredCheck
 from pyruntime.config.read import read_config, to_dict
 from pyruntime.config.rules import general
+from pyruntime.config.validation import fill_defaults
 
 FILES = {
     "two_floats": np.ones(2, np.float32).tobytes(),

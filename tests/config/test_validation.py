@@ -5,11 +5,11 @@ import re
 import pytest
 from harness import X_TO_Y, write_model
 
-from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config, to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.support import TABLE, Status
+from pyruntime.config.validation import finish_config
 
 PYTHON = 'backend: "python" '
 ONNX = 'backend: "onnxruntime" '

@@ -13,12 +13,12 @@ from manifest_reading import KINDS, read_graph, read_manifests, read_model
 
 from pyruntime._core import Engine, Error
 from pyruntime.common.compression import CODINGS, inflated
-from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError, refuse
 from pyruntime.config.read import identify, to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.source_positions import ConfigFile
 from pyruntime.config.text_parser import parse
+from pyruntime.config.validation import finish_config
 from pyruntime.frontends.http.compression import preferred_coding
 from pyruntime.frontends.http.messages import HttpSettings
 from pyruntime.frontends.http.reader import RequestReader

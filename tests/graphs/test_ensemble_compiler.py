@@ -5,9 +5,9 @@ import re
 import pytest
 from harness import X_TO_Y, signature, write_ensemble, write_model
 
-from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
+from pyruntime.config.validation import finish_config
 from pyruntime.graphs.ensemble.compiler import compile_ensemble, step_models
 from pyruntime.graphs.ir import LATEST, CallNode, Edge, Graph, InputNode, OutputNode
 

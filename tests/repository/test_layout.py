@@ -3,9 +3,9 @@
 import pytest
 from harness import write_model
 
-from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
+from pyruntime.config.validation import finish_config
 from pyruntime.repository.sources.layout import model_folders, select_versions
 
 

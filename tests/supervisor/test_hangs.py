@@ -7,9 +7,9 @@ from harness import X_TO_Y, serve, wait_until, write_chain, write_expression, wr
 from tritonclient.utils import InferenceServerException
 from wire import fetch
 
-from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
+from pyruntime.config.validation import finish_config
 
 QUEUE_TIMEOUT = """dynamic_batching {
   default_queue_policy { default_timeout_microseconds: 600000000 allow_timeout_override: true }

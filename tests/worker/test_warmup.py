@@ -11,9 +11,9 @@ import pytest
 from harness import X_TO_Y, refusal, serve, wait_until, write_expression, write_model
 from onnx_models import write_onnx
 
-from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError, DeferredCheck
 from pyruntime.config.read import read_config
+from pyruntime.config.validation import finish_config
 
 # Records each execution in a file named for its process, then overwrites its inputs.
 RECORDER = """

@@ -9,9 +9,9 @@ from harness import refusal, serve, write_model
 from onnx_models import write_onnx
 from tritonclient.utils import InferenceServerException
 
-from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config
+from pyruntime.config.validation import finish_config
 
 RAGGED_X = 'input { name: "X" data_type: TYPE_FP32 dims: [-1, -1] allow_ragged_batch: true }'
 Y = 'output { name: "Y" data_type: TYPE_FP32 dims: [-1, -1] }'

@@ -18,9 +18,9 @@ from pyruntime.backends.common.errors import RunError
 from pyruntime.backends.pytorch.backend import PyTorchBackend
 from pyruntime.backends.pytorch.runner import PyTorchRunner
 from pyruntime.backends.pytorch.settings import PyTorchSettings
-from pyruntime.config.check import finish_config
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config, to_dict
+from pyruntime.config.validation import finish_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
