@@ -2,14 +2,14 @@
 
 from pyruntime.options import parse_options
 from pyruntime.plugins import load_plugins, manifest_kinds
-from pyruntime.repository.sources.manifests import parsing
+from pyruntime.repository.sources.manifests import files
 from pyruntime.repository.sources.manifests.storage import StoredSource
 
 KINDS = {kind.name: kind for kind in manifest_kinds(load_plugins(parse_options(["--graph=g"], {})))}
 
 
 def read_manifests(data, file):
-    return parsing.read_manifests(data, file, KINDS)
+    return files.read_manifests(data, file, KINDS)
 
 
 def read_graph(document):

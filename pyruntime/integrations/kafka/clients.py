@@ -1,5 +1,5 @@
-"""Makes librdkafka's clients from the flags and the user's properties, logs for them, and
-starts the threads that poll them.
+"""Makes librdkafka's clients from the flags and the user's file of properties, logs for them, and
+runs the threads that poll them.
 """
 
 from __future__ import annotations
@@ -7,21 +7,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
 from pyruntime.common.affinity import unpin
+from pyruntime.common.text_files import read_small_text
 from pyruntime.config.errors import ConfigError
-from pyruntime.integrations.kafka.properties import Property, read_properties
 from pyruntime.options import KafkaOptions
 
 log = logging.getLogger("pyruntime")
 
+POLL_S = 0.25  # how long a thread sleeps in librdkafka before it looks for other work
 METADATA_TIMEOUT_S = 3.0
 _REPEAT_AFTER_S = 30.0
 
@@ -58,8 +60,9 @@ _SERVERS = ("bootstrap.servers", "metadata.broker.list")
 _ACKS = ("acks", "request.required.acks")
 _ALIASES = {"queue.buffering.max.ms": "linger.ms"}
 
-
-POLL_S = 0.25  # how long a thread sleeps in librdkafka before it looks for other work
+_MAX_FILE_BYTES = 1 << 20
+_PROPERTY = re.compile(r"([a-z][a-z0-9._]*)\s*=\s*([^\0]*)")
+_SECRET_NAME = re.compile(r"password|passphrase|secret|key\.pem|jaas|oauthbearer\.config")
 
 
 class Clients:
@@ -70,16 +73,10 @@ class Clients:
         secrets = (one.value for one in self._given if one.is_secret)
         self._secrets = sorted(secrets, key=len, reverse=True)
         self._warned_at: dict[str, float] = {}
-        self._properties: dict[str, Any] = {
-            **_DEFAULTS,
-            **{
-                _ALIASES.get(one.name, one.name): one.value
-                for one in self._given
-                if _is_passed_on(one)
-            },
-            "bootstrap.servers": options.bootstrap_servers,
-            "logger": self,
-        }
+        passed_on = filter(_is_passed_on, self._given)
+        given = {_ALIASES.get(one.name, one.name): one.value for one in passed_on}
+        own: dict[str, Any] = {"bootstrap.servers": options.bootstrap_servers, "logger": self}
+        self._properties: dict[str, Any] = _DEFAULTS | given | own
         self.started = time.time()
         self.max_record_bytes: str = self._properties["message.max.bytes"]
         # For a new group; None decides by topic. A group whose offset has expired skips nothing.
@@ -131,17 +128,16 @@ class Clients:
 
 
 def _is_passed_on(given: Property) -> bool:
-    if given.name in _ACKS and given.value == "0":
-        raise ConfigError(
-            f"{given.location}: with {given.name}=0 results can be lost; use all or 1"
-        )
-    if given.name in _REFUSED:
-        raise ConfigError(f"{given.location}: remove {given.name}: {_REFUSED[given.name]}")
-    if given.is_secret and given.value[0] == given.value[-1] and given.value[0] in "\"'":
-        log.warning("%s: the quotes are part of the value of %s", given.location, given.name)
-    if given.name in _RESERVED:
-        log.warning("%s: %s has no effect: the server sets it", given.location, given.name)
-    return given.name not in (*_RESERVED, *_SERVERS)
+    name, value, location = given
+    if name in _ACKS and value == "0":
+        raise ConfigError(f"{location}: with {name}=0 results can be lost; use all or 1")
+    if name in _REFUSED:
+        raise ConfigError(f"{location}: remove {name}: {_REFUSED[name]}")
+    if given.is_secret and value[0] == value[-1] and value[0] in "\"'":
+        log.warning("%s: the quotes are part of the value of %s", location, name)
+    if name in _RESERVED:
+        log.warning("%s: %s has no effect: the server sets it", location, name)
+    return name not in (*_RESERVED, *_SERVERS)
 
 
 def describe(error: Exception) -> str:
@@ -149,28 +145,66 @@ def describe(error: Exception) -> str:
     return cause.str() if isinstance(cause, KafkaError) else str(error)
 
 
-def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
-    """Calls the loop from a client's thread, which may outlast it if no broker answers."""
-    with contextlib.suppress(RuntimeError):
-        loop.call_soon_threadsafe(callback, *args)
+class ClientThread:
+    """The thread that polls one client. The server can exit without waiting for it."""
+
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        self._loop = asyncio.get_running_loop()
+        self._ended = asyncio.Event()
+
+    def start(self, name: str, work: Callable[[], None]) -> None:
+        """`work` must return soon after `stopping` is set."""
+
+        def run() -> None:
+            unpin()
+            try:
+                work()
+            finally:
+                self.post(self._ended.set)
+
+        threading.Thread(target=run, name=name, daemon=True).start()
+
+    def post(self, callback: Callable[..., object], *args: object) -> None:
+        """Calls the loop from the thread, which may outlast it if no broker answers."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    async def stop(self, timeout_s: float = 4 * POLL_S) -> bool:
+        """Returns whether the thread ended in time."""
+        self.stopping.set()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._ended.wait(), timeout_s)
+        return self._ended.is_set()
 
 
-def start_thread(name: str, work: Callable[[], None]) -> asyncio.Event:
-    """The event is set when the work has ended. The server can exit without waiting for that."""
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+class Property(NamedTuple):
+    name: str
+    value: str
+    location: str  # FILE:LINE
 
-    def run() -> None:
-        unpin()
-        try:
-            work()
-        finally:
-            post(loop, ended.set)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return ended
+    @property
+    def is_secret(self) -> bool:
+        return bool(self.value and _SECRET_NAME.search(self.name))
 
 
-async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:
-    with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), timeout_s)
-    return event.is_set()
+def read_properties(path: str) -> list[Property]:
+    """Raises ConfigError. No message quotes a line, which may hold a secret."""
+    try:
+        if (text := read_small_text(path, _MAX_FILE_BYTES)) is None:
+            raise ConfigError(f"{path}: it is over 1 MiB, so it is no file of Kafka properties")
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read --kafka-properties: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
+    properties = []
+    for number, line in enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1):
+        if not line or line.startswith(("#", "!")):
+            continue
+        if not (match := _PROPERTY.fullmatch(line)):
+            raise ConfigError(
+                f"{path}:{number}: expected a librdkafka property on one line, "
+                "such as security.protocol=SASL_SSL, or a comment that starts with #"
+            )
+        properties.append(Property(match[1], match[2], f"{path}:{number}"))
+    return properties

@@ -10,13 +10,14 @@ import queue
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 
 from pyruntime.integrations.kafka.clients import POLL_S, Clients
 from pyruntime.integrations.kafka.records import Record
-from pyruntime.integrations.kafka.topic_setup import start_uncommitted
+from pyruntime.integrations.kafka.topic_setup import ConsumedTopic, start_uncommitted
 
 _MAX_BYTES_IN_FLIGHT = 64 << 20
 _MAX_PARKED_BYTES = 256 << 20
@@ -65,37 +66,28 @@ class AckHandle(NamedTuple):
     member: GroupMember
 
     def acknowledge(self, is_done: bool) -> None:
-        self.member.acks.put(_Ack(self, is_done))
+        self.member.acks.put((self, is_done, 0))
 
     def park(self, nbytes: int) -> None:
         """Stops counting the record as in flight. Call it at most once, before `acknowledge`."""
-        self.member.acks.put(_Ack(self, False, nbytes + _TASK_BYTES))
-
-
-class _Ack(NamedTuple):
-    handle: AckHandle
-    is_done: bool
-    parked_bytes: int = 0  # if any, the record is only parked
+        self.member.acks.put((self, False, nbytes + _TASK_BYTES))
 
 
 RecordBatch = list[tuple[AckHandle, Record]]
+_Dispatch = Callable[[RecordBatch], None]
 
 
 class GroupMember:
     def __init__(
-        self,
-        clients: Clients,
-        consumer: Consumer,
-        topic: str,
-        max_in_flight: int,
-        dispatch: Callable[[RecordBatch], None],
+        self, clients: Clients, consumer: Consumer, source: ConsumedTopic, dispatch: _Dispatch
     ) -> None:
         self.must_rewind = False  # a record is unfinished, and only rejoining reads it again
-        self.acks: queue.SimpleQueue[_Ack] = queue.SimpleQueue()
+        # A record, whether it is done, and if it is only being parked, the bytes that it holds.
+        self.acks: queue.SimpleQueue[tuple[AckHandle, bool, int]] = queue.SimpleQueue()
         self._clients = clients
         self._consumer = consumer
-        self._topic = topic
-        self._max_in_flight = max_in_flight
+        self._topic = source.topic
+        self._max_in_flight = source.max_in_flight
         self._dispatch = dispatch
         self._trackers: dict[int, OffsetTracker] = {}
         self._batch: RecordBatch = []
@@ -105,9 +97,8 @@ class GroupMember:
         self._parked_bytes = 0
         self._paused: list[TopicPartition] = []
         self._is_leaving = False
-        consumer.subscribe(
-            [topic], on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost
-        )
+        on_assign = partial(start_uncommitted, clients)
+        consumer.subscribe([source.topic], on_assign, self._on_revoke, self._on_lost)
 
     def poll(self) -> None:
         """Waits, for a second at most, for records or acknowledgements. Raises KafkaException."""
@@ -200,9 +191,6 @@ class GroupMember:
         if self._paused:
             self._consumer.resume(self._paused)
             self._paused = []
-
-    def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        start_uncommitted(self._clients, consumer, partitions)
 
     def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         """librdkafka commits the stored offsets when this returns."""

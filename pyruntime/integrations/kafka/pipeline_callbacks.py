@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from pyruntime._core import Code, Context, Error, Packet
 from pyruntime.graphs import codecs
@@ -16,11 +17,11 @@ from pyruntime.graphs.codecs import Encoding
 from pyruntime.graphs.ir import Outcome
 from pyruntime.integrations.kafka import records
 from pyruntime.integrations.kafka.clients import Clients
-from pyruntime.integrations.kafka.key_ordering import KeyQueues, QueuePosition
 from pyruntime.integrations.kafka.producer import RecordProducer, UnsendableError
 from pyruntime.integrations.kafka.records import Record, TopicNames
 from pyruntime.integrations.kafka.result_publisher import Publication, ResultPublisher
 from pyruntime.integrations.kafka.step_replies import StepReplyReader
+from pyruntime.integrations.kafka.subscription import KeyQueues, QueuePosition
 from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline
 
 log = logging.getLogger("pyruntime")
@@ -28,34 +29,28 @@ log = logging.getLogger("pyruntime")
 _NO_BROKER = "no Kafka broker answers"
 
 
+@dataclass(eq=False)
 class PipelineCallbacks:
     """Each waits out a broker outage, except a step that an HTTP or gRPC caller is waiting for.
 
     A waiting result counts in the pipeline's backlog, which refuses new callers when it is full.
     """
 
-    def __init__(
-        self,
-        clients: Clients,
-        producer: RecordProducer,
-        replies: StepReplyReader | None,  # None unless steps talk through their topics
-        publisher: ResultPublisher,
-        names: TopicNames,
-        step_timeout_s: float,
-    ) -> None:
-        self._clients = clients
-        self._producer = producer
-        self._replies = replies
-        self._publisher = publisher
-        self._names = names
-        self._step_timeout_s = step_timeout_s
+    _clients: Clients
+    _producer: RecordProducer
+    _replies: StepReplyReader | None  # None unless steps talk through their topics
+    _publisher: ResultPublisher
+    _names: TopicNames
+    _step_timeout_s: float
+
+    def __post_init__(self) -> None:
         self._fail_fast: set[asyncio.Future[Record]] = set()  # replies that an outage fails
         self._calling: set[asyncio.Task[object]] = set()
         self._publishing: set[asyncio.Task[object]] = set()
         self._queues: KeyQueues = {}  # of sequences, at each step
         self._is_abandoned = False
         self._is_exit_near = False
-        producer.on_down = self._on_broker_down
+        self._producer.on_down = self._on_broker_down
 
     def abandon(self) -> None:
         """At shutdown, once no more offsets will be stored: stops waiting for any step."""
@@ -111,7 +106,8 @@ class PipelineCallbacks:
             tracker.mark_incomplete()  # the pipeline was unloaded after it was fed
         if not (self._is_abandoned and packet.code is Code.CANCELLED):
             labels = Record.of_request(packet.context, pipeline.name)
-            await self._publish(packet, await self._publisher.of_pipeline(pipeline, labels, packet))
+            result = await self._publisher.of_pipeline(pipeline, labels, packet, Encoding.PROTO)
+            await self._publish(packet, result)
         return 0, packet
 
     async def _publish(self, packet: Packet, publication: Publication) -> None:
@@ -126,13 +122,21 @@ class PipelineCallbacks:
         self, step: str, request: Record, sequence: int | str, outlasts_outage: bool
     ) -> Record:
         """Raises Error."""
-        assert self._replies is not None
+        replies = self._replies
+        assert replies is not None
         if self._producer.is_down and not outlasts_outage:
             raise Error(Code.UNAVAILABLE, _NO_BROKER)
         inputs, outputs = self._names.model(step, INPUTS), self._names.model(step, OUTPUTS)
-        with self._replies.expecting(outputs) as (call, reply):
-            request = request.with_header(records.CALL, call)
-            sending = asyncio.create_task(self._send(inputs, outputs, request, sequence, reply))
+
+        async def send(record: Record) -> None:
+            await replies.until_reading(outputs)
+            try:
+                await self._producer.send(inputs, record, may_use_any=True, sequence=sequence)
+            except UnsendableError as error:
+                _fail(reply, Code.INVALID_ARGUMENT, f"cannot send the request: {error}")
+
+        with replies.expecting(outputs) as (call, reply):
+            sending = asyncio.create_task(send(request.with_header(records.CALL, call)))
             timer = reply.get_loop().call_later(
                 self._step_timeout_s, self._on_step_timeout, inputs, reply
             )
@@ -144,21 +148,6 @@ class PipelineCallbacks:
                 self._fail_fast.discard(reply)
                 timer.cancel()
                 sending.cancel()
-
-    async def _send(
-        self,
-        inputs: str,
-        outputs: str,
-        request: Record,
-        sequence: int | str,
-        reply: asyncio.Future[Record],
-    ) -> None:
-        assert self._replies is not None
-        await self._replies.until_reading(outputs)
-        try:
-            await self._producer.send(inputs, request, may_use_any=True, sequence=sequence)
-        except UnsendableError as error:
-            _fail(reply, Code.INVALID_ARGUMENT, f"cannot send the request: {error}")
 
     def _on_step_timeout(self, topic: str, reply: asyncio.Future[Record]) -> None:
         problem = (

@@ -7,19 +7,11 @@ import logging
 import time
 import zlib
 from collections.abc import Callable
-from functools import partial
 
-from confluent_kafka import KafkaError, KafkaException, Message
+from confluent_kafka import KafkaError, KafkaException
 
 from pyruntime.common.tasks import off_loop
-from pyruntime.integrations.kafka.clients import (
-    POLL_S,
-    Clients,
-    describe,
-    post,
-    start_thread,
-    wait_for,
-)
+from pyruntime.integrations.kafka.clients import POLL_S, Clients, ClientThread, describe
 from pyruntime.integrations.kafka.records import Record, is_topic_name
 from pyruntime.integrations.kafka.topic_setup import partitions_of
 
@@ -48,18 +40,17 @@ class RecordProducer:
         self.on_down: Callable[[], None] = lambda: None
         self._clients = clients
         self._probed_topic = probed_topic
-        self._loop = asyncio.get_running_loop()
+        self._thread = ClientThread()
         self._client = clients.producer(self._on_error)
         self._partition_counts: dict[str, tuple[int, float]] = {}  # and when each expires
         self._lookups: dict[str, asyncio.Task[int]] = {}
-        self._is_closed = False
         self._probing = asyncio.create_task(self._probe())
-        self._ended = start_thread("kafka-producer", self._report_deliveries)
+        self._thread.start("kafka-producer", self._report_deliveries)
 
     async def send(
         self, topic: str, record: Record, may_use_any: bool = False, sequence: int | str = 0
     ) -> None:
-        """Returns once the record is acknowledged, however long that takes. Raises Unsendable.
+        """Returns once the record is acknowledged, however late. Raises UnsendableError.
 
         It goes to the partition that its key names, or else to 0, or with `may_use_any` to any. The
         records of one `sequence` all go to the same.
@@ -83,20 +74,24 @@ class RecordProducer:
 
     async def close(self) -> None:
         """Drops what has not been acknowledged."""
-        self._is_closed = True
         for task in (self._probing, *self._lookups.values()):
             task.cancel()
-        await wait_for(self._ended, 4 * POLL_S)
+        await self._thread.stop()
 
     async def _produce(self, topic: str, record: Record, partition: int) -> KafkaError | None:
-        acknowledged: asyncio.Future[KafkaError | None] = self._loop.create_future()
+        acknowledged: asyncio.Future[KafkaError | None] = asyncio.Future()
+
+        def resolve(error: KafkaError | None) -> None:
+            if not acknowledged.cancelled():
+                acknowledged.set_result(error)
+
         try:
             self._client.produce(
                 topic,
                 record.value,
                 record.key,
                 partition,
-                on_delivery=partial(self._on_delivery, acknowledged),
+                on_delivery=lambda error, _: self._thread.post(resolve, error),
                 headers=list(record.headers),
             )
         except BufferError:
@@ -107,7 +102,7 @@ class RecordProducer:
         return await acknowledged
 
     async def _partition_count(self, topic: str) -> int:
-        """Waits until the topic exists. Raises Unsendable."""
+        """Waits until the topic exists. Raises UnsendableError."""
         known = self._partition_counts.get(topic)
         if topic not in self._lookups and (not known or time.monotonic() > known[1]):
             if not is_topic_name(topic):
@@ -116,7 +111,7 @@ class RecordProducer:
         return known[0] if known else await asyncio.shield(self._lookups[topic])
 
     async def _look_up(self, topic: str) -> int:
-        while self.is_down or not (count := await off_loop(partial(self._fetch_count, topic))):
+        while self.is_down or not (count := await off_loop(self._fetch_count, topic)):
             await asyncio.sleep(_RETRY_S)
         self._partition_counts[topic] = count, time.monotonic() + _PARTITION_COUNT_TTL_S
         del self._lookups[topic]
@@ -131,7 +126,7 @@ class RecordProducer:
             return None
 
     async def _probe(self) -> None:
-        while await off_loop(partial(self._fetch_count, self._probed_topic)) is None:
+        while await off_loop(self._fetch_count, self._probed_topic) is None:
             self.is_down = True
             self.on_down()
             await asyncio.sleep(_RETRY_S)
@@ -141,27 +136,22 @@ class RecordProducer:
 
     def _start_probe(self) -> None:
         """librdkafka says that all are down also when they have only closed idle connections."""
-        if self._probing.done() and not self._is_closed:
+        if self._probing.done() and not self._thread.stopping.is_set():
             self._probing = asyncio.create_task(self._probe())
 
     # The rest runs on the thread.
 
     def _report_deliveries(self) -> None:
-        while not self._is_closed:
+        while not self._thread.stopping.is_set():
             try:
                 self._client.poll(POLL_S)
             except KafkaException as error:
                 self._clients.warn("producer", describe(error))
 
-    def _on_delivery(
-        self, acknowledged: asyncio.Future[KafkaError | None], error: KafkaError | None, _: Message
-    ) -> None:
-        post(self._loop, _resolve, acknowledged, error)
-
     def _on_error(self, error: KafkaError) -> None:
         self._clients.log_error(error)
         if error.code() == KafkaError._ALL_BROKERS_DOWN:
-            post(self._loop, self._start_probe)
+            self._thread.post(self._start_probe)
 
 
 def _partition_for(record: Record, count: int, may_use_any: bool, sequence: int | str) -> int:
@@ -171,8 +161,3 @@ def _partition_for(record: Record, count: int, may_use_any: bool, sequence: int 
     if may_use_any and (number is None or b"." not in (record.key or b"")):
         return _ANY_PARTITION
     return min(number or 0, count - 1)
-
-
-def _resolve(acknowledged: asyncio.Future[KafkaError | None], error: KafkaError | None) -> None:
-    if not acknowledged.cancelled():
-        acknowledged.set_result(error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyruntime._core import Code, Error, Packet
@@ -13,8 +14,7 @@ from pyruntime.integrations.kafka import records
 from pyruntime.integrations.kafka.clients import Clients
 from pyruntime.integrations.kafka.producer import RecordProducer, UnsendableError
 from pyruntime.integrations.kafka.records import Record, TopicNames
-from pyruntime.integrations.seldon import dataflow
-from pyruntime.integrations.seldon.pipeline import OUTPUTS, Pipeline
+from pyruntime.integrations.seldon.pipeline import OUTPUTS, Pipeline, side_steps
 
 _MAX_MESSAGE_CHARS = 16 << 10
 _RETRY_S = 1.0
@@ -39,14 +39,12 @@ class Publication(NamedTuple):
     copies_errors: bool = False  # an error goes to `topic` too, after the errors topic
 
 
+@dataclass
 class ResultPublisher:
-    def __init__(
-        self, clients: Clients, producer: RecordProducer, names: TopicNames, carries_steps: bool
-    ) -> None:
-        self._clients = clients
-        self._producer = producer
-        self._names = names
-        self._carries_steps = carries_steps
+    _clients: Clients
+    _producer: RecordProducer
+    _names: TopicNames
+    _carries_steps: bool
 
     async def of_model(
         self, model: str, labels: Record, response: Packet, encoding: Encoding = Encoding.PROTO
@@ -58,11 +56,7 @@ class ResultPublisher:
         return await _with_value(publication, response, encoding)
 
     async def of_pipeline(
-        self,
-        pipeline: Pipeline,
-        labels: Record,
-        result: Packet,
-        encoding: Encoding = Encoding.PROTO,
+        self, pipeline: Pipeline, labels: Record, result: Packet, encoding: Encoding
     ) -> Publication:
         topic = self._names.pipeline(pipeline.name, OUTPUTS)
         publication = Publication(pipeline.name, topic, labels, copies_errors=True)
@@ -91,7 +85,7 @@ class ResultPublisher:
         if result.code is not Code.STEP_FAILED or all(one.name != step for one in pipeline.steps):
             return Failure(pipeline.name, result.message.removeprefix(f"{pipeline.name} : "))
         gave_no_output = message.startswith(f"in pipeline '{pipeline.name}', ")
-        reports_itself = self._carries_steps or step in dataflow.side_steps(pipeline)
+        reports_itself = self._carries_steps or step in side_steps(pipeline)
         return Failure(step, message, is_published=reports_itself and not gave_no_output)
 
     async def _send_first(self, topic: str, choices: Sequence[Record]) -> bool:

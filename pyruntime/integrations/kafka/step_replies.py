@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
 import time
 import uuid
 from collections import Counter
@@ -20,10 +19,8 @@ from pyruntime.integrations.kafka.clients import (
     METADATA_TIMEOUT_S,
     POLL_S,
     Clients,
+    ClientThread,
     describe,
-    post,
-    start_thread,
-    wait_for,
 )
 from pyruntime.integrations.kafka.records import Record
 from pyruntime.integrations.kafka.topic_setup import end_offset, partitions_of
@@ -37,14 +34,13 @@ class StepReplyReader:
         self._clients = clients
         self._group = group
         self._errors_topic = errors_topic
-        self._loop = asyncio.get_running_loop()
         # Each is set once nothing that is produced to its topic can be missed.
         self._topics = {errors_topic: asyncio.Event()}
         self._awaited: dict[bytes, tuple[str, asyncio.Future[Record]]] = {}  # by call
         self._open_calls: Counter[str] = Counter()  # by topic
         self._topics_changed = True
-        self._closing = threading.Event()
-        self._ended = start_thread("kafka-replies", self._run)
+        self._thread = ClientThread()
+        self._thread.start("kafka-replies", self._run)
 
     def follow(self, topics: Collection[str]) -> None:
         """Reads these topics from now on, and any other on which a call still waits."""
@@ -56,7 +52,7 @@ class StepReplyReader:
     def expecting(self, topic: str) -> Iterator[tuple[bytes, asyncio.Future[Record]]]:
         """A new value for the header `CALL`, and the first response or error that has it."""
         call = uuid.uuid4().hex.encode()
-        self._awaited[call] = topic, self._loop.create_future()
+        self._awaited[call] = topic, asyncio.Future()
         self._open_calls[topic] += 1
         if topic not in self._topics:
             self.follow(self._topics)
@@ -71,8 +67,7 @@ class StepReplyReader:
         await self._topics[self._errors_topic].wait()
 
     async def close(self) -> None:
-        self._closing.set()
-        await wait_for(self._ended, 4 * POLL_S)
+        await self._thread.stop()
 
     def _answer(self, call: bytes, topic: str, record: Record) -> None:
         if call in self._awaited:
@@ -86,7 +81,7 @@ class StepReplyReader:
         consumer = self._clients.consumer(self._group, {"enable.auto.commit": "false"})
         assigned: dict[str, set[int]] = {}
         due = 0.0
-        while not self._closing.is_set():
+        while not self._thread.stopping.is_set():
             try:
                 if self._topics_changed or time.monotonic() > due:
                     self._topics_changed = False
@@ -96,7 +91,7 @@ class StepReplyReader:
                 self._read(consumer)
             except KafkaException as error:
                 self._clients.warn("replies", f"cannot read steps' answers: {describe(error)}")
-                self._closing.wait(POLL_S)
+                self._thread.stopping.wait(POLL_S)
         consumer.close()
 
     def _read(self, consumer: Consumer) -> None:
@@ -105,7 +100,7 @@ class StepReplyReader:
         if error := message.error():
             self._clients.log_error(error)
         elif (call := (record := Record.of(message)).header(records.CALL)) in self._awaited:
-            post(self._loop, self._answer, call, message.topic(), record)
+            self._thread.post(self._answer, call, message.topic(), record)
 
     def _assign(self, consumer: Consumer, assigned: dict[str, set[int]]) -> bool:
         """Whether every topic is being read."""
@@ -113,17 +108,14 @@ class StepReplyReader:
         for topic in assigned.keys() - topics.keys():
             consumer.incremental_unassign([TopicPartition(topic, n) for n in assigned.pop(topic)])
         for topic, is_read in topics.items():
-            found = set(partitions_of(self._clients, consumer, topic))
-            new = [TopicPartition(topic, n) for n in found.difference(assigned.get(topic, ()))]
+            found = partitions_of(self._clients, consumer, topic)
+            new = [one for one in found if one.partition not in assigned.get(topic, ())]
             for one in new:
                 # Not OFFSET_END, which is looked up later, perhaps after the first answer.
-                is_added = topic in assigned
-                one.offset = (
-                    OFFSET_BEGINNING if is_added else end_offset(consumer, topic, one.partition)
-                )
+                one.offset = OFFSET_BEGINNING if topic in assigned else end_offset(consumer, one)
             if new:
                 consumer.incremental_assign(new)
                 assigned.setdefault(topic, set()).update(one.partition for one in new)
             if topic in assigned:
-                post(self._loop, is_read.set)
+                self._thread.post(is_read.set)
         return assigned.keys() == topics.keys()

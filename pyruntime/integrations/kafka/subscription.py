@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Iterable
@@ -14,19 +13,47 @@ from functools import partial
 
 from confluent_kafka import KafkaException
 
-from pyruntime.integrations.kafka.clients import Clients, describe, post, start_thread, wait_for
+from pyruntime.integrations.kafka.clients import Clients, ClientThread, describe
 from pyruntime.integrations.kafka.group_member import AckHandle, GroupMember, RecordBatch
-from pyruntime.integrations.kafka.key_ordering import KeyQueues, QueuePosition
 from pyruntime.integrations.kafka.records import Record
 from pyruntime.integrations.kafka.topic_setup import ConsumedTopic, prepare
 
 log = logging.getLogger("pyruntime")
 
+# By key, the last position in that key's queue. An empty queue has no entry.
+KeyQueues = dict[Hashable, "QueuePosition"]
+
 _DRAIN_PAUSE_S = 0.02
 _REJOIN_AFTER_S = 1.0
-_LEAVING_S = (
-    3.0  # to notice the stop, commit and leave the group; longer means that no broker answers
-)
+_LEAVING_S = 3.0  # to notice the stop, commit and leave the group, if a broker answers
+
+
+class QueuePosition:
+    """Keeps records, or step calls, that share a key or a sequence in their order of arrival.
+
+    It joins the queues of all its keys at once, so none can deadlock.
+    """
+
+    def __init__(self, queues: KeyQueues, keys: Iterable[Hashable]) -> None:
+        self._queues = queues
+        self.keys = list(keys)
+        self._left: asyncio.Event = asyncio.Event()
+        self._ahead = [queues[key]._left for key in self.keys if key in queues]
+        queues.update(dict.fromkeys(self.keys, self))
+
+    async def wait(self) -> None:
+        """Returns when the positions just ahead of it have left."""
+        for left in self._ahead:
+            await left.wait()
+
+    def leave(self) -> None:
+        self._left.set()
+        for key in self.keys:
+            if self._queues.get(key) is self:
+                del self._queues[key]
+
+
+_NOT_QUEUED = QueuePosition({}, ())
 
 
 @dataclass(slots=True, eq=False)
@@ -37,14 +64,13 @@ class Delivery:
     handles: list[AckHandle]  # one for each time that it has been read meanwhile
     reading: asyncio.Lock  # the topic's; held until `enqueue`, so that decoding keeps the order
     queues: KeyQueues
-    position: QueuePosition | None = None
+    position: QueuePosition = _NOT_QUEUED
     is_parked: bool = False
     parked_bytes: int = 0
 
-    def enqueue(self, keys: Iterable[Hashable]) -> QueuePosition:
+    def enqueue(self, keys: Iterable[Hashable]) -> None:
         """Later records that share a key wait until this one has ended, or is parked."""
         self.position = QueuePosition(self.queues, keys)
-        return self.position
 
     def park(self, nbytes: int) -> None:
         """It waits in a join or a batch, holding `nbytes`, and must not block later records."""
@@ -52,16 +78,12 @@ class Delivery:
         for handle in self.handles:
             handle.park(nbytes)
         self.is_parked, self.parked_bytes = True, nbytes
-        self.dequeue()
+        self.position.leave()
 
     def add_handle(self, handle: AckHandle) -> None:
         self.handles.append(handle)
         if self.is_parked:
             handle.park(self.parked_bytes)
-
-    def dequeue(self) -> None:
-        if self.position:
-            self.position.leave()
 
 
 # Returns whether the record is finished. If not, it stays uncommitted, and is read again.
@@ -93,45 +115,36 @@ class ReadHistory:
 
 class Subscription:
     def __init__(
-        self,
-        clients: Clients,
-        source: ConsumedTopic,
-        group: str,
-        handler: Handler,
-        max_in_flight: int,
-        grace_s: float,
+        self, clients: Clients, source: ConsumedTopic, handler: Handler, grace_s: float
     ) -> None:
         """`grace_s` is how long it waits for its records before it joins the group again."""
         self._clients = clients
         self._source = source
-        self._group = group
         self._handler = handler
-        self._max_in_flight = max_in_flight
         self._grace_s = grace_s
-        self._loop = asyncio.get_running_loop()
         self._tasks: dict[Delivery, asyncio.Future[bool]] = {}
         self._histories: defaultdict[int, ReadHistory] = defaultdict(ReadHistory)
         self._reading = asyncio.Lock()
         self._queues: KeyQueues = {}
         self._rewound: GroupMember | None = None
-        self._stopping = threading.Event()
-        self._ended = start_thread("kafka-consumer", self._run)
+        self._thread = ClientThread()
+        self._thread.start("kafka-consumer", self._run)
 
     async def stop(self, grace_s: float) -> None:
         """Reads no more, and commits what finishes in time. Another server reads the rest."""
-        self._stopping.set()
+        self._thread.stopping.set()
         try:
             deadline = time.monotonic() + grace_s
             while time.monotonic() < deadline and not all(one.is_parked for one in self._tasks):
                 await asyncio.sleep(_DRAIN_PAUSE_S)
         finally:
             self._cancel_all()
-        if not await wait_for(self._ended, min(grace_s, _LEAVING_S)):
+        if not await self._thread.stop(min(grace_s, _LEAVING_S)):
             log.warning("Kafka: the last offsets of %s may not be committed", self._source.topic)
 
     def _start(self, batch: RecordBatch) -> None:
         for handle, record in batch:
-            if self._stopping.is_set() or handle.member is self._rewound:
+            if self._thread.stopping.is_set() or handle.member is self._rewound:
                 handle.acknowledge(is_done=False)
                 continue
             history = self._histories[handle.partition]
@@ -163,7 +176,7 @@ class Subscription:
         if is_done and unfinished.get(last.offset) is delivery:
             del unfinished[last.offset]
         delivery.record = Record(None, ())  # the history may keep the delivery
-        delivery.dequeue()
+        delivery.position.leave()
         for handle in delivery.handles:
             handle.acknowledge(is_done)
 
@@ -174,24 +187,22 @@ class Subscription:
     def _run(self) -> None:
         """On the thread."""
         topic = self._source.topic
-        while not self._stopping.is_set():
+        while not self._thread.stopping.is_set():
             try:
                 self._join_and_consume()
             except KafkaException as error:
                 self._clients.warn(topic, f"cannot consume {topic}: {describe(error)}")
-            self._stopping.wait(_REJOIN_AFTER_S)
+            self._thread.stopping.wait(_REJOIN_AFTER_S)
 
     def _join_and_consume(self) -> None:
-        consumer = self._clients.consumer(self._group, {"enable.auto.commit": "true"})
+        consumer = self._clients.consumer(self._source.group, {"enable.auto.commit": "true"})
         with contextlib.closing(consumer):  # which commits what is stored
-            if not prepare(self._clients, consumer, self._source, self._group):
+            if not prepare(self._clients, consumer, self._source):
                 return
-            dispatch = partial(post, self._loop, self._start)
-            member = GroupMember(
-                self._clients, consumer, self._source.topic, self._max_in_flight, dispatch
-            )
+            dispatch = partial(self._thread.post, self._start)
+            member = GroupMember(self._clients, consumer, self._source, dispatch)
             try:
-                while not (self._stopping.is_set() or member.must_rewind):
+                while not (self._thread.stopping.is_set() or member.must_rewind):
                     member.poll()
             finally:
                 member.leave(self._grace_s)

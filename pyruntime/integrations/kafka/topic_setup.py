@@ -6,7 +6,7 @@ Every function blocks, and raises KafkaException.
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
@@ -18,8 +18,10 @@ log = logging.getLogger("pyruntime")
 
 _BROKERS_DEFAULT = -1
 
+Partitions = list[TopicPartition]
 
-def partitions_of(clients: Clients, client: Consumer | Producer, topic: str) -> Collection[int]:
+
+def partitions_of(clients: Clients, client: Consumer | Producer, topic: str) -> Partitions:
     """Creates a missing topic. The result is empty until the topic is known to exist."""
     cluster = client.list_topics(topic, METADATA_TIMEOUT_S)
     found = cluster.topics[topic]
@@ -28,7 +30,7 @@ def partitions_of(clients: Clients, client: Consumer | Producer, topic: str) -> 
         found = client.list_topics(topic, METADATA_TIMEOUT_S).topics[topic]
     elif found.error:
         clients.warn(topic, f"cannot use {topic}: {found.error.str()}")
-    return list(found.partitions)
+    return [TopicPartition(topic, number) for number in found.partitions]
 
 
 def _create(clients: Clients, topic: str, has_controller: bool) -> None:
@@ -46,21 +48,24 @@ def _create(clients: Clients, topic: str, has_controller: bool) -> None:
             clients.warn(topic, f"cannot create {topic}, and will retry: {describe(error)}")
 
 
-def end_offset(consumer: Consumer, topic: str, partition: int) -> int:
-    return consumer.get_watermark_offsets(TopicPartition(topic, partition), METADATA_TIMEOUT_S)[1]
+def end_offset(consumer: Consumer, partition: TopicPartition) -> int:
+    return consumer.get_watermark_offsets(partition, METADATA_TIMEOUT_S)[1]
 
 
 class ConsumedTopic(NamedTuple):
     topic: str
+    group: str  # each topic has its own, so that loading a model disturbs no other's consumers
+    max_in_flight: int
     result_topics: Sequence[str]
-    probe_topic: str = ""  # of a pipeline: a result topic, which is empty if it never served
+    # Of a pipeline, a topic that is empty if it has never served: its outputs, or if it has no
+    # spec.output, its first step's.
+    probe_topic: str
 
 
-def prepare(clients: Clients, consumer: Consumer, source: ConsumedTopic, group: str) -> bool:
+def prepare(clients: Clients, consumer: Consumer, source: ConsumedTopic) -> bool:
     """Call it before consuming. Returns whether the topic exists."""
     results = {topic: partitions_of(clients, consumer, topic) for topic in source.result_topics}
-    numbers = partitions_of(clients, consumer, source.topic)
-    partitions = [TopicPartition(source.topic, n) for n in numbers]
+    partitions = partitions_of(clients, consumer, source.topic)
     if not partitions:
         return False
     if any(one.offset >= 0 for one in consumer.committed(partitions, METADATA_TIMEOUT_S)):
@@ -69,19 +74,18 @@ def prepare(clients: Clients, consumer: Consumer, source: ConsumedTopic, group: 
     if skips is None:
         # Seldon starts a model at `earliest` and a pipeline at `latest`, which keeps a new group
         # from answering old requests again. Where none has had an answer, that cannot happen.
-        probed = source.probe_topic
-        skips = any(end_offset(consumer, probed, n) for n in results.get(probed, ()))
+        skips = any(end_offset(consumer, one) for one in results.get(source.probe_topic, ()))
     _commit_start(consumer, partitions, clients.started if skips else None)
     if skips:
         log.info(
             "the new group %s skips the records from before this server started; "
             "a new group with auto.offset.reset=earliest reads them",
-            group,
+            source.group,
         )
     return True
 
 
-def start_uncommitted(clients: Clients, consumer: Consumer, assigned: list[TopicPartition]) -> None:
+def start_uncommitted(clients: Clients, consumer: Consumer, assigned: Partitions) -> None:
     """Applies `latest` to the partitions that an existing group has no offset for.
 
     It waits for the assignment because a group that has members takes commits only from them.
@@ -92,9 +96,7 @@ def start_uncommitted(clients: Clients, consumer: Consumer, assigned: list[Topic
             _commit_start(consumer, missing, clients.started)
 
 
-def _commit_start(
-    consumer: Consumer, partitions: list[TopicPartition], since: float | None
-) -> None:
+def _commit_start(consumer: Consumer, partitions: Partitions, since: float | None) -> None:
     """Commits the first offsets since that Unix time, or else the earliest.
 
     This happens at once, or a server that died early would leave a group that is still new.

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from pyruntime.config.errors import choices, closest
 from pyruntime.graphs.manifest_document import Document, Part
-from pyruntime.repository.sources.manifests.artifact import NO_PAYLOAD_LOG, Artifact
-from pyruntime.repository.sources.manifests.storage import uri_in
+from pyruntime.repository.sources.manifests.storage import NO_PAYLOAD_LOG, Artifact, uri_in
 
 _FORMATS = ("sklearn", "xgboost", "tensorflow", "onnx", "pytorch", "triton", "huggingface")
 _OTHER_FIELDS = ("lightgbm", "pmml", "paddle")  # older fields, for formats that have no backend

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import stat
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from pyruntime._core import Code, Error
@@ -53,7 +52,7 @@ class Archives:
         if not name or "/" in name:
             raise Error(Code.INVALID_ARGUMENT, f"model_name is {name!r}; expected a name with no /")
         try:
-            folder, steps = await off_loop(partial(_find_model, url, self._root, self._allows_own))
+            folder, steps = await off_loop(_find_model, url, self._root, self._allows_own)
         except (ConfigError, OSError, ValueError) as error:
             raise Error(Code.INVALID_ARGUMENT, f"failed to load {name!r}: {error}") from None
         archive = Archive(url, target if target and "/" not in target else name, steps)

@@ -11,10 +11,8 @@ from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.graphs.steps import Models
-from pyruntime.integrations.seldon.compiler import compile_pipeline
-from pyruntime.integrations.seldon.dataflow import reachable, steps_downstream_of
-from pyruntime.integrations.seldon.external_inputs import dangling_references
-from pyruntime.integrations.seldon.pipeline import Pipeline
+from pyruntime.integrations.seldon.compiler import compile_pipeline, dangling_references
+from pyruntime.integrations.seldon.pipeline import Pipeline, reachable, steps_downstream_of
 from pyruntime.integrations.seldon.pipeline_manifest import read_pipeline
 from pyruntime.integrations.seldon.settings import Settings
 from pyruntime.integrations.seldon.signatures import describe, tensor_mismatches

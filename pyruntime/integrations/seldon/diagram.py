@@ -6,17 +6,11 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from pyruntime.graphs import diagram, ir
+from pyruntime.graphs import diagram
 from pyruntime.graphs.diagram import INPUT, Diagram, Edge, Node, Tensor
 from pyruntime.graphs.steps import Models, config_of
 from pyruntime.integrations.seldon.pipeline import INPUTS, JoinSpec, Pipeline, Source
 from pyruntime.integrations.seldon.signatures import describe
-
-_JOINS: dict[ir.Join, diagram.Join] = {
-    ir.Join.INNER: "inner",
-    ir.Join.OUTER: "outer",
-    ir.Join.ANY: "any",
-}
 
 
 def draw(pipeline: Pipeline, local_steps: Collection[str], models: Models) -> Diagram:
@@ -30,9 +24,8 @@ def draw(pipeline: Pipeline, local_steps: Collection[str], models: Models) -> Di
         indices[step.name] = drawing.add(_with_join(node, step.join_spec))
     join_specs = {indices[step.name]: step.join_spec for step in pipeline.steps}
     if pipeline.output:
-        join_specs[drawing.add(_with_join(Node("output", "output"), pipeline.output))] = (
-            pipeline.output
-        )
+        output = drawing.add(_with_join(Node("output", "output"), pipeline.output))
+        join_specs[output] = pipeline.output
 
     request = diagram.inputs_of(describe(pipeline, models))
     for target, spec in join_specs.items():
@@ -81,7 +74,7 @@ def _edge(
 
 
 def _with_join(node: Node, spec: JoinSpec) -> Node:
-    join, triggers_join = _JOINS[spec.join], _JOINS[spec.triggers_join]
+    join, triggers_join = spec.join.value, spec.triggers_join.value
     window = f" in {spec.window_us // 1000} ms" if join == "outer" else ""
     notes = {
         f"{join} join{window}": len(spec.sources) > 1,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from pyruntime.graphs.manifest_document import Document
-from pyruntime.repository.sources.manifests.artifact import (
+from pyruntime.repository.sources.manifests.storage import (
     NO_PAYLOAD_LOG,
     OTHER_RUNTIMES,
     Artifact,
+    uri_in,
 )
-from pyruntime.repository.sources.manifests.storage import uri_in
 from pyruntime.repository.sources.mlserver_settings import IMPLEMENTATIONS
 
 # Where and how often the model would run in a cluster.

@@ -54,10 +54,9 @@ class VertexAiPlugin(CloudPlatform):
     def _api_of(self, request: Request) -> Api | Reply:
         if _REDIRECT not in request.headers:
             return Api.INFERENCE
-        target = self._redirected(request.headers[_REDIRECT])
-        if isinstance(target, Reply):
+        if isinstance(target := self._redirected(request.headers[_REDIRECT]), Reply):
             return target
-        routes, method, path = target
+        method, path, routes = target
         return routes.api_of(Request(method, path))
 
     def _predict(self, request: Request) -> Reply | Pending:
@@ -65,18 +64,15 @@ class VertexAiPlugin(CloudPlatform):
             self._service.require_started()
             return self.pass_on(request, b"POST", self._default_path)
         target = self._redirected(request.headers[_REDIRECT])
-        if isinstance(target, Reply):
-            return target
-        routes, method, path = target
-        return self.pass_on(request, method, path, routes)
+        return target if isinstance(target, Reply) else self.pass_on(request, *target)
 
-    def _redirected(self, redirect: bytes) -> tuple[Routes, bytes, bytes] | Reply:
+    def _redirected(self, redirect: bytes) -> tuple[bytes, bytes, Routes] | Reply:
         path = b"/" + redirect.strip()
         if path == b"/metrics":
-            return self._metrics, b"GET", path
+            return b"GET", path, self._metrics
         for method, pattern in _REDIRECTS.items():
             if pattern.fullmatch(path):
-                return self._protocol, method, path
+                return method, path, self._protocol
         found = f"X-Vertex-Ai-Triton-Redirect is {quoted(redirect)}"
         if _FORBIDDEN.fullmatch(path):
             return error_reply(403, f"{found}; only the HTTP and gRPC endpoints change the server")

@@ -5,7 +5,7 @@ from brokers import MockCluster
 from harness import launch, refusal, serve, wait_until
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.integrations.kafka.properties import read_properties
+from pyruntime.integrations.kafka.clients import read_properties
 from pyruntime.options import parse_options
 
 SECRET = "hunter2#=a b\\"

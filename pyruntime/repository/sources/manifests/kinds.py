@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pyruntime.graphs.definition import Definition
     from pyruntime.graphs.manifest_document import Document
-    from pyruntime.repository.sources.manifests.artifact import Artifact
+    from pyruntime.repository.sources.manifests.storage import Artifact
 
 
 @dataclass(frozen=True)

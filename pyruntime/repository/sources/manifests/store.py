@@ -6,13 +6,13 @@ import contextlib
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.graphs.manifest_document import Document
 from pyruntime.options import GRAPH_JSON_NAME, RepositoryOptions
-from pyruntime.repository.sources.manifests.files import ManifestFiles
+from pyruntime.repository.sources.manifests.files import FileContents, ManifestFiles
 from pyruntime.repository.sources.manifests.graph_source import GraphSource
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 from pyruntime.repository.sources.model_source import BrokenSource, ModelSource, Scratch
@@ -36,9 +36,7 @@ class ManifestStore:
         self._flag_problem: dict[str, ModelSource] = {}
         if spec := options.graph_json:
             try:
-                self._from_flag = [
-                    one.read_graph_json(spec) for one in kinds if one.read_graph_json
-                ]
+                self._from_flag = [k.read_graph_json(spec) for k in kinds if k.read_graph_json]
             except ConfigError as error:
                 self._flag_problem[GRAPH_JSON_NAME] = BrokenSource("--graph-json", str(error))
 
@@ -53,9 +51,7 @@ class ManifestStore:
             for path, contents in self._files.read().items():
                 skipped += contents.skipped
                 if contents.problem:
-                    sources |= self._unreadable(
-                        str(path), contents.problem, contents.documents, local
-                    )
+                    sources |= self._unreadable(str(path), contents, local)
                     continue
                 for document in contents.documents:
                     named[document.name].append(document)
@@ -69,7 +65,8 @@ class ManifestStore:
                 else:
                     sources[name] = source
             if not named and not sources:
-                skipped += self._nothing_found()
+                kinds = " or ".join(", ".join(self._kinds).rsplit(", ", 1)) or "manifest"
+                skipped += (f"{path}: no {kinds} is here" for path in self._options.graph_paths)
 
             logged, self.skipped = set(self.skipped), skipped
             for line in skipped:
@@ -93,9 +90,8 @@ class ManifestStore:
         source, *repeats = map(self._cached_source_of, documents)
         for other, repeat in zip(documents[1:], repeats, strict=True):
             if not graphs and _are_different_files(source, repeat):
-                return _name_conflict(
-                    first, f"a {other.kind} with other files, at {other.root.location},"
-                )
+                twin = f"a {other.kind} with other files, at {other.root.location},"
+                return _name_conflict(first, twin)
         return source
 
     def _cached_source_of(self, document: Document) -> ModelSource | str:
@@ -117,15 +113,11 @@ class ManifestStore:
             return artifact
         return StoredSource(document, artifact, self._scratch)
 
-    def _nothing_found(self) -> Iterator[str]:
-        kinds = " or ".join(", ".join(self._kinds).rsplit(", ", 1)) or "manifest"
-        for path in self._options.graph_paths:
-            yield f"{path}: no {kinds} is here"
-
     def _unreadable(
-        self, path: str, problem: str, held: Sequence[Document], local: Mapping[str, object]
+        self, path: str, contents: FileContents, local: Mapping[str, object]
     ) -> dict[str, ModelSource]:
         """What an unreadable file last held is refused a reload, and so goes on serving."""
+        held, problem = contents.documents, contents.problem
         if not held:
             return {path: BrokenSource(path, problem, is_file=True)}
         own = (one for one in held if self._kinds[one.kind].read_graph or one.name not in local)
