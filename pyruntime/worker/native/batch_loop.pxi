@@ -64,6 +64,7 @@ cdef class Executor:
     cdef object _execute
     cdef object _describe  # logs an exception, and returns the client's message
     cdef object _check_names
+    cdef vector[BatchItem*] _batch  # where `run` puts the responses; a subclass fills it
 
     def __init__(self, execute, describe, check_names):
         self._execute, self._describe, self._check_names = execute, describe, check_names
@@ -74,7 +75,7 @@ cdef class Executor:
     cdef after_execute(self):
         pass
 
-    cdef run(self, vector[BatchItem*]& batch, list requests):
+    cdef run(self, list requests):
         """Fills in the batch's responses, except those that the model leaves to a sender.
 
         The caller must then drop `requests`, so that only the model refers to their arrays.
@@ -86,17 +87,17 @@ cdef class Executor:
         except Exception as error:
             message = self._describe(error)
             count = len(requests)  # less than the batch's size if one could not be read
-            for i in range(batch.size()):
+            for i in range(self._batch.size()):
                 sender = (<InferenceRequest>requests[i])._sender if i < count else None
-                fail(sender, Code.internal, message, batch[i][0])
+                fail(sender, Code.internal, message, self._batch[i][0])
             return synchronize_devices()
-        for i in range(batch.size()):
+        for i in range(self._batch.size()):
             request = requests[i]
             try:
-                self.respond(request, responses[i], batch[i][0])
+                self.respond(request, responses[i], self._batch[i][0])
             except Exception as error:
                 message = self._describe(error)
-                fail(request._sender, Code.internal, message, batch[i][0])
+                fail(request._sender, Code.internal, message, self._batch[i][0])
         synchronize_devices()
 
     cdef list call_model(self, list requests):
@@ -136,9 +137,12 @@ cdef class ChannelExecutor(Executor):
     cdef before_execute(self, list requests):
         global is_executing
         is_executing = True
+        self._batch.clear()
+        for i in range(link.batch().size()):
+            self._batch.push_back(&link.batch()[i])
         try:
-            for i in range(link.batch().size()):
-                requests.append(take_request(link.batch()[i]))
+            for item in self._batch:
+                requests.append(take_request(item[0]))
         finally:
             link.begin_compute()
 
@@ -166,14 +170,10 @@ def serve(fds, execute, bint model_writes_inputs, check_names, describe):
     install_pool_allocator(&opened.memory())
     link = opened
     cdef Executor model = ChannelExecutor(execute, describe, check_names)
-    cdef vector[BatchItem*] batch
     link.pump()
     while not link.must_stop():
         if link.claim_batch():
-            batch.clear()
-            for i in range(link.batch().size()):
-                batch.push_back(&link.batch()[i])
-            model.run(batch, [])
+            model.run([])
             check_gpu_after_failure()
             link.finish_batch()
             link.pump()

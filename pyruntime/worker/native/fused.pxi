@@ -85,22 +85,23 @@ cdef class FusedStep(Executor):
     cdef run_in_batches(self, list requests):
         cdef BatchBuilder batch
         cdef FusedRequest request
-        cdef Py_ssize_t i, start = 0
+        cdef Py_ssize_t i, end, start = 0
         while start < len(requests):
             batch = BatchBuilder(self._spec.signature, self._has_dynamic_batching)
             for i in range(start, len(requests)):
                 request = requests[i]
                 if not batch.try_add(request._state.item.request.inputs, request._state.rows):
                     break
-            self.run_and_wait(requests[start : start + batch.size()])
-            start += batch.size()
+            end = start + batch.size()
+            self.run_and_wait(requests if end - start == len(requests) else requests[start:end])
+            start = end
 
     cdef run_and_wait(self, list batch):
         cdef FusedRequest request
-        cdef vector[BatchItem*] items
+        self._batch.clear()
         for request in batch:
-            items.push_back(&request._state.item)
-        self.run(items, [request.for_step(self) for request in batch])
+            self._batch.push_back(&request._state.item)
+        self.run([request.for_step(self) for request in batch])
         for request in batch:
             request.wait_for_response()
 
