@@ -30,7 +30,7 @@ from pyruntime.common.datatypes import CONFIGURED_DTYPES
 log = logging.getLogger(__name__)
 
 _ROWS = 3
-_LENGTHS = (8, 64, 224)  # of a variable axis, each tried if the model refuses the one before
+_LENGTHS = (8, 64, 224)  # sizes to try for a variable axis, until the model accepts one
 _WORDS = np.array([b"one", b"two three", b"the good news"], object)
 # How far kernels for different batch sizes may differ, as a share of a row's largest value.
 _TOLERANCES = {"TYPE_FP64": 1e-6, "TYPE_FP32": 2e-3, "TYPE_FP16": 1e-2, "TYPE_BF16": 5e-2}
@@ -54,7 +54,7 @@ def batched_if_independent(
     for tried in [shapes] if shapes else _likely_shapes(config):
         try:
             name = _changed_output(config, make_run(), tried)
-        except Exception as error:  # each library has its own, and these inputs are only guesses
+        except Exception as error:  # the inputs are guesses, and any library may refuse them
             reason = f"it could not be tried on made-up rows: {error}"
         else:
             if name is None:

@@ -114,7 +114,7 @@ def _servable_outputs(model: str, signature: ModelSignature) -> list[TensorInfo]
 def _may_batch(
     config: Config, signature: ModelSignature, added: dict[str, list[TensorInfo]]
 ) -> bool:
-    """Whether every tensor has a variable first axis, which those already listed leave out."""
+    """Whether every tensor has a variable first axis, and the listed ones' dims omit it."""
     for side, infos in added.items():
         if not all(info.can_batch for info in infos):
             return False
@@ -196,7 +196,7 @@ def _check_shape(side: str, info: TensorInfo, tensor: Config, config: Config) ->
     if batches:
         _check_batchable(side, info)
     shape = configured_shape(tensor, config)
-    # An input must not promise more than the model takes. An output may promise less.
+    # An input may be variable only where the model's is. An output may be variable anywhere.
     if len(shape) != len(info.dims) or not all(
         declared in (-1, size) or (side == "output" and size == -1)
         for size, declared in zip(shape, info.dims, strict=True)

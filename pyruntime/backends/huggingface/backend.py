@@ -14,7 +14,7 @@ _DECODERS = {"text": (), "audio": ("av",), "image": ("PIL",)}
 
 
 class HuggingFaceBackend(BuiltinBackend):
-    writes_inputs = True  # arrays go to code that assumes that it may
+    writes_inputs = True  # `transformers` may write to the arrays that it is given
 
     def __init__(self, instance: Instance) -> None:
         require_extra("Hugging Face models", "huggingface", "transformers", "torch")

@@ -14,7 +14,7 @@ from pyruntime.backends.base import LoadError
 from pyruntime.backends.huggingface.settings import HuggingFaceSettings
 
 _MAX_NAMES_SHOWN = 4
-_PLACEHOLDER_TOKENS = 2  # the most, beside its special ones, in a tokenizer that had no files
+_PLACEHOLDER_TOKENS = 2  # a tokenizer without files has at most this many ordinary tokens
 # Checkpoints often leave these out: features are taken before a bare model's pooler, and only
 # training masks speech.
 _UNUSED = re.compile(r"^pooler\.|masked_spec_embed$")
@@ -57,7 +57,7 @@ def _check_weights(model: Any, settings: HuggingFaceSettings) -> None:
     saved_as = model.config.architectures or []
     if type(model).__name__ in saved_as or hasattr(model, "peft_config"):  # an adapter adds some
         return
-    # A pipeline does not say what it found, so only these few models are read twice.
+    # A pipeline does not report missing weights, so these few models are loaded a second time.
     _, found = type(model).from_pretrained(
         settings.model, output_loading_info=True, **settings.model_kwargs
     )

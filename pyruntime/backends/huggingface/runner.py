@@ -88,7 +88,7 @@ class PipelineRunner:
                 )
             call.keywords = options
         elif self._task_name not in ("token-classification", "zero-shot-classification"):
-            keywords.setdefault("truncation", True)  # which those two do unasked
+            keywords.setdefault("truncation", True)  # those two always truncate
 
     def _prompt_length(self, subject: Any) -> int:
         """In tokens, of the longest prompt or chat."""
@@ -186,12 +186,12 @@ class PipelineRunner:
         else:
             log.error("model %r failed", self._name, exc_info=error)
             code, why = TritonError.INTERNAL, f"{type(error).__name__}: {error}"
-        why = why.encode(errors="backslashreplace").decode()  # JSON can spell half a character
+        why = why.encode(errors="backslashreplace").decode()  # JSON can hold a lone surrogate
         return InferenceResponse(error=TritonError(f"model {self._name!r}: {why}", code))
 
 
 def _depends_on_padded_length(config: Any) -> bool:
-    """Such a model attends in another way past some length, which a short trial cannot show."""
+    """Such a model changes its attention past some length, which a short test cannot show."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     return getattr(config, "attention_type", None) == "block_sparse" or (
         rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope")
@@ -199,7 +199,7 @@ def _depends_on_padded_length(config: Any) -> bool:
 
 
 def _is_text_object(subject: Any) -> bool:
-    """Such as a transcript, which text-classification takes as it is."""
+    """Whether it is a dict with `text`, such as a transcript, that a classifier can take."""
     return (
         isinstance(subject, dict)
         and {"text"} <= subject.keys() <= {"text", "text_pair"}

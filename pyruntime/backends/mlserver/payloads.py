@@ -189,5 +189,5 @@ def _plain(parameters: types.Parameters | None) -> dict[str, Any]:
     return {
         name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
         for name, value in given.items()
-        if value is not None and not name.startswith("_")  # as is a decoded payload's
+        if value is not None and not name.startswith("_")  # MLServer keeps a decoded payload there
     }

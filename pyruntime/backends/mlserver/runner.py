@@ -76,7 +76,7 @@ class MLModelRunner:
         payload = payloads.payload_of(requests, self._settings)
         try:
             prediction = self._wait_for(self._model.predict(payload))
-        except Exception:  # as a wrapped estimator's does for an empty table
+        except Exception:  # an estimator, for one, refuses an empty table
             if len(requests) == 1 and (
                 empty := payloads.no_rows_response(requests[0], self._settings)
             ):

@@ -27,7 +27,7 @@ class ModelLoop:
         threading.Thread(target=self._run_loop, name="pyruntime-loop", daemon=True).start()
 
     def _run_loop(self) -> None:
-        """The worker ends with its loop, as after `sys.exit`, or its requests would hang."""
+        """If the loop stops, as after `sys.exit`, the worker exits, or its requests would hang."""
         try:
             self._loop.run_forever()
             log.error("the model stopped its event loop")

@@ -58,7 +58,7 @@ class PythonBackend:
         self._runs_in_background = pb_utils.using_decoupled_model_transaction_policy(config)
         if is_iterative(config):
             allow_rescheduling()
-            self._runs_in_background = False  # `execute` says by its end whether it reschedules
+            self._runs_in_background = False  # we must wait to learn if `execute` reschedules
         self._model = self._import_class(config)()
         if hasattr(self._model, "initialize"):
             self._model.initialize(

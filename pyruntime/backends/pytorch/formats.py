@@ -73,7 +73,7 @@ def open_program(settings: PyTorchSettings, config: Config) -> Program:
 
 
 def _location(settings: PyTorchSettings) -> str | None:
-    """Where the weights go. None is where they were when they were saved."""
+    """The device for the weights. None leaves them on the device that they were saved from."""
     if settings.device is not None:
         return f"cuda:{settings.device}"
     return None if settings.places_itself and torch.cuda.is_available() else "cpu"
@@ -124,7 +124,7 @@ def _open_exported(path: Path, device: int | None) -> Program:
             shape = [size if isinstance(size, int) else -1 for size in example.shape]
             data_type = DATA_TYPES.get(example.dtype, str(example.dtype))
             arguments[position] = replace(arguments[position], data_type=data_type, shape=shape)
-        elif hasattr(formal, "value"):  # export fixed it
+        elif hasattr(formal, "value"):  # a constant, fixed at export
             constants[position] = formal.value
             takes = f"only {formal.value!r}"
             arguments[position] = replace(arguments[position], takes=takes, optional=True)

@@ -19,8 +19,7 @@ _SUFFIXES = (".joblib", ".pkl", ".pickle")
 
 
 class SklearnBackend(BuiltinBackend):
-    # A transformer with `copy=False` writes its input, and some compiled code needs writable
-    # arrays.
+    # A transformer with `copy=False` writes, and some compiled code refuses read-only arrays.
     writes_inputs = True
 
     def __init__(self, instance: Instance) -> None:
@@ -47,7 +46,7 @@ class SklearnBackend(BuiltinBackend):
         # A bare array is meant to be read by position.
         warnings.filterwarnings("ignore", "X (does not have valid|has) feature names")
         features = _estimator_features(model)
-        if "xgboost" in sys.modules:  # which only a model that holds one has imported
+        if "xgboost" in sys.modules:  # it is imported only if the pickle holds an XGBoost model
             add_category_codes(model)
         self._runner = EstimatorRunner(config, settings, methods, features)
 

@@ -22,7 +22,7 @@ METHODS = ("predict", "predict_proba", "transform", "decision_function")
 
 def find_row_mixing_part(model: Any) -> str | None:
     """The name of a part that may let one row change another's answer, if there is one."""
-    seen: dict[int, Any] = {}  # holding each, so that no other takes its id
+    seen: dict[int, Any] = {}  # keeps each part alive, so that its id is not reused
     waiting = [model]
     while waiting:
         part = waiting.pop()

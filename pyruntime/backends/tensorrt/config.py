@@ -84,7 +84,7 @@ def _with_batch_axis(declared: ModelSignature) -> ModelSignature:
 
 
 def _may_batch(config: Config, engine: EngineInfo, declared: ModelSignature) -> bool:
-    """Whether every tensor has a variable first axis, which any dims that are given leave out."""
+    """Whether every tensor has a variable first axis, and any configured dims omit it."""
     if engine.shape_tensors:
         return False
     for side in ("input", "output"):

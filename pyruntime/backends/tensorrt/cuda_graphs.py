@@ -23,7 +23,7 @@ from pyruntime.backends.tensorrt.execution_context import ExecutionContext, Work
 
 log = logging.getLogger(__name__)
 
-_SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)  # where launches are much of a run's time
+_SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)  # sizes at which kernel launches dominate
 
 
 class _Graph(NamedTuple):

@@ -39,9 +39,7 @@ class PlanBuilder:
 
     @property
     def cache_key(self) -> object:
-        """Everything that determines the plan, apart from the files, TensorRT's version and the
-        GPU.
-        """
+        """What determines the plan, apart from the files, TensorRT's version and the GPU."""
         return self._profiles, self._options.precision, self._options.workspace_bytes
 
     def build(self) -> Any:

@@ -50,7 +50,7 @@ class _SklearnColumn:
     """A column of one of scikit-learn's encoders, whose categories are all texts or all numbers."""
 
     example: Any
-    missing: float | None  # as it was when the model was fitted
+    missing: float | None  # how a missing value was written in the training data
 
     @property
     def passes_numbers(self) -> bool:
@@ -82,7 +82,7 @@ def _encoded(model: Any, positions: Sequence[int]) -> dict[int, _SklearnColumn]:
         return found
     if getattr(model, "n_features_in_", len(positions)) != len(positions):
         return found  # an imputer before it has dropped columns
-    # The second is where histogram gradient boosting keeps its encoder.
+    # Histogram gradient boosting keeps its encoder in `_preprocessor`.
     if (inner := vars(model).get("best_estimator_", vars(model).get("_preprocessor"))) is not None:
         return _encoded(inner, positions)
     if hasattr(model, "steps"):

@@ -49,7 +49,7 @@ def decoded(tensor: Tensor, default: str) -> NDArray[Any]:
             )
         return array
     values = _decode(name, array.ravel().tolist(), content_type)
-    if SENT_AS in parameters:  # the texts among them are still as they were sent
+    if SENT_AS in parameters:  # mixed values came as JSON, whose strings still need decoding
         texts = [one.encode() if isinstance(one, str) else one for one in values]
         values = _decode(name, texts, str(parameters[SENT_AS] or default or "np"))
     return objects(values, array.shape)

@@ -17,16 +17,14 @@ from pyruntime.backends.common.tabular.categories import CategoricalColumn
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    arrays: Arrays  # each has as many rows
+    arrays: Arrays  # all with the same number of rows
     has_columns: bool  # each array is one column; otherwise there is one array
 
     @classmethod
     def of(
         cls, named: Sequence[tuple[str, NDArray[Any]]], wants_columns: bool, stacks: bool
     ) -> Table:
-        """With `stacks`, columns that all have shape [N, M] are flattened to N * M rows, as in
-        KServe.
-        """
+        """With `stacks`, columns of one shape [N, M] become N * M rows, as in KServe."""
         if not named:
             raise bad_request("the request has no input; send one tensor, or one for each column")
         arrays = dict(named)
@@ -78,8 +76,8 @@ class FeatureSchema:
     count: int | None  # None for one that takes a list of texts
     names: list[str]  # empty unless it was a DataFrame
     categories: dict[int, CategoricalColumn]  # by position
-    selects_by_name: bool = False  # a bare array will not do
-    takes_numbers: bool = False  # only a matrix of them will do
+    selects_by_name: bool = False  # it needs a DataFrame, not a plain array
+    takes_numbers: bool = False  # it needs a numeric matrix
 
     def arrange(self, table: Table) -> Any:
         """The table as the estimator takes it: an array, a DataFrame or a list of texts."""
