@@ -311,11 +311,11 @@ class PacketCall:
         model: str,
         version: str,
         packet: Packet,
-        timeout_us: int | None,
         on_done: Callable[[Packet], None],
         http_trace: tuple[bytes, bytes] | None,
-        transcript: Transcript | None = None,
-        reservation: Reservation | None = None,
+        transcript: Transcript | None,
+        reservation: Reservation | None,
+        /,
     ) -> None: ...
     def cancel(self) -> None: ...
 

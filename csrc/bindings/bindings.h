@@ -12,14 +12,12 @@ void bind_overload(pybind11::module_& module);
 void bind_models(pybind11::module_& module);
 void bind_packets(pybind11::module_& module);
 void bind_packet_calls(pybind11::module_& module);
-void bind_callbacks(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_devices(pybind11::module_& module);
 void bind_shared_regions(pybind11::module_& module);
 void bind_inference(pybind11::module_& module);
 void bind_packet_codecs(pybind11::module_& module);
-void bind_v1(pybind11::module_& module);
 void bind_grpc(pybind11::module_& module);
 
 // Lets other threads run, on a thread that is not the loop's.

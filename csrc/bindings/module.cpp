@@ -49,11 +49,9 @@ PYBIND11_MODULE(_core, module) {
   bind_devices(module);
   bind_packets(module);
   bind_packet_calls(module);
-  bind_callbacks(module);
   bind_graphs(module);
   bind_shared_regions(module);
   bind_inference(module);
   bind_packet_codecs(module);
-  bind_v1(module);
   bind_grpc(module);
 }

@@ -1,17 +1,30 @@
-// Binds the codecs between packets and the V2 protocol's messages, for pyruntime/graphs/codecs.py.
+// Binds the codecs between packets and messages: the V2 protocol's, for pyruntime/graphs/codecs.py,
+// and the JSON bodies of KServe's V1 protocol.
 #include <pybind11/native_enum.h>
-#include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+
+#include <algorithm>
 
 #include "bindings/bindings.h"
 #include "bindings/packets.h"
+#include "codec/json_writer.h"
 #include "codec/packet_codec.h"
+#include "codec/request_rules.h"
+#include "codec/v1_codec.h"
 #include "engine/engine.h"
 
 namespace py = pybind11;
 
 namespace pyruntime {
 namespace {
+
+// Calls `work` with the storage that suits its thread.
+template <typename Work>
+auto with_storage(const HeldPacket& held, bool is_off_loop, Work work) {
+  Storage heap;
+  Storage& storage = is_off_loop ? heap : held.engine.cast<Engine&>().pool();
+  return without_gil_if(is_off_loop, [&] { return work(storage); });
+}
 
 using Decode = Packet (*)(const Packet&, const EncodedMessage&, Storage&);
 
@@ -41,6 +54,62 @@ py::bytes encode_response(const HeldPacket& held, Encoding encoding, bool is_off
                         [&] { return encode_response_packet(held.packet, response, encoding); });
 }
 
+HeldPacket v1_packet(const HeldPacket& like, Tensors tensors) {
+  return {like.engine,
+          {.context = like.packet.context,
+           .tensors = std::move(tensors),
+           .tags = {.format = v1_format}}};
+}
+
+HeldPacket decode_v1_body(const HeldPacket& like, std::string_view body, std::string_view key,
+                          const std::vector<TensorSpec>& specs, std::string_view sole_name,
+                          bool is_off_loop) {
+  const auto decode = [&](Storage& to) { return decode_v1(body, key, specs, sole_name, to); };
+  return v1_packet(like, with_storage(like, is_off_loop, decode));
+}
+
+py::bytes encode_v1_body(const HeldPacket& held, std::string_view key, bool is_off_loop) {
+  return without_gil_if(is_off_loop, [&] {
+    std::string out = "{";
+    put_json(out, key);
+    out += ':';
+    encode_v1(held.packet.tensors, out);
+    out += '}';
+    return out;
+  });
+}
+
+HeldPacket cast_v1_tensors(const HeldPacket& held, const std::vector<TensorSpec>& specs,
+                           bool is_off_loop) {
+  Tensors tensors = held.packet.all_tensors();
+  for (Tensor& tensor : tensors) {
+    const auto spec = std::ranges::find(specs, tensor.name, &TensorSpec::name);
+    if (spec == specs.end()) continue;
+    tensor.shape = padded_shape(std::move(tensor.shape), spec->dims);
+    if (tensor.type == spec->type) continue;
+    try {
+      tensor.data = with_storage(held, is_off_loop, [&](Storage& storage) {
+        return cast_v1(tensor, spec->type, storage);
+      });
+    } catch (const Error& error) {
+      throw about_tensor(error, "input", 0, tensor.name);
+    }
+    tensor.type = spec->type;
+  }
+  return v1_packet(held, std::move(tensors));
+}
+
+HeldPacket with_forwarded_headers(const HeldPacket& held,
+                                  const std::vector<std::pair<std::string, std::string>>& headers) {
+  Parameters parameters;
+  for (const auto& [name, value] : headers) add_parameter(parameters, name, value);
+  Packet packet = held.packet.share();
+  Request request{packet.context, {}, {}};
+  forward_headers(request, parameters);
+  packet.context = std::move(request.context);
+  return {held.engine, std::move(packet)};
+}
+
 }  // namespace
 
 void bind_packet_codecs(py::module_& module) {
@@ -52,6 +121,18 @@ void bind_packet_codecs(py::module_& module) {
   module.def("decode_response", &decoded<decode_response_packet>);
   module.def("encode_request", &encode_request);
   module.def("encode_response", &encode_response);
+
+  py::class_<Outline>(module, "Outline")
+      .def_readonly("is_object", &Outline::is_object)
+      .def_readonly("is_v2", &Outline::is_v2)
+      .def_readonly("members", &Outline::members);
+  module.def("outline_json", [](std::string_view body, bool is_off_loop) {
+    return without_gil_if(is_off_loop, [&] { return outline_json(body); });
+  });
+  module.def("decode_v1", &decode_v1_body);
+  module.def("encode_v1", &encode_v1_body);
+  module.def("cast_v1", &cast_v1_tensors);
+  module.def("forward_headers", &with_forwarded_headers);
 }
 
 }  // namespace pyruntime

@@ -3,9 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "bindings/bindings.h"
 #include "core/packet.h"
-#include "engine/engine.h"
 
 namespace pyruntime {
 
@@ -22,13 +20,5 @@ struct HeldPacket {
   pybind11::object engine;  // keeps the pool alive for as long as the packet's buffers
   Packet packet;
 };
-
-// Calls `work` with the storage that suits its thread.
-template <typename Work>
-auto with_storage(const HeldPacket& held, bool is_off_loop, Work work) {
-  Storage heap;
-  Storage& storage = is_off_loop ? heap : held.engine.cast<Engine&>().pool();
-  return without_gil_if(is_off_loop, [&] { return work(storage); });
-}
 
 }  // namespace pyruntime

@@ -8,16 +8,8 @@ import asyncio
 import logging
 from functools import partial
 
-from pyruntime._core import (
-    CallbackModel,
-    Code,
-    Engine,
-    Error,
-    Packet,
-    PacketCall,
-    Reservation,
-    Transcript,
-)
+from pyruntime import _core
+from pyruntime._core import CallbackModel, Code, Engine, Error, Packet, Reservation
 from pyruntime.config.errors import as_utf8
 from pyruntime.graphs import ir
 
@@ -28,9 +20,8 @@ async def call(
     name: str,
     version: str,
     packet: Packet,
-    timeout_s: float | None = None,
     http_trace: tuple[bytes, bytes] | None = None,
-    transcript: Transcript | None = None,
+    transcript: _core.Transcript | None = None,
     reservation: Reservation | None = None,
 ) -> Packet:
     """A failure is a packet too. Raises Error if there is no such model, or it is decoupled.
@@ -44,9 +35,8 @@ async def call(
         if not answer.cancelled():
             answer.set_result(response)
 
-    timeout_us = None if timeout_s is None else max(0, int(timeout_s * 1e6))
-    open_call = PacketCall(
-        name, version, packet, timeout_us, on_done, http_trace, transcript, reservation
+    open_call = _core.PacketCall(
+        name, version, packet, on_done, http_trace, transcript, reservation
     )
     try:
         return await answer
@@ -69,8 +59,9 @@ class _CallbackRunner:
     def start(
         self, model: CallbackModel, call: int, packet: Packet, timeout_s: float | None
     ) -> None:
+        node = self._node
         try:
-            outcome = self._node.callback(packet, timeout_s)
+            outcome = node.callback(packet, timeout_s) if node.is_timed else node.callback(packet)
         except Exception as error:
             self._fail(model, call, error)
             return

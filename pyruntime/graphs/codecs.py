@@ -20,7 +20,8 @@ T = TypeVar("T")
 # Beyond these sizes the work would hold the loop up for longer than a hop to a thread takes.
 MAX_JSON_READ_ON_LOOP = 128 << 10
 MAX_TENSOR_BYTES_PRINTED_ON_LOOP = 32 << 10
-_MAX_PROTO_ON_LOOP = 1 << 20
+_MAX_READ = {Encoding.JSON: MAX_JSON_READ_ON_LOOP, Encoding.PROTO: 1 << 20}
+_MAX_WRITTEN = {Encoding.JSON: MAX_TENSOR_BYTES_PRINTED_ON_LOOP, Encoding.PROTO: 1 << 20}
 
 
 async def decode_request(
@@ -28,15 +29,13 @@ async def decode_request(
 ) -> Packet:
     """The context is the message's, with the headers and the key of `template`'s."""
     work = partial(_core.decode_request, template, message, encoding, json_size)
-    return await run_codec(work, _is_slow_to_read(message, encoding))
+    return await run_codec(work, len(message) > _MAX_READ[encoding])
 
 
-async def decode_response(
-    template: Packet, message: bytes | bytearray, encoding: Encoding, json_size: int | None = None
-) -> Packet:
+async def decode_response(template: Packet, message: bytes, encoding: Encoding) -> Packet:
     """The context is `template`'s, and so is the model if the message names none."""
-    work = partial(_core.decode_response, template, message, encoding, json_size)
-    return await run_codec(work, _is_slow_to_read(message, encoding))
+    work = partial(_core.decode_response, template, message, encoding, None)
+    return await run_codec(work, len(message) > _MAX_READ[encoding])
 
 
 async def encode_request(
@@ -44,22 +43,12 @@ async def encode_request(
 ) -> bytes:
     """Only protobuf has a field for the model and its version."""
     work = partial(_core.encode_request, packet, encoding, model, version)
-    return await run_codec(work, _is_slow_to_write(packet, encoding))
+    return await run_codec(work, packet.nbytes > _MAX_WRITTEN[encoding])
 
 
 async def encode_response(packet: Packet, encoding: Encoding) -> bytes:
     work = partial(_core.encode_response, packet, encoding)
-    return await run_codec(work, _is_slow_to_write(packet, encoding))
-
-
-def _is_slow_to_read(message: bytes | bytearray, encoding: Encoding) -> bool:
-    limit = MAX_JSON_READ_ON_LOOP if encoding is Encoding.JSON else _MAX_PROTO_ON_LOOP
-    return len(message) > limit
-
-
-def _is_slow_to_write(packet: Packet, encoding: Encoding) -> bool:
-    limit = MAX_TENSOR_BYTES_PRINTED_ON_LOOP if encoding is Encoding.JSON else _MAX_PROTO_ON_LOOP
-    return packet.nbytes > limit
+    return await run_codec(work, packet.nbytes > _MAX_WRITTEN[encoding])
 
 
 async def run_codec(work: Callable[[bool], T], is_slow: bool) -> T:

@@ -94,8 +94,7 @@ class When(enum.Enum):
 
 
 Outcome = tuple[int, Packet]  # a port, and what to yield on it
-# Takes what arrives, and the seconds left to the client's deadline, if it has one.
-Callback = Callable[[Packet, float | None], Outcome | Awaitable[Outcome]]
+Callback = Callable[..., Outcome | Awaitable[Outcome]]  # takes the packet that arrives
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +103,7 @@ class CallbackNode(Node):
 
     callback: Callback
     when: When = When.ALWAYS
+    is_timed: bool = False  # it also takes the seconds left to the client's deadline, or None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,8 +13,6 @@ from pyruntime.graphs.remote.address import parse_url
 from pyruntime.graphs.remote.grpc_service import GrpcService
 from pyruntime.graphs.remote.http_service import HttpService
 
-__all__ = ["GrpcService", "HttpService", "service_at"]
-
 # So that a graph that is loaded again keeps its connections. Those belong to one thread's loop, and
 # a program may embed several servers.
 _services: WeakValueDictionary[object, HttpService | GrpcService] = WeakValueDictionary()
@@ -28,6 +26,6 @@ def service_at(url: str) -> HttpService | GrpcService:
     key = threading.current_thread(), url
     if (service := _services.get(key)) is None:
         address = parse_url(url)
-        service = GrpcService(address) if address.is_grpc else HttpService(address)
-        _services[key] = service
+        kind = GrpcService if address.scheme.startswith("grpc") else HttpService
+        service = _services[key] = kind(address)
     return service

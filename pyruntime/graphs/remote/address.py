@@ -33,10 +33,6 @@ class ServiceAddress:
     authorization: bytes = b""  # from the URL's user and password
 
     @property
-    def is_grpc(self) -> bool:
-        return self.scheme.startswith("grpc")
-
-    @property
     def is_secure(self) -> bool:
         return self.scheme.endswith("s")
 

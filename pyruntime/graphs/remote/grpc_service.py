@@ -29,18 +29,13 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
+# By gRPC's name for each. Most have the same name here.
 _CODES = {
-    "CANCELLED": Code.CANCELLED,
-    "UNKNOWN": Code.UNKNOWN,
-    "INVALID_ARGUMENT": Code.INVALID_ARGUMENT,
-    "DEADLINE_EXCEEDED": Code.DEADLINE_EXCEEDED,
-    "NOT_FOUND": Code.NOT_FOUND,
-    "ALREADY_EXISTS": Code.ALREADY_EXISTS,
+    **Code.__members__,
     "RESOURCE_EXHAUSTED": Code.UNAVAILABLE,
     "FAILED_PRECONDITION": Code.INVALID_ARGUMENT,
     "OUT_OF_RANGE": Code.INVALID_ARGUMENT,
     "UNIMPLEMENTED": Code.UNSUPPORTED,
-    "UNAVAILABLE": Code.UNAVAILABLE,
 }
 
 
@@ -55,7 +50,11 @@ class GrpcService:
         self.model, self.version = map(unquote, match.groups(""))
         # Here, while the graph loads: not on the loop, and not for a graph that has only HTTP.
         self._grpc = importlib.import_module("grpc")
-        self._credentials = self._read_credentials() if address.is_secure else None
+        self._credentials = None
+        if address.is_secure:  # it trusts what HTTPS does, or with no such file, grpcio's own roots
+            file = ssl.get_default_verify_paths().cafile
+            roots = Path(file).read_bytes() if file else None
+            self._credentials = self._grpc.ssl_channel_credentials(roots)
         self._channel: Any = None
         self._method: Any = None
         self._open_calls = 0
@@ -89,11 +88,6 @@ class GrpcService:
             return await codecs.decode_response(template, reply, Encoding.PROTO)
         except Error as error:
             raise self.address.unreachable(f"its reply is not valid: {error.args[1]}") from error
-
-    def _read_credentials(self) -> Any:
-        """Trusts what HTTPS does. With no such file, grpcio has roots of its own."""
-        roots = ssl.get_default_verify_paths().cafile
-        return self._grpc.ssl_channel_credentials(Path(roots).read_bytes() if roots else None)
 
     def _begin_call(self) -> None:
         if self._channel is None:

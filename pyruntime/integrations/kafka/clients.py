@@ -13,8 +13,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
+from confluent_kafka.cimpl import NewTopic
 
 from pyruntime.common.affinity import unpin
 from pyruntime.common.text_files import read_small_text
@@ -26,6 +27,8 @@ log = logging.getLogger("pyruntime")
 POLL_S = 0.25  # how long a thread sleeps in librdkafka before it looks for other work
 METADATA_TIMEOUT_S = 3.0
 _REPEAT_AFTER_S = 30.0
+_BROKERS_DEFAULT = -1
+
 
 _DEFAULTS = {
     "client.id": "pyruntime",
@@ -76,9 +79,8 @@ class Clients:
         passed_on = filter(_is_passed_on, self._given)
         given = {_ALIASES.get(one.name, one.name): one.value for one in passed_on}
         own: dict[str, Any] = {"bootstrap.servers": options.bootstrap_servers, "logger": self}
-        self._properties: dict[str, Any] = _DEFAULTS | given | own
+        self._properties = _DEFAULTS | given | own
         self.started = time.time()
-        self.max_record_bytes: str = self._properties["message.max.bytes"]
         # For a new group; None decides by topic. A group whose offset has expired skips nothing.
         self.skips_old_records = _SKIPS_OLD_RECORDS.get(self._properties.get(_RESET, "").lower())
         if self.skips_old_records is not None or _RESET not in self._properties:
@@ -90,7 +92,7 @@ class Clients:
             self.consumer("check", {"bootstrap.servers": ""}).close()
             return Producer(self._properties | {"error_cb": on_error})
         except (KafkaException, TypeError, ValueError) as error:
-            reason = self._without_secrets(describe(error))
+            reason = self._without_secrets(_describe(error))
             locations = (one.location for one in self._given if f'"{one.name}"' in reason)
             location = next(locations, self._path or "--kafka-bootstrap-servers")
             raise ConfigError(f"{location}: {reason}") from None
@@ -100,14 +102,37 @@ class Clients:
         fixed = {"group.id": group, "enable.auto.offset.store": False, "error_cb": self.log_error}
         return Consumer(self._properties | fixed | own)
 
-    def admin(self) -> AdminClient:
-        return AdminClient(self._properties | {"allow.auto.create.topics": "true"})
+    def partitions_of(self, client: Consumer | Producer, topic: str) -> list[TopicPartition]:
+        """Blocks, and creates a missing topic. The result is empty until it is known to exist."""
+        cluster = client.list_topics(topic, METADATA_TIMEOUT_S)
+        found = cluster.topics[topic]
+        if found.error and found.error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+            self._create(topic, has_controller=cluster.controller_id in cluster.brokers)
+            found = client.list_topics(topic, METADATA_TIMEOUT_S).topics[topic]
+        elif found.error:
+            self.warn(topic, f"cannot use {topic}: {found.error.str()}")
+        return [TopicPartition(topic, number) for number in found.partitions]
 
-    def warn(self, kind: str, message: str) -> None:
+    def _create(self, topic: str, has_controller: bool) -> None:
+        admin = AdminClient(self._properties | {"allow.auto.create.topics": "true"})
+        if not has_controller:  # such a cluster creates a topic only on its first use
+            admin.list_topics(topic, METADATA_TIMEOUT_S)
+            return
+        config = {"max.message.bytes": self._properties["message.max.bytes"]}
+        new = NewTopic(topic, _BROKERS_DEFAULT, _BROKERS_DEFAULT, config=config)
+        try:
+            admin.create_topics([new], request_timeout=3 * METADATA_TIMEOUT_S)[topic].result()
+            log.info("created the topic %s", topic)
+        except KafkaException as error:
+            if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                self.warn(topic, f"cannot create {topic}, and will retry", error)
+
+    def warn(self, kind: str, *parts: str | Exception) -> None:
         """From any thread. Errors come in floods, so each kind is logged at most every 30 s."""
         now = time.monotonic()
         if now >= self._warned_at.get(kind, -_REPEAT_AFTER_S) + _REPEAT_AFTER_S:
             self._warned_at[kind] = now
+            message = ": ".join(map(_describe, parts))
             log.warning("Kafka: %s", self._without_secrets(message), stacklevel=2)
 
     def log_error(self, error: KafkaError) -> None:
@@ -140,8 +165,8 @@ def _is_passed_on(given: Property) -> bool:
     return name not in (*_RESERVED, *_SERVERS)
 
 
-def describe(error: Exception) -> str:
-    cause = error.args[0] if error.args else None
+def _describe(error: str | Exception) -> str:
+    cause = error.args[0] if isinstance(error, Exception) and error.args else None
     return cause.str() if isinstance(cause, KafkaError) else str(error)
 
 

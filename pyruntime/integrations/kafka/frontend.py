@@ -17,15 +17,15 @@ from pyruntime.graphs import calls
 from pyruntime.graphs.codecs import Encoding
 from pyruntime.integrations.kafka import records
 from pyruntime.integrations.kafka.clients import Clients
+from pyruntime.integrations.kafka.group_member import ConsumedTopic
 from pyruntime.integrations.kafka.pipeline_callbacks import PipelineCallbacks
 from pyruntime.integrations.kafka.producer import RecordProducer
-from pyruntime.integrations.kafka.records import Record, TopicNames, is_topic_name, read_request
+from pyruntime.integrations.kafka.records import TopicNames, is_topic_name, read_request
 from pyruntime.integrations.kafka.result_publisher import ResultPublisher
 from pyruntime.integrations.kafka.step_replies import StepReplyReader
 from pyruntime.integrations.kafka.subscription import Delivery, Handler, Subscription
-from pyruntime.integrations.kafka.topic_setup import ConsumedTopic
 from pyruntime.integrations.seldon.definition import PipelineDefinition
-from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline, side_steps
+from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline
 from pyruntime.options import Options
 from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.manager import Repository
@@ -130,7 +130,7 @@ class KafkaFrontend:
 
     def _pipeline_topic(self, pipeline: Pipeline) -> ConsumedTopic:
         topic, outputs = (self._names.pipeline(pipeline.name, side) for side in (INPUTS, OUTPUTS))
-        of_steps = [self._names.model(step, OUTPUTS) for step in side_steps(pipeline)]
+        of_steps = [self._names.model(step, OUTPUTS) for step in pipeline.side_steps()]
         # Other pipelines may share a model's topic, so it is weaker evidence.
         probed = outputs if pipeline.output else of_steps[0]
         results = tuple(filter(is_topic_name, [outputs, *of_steps]))
@@ -228,8 +228,7 @@ class _RecordRunner:
         template = Packet(self._engine, record.context())
         async with delivery.reading:
             try:
-                _check_pipeline_header(record, pipeline)
-                request, encoding = await read_request(template, record)
+                request, encoding = await read_request(template, record, pipeline)
             except Error as error:
                 request = template.replace(code=Code.INVALID_ARGUMENT, message=error.args[1])
                 encoding = Encoding.PROTO
@@ -237,14 +236,3 @@ class _RecordRunner:
             delivery.enqueue(filter(None, keys))
         await delivery.position.wait()
         return request, encoding
-
-
-def _check_pipeline_header(record: Record, pipeline: str) -> None:
-    named = [value for name, value in record.headers if name == records.PIPELINE]
-    if pipeline and named and pipeline.encode() not in named:
-        other = (named[-1] or b"")[:100].decode(errors="replace")
-        raise Error(
-            Code.INVALID_ARGUMENT,
-            f"the record's header '{records.PIPELINE}' names {other!r}; "
-            f"on this topic it must be {pipeline!r}, or be left out",
-        )

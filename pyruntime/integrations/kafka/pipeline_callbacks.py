@@ -65,7 +65,7 @@ class PipelineCallbacks:
             self._on_broker_down()
 
     async def call_step(
-        self, pipeline: str, step: str, is_side_step: bool, packet: Packet, _: float | None
+        self, pipeline: str, step: str, is_side_step: bool, packet: Packet
     ) -> Outcome:
         if self._is_abandoned:
             raise asyncio.CancelledError
@@ -93,15 +93,13 @@ class PipelineCallbacks:
             position.leave()
         return 0, template.replace(code=Code.STEP_FAILED, message=f"{step} : {message}")
 
-    async def publish_step(
-        self, pipeline: str, step: str, packet: Packet, _: float | None
-    ) -> Outcome:
+    async def publish_step(self, pipeline: str, step: str, packet: Packet) -> Outcome:
         response = packet.replace(message=packet.message.removeprefix(f"{step} : "))
         labels = Record.of_request(packet.context, pipeline)
         await self._publish(packet, await self._publisher.of_model(step, labels, response))
         return 0, packet
 
-    async def publish_result(self, pipeline: Pipeline, packet: Packet, _: float | None) -> Outcome:
+    async def publish_result(self, pipeline: Pipeline, packet: Packet) -> Outcome:
         if packet.code is Code.UNAVAILABLE and (tracker := packet.context.tracker):
             tracker.mark_incomplete()  # the pipeline was unloaded after it was fed
         if not (self._is_abandoned and packet.code is Code.CANCELLED):

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from confluent_kafka import KafkaError, KafkaException
 
 from pyruntime.common.tasks import off_loop
-from pyruntime.integrations.kafka.clients import POLL_S, Clients, ClientThread, describe
+from pyruntime.integrations.kafka.clients import POLL_S, Clients, ClientThread
 from pyruntime.integrations.kafka.records import Record, is_topic_name
-from pyruntime.integrations.kafka.topic_setup import partitions_of
 
 log = logging.getLogger("pyruntime")
 
@@ -120,9 +119,9 @@ class RecordProducer:
     def _fetch_count(self, topic: str) -> int | None:
         """Blocks. None if no broker answers, and zero if the topic is not there yet."""
         try:
-            return len(partitions_of(self._clients, self._client, topic))
+            return len(self._clients.partitions_of(self._client, topic))
         except KafkaException as error:
-            self._clients.warn("metadata", describe(error))
+            self._clients.warn("metadata", error)
             return None
 
     async def _probe(self) -> None:
@@ -146,7 +145,7 @@ class RecordProducer:
             try:
                 self._client.poll(POLL_S)
             except KafkaException as error:
-                self._clients.warn("producer", describe(error))
+                self._clients.warn("producer", error)
 
     def _on_error(self, error: KafkaError) -> None:
         self._clients.log_error(error)

@@ -108,8 +108,16 @@ class Record(NamedTuple):
         return Context().replace(headers=headers, key=self.key or b"")
 
 
-async def read_request(template: Packet, record: Record) -> tuple[Packet, Encoding]:
+async def read_request(template: Packet, record: Record, pipeline: str) -> tuple[Packet, Encoding]:
     """Decodes the record's value, and returns the encoding to answer in too. Raises Error."""
+    named = [value for name, value in record.headers if name == PIPELINE]
+    if pipeline and named and pipeline.encode() not in named:
+        other = (named[-1] or b"")[:100].decode(errors="replace")
+        raise Error(
+            Code.INVALID_ARGUMENT,
+            f"the record's header '{PIPELINE}' names {other!r}; "
+            f"on this topic it must be {pipeline!r}, or be left out",
+        )
     if record.lost_headers:
         raise Error(Code.INVALID_ARGUMENT, "the name of one of the record's headers is not UTF-8")
     if not record.value:

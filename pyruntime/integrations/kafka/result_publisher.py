@@ -14,7 +14,7 @@ from pyruntime.integrations.kafka import records
 from pyruntime.integrations.kafka.clients import Clients
 from pyruntime.integrations.kafka.producer import RecordProducer, UnsendableError
 from pyruntime.integrations.kafka.records import Record, TopicNames
-from pyruntime.integrations.seldon.pipeline import OUTPUTS, Pipeline, side_steps
+from pyruntime.integrations.seldon.pipeline import OUTPUTS, Pipeline
 
 _MAX_MESSAGE_CHARS = 16 << 10
 _RETRY_S = 1.0
@@ -85,7 +85,7 @@ class ResultPublisher:
         if result.code is not Code.STEP_FAILED or all(one.name != step for one in pipeline.steps):
             return Failure(pipeline.name, result.message.removeprefix(f"{pipeline.name} : "))
         gave_no_output = message.startswith(f"in pipeline '{pipeline.name}', ")
-        reports_itself = self._carries_steps or step in side_steps(pipeline)
+        reports_itself = self._carries_steps or step in pipeline.side_steps()
         return Failure(step, message, is_published=reports_itself and not gave_no_output)
 
     async def _send_first(self, topic: str, choices: Sequence[Record]) -> bool:
@@ -99,11 +99,9 @@ class ResultPublisher:
         return False
 
 
-async def _with_value(
-    publication: Publication, response: Packet, encoding: Encoding
-) -> Publication:
+async def _with_value(publication: Publication, result: Packet, encoding: Encoding) -> Publication:
     try:
-        value = await codecs.encode_response(response, encoding)
+        value = await codecs.encode_response(result, encoding)
     except Error as error:
         failure = Failure(publication.owner, f"cannot write the result: {error.args[1]}")
         return publication._replace(failure=failure)
@@ -113,15 +111,11 @@ async def _with_value(
 def _error_records(labels: Record, failure: Failure) -> list[Record]:
     """The whole error, and a small one to send if that is refused."""
     text = failure.message[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace")
-    headers = [
-        (name, value) for name in _KEPT_HEADERS if (value := labels.header(name)) is not None
-    ]
+    kept = {name: value for name in _KEPT_HEADERS if (value := labels.header(name)) is not None}
     small = Record(
         (labels.key or b"")[:_MAX_LABEL_BYTES],
-        [(name, value[:_MAX_LABEL_BYTES]) for name, value in headers],
+        [(name, value[:_MAX_LABEL_BYTES]) for name, value in kept.items()],
         failure.message[:_MAX_LABEL_BYTES].encode(errors="backslashreplace"),
     )
-    step = failure.step.encode()
-    return [
-        one.with_header(records.FAILED_STEP, step) for one in (labels._replace(value=text), small)
-    ]
+    whole = labels._replace(value=text)
+    return [one.with_header(records.FAILED_STEP, failure.step.encode()) for one in (whole, small)]

@@ -15,15 +15,8 @@ from collections.abc import Collection, Iterator
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, TopicPartition
 
 from pyruntime.integrations.kafka import records
-from pyruntime.integrations.kafka.clients import (
-    METADATA_TIMEOUT_S,
-    POLL_S,
-    Clients,
-    ClientThread,
-    describe,
-)
+from pyruntime.integrations.kafka.clients import METADATA_TIMEOUT_S, POLL_S, Clients, ClientThread
 from pyruntime.integrations.kafka.records import Record
-from pyruntime.integrations.kafka.topic_setup import end_offset, partitions_of
 
 _RETRY_S = 1.0
 _RECOUNT_S = 30.0  # how soon a topic's new partitions are found
@@ -90,7 +83,7 @@ class StepReplyReader:
                     due = time.monotonic() + (_RECOUNT_S if is_complete else _RETRY_S)
                 self._read(consumer)
             except KafkaException as error:
-                self._clients.warn("replies", f"cannot read steps' answers: {describe(error)}")
+                self._clients.warn("replies", "cannot read steps' answers", error)
                 self._thread.stopping.wait(POLL_S)
         consumer.close()
 
@@ -108,11 +101,13 @@ class StepReplyReader:
         for topic in assigned.keys() - topics.keys():
             consumer.incremental_unassign([TopicPartition(topic, n) for n in assigned.pop(topic)])
         for topic, is_read in topics.items():
-            found = partitions_of(self._clients, consumer, topic)
+            found = self._clients.partitions_of(consumer, topic)
             new = [one for one in found if one.partition not in assigned.get(topic, ())]
             for one in new:
-                # Not OFFSET_END, which is looked up later, perhaps after the first answer.
-                one.offset = OFFSET_BEGINNING if topic in assigned else end_offset(consumer, one)
+                if topic in assigned:  # the partition has just been added
+                    one.offset = OFFSET_BEGINNING
+                else:  # not OFFSET_END, which is looked up later, perhaps after the first answer
+                    _, one.offset = consumer.get_watermark_offsets(one, METADATA_TIMEOUT_S)
             if new:
                 consumer.incremental_assign(new)
                 assigned.setdefault(topic, set()).update(one.partition for one in new)

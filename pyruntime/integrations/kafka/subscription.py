@@ -13,10 +13,9 @@ from functools import partial
 
 from confluent_kafka import KafkaException
 
-from pyruntime.integrations.kafka.clients import Clients, ClientThread, describe
-from pyruntime.integrations.kafka.group_member import AckHandle, GroupMember, RecordBatch
+from pyruntime.integrations.kafka.clients import Clients, ClientThread
+from pyruntime.integrations.kafka.group_member import AckHandle, ConsumedTopic, GroupMember
 from pyruntime.integrations.kafka.records import Record
-from pyruntime.integrations.kafka.topic_setup import ConsumedTopic, prepare
 
 log = logging.getLogger("pyruntime")
 
@@ -142,7 +141,7 @@ class Subscription:
         if not await self._thread.stop(min(grace_s, _LEAVING_S)):
             log.warning("Kafka: the last offsets of %s may not be committed", self._source.topic)
 
-    def _start(self, batch: RecordBatch) -> None:
+    def _start(self, batch: list[tuple[AckHandle, Record]]) -> None:
         for handle, record in batch:
             if self._thread.stopping.is_set() or handle.member is self._rewound:
                 handle.acknowledge(is_done=False)
@@ -191,13 +190,13 @@ class Subscription:
             try:
                 self._join_and_consume()
             except KafkaException as error:
-                self._clients.warn(topic, f"cannot consume {topic}: {describe(error)}")
+                self._clients.warn(topic, f"cannot consume {topic}", error)
             self._thread.stopping.wait(_REJOIN_AFTER_S)
 
     def _join_and_consume(self) -> None:
         consumer = self._clients.consumer(self._source.group, {"enable.auto.commit": "true"})
         with contextlib.closing(consumer):  # which commits what is stored
-            if not prepare(self._clients, consumer, self._source):
+            if not self._source.prepare(self._clients, consumer):
                 return
             dispatch = partial(self._thread.post, self._start)
             member = GroupMember(self._clients, consumer, self._source, dispatch)

@@ -16,12 +16,7 @@ from pyruntime._core import Code, Error, Outline, Packet, Tensor, TensorSpec
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.tensors import client_shape
 from pyruntime.graphs import codecs
-from pyruntime.graphs.codecs import (
-    MAX_JSON_READ_ON_LOOP,
-    MAX_TENSOR_BYTES_PRINTED_ON_LOOP,
-    Encoding,
-    run_codec,
-)
+from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, Encoding, run_codec
 
 _MAX_EXCERPT_BYTES = 200
 
@@ -149,7 +144,7 @@ async def _decode(
 async def to_v1(packet: Packet, key: str) -> bytes:
     """A body whose only member, `key`, holds the packet's own tensors."""
     work = partial(_core.encode_v1, packet, key)
-    return await run_codec(work, packet.nbytes > MAX_TENSOR_BYTES_PRINTED_ON_LOOP)
+    return await run_codec(work, packet.nbytes > codecs.MAX_TENSOR_BYTES_PRINTED_ON_LOOP)
 
 
 async def _cast_v1(packet: Packet, inputs: ModelInputs) -> Packet:

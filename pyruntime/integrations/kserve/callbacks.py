@@ -39,7 +39,7 @@ def failure(template: Packet, where: str, error: Error) -> Packet:
     return empty_like(template).replace(code=code, message=f"{where}: {message}")
 
 
-def name_sole_tensor(name: str, packet: Packet, _: float | None) -> Outcome:
+def name_sole_tensor(name: str, packet: Packet) -> Outcome:
     """Renames a sole tensor for a pipeline, which is schemaless, so the core cannot match it."""
     tensors = packet.tensors
     if len(tensors) == 1 and tensors[0].name != name:
@@ -47,9 +47,7 @@ def name_sole_tensor(name: str, packet: Packet, _: float | None) -> Outcome:
     return NEXT, packet
 
 
-async def prepare_inputs(
-    where: str, inputs: bodies.ModelInputs, packet: Packet, _left_s: float | None
-) -> Outcome:
+async def prepare_inputs(where: str, inputs: bodies.ModelInputs, packet: Packet) -> Outcome:
     """A model cannot take an error, so the step fails with the one that it was given."""
     if packet.code is not Code.OK:
         return SKIP, packet
@@ -59,7 +57,7 @@ async def prepare_inputs(
         return SKIP, failure(packet, where, error)
 
 
-async def map_predictions(packet: Packet, _left_s: float | None) -> Outcome:
+async def map_predictions(packet: Packet) -> Outcome:
     if (body := packet.body) is None:
         is_predictions = packet.is_v1 and packet.code is Code.OK and not packet.parts
         return NEXT, packet.replace(model="") if is_predictions else packet
@@ -71,15 +69,13 @@ async def map_predictions(packet: Packet, _left_s: float | None) -> Outcome:
     return NEXT, empty_like(packet).replace(body=mapped)
 
 
-async def check_condition(
-    where: str, condition: Condition, packet: Packet, _left_s: float | None
-) -> Outcome:
+async def check_condition(where: str, condition: Condition, packet: Packet) -> Outcome:
     """If it is not met, the Sequence ends with this reply and 200, even if it had failed."""
     try:
         if await first_match(packet, [condition]) is not None:
             return NEXT, packet
     except NotJsonError:
-        return invalid_response(packet, None)
+        return invalid_response(packet)
     except Error as error:
         return _condition_fault(packet, where, error)
     if packet.code is Code.OK and not packet.http_status:
@@ -87,16 +83,12 @@ async def check_condition(
     return SKIP, empty_like(packet).replace(body=await bodies.to_json(packet), http_status=200)
 
 
-def invalid_response(packet: Packet, _left_s: float | None) -> Outcome:
+def invalid_response(packet: Packet) -> Outcome:
     return fault(packet, "invalid response")  # KServe's words
 
 
 async def switch(
-    where: str,
-    conditions: Sequence[Condition | None],
-    unmatched_status: int | None,
-    packet: Packet,
-    _left_s: float | None,
+    where: str, conditions: Sequence[Condition | None], unmatched_status: int | None, packet: Packet
 ) -> Outcome:
     try:
         index = await first_match(packet, conditions)
@@ -112,7 +104,7 @@ async def switch(
     return fault(packet, _UNMATCHED, code, unmatched_status)
 
 
-async def require_object(where: str, packet: Packet, _left_s: float | None) -> Outcome:
+async def require_object(where: str, packet: Packet) -> Outcome:
     """An Ensemble can only merge JSON objects."""
     if (body := packet.body) is not None:
         found = await bodies.outline_if_json(body)
@@ -122,11 +114,11 @@ async def require_object(where: str, packet: Packet, _left_s: float | None) -> O
     return NEXT, packet
 
 
-def timed_out(where: str, seconds: int, packet: Packet, _left_s: float | None) -> Outcome:
+def timed_out(where: str, seconds: int, packet: Packet) -> Outcome:
     return fault(packet, f"{where}: no reply in {seconds} s", Code.DEADLINE_EXCEEDED)
 
 
-async def answer_with_tensors(packet: Packet, _left_s: float | None) -> Outcome:
+async def answer_with_tensors(packet: Packet) -> Outcome:
     try:
         return NEXT, await bodies.to_tensors(packet)
     except Error as error:

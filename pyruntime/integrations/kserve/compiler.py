@@ -13,16 +13,9 @@ from typing import NamedTuple
 from pyruntime.graphs import ir
 from pyruntime.graphs.ir import Join, Only, When
 from pyruntime.graphs.steps import Models, config_of
-from pyruntime.integrations.kserve import bodies, callbacks, headers
+from pyruntime.integrations.kserve import PLATFORM, bodies, callbacks, headers
 from pyruntime.integrations.kserve.callbacks import FAULT, NEXT, SKIP
-from pyruntime.integrations.kserve.graph_spec import (
-    PLATFORM,
-    ROOT,
-    RouterNode,
-    RouterType,
-    Spec,
-    Step,
-)
+from pyruntime.integrations.kserve.graph_spec import ROOT, RouterNode, RouterType, Spec, Step
 
 _TIMED_OUT = 1  # a port of a CallNode
 _PIPELINE = "seldon_pipeline"  # its platform
@@ -84,7 +77,7 @@ class Compiler:
             if step.condition and index == 0:
                 last = [self._fallible(callbacks.invalid_response, last)]
             elif step.condition:
-                test = partial(callbacks.check_condition, _where(node, step), step.condition)
+                test = partial(callbacks.check_condition, step.where, step.condition)
                 tested = self._fallible(test, last)
                 exits.append(tested.at(SKIP))
                 last = [tested]
@@ -94,7 +87,7 @@ class Compiler:
             if step.maps_predictions:
                 last = [self._callback(callbacks.map_predictions, last, When.UNLESS_PLAIN)]
             is_last = step is node.steps[-1]
-            last = self._step(node, step, last, prefix if is_last else None)
+            last = self._step(step, last, prefix if is_last else None)
             if step.is_hard and not is_last:
                 exits += _only(Only.FAILURE, last)
                 last = _only(Only.SUCCESS, last)
@@ -103,7 +96,8 @@ class Compiler:
     def _splitter(self, node: RouterNode, request: _Branches, prefix: str | None) -> _Branches:
         weights = tuple(step.weight for step in node.steps)
         split = self._add(ir.SplitNode(weights=weights, label=node.name, join=Join.ANY), request)
-        return self._steps_on_ports(node, split, 0, prefix)
+        ports = enumerate(node.steps)
+        return [out for port, step in ports for out in self._step(step, [split.at(port)], prefix)]
 
     def _switch(self, node: RouterNode, request: _Branches, prefix: str | None) -> _Branches:
         fails = self._spec.fails_unmatched
@@ -111,61 +105,49 @@ class Compiler:
         conditions = [step.condition for step in node.steps]
         choose = partial(callbacks.switch, f"node {node.name!r}", conditions, status)
         switch = self._fallible(choose, request)
-        unmatched = [] if fails else [switch.at(SKIP)]
-        return self._steps_on_ports(node, switch, SKIP + 1, prefix) + unmatched
-
-    def _steps_on_ports(
-        self, node: RouterNode, fork: _Branch, first_port: int, prefix: str | None
-    ) -> _Branches:
-        return [
-            branch
-            for port, step in enumerate(node.steps, first_port)
-            for branch in self._step(node, step, [fork.at(port)], prefix)
-        ]
+        replies = []
+        for port, step in enumerate(node.steps, SKIP + 1):
+            replies += self._step(step, [switch.at(port)], prefix)
+        return replies if fails else [*replies, switch.at(SKIP)]
 
     def _ensemble(self, node: RouterNode, request: _Branches, prefix: str | None) -> _Branches:
         request = [self._merged(request)]
         replies = []
         for step in node.steps:
-            reply = self._step(node, step, request, _output_prefix(prefix, node, step))
+            reply = self._step(step, request, _output_prefix(prefix, node, step))
             # A model's success is tensors, but it may pass on another step's failure.
             is_model = bool(step.model) and config_of(self._models, step.model).platform != PLATFORM
             unchecked = _only(Only.SUCCESS, reply) if is_model else []
             to_check = _only(Only.FAILURE, reply) if is_model else reply
-            check = partial(callbacks.require_object, _where(node, step))
+            check = partial(callbacks.require_object, step.where)
             checked = self._fallible(check, to_check, When.UNLESS_PLAIN)
             replies.append(self._merged([*unchecked, checked]))
         keys = tuple(step.key for step in node.steps)
         hard = tuple(step.is_hard for step in node.steps)
         return [self._add(ir.CollectNode(keys=keys, hard=hard, label=node.name), replies)]
 
-    def _step(
-        self, node: RouterNode, step: Step, request: _Branches, prefix: str | None
-    ) -> _Branches:
-        metric = node.name, step.label
+    def _step(self, step: Step, request: _Branches, prefix: str | None) -> _Branches:
+        metric = step.parent, step.label
         if step.node:
             reply = self._node(self._spec.nodes[step.node], request, prefix)
             return [self._add(ir.PassNode(join=Join.ANY, metric=metric), reply)]
         if step.model:
-            return self._local_step(node, step, request, prefix)
+            return self._local_step(step, request, prefix)
         from pyruntime.integrations.kserve.remote_step import RemoteStep
 
-        timeout_s = self._spec.timeouts.service_client
-        callback = RemoteStep(_where(node, step), step.label, step.url, timeout_s)
+        callback = RemoteStep(step, self._spec.timeouts.service_client)
         remote = ir.CallbackNode(
             callback=callback, label=step.label, join=Join.ANY, metric=metric, output_prefix=prefix
         )
-        called = self._add(remote, request)
+        called = self._add(replace(remote, is_timed=True), request)
         self._faults.append(called.at(FAULT))
         return [called]
 
-    def _local_step(
-        self, node: RouterNode, step: Step, request: _Branches, prefix: str | None
-    ) -> _Branches:
-        config, where = config_of(self._models, step.model), _where(node, step)
+    def _local_step(self, step: Step, request: _Branches, prefix: str | None) -> _Branches:
+        config = config_of(self._models, step.model)
         refused: _Branches = []
         if config.platform != PLATFORM:
-            prepare = partial(callbacks.prepare_inputs, where, bodies.ModelInputs(config))
+            prepare = partial(callbacks.prepare_inputs, step.where, bodies.ModelInputs(config))
             prepared = self._callback(prepare, request, When.UNLESS_PLAIN)
             request, refused = [prepared], [prepared.at(SKIP, Only.FAILURE)]
         if config.platform == _PIPELINE and len(config.input) == 1:
@@ -175,7 +157,7 @@ class Compiler:
         call = ir.CallNode(
             label=step.label,
             join=Join.ANY,
-            metric=(node.name, step.label),
+            metric=(step.parent, step.label),
             output_prefix=prefix,
             model=step.model,
             on_error=ir.OnError.YIELD,
@@ -184,7 +166,8 @@ class Compiler:
         )
         called = self._add(call, request)
         if timeout_s:
-            self._fallible(partial(callbacks.timed_out, where, timeout_s), [called.at(_TIMED_OUT)])
+            timed_out = partial(callbacks.timed_out, step.where, timeout_s)
+            self._fallible(timed_out, [called.at(_TIMED_OUT)])
         return [called, *refused]
 
     def _fallible(
@@ -226,7 +209,3 @@ def _output_prefix(prefix: str | None, ensemble: RouterNode, step: Step) -> str 
     if prefix is None or any(other.key.startswith(own) for other in ensemble.steps):
         return None
     return prefix + own
-
-
-def _where(node: RouterNode, step: Step) -> str:
-    return f"node {node.name!r}, step {step.label!r}"

@@ -14,9 +14,9 @@ from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.graphs.steps import Models, Signature, Tensors, config_of, input_mismatches
 from pyruntime.graphs.yaml_reader import read_values
+from pyruntime.integrations.kserve import PLATFORM
 from pyruntime.integrations.kserve.compiler import Compiler
 from pyruntime.integrations.kserve.graph_spec import (
-    PLATFORM,
     ROOT,
     RouterNode,
     RouterType,

@@ -60,24 +60,21 @@ class _Drawer:
                     for branch in last
                 )
                 last = [*(branch for branch in request if not branch.is_trigger), *waits]
-            last = self._step(node, step, last)
+            last = self._step(step, last)
         return last + exits
 
     def _splitter(self, node: RouterNode, request: _Branches) -> _Branches:
         split = self._add_routing_node("split", node, request)
-        branches = (
-            replace(split, weight=step.weight, label=f"{step.weight}%") for step in node.steps
-        )
-        return [
-            reply
-            for step, branch in zip(node.steps, branches, strict=True)
-            for reply in self._step(node, step, [branch])
-        ]
+        replies = []
+        for step in node.steps:
+            branch = replace(split, weight=step.weight, label=f"{step.weight}%")
+            replies += self._step(step, [branch])
+        return replies
 
     def _switch(self, node: RouterNode, request: _Branches) -> _Branches:
         switch = self._add_routing_node("switch", node, request)
         replies = [
-            reply for step in node.steps for reply in self._step(node, step, [_when(step, switch)])
+            reply for step in node.steps for reply in self._step(step, [_when(step, switch)])
         ]
         unmatched = [] if self._spec.fails_unmatched else [replace(switch, label=_OTHERWISE)]
         return replies + unmatched
@@ -87,7 +84,7 @@ class _Drawer:
         replies = [
             replace(reply, key=step.key)
             for step in node.steps
-            for reply in self._step(node, step, request)
+            for reply in self._step(step, request)
         ]
         keyed = (
             replace(tensor, name=f"{reply.key}.{tensor.name}")
@@ -97,7 +94,7 @@ class _Drawer:
         collect = self.add(diagram.Node("collect", node.name, group=node.name), replies)
         return [_edge_from(collect, tuple(dict.fromkeys(keyed)))]
 
-    def _step(self, node: RouterNode, step: Step, request: _Branches) -> _Branches:
+    def _step(self, step: Step, request: _Branches) -> _Branches:
         if step.node:
             return self.node(self._spec.nodes[step.node], request)
         notes = {"hard": step.is_hard, "predictions as instances": step.maps_predictions}
@@ -106,7 +103,7 @@ class _Drawer:
             step.label,
             model=step.model,
             url="" if step.model else str(parse_url(step.url)),
-            group=node.name,
+            group=step.parent,
             join="any",
             is_hard=step.is_hard,
             maps_predictions=step.maps_predictions,

@@ -15,7 +15,6 @@ from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.integrations.kserve import SWITCH_ANNOTATION
 from pyruntime.integrations.kserve.conditions import Condition
 
-PLATFORM = "kserve_inference_graph"
 ROOT = "root"
 
 MAX_STEPS = 2000  # with a node's steps counted again for each step that names it
@@ -43,6 +42,7 @@ class Step:
     """It has one of `node`, `model` and `url`, and the others are empty."""
 
     part: Part
+    parent: str  # the node that it is in
     key: str  # in an Ensemble's reply: its name, or else its index
     label: str  # in errors and metrics; no other step of its node has it
     node: str
@@ -53,6 +53,10 @@ class Step:
     weight: int
     condition: Condition | None  # None too where its node would not look at one
     is_hard: bool
+
+    @property
+    def where(self) -> str:
+        return f"node {self.parent!r}, step {self.label!r}"
 
 
 @dataclass(frozen=True)
@@ -119,10 +123,8 @@ def _node(name: str, part: Part, is_graph_json: bool) -> RouterNode:
         part["routes"].refuse("unknown field; KServe's pages show it, but its name is 'steps'")
     part.only("routerType", "steps")
     router_type = RouterType(part["routerType"].choice(*(one.value for one in RouterType)))
-    steps = [
-        _step(index, one, router_type, is_graph_json)
-        for index, one in enumerate(part["steps"].elements())
-    ]
+    listed = enumerate(part["steps"].elements())
+    steps = [_step(name, index, one, router_type, is_graph_json) for index, one in listed]
     if not steps:
         part["steps"].refuse("a node needs at least one step")
     names = set()
@@ -142,7 +144,9 @@ def _node(name: str, part: Part, is_graph_json: bool) -> RouterNode:
     return RouterNode(name, router_type, tuple(labelled))
 
 
-def _step(index: int, part: Part, router_type: RouterType, is_graph_json: bool) -> Step:
+def _step(
+    parent: str, index: int, part: Part, router_type: RouterType, is_graph_json: bool
+) -> Step:
     if name := part["name"].text(""):
         part = part.about(f"step {name!r}")
     part.only(*_TARGETS, *_STEP_FIELDS)
@@ -160,6 +164,7 @@ def _step(index: int, part: Part, router_type: RouterType, is_graph_json: bool) 
     is_tested = router_type in (RouterType.SEQUENCE, RouterType.SWITCH)
     return Step(
         part=part,
+        parent=parent,
         key=name or str(index),
         label=name or node or service or str(index),
         node=node,

@@ -8,9 +8,11 @@ from pyruntime._core import Code, Error, Packet
 from pyruntime.graphs import codecs
 from pyruntime.graphs.codecs import Encoding
 from pyruntime.graphs.ir import Outcome
-from pyruntime.graphs.remote import HttpService, service_at
+from pyruntime.graphs.remote import service_at
+from pyruntime.graphs.remote.http_service import HttpService
 from pyruntime.integrations.kserve import bodies
 from pyruntime.integrations.kserve.callbacks import NEXT, empty_like, failure, fault
+from pyruntime.integrations.kserve.graph_spec import Step
 from pyruntime.integrations.kserve.headers import propagated
 
 # For a caller who sent tensors, the code of each HTTP status. Any other 4xx is INVALID_ARGUMENT.
@@ -26,12 +28,11 @@ _CODES = {
 
 
 class RemoteStep:
-    def __init__(self, where: str, label: str, url: str, timeout_s: int | None) -> None:
-        self._location = where
-        self._label = label
-        self._service = service_at(url)
+    def __init__(self, step: Step, timeout_s: int | None) -> None:
+        self._step = step
+        self._service = service_at(step.url)
         self._timeout_s = timeout_s
-        path = urlsplit(url).path
+        path = urlsplit(step.url).path
         self._is_v1 = path.endswith((":predict", ":explain"))
         self._is_v2 = "/v2/" in path and path.endswith("/infer")
 
@@ -46,27 +47,24 @@ class RemoteStep:
             try:
                 request = await bodies.to_inputs(packet)
             except Error as error:
-                return NEXT, failure(packet, self._location, error)
+                return NEXT, failure(packet, self._step.where, error)
             headers = propagated(packet.context.headers, False)
             reply = await self._service.infer(request, headers, timeout_s)
-            return NEXT, reply.replace(is_v1=request.is_v1, model=reply.model or self._label)
+            return NEXT, reply.replace(is_v1=request.is_v1, model=reply.model or self._step.label)
         except Error as error:
             code, message = error.args
-            return fault(packet, f"{self._location}: {message}", code)
+            return fault(packet, f"{self._step.where}: {message}", code)
 
     async def _post(self, service: HttpService, packet: Packet, timeout_s: float | None) -> Packet:
         body = packet.body
         headers = propagated(packet.context.headers, body is not None)
-        sent = await (
-            self._encode_tensors(packet) if body is None else self._forwarded_body(packet, body)
-        )
-        reply = await service.post(sent, headers, timeout_s)
+        reply = await service.post(await self._request_body(packet, body), headers, timeout_s)
         answer = empty_like(packet).replace(
-            model=self._label, body=reply.body, http_status=reply.status
+            model=self._step.label, body=reply.body, http_status=reply.status
         )
         if not 200 <= reply.status <= 299:
             other = Code.INVALID_ARGUMENT if 400 <= reply.status <= 499 else Code.INTERNAL
-            message = f"{self._location}: status {reply.status}: {bodies.excerpt(reply.body)}"
+            message = f"{self._step.where}: status {reply.status}: {bodies.excerpt(reply.body)}"
             return answer.replace(code=_CODES.get(reply.status, other), message=message)
         sent_v2_tensors = body is None and (self._is_v2 or packet.is_plain)
         if sent_v2_tensors and await _is_v2_response(reply.body):
@@ -74,16 +72,15 @@ class RemoteStep:
             return tensors.replace(is_v1=packet.is_v1)
         return answer
 
-    async def _forwarded_body(self, packet: Packet, body: bytes) -> bytes:
-        """As it is, unless it is a V2 response, which a V2 service could only refuse."""
-        if self._is_v2 and packet.http_status and await _is_v2_response(body):
-            request = await codecs.decode_response(packet, body, Encoding.JSON)
-            request = request.replace(outputs=packet.outputs)
-            return await codecs.encode_request(request, Encoding.JSON)
-        return body
-
-    async def _encode_tensors(self, packet: Packet) -> bytes:
-        """In the protocol that the URL shows, or else in the one that the client spoke."""
+    async def _request_body(self, packet: Packet, body: bytes | None) -> bytes:
+        if body is not None:
+            # It goes as it is, unless it is a V2 response, which a V2 service could only refuse.
+            if self._is_v2 and packet.http_status and await _is_v2_response(body):
+                request = await codecs.decode_response(packet, body, Encoding.JSON)
+                request = request.replace(outputs=packet.outputs)
+                return await codecs.encode_request(request, Encoding.JSON)
+            return body
+        # Tensors go in the protocol that the URL shows, or else in the one that the client spoke.
         if packet.code is not Code.OK:
             return await bodies.to_json(packet)
         if self._is_v2 or (packet.is_plain and not self._is_v1 and not packet.parts):

@@ -36,15 +36,12 @@ class Archives:
         self._root = root
         self._allows_own = allows_own
         self._reserved: dict[str, Archive] = {}  # from the start of loading to the end of unloading
-        self._loaded: dict[str, Archive] = {}
-
-    def names(self) -> list[str]:
-        return sorted(self._loaded)
+        self.loaded: dict[str, Archive] = {}
 
     def find(self, name: str) -> Archive:
-        if name not in self._loaded:
+        if name not in self.loaded:
             raise Error(Code.NOT_FOUND, f"model {name[:200]!r} is not loaded")
-        return self._loaded[name]
+        return self.loaded[name]
 
     async def load(self, name: str, url: str, target: str) -> None:
         """`target` is the user's name for it, which metrics show if it can be a model's name."""
@@ -62,12 +59,12 @@ class Archives:
         except Error:
             await self._release(name)
             raise
-        self._loaded[name] = archive
+        self.loaded[name] = archive
 
     async def unload(self, name: str) -> None:
         """Returns once the memory is free, since SageMaker unloads in order to free it."""
         self.find(name)
-        del self._loaded[name]
+        del self.loaded[name]
         await self._release(name)
 
     def _reserve(self, name: str, archive: Archive) -> None:

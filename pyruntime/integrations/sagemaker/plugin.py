@@ -88,7 +88,7 @@ class SageMakerPlugin(CloudPlatform):
         return _translate(outcome) if isinstance(outcome, Reply) else _TranslatedPending(outcome)
 
     def _list(self, _: Request) -> Reply:
-        return json_reply({"models": [self._describe(name) for name in self._archives.names()]})
+        return json_reply({"models": list(map(self._describe, sorted(self._archives.loaded)))})
 
     def _show(self, _: Request, name: str) -> Reply:
         return json_reply(self._describe(name))

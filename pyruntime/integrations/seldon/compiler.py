@@ -19,17 +19,8 @@ from pyruntime._core import Code, GraphScheduler, Packet
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Feeders
 from pyruntime.graphs.ir import Hold, Join, OnError, Only
-from pyruntime.integrations.seldon.pipeline import (
-    JoinSpec,
-    Multiplicity,
-    Pipeline,
-    Source,
-    Stream,
-    multiplicities,
-    multiplicity_of_join,
-    side_steps,
-)
-from pyruntime.integrations.seldon.settings import Settings, Topics
+from pyruntime.integrations.seldon.pipeline import JoinSpec, Multiplicity, Pipeline, Source, Stream
+from pyruntime.integrations.seldon.results import Settings, Topics
 
 log = logging.getLogger("pyruntime")
 
@@ -43,7 +34,7 @@ _UNSET = -1  # an end of an edge that is not yet known
 def compile_pipeline(
     pipeline: Pipeline, listeners: Sequence[Pipeline], feeders: Feeders | None, settings: Settings
 ) -> ir.Graph:
-    builder = _IrBuilder(multiplicities(pipeline))
+    builder = _IrBuilder(pipeline.multiplicities())
     builder.producers[pipeline.inputs()] = 0
     taps = _taps(pipeline, listeners, feeders, settings) if feeders else {}
     inner = (source.stream for spec in pipeline.join_specs.values() for source in spec.references)
@@ -74,7 +65,7 @@ def compile_pipeline(
     for step in pipeline.steps:
         builder.connect(pipeline.outputs(step.name), failure, Only.FAILURE)
 
-    for name in side_steps(pipeline):
+    for name in pipeline.side_steps():
         if settings.results:
             keep = partial(settings.results.keep, pipeline.name, name)
             builder.add_callback(pipeline.outputs(name), name, keep, Only.EITHER)
@@ -92,12 +83,13 @@ def _call(pipeline: Pipeline, step: str, step_topics: Topics | None) -> ir.Node:
     """The node that yields the model's response, or its failure as `STEP : MESSAGE`."""
     metric = "", step
     if step_topics:
-        callback = partial(step_topics.call_step, pipeline.name, step, step in side_steps(pipeline))
+        is_side_step = step in pipeline.side_steps()
+        callback = partial(step_topics.call_step, pipeline.name, step, is_side_step)
         return ir.CallbackNode(label=step, callback=callback, metric=metric)
     return ir.CallNode(step, step, on_error=OnError.BLAME, carries_parameters=True, metric=metric)
 
 
-def _no_output(pipeline: str, request: Packet, _: float | None) -> ir.Outcome:
+def _no_output(pipeline: str, request: Packet) -> ir.Outcome:
     message = (
         f"pipeline '{pipeline}' has no spec.output to answer with; its steps are running, "
         f"and their results go to /v2/pipelines/{pipeline}/results"
@@ -155,7 +147,7 @@ def _feeder(
     return graph, builder.producers
 
 
-def _feed(entries: Sequence[_FeederEntry], packet: Packet, _: float | None) -> ir.Outcome:
+def _feed(entries: Sequence[_FeederEntry], packet: Packet) -> ir.Outcome:
     for feeder, entry in entries:
         feeder.feed(entry, packet)
     return 0, packet
@@ -204,7 +196,7 @@ class _IrBuilder:
         def stage(edges: list[_PendingEdge], join: Join) -> list[_PendingEdge]:
             """Joins the edges in a node of their own, and returns the one edge out of it."""
             target = self._join(ir.PassNode(label=node.label), edges, join, windows[join])
-            return [_PendingEdge(target, multiplicity_of_join(join, (e.packets for e in edges)))]
+            return [_PendingEdge(target, Multiplicity.after([join], (e.packets for e in edges)))]
 
         data = [self._edge_from(source) for source in spec.sources]
         triggers = [self._edge_from(source) for source in spec.triggers]

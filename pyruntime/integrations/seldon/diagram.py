@@ -6,20 +6,22 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
+from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import diagram
 from pyruntime.graphs.diagram import INPUT, Diagram, Edge, Node, Tensor
 from pyruntime.graphs.steps import Models, config_of
 from pyruntime.integrations.seldon.pipeline import INPUTS, JoinSpec, Pipeline, Source
-from pyruntime.integrations.seldon.signatures import describe
 
 
-def draw(pipeline: Pipeline, local_steps: Collection[str], models: Models) -> Diagram:
-    """The steps that are not local are called through Kafka."""
+def draw(
+    pipeline: Pipeline, config: ModelConfig, local: Collection[str], models: Models
+) -> Diagram:
+    """The steps that are not `local` are called through Kafka."""
     drawing = diagram.begin(pipeline.name, "Pipeline")
     indices = {"": INPUT}
     for step in pipeline.steps:
         node = Node("model", step.name, step.name, batch_rows=step.batch_rows)
-        if step.name not in local_steps:
+        if step.name not in local:
             node = replace(node, kind="remote", model="")
         indices[step.name] = drawing.add(_with_join(node, step.join_spec))
     join_specs = {indices[step.name]: step.join_spec for step in pipeline.steps}
@@ -27,7 +29,7 @@ def draw(pipeline: Pipeline, local_steps: Collection[str], models: Models) -> Di
         output = drawing.add(_with_join(Node("output", "output"), pipeline.output))
         join_specs[output] = pipeline.output
 
-    request = diagram.inputs_of(describe(pipeline, models))
+    request = diagram.inputs_of(config)
     for target, spec in join_specs.items():
         taken = {one.name for one in config_of(models, drawing.nodes[target].model).input}
         for source in spec.references:

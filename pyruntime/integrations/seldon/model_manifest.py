@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 from pyruntime.graphs.manifest_document import Document
-from pyruntime.repository.sources.manifests.storage import (
-    NO_PAYLOAD_LOG,
-    OTHER_RUNTIMES,
-    Artifact,
-    uri_in,
-)
+from pyruntime.repository.sources.manifests import storage
+from pyruntime.repository.sources.manifests.storage import OTHER_RUNTIMES, Artifact
 from pyruntime.repository.sources.mlserver_settings import IMPLEMENTATIONS
 
 # Where and how often the model would run in a cluster.
@@ -28,7 +24,7 @@ def read(document: Document) -> Artifact:
         ignored=(*_IGNORED, "explainer", "llm", "logger"),
     )
     if spec["logger"].is_given:
-        spec["logger"].refuse(NO_PAYLOAD_LOG)
+        spec["logger"].refuse(storage.NO_PAYLOAD_LOG)
     spec["dataflow"].only("cleanTopicsOnDelete")
     for field, runtime in (("explainer", "Alibi Explain"), ("llm", "LLM")):
         if spec[field].is_given:
@@ -43,7 +39,7 @@ def read(document: Document) -> Artifact:
     version = spec["artifactVersion"]
     return Artifact(
         document.name,
-        uri_in(spec["storageUri"]),
+        storage.uri_in(spec["storageUri"]),
         spec["storageUri"],
         backend=next(runtimes, ""),
         version=version.integer(high=2**32 - 1) if version.is_given else None,

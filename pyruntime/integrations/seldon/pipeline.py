@@ -7,7 +7,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple, TypeVar
@@ -19,6 +19,18 @@ INPUTS = "inputs"
 OUTPUTS = "outputs"
 
 T = TypeVar("T")
+
+
+class Multiplicity(enum.IntEnum):
+    """How many packets one request can put on a stream."""
+
+    ONCE = enum.auto()
+    SEVERAL = enum.auto()  # it comes after an `any` join
+    CYCLIC = enum.auto()  # it is in or after a cycle
+
+    @staticmethod
+    def after(joins: Collection[Join], incoming: Iterable[Multiplicity]) -> Multiplicity:
+        return max([Multiplicity.SEVERAL if Join.ANY in joins else Multiplicity.ONCE, *incoming])
 
 
 class Stream(NamedTuple):
@@ -99,87 +111,64 @@ class Pipeline:
         join_specs = {self.inputs(step.name): step.join_spec for step in self.steps}
         return join_specs | ({self.outputs(): self.output} if self.output else {})
 
+    def multiplicities(self) -> dict[Stream, Multiplicity]:
+        dependencies, join_specs = self._dependencies(), self.join_specs
+        found = dict.fromkeys(dependencies, Multiplicity.CYCLIC)
+        sorter = TopologicalSorter(dependencies)
+        with contextlib.suppress(CycleError):  # it still sorts all that depends on no cycle
+            sorter.prepare()
+        while ready := sorter.get_ready():
+            for stream in ready:
+                spec = join_specs.get(stream)
+                joins = (spec.join, spec.triggers_join) if spec else ()
+                found[stream] = Multiplicity.after(joins, (found[s] for s in dependencies[stream]))
+            sorter.done(*ready)
+        return found
 
-class Multiplicity(enum.IntEnum):
-    """How many packets one request can put on a stream."""
+    def side_steps(self) -> list[str]:
+        """The steps whose results the output does not depend on, as data or as triggers."""
+        needed = reachable(self.outputs(), self._dependencies())
+        return [step.name for step in self.steps if self.outputs(step.name) not in needed]
 
-    ONCE = enum.auto()
-    SEVERAL = enum.auto()  # it comes after an `any` join
-    CYCLIC = enum.auto()  # it is in or after a cycle
+    def steps_downstream_of(self, first: Step) -> list[Step]:
+        """The step, and those whose data derives from its input."""
+        data = {
+            stream: [source.stream for source in spec.sources]
+            for stream, spec in self.join_specs.items()
+        }
+        dependencies, origin = self._dependencies() | data, self.inputs(first.name)
+        return [s for s in self.steps if origin in reachable(self.inputs(s.name), dependencies)]
 
+    def refuse_cycles(self) -> None:
+        join_specs, dependencies = self.join_specs, self._dependencies()
+        if self.max_visits:
+            dependencies = {stream: dependencies[stream] for stream in join_specs}
+            remedy = "no model is called on it, so it would never end; refer to a step's outputs"
+        else:
+            remedy = "set allowCycles and maxStepRevisits if that is meant"
+        try:
+            TopologicalSorter(dependencies).prepare()
+        except CycleError as error:
+            cycle: list[Stream] = error.args[1]  # each feeds the next, and the last is the first
+            closing = next(
+                source
+                for earlier, later in itertools.pairwise(cycle)
+                if later in join_specs
+                for source in join_specs[later].references
+                if source.stream == earlier
+            )
+            names = [stream.owner for stream in cycle[1:] if stream in join_specs]
+            path = " -> ".join([*names, names[0]])
+            closing.part.refuse(f"{closing.part.value!r} closes a cycle, {path}; {remedy}")
 
-def multiplicities(pipeline: Pipeline) -> dict[Stream, Multiplicity]:
-    dependencies, join_specs = _dependencies(pipeline), pipeline.join_specs
-    found = dict.fromkeys(dependencies, Multiplicity.CYCLIC)
-    sorter = TopologicalSorter(dependencies)
-    with contextlib.suppress(CycleError):  # it still sorts all that depends on no cycle
-        sorter.prepare()
-    while ready := sorter.get_ready():
-        for stream in ready:
-            if spec := join_specs.get(stream):
-                groups = (spec.join, spec.sources), (spec.triggers_join, spec.triggers)
-                found[stream] = max(
-                    multiplicity_of_join(join, (found[source.stream] for source in group))
-                    for join, group in groups
-                )
-            else:
-                incoming = (found[one] for one in dependencies[stream])
-                found[stream] = max(incoming, default=Multiplicity.ONCE)
-        sorter.done(*ready)
-    return found
-
-
-def multiplicity_of_join(join: Join, incoming: Iterable[Multiplicity]) -> Multiplicity:
-    return max([Multiplicity.SEVERAL if join is Join.ANY else Multiplicity.ONCE, *incoming])
-
-
-def side_steps(pipeline: Pipeline) -> list[str]:
-    """The steps whose results the output does not depend on, as data or as triggers."""
-    needed = reachable(pipeline.outputs(), _dependencies(pipeline))
-    return [step.name for step in pipeline.steps if pipeline.outputs(step.name) not in needed]
-
-
-def steps_downstream_of(first: Step, pipeline: Pipeline) -> list[Step]:
-    """The step, and those whose data derives from its input."""
-    data = {
-        stream: [source.stream for source in spec.sources]
-        for stream, spec in pipeline.join_specs.items()
-    }
-    dependencies, origin = _dependencies(pipeline) | data, pipeline.inputs(first.name)
-    return [s for s in pipeline.steps if origin in reachable(pipeline.inputs(s.name), dependencies)]
-
-
-def refuse_cycles(pipeline: Pipeline) -> None:
-    join_specs, dependencies = pipeline.join_specs, _dependencies(pipeline)
-    if pipeline.max_visits:
-        dependencies = {stream: dependencies[stream] for stream in join_specs}
-        remedy = "no model is called on it, so it would never end; refer to a step's outputs"
-    else:
-        remedy = "set allowCycles and maxStepRevisits if that is meant"
-    try:
-        TopologicalSorter(dependencies).prepare()
-    except CycleError as error:
-        cycle: list[Stream] = error.args[1]  # each feeds the next, and the last is the first
-        closing = next(
-            source
-            for earlier, later in itertools.pairwise(cycle)
-            if later in join_specs
-            for source in join_specs[later].references
-            if source.stream == earlier
-        )
-        names = [stream.owner for stream in cycle[1:] if stream in join_specs]
-        path = " -> ".join([*names, names[0]])
-        closing.part.refuse(f"{closing.part.value!r} closes a cycle, {path}; {remedy}")
-
-
-def _dependencies(pipeline: Pipeline) -> dict[Stream, list[Stream]]:
-    dependencies = {
-        stream: [source.stream for source in spec.references]
-        for stream, spec in pipeline.join_specs.items()
-    }
-    for step in pipeline.steps:
-        dependencies[pipeline.outputs(step.name)] = [pipeline.inputs(step.name)]
-    return dependencies | {pipeline.inputs(): []}
+    def _dependencies(self) -> dict[Stream, list[Stream]]:
+        dependencies = {
+            stream: [source.stream for source in spec.references]
+            for stream, spec in self.join_specs.items()
+        }
+        for step in self.steps:
+            dependencies[self.outputs(step.name)] = [self.inputs(step.name)]
+        return dependencies | {self.inputs(): []}
 
 
 def reachable(start: T, successors: Mapping[T, Iterable[T]]) -> dict[T, T]:

@@ -20,7 +20,6 @@ from pyruntime.integrations.seldon.pipeline import (
     Source,
     Step,
     Stream,
-    refuse_cycles,
 )
 
 # Seldon now refuses underscores, but its own samples have them.
@@ -62,7 +61,7 @@ def read_pipeline(document: Document) -> Pipeline:
         for source in join_spec.references:
             if source.stream == pipeline.outputs() and pipeline.output is None:
                 source.part.refuse(f"{source.part.value!r} never comes: there is no spec.output")
-    refuse_cycles(pipeline)
+    pipeline.refuse_cycles()
     return pipeline
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pyruntime.integrations.seldon.results import Results
-from pyruntime.integrations.seldon.settings import Settings
+from pyruntime.integrations.seldon.results import Results, Settings
 from pyruntime.plugins import Plugin, lazy
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 

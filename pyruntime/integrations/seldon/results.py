@@ -1,4 +1,6 @@
-"""Keeps the latest results that no caller waits for, of side steps and of fed pipelines."""
+"""Where the results go that no caller waits for, of side steps and of fed pipelines: `Results`
+keeps the latest in memory, and `Topics` sends them to Kafka.
+"""
 
 from __future__ import annotations
 
@@ -8,25 +10,41 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Protocol
 
 from pyruntime._core import Code, Context, Engine, Packet, Tensor
 from pyruntime.graphs.ir import Outcome
 
 if TYPE_CHECKING:
     from pyruntime._core import Value
+    from pyruntime.integrations.seldon.pipeline import Pipeline
 
 _RECORD_BYTES = 512  # about what Python takes for a result or a tensor, besides its contents
 
 
-class _TensorCopy(NamedTuple):
-    """It is copied out of the pool, whose memory is for requests."""
+@dataclass
+class Settings:
+    """What all of a server's pipelines share."""
 
-    name: str
-    datatype: str
-    shape: list[int]
-    data: bytes
-    parameters: dict[str, Value]
+    max_backlog: int
+    results: Results | None  # None if none are kept
+    has_remote_steps: bool  # steps are called through their models' Kafka topics
+    topics: Topics | None = None  # the Kafka plugin sets this before the first load
+
+
+class Topics(Protocol):
+    """What pipelines need of Kafka. With its first arguments bound, each method is a callback."""
+
+    async def call_step(
+        self, pipeline: str, step: str, is_side_step: bool, packet: Packet
+    ) -> Outcome:
+        """Through the model's topics. It yields the response, or `STEP : MESSAGE`."""
+
+    async def publish_step(self, pipeline: str, step: str, packet: Packet) -> Outcome:
+        """A side step's response or failure."""
+
+    async def publish_result(self, pipeline: Pipeline, packet: Packet) -> Outcome:
+        """A fed pipeline's result or failure."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +57,8 @@ class Result:
     id: str  # the request's own
     error: str | None
     parameters: dict[str, Value]
-    tensors: list[_TensorCopy]
+    # The arguments of each Tensor. They are copied out of the pool, whose memory is for requests.
+    tensors: list[tuple[str, str, list[int], bytes, dict[str, Value]]]
     nbytes: int
 
     def response(self, engine: Engine) -> Packet:
@@ -64,7 +83,7 @@ class Results:
         self._nbytes = 0
         self._offsets = itertools.count(1)
 
-    def keep(self, pipeline: str, step: str, packet: Packet, _: float | None) -> Outcome:
+    def keep(self, pipeline: str, step: str, packet: Packet) -> Outcome:
         """With the first two arguments bound, a callback."""
         result = self._result(step, packet)
         series = self._series[pipeline, step]
@@ -101,9 +120,7 @@ class Results:
                 f"and --pipeline-results-byte-size is {self._max_bytes}"
             )
             parameters, tensors, nbytes = {}, [], envelope + len(error)
-        copies = [
-            _TensorCopy(t.name, t.datatype, t.shape, bytes(t.data), t.parameters) for t in tensors
-        ]
+        copies = [(t.name, t.datatype, t.shape, bytes(t.data), t.parameters) for t in tensors]
         offset, now = next(self._offsets), time.time()
         owner = "" if context.is_from_shared_batch else context.server_id
         return Result(

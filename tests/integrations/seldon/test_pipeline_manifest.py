@@ -11,7 +11,7 @@ from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.definition import Scope
 from pyruntime.integrations.seldon.definition import refuse_loops
-from pyruntime.integrations.seldon.pipeline import Multiplicity, multiplicities, side_steps
+from pyruntime.integrations.seldon.pipeline import Multiplicity
 
 
 def read_text(text):
@@ -114,7 +114,7 @@ def test_a_step_that_only_triggers_the_output_is_not_on_the_side():
           - {name: explain, inputs: [prepare]}
         output: {steps: [main]}
     """
-    assert side_steps(read(spec).pipeline) == ["prepare", "explain"]
+    assert read(spec).pipeline.side_steps() == ["prepare", "explain"]
 
 
 def test_a_plain_chain_is_only_calls_so_that_no_python_runs_for_it():
@@ -127,8 +127,8 @@ def test_a_plain_chain_is_only_calls_so_that_no_python_runs_for_it():
 def test_a_chain_longer_than_pythons_stack_is_read():
     steps = ["{name: s0}", *(f"{{name: s{i + 1}, inputs: [s{i}]}}" for i in range(1100))]
     pipeline = read(f"{{steps: [{', '.join(steps)}], output: {{steps: [s1100]}}}}").pipeline
-    assert side_steps(pipeline) == []
-    assert set(multiplicities(pipeline).values()) == {Multiplicity.ONCE}
+    assert pipeline.side_steps() == []
+    assert set(pipeline.multiplicities().values()) == {Multiplicity.ONCE}
 
 
 def test_a_loop_of_pipelines_is_refused_whether_they_feed_or_call_each_other():
