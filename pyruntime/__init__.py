@@ -25,7 +25,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from pyruntime._worker import Tensor
-    from pyruntime.embedded.calls import Stream
+    from pyruntime.embedded.calls import Response, Stream
     from pyruntime.embedded.errors import (
         AlreadyExistsError,
         CancelledError,
@@ -38,11 +38,10 @@ if TYPE_CHECKING:
         UnavailableError,
         UnsupportedError,
     )
-    from pyruntime.embedded.response import Response
     from pyruntime.embedded.server import Server
 else:
     _HOMES = {
-        "Response": "embedded.response",
+        "Response": "embedded.calls",
         "Server": "embedded.server",
         "Stream": "embedded.calls",
         "Tensor": "_worker",

@@ -22,8 +22,7 @@ from pyruntime.repository.sources.overrides import FILE_PREFIX
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.telemetry.metrics.collector import MetricsCollector
 from pyruntime.telemetry.statistics import statistics
-from pyruntime.telemetry.tracing.settings import Settings
-from pyruntime.telemetry.tracing.tracer import Tracing
+from pyruntime.telemetry.tracing.tracer import Settings, Tracing
 
 if TYPE_CHECKING:
     from pyruntime.graphs.diagram import Diagram

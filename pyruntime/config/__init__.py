@@ -4,6 +4,7 @@ Only the names in `__all__` are public. The submodules are how the server reads 
 configurations, and the server never uses these names, so they are imported on first use.
 """
 
+# ruff: noqa: F403, F405
 import importlib
 from typing import TYPE_CHECKING
 
@@ -35,45 +36,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from pyruntime.config.api.dynamic_batcher import DynamicBatcher, QueuePolicy, TimeoutAction
-    from pyruntime.config.api.models import (
-        DeviceKind,
-        EnsembleConfig,
-        EnsembleStep,
-        InstanceGroup,
-        ModelConfig,
-    )
-    from pyruntime.config.api.sequence_batcher import (
-        SequenceBatcher,
-        SequenceBatcherControl,
-        SequenceBatcherControlInput,
-        SequenceBatcherControlKind,
-        SequenceBatcherInitialState,
-        SequenceBatcherState,
-        SequenceBatcherStrategyDirect,
-        SequenceBatcherStrategyOldest,
-    )
-    from pyruntime.config.api.tensors import (
-        InputTensorFormat,
-        InputTensorSpec,
-        ModelWarmup,
-        ModelWarmupInput,
-        ModelWarmupInputDataType,
-        OutputTensorSpec,
-    )
+    from pyruntime.config.api.batchers import *
+    from pyruntime.config.api.models import *
     from pyruntime.config.api.write_folder import add_model
     from pyruntime.config.errors import ConfigError
 else:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for part in (
-                "tensors",
-                "dynamic_batcher",
-                "sequence_batcher",
-                "models",
-                "write_folder",
-            ):
+            for part in ("batchers", "models", "write_folder"):
                 module = importlib.import_module(f"{__name__}.api.{part}")
                 if hasattr(module, name):
                     return getattr(module, name)

@@ -13,7 +13,8 @@ _MAX_PROBLEMS = 100  # of one model
 _MAX_CHOICES = 20
 
 # Leads to a field: a name, then an index if the field repeats, or `(key,)` if it is a map.
-FieldPath = tuple[str | int | tuple[str], ...]
+_Step = str | int | tuple[str]
+FieldPath = tuple[_Step, ...]
 
 
 class DeferredCheck(enum.Enum):
@@ -31,7 +32,7 @@ class Problem(str):
     deferral: DeferredCheck | None = None
 
 
-def at(text: str, *field: str | int | tuple[str], deferral: DeferredCheck | None = None) -> Problem:
+def at(text: str, *field: _Step, deferral: DeferredCheck | None = None) -> Problem:
     """Makes a Problem about `field`. If `text` is a Problem, its own field is relative to that."""
     inner = text if isinstance(text, Problem) else Problem()
     problem = Problem(text)
@@ -41,7 +42,7 @@ def at(text: str, *field: str | int | tuple[str], deferral: DeferredCheck | None
     return problem
 
 
-def within(problems: Iterable[str], prefix: str, *field: str | int) -> Iterator[Problem]:
+def within(problems: Iterable[str], prefix: str, *field: _Step) -> Iterator[Problem]:
     """Turns the problems of a nested message into problems of the message that holds it."""
     for inner in map(at, problems):
         yield at(prefix + inner, *field, *inner.field, deferral=inner.deferral)

@@ -22,14 +22,9 @@ def _read_descriptor_set() -> bytes:
     raise ImportError("pyruntime has not been built: run `pip install .` or `make build`")
 
 
-def _load_pool() -> Any:
-    pool = descriptor_pool.DescriptorPool()
-    for file in descriptor_pb2.FileDescriptorSet.FromString(_read_descriptor_set()).file:
-        pool.Add(file)
-    return pool
-
-
-POOL = _load_pool()
+POOL: Any = descriptor_pool.DescriptorPool()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(_read_descriptor_set()).file:
+    POOL.Add(_file)
 
 
 def message_class(name: str) -> Any:

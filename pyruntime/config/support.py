@@ -11,7 +11,7 @@ from collections.abc import Iterator, MutableSequence
 from typing import NamedTuple
 
 from pyruntime.config.errors import DeferredCheck, FieldPath, at
-from pyruntime.config.rules.backend_parameters import BUILT_IN
+from pyruntime.config.rules.backends import BUILT_IN
 from pyruntime.config.schema import Message, ModelConfig
 
 

@@ -10,7 +10,7 @@ from pyruntime.config import support
 from pyruntime.config.errors import DeferredCheck, at, refuse
 from pyruntime.config.files import version_numbers
 from pyruntime.config.formats import ENSEMBLE
-from pyruntime.config.rules import backend_parameters, backends, general
+from pyruntime.config.rules import backends, general
 from pyruntime.config.schema import ModelConfig
 
 # Triton's default number of instances in a group on the CPU, where it is not one.
@@ -36,13 +36,13 @@ def finish_config(
                 warnings.append(problem)
 
     refuse(folder, not_deferred(backends.selection_problems(config)))
-    found = [*backends.problems(config), *backend_parameters.problems(config)]
+    found = list(backends.problems(config))
     fill_defaults(config)
     refuse(
         folder,
         not_deferred(chain(support.refusals(config), found, general.problems(config, folder))),
     )
-    warnings += chain(support.warnings(config), backend_parameters.warnings(config))
+    warnings += chain(support.warnings(config), backends.warnings(config))
     return [*warnings, *_version_warnings(config, folder)]
 
 

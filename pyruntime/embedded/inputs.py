@@ -57,12 +57,11 @@ def build_inference(
     try:
         return _core.Inference.from_local(
             engine,
-            checked_text("the model's name", model),
-            version_text(options.get("version")),
-            checked_text("request_id", options.get("request_id", "")),
-            {checked_text("a parameter's name", k): _value(k, v) for k, v in parameters.items()},
+            *checked_model(model, options.get("version")),
+            _text("request_id", options.get("request_id", "")),
+            {_text("a parameter's name", k): _value(k, v) for k, v in parameters.items()},
             [_local_input(tensor) for tensor in _tensors(inputs)],
-            [checked_text("an output's name", name) for name in outputs],
+            [_text("an output's name", name) for name in outputs],
         )
     except _core.Error as error:
         raise public_error(error) from None
@@ -76,11 +75,12 @@ def timeout_us(options: RequestOptions) -> int | None:
     return max(1, math.ceil(min(seconds, _MAX_TIMEOUT_S) * 1e6))
 
 
-def version_text(version: int | None) -> str:
-    return "" if version is None else checked_text("version", str(version))
+def checked_model(model: str, version: int | None = None) -> tuple[str, str]:
+    name = _text("the model's name", model)
+    return name, "" if version is None else _text("version", str(version))
 
 
-def checked_text(what: str, text: object) -> str:
+def _text(what: str, text: object) -> str:
     if not isinstance(text, str):
         raise InvalidArgumentError(f"{what} is {reprlib.repr(text)}; expected a string")
     try:
@@ -94,7 +94,7 @@ def _value(name: str, value: object) -> Value:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str):
-        return checked_text(f"parameter {name!r}", value)
+        return _text(f"parameter {name!r}", value)
     if isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
         return value
     raise InvalidArgumentError(
@@ -105,7 +105,7 @@ def _value(name: str, value: object) -> Value:
 
 def _tensors(inputs: Inputs) -> list[Tensor]:
     if isinstance(inputs, Mapping):
-        return [_tensor(checked_text("an input's name", name), inputs[name]) for name in inputs]
+        return [_tensor(_text("an input's name", name), inputs[name]) for name in inputs]
     tensors = list(inputs)
     for one in tensors:
         if not isinstance(one, Tensor):

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import asyncio
+import difflib
 import json
 import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyruntime.config.read import to_dict
-from pyruntime.embedded.calls import PendingCall, Stream
+from pyruntime.embedded.calls import PendingCall, Response, Stream
 from pyruntime.embedded.errors import InvalidArgumentError, UnavailableError, UnsupportedError
 from pyruntime.embedded.inputs import (
     Inputs,
     RequestOptions,
     build_inference,
-    checked_text,
+    checked_model,
     timeout_us,
-    version_text,
 )
-from pyruntime.embedded.keywords import options_from_keywords
-from pyruntime.embedded.response import Response
-from pyruntime.embedded.server_thread import ServerThread, close_at_exit
-from pyruntime.options.flag_parser import UsageError
+from pyruntime.embedded.server_thread import ServerThread
+from pyruntime.options import Options
+from pyruntime.options.flag_parser import Flag, ParsedFlags, UsageError, read_as
+from pyruntime.options.flags import FLAGS
+from pyruntime.options.resolve import ENDPOINTS, resolve_options
 from pyruntime.repository.sources.overrides import FILE_PREFIX
 from pyruntime.service import Service
 
@@ -35,6 +37,11 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 _Path = str | os.PathLike[str]
 _Option = _Path | float | Sequence[_Path | float] | None
+
+_FLAGS = {
+    name.replace("-", "_"): flag for flag in FLAGS for name in (flag.name, flag.alias) if name
+}
+_FOLDERS = ("model-repository", "graph")  # read again later, when the program may have moved
 
 
 class Server:
@@ -48,7 +55,9 @@ class Server:
         self, model_repository: _Path | Sequence[_Path] | None = None, **options: _Option
     ) -> None:
         try:
-            self._options = options_from_keywords({"model_repository": model_repository, **options})
+            self._options = _options_from_keywords(
+                {"model_repository": model_repository, **options}
+            )
         except UsageError as error:
             raise InvalidArgumentError(str(error)) from None
         self._thread: ServerThread | None = None
@@ -160,7 +169,7 @@ class Server:
         try:
             if model is None:
                 return self._submit(Service.is_ready).result()
-            names = _checked(model, version)
+            names = checked_model(model, version)
             return self._submit(lambda service: service.is_model_ready(*names)).result()
         except UnavailableError:
             return False
@@ -169,15 +178,17 @@ class Server:
         """Of a model, or else of the server."""
         if model is None:
             return self._read(Service.server_metadata)
-        return self._read(lambda service: service.model_metadata(*_checked(model, version)))
+        return self._read(lambda service: service.model_metadata(*checked_model(model, version)))
 
     def config(self, model: str, *, version: int | None = None) -> dict[str, Any]:
         """As it was completed when the model loaded."""
-        return self._read(lambda service: to_dict(service.model_config(*_checked(model, version))))
+        return self._read(
+            lambda service: to_dict(service.model_config(*checked_model(model, version)))
+        )
 
     def statistics(self, model: str | None = None, *, version: int | None = None) -> dict[str, Any]:
         """Of a model, or else of them all."""
-        return self._read(lambda service: service.statistics(*_checked(model or "", version)))
+        return self._read(lambda service: service.statistics(*checked_model(model or "", version)))
 
     def index(self) -> list[dict[str, str]]:
         """The repository's models, with each version's state."""
@@ -192,7 +203,6 @@ class Server:
             if self._thread is None:
                 self._thread = ServerThread(self._options)
                 weakref.finalize(self, self._thread.close).atexit = False
-                close_at_exit()
             elif self._thread.is_closing:
                 raise UnsupportedError("a server that has been closed cannot start; make another")
         self._thread.require_other_thread()
@@ -222,7 +232,7 @@ class Server:
     def _load(
         self, model: str, config: Mapping[str, Any] | None, files: Mapping[str, bytes] | None
     ) -> Future[None]:
-        name, _ = _checked(model, None)
+        name, _ = checked_model(model)
         parameters: dict[str, object] = {FILE_PREFIX + k: v for k, v in (files or {}).items()}
         if config is not None:
             if not isinstance(config, Mapping):
@@ -231,7 +241,7 @@ class Server:
         return self._submit(lambda service: service.load_model(name, parameters))
 
     def _unload(self, model: str, dependents: bool, wait: bool) -> Future[None]:
-        name, _ = _checked(model, None)
+        name, _ = checked_model(model)
 
         async def unload(service: Service) -> None:
             await service.unload_model(name, {"unload_dependents": dependents})
@@ -241,5 +251,44 @@ class Server:
         return self._submit(unload)
 
 
-def _checked(model: str, version: int | None) -> tuple[str, str]:
-    return checked_text("the model's name", model), version_text(version)
+def _options_from_keywords(keywords: Mapping[str, object]) -> Options:
+    """Reads `http_port=0` as `--http-port=0`. None leaves a flag out. Raises UsageError."""
+    flags = ParsedFlags(FLAGS)
+    for keyword, value in keywords.items():
+        flag = _flag_for(keyword)
+        for one in value if isinstance(value, list | tuple) else [value]:
+            if one is not None:
+                flags.all(flag.name).append(_flag_value(keyword, flag, one))
+    for name in ENDPOINTS:
+        has_address = bool(flags.all(f"{name}-port") + flags.all(f"{name}-address"))
+        flags.set_default(f"allow-{name}", has_address)
+    # A platform's variables describe the program, unless this server is to answer the platform.
+    is_hosted = flags.last("allow-sagemaker") or flags.last("allow-vertex-ai")
+    return resolve_options(flags, os.environ if is_hosted else {})
+
+
+def _flag_for(keyword: str) -> Flag:
+    if keyword not in _FLAGS:
+        hint = "".join(f"try {one}, or " for one in difflib.get_close_matches(keyword, _FLAGS, 1))
+        raise UsageError(f"there is no option {keyword!r}; {hint}see pyruntime serve --help")
+    if keyword.startswith("log_"):
+        raise UsageError(
+            f"{keyword} is only for the command; configure logging.getLogger('pyruntime') instead"
+        )
+    return _FLAGS[keyword]
+
+
+def _flag_value(keyword: str, flag: Flag, value: object) -> object:
+    if flag.read is None:
+        if not isinstance(value, bool):
+            raise UsageError(f"{keyword}: found {value!r}; expected True or False")
+        return value
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise UsageError(
+            f"{keyword}: found a {type(value).__name__}; expected a string, a number, a bool or "
+            "a path, or a list of them"
+        )
+    text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if flag.name in _FOLDERS and text and "://" not in text:
+        text = str(Path(text).absolute())
+    return read_as(keyword, flag.read, text)

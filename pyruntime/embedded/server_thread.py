@@ -18,7 +18,7 @@ import uvloop
 from pyruntime import _core, server
 from pyruntime.common import affinity
 from pyruntime.common.standard_streams import open_closed_streams
-from pyruntime.embedded import fork_safety, logs
+from pyruntime.embedded import isolation
 from pyruntime.embedded.errors import (
     Error,
     StartError,
@@ -68,10 +68,13 @@ class ServerThread:
         open_closed_streams()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="pyruntime", daemon=True)
-        fork_safety.leak_in_children(self)
+        isolation.leak_in_children(self)
         affinity.note_usable()
         _running.add(self)
         self._thread.start()
+        # Again, so that it runs before the existing handlers: some remove temporary folders.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
 
     @property
     def is_in_this_process(self) -> bool:
@@ -104,7 +107,7 @@ class ServerThread:
 
     def begin(self, work: Work, start: Callable[[], None]) -> None:
         """Unless it raises, the work is started or aborted. Either must lead to `end`."""
-        fork_safety.leak_in_children(work)
+        isolation.leak_in_children(work)
         self._work.add(work)
         if self.is_closing:  # after the above, so that `_run` cannot miss it
             self._work.discard(work)
@@ -158,7 +161,7 @@ class ServerThread:
         # The program's signals are for its own threads.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
         try:
-            with logs.background_handlers():
+            with isolation.background_log_handlers():
                 self._loop.run_until_complete(self._serve())
         except Exception as error:
             self._failure = StartError(f"{type(error).__name__}: {error}")
@@ -238,12 +241,6 @@ def _uncancellable() -> Future[Any]:
     return future
 
 
-def close_at_exit() -> None:
-    """Runs before the existing atexit handlers, some of which remove temporary folders."""
-    atexit.unregister(_close_all)
-    atexit.register(_close_all)
-
-
 def _close_all() -> None:
     threads = _running.copy()
     for thread in threads:
@@ -254,7 +251,7 @@ def _close_all() -> None:
 
 def _detach_from_parents_servers() -> None:
     if addresses := [one for thread in _running for one in thread.addresses.values()]:
-        fork_safety.close_sockets_on({int(address.rpartition(":")[2]) for address in addresses})
+        isolation.close_sockets_on({int(address.rpartition(":")[2]) for address in addresses})
     _running.clear()
 
 

@@ -12,9 +12,7 @@ from pyruntime.options.fields import (
     MetricsOptions,
     Options,
     RepositoryOptions,
-    SageMakerOptions,
     TraceOptions,
-    VertexAiOptions,
 )
 from pyruntime.options.resolve import parse_options
 
@@ -31,9 +29,7 @@ __all__ = [
     "Options",
     "RepositoryOptions",
     "Restriction",
-    "SageMakerOptions",
     "Tls",
     "TraceOptions",
-    "VertexAiOptions",
     "parse_options",
 ]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,23 +36,19 @@ class Flag(NamedTuple):
     alias: str = ""
 
 
-def triton_flag(name: str, read: Reader, default: Any, note: str) -> Any:
-    """A dataclass field that one of Triton's flags sets."""
-    return _field(Flag(name, Status.HONOURED, read, note), default)
-
-
-def own_flag(name: str, read: Reader, default: Any, note: str) -> Any:
-    """A dataclass field that is set by a flag that Triton lacks."""
-    return _field(Flag(name, Status.OWN, read, note), default)
-
-
-def _field(flag: Flag, default: Any) -> Any:
+def _field(status: Status, name: str, read: Reader, default: Any, note: str) -> Any:
     """Adds the default to the note, unless the note explains it. A function computes a default."""
-    if default not in (None, "") and "default" not in flag.note:
-        flag = flag._replace(note=f"{flag.note} (default: {values.to_text(default)})")
+    if default not in (None, "") and "default" not in note:
+        note = f"{note} (default: {values.to_text(default)})"
+    metadata = {"flag": Flag(name, status, read, note)}
     if callable(default):
-        return dataclasses.field(default_factory=default, metadata={"flag": flag})
-    return dataclasses.field(default=default, metadata={"flag": flag})
+        return dataclasses.field(default_factory=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+# Each declares a dataclass field that a flag sets: one of Triton's, or one that Triton lacks.
+triton_flag = functools.partial(_field, Status.HONOURED)
+own_flag = functools.partial(_field, Status.OWN)
 
 
 def flags_of(options: type[Any]) -> dict[str, Flag]:

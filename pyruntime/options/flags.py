@@ -48,7 +48,6 @@ FLAGS = (
     ),
     *flags_of(fields.GpuOptions).values(),
     # Models
-    # Models
     _honoured("model-repository", nonempty, "a folder or URL of models; repeatable", "model-store"),
     _own("graph", nonempty, "a file or folder of KServe or Seldon manifests; repeatable"),
     _honoured(

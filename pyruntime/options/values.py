@@ -34,6 +34,16 @@ def _mismatch(text: str, expected: str) -> ValueError:
     return ValueError(f"found {text!r}; expected {expected}")
 
 
+def _match(pattern: str, text: str, expected: str) -> re.Match[str]:
+    if not (match := re.fullmatch(pattern, text, re.DOTALL)):
+        raise _mismatch(text, expected)
+    return match
+
+
+def _matching(pattern: str, expected: str) -> Callable[[str], str]:
+    return lambda text: _match(pattern, text, expected)[0]
+
+
 def to_text(value: object) -> str:
     """A default, as the help shows it."""
     if isinstance(value, bool):
@@ -82,34 +92,17 @@ def choice(*choices: str) -> Callable[[str], str]:
     return read
 
 
-def nonempty(text: str) -> str:
-    if not text:
-        raise _mismatch(text, "a value")
-    return text
-
-
-def config_name(text: str) -> str:
-    if not re.fullmatch(r"[^/\s]+", text):
-        raise _mismatch(text, "the NAME of configs/NAME.pbtxt, with no slash or space")
-    return text
-
-
-def topic_part(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9._-]{1,100}", text):
-        raise _mismatch(text, "up to 100 letters, digits, '.', '_' and '-'")
-    return text
+nonempty = _matching(".+", "a value")
+config_name = _matching(r"[^/\s]+", "the NAME of configs/NAME.pbtxt, with no slash or space")
+topic_part = _matching("[A-Za-z0-9._-]{1,100}", "up to 100 letters, digits, '.', '_' and '-'")
+host_name = _matching(
+    r"(?a)\*|[\w.-]+|\[[0-9a-fA-F:.]+\]",
+    "a host's name with no scheme or port, such as models.example.com, or *",
+)
 
 
 def verbosity(text: str) -> int:
     return int(_BOOLEANS[text.lower()]) if text.lower() in _BOOLEANS else integer()(text)
-
-
-def host_name(text: str) -> str:
-    if not re.fullmatch(r"\*|[\w.-]+|\[[0-9a-fA-F:.]+\]", text, re.ASCII):
-        raise _mismatch(
-            text, "a host's name with no scheme or port, such as models.example.com, or *"
-        )
-    return text
 
 
 def header_pattern(text: str) -> re.Pattern[str]:
@@ -146,17 +139,14 @@ def port_range(text: str) -> range:
 
 
 def gpu_and_bytes(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,18})", text)
-    if not match:
-        raise _mismatch(text, "GPU:BYTES, such as 0:1073741824")
+    match = _match("([0-9]{1,9}):([0-9]{1,18})", text, "GPU:BYTES, such as 0:1073741824")
     return int(match[1]), int(match[2])
 
 
 def ensemble_and_steps(text: str) -> tuple[str, tuple[str, ...]]:
-    match = re.fullmatch(r"([^:]+)(?::([^,]+(?:,[^,]+)+))?", text)
-    if not match:
-        raise _mismatch(text, "ENSEMBLE, or ENSEMBLE:STEP,STEP with two steps or more")
-    return match[1], tuple(match[2].split(",")) if match[2] else ()
+    expected = "ENSEMBLE, or ENSEMBLE:STEP,STEP with two steps or more"
+    ensemble, steps = _match("([^:]+)(?::([^,]+(?:,[^,]+)+))?", text, expected).groups()
+    return ensemble, tuple(steps.split(",")) if steps else ()
 
 
 def trace_level(text: str) -> str:
@@ -166,17 +156,12 @@ def trace_level(text: str) -> str:
 
 
 def setting(text: str) -> Setting:
-    match = re.fullmatch(r"(?:([^,=]+),)?([^,=]+)=(.+)", text, re.DOTALL)
-    if not match:
-        raise _mismatch(text, "SETTING=VALUE or GROUP,SETTING=VALUE")
+    match = _match("(?:([^,=]+),)?([^,=]+)=(.+)", text, "SETTING=VALUE or GROUP,SETTING=VALUE")
     return Setting(*match.groups(""))
 
 
-def attribute(text: str) -> tuple[str, str]:
-    key, _, value = text.partition("=")
-    if not (key and value):
-        raise _mismatch(text, "KEY=VALUE")
-    return key, value
+def attribute(text: str) -> tuple[str, ...]:
+    return _match("([^=]+)=(.+)", text, "KEY=VALUE").groups()
 
 
 def quantiles(text: str) -> tuple[float, ...]:

@@ -14,8 +14,7 @@ from pyruntime.config.errors import ConfigError, DeferredCheck, refuse
 from pyruntime.config.files import config_path
 from pyruntime.config.read import identify, read_text
 from pyruntime.config.schema import ModelConfig
-from pyruntime.config.source_positions import ConfigFile
-from pyruntime.config.text_parser import parse
+from pyruntime.config.text_parser import ConfigFile, parse
 from pyruntime.config.validation import auto_groups, finish_config
 from pyruntime.graphs.definition import Definition
 from pyruntime.graphs.ensemble import compiler

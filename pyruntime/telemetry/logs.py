@@ -1,15 +1,20 @@
-"""The server's log: where it goes, which records it keeps, and Triton's two layouts."""
+"""The server's log: where it goes, Triton's two layouts, and the settings that clients change."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import os
+import reprlib
 import select
 import stat
 import sys
 import time
+from collections.abc import Mapping
+from typing import Any
 
+from pyruntime._core import Code, Error
 from pyruntime.options import LogOptions
 from pyruntime.supervisor.runtime import share_log_level
 from pyruntime.telemetry.log_queue import LogQueue, describe_dropped
@@ -20,8 +25,13 @@ _ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS} | {
     ord("\t"): "\t",
 }
 
-# A file normally takes a record at once, and then has it even if the server is killed.
+# A record for a regular file is waited for, so that it is there even if the server is killed. The
+# wait lasts this long at most, and is skipped while the file is behind with earlier records.
 _FILE_WAIT_S = 0.1
+
+_PREFIX = "log_"
+_FORMATS = ("default", "ISO8601")
+_MAX_VERBOSE_LEVEL = 2**32 - 1  # what gRPC's message can hold
 
 _settings = LogOptions()
 
@@ -87,7 +97,7 @@ def configure(options: LogOptions) -> None:
 
     A critical record says why the server exits, and reaches standard error whatever the settings.
     """
-    change(options)
+    _apply(options)
     console = _Handler(2)
     logging.getLogger().addHandler(console)
     # Python would write these two kinds to standard error itself.
@@ -99,16 +109,7 @@ def configure(options: LogOptions) -> None:
         logging.getLogger().addHandler(_Handler(file))
 
 
-def is_configured() -> bool:
-    """If not, the server is embedded, and the log is its program's."""
-    return any(isinstance(one, _Handler) for one in logging.getLogger().handlers)
-
-
-def settings() -> LogOptions:
-    return _settings
-
-
-def change(options: LogOptions) -> None:
+def _apply(options: LogOptions) -> None:
     """Every setting but the file takes effect at once."""
     global _settings
     _settings = options
@@ -133,3 +134,41 @@ def _is_wanted(record: logging.LogRecord) -> bool:
     if record.levelno >= logging.INFO:
         return _settings.info
     return _settings.verbose_level > 0
+
+
+def update_settings(changes: Mapping[str, object]) -> dict[str, Any]:
+    """Makes every change or none, and returns all the settings. A value of None changes nothing."""
+    fields: dict[str, Any] = {}
+    for name, value in changes.items():
+        if value is not None:
+            _check_setting(name, value)
+            fields[name.removeprefix(_PREFIX)] = value
+    if fields:
+        if not any(isinstance(one, _Handler) for one in logging.getLogger().handlers):
+            raise Error(Code.UNSUPPORTED, "an embedded server's log is its program's to configure")
+        _apply(dataclasses.replace(_settings, **fields))
+    return _current()
+
+
+def _current() -> dict[str, Any]:
+    return {_PREFIX + name: value for name, value in dataclasses.asdict(_settings).items()}
+
+
+def _check_setting(name: str, value: object) -> None:
+    if name == "log_file":
+        if value != _settings.file:
+            problem = "log file location can not be updated through network protocol"
+            raise Error(Code.UNSUPPORTED, f"{problem}; start the server with --log-file")
+        return
+    if name == "log_format":
+        is_valid, expected = value in _FORMATS, " or ".join(map(repr, _FORMATS))
+    elif name == "log_verbose_level":
+        is_valid = type(value) is int and 0 <= value <= _MAX_VERBOSE_LEVEL
+        expected = f"a whole number from 0 to {_MAX_VERBOSE_LEVEL}"
+    elif name in _current():
+        is_valid, expected = isinstance(value, bool), "true or false"
+    else:
+        problem = f"there is no log setting {reprlib.repr(name)}"
+        raise Error(Code.INVALID_ARGUMENT, f"{problem}; expected one of {', '.join(_current())}")
+    if not is_valid:
+        raise Error(Code.INVALID_ARGUMENT, f"{name} is {reprlib.repr(value)}; expected {expected}")

@@ -43,12 +43,12 @@ def _model_statistics(version: LoadedVersion) -> dict[str, Any]:
         "last_inference": epoch_ns // 1_000_000,
         "inference_count": counts.inference_count,
         "execution_count": counts.execution_count,
-        "inference_stats": _tallies(counts, *_REQUEST),
+        "inference_stats": _durations(counts, *_REQUEST),
         "response_stats": {
             str(index): _response_statistics(one) for index, one in enumerate(counts.responses)
         },
         "batch_stats": [
-            {"batch_size": size, **_tallies(batch, *_COMPUTE)}
+            {"batch_size": size, **_durations(batch, *_COMPUTE)}
             for size, batch in sorted(counts.batches.items())
         ],
         "memory_usage": [memory] if version.memory_bytes else [],
@@ -60,14 +60,14 @@ def _response_statistics(counts: ResponseStatistics) -> dict[str, Any]:
     computed = (counts.success, counts.fail, counts.empty_response)
     return {
         "compute_infer": {
-            "count": sum(tally.count for tally in computed),
-            "ns": sum(tally.ns for tally in computed),
+            "count": sum(one.count for one in computed),
+            "ns": sum(one.ns for one in computed),
         },
         "compute_output": {"count": counts.success.count + counts.fail.count, "ns": 0},
-        **_tallies(counts, "success", "fail", "empty_response", "cancel"),
+        **_durations(counts, "success", "fail", "empty_response", "cancel"),
     }
 
 
-def _tallies(counts: object, *names: str) -> dict[str, Any]:
-    tallies = {name: getattr(counts, name) for name in names}
-    return {name: {"count": tally.count, "ns": tally.ns} for name, tally in tallies.items()}
+def _durations(counts: object, *names: str) -> dict[str, Any]:
+    counters = {name: getattr(counts, name) for name in names}
+    return {name: {"count": one.count, "ns": one.ns} for name, one in counters.items()}

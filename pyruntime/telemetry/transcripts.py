@@ -11,10 +11,8 @@ from pyruntime.common.transcript import (
     RecordedTensor,
     Role,
 )
-from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.repository.catalog import Catalog
-from pyruntime.repository.loaded_version import LoadedVersion
 
 
 def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog) -> RecordedCall:
@@ -38,21 +36,19 @@ def assemble(recorded: _core.Transcript, engine: _core.Engine, catalog: Catalog)
             if graphs[parent].nodes[node].batch_rows:
                 call.obstacle = "it runs on several requests' rows"
                 continue
-        version = _version(catalog, model, number)
+        if model not in catalog or not (version := catalog[model].versions.get(number)):
+            raise _reloaded(model)
         if version.fused:
             why = f"{model!r} has fused steps, which cannot be recorded; leave out --fuse-steps"
             raise Error(Code.INVALID_ARGUMENT, why)
-        call.obstacle = _obstacle(version.config, engine)
+        if version.config.HasField("sequence_batching"):
+            call.obstacle = "it is stateful"
+        elif version.config.response_cache.enable and engine.has_cache:
+            call.obstacle = "its answers are cached"
         if version.graph is not None:
             graphs[id_], call.nodes = version.graph, _nodes(version.graph)
             call.renames_freely = version.graph.takes_packets
     return next(iter(calls.values()))
-
-
-def _version(catalog: Catalog, model: str, number: int) -> LoadedVersion:
-    if model not in catalog or number not in catalog[model].versions:
-        raise _reloaded(model)
-    return catalog[model].versions[number]
 
 
 def _reloaded(model: str) -> Error:
@@ -77,14 +73,6 @@ def _tensors(packet: Packet) -> list[RecordedTensor]:
     return [
         RecordedTensor(t.name, t.datatype, t.shape, t.data, t.parameters) for t in packet.tensors
     ]
-
-
-def _obstacle(config: ModelConfig, engine: _core.Engine) -> str:
-    if config.HasField("sequence_batching"):
-        return "it is stateful"
-    if config.response_cache.enable and engine.has_cache:
-        return "its answers are cached"
-    return ""
 
 
 def _nodes(graph: ir.Graph) -> list[RecordedNode]:

@@ -16,8 +16,7 @@ from pyruntime.common.compression import CODINGS, inflated
 from pyruntime.config.errors import ConfigError, refuse
 from pyruntime.config.read import identify, to_dict
 from pyruntime.config.schema import ModelConfig
-from pyruntime.config.source_positions import ConfigFile
-from pyruntime.config.text_parser import parse
+from pyruntime.config.text_parser import ConfigFile, parse
 from pyruntime.config.validation import finish_config
 from pyruntime.frontends.http.compression import preferred_coding
 from pyruntime.frontends.http.messages import HttpSettings

@@ -1,6 +1,6 @@
 """Reads a model's `parameters`, including MLServer's model-settings.json, which is one of them.
 
-Every value is a string. The server has checked the names (`config/backend_parameters.py`).
+Every value is a string. The server has checked the names (`config/rules/backends.py`).
 """
 
 from __future__ import annotations

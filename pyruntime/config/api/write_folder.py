@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from google.protobuf import text_format
 
-from pyruntime.config.api.encoding import encode
-from pyruntime.config.api.field_checks import expect, expect_at_least
+from pyruntime.config.api import batchers, models
+from pyruntime.config.api.field_checks import data_type, expect, expect_at_least
 from pyruntime.config.api.models import EnsembleConfig, ModelConfig
 from pyruntime.config.errors import ConfigError
-from pyruntime.config.files import config_path
-from pyruntime.config.formats import FORMATS
+from pyruntime.config.files import INITIAL_STATE_FOLDER, config_path
+from pyruntime.config.formats import ENSEMBLE, FORMATS
 from pyruntime.config.read import from_dict, identify
 from pyruntime.config.rules import backends, general
 from pyruntime.config.text_parser import parse
+
+Plain = dict[str, Any]  # the schema's JSON form, where None leaves a field unset
+# Puts a file in one of the model's subfolders, and gives its name there.
+Attach = Callable[[str | Path, str], str]
 
 
 def add_model(
@@ -114,7 +121,7 @@ def _write_config(config: ModelConfig | EnsembleConfig, folder: Path) -> None:
         return attached[key]
 
     config_path(folder).touch()  # so that no attachment takes its name
-    message = from_dict({"name": folder.name} | encode(config, attach))
+    message = from_dict({"name": folder.name} | _encode(config, attach))
     text = text_format.MessageToString(message, as_utf8=True, use_short_repeated_primitives=True)
     text += config.extra
     written, syntax_errors = parse(text)
@@ -140,3 +147,107 @@ def _move_in(staged: Path, folder: Path) -> None:
             _move_in(path, folder / path.name)
         else:
             path.replace(folder / path.name)
+
+
+def _encode(config: ModelConfig | EnsembleConfig, attach: Attach) -> Plain:
+    plain = {
+        "max_batch_size": config.max_batch_size,
+        "input": [_tensor(one, attach) for one in config.inputs],
+        "output": [_tensor(one, attach) for one in config.outputs],
+        "response_cache": {"enable": True} if config.response_cache else None,
+    }
+    if isinstance(config, ModelConfig):
+        return plain | _model(config, attach)
+    scheduling = {
+        "step": _plain(config.steps),
+        "max_inflight_requests": config.max_inflight_requests,
+    }
+    return plain | {"platform": ENSEMBLE, "ensemble_scheduling": scheduling}
+
+
+def _model(config: ModelConfig, attach: Attach) -> Plain:
+    plain: Plain = {
+        "backend": config.backend,
+        "default_model_filename": config.default_model_filename,
+        "instance_group": _plain(config.instance_groups),
+        "parameters": {key: {"string_value": text} for key, text in config.parameters.items()},
+        "model_transaction_policy": {"decoupled": True} if config.decoupled else None,
+        "model_warmup": [
+            {
+                "name": name,
+                "batch_size": sample.batch_size,
+                "count": sample.iterations,
+                "inputs": {key: _warmup_input(one, attach) for key, one in sample.inputs.items()},
+            }
+            for name, sample in config.warmup.items()
+        ],
+    }
+    if isinstance(config.batcher, batchers.DynamicBatcher):
+        plain["dynamic_batching"] = _plain(config.batcher)
+    elif config.batcher:
+        plain["sequence_batching"] = _sequence_batcher(config.batcher, attach)
+    return plain
+
+
+def _tensor(tensor: models.TensorSpec, attach: Attach) -> Plain:
+    plain = _fields(tensor)
+    if tensor.reshape is not None:
+        plain["reshape"] = {"shape": plain["reshape"]}
+    if labels := plain.pop("label_filename", None):
+        plain["label_filename"] = attach(labels, "")
+    return plain
+
+
+def _warmup_input(tensor: models.ModelWarmupInput, attach: Attach) -> Plain:
+    plain = _fields(tensor, "input_data_type", "input_data_file")
+    if tensor.input_data_file:
+        return plain | {"input_data_file": attach(tensor.input_data_file, "warmup")}
+    is_zero = tensor.input_data_type is models.ModelWarmupInputDataType.ZERO
+    return plain | {"zero_data" if is_zero else "random_data": True}
+
+
+def _sequence_batcher(batcher: batchers.SequenceBatcher, attach: Attach) -> Plain:
+    is_oldest = isinstance(batcher.strategy, batchers.SequenceBatcherStrategyOldest)
+    return _fields(batcher, "strategy", "control_inputs", "states") | {
+        "oldest" if is_oldest else "direct": _plain(batcher.strategy),
+        "control_input": [
+            {"name": one.input_name, "control": _plain(one.controls)}
+            for one in batcher.control_inputs
+        ],
+        "state": [_state(one, attach) for one in batcher.states],
+    }
+
+
+def _state(state: batchers.SequenceBatcherState, attach: Attach) -> Plain:
+    plain: Plain = _fields(state, "initial_states") | {"initial_state": []}
+    for one in state.initial_states:
+        initial = {"data_type": plain["data_type"]} | _fields(one, "zero_data", "data_file")
+        if one.data_file:
+            initial["data_file"] = attach(one.data_file, INITIAL_STATE_FOLDER)
+        else:
+            initial["zero_data"] = True
+        plain["initial_state"].append(initial)
+    return plain
+
+
+def _fields(value: Any, *skipped: str) -> Plain:
+    """All of a dataclass's fields, so that a new one cannot be forgotten."""
+    names = (field.name for field in dataclasses.fields(value) if field.name not in skipped)
+    plain = {name: _plain(getattr(value, name)) for name in names}
+    if "shape" in plain:
+        plain["dims"] = plain.pop("shape")
+    if (dtype := plain.pop("dtype", None)) is not None:
+        plain["data_type"] = data_type(dtype)
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return _fields(value)
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value

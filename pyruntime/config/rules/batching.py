@@ -20,19 +20,9 @@ def problems(config: ModelConfig) -> Iterator[str]:
             if count > 1:
                 yield at(f"{field} has target_name {name!r} {count} times; keep one", field)
     for index, entry in enumerate(config.batch_input):
-        if type_name(entry) not in ("TYPE_INT32", "TYPE_FP32"):
-            yield at(
-                "batch_input needs a data_type of TYPE_INT32 or TYPE_FP32",
-                "batch_input",
-                index,
-                "data_type",
-            )
-        for name in sorted(inputs.keys() & entry.target_name):
-            yield at(
-                f"batch_input makes {name!r}, so clients cannot send it; remove it from input",
-                "batch_input",
-                index,
-            )
+        yield from within(
+            _batch_input_problems(entry, inputs), "batch_input ", "batch_input", index
+        )
     if config.output:  # or else the backend has yet to list them
         for index, entry in enumerate(config.batch_output):
             found = _scatter_problems(entry, config, inputs)
@@ -86,6 +76,13 @@ def _entry_problems(entry: Message, inputs: dict[str, Message]) -> Iterator[str]
         yield f"needs one source_input, not {len(entry.source_input)}"
     elif inputs and (name := entry.source_input[0]) not in inputs:
         yield f"has source_input {name!r}, which is not an input; {choices(name, inputs)}"
+
+
+def _batch_input_problems(entry: Message, inputs: dict[str, Message]) -> Iterator[str]:
+    if type_name(entry) not in ("TYPE_INT32", "TYPE_FP32"):
+        yield at("needs a data_type of TYPE_INT32 or TYPE_FP32", "data_type")
+    for name in sorted(inputs.keys() & entry.target_name):
+        yield f"makes {name!r}, so clients cannot send it; remove it from input"
 
 
 def _scatter_problems(

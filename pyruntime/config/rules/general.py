@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -47,9 +46,8 @@ def problems(config: ModelConfig, folder: Path) -> Iterator[str]:
     yield from batching.problems(config)
     yield from execution_timeout.problems(config)
     yield from warmup.problems(config, folder)
-    if config.HasField("dynamic_batching"):
-        found = batching.dynamic_problems(config.dynamic_batching, config.max_batch_size)
-        yield from within(found, "dynamic_batching: ", "dynamic_batching")
+    found = batching.dynamic_problems(config.dynamic_batching, config.max_batch_size)
+    yield from within(found, "dynamic_batching: ", "dynamic_batching")
     if config.HasField("sequence_batching"):
         yield from sequences.problems(config, folder)
 
@@ -93,13 +91,13 @@ def _reshape_problems(dims: list[int], reshape: list[int], batches: bool) -> Ite
 
 def _fixed_runs(shape: Sequence[int]) -> list[int]:
     """The element counts between a shape's -1s: [2, 4, -1, 6] gives [8, 6]."""
-    runs: list[list[int]] = [[]]
+    runs = [1]
     for size in shape:
         if size == -1:
-            runs.append([])
+            runs.append(1)
         else:
-            runs[-1].append(size)
-    return [math.prod(run) for run in runs]
+            runs[-1] *= size
+    return runs
 
 
 def _image_problems(config: ModelConfig) -> Iterator[str]:

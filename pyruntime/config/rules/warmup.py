@@ -36,8 +36,7 @@ def _sample_problems(sample: Message, config: ModelConfig, data_folder: Path) ->
             yield f"lacks input {name!r}" + (f"; it has {others} instead" if others else "")
     for name in sorted(sample.inputs):
         found = _input_problems(sample.inputs[name], declared.get(name), data_folder)
-        for problem in within(found, f"input {name!r} "):
-            yield at(problem, "inputs", (name,))
+        yield from within(found, f"input {name!r} ", "inputs", (name,))
 
 
 def _input_problems(tensor: Message, declared: Message | None, data_folder: Path) -> Iterator[str]:

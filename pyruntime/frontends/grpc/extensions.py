@@ -10,7 +10,7 @@ from typing import Any
 
 from pyruntime.config.schema import Message
 from pyruntime.service import Json, Service
-from pyruntime.telemetry import log_settings
+from pyruntime.telemetry import logs
 
 _LOG_CHOICES = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 
@@ -32,7 +32,7 @@ def regions_by_name(regions: list[Json]) -> Json:
 
 def update_log_settings(request: Message) -> Json:
     changes = {name: one for name, one in parameters(request.settings).items() if one is not None}
-    settings = log_settings.update(changes)
+    settings = logs.update_settings(changes)
     return {"settings": {name: {_LOG_CHOICES[type(one)]: one} for name, one in settings.items()}}
 
 

@@ -17,7 +17,7 @@ from pyruntime.frontends.http.shared_memory import shared_memory_routes
 from pyruntime.frontends.http.transcript import transcript_routes
 from pyruntime.options import Api
 from pyruntime.service import Service
-from pyruntime.telemetry.metrics.exposition import CONTENT_TYPE
+from pyruntime.telemetry.metrics.collector import CONTENT_TYPE
 
 _MODEL = rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?"
 

@@ -12,7 +12,7 @@ from typing import Any
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.files import config_path
 from pyruntime.config.read import read_text
-from pyruntime.config.rules.backend_parameters import settings_problems
+from pyruntime.config.rules.backends import settings_problems
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs.manifest_document import Part
 from pyruntime.repository.sources.model_source import ModelFiles, Scratch

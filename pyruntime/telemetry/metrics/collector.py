@@ -1,14 +1,16 @@
-"""Answers a scrape of /metrics: finds the objects that each metric of definitions.py is read from.
+"""Answers a scrape of /metrics, by reading the counters that definitions.py lists from the core.
 
-Nothing is counted here. The core keeps the counters, and a scrape reads them.
+It writes Prometheus's text format itself, because prometheus_client adds `_total` to the name of
+every counter, and neither Triton's counters nor its models' have that ending.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pyruntime import _core
 from pyruntime._core import Code, Engine, GraphScheduler, Histogram, Latency, Statistics
@@ -19,9 +21,7 @@ from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.supervisor.model_metrics import Family, ModelMetrics
 from pyruntime.telemetry.metrics import definitions as groups
 from pyruntime.telemetry.metrics.definitions import MetricGroup, Source, Value
-from pyruntime.telemetry.metrics.exposition import Labels, family, histogram, number, sample
-from pyruntime.telemetry.metrics.gpus import GpuMonitor
-from pyruntime.telemetry.metrics.host import HostMonitor
+from pyruntime.telemetry.metrics.hardware import GpuMonitor, HostMonitor
 
 _FIRST_RESPONSE_BOUNDS_MS = (100, 500, 2000, 5000)
 _NO_MODEL = (("model", ""), ("version", ""))
@@ -34,7 +34,13 @@ _FAILURE_REASONS = {
     Code.STEP_FAILED: "BACKEND",
 }
 
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+
+Labels = Sequence[tuple[str, str]]
 _Versions = Sequence[tuple[Labels, LoadedVersion]]
+
+_IN_HELP = str.maketrans({"\\": r"\\", "\n": r"\n"})
+_IN_LABEL = _IN_HELP | {ord('"'): r"\""}
 
 
 class MetricsCollector:
@@ -82,7 +88,7 @@ class MetricsCollector:
             *self._overload(versions),
             *self._server(),
             *(
-                family(one.kind, name, one.description, _custom_samples(custom, one))
+                _family(one.kind, name, one.description, _custom_samples(custom, one))
                 for name, one in sorted(custom.families.items())
             ),
         ]
@@ -100,7 +106,7 @@ class MetricsCollector:
                     steps[(*labels, ("node", step[0]), ("step", step[1]))][kind] = count
             if graph.outlives_answer:
                 dropped = counts["dropped",], feeders.dropped(graph.name)
-                pipelines.append((labels, groups.PipelineCounts(graph.backlog, *dropped)))
+                pipelines.append((labels, (graph.backlog, *dropped)))
             refusals.append((labels, counts["refused",]))
         yield self._text(groups.GRAPH_STEP, list(steps.items()))
         yield self._text(groups.PIPELINE, pipelines)
@@ -108,7 +114,8 @@ class MetricsCollector:
 
     def _overload(self, versions: _Versions) -> Iterator[str]:
         yield self._text(groups.MEMORY_LIMIT, [((), self._engine)])
-        yield self._text(groups.MODEL_QUOTA, versions)
+        quotas = [(labels, version.model.model_quota.bytes) for labels, version in versions]
+        yield self._text(groups.MODEL_QUOTA, quotas)
         refusals = [(labels, version.counters.read()["refusals",]) for labels, version in versions]
         refusals.append((_NO_MODEL, self._engine.common_quota.refusals))
         yield self._text(groups.REFUSALS, refusals)
@@ -124,7 +131,7 @@ class MetricsCollector:
             devices = [([("device", str(index))], pool) for index, pool in enumerate(pools)]
             yield self._text(groups.CUDA_POOL, devices)
             yield self._text(groups.PINNED_POOL, [((), _core.pinned_pool(self._engine))])
-        yield self._text(groups.TRACING, [((), self._engine)])
+        yield self._text(groups.TRACING, [((), self._engine.tracer.dropped)])
 
     def _text(self, group: MetricGroup[Source], sources: Sequence[tuple[Labels, Source]]) -> str:
         families = []
@@ -135,23 +142,23 @@ class MetricsCollector:
                 self._samples(metric.name, labels, metric.read(source))
                 for labels, source in sources
             )
-            families.append(family(metric.kind, metric.name, metric.help, series))
+            families.append(_family(metric.kind, metric.name, metric.help, series))
         return "".join(families)
 
     def _samples(self, name: str, labels: Labels, value: Value) -> str:
         if isinstance(value, int | float):
-            return sample(name, labels, value)
+            return _sample(name, labels, value)
         if isinstance(value, Histogram):
-            return histogram(name, labels, [*value.bounds, math.inf], value.counts, value.sum)
+            return _histogram(name, labels, [*value.bounds, math.inf], value.counts, value.sum)
         return "" if value is None else "".join(self._summary(name, labels, value))
 
     def _summary(self, name: str, labels: Labels, latency: Latency) -> Iterator[str]:
-        yield sample(f"{name}_count", labels, latency.count)
-        yield sample(f"{name}_sum", labels, latency.ns // 1000)
+        yield _sample(f"{name}_count", labels, latency.count)
+        yield _sample(f"{name}_sum", labels, latency.ns // 1000)
         for quantile in self._options.summary_quantiles:
             ns = latency.quantile_ns(quantile)
             microseconds = math.nan if ns is None else ns / 1000
-            yield sample(name, (*labels, ("quantile", number(quantile))), microseconds)
+            yield _sample(name, (*labels, ("quantile", _number(quantile))), microseconds)
 
 
 def _labels(version: LoadedVersion) -> Labels:
@@ -173,6 +180,37 @@ def _custom_samples(metrics: ModelMetrics, one: Family) -> Iterator[str]:
     for labels, series in one.series.items():
         total, counts = metrics.read(series)
         if counts:
-            yield histogram(one.name, labels, series.bounds, counts, total)
+            yield _histogram(one.name, labels, series.bounds, counts, total)
         else:
-            yield sample(one.name, labels, total)
+            yield _sample(one.name, labels, total)
+
+
+def _family(kind: str, name: str, help: str, samples: Iterable[str]) -> str:
+    """A metric's HELP and TYPE lines and its samples, or nothing if it has no samples."""
+    lines = "".join(samples)
+    return lines and f"# HELP {name} {help.translate(_IN_HELP)}\n# TYPE {name} {kind}\n{lines}"
+
+
+def _sample(name: str, labels: Labels, value: float) -> str:
+    pairs = ",".join(f'{label}="{text.translate(_IN_LABEL)}"' for label, text in labels)
+    return f"{name}{{{pairs}}} {_number(value)}\n" if pairs else f"{name} {_number(value)}\n"
+
+
+def _histogram(
+    name: str, labels: Labels, bounds: Sequence[float], counts: Sequence[float], total: float
+) -> str:
+    """The last bound is infinity. The counts are not cumulative."""
+    buckets = (
+        _sample(f"{name}_bucket", (*labels, ("le", _number(bound))), count)
+        for bound, count in zip(bounds, itertools.accumulate(counts), strict=True)
+    )
+    totals = _sample(f"{name}_count", labels, sum(counts)) + _sample(f"{name}_sum", labels, total)
+    return totals + "".join(buckets)
+
+
+def _number(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    if math.isinf(value):
+        return "+Inf" if value > 0 else "-Inf"
+    return repr(value).removesuffix(".0")

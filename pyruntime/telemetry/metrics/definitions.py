@@ -8,13 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pyruntime._core import Engine, Histogram, Latency
 from pyruntime.repository.catalog import Entry
 from pyruntime.repository.loaded_version import LoadedVersion
-from pyruntime.telemetry.metrics.gpus import GpuReading
-from pyruntime.telemetry.metrics.host import HostReading
+from pyruntime.telemetry.metrics.hardware import GpuReading, HostReading
 
 Source = TypeVar("Source")
 # A summary is read as a Latency. None leaves the series out.
@@ -165,25 +164,16 @@ GRAPH_STEP.counter(
 )
 
 
-class PipelineCounts(NamedTuple):
-    backlog: int
-    dropped: int
-    feed_dropped: int
-
-
-PIPELINE = MetricGroup[PipelineCounts]("Graphs", "model", "version")
+# The backlog, and the joins that gave up: the pipeline's own, and those that feed it.
+PIPELINE = MetricGroup[tuple[int, int, int]]("Graphs", "model", "version")
 PIPELINE.gauge(
-    "pyruntime_graph_backlog",
-    "Answered requests whose side steps are under way",
-    lambda p: p.backlog,
+    "pyruntime_graph_backlog", "Answered requests whose side steps are under way", itemgetter(0)
 )
 PIPELINE.counter(
-    "pyruntime_graph_dropped_total", "Side joins that gave up at joinWindowMs", lambda p: p.dropped
+    "pyruntime_graph_dropped_total", "Side joins that gave up at joinWindowMs", itemgetter(1)
 )
 PIPELINE.counter(
-    "pyruntime_graph_feed_dropped_total",
-    "Joins of spec.input that gave up likewise",
-    lambda p: p.feed_dropped,
+    "pyruntime_graph_feed_dropped_total", "Joins of spec.input that gave up likewise", itemgetter(2)
 )
 
 GRAPH_REFUSALS = MetricGroup[int]("Graphs", "model", "version")
@@ -199,12 +189,8 @@ MEMORY_LIMIT.gauge(
     "pyruntime_waiting_bytes", "Requests, tensors and answers", lambda e: e.waiting_bytes
 )
 
-MODEL_QUOTA = MetricGroup[LoadedVersion]("Overload", "model", "version")
-MODEL_QUOTA.gauge(
-    "pyruntime_model_waiting_bytes",
-    "The model's part of what waits",
-    lambda v: v.model.model_quota.bytes,
-)
+MODEL_QUOTA = MetricGroup[int]("Overload", "model", "version")
+MODEL_QUOTA.gauge("pyruntime_model_waiting_bytes", "The model's part of what waits", int)
 
 REFUSALS = MetricGroup[int]("Overload", "model", "version")
 REFUSALS.counter("pyruntime_overload_refusals_total", "Requests that found no room to wait", int)
@@ -245,9 +231,7 @@ PINNED_POOL.gauge(
     "nv_pinned_memory_pool_used_bytes", "The host memory that is pinned", itemgetter(1)
 )
 
-TRACING = MetricGroup[Engine]("Server and host")
+TRACING = MetricGroup[int]("Server and host")
 TRACING.counter(
-    "pyruntime_traces_dropped_total",
-    "Traces that came faster than they were written",
-    lambda e: e.tracer.dropped,
+    "pyruntime_traces_dropped_total", "Traces that came faster than they were written", int
 )

@@ -1,8 +1,12 @@
-"""Applies the trace settings to the core, and runs the thread that writes finished traces."""
+"""Applies the trace settings to the core, and runs the thread that writes finished traces.
+
+The protocol gives every setting as text; the server keeps them as TraceOptions.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib.util
 import logging
 import os
@@ -10,25 +14,28 @@ import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from pyruntime._core import Code, Engine, Error, TraceBatch
+from pyruntime._core import Code, Engine, Error
 from pyruntime.common.affinity import unpin
 from pyruntime.common.extras import from_extra
-from pyruntime.options import TraceOptions
-from pyruntime.telemetry.tracing.settings import Settings, describe, problem_with, read_changes
+from pyruntime.options import TraceOptions, values
 
 log = logging.getLogger("pyruntime")
+
+Settings = dict[str, str | list[str]]
+
+_LEVELS = ("TIMESTAMPS", "TENSORS")
+# From a setting to its field of TraceOptions and its minimum.
+_NUMBERS = {
+    "trace_rate": ("rate", 0),
+    "trace_count": ("count", -1),
+    "log_frequency": ("log_frequency", 0),
+}
 
 
 class TracingError(Exception):
     """The traces that the flags ask for would have nowhere to go."""
-
-
-class _Sink(Protocol):
-    def write(self, batch: TraceBatch) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class Tracing:
@@ -50,7 +57,7 @@ class Tracing:
                 log.warning("trace level TENSORS records no tensors in opentelemetry mode")
         elif options.file:
             _require_writable(Path(options.file))
-        if problem := problem_with(options):
+        if problem := _problem_with(options):
             log.warning("no request will be traced: %s", problem)
 
     def start(self) -> None:
@@ -65,28 +72,44 @@ class Tracing:
                 log.error("the last traces were not written within --exit-timeout-secs")
 
     def settings(self, model: str) -> Settings:
-        return describe(self._current(model))
+        options = self._current(model)
+        settings: Settings = {
+            "trace_level": [*options.levels] or ["OFF"],
+            "trace_rate": str(options.rate),
+            "trace_count": str(options.count),
+        }
+        own: dict[str, object] = {
+            "log_frequency": options.log_frequency,
+            "trace_file": options.file,
+        }
+        if options.mode == "opentelemetry":
+            own = {
+                "url": options.url,
+                "bsp_max_queue_size": options.bsp_max_queue_size,
+                "bsp_schedule_delay": options.bsp_schedule_delay_ms,
+                "bsp_max_export_batch_size": options.bsp_max_export_batch_size,
+            }
+        own["trace_mode"] = options.mode
+        return settings | {name: str(value) for name, value in own.items() if value is not None}
 
     def update(self, model: str, changes: Mapping[str, object]) -> None:
         """Changes all that is asked, or raises Error and changes nothing."""
-        if not (fields := read_changes(changes)):
+        if not (fields := _read_changes(changes)):
             return
         own = self._overrides.get(model, {}) | fields
         overrides = self._overrides | {model: {k: v for k, v in own.items() if v is not None}}
 
         # A count goes on from where it is, unless it is set again.
-        shared = self._current("")
-        if not model:
-            shared = replace(self._from_flags, **overrides[""])
-            if "count" not in fields:
-                shared = replace(shared, count=self._current("").count)
+        shared = replace(self._from_flags, **overrides[""])
+        if model or "count" not in fields:
+            shared = replace(shared, count=self._tracer.remaining(""))
         updated = {} if model else {"": shared}
         for name in [model] if model else filter(None, overrides):
             updated[name] = replace(shared, **overrides[name])
             if "count" in overrides[name] and not (name == model and "count" in fields):
-                updated[name] = replace(updated[name], count=self._current(name).count)
+                updated[name] = replace(updated[name], count=self._tracer.remaining(name))
 
-        if problem := problem_with(updated[model]):
+        if problem := _problem_with(updated[model]):
             raise Error(
                 Code.INVALID_ARGUMENT, f"Attempting to set invalid trace setting: {problem}"
             )
@@ -103,7 +126,7 @@ class Tracing:
         return replace(replace(self._from_flags, **fields), count=self._tracer.remaining(model))
 
     def _apply(self, model: str, options: TraceOptions) -> None:
-        levels = () if problem_with(options) else options.levels
+        levels = () if _problem_with(options) else options.levels
         is_exported = options.mode == "opentelemetry"
         if levels and self._writer is None:
             self._writer = threading.Thread(target=self._write, name="traces", daemon=True)
@@ -120,7 +143,11 @@ class Tracing:
 
     def _write(self) -> None:
         unpin()
-        sink = _open_sink(self._from_flags)
+        from pyruntime.telemetry.tracing.sinks import OtlpExporterProcess, TraceFiles
+
+        options = self._from_flags
+        is_exported = options.mode == "opentelemetry"
+        sink = OtlpExporterProcess(options) if is_exported else TraceFiles(Path(options.file))
         last_problem = ""
         while True:
             batch = self._tracer.take()
@@ -133,26 +160,14 @@ class Tracing:
                 return
 
 
-def _open_sink(options: TraceOptions) -> _Sink:
-    if options.mode == "opentelemetry":
-        from pyruntime.telemetry.tracing.otlp_launcher import OtlpExporterProcess
-
-        return OtlpExporterProcess(options)
-    from pyruntime.telemetry.tracing.files import TraceFiles
-
-    return TraceFiles(Path(options.file))
-
-
 def _require_opentelemetry() -> None:
-    try:
-        found = importlib.util.find_spec("opentelemetry.exporter.otlp.proto.http")
-    except ModuleNotFoundError:
-        found = None
-    if found is None:
-        raise TracingError(
-            "--trace-config mode=opentelemetry needs OpenTelemetry's OTLP exporter, "
-            + from_extra("opentelemetry")
-        )
+    with contextlib.suppress(ModuleNotFoundError):
+        if importlib.util.find_spec("opentelemetry.exporter.otlp.proto.http"):
+            return
+    raise TracingError(
+        "--trace-config mode=opentelemetry needs OpenTelemetry's OTLP exporter, "
+        + from_extra("opentelemetry")
+    )
 
 
 def _require_writable(file: Path) -> None:
@@ -161,3 +176,49 @@ def _require_writable(file: Path) -> None:
             f"cannot write traces to {str(file)!r}; "
             "--trace-config triton,file= takes a file in a folder that exists and is writable"
         )
+
+
+def _read_changes(changes: Mapping[str, object]) -> dict[str, Any]:
+    """By field of TraceOptions. None clears a setting."""
+    fields: dict[str, Any] = {}
+    for name, value in changes.items():
+        try:
+            if name == "trace_level":
+                fields["levels"] = None if value in (None, []) else _levels(value)
+            elif name in _NUMBERS:
+                field, minimum = _NUMBERS[name]
+                fields[field] = None if value is None else _number(value, minimum)
+            elif name == "trace_file":
+                problem = "trace file location can not be updated through network protocol"
+                raise Error(Code.UNSUPPORTED, f"{problem}; use --trace-config triton,file=FILE")
+            else:
+                raise ValueError(f"only trace_level, {', '.join(_NUMBERS)} can be changed")
+        except ValueError as error:
+            problem = f"Unable to parse {name[:100]!r}: {str(error)[:300]}"
+            raise Error(Code.INVALID_ARGUMENT, problem) from error
+    return fields
+
+
+def _problem_with(options: TraceOptions) -> str | None:
+    """Why these settings, which turn tracing on, could never give a trace."""
+    if not options.levels or options.mode != "triton":
+        return None
+    if options.rate == 0:
+        return "sample rate must be non-zero"
+    if not options.file:
+        return "trace file name is not given; start the server with --trace-config triton,file=FILE"
+    return None
+
+
+def _levels(value: object) -> tuple[str, ...]:
+    if value == ["OFF"]:
+        return ()
+    if not isinstance(value, list) or not all(level in _LEVELS for level in value):
+        raise ValueError(f'expected ["OFF"], or a list of TIMESTAMPS and TENSORS; found {value!r}')
+    return tuple(level for level in _LEVELS if level in value)
+
+
+def _number(value: object, minimum: int) -> int:
+    if not isinstance(value, str):
+        raise ValueError(f'expected one number in a string, such as "100"; found {value!r}')
+    return values.integer(minimum)(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qs
@@ -10,7 +10,8 @@ from urllib.parse import parse_qs
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.port import Port
-from pyruntime.options import Api
+from pyruntime.options import Api, Options
+from pyruntime.service import Service
 
 if TYPE_CHECKING:
     from pyruntime.tools.ui.live.view import LiveView
@@ -34,11 +35,17 @@ _HEADERS = (
 )
 
 
-def ui_routes(port: Port, live_view: Callable[[], LiveView]) -> list[Route]:
+def ui_routes(service: Service, port: Port, options: Options) -> list[Route]:
     # The text of a request's error may quote its data, so it is only for the operator.
     is_private = port.is_loopback and not port.address.allowed_hosts
     has_key = port.address.has_key
     shows_errors = has_key(Api.TRACE) or (is_private and not has_key(Api.INFERENCE))
+
+    @functools.cache
+    def live_view() -> LiveView:
+        from pyruntime.tools.ui.live.view import LiveView
+
+        return LiveView(service, options)
 
     async def state(request: Request) -> Reply:
         query = parse_qs(request.url.partition(b"?")[2].decode(errors="replace"))

@@ -41,17 +41,6 @@ class ModelResult(NamedTuple):
     seconds: float
 
 
-class _Output(msgspec.Struct):
-    name: str
-    datatype: str
-    shape: list[int]
-    parameters: Parameters
-
-
-class _Response(msgspec.Struct):
-    outputs: list[_Output] = []
-
-
 class _ErrorBody(msgspec.Struct):
     error: str
 
@@ -80,10 +69,7 @@ class Client:
             raise VerifyError(f"--url is {url!r}; expected the like of http://HOST:8000") from None
         self._prefix = parts.path.rstrip("/")
 
-    def __enter__(self) -> Client:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._connection.close()
 
     def transcribe(self, graph: str, version: str, body: Body) -> RecordedCall:
@@ -158,14 +144,12 @@ def _request(
 
 
 def _outputs(reply: Body) -> list[RecordedTensor]:
-    response = msgspec.json.decode(reply.data[: reply.json_size], type=_Response)
+    response = msgspec.json.decode(reply.data[: reply.json_size])
     rest = memoryview(reply.data)[reply.json_size :]
     tensors = []
-    for one in response.outputs:
-        size = int(one.parameters.pop("binary_data_size"))
-        tensors.append(
-            RecordedTensor(one.name, one.datatype, one.shape, rest[:size], one.parameters)
-        )
+    for fields in response.get("outputs", ()):
+        size = fields["parameters"].pop("binary_data_size")
+        tensors.append(RecordedTensor(**fields, data=rest[:size]))
         rest = rest[size:]
     return tensors
 

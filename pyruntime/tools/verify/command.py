@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import enum
 import math
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from pyruntime.common.transcript import RecordedCall
 from pyruntime.tools.verify.client import Client, VerifyError, read_input
 from pyruntime.tools.verify.comparison import Tolerance
-from pyruntime.tools.verify.replay import replay
-from pyruntime.tools.verify.report import ExitStatus, conclusion, table
+from pyruntime.tools.verify.replay import StepResult, Verdict, replay
+
+
+class ExitStatus(enum.IntEnum):
+    AGREES = 0
+    DIFFERS = 1
+    FAILED = 2
+    INCOMPLETE = 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,14 +29,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         body = read_input(options.input)
-        with Client(options.url, options.header, options.timeout) as client:
+        with contextlib.closing(Client(options.url, options.header, options.timeout)) as client:
             graph = client.transcribe(options.graph, options.model_version, body)
             rows = list(replay(graph, client, Tolerance(options.rtol, options.atol)))
     except VerifyError as error:
         print(f"error: {error}", file=sys.stderr)
         return ExitStatus.FAILED
-    status, summary = conclusion(graph, rows)
-    print(table(rows), summary, sep="\n\n")
+    status, summary = _conclusion(graph, rows)
+    print(_table(rows), summary, sep="\n\n")
     return status
 
 
@@ -58,11 +68,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _amount(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 <= (number := float(text)) < math.inf:
             return number
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"found {text!r}; expected a number, from 0 up")
 
 
@@ -87,3 +95,37 @@ def _header(text: str) -> tuple[bytes, bytes]:
     if not (name and colon):
         raise argparse.ArgumentTypeError("expected the like of 'Authorization: Bearer abc'")
     return name.lower(), value.strip()
+
+
+def _table(rows: Sequence[StepResult]) -> str:
+    lines = [("step", "in graph", "alone", "")]
+    for row in rows:
+        is_noted = row.note and row.verdict is not Verdict.DIFFERS
+        outcome = f"{row.verdict.value}: {row.note}" if is_noted else row.verdict.value
+        lines.append((_name(row), _time(row.seconds), _time(row.seconds_alone), outcome))
+    width = max(len(line[0]) for line in lines)
+    return "\n".join(
+        f"{name:{width}}  {inside:>11}  {alone:>11}  {outcome}".rstrip()
+        for name, inside, alone, outcome in lines
+    )
+
+
+def _conclusion(graph: RecordedCall, rows: Sequence[StepResult]) -> tuple[ExitStatus, str]:
+    if first := next((row for row in rows if row.verdict is Verdict.DIFFERS), None):
+        return ExitStatus.DIFFERS, f"The first difference is at {_name(first)}: {first.note}"
+    if graph.error is not None:
+        return ExitStatus.FAILED, f"The graph failed: {graph.error!r}"
+    counts = Counter(row.verdict for row in rows)
+    same, skipped = counts[Verdict.SAME], counts[Verdict.NOT_REPLAYED]
+    if skipped or not same:
+        summary = f"Nothing differs, but only {same} of {same + skipped} calls could be replayed."
+        return ExitStatus.INCOMPLETE, summary
+    return ExitStatus.AGREES, f"Nothing differs, in {same} call{'s' * (same != 1)}."
+
+
+def _name(row: StepResult) -> str:
+    return "/".join(part if part.isprintable() else repr(part) for part in row.path)
+
+
+def _time(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.2f} ms"

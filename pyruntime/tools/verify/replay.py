@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from pyruntime.common.transcript import RecordedCall, Role
 from pyruntime.tools.verify.client import Client, ModelResult
-from pyruntime.tools.verify.comparison import Tolerance, first_difference
-from pyruntime.tools.verify.wiring_check import WiringCheck
+from pyruntime.tools.verify.comparison import Tolerance, WiringCheck, first_difference
 
 
 class Verdict(enum.Enum):
@@ -55,9 +54,9 @@ def replay(
         else:
             yield _repeat(inner, call, client, tolerance)
     called = {call.node for call in graph.calls}
-    yield from (
-        StepResult((*path, steps[one]), Verdict.NOT_RUN) for one in steps if one not in called
-    )
+    for node, label in steps.items():
+        if node not in called:
+            yield StepResult((*path, label), Verdict.NOT_RUN)
     if graph.obstacle and not graph.calls and graph.error is None:
         yield StepResult(path, Verdict.NOT_REPLAYED, graph.obstacle, graph.seconds)
     elif miswired := wiring.miswired_output():

@@ -27,7 +27,7 @@ with pyruntime.Server(sys.argv[1], http_port=0) as server:
         server.infer("m", {"X": np.ones(1, np.float32)})
 
     infer()
-    assert not [name for name in sys.modules if "telemetry.live" in name or "diagram" in name]
+    assert not [name for name in sys.modules if "tools.ui.live" in name or "diagram" in name]
     assert seen() == (False, False)
     infer()
     while seen() != (True, True):

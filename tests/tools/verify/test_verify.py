@@ -16,7 +16,7 @@ from pipelines import write_pipelines, write_step
 
 from pyruntime.common.transcript import RecordedCall
 from pyruntime.tools.verify.command import main
-from pyruntime.tools.verify.wiring_check import WiringCheck
+from pyruntime.tools.verify.comparison import WiringCheck
 
 # Its second element gains a thousandth with each call.
 DRIFTING = "x + np.float32([0, 1e-3]) * next(vars(self).setdefault('calls', iter(range(999))))"

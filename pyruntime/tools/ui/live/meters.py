@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from pyruntime._core import GraphScheduler, Latency
+from pyruntime._core import GraphScheduler, NodeStatistics, Statistics
+from pyruntime.repository import diagrams
 from pyruntime.repository.loaded_version import LoadedVersion
 
 WINDOW_S = 10.0
@@ -61,9 +62,10 @@ class _Counts(NamedTuple):
 
 
 class _Meter:
-    def __init__(self, latency: Latency) -> None:
-        latency.keep_quantiles(True)
-        self.latency = latency
+    def __init__(self, statistics: Statistics | NodeStatistics) -> None:
+        self._statistics = statistics
+        self.latency = statistics.success
+        self.latency.keep_quantiles(True)
         self._readings: deque[_Counts] = deque()
         self._now = self._change = _Counts(0, 0, 0, 0, 0)
         self._open_calls = 0
@@ -81,7 +83,7 @@ class _Meter:
         self._now = now
         self._change = _Counts(*(new - old for new, old in zip(now, readings[0], strict=True)))
 
-    def _traffic(self, last_error: str) -> Traffic:
+    def traffic(self) -> Traffic:
         change, open_calls = self._change, self._open_calls
         stalled_s = self._now.seconds - self._progressed_at
         inside = _ratio(change.ns / 1e9, change.seconds) or 0
@@ -95,7 +97,7 @@ class _Meter:
             total_errors=int(self._now.errors),
             p50_ms=None if p50 is None else p50 / 1e6,
             p99_ms=None if p99 is None else p99 / 1e6,
-            last_error=last_error,
+            last_error=self._statistics.last_error,
             inside=inside,
             calls=int(change.ended) + open_calls,
             open_calls=open_calls,
@@ -105,10 +107,16 @@ class _Meter:
 
 class ModelMeter(_Meter):
     def __init__(self, version: LoadedVersion) -> None:
-        super().__init__(version.model.statistics.success)
+        super().__init__(version.model.statistics)
         self._version = version
+        self.steps: dict[int, StepMeter] = {}  # by node index in the IR
+        if version.graph and isinstance(version.model, GraphScheduler):
+            indexes = diagrams.step_indices(version.graph)
+            self.steps = {index: StepMeter(version.model, index) for index in indexes}
 
     def read(self) -> None:
+        for step in self.steps.values():
+            step.read()
         counts = self._version.model.statistics
         phases = ("compute_input", "compute_infer", "compute_output")
         now = time.monotonic()
@@ -128,9 +136,6 @@ class ModelMeter(_Meter):
             ),
             self._version.model.open_calls,
         )
-
-    def traffic(self) -> Traffic:
-        return self._traffic(self._version.model.statistics.last_error)
 
     def work(self) -> WorkerLoad | None:
         """A graph has no workers of its own."""
@@ -153,7 +158,7 @@ class StepMeter(_Meter):
     def __init__(self, scheduler: GraphScheduler, node: int) -> None:
         self._scheduler, self._node = scheduler, node
         self._counts = scheduler.node_statistics(node)
-        super().__init__(self._counts.success)
+        super().__init__(self._counts)
 
     def read(self) -> None:
         success, failure = self._counts.success, self._counts.failure
@@ -161,9 +166,6 @@ class StepMeter(_Meter):
         ns = success.ns + failure.ns
         counts = _Counts(time.monotonic(), success.count, failure.count, errors, ns)
         self._record(counts, self._scheduler.open_calls_of(self._node))
-
-    def traffic(self) -> Traffic:
-        return self._traffic(self._counts.last_error)
 
 
 def _ratio(part: float, whole: float) -> float | None:

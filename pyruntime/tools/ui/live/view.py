@@ -15,21 +15,27 @@ from pyruntime.graphs import diagram, ir
 from pyruntime.graphs.diagram import Diagram, Tensor
 from pyruntime.options import Options
 from pyruntime.repository import diagrams
-from pyruntime.repository.catalog import Entry
+from pyruntime.repository.catalog import Catalog, Entry, State
+from pyruntime.repository.index import UNLOADED
 from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.manager import Repository
+from pyruntime.repository.model_spec import ModelSpec
+from pyruntime.service import Service
 from pyruntime.supervisor.readiness import Readiness
 from pyruntime.tools.ui.live import bottleneck, waterfall
 from pyruntime.tools.ui.live.bottleneck import Bottleneck
-from pyruntime.tools.ui.live.meters import WINDOW_S, ModelMeter, StepMeter, Traffic, WorkerLoad
-from pyruntime.tools.ui.live.readiness import ModelReadiness, list_readiness, serving
+from pyruntime.tools.ui.live.meters import WINDOW_S, ModelMeter, Traffic, WorkerLoad
 from pyruntime.tools.ui.live.waterfall import Waterfall
 
 IDLE_TIMEOUT_S = 30.0
 _MODELS_BETWEEN_YIELDS = 16  # to the event loop
 
 
-class ModelRow(ModelReadiness):
+class ModelRow(Struct):
+    name: str
+    version: str  # empty if the model has none that has loaded or failed
+    state: str
+    reason: str
     is_graph: bool
     platform: str = ""
     warnings: tuple[str, ...] = ()  # what is wrong, although it may serve
@@ -77,34 +83,22 @@ class Snapshot(Struct):
                 bar.error = None if bar.error is None else text
 
 
-class _Meters:
-    def __init__(self, version: LoadedVersion) -> None:
-        self.own = ModelMeter(version)
-        self.steps: dict[int, StepMeter] = {}  # by node index in the IR
-        if version.graph and isinstance(version.model, _core.GraphScheduler):
-            indexes = diagrams.step_indices(version.graph)
-            self.steps = {index: StepMeter(version.model, index) for index in indexes}
-
-
 class LiveView:
-    def __init__(
-        self, engine: _core.Engine, repository: Repository, readiness: Readiness, options: Options
-    ) -> None:
-        self._engine = engine
-        self._repository = repository
-        self._readiness = readiness
+    def __init__(self, service: Service, options: Options) -> None:
+        self._engine = service.engine
+        self._repository = service.repository
+        self._readiness = service.readiness
         self._metrics_need_quantiles = options.metrics_config.summary_latencies
-        self._meters: dict[_core.Model, _Meters] = {}
+        self._meters: dict[_core.Model, ModelMeter] = {}
         self._idle_timer: asyncio.TimerHandle | None = None
 
     async def snapshot(self, name: str, version: str) -> Snapshot:
         """Every model, and the named one in detail. An empty `version` is its latest."""
-        rows = []
-        found = await list_readiness(self._repository, self._readiness)
+        rows = await _list_models(self._repository, self._readiness)
         self._keep_measuring()
-        graphs = self._repository.graphs()
-        for count, one in enumerate(found, 1):
-            rows.append(self._row(one, one.name in graphs))
+        for count, one in enumerate(rows, 1):
+            if loaded := self._loaded(one):
+                self._add_figures(one, loaded)
             if count % _MODELS_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
         row = _find(rows, name, version)
@@ -113,9 +107,8 @@ class LiveView:
     def _keep_measuring(self) -> None:
         if self._idle_timer:
             self._idle_timer.cancel()
-        self._idle_timer = asyncio.get_running_loop().call_later(
-            IDLE_TIMEOUT_S, self._stop_measuring
-        )
+        loop = asyncio.get_running_loop()
+        self._idle_timer = loop.call_later(IDLE_TIMEOUT_S, self._stop_measuring)
         self._engine.tracer.set_watched(True)
         entries = self._repository.catalog.values()
         served = {one.model for entry in entries for one in entry.versions.values()}
@@ -124,38 +117,31 @@ class LiveView:
 
     def _stop_measuring(self) -> None:
         self._engine.tracer.set_watched(False)
-        for meters in self._meters.values():
-            meters.own.latency.keep_quantiles(self._metrics_need_quantiles)
-            for step in meters.steps.values():
+        for meter in self._meters.values():
+            meter.latency.keep_quantiles(self._metrics_need_quantiles)
+            for step in meter.steps.values():
                 step.latency.keep_quantiles(False)
         self._meters.clear()
 
-    def _serving(self, one: ModelReadiness) -> LoadedVersion | None:
-        return serving(self._repository.catalog, one.name, one.version) if one.version else None
+    def _loaded(self, row: ModelRow) -> LoadedVersion | None:
+        return _serving(self._repository.catalog, row.name, row.version) if row.version else None
 
-    def _meters_of(self, version: LoadedVersion) -> _Meters:
+    def _meter_of(self, version: LoadedVersion) -> ModelMeter:
         if version.model not in self._meters:
-            self._meters[version.model] = _Meters(version)
+            self._meters[version.model] = ModelMeter(version)
         return self._meters[version.model]
 
-    def _row(self, one: ModelReadiness, is_graph: bool) -> ModelRow:
-        row = ModelRow(one.name, one.version, one.state, one.reason, is_graph)
-        if version := self._serving(one):
-            meters = self._meters_of(version)
-            meters.own.read()
-            for step in meters.steps.values():
-                step.read()
-            row.platform = version.config.backend or version.config.platform
-            health = version.health
-            row.last_outage = health.outage
-            row.traffic, row.work = meters.own.traffic(), meters.own.work()
-            row.restarts = health.restarts if health.instances else None
-            entry = self._repository.catalog[one.name]
-            row.warnings = tuple(_warnings(entry, version, row.traffic))
-        return row
+    def _add_figures(self, row: ModelRow, version: LoadedVersion) -> None:
+        meter, health = self._meter_of(version), version.health
+        meter.read()
+        row.platform = version.config.backend or version.config.platform
+        row.last_outage = health.outage
+        row.traffic, row.work = meter.traffic(), meter.work()
+        row.restarts = health.restarts if health.instances else None
+        row.warnings = tuple(_warnings(self._repository.catalog[row.name], version, row.traffic))
 
     def _detail(self, rows: list[ModelRow], row: int) -> ModelDetail:
-        name, version = rows[row].name, self._serving(rows[row])
+        name, version = rows[row].name, self._loaded(rows[row])
         line = version and self._engine.tracer.slow_request(name, version.model.version)
         chosen = ModelDetail(
             row,
@@ -165,7 +151,7 @@ class LiveView:
         )
         if spec := self._repository.graphs().get(name):
             drawing = diagrams.draw_served(spec, self._repository.catalog, version)
-            meters = self._meters_of(version).steps if version else {}
+            meters = self._meter_of(version).steps if version else {}
             steps = {
                 index: StepRow(
                     _find(rows, node.model, _version_of(node)),
@@ -212,3 +198,45 @@ def _find(rows: list[ModelRow], name: str, version: str) -> int | None:
         i for i, row in enumerate(rows) if row.name == name and version in ("", row.version)
     )
     return max(matching, key=lambda i: (rows[i].traffic is not None, i), default=None)
+
+
+async def _list_models(repository: Repository, readiness: Readiness) -> list[ModelRow]:
+    """Those that are meant to serve, and why any does not. It reads no store: one may be remote."""
+    asked = list({probe.model for probe in readiness.probes})
+    answers = await asyncio.gather(*(readiness.check([model]) for model in asked))
+    failed_probe = {model for model, answer in zip(asked, answers, strict=True) if not answer}
+
+    catalog, graphs = repository.catalog, repository.graphs()
+    rows = []
+    for known in repository.known_rows():
+        name, reason = known["name"], known.get("reason", "")
+        row = ModelRow(name, known.get("version", ""), known["state"], reason, name in graphs)
+        if row.state == State.UNLOADING.value or reason == UNLOADED:
+            continue
+        if version := _serving(catalog, name, row.version):
+            if not version.model.is_ready:
+                problems = _step_problems(graphs[name], catalog) if row.is_graph else ""
+                row.reason = problems or version.health.outage or reason
+            elif version.model in failed_probe:
+                row.state, row.reason = State.UNAVAILABLE.value, "its is_ready() does not say yes"
+        rows.append(row)
+    for name in graphs.keys() - {row.name for row in rows}:
+        problems = _step_problems(graphs[name], catalog)
+        rows.append(ModelRow(name, "", State.UNAVAILABLE.value, problems, is_graph=True))
+    return sorted(rows, key=lambda row: row.name)
+
+
+def _serving(catalog: Catalog, name: str, version: str) -> LoadedVersion | None:
+    """An empty `version` is the latest."""
+    versions = catalog[name].versions if name in catalog else {}
+    return versions.get(int(version) if version else max(versions, default=0))
+
+
+def _step_problems(graph: ModelSpec, catalog: Catalog) -> str:
+    problems = []
+    for step in graph.steps:
+        if not (versions := catalog[step].versions if step in catalog else {}):
+            problems.append(f"its step {step!r} is not loaded")
+        elif not all(one.model.is_ready for one in versions.values()):
+            problems.append(f"its step {step!r} is not ready")
+    return "; ".join(problems)

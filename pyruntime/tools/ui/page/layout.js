@@ -2,6 +2,10 @@
 // the nodes, reduce crossings, assign coordinates. It runs in the browser, which alone knows the
 // size of each node and label.
 //
+// We do not use dagre, because the page must work offline and install from PyPI alone. The dagre
+// there (XStatic-Dagre, last released in 2020) is 0.6.4, bundles lodash 2.4, and installs a .pth
+// file that would run at every worker's start. It also drew graphs of 20 nodes about 40% wider.
+//
 // Nodes take the even layers. An edge has a box of its own in every layer that it crosses, and one
 // of those holds its label, so no edge or label lies over a node.
 

@@ -2,9 +2,9 @@
 
 import { html } from "./dom.js";
 import * as show from "./formatting.js";
-import { waterfall } from "./waterfall.js";
 
 const PLATFORMS = { kserve_inference_graph: "InferenceGraph", seldon_pipeline: "Pipeline" };
+const MAX_INDENTS = 6; // of a call in the waterfall
 
 export function pool({ name, limit, resident, leased }) {
   const width = (size) => `width: ${Math.min(100, (100 * size) / (limit || 1))}%`;
@@ -130,6 +130,51 @@ function bottleneck({ bottleneck: found, diagram, steps }, rows) {
   ];
   const text = finding ? html("p", finding) : html("p.quiet", "No request has come of late.");
   return html("section.panel", html("h2", "Bottleneck"), text);
+}
+
+/** The slowest recent request, with a bar for each call that it made. */
+function waterfall(slowest) {
+  const heading = (note) =>
+    html("div.heading", html("h2", "Slowest recent request"), html("span.quiet", note));
+  if (!slowest) {
+    const absence = "No client has called it directly since this page was opened.";
+    return html("section.panel", heading(), html("p.quiet", absence));
+  }
+  const { bars, age_s: age } = slowest;
+  const whole = Math.max(...bars.map((bar) => bar.end_ms)) || 1;
+  return html(
+    "section.panel.waterfall",
+    heading(age < 120 ? `${Math.round(age)} s ago` : `${Math.round(age / 60)} min ago`),
+    bars.map((bar) => barLine(bar, whole)),
+    html("div.line.quiet", html("span"), html("div.ends", html("span", "0"), show.duration(whole))),
+    html(
+      "div.legend",
+      html("span.key.queue", "queue"),
+      html("span.key.compute", "compute"),
+      html("span.key.other", "in a graph, remote, or in transit"),
+    ),
+  );
+}
+
+function barLine({ name, model, depth, start_ms: start, end_ms: end, compute_ms: compute, error }, whole) {
+  const piece = (kind, from, to) =>
+    html("i", {
+      class: kind,
+      title: `${kind} ${show.duration(to - from)}`,
+      style: `left: ${(100 * from) / whole}%; width: ${(100 * (to - from)) / whole}%`,
+    });
+  const indent = `padding-left: ${10 * Math.min(depth, MAX_INDENTS)}px`;
+  return html(
+    "div.line",
+    html("span.name", { title: name === model ? name : `${name} · ${model}`, style: indent }, name),
+    html(
+      "div.lane",
+      piece(error == null ? "other" : "failed", start, end),
+      compute && [piece("queue", start, compute[0]), piece("compute", ...compute)],
+    ),
+    html("span.took", show.duration(end - start)),
+    error != null && html("p.error", error),
+  );
 }
 
 export function stepTable({ diagram, steps }, rows) {

@@ -1,15 +1,27 @@
-"""Writes Triton's trace files: FILE, and the numbered FILE.0, FILE.1 and so on."""
+"""Where finished traces go: to Triton's trace files, or to the OpenTelemetry exporter."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import logging
 import shutil
+import subprocess
+import sys
 import tempfile
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+import msgspec
+
 from pyruntime._core import TraceBatch
+from pyruntime.options import TraceOptions
+
+log = logging.getLogger("pyruntime")
+
+_FLUSH_TIMEOUT_S = 10
 
 
 @dataclass
@@ -21,6 +33,8 @@ class _PendingTraces:
 
 
 class TraceFiles:
+    """Writes FILE, and the numbered FILE.0, FILE.1 and so on."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._main: IO[bytes] | None = None  # not made until it has a trace
@@ -80,3 +94,52 @@ class TraceFiles:
                 shutil.copyfileobj(traces, file)
                 file.write(b"]")
             partial.replace(f"{self._path}.{next(self._numbers)}")
+
+
+class OtlpExporterProcess:
+    """Starts otlp.py and feeds it."""
+
+    def __init__(self, options: TraceOptions) -> None:
+        self._options = options
+        self._start()
+
+    def write(self, batch: TraceBatch) -> None:
+        if self._process.poll() is not None:
+            log.error("the OpenTelemetry exporter ended; starting another")
+            self.close()
+            self._start()
+        self._send(batch.spans_text())
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._input.close()
+        try:
+            self._process.wait(_FLUSH_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            log.warning("the OpenTelemetry collector did not take the last traces in time")
+            self._process.kill()
+            self._process.wait()
+        self._error_reader.join()
+
+    def _start(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "pyruntime.telemetry.tracing.otlp"],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the server, which then ends the input
+        )
+        assert self._process.stdin is not None
+        self._input, errors = self._process.stdin, self._process.stderr
+        self._error_reader = threading.Thread(target=_log_errors, args=[errors], daemon=True)
+        self._error_reader.start()
+        self._send(msgspec.json.encode(self._options) + b"\n")
+
+    def _send(self, lines: bytes) -> None:
+        self._input.write(lines)
+        self._input.flush()
+
+
+def _log_errors(errors: IO[bytes]) -> None:
+    with errors:
+        for line in errors:
+            log.warning("OpenTelemetry: %s", line.decode(errors="replace").rstrip())

@@ -1,16 +1,53 @@
-"""Keeps a forked child of the program from harming the servers, which stay with its parent."""
+"""Keeps the program's log handlers, and the children that it forks, from harming its servers."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import logging
 import os
 import socket
+import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from pyruntime.telemetry import log_queue
+
+_LOGGERS = [logging.getLogger(name) for name in ("pyruntime", "pyruntime.model")]
+_RECORD_BYTES = 1024  # apart from its message
+
 _inherited: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def background_log_handlers() -> Iterator[None]:
+    """Runs the program's handlers on a thread of their own, so that none holds the server up."""
+    queue = log_queue.LogQueue(_handle_records)
+    pid = os.getpid()  # a child that the program forks has the filter, but not the thread
+
+    def divert(record: logging.LogRecord) -> bool:
+        if threading.current_thread().name == log_queue.THREAD_NAME or os.getpid() != pid:
+            return True
+        queue.put(record, _RECORD_BYTES + len(record.getMessage()))
+        return False
+
+    for logger in _LOGGERS:
+        logger.addFilter(divert)
+    try:
+        yield
+    finally:
+        for logger in _LOGGERS:
+            logger.removeFilter(divert)
+        queue.close()
+
+
+def _handle_records(records: list[logging.LogRecord], dropped: int) -> None:
+    for record in records:
+        with contextlib.suppress(Exception):  # the program's handler failed, and others follow
+            logging.getLogger(record.name).handle(record)
+    if dropped:
+        _LOGGERS[0].warning("%s", log_queue.describe_dropped(dropped))
 
 
 def leak_in_children(holder: object) -> None:

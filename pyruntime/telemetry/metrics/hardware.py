@@ -1,18 +1,48 @@
-"""Reads the GPUs' load, memory and power from NVML, the driver's monitoring library.
-
-A call can take milliseconds, so a thread takes the readings and a scrape never waits for the
-driver. NVML does not initialise CUDA.
-"""
+"""Reads the load and memory of the host, from /proc, and of the GPUs, from the driver's NVML."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import threading
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
-_SHORTEST_INTERVAL_S = 0.01
+_SHORTEST_HOST_INTERVAL_S = 1.0  # the kernel counts in hundredths of a second
+_SHORTEST_GPU_INTERVAL_S = 0.01
+
+
+class HostReading(NamedTuple):
+    utilization: float  # from 0 to 1, over all cores, since the last reading
+    total_bytes: int
+    used_bytes: int
+
+
+class HostMonitor:
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+        self._busy, self._total = _cpu_ticks()
+        self._utilization = 0.0
+
+    def read(self) -> HostReading:
+        if (now := time.monotonic()) - self._since >= _SHORTEST_HOST_INTERVAL_S:
+            busy, total = _cpu_ticks()
+            share = (busy - self._busy) / max(total - self._total, 1)
+            self._utilization = min(max(share, 0.0), 1.0)  # iowait can run backwards
+            self._since, self._busy, self._total = now, busy, total
+        rows = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
+        sizes = {name: int(kib) << 10 for name, kib, *_ in rows}
+        used_bytes = sizes["MemTotal:"] - sizes["MemAvailable:"]
+        return HostReading(self._utilization, sizes["MemTotal:"], used_bytes)
+
+
+def _cpu_ticks() -> tuple[int, int]:
+    with Path("/proc/stat").open() as file:
+        user, nice, system, idle, iowait, *others = map(int, file.readline().split()[1:9])
+    busy = user + nice + system + sum(others)
+    return busy, busy + idle + iowait
 
 
 class GpuReading(NamedTuple):
@@ -28,9 +58,11 @@ class GpuReading(NamedTuple):
 
 
 class GpuMonitor:
+    """Reads on a thread, since a call to NVML can take milliseconds. It does not start CUDA."""
+
     def __init__(self, interval_ms: float) -> None:
         self.readings: list[GpuReading] = []  # the latest
-        self._interval_s = max(_SHORTEST_INTERVAL_S, interval_ms / 1000)
+        self._interval_s = max(_SHORTEST_GPU_INTERVAL_S, interval_ms / 1000)
         self._first_millijoules: dict[str, int] = {}
         self._closed = threading.Event()
         threading.Thread(target=self._poll, name="gpu-metrics", daemon=True).start()
