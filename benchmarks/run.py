@@ -1,6 +1,6 @@
 """Runs the benchmarks, prints Markdown tables, and writes results.md, results.json and chart.png.
 
-All load goes to loopback. Run it with nothing else busy. docs/performance.md has the method.
+All load goes to loopback. Run it with nothing else busy. docs/design/performance.md has the method.
 """
 
 from __future__ import annotations
