@@ -2,7 +2,7 @@
 
 import sys
 
-from pyruntime.tools.check.command import main
+from pyruntime.tools.check import main
 
 if __name__ == "__main__":
     sys.exit(main())

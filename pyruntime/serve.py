@@ -22,7 +22,7 @@ from pyruntime import _core
 from pyruntime.common.standard_streams import open_closed_streams
 from pyruntime.options import Options, parse_options
 from pyruntime.shutdown import StopRequests
-from pyruntime.supervisor import orphans
+from pyruntime.supervisor.process import reaping_orphans
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.telemetry import logs
 
@@ -93,7 +93,7 @@ async def serve(options: Options) -> int:
         loop.add_signal_handler(number, command.on_signal)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         loop.add_signal_handler(signal.SIGHUP, command.on_hangup)
-    with orphans.reaping():
+    with reaping_orphans():
         try:
             runtime = Runtime(options.pool_bytes, options.hands_off, options.exit_timeout_s)
         except OSError as error:

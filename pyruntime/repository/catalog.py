@@ -1,6 +1,6 @@
 """What the server knows about each model: its serving versions, and the state of every version.
 
-`lifecycle` makes all changes. The service, metrics and the index read the result.
+`lifecycle` makes all changes. The service and metrics read the result, and `index_rows` lists it.
 """
 
 from __future__ import annotations
@@ -8,11 +8,17 @@ from __future__ import annotations
 import asyncio
 import enum
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from pyruntime.graphs.steps import Models
 from pyruntime.repository.loaded_version import LoadedVersion, Versions
+from pyruntime.repository.sources.manifests.graph_source import unreadable_in
+from pyruntime.repository.sources.stores import DUPLICATE, Listing
 from pyruntime.repository.version_state import Event, StateMachine, VersionState
+
+UNLOADED = "unloaded"  # Triton's reason, which clients match on
+
+Row = dict[str, str]
 
 
 class State(enum.Enum):
@@ -91,3 +97,43 @@ def serving_configs(catalog: Catalog) -> Models:
         for name, entry in catalog.items()
         if entry.versions
     }
+
+
+def index_rows(entries: Mapping[str, Entry], listing: Listing) -> Iterator[Row]:
+    """The repository index API's rows. `entries` include the models that have been unloaded."""
+    known = (
+        name
+        for name, entry in entries.items()
+        if entry.versions or entry.draining or entry.latest_load.state is not VersionState.ABSENT
+    )
+    unreadable = unreadable_in(listing)
+    for name in sorted({*listing, *known}):
+        entry = entries.get(name) or Entry(name)
+        if len(listing.get(name, ())) > 1 and not entry.versions:
+            yield _row(name, None, State.UNAVAILABLE, DUPLICATE)
+        elif name in unreadable:
+            yield _row(name, None, State.UNAVAILABLE, unreadable[name])
+        elif entry.state is State.LOADING or (
+            entry.reason and not entry.numbers_in(VersionState.FAILED)
+        ):
+            yield _row(name, None, entry.state, entry.reason)
+        else:
+            yield from list(_version_rows(entry)) or [{"name": name}]
+
+
+def _version_rows(entry: Entry) -> Iterator[Row]:
+    for number, machine in sorted(entry.machines.items()):
+        match machine.state:
+            case VersionState.READY | VersionState.PINNED if entry.versions[number].model.is_ready:
+                yield _row(entry.name, number, State.READY)
+            case VersionState.READY | VersionState.PINNED:
+                yield _row(entry.name, number, State.UNAVAILABLE, "a worker that it needs is down")
+            case VersionState.UNLOADING:
+                yield _row(entry.name, number, State.UNLOADING)
+            case VersionState.UNLOADED | VersionState.FAILED:
+                yield _row(entry.name, number, State.UNAVAILABLE, machine.reason or UNLOADED)
+
+
+def _row(name: str, version: int | None, state: State, reason: str = "") -> Row:
+    row = {"name": name} if version is None else {"name": name, "version": str(version)}
+    return row | {"state": state.value} | ({"reason": reason} if reason else {})

@@ -145,8 +145,9 @@ class ModelLifecycle:
             self._rebuild(self._graphs[name].spec, has_same_steps=False)
         self.commit({})
 
-    def unload_all(self) -> None:
-        self.commit(dict.fromkeys([*self.catalog, *self._graphs]))
+    def log_unloading(self, names: Iterable[str]) -> None:
+        for name in filter(self.is_serving, names):
+            log.info("unloading %r", name)
 
     def retire(self, version: LoadedVersion) -> None:
         """Stops a version that is not serving, once it has drained."""
@@ -237,7 +238,8 @@ class ModelLifecycle:
 
     def _rebuild(self, spec: ModelSpec, has_same_steps: bool) -> None:
         name, kind = spec.name, "ensemble" if spec.is_ensemble else "graph"
-        if gone := [step for step in spec.steps if not self._has_outcome(step)]:
+        catalog = self.catalog  # a step that has failed is reported by the build
+        if gone := [s for s in spec.steps if s not in catalog or catalog[s].state is State.LOADING]:
             if self.is_serving(name):
                 log.info("%s %r is unloaded until its step %r returns", kind, name, gone[0])
             self._switch(name, {})
@@ -252,10 +254,6 @@ class ModelLifecycle:
                 log.error("%s %r no longer fits its steps: %s", kind, name, reason)
                 self._switch(name, {})
             self.fail(name, reason, spec.versions)
-
-    def _has_outcome(self, name: str) -> bool:
-        """Whether the model is serving, or has failed to load."""
-        return name in self.catalog and self.catalog[name].state is not State.LOADING
 
     def _serving_graphs(self) -> dict[str, ModelSpec]:
         return {name: one.spec for name, one in self._graphs.items() if self.is_serving(name)}

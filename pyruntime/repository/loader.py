@@ -1,188 +1,253 @@
-"""Reads the models that a start-up, poll or load request names, and runs a transaction on them."""
+"""Loads a set of models at once: reads them, starts their workers, and switches to them.
+
+The models that a serving graph needs switch together, or not at all. Any other serves as soon as
+it is up. A graph waits for its steps.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import NoReturn
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 from pyruntime._core import Code, Error
 from pyruntime.common.tasks import all_or_none, off_loop
-from pyruntime.config.errors import ConfigError, as_utf8, choices
-from pyruntime.options import ControlMode, RepositoryOptions
-from pyruntime.repository.lifecycle import ModelLifecycle
-from pyruntime.repository.load_transaction import LoadTransaction
-from pyruntime.repository.model_locks import ModelLocks
+from pyruntime.config.errors import ConfigError, choices
+from pyruntime.options import ControlMode
+from pyruntime.repository.dependencies import steps_of
+from pyruntime.repository.dry_run import broken_graphs
+from pyruntime.repository.lifecycle import Change, ModelLifecycle
+from pyruntime.repository.loaded_version import Versions
 from pyruntime.repository.model_spec import ModelSpec, SpecReader
-from pyruntime.repository.sources import overrides
 from pyruntime.repository.sources.manifests.graph_source import definitions_in, unreadable_in
-from pyruntime.repository.sources.model_source import LocalFolder
-from pyruntime.repository.sources.stores import Listing, LocalStore, Stores
-from pyruntime.repository.version_loader import VersionLoader
-from pyruntime.supervisor.runtime import Runtime
+from pyruntime.repository.sources.stores import Listing
+from pyruntime.repository.version_loader import LOAD_ERRORS, VersionLoader
+from pyruntime.supervisor.runtime import Runtime, loading_caller
 
 log = logging.getLogger("pyruntime")
 
 _MOST_READS_AT_ONCE = 8
 
 
-class Loader:
-    def __init__(
-        self,
-        runtime: Runtime,
-        options: RepositoryOptions,
-        stores: Stores,
-        lifecycle: ModelLifecycle,
-    ) -> None:
-        self.requested: set[str] = set()  # as opposed to loaded only as a graph's step
-        self._options = options
-        self._stores = stores
-        self._lifecycle = lifecycle
-        self._locks = ModelLocks()
-        self._reader = SpecReader(options, stores.scratch)
-        self._version_loader = VersionLoader(runtime, options, stores.scratch)
+class ModelLocks:
+    """A lock for each model. There is none over all, since one model's load may ask for another."""
+
+    def __init__(self) -> None:
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # For each lock, the `loading_caller` of everyone who holds it or waits for it.
+        self._users: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
+
+    @asynccontextmanager
+    async def hold(self, name: str) -> AsyncIterator[None]:
+        """Raises Error if the model's own load is waiting, directly or not, for this caller."""
+        user = loading_caller.get()
+        if user is not None and name in self._waiting_for(user):
+            through = "" if name == user else f" through {user!r}"
+            problem = f"model {name!r} is still loading, and would wait for itself{through}"
+            raise Error(Code.INVALID_ARGUMENT, problem)
+        self._users[name] += Counter([user])
+        try:
+            async with self._locks[name]:
+                yield
+        finally:
+            self._users[name] -= Counter([user])
+            if not self._users[name]:
+                del self._users[name], self._locks[name]
+
+    def _waiting_for(self, name: str) -> list[str]:
+        """The model, and those whose loads wait for it."""
+        found = [name]
+        for one in found:
+            found += (user for user in self._users.get(one, ()) if user and user not in found)
+        return found
+
+
+@dataclass(eq=False)
+class LoadTransaction:
+    """The models of one start-up, poll or load request."""
+
+    runtime: Runtime
+    reader: SpecReader
+    lifecycle: ModelLifecycle
+    locks: ModelLocks
+    specs: dict[str, ModelSpec] = field(default_factory=dict)  # what to load
+    # The outcome. Before `run`, the failures are the models that could not be read.
+    failures: dict[str, str] = field(default_factory=dict)
+    held_back: set[str] = field(default_factory=set)  # they were up, but did not switch
+    broken_graphs: set[str] = field(default_factory=set)  # the switch would have broken these
+    blamed: set[str] = field(default_factory=set)  # the failures that are due to those
+
+    def fail(self, name: str, reason: str, numbers: Iterable[int] = ()) -> None:
+        self.failures[name] = reason
+        self.lifecycle.fail(name, reason, numbers)
 
     async def read(
         self, names: Iterable[str], listing: Listing, root: ModelSpec | None = None
     ) -> LoadTransaction:
-        """A transaction, yet to be run, that loads `names`, and in explicit mode their steps.
-
-        If `names` are the steps of `root`, it loads that too.
-        """
-        self._lifecycle.builder.listed = definitions_in(listing)
-        load = LoadTransaction(self._options, self._lifecycle, self._locks, self._version_loader)
+        """Reads `names`, and in explicit mode their steps. They may be the steps of `root`."""
+        self.lifecycle.builder.listed = definitions_in(listing)
         if root:
-            load.specs[root.name] = root
-        seen = set(load.specs)
+            self.specs[root.name] = root
+        seen = set(self.specs)
         reads = asyncio.Semaphore(_MOST_READS_AT_ONCE)
 
         async def read(name: str, is_step: bool) -> None:
-            loaded = self._lifecycle.spec_of(name)
+            loaded = self.lifecycle.spec_of(name)
             if name in seen or (is_step and loaded and loaded.is_overridden):
                 return
             if name not in listing:
                 if not is_step:
-                    load.fail(name, _not_in(listing, name))
+                    self.fail(name, not_listed(listing, name))
                 return
             seen.add(name)
             try:
                 async with reads:
-                    spec = await off_loop(self._reader.read, name, listing[name])
+                    spec = await off_loop(self.reader.read, name, listing[name])
                 spec.refuse_errors()
             except ConfigError as error:
-                load.fail(name, str(error))
+                self.fail(name, str(error))
                 return
-            load.specs[name] = spec
-            if self._options.control_mode is ControlMode.EXPLICIT:
+            self.specs[name] = spec
+            if self.reader.options.control_mode is ControlMode.EXPLICIT:
                 await all_or_none(read(step, True) for step in spec.steps)
 
         await all_or_none(read(name, root is not None) for name in names)
-        return load
+        return self
 
-    async def load_model(
-        self,
-        name: str,
-        config: str | None,
-        files: Mapping[str, bytes] | None,
-        folder: Path | str | None,
-    ) -> None:
-        """See `Repository.load_model`."""
+    async def run(self, removed: Iterable[str] = ()) -> None:
+        """Loads the specs, and unloads the `removed` models."""
+        for spec in self.specs.values():
+            for warning in spec.warnings:
+                log.warning("%s", warning)
+        were_serving = set(filter(self.lifecycle.is_serving, self.lifecycle.catalog))
+        await self._load_all(self._without_cycles(), set(removed))
+        fused_steps = self.lifecycle.builder.fused_steps
+        unfused = await fused_steps.load_wanted(self.lifecycle.rebuild, were_serving)
+        self.failures |= {name: why for name, why in unfused.items() if name in self.specs}
+
+    def _without_cycles(self) -> dict[str, ModelSpec]:
+        specs, steps = dict(self.specs), steps_of(self.specs)
+        for name, spec in self.specs.items():
+            try:
+                spec.refuse_cycle(steps)
+            except ConfigError as error:
+                self.fail(name, spec.explain(error), spec.versions)
+                del specs[name]
+        return specs
+
+    async def _load_all(self, specs: Mapping[str, ModelSpec], removed: set[str]) -> None:
+        groups = self.lifecycle.groups({*specs, *self.failures, *removed}, specs)
+        if alone := removed.difference(*groups):
+            self.lifecycle.commit(dict.fromkeys(alone))
+        attempted = {name: asyncio.Event() for name in specs}
+        prepared: dict[str, Change] = {}  # they are up, and wait for the rest of their group
+        # Not shared between transactions: a model that loads another would wait for its own slot.
+        slots = asyncio.Semaphore(self.reader.options.load_concurrency or len(specs))
+
+        async def switch(group: set[str]) -> None:
+            for name in group & specs.keys():
+                await attempted[name].wait()
+            changes: dict[str, Change] = dict.fromkeys(group & removed)
+            changes |= {name: prepared.pop(name) for name in list(prepared) if name in group}
+            self._switch(changes, {one: why for one, why in self.failures.items() if one in group})
+
+        async def load(name: str, spec: ModelSpec) -> None:
+            for step in spec.steps:
+                if step in specs:
+                    await attempted[step].wait()
+                if step in switches and name not in switches:
+                    await switches[step]
+            # No graph is bound to a model that does not serve yet, so that one need not wait.
+            waits = name in switches and (spec.is_graph or self.lifecycle.is_serving(name))
+            async with slots, self.locks.hold(name):
+                try:
+                    change = spec if spec.is_graph else await self._start_workers(spec)
+                except LOAD_ERRORS as error:
+                    self.fail(name, spec.explain(error), spec.versions)
+                else:
+                    if waits:
+                        prepared[name] = change
+                    else:
+                        self._switch({name: change}, {})
+            attempted[name].set()
+
+        tasks = [asyncio.create_task(switch(group)) for group in groups]
+        switches = {name: task for group, task in zip(groups, tasks, strict=True) for name in group}
         try:
-            if folder is None:
-                overrides.check_name(name)
-            listing = await off_loop(self._stores.listing)
-            spec = await self._read_requested(name, listing, config, files, folder)
-            spec.refuse_errors()
-        except ConfigError as error:
-            _refuse_load(name, str(error))
-        except OSError as error:  # clients match on Triton's text
-            reason = f"failed to poll from model repository: {error.strerror}"
-            is_clients = files and error.errno in overrides.BAD_NAME_ERRORS
-            _refuse_load(name, reason, Code.INVALID_ARGUMENT if is_clients else Code.INTERNAL)
-        self.requested.add(name)
-        load = await self.read(spec.steps, listing, root=spec)
-        own = {*load.specs, *load.failures}
-        await load.run()
-        if (broken := load.broken_graphs) and broken.isdisjoint(load.specs):
-            # Their files may have been edited to fit. Then no order of single loads would work.
-            again = await self.read([*spec.steps, *broken], listing, root=spec)
-            specs = again.specs
-            if all(one in specs and self._lifecycle.differs(one, specs[one]) for one in broken):
-                load = again
-                await load.run()
-        if load.failures:
-            others = [
-                f"{'its step ' if one in own else ''}'{one}': {why}"
-                for one, why in load.failures.items()
-                if one != name and why != load.failures.get(name)
-            ]
-            _refuse_load(name, "\n".join(others) or load.failures[name])
+            await all_or_none([*tasks, *(load(*item) for item in specs.items())])
+        finally:
+            for name, change in prepared.items():
+                self._discard(name, change)
 
-    async def unload_model(self, name: str, dependents: bool) -> None:
-        """See `Repository.unload_model`."""
-        async with self._locks.hold(name):
-            self.requested.discard(name)
-            graphs, names = self._lifecycle.graphs(), [name]
-            for one in names if dependents else ():
-                for step in graphs[one].steps if one in graphs else ():
-                    callers = {caller for caller in graphs if step in graphs[caller].steps}
-                    if callers <= set(names) and step not in self.requested and step not in names:
-                        names.append(step)
-            self.log_unloading(names)
-            self._lifecycle.commit(dict.fromkeys(names))
+    async def _start_workers(self, spec: ModelSpec) -> Versions:
+        self.lifecycle.begin(spec.name)
+        loader = VersionLoader(self.runtime, self.reader.options, self.reader.scratch, spec)
+        for _ in range(self.reader.options.load_retries):
+            try:
+                return await loader.load(self.lifecycle.serving(spec.name))
+            except LOAD_ERRORS as error:
+                log.warning("%r did not load, and is tried again: %s", spec.name, error)
+        return await loader.load(self.lifecycle.serving(spec.name))
 
-    def log_unloading(self, names: Iterable[str]) -> None:
-        for name in filter(self._lifecycle.is_serving, names):
-            log.info("unloading %r", name)
+    def _switch(self, changes: dict[str, Change], causes: dict[str, str]) -> None:
+        """Makes all the changes, unless there are `causes` not to, or they would break a graph."""
+        for name, change in changes.items():
+            if any(one.is_retired for one in _versions_in(change).values()):
+                causes[name] = "another request changed it while it was loading"
+        if causes := causes or self._blame_for_broken_graphs(changes):
+            changes = self._refuse(changes, causes)
+        for name, change in changes.items():
+            for one in _versions_in(change).values():
+                spec = self.specs[name]  # a version that kept its workers has an earlier one
+                assert spec.config is not None
+                one.config.version_policy.CopyFrom(spec.config.version_policy)
+                one.spec.is_overridden = spec.is_overridden
+        self.failures |= self.lifecycle.commit(changes)
 
-    async def _read_requested(
-        self,
-        name: str,
-        listing: Listing,
-        config: str | None,
-        files: Mapping[str, bytes] | None,
-        folder: Path | str | None,
-    ) -> ModelSpec:
-        """If it is an ensemble in `folder`, the models beside it are added to `listing`."""
-        if files:
-            if not self._options.allows_upload:
-                raise ConfigError(f"loading a model's files needs {overrides.UPLOAD_FLAG}")
-            if config is None:
-                raise ConfigError("a model's files must come with the parameter 'config'")
-            return await off_loop(self._reader.read_upload, name, config, files)
-        if folder is None:
-            if name not in listing:
-                raise ConfigError(_not_in(listing, name))
-            return await off_loop(self._reader.read, name, listing[name], config)
-        spec = await off_loop(
-            self._reader.read, name, [LocalFolder(Path(folder).absolute())], config
-        )
-        spec.is_overridden = True
-        if spec.is_ensemble:
-            listing |= await self._models_beside(spec)
-        return spec
+    def _blame_for_broken_graphs(self, changes: Mapping[str, Change]) -> dict[str, str]:
+        """A graph that was edited is blamed itself. For any other, everything that changed is."""
+        if not (broken := broken_graphs(self.lifecycle, changes)):
+            return {}
+        self.broken_graphs.update(broken)
+        edited = [name for name, change in changes.items() if self.lifecycle.differs(name, change)]
+        causes = {name: why for name, why in broken.items() if name in edited}
+        if others := [name for name in broken if name not in edited]:
+            why = "\n".join(f"the graph {name!r} would not fit: {broken[name]}" for name in others)
+            causes = dict.fromkeys(edited or changes, why) | causes
+        self.blamed.update(causes)
+        return causes
 
-    async def _models_beside(self, spec: ModelSpec) -> Listing:
-        sources = await off_loop(LocalStore(spec.files.folder.parent).models)
-        for name, source in sources.items():
-            other = self._lifecycle.spec_of(name)
-            if other and name != spec.name and other.files.label != source.label:
-                raise ConfigError(
-                    f"{source.label}: another model named {name!r} is loaded, from "
-                    f"{other.files.label}; give one of them another name"
-                )
-        return {name: [source] for name, source in sources.items()}
+    def _refuse(self, changes: Mapping[str, Change], causes: dict[str, str]) -> dict[str, Change]:
+        """Returns the changes that can still be made: those to graphs that are not serving."""
+        self.failures |= causes
+        culprit, why = next(iter(causes.items()))
+        shared = f"it switches together with {culprit!r}, which did not load: {why}"
+        rest: dict[str, Change] = {}
+        for name, change in changes.items():
+            if isinstance(change, ModelSpec) and not self.lifecycle.is_serving(name):
+                rest[name] = change
+                continue
+            if name in causes or self.lifecycle.differs(name, change):
+                numbers = self.specs[name].versions if name in self.specs else ()
+                self.lifecycle.fail(name, causes.get(name, shared), numbers)
+                self.held_back.add(name)
+            self._discard(name, change)
+        return rest
+
+    def _discard(self, name: str, change: Change) -> None:
+        for number, one in _versions_in(change).items():
+            if self.lifecycle.serving(name).get(number) is not one:
+                self.lifecycle.retire(one)
 
 
-def _not_in(listing: Listing, name: str) -> str:
+def _versions_in(change: Change) -> Versions:
+    return change if isinstance(change, dict) else {}
+
+
+def not_listed(listing: Listing, name: str) -> str:
     hint = choices(name, listing) if listing else "it has no models"
     missing = f"there is no such model in the repository; {hint}"
     return "\n".join([missing, *unreadable_in(listing).values()])
-
-
-def _refuse_load(name: str, reason: str, code: Code = Code.INVALID_ARGUMENT) -> NoReturn:
-    reason = as_utf8(reason)
-    log.error("failed to load %r: %s", name[:300], reason)
-    raise Error(code, f"failed to load {name[:300]!r}: {reason}") from None

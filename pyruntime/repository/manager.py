@@ -5,27 +5,32 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pyruntime._core import Code, Error, GraphScheduler, Model
 from pyruntime.common.tasks import off_loop, spawn
-from pyruntime.config.errors import ConfigError
+from pyruntime.config.errors import ConfigError, as_utf8
 from pyruntime.graphs.definition import Definition
 from pyruntime.options import GRAPH_JSON_NAME, ControlMode, Options
+from pyruntime.repository.catalog import Row, index_rows
 from pyruntime.repository.graph_builder import GraphBuilder
-from pyruntime.repository.index import Row, index_rows
 from pyruntime.repository.lifecycle import ModelLifecycle
 from pyruntime.repository.loaded_version import LoadedVersion
-from pyruntime.repository.loader import Loader
-from pyruntime.repository.model_spec import ModelSpec
-from pyruntime.repository.polling import Poller, scan
+from pyruntime.repository.loader import LoadTransaction, ModelLocks, not_listed
+from pyruntime.repository.model_spec import ModelSpec, SpecReader
+from pyruntime.repository.polling import Poller
+from pyruntime.repository.sources import overrides
 from pyruntime.repository.sources.manifests.graph_source import unreadable_in
-from pyruntime.repository.sources.stores import Listing, Stores
+from pyruntime.repository.sources.model_source import LocalFolder
+from pyruntime.repository.sources.stores import Listing, LocalStore, Stores
 from pyruntime.supervisor.gpus import open_gpus
 from pyruntime.supervisor.runtime import Runtime
 
 log = logging.getLogger("pyruntime")
+
+Uploads = Mapping[str, bytes]
 
 
 class Repository:
@@ -35,7 +40,12 @@ class Repository:
         self._options = options
         self._stores = stores
         self._lifecycle = ModelLifecycle(runtime, GraphBuilder(runtime, options.repository))
-        self._loader = Loader(runtime, options.repository, stores, self._lifecycle)
+        self._locks = ModelLocks()
+        self._reader = SpecReader(options.repository, stores.scratch)
+        self._new_load = partial(
+            LoadTransaction, runtime, self._reader, self._lifecycle, self._locks
+        )
+        self._requested: set[str] = set()  # as opposed to loaded only as a graph's step
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_closed = False
         self.catalog = self._lifecycle.catalog
@@ -63,16 +73,15 @@ class Repository:
         await open_gpus(self._runtime, self._options.gpus)
         options, poller = self._options.repository, None
         if options.control_mode is ControlMode.POLL and options.poll_s:
-            first = await off_loop(scan, self._stores)
-            poller = Poller(self._stores, self._lifecycle, self._loader, options.poll_s, first)
-            listing = first.listing
+            poller = Poller(self._stores, self._lifecycle, self._new_load, options.poll_s)
+            listing = await poller.first_listing()
         else:
             listing = await off_loop(self._stores.listing)
         names = self._startup_names(listing)
-        self._loader.requested.update(names)
+        self._requested.update(names)
         for name in names:
             self._lifecycle.begin(name)
-        load = await self._loader.read(names, listing)
+        load = await self._new_load().read(names, listing)
         await load.run()
         if poller:
             poller.schedule_retries(names, load.failures)
@@ -116,7 +125,7 @@ class Repository:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._finish_feeding()
-        self._lifecycle.unload_all()
+        self._lifecycle.commit(dict.fromkeys([*self.catalog, *self.graphs()]))
         entries = self._lifecycle.entries.values()
         await asyncio.gather(*(task for entry in entries for task in entry.draining.values()))
         self._stores.scratch.close()
@@ -127,17 +136,17 @@ class Repository:
         except ConfigError as error:
             log.warning("the index lists only the models that the server knows: %s", error)
             listing = {}
-        return list(index_rows(self._lifecycle, listing))
+        return list(index_rows(self._lifecycle.entries, listing))
 
     def known_rows(self) -> list[Row]:
         """The index without the models that are only in a store, so that no store is read."""
-        return list(index_rows(self._lifecycle, {}))
+        return list(index_rows(self._lifecycle.entries, {}))
 
     async def load_model(
         self,
         name: str,
         config: str | None = None,
-        files: Mapping[str, bytes] | None = None,
+        files: Uploads | None = None,
         folder: Path | str | None = None,
     ) -> None:
         """Load a model and its steps, or reload whatever has changed in them. Raises Error.
@@ -151,7 +160,7 @@ class Repository:
         stopping = Error(Code.UNAVAILABLE, f"failed to load '{name}': the server is stopping")
         if self._is_closed:
             raise stopping
-        task = self._spawn(self._loader.load_model(name, config or None, files, folder))
+        task = self._spawn(self._load_model(name, config or None, files, folder))
         await asyncio.wait([task])
         if task.cancelled():
             raise stopping
@@ -163,7 +172,16 @@ class Repository:
         It does not wait for the model's open requests, one of which may be the caller.
         """
         self.require_control()
-        await self._loader.unload_model(name, dependents)
+        async with self._locks.hold(name):
+            self._requested.discard(name)
+            graphs, names = self._lifecycle.graphs(), [name]
+            for one in names if dependents else ():
+                for step in graphs[one].steps if one in graphs else ():
+                    callers = {caller for caller in graphs if step in graphs[caller].steps}
+                    if callers <= set(names) and step not in self._requested and step not in names:
+                        names.append(step)
+            self._lifecycle.log_unloading(names)
+            self._lifecycle.commit(dict.fromkeys(names))
 
     async def wait_unloaded(self, name: str) -> None:
         """Wait until the versions of `name` that are no longer serving have stopped."""
@@ -177,6 +195,78 @@ class Repository:
                 "explicit model load / unload is not allowed with --model-control-mode="
                 f"{mode.value}; it needs --model-control-mode=explicit",
             )
+
+    async def _load_model(
+        self, name: str, config: str | None, files: Uploads | None, folder: Path | str | None
+    ) -> None:
+        try:
+            if folder is None:
+                overrides.check_name(name)
+            listing = await off_loop(self._stores.listing)
+            spec = await self._read_requested(name, listing, config, files, folder)
+            spec.refuse_errors()
+        except ConfigError as error:
+            _refuse_load(name, str(error))
+        except OSError as error:  # clients match on Triton's text
+            reason = f"failed to poll from model repository: {error.strerror}"
+            is_clients = files and error.errno in overrides.BAD_NAME_ERRORS
+            _refuse_load(name, reason, Code.INVALID_ARGUMENT if is_clients else Code.INTERNAL)
+        self._requested.add(name)
+        load = await self._new_load().read(spec.steps, listing, root=spec)
+        own = {*load.specs, *load.failures}
+        await load.run()
+        if (broken := load.broken_graphs) and broken.isdisjoint(load.specs):
+            # Their files may have been edited to fit. Then no order of single loads would work.
+            again = await self._new_load().read([*spec.steps, *broken], listing, root=spec)
+            specs = again.specs
+            if all(one in specs and self._lifecycle.differs(one, specs[one]) for one in broken):
+                load = again
+                await load.run()
+        if load.failures:
+            others = [
+                f"{'its step ' if one in own else ''}'{one}': {why}"
+                for one, why in load.failures.items()
+                if one != name and why != load.failures.get(name)
+            ]
+            _refuse_load(name, "\n".join(others) or load.failures[name])
+
+    async def _read_requested(
+        self,
+        name: str,
+        listing: Listing,
+        config: str | None,
+        files: Uploads | None,
+        folder: Path | str | None,
+    ) -> ModelSpec:
+        """If it is an ensemble in `folder`, the models beside it are added to `listing`."""
+        if files:
+            if not self._options.repository.allows_upload:
+                raise ConfigError(f"loading a model's files needs {overrides.UPLOAD_FLAG}")
+            if config is None:
+                raise ConfigError("a model's files must come with the parameter 'config'")
+            return await off_loop(self._reader.read_upload, name, config, files)
+        if folder is None:
+            if name not in listing:
+                raise ConfigError(not_listed(listing, name))
+            return await off_loop(self._reader.read, name, listing[name], config)
+        spec = await off_loop(
+            self._reader.read, name, [LocalFolder(Path(folder).absolute())], config
+        )
+        spec.is_overridden = True
+        if spec.is_ensemble:
+            listing |= await self._models_beside(spec)
+        return spec
+
+    async def _models_beside(self, spec: ModelSpec) -> Listing:
+        sources = await off_loop(LocalStore(spec.files.folder.parent).models)
+        for name, source in sources.items():
+            other = self._lifecycle.spec_of(name)
+            if other and name != spec.name and other.files.label != source.label:
+                raise ConfigError(
+                    f"{source.label}: another model named {name!r} is loaded, from "
+                    f"{other.files.label}; give one of them another name"
+                )
+        return {name: [source] for name, source in sources.items()}
 
     async def _finish_feeding(self) -> None:
         """Feeders call their pipelines by name, so those must serve until no more can be fed."""
@@ -217,3 +307,9 @@ class Repository:
         self._stores.scratch.tidy()
         if not task.cancelled() and not isinstance(error := task.exception(), Error | None):
             log.error("a change to the models failed", exc_info=error)
+
+
+def _refuse_load(name: str, reason: str, code: Code = Code.INVALID_ARGUMENT) -> NoReturn:
+    reason = as_utf8(reason)
+    log.error("failed to load %r: %s", name[:300], reason)
+    raise Error(code, f"failed to load {name[:300]!r}: {reason}") from None

@@ -90,19 +90,14 @@ class ModelSpec:
         return config, self.auto_groups, self.files.label, stamps
 
 
+@dataclass(frozen=True)
 class SpecReader:
     """Its methods block."""
 
-    def __init__(
-        self,
-        options: RepositoryOptions,
-        scratch: Scratch,
-        may_complete: Callable[[Path], bool] = lambda _: True,
-    ) -> None:
-        """`may_complete` says whether the Python model in a folder may add to its configuration."""
-        self._may_complete = may_complete
-        self._options = options
-        self._scratch = scratch
+    options: RepositoryOptions
+    scratch: Scratch
+    # Whether the Python model in a folder may add to its configuration.
+    may_complete: Callable[[Path], bool] = lambda _: True
 
     def read(
         self,
@@ -119,13 +114,13 @@ class SpecReader:
             files = self._fetch(source)
             if not isinstance(source, GraphSource):
                 files = mlserver_settings.in_repository_layout(
-                    name, files, self._scratch, self._options.config_name
+                    name, files, self.scratch, self.options.config_name
                 )
         except OSError as error:
             raise ConfigError(f"{source.label}: cannot read the model: {error}") from None
         if not isinstance(source, GraphSource):
             return self._read_config(name, files, override, deferred)
-        if name in self._options.fused_steps:
+        if name in self.options.fused_steps:
             raise ConfigError(_NO_ENSEMBLE.format(name))
         if override is not None:
             raise ConfigError(f"it is a graph, which takes no 'config'; edit {source.label}")
@@ -136,13 +131,13 @@ class SpecReader:
     def read_upload(self, name: str, override: str, uploads: Mapping[str, bytes]) -> ModelSpec:
         """Raises OSError if the files cannot be stored."""
         # No stamp is equal to another upload's.
-        files = self._scratch.new_files(name, f"<upload>/{name}", {"": object()})
+        files = self.scratch.new_files(name, f"<upload>/{name}", {"": object()})
         overrides.write_uploads(uploads, files.folder)
         return self._read_config(name, files, override, ())
 
     def _fetch(self, source: ModelSource) -> ModelFiles:
-        reloads = self._options.control_mode is not ControlMode.NONE
-        for _ in range(self._options.load_retries):
+        reloads = self.options.control_mode is not ControlMode.NONE
+        for _ in range(self.options.load_retries):
             with contextlib.suppress(OSError):
                 return source.fetch(source.stamps() if reloads else None)
         return source.fetch(source.stamps() if reloads else None)
@@ -167,12 +162,12 @@ class SpecReader:
         return spec
 
     def _read_file(self, spec: ModelSpec) -> None:
-        path = config_path(spec.files.folder, self._options.config_name)
+        path = config_path(spec.files.folder, self.options.config_name)
         text = read_text(path)
         spec.config_file = ConfigFile(
             f"{spec.files.label}/{path.relative_to(spec.files.folder)}", text
         )
-        if text is None and not self._options.completes_configs:
+        if text is None and not self.options.completes_configs:
             raise ConfigError(f"{path}: no such file; --disable-auto-complete-config requires it")
         spec.config, mistakes = parse(text or "")
         spec.errors += spec.config_file.locate(mistakes)
@@ -183,13 +178,13 @@ class SpecReader:
         if spec.name == folder.name and spec.files.source is None:  # else it is named elsewhere
             spec.errors += spec.config_file.locate(misnamed)
         config.name = spec.name
-        if spec.name in self._options.fused_steps and not spec.is_ensemble:
+        if spec.name in self.options.fused_steps and not spec.is_ensemble:
             spec.errors.append(_NO_ENSEMBLE.format(spec.name))
-        if spec.is_overridden and not self._options.allows_upload:
-            overrides.refuse_other_code(config, folder, self._options.config_name)
-        if self._options.completes_configs and (
+        if spec.is_overridden and not self.options.allows_upload:
+            overrides.refuse_other_code(config, folder, self.options.config_name)
+        if self.options.completes_configs and (
             config.backend == "tensorrt"
-            or (config.backend == "python" and self._may_complete(folder))
+            or (config.backend == "python" and self.may_complete(folder))
         ):
             deferred.add(DeferredCheck.COMPLETION)
         spec.auto_groups = auto_groups(config)

@@ -9,13 +9,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyruntime.common.tasks import off_loop
 from pyruntime.config.errors import ConfigError
 from pyruntime.repository.lifecycle import ModelLifecycle
-from pyruntime.repository.loader import Loader
+from pyruntime.repository.loader import LoadTransaction
 from pyruntime.repository.model_spec import ModelSpec
 from pyruntime.repository.sources.model_source import Stamps
 from pyruntime.repository.sources.stores import Listing, Stores
@@ -26,21 +25,9 @@ _LONGEST_QUIET_S = 2  # how long changed files must stay as they are, unless the
 _LONGEST_RETRY_S = 600  # the longest pause before a failed load is tried again
 
 
-@dataclass(frozen=True)
-class Scan:
+class Scan(NamedTuple):
     listing: Listing
     stamps: dict[str, list[Stamps] | None]  # of each of a model's sources; None if unreadable
-
-
-def scan(stores: Stores) -> Scan:
-    """Blocks, and raises ConfigError."""
-    found = Scan(stores.listing(), {})
-    for name, sources in found.listing.items():
-        try:
-            found.stamps[name] = [source.stamps() for source in sources]
-        except OSError:
-            found.stamps[name] = None
-    return found
 
 
 class Poller:
@@ -48,19 +35,23 @@ class Poller:
         self,
         stores: Stores,
         lifecycle: ModelLifecycle,
-        loader: Loader,
+        new_load: Callable[[], LoadTransaction],
         interval_s: int,
-        first: Scan,
     ) -> None:
         self._stores = stores
         self._lifecycle = lifecycle
-        self._loader = loader
+        self._new_load = new_load
         self._interval_s = interval_s
-        self._acted_on = dict(first.stamps)
+        self._acted_on: dict[str, list[Stamps] | None] = {}
         self._retries: dict[str, tuple[float, float]] = {}  # the last pause, and when it ends
         self._updating: set[str] = set()
         # Changes that were not switched to, with their specs if readable. A later one may fix them.
         self._unapplied: dict[str, ModelSpec | None] = {}
+
+    async def first_listing(self) -> Listing:
+        """Later polls look for changes since this one. Raises ConfigError."""
+        listing, self._acted_on = await off_loop(self._scan)
+        return listing
 
     def schedule_retries(self, tried: Iterable[str], failed: Collection[str]) -> None:
         """Any failure may be temporary, so each is tried again, after a growing pause."""
@@ -83,17 +74,22 @@ class Poller:
                 last_error = str(error)
                 continue
             last_error = ""
-            if changed := self._with_unapplied(changed):
+            if changed:
+                # Earlier changes that must switch together with these are tried again.
+                specs = {name: spec for name, spec in self._unapplied.items() if spec}
+                waiting = self._unapplied.keys() - self._updating
+                groups = self._lifecycle.groups(changed | waiting, specs)
+                changed = changed.union(*(group for group in groups if group & changed))
                 self._updating |= changed
                 spawn(self._update(listing, changed))
 
     async def _poll(self) -> tuple[Listing, set[str]]:
         """Also returns the models that have changed or gone, and can be updated now."""
-        before = await off_loop(scan, self._stores)
+        before = await off_loop(self._scan)
         if not self._changed(before):
             return before.listing, set()
         await asyncio.sleep(min(self._interval_s, _LONGEST_QUIET_S))
-        now = await off_loop(scan, self._stores)
+        now = await off_loop(self._scan)
         changed = self._changed(now)
         ready = await off_loop(lambda: {one for one in changed if self._is_whole(one, before, now)})
         for group in self._lifecycle.groups(changed, {}):
@@ -108,6 +104,15 @@ class Poller:
             else:
                 del self._acted_on[name]
         return now.listing, ready
+
+    def _scan(self) -> Scan:
+        found = Scan(self._stores.listing(), {})
+        for name, sources in found.listing.items():
+            try:
+                found.stamps[name] = [source.stamps() for source in sources]
+            except OSError:
+                found.stamps[name] = None
+        return found
 
     def _changed(self, now: Scan) -> set[str]:
         """Leaves out those that are still being updated."""
@@ -132,21 +137,13 @@ class Poller:
                 return False
         return True
 
-    def _with_unapplied(self, changed: set[str]) -> set[str]:
-        """Adds the earlier changes that must switch together with these."""
-        if not changed:
-            return changed
-        specs = {name: spec for name, spec in self._unapplied.items() if spec}
-        groups = self._lifecycle.groups(changed | (self._unapplied.keys() - self._updating), specs)
-        return changed.union(*(group for group in groups if group & changed))
-
     async def _update(self, listing: Listing, changed: set[str]) -> None:
         catalog = self._lifecycle.catalog
         try:
             logged = {name: entry.reason for name, entry in catalog.items()}
             removed = changed - listing.keys()
-            self._loader.log_unloading(removed)
-            load = await self._loader.read(sorted(changed - removed), listing)
+            self._lifecycle.log_unloading(removed)
+            load = await self._new_load().read(sorted(changed - removed), listing)
             await load.run(removed)
             for name in changed:
                 self._unapplied.pop(name, None)

@@ -10,6 +10,7 @@ import importlib.metadata
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from pyruntime.common.tasks import all_or_none, off_loop
@@ -37,14 +38,16 @@ LOAD_ERRORS = (ConfigError, WorkerError, OSError)
 _DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
 
 
+@dataclass(frozen=True)
 class VersionLoader:
-    def __init__(self, runtime: Runtime, options: RepositoryOptions, scratch: Scratch) -> None:
-        self._runtime = runtime
-        self._options = options
-        self._scratch = scratch
+    runtime: Runtime
+    options: RepositoryOptions
+    scratch: Scratch
+    spec: ModelSpec
 
-    async def load(self, spec: ModelSpec, serving: Versions) -> Versions:
+    async def load(self, serving: Versions) -> Versions:
         """Those of the `serving` versions that have not changed are reused. Raises LOAD_ERRORS."""
+        spec = self.spec
         versions = {
             number: old
             for number in spec.versions
@@ -54,25 +57,25 @@ class VersionLoader:
         }
         if numbers := [number for number in spec.versions if number not in versions]:
             began = time.monotonic()
-            versions |= await self._load_new(spec, numbers)
+            versions |= await self._load_new(numbers)
             listed = ", ".join(map(str, numbers))
             log.info("loaded %r version %s in %.2f s", spec.name, listed, time.monotonic() - began)
         return dict(sorted(versions.items()))
 
-    async def _load_new(self, spec: ModelSpec, numbers: Sequence[int]) -> Versions:
-        runtime, folder, config = self._runtime, spec.files.folder, spec.config
+    async def _load_new(self, numbers: Sequence[int]) -> Versions:
+        runtime, folder, config = self.runtime, self.spec.files.folder, self.spec.config
         assert config is not None
         refuse(folder, backend_problems(config.backend))
         refuse(folder, missing_gpus(config, runtime))
         backend, environment = installed_backends()[config.backend], environments.named_by(config)
         snapshots, instances = {}, {}
         for number in numbers:
-            snapshots[number] = await off_loop(Snapshot, spec.files, number, self._scratch)
-            start = start_message(self._options, backend, config, number, folder)
+            snapshots[number] = await off_loop(Snapshot, self.spec.files, number, self.scratch)
+            start = start_message(self.options, backend, config, number, folder)
             find_folder = functools.partial(off_loop, snapshots[number].folder)
             instances[number] = Instances(runtime, start, environment, find_folder)
         try:
-            loaded = await all_or_none(self._place(spec, *one) for one in instances.items())
+            loaded = await all_or_none(self._place(*one) for one in instances.items())
             for one in loaded:
                 one.snapshot = snapshots[one.model.version]
                 await off_loop(one.snapshot.exclude_written_files)
@@ -82,13 +85,12 @@ class VersionLoader:
             raise
         return dict(zip(numbers, loaded, strict=True))
 
-    async def _place(self, spec: ModelSpec, number: int, instances: Instances) -> LoadedVersion:
-        *on_gpus, last = configs_to_try(
-            spec.config, spec.auto_groups, self._runtime.gpu_count, self._options.auto_uses_gpus
-        )
+    async def _place(self, number: int, instances: Instances) -> LoadedVersion:
+        spec, gpus, options = self.spec, self.runtime.gpu_count, self.options
+        *on_gpus, last = configs_to_try(spec.config, spec.auto_groups, gpus, options.auto_uses_gpus)
         for config in on_gpus:
             try:
-                return await self._start(spec, number, instances, config)
+                return await self._start(number, instances, config)
             except WorkerError as error:
                 log.warning(
                     "model %r did not load on a GPU, so KIND_AUTO now tries the CPU; KIND_CPU "
@@ -97,30 +99,28 @@ class VersionLoader:
                     error,
                 )
             await instances.stop()
-        return await self._start(spec, number, instances, last)
+        return await self._start(number, instances, last)
 
-    async def _start(
-        self, spec: ModelSpec, number: int, instances: Instances, config: ModelConfig
-    ) -> LoadedVersion:
+    async def _start(self, number: int, instances: Instances, config: ModelConfig) -> LoadedVersion:
         """Completes the configuration on a first worker, and then loads every instance."""
-        began, folder = time.monotonic(), spec.files.folder
+        began, folder = time.monotonic(), self.spec.files.folder
         workers = instances.workers.values()
         first = await instances.start_worker(placements(config)[0])
         try:
-            if self._options.completes_configs:
+            if self.options.completes_configs:
                 config = from_dict(await first.complete(to_dict(config)))
             finish_config(config, folder)
-            scheduler = await core_models.scheduler(self._runtime.engine, config, number, folder)
+            scheduler = await core_models.scheduler(self.runtime.engine, config, number, folder)
             await instances.load(config, scheduler, first)
         except BaseException:
             if first not in workers:
-                first.kill()
+                first.process.kill()
             raise
         if all(worker.takes_device_inputs for worker in workers):
             scheduler.take_device_tensors()
-        version = LoadedVersion(spec, config, scheduler, instances)
+        version = LoadedVersion(self.spec, config, scheduler, instances)
         version.load_seconds = time.monotonic() - began
-        version.memory_bytes = sum(worker.heap_bytes() for worker in workers)
+        version.memory_bytes = sum(worker.process.heap_bytes() for worker in workers)
         return version
 
 

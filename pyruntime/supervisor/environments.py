@@ -12,8 +12,7 @@ from pathlib import Path
 
 from pyruntime.common.tasks import off_loop, spawn
 from pyruntime.config.schema import ModelConfig
-from pyruntime.supervisor import orphans
-from pyruntime.supervisor.process import PYTHON, ForkServer, packages_of
+from pyruntime.supervisor.process import PYTHON, ForkServer, own_children, packages_of
 from pyruntime.worker import cleanup
 
 PARAMETER = "EXECUTION_ENV_PATH"
@@ -24,10 +23,6 @@ _LINGER_S = 10.0  # how long an unused one is kept: longer than the pause before
 
 def named_by(config: ModelConfig) -> str:
     return config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
-
-
-class UnusableEnvironmentError(Exception):
-    """Its message is shown after the parameter's value."""
 
 
 class Environment:
@@ -46,6 +41,7 @@ class Environment:
         return self._opening.done() and self._fork_server is None
 
     async def fork_server(self) -> ForkServer:
+        """Raises OSError if the environment cannot be used."""
         return await asyncio.shield(self._opening)
 
     async def close(self) -> None:
@@ -65,8 +61,8 @@ class Environment:
         if not packages_of(path).is_dir():
             found = [one.parent.name for one in path.glob("lib/python*/site-packages")]
             if not found:
-                raise UnusableEnvironmentError(f"it has no lib/{PYTHON}/site-packages at its top")
-            raise UnusableEnvironmentError(
+                raise OSError(f"it has no lib/{PYTHON}/site-packages at its top")
+            raise OSError(
                 f"it is for {max(found, key=len)}, but the server runs on {PYTHON}; build it with "
                 "that version, or run the server on the environment's"
             )
@@ -77,8 +73,7 @@ class Environment:
 class Environments:
     def __init__(self, adopts_workers: bool) -> None:
         self._adopts_workers = adopts_workers
-        self._open: dict[tuple[Path, int, int], Environment] = {}
-        self._all: set[Environment] = set()
+        self._open: dict[Environment, object] = {}  # each with what identifies its contents
         self._closing: set[asyncio.Task[None]] = set()
 
     def acquire(self, parameter: str, model_folder: Path) -> Environment:
@@ -86,10 +81,9 @@ class Environments:
         path = Path(os.path.realpath(parameter.replace(_MODEL_FOLDER, str(model_folder))))
         status = (packages_of(path) if packages_of(path).is_dir() else path).stat()
         key = (path, status.st_ctime_ns, status.st_size)
-        if key not in self._open or self._open[key].has_failed:
-            self._open[key] = Environment(path, self._adopts_workers)
-            self._all.add(self._open[key])
-        environment = self._open[key]
+        same = (one for one, its in self._open.items() if its == key and not one.has_failed)
+        environment = next(same, None) or Environment(path, self._adopts_workers)
+        self._open[environment] = key
         environment.users += 1
         if environment.expiry:
             environment.expiry.cancel()
@@ -102,14 +96,12 @@ class Environments:
             environment.expiry = loop.call_later(_LINGER_S, self._discard, environment)
 
     async def close(self) -> None:
-        for environment in list(self._all):
+        for environment in list(self._open):
             self._discard(environment)
         await asyncio.gather(*self._closing)
 
     def _discard(self, environment: Environment) -> None:
-        if environment in self._all:
-            self._all.remove(environment)
-            self._open = {key: one for key, one in self._open.items() if one is not environment}
+        if self._open.pop(environment, None):
             spawn(environment.close(), self._closing)
 
 
@@ -117,7 +109,7 @@ async def _unpack(archive: Path, folder: Path) -> None:
     command = (sys.executable, "-m", "pyruntime.worker.unpack", str(os.getpid()), archive, folder)
     # Not an asyncio subprocess, for which the loop would take over SIGCHLD.
     process = subprocess.Popen(command, stderr=subprocess.PIPE)
-    orphans.note_own(process)
+    own_children[process.pid] = process
     try:
         _, stderr = await off_loop(process.communicate)
     finally:
@@ -125,4 +117,4 @@ async def _unpack(archive: Path, folder: Path) -> None:
         process.wait()
     if process.returncode:
         why = stderr.decode(errors="replace").strip() or f"status {process.returncode}"
-        raise UnusableEnvironmentError(f"it cannot be unpacked: {why}")
+        raise OSError(f"it cannot be unpacked: {why}")

@@ -49,7 +49,7 @@ async def open_gpus(runtime: Runtime, options: GpuOptions) -> None:
         await worker.load(_CONFIG, scheduler)
     except (WorkerError, asyncio.TimeoutError) as error:
         if worker:
-            worker.kill()
+            worker.process.kill()
         runtime.gpu_absence = str(error) or f"the driver gave no answer in {_LONGEST_SEARCH_S} s"
         log.info("no GPU can be used: %s", runtime.gpu_absence)
         return

@@ -88,7 +88,7 @@ class Instances:
         try:
             await worker.load(to_dict(self._config), self._scheduler)
         except BaseException:
-            worker.kill()
+            worker.process.kill()
             raise
         if seconds := execution_timeout.seconds_in(self._config):
             worker.watchdog.limit_executions(seconds)

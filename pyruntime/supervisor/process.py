@@ -1,4 +1,7 @@
-"""Starts the fork server that workers are forked from, and watches each worker process's exit."""
+"""The server's child processes: the fork server, the workers forked from it, and adopted orphans.
+
+An orphan is a process that a model leaves running, such as a shell's background job.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,12 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyruntime
 from pyruntime.common.affinity import unpin
-from pyruntime.supervisor import orphans
 from pyruntime.worker import cleanup, lifetime, syscalls
 
 log = logging.getLogger("pyruntime")
@@ -29,6 +32,13 @@ PYTHON = "python{}.{}".format(*sys.version_info)
 _QUIET_THREADS = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "PASSIVE"}
 _CHECK_INTERVAL_S = 1  # while waiting for the fork server
 _SLOW_AFTER_S = 30
+# Linux's __WNOTHREAD. Orphans go to the main thread, and other threads wait for their own children.
+_OF_THIS_THREAD = 0x20000000
+
+# By pid, the children of the loop's thread whose exit status is needed. The rest are orphans.
+own_children: weakref.WeakValueDictionary[int, Process | subprocess.Popen[bytes]] = (
+    weakref.WeakValueDictionary()
+)
 
 
 class ForkServer:
@@ -74,7 +84,7 @@ class ForkServer:
             )
             on_failure.pop_all()
         self._requests = ours
-        orphans.note_own(self._process)
+        own_children[self._process.pid] = self._process
         unpin(self._process.pid)
 
     async def fork(self, fds: Sequence[int]) -> None:
@@ -179,7 +189,7 @@ class Process:
         self.ending: asyncio.Future[str] = self._loop.create_future()
         self._pidfd = syscalls.pidfd_open(pid)
         self._loop.add_reader(self._pidfd, self.wait)
-        orphans.note_own(self)
+        own_children[pid] = self
 
     def heap_bytes(self) -> int:
         """Its resident memory that is in no file and not in the pool."""
@@ -219,3 +229,26 @@ class Process:
             self.ending.set_result(self._killed_as)
         else:
             self.ending.set_result(f"was killed by signal {-code} ({signal.strsignal(-code)})")
+
+
+@contextlib.contextmanager
+def reaping_orphans() -> Iterator[None]:
+    """Reaps on every SIGCHLD. The loop must run on the main thread."""
+    loop = asyncio.get_running_loop()
+    # uvloop's add_signal_handler refuses this signal.
+    signal.signal(signal.SIGCHLD, lambda *_: loop.call_soon_threadsafe(_reap))
+    signal.siginterrupt(signal.SIGCHLD, False)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def _reap() -> None:
+    flags = os.WEXITED | os.WNOHANG | os.WNOWAIT | _OF_THIS_THREAD
+    with contextlib.suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, flags):
+            if child := own_children.pop(ended.si_pid, None):
+                child.wait()
+            else:
+                os.waitpid(ended.si_pid, 0)

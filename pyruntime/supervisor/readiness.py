@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from pyruntime import _core
-from pyruntime.supervisor.control_socket import ControlSocket
 from pyruntime.worker.control import CallError
 
 _WAIT_S = 0.8  # within the second that a Kubernetes probe allows by default
@@ -17,9 +16,9 @@ _HUNG_AFTER_S = 5.0
 class Probe:
     """One instance's `is_ready`. Checks that overlap share one call of it."""
 
-    def __init__(self, model: _core.Model, control: ControlSocket) -> None:
+    def __init__(self, model: _core.Model, is_ready: Callable[[], Awaitable[bool]]) -> None:
         self.model = model
-        self._control = control
+        self._is_ready = is_ready
         self._asking: asyncio.Task[None] | None = None
         self._asked_at = 0.0
         self._answer = False
@@ -35,7 +34,7 @@ class Probe:
 
     async def _ask(self) -> None:
         try:
-            answer = await self._control.call("is_ready")
+            answer = await self._is_ready()
         except CallError:
             answer = False
         self._answer = answer and time.monotonic() - self._asked_at <= _HUNG_AFTER_S

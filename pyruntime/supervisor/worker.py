@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pyruntime import _core
-from pyruntime.supervisor.control_socket import ControlSocket
-from pyruntime.supervisor.environments import PARAMETER, UnusableEnvironmentError
+from pyruntime.supervisor.control_socket import ControlSocket, WorkerRequests, model_log
+from pyruntime.supervisor.environments import PARAMETER
 from pyruntime.supervisor.process import ForkServer, Process
 from pyruntime.supervisor.readiness import Probe
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.supervisor.watchdog import Watchdog
-from pyruntime.supervisor.worker_requests import WorkerRequests, model_log
 from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
@@ -49,14 +48,13 @@ class Worker:
         self.takes_device_inputs = False  # known once it has loaded
         self.watchdog = Watchdog(runtime.engine, link, process)
         self._runtime = runtime
-        self._engine = runtime.engine
         self._start = start
         self._link = link
-        self._process = process
+        self.process = process
         self._requests = WorkerRequests(runtime, start, process.pid)
         # Not a method: in a cycle, the link's descriptors would outlive the worker.
         self._on_corrupt = partial(_kill_corrupt, process)
-        self._control = ControlSocket(connected, self._requests.answer, self._on_corrupt)
+        self._control = ControlSocket(connected, self._requests, self._on_corrupt)
         self._probe: Probe | None = None
         self._logged_traceback = ""
         self._stopping: asyncio.Task[None] | None = None
@@ -75,9 +73,9 @@ class Worker:
                 held.callback(runtime.environments.release, acquired)
                 worker = await cls._start_from(await acquired.fork_server(), runtime, start)
                 release = held.pop_all().close
-        except (OSError, UnusableEnvironmentError, WorkerError) as error:
+        except (OSError, WorkerError) as error:
             raise WorkerError(f"{PARAMETER} is {environment!r}: {error}") from None
-        worker._process.ending.add_done_callback(lambda _: release())
+        worker.process.ending.add_done_callback(lambda _: release())
         return worker
 
     @classmethod
@@ -96,7 +94,7 @@ class Worker:
             return await asyncio.shield(forking)
         except asyncio.CancelledError:
             with contextlib.suppress(OSError, _core.Error):
-                (await forking).kill()
+                (await forking).process.kill()
             raise
         except (OSError, _core.Error) as error:
             raise WorkerError(f"cannot start a worker: {error.args[-1]}") from None
@@ -131,11 +129,11 @@ class Worker:
         reply = await self._ask("load", config)
         self.takes_device_inputs = reply["takes_device_inputs"]
         if reply["checks_readiness"]:
-            self._probe = Probe(scheduler, self._control)
+            self._probe = Probe(scheduler, partial(self._control.call, "is_ready"))
             self._runtime.readiness.probes.add(self._probe)
         self._requests.is_loading = False
-        self._link.serve(scheduler, self._process.pid, self._on_corrupt)
-        self._engine.run_pass()
+        self._link.serve(scheduler, self.process.pid, self._on_corrupt)
+        self._runtime.engine.run_pass()
 
     async def _ask(self, method: str, config: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -143,7 +141,7 @@ class Worker:
         except control.CallError as error:
             self._log_once(error.traceback)
             raise WorkerError(str(error)) from None
-        if self._process.ending.done():
+        if self.process.ending.done():
             raise WorkerError(_ended_while_loading(await self.wait()))
         return result
 
@@ -158,13 +156,13 @@ class Worker:
 
     async def wait(self) -> str:
         """Wait for the process to end, and say how it did."""
-        return await asyncio.shield(self._process.ending)
+        return await asyncio.shield(self.process.ending)
 
     def stop(self) -> None:
         """Have a loaded worker finish its batches, unload its model and exit."""
-        if not self._stopping and not self._process.ending.done():
+        if not self._stopping and not self.process.ending.done():
             self._link.stop()
-            self._engine.run_pass()
+            self._runtime.engine.run_pass()
             self._stopping = asyncio.create_task(self._kill_if_it_lingers())
 
     async def _kill_if_it_lingers(self) -> None:
@@ -176,13 +174,7 @@ class Worker:
         except asyncio.TimeoutError:
             why = f"it did not unload its model in {seconds} s"
         log.warning("killing worker %r, because %s", self._start["instance_name"], why)
-        self._process.kill()
-
-    def heap_bytes(self) -> int:
-        return self._process.heap_bytes()
-
-    def kill(self) -> None:
-        self._process.kill()
+        self.process.kill()
 
     def _on_end(self, ending: asyncio.Future[str]) -> None:
         self._control.close(_ended_while_loading(ending.result()))
@@ -193,7 +185,7 @@ class Worker:
             self._stopping = None  # a cancelled task refers to this worker
         if self._probe:
             self._runtime.readiness.probes.remove(self._probe)
-        self._engine.close_link(self._link, ending.result())
+        self._runtime.engine.close_link(self._link, ending.result())
 
 
 def _kill_corrupt(process: Process, problem: str) -> None:

@@ -6,7 +6,7 @@ process id. From then on either side sends `Message`s, one line of JSON each. A 
 notification, and gets none.
 
 The server sends `start`, then `complete` (optional), then `load`, and later any `is_ready`. The
-methods that a worker may call are in `supervisor/worker_requests.py`.
+methods that a worker may call are in `supervisor/control_socket.py`.
 """
 
 from __future__ import annotations

@@ -52,9 +52,13 @@ class Snapshot:
         self._live: list[str] = []  # paths that are not kept, but always read from the real folder
         self._restored: dict[frozenset[str], ModelFiles] = {}  # by what had changed
         self._restoring = threading.Lock()  # replacing a copy would remove its folder
-        self._fds: list[int] = []
-        weakref.finalize(self, _close_all, self._fds).atexit = False
-        stamps = {p: one for p, one in LocalFolder(files.folder).stamps().items() if self._has(p)}
+        self._open_files = contextlib.ExitStack()
+        weakref.finalize(self, self._open_files.close).atexit = False
+        stamps = {
+            p: one
+            for p, one in LocalFolder(files.folder).stamps().items()
+            if belongs_to(p, version)
+        }
         self._folders = [p for p in stamps if stamps[p] is None and (files.folder / p).is_dir()]
         for path in stamps.keys() - self._folders:
             if (files.folder / path).is_file() and os.access(files.folder / path, os.R_OK):
@@ -78,14 +82,11 @@ class Snapshot:
                 self._restored[changed] = self._restore(changed)
             return self._restored[changed].folder
 
-    def _has(self, path: str) -> bool:
-        return belongs_to(path, self._version)
-
     def _keep_bytes(self) -> None:
         """The copies share one file that has no name. Without room for it, files are held open."""
         paths = sorted(self._kept, key=lambda p: (p.count("/"), self._kept[p].status.st_size))
         with contextlib.suppress(OSError), tempfile.TemporaryFile() as pack:
-            self._fds.append(copies := os.dup(pack.fileno()))
+            self._open_files.callback(os.close, copies := os.dup(pack.fileno()))
             end = 0
             for path in paths[:_MOST_COPIED]:
                 file = self._kept[path]
@@ -95,8 +96,8 @@ class Snapshot:
                     file.fd, file.offset = copies, end
                     end += file.status.st_size
         for path in [path for path in paths if self._kept[path].fd is None][:_MOST_HELD]:
-            self._fds.append(held := os.open(self._files.folder / path, os.O_RDONLY))
-            self._kept[path].fd = held
+            held = self._kept[path].fd = os.open(self._files.folder / path, os.O_RDONLY)
+            self._open_files.callback(os.close, held)
 
     def _changed(self) -> list[str]:
         def is_same(path: str, file: _File) -> bool:
@@ -139,7 +140,9 @@ class Snapshot:
         yield from (f"../{name}" for name in _names_in(real.parent) if name != real.name)
         for prefix in ("", *(f"{one}/" for one in self._folders)):
             for name in _names_in(real / prefix):
-                if name != "__pycache__" and (is_incidental(name) or not self._has(prefix + name)):
+                if name != "__pycache__" and (
+                    is_incidental(name) or not belongs_to(prefix + name, self._version)
+                ):
                     yield prefix + name
 
 
@@ -153,8 +156,3 @@ def _copy(source: int, offset: int, size: int, target: int) -> None:
         if not (sent := os.sendfile(target, source, offset, end - offset)):
             raise OSError("a file shrank while it was copied")
         offset += sent
-
-
-def _close_all(fds: list[int]) -> None:
-    for fd in fds:
-        os.close(fd)

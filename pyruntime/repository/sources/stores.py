@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from pyruntime.config.errors import as_utf8
 from pyruntime.options import RepositoryOptions
@@ -19,16 +19,12 @@ from pyruntime.repository.sources.model_source import (
 
 if TYPE_CHECKING:
     from pyruntime.repository.sources.manifests.store import ManifestStore
+    from pyruntime.repository.sources.object_store import RemoteStore
 
 # By name. A model with more than one source cannot be loaded.
 Listing = dict[str, list[ModelSource]]
 
 DUPLICATE = "model appears in two or more repositories"  # Triton's words
-
-
-class Store(Protocol):
-    def models(self) -> dict[str, ModelSource]:
-        """Blocks, and raises ConfigError."""
 
 
 class LocalStore:
@@ -67,7 +63,7 @@ class Stores:
         return listing
 
 
-def _open(location: str, scratch: Scratch) -> Store:
+def _open(location: str, scratch: Scratch) -> LocalStore | RemoteStore:
     if "://" not in location:
         return LocalStore(Path(location))
     from pyruntime.repository.sources.object_store import RemoteStore

@@ -7,7 +7,7 @@ from config_parameters import parameter
 from harness import X_TO_Y, write_model
 from manifest_writing import seldon_model, write_manifests
 
-from pyruntime.tools.check.command import main
+from pyruntime.tools.check import main
 
 ONNX, PYTHON = 'backend: "onnxruntime"\n', 'backend: "python"\n' + X_TO_Y
 HUGGINGFACE, TENSORFLOW = 'backend: "huggingface"\n', 'backend: "tensorflow"\n'

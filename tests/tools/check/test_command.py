@@ -6,7 +6,7 @@ from harness import ROOT, X_TO_Y, write_chain, write_ensemble, write_expression,
 from onnx_models import DOUBLE, write_onnx
 from python_scripts import write_scripted
 
-from pyruntime.tools.check.command import main
+from pyruntime.tools.check import main
 
 TYPOS = """\
 # A comment with { and " in it.

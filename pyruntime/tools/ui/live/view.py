@@ -15,8 +15,7 @@ from pyruntime.graphs import diagram, ir
 from pyruntime.graphs.diagram import Diagram, Tensor
 from pyruntime.options import Options
 from pyruntime.repository import diagrams
-from pyruntime.repository.catalog import Catalog, Entry, State
-from pyruntime.repository.index import UNLOADED
+from pyruntime.repository.catalog import UNLOADED, Catalog, Entry, State
 from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.model_spec import ModelSpec

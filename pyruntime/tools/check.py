@@ -1,4 +1,4 @@
-"""Finds all that is wrong with the models and graphs, where the server stops at the first few.
+"""`pyruntime check`: reports all that is wrong with models and graphs, without serving them.
 
 It runs the server's own reader, graph compiler and loader. The server does not compile a graph
 whose step has failed, so here a stand-in takes the place of each model whose tensors are unknown.
@@ -6,20 +6,26 @@ whose step has failed, so here a stand-in takes the place of each model whose te
 
 from __future__ import annotations
 
+import argparse
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import uvloop
 
-from pyruntime.config.errors import ConfigError, DeferredCheck, at
+from pyruntime.config.errors import ConfigError, DeferredCheck, at, choices
 from pyruntime.config.schema import ModelConfig
+from pyruntime.graphs import mermaid
 from pyruntime.graphs.definition import Scope
 from pyruntime.graphs.diagram import Diagram
 from pyruntime.graphs.steps import Models
-from pyruntime.options import ControlMode, Options, RepositoryOptions
+from pyruntime.options import ControlMode, Options, RepositoryOptions, parse_options
 from pyruntime.plugins import load_plugins, manifest_kinds
 from pyruntime.repository.catalog import serving_configs
 from pyruntime.repository.dependencies import steps_first, steps_of
@@ -30,6 +36,7 @@ from pyruntime.repository.model_spec import ModelSpec, SpecReader
 from pyruntime.repository.sources.manifests.storage import StoredSource
 from pyruntime.repository.sources.stores import Stores
 from pyruntime.repository.version_loader import backend_problems
+from pyruntime.supervisor.control_socket import model_log
 from pyruntime.supervisor.runtime import Runtime
 
 
@@ -40,7 +47,102 @@ class Findings:
     draw: Callable[[], Diagram] | None = None  # of a graph that could be read
 
 
-def check(options: Options, configs_only: bool) -> tuple[dict[str, Findings], list[str]]:
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pyruntime check",
+        usage="%(prog)s --model-repository DIR [--graph PATH] [--configs-only] "
+        "[--draw [GRAPH ...]] [FLAG ...]",
+        description="Validate and load models and graphs, without serving them.",
+        epilog="`pyruntime serve --help` lists the server's flags.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--configs-only",
+        action="store_true",
+        help="load nothing, and allow weights, version folders, backends and GPUs to be absent",
+    )
+    parser.add_argument(
+        "--draw",
+        nargs="*",
+        metavar="GRAPH",
+        help="print these graphs, or all, as Mermaid; the report then goes to standard error",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags, server_flags = _parser().parse_known_args(argv)
+    parsed = parse_options(server_flags)
+    repository = replace(parsed.repository, startup_models=("*",), poll_s=0)
+    # Show the models' log records, such as tracebacks. The server's own are in the report.
+    logging.getLogger("pyruntime").addHandler(logging.NullHandler())
+    model_log.addHandler(logging.StreamHandler())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is
+    options = replace(parsed, repository=repository)
+    draws = flags.draw is not None
+    with _stdout_to_stderr() if draws else contextlib.nullcontext():
+        report = _print_report(options, flags.configs_only)
+    status = 0 if report and not any(findings.errors for findings in report.values()) else 1
+    return max(status, _print_drawings(report, flags.draw)) if draws else status
+
+
+def _print_report(options: Options, configs_only: bool) -> dict[str, Findings]:
+    """It is empty if there was nothing to check."""
+    try:
+        report, skipped = _check(options, configs_only)
+    except ConfigError as error:
+        _print("error", [str(error)])
+        return {}
+    _print("warning", skipped)
+    if not report:
+        locations = ", ".join((*options.repository.locations, *options.repository.graph_paths))
+        _print("error", [f"{locations}: there are no models here"])
+        return {}
+    for findings in report.values():
+        _print("error", findings.errors)
+        _print("warning", findings.warnings)
+    errors = sum(len(findings.errors) for findings in report.values())
+    warnings = len(skipped) + sum(len(findings.warnings) for findings in report.values())
+    counts = ((len(report), "model"), (errors, "error"), (warnings, "warning"))
+    print(", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for count, noun in counts))
+    return report
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By descriptor, so that it also holds for what the models print."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _print_drawings(report: Mapping[str, Findings], names: Sequence[str]) -> int:
+    diagrams = {name: one.draw for name, one in report.items() if one.draw}
+    if not diagrams:
+        problem = "there is no ensemble, InferenceGraph or Pipeline to draw"
+    elif unknown := [name for name in names if name not in diagrams]:
+        problem = f"there is no graph named {unknown[0]!r}; {choices(unknown[0], diagrams)}"
+    else:
+        print(mermaid.flowchart([diagrams[name]() for name in names or diagrams]))
+        return 0
+    print(f"--draw: error: {problem}", file=sys.stderr)
+    return 1
+
+
+def _print(severity: str, lines: Sequence[str]) -> None:
+    """In the form of a compiler's messages, which editors and CI services make into links."""
+    for line in lines:
+        location, _, problem = line.partition(": ")
+        print(f"{location}: {severity}: {problem}")
+
+
+def _check(options: Options, configs_only: bool) -> tuple[dict[str, Findings], list[str]]:
     """What is wrong with each model, and the documents that are skipped.
 
     Raises ConfigError if a repository cannot be listed.

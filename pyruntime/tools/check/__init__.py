@@ -1,1 +1,0 @@
-"""`pyruntime check`: validates models and graphs without serving them."""
