@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pyruntime.frontends.endpoints import Endpoint
     from pyruntime.frontends.http.routing import Route, Routes
     from pyruntime.frontends.port import Port
-    from pyruntime.options import Address, Options
+    from pyruntime.options.fields import Address, Options
     from pyruntime.repository.sources.manifests.kinds import ManifestKind
     from pyruntime.service import Service
 

@@ -20,7 +20,8 @@ import uvloop
 
 from pyruntime import _core
 from pyruntime.common.standard_streams import open_closed_streams
-from pyruntime.options import Options, parse_options
+from pyruntime.options.fields import Options
+from pyruntime.options.resolve import parse_options
 from pyruntime.shutdown import StopRequests
 from pyruntime.supervisor.process import reaping_orphans
 from pyruntime.supervisor.runtime import Runtime

@@ -16,7 +16,7 @@ from pyruntime._core import Model, Phase
 from pyruntime.config.errors import ConfigError
 from pyruntime.frontends.endpoints import Endpoint, reserve_endpoints
 from pyruntime.frontends.port import PortError
-from pyruntime.options import Options
+from pyruntime.options.fields import Options
 from pyruntime.plugins import Plugin, load_plugins, manifest_kinds
 from pyruntime.repository.catalog import Entry, State
 from pyruntime.repository.manager import Repository

@@ -15,7 +15,7 @@ from pyruntime import _core
 from pyruntime._core import Code, Error, Phase
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.tensors import tensor_metadata
-from pyruntime.options import Options
+from pyruntime.options.fields import Options
 from pyruntime.repository.catalog import Catalog, State
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.sources.overrides import FILE_PREFIX

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from pyruntime.config.errors import at
-from pyruntime.config.formats import ENSEMBLE
+from pyruntime.config.files import ENSEMBLE
 from pyruntime.config.schema import ModelConfig
 
 PARAMETER = "EXECUTION_TIMEOUT_SECONDS"

@@ -13,8 +13,7 @@ from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor
 
 from pyruntime.config.errors import ConfigError, at, refuse
-from pyruntime.config.files import config_path
-from pyruntime.config.formats import fill_backend
+from pyruntime.config.files import config_path, fill_backend
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.text_parser import parse
 
@@ -35,14 +34,14 @@ def read_text(path: Path) -> str | None:
     try:
         if not path.exists() and not path.is_symlink():
             return None
-        check_size(path, MAX_CONFIG_BYTES)
+        _check_size(path, MAX_CONFIG_BYTES)
         # Comments may be in any encoding. Elsewhere the parser refuses bytes that are not UTF-8.
         return path.read_text(encoding="utf-8-sig", errors="surrogateescape")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
 
 
-def check_size(path: Path, limit: int) -> None:
+def _check_size(path: Path, limit: int) -> None:
     """Before the file is read. Raises ConfigError or OSError."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):  # a pipe or a device may have no end
@@ -99,7 +98,7 @@ def from_dict(plain: dict[str, Any]) -> ModelConfig:
 def read_labels(path: Path) -> list[bytes]:
     """A line's number is its class, so a blank line counts too. Raises ConfigError."""
     try:
-        check_size(path, _MAX_LABEL_BYTES)
+        _check_size(path, _MAX_LABEL_BYTES)
         return path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
     except OSError as error:
         raise ConfigError(f"{path}: cannot read the labels: {error.strerror}") from error

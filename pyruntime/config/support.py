@@ -36,11 +36,6 @@ def _refused(reason: str, *honoured_by: str) -> Support:
     return Support(Status.REFUSED, reason, honoured_by)
 
 
-def _fields(prefix: str, names: str, support: Support) -> dict[str, Support]:
-    return {prefix + name: support for name in names.split()}
-
-
-_HONOURED = Support(Status.HONOURED)
 _ACCEPTED = Support(Status.ACCEPTED)
 _TENSORRT = _refused("it is for TensorRT models", "tensorrt")
 _TENSORRT_ONLY = _warned("only the tensorrt backend uses it", "tensorrt")
@@ -48,102 +43,77 @@ _NON_LINEAR = _refused("an engine's inputs and outputs must have the linear form
 _ONNX_ONLY = _warned("only the onnxruntime backend uses it", "onnxruntime")
 _CPU_BACKENDS = ("sklearn", "xgboost", "tensorflow", "mlserver")
 _STATELESS_BACKENDS = ("sklearn", "xgboost", "huggingface", "mlserver")
-_QUEUE_POLICY = "timeout_action default_timeout_microseconds allow_timeout_override max_queue_size"
+_DRIVER_WAITS = _warned("a worker waits for its GPU in the driver's way")
 
-# A row covers everything below its path. An honoured message lists its fields, so that a field
-# added to the schema is never taken for honoured.
+# The honoured fields of each message. They are all listed, so that a field added to the schema is
+# never taken for honoured. `_refused_values` refuses some values of `runtime`, `kind` and `gpus`.
+_HONOURED = {
+    "": "name platform backend runtime max_batch_size default_model_filename parameters "
+    "metric_tags response_cache.enable",
+    "version_policy.": "latest.num_versions all specific.versions",
+    "input.": "name data_type format dims reshape.shape optional allow_ragged_batch",
+    "output.": "name data_type dims reshape.shape label_filename",
+    "batch_input.": "kind target_name data_type source_input",
+    "batch_output.": "kind target_name source_input",
+    "dynamic_batching.": "preferred_batch_size max_queue_delay_microseconds preserve_ordering "
+    "priority_levels default_priority_level priority_queue_policy",
+    "dynamic_batching.default_queue_policy.": "timeout_action default_timeout_microseconds "
+    "allow_timeout_override max_queue_size",
+    "sequence_batching.": "max_sequence_idle_microseconds iterative_sequence control_input.name",
+    "sequence_batching.control_input.control.": "kind int32_false_true fp32_false_true "
+    "bool_false_true data_type",
+    "sequence_batching.direct.": "max_queue_delay_microseconds minimum_slot_utilization",
+    "sequence_batching.oldest.": "max_candidate_sequences preferred_batch_size "
+    "max_queue_delay_microseconds preserve_ordering",
+    "sequence_batching.state.": "input_name output_name data_type dims "
+    "use_same_buffer_for_input_output",
+    "sequence_batching.state.initial_state.": "name data_type dims zero_data data_file",
+    "ensemble_scheduling.": "max_inflight_requests",
+    "ensemble_scheduling.step.": "model_name model_version input_map output_map",
+    "instance_group.": "name count kind gpus",
+    "model_warmup.": "name batch_size inputs count",
+    "model_metrics.metric_control.": "metric_identifier.family histogram_options.buckets",
+}
+
+# A row covers everything below its path.
 TABLE: dict[str, Support] = {
-    **_fields("", "name platform backend max_batch_size default_model_filename", _HONOURED),
-    "runtime": _HONOURED,  # but see _refused_values
-    "parameters": _HONOURED,
-    **_fields("version_policy.", "latest.num_versions all specific.versions", _HONOURED),
-    # Tensors.
-    **_fields("input.", "name data_type format dims reshape.shape optional", _HONOURED),
-    "input.allow_ragged_batch": _HONOURED,
+    prefix + name: Support(Status.HONOURED)
+    for prefix, names in _HONOURED.items()
+    for name in names.split()
+} | {
     "input.is_shape_tensor": _TENSORRT,
     "input.is_non_linear_format_io": _NON_LINEAR,
-    **_fields("output.", "name data_type dims reshape.shape label_filename", _HONOURED),
     "output.is_shape_tensor": _TENSORRT,
     "output.is_non_linear_format_io": _NON_LINEAR,
-    **_fields("batch_input.", "kind target_name data_type source_input", _HONOURED),
-    **_fields("batch_output.", "kind target_name source_input", _HONOURED),
     "model_transaction_policy.decoupled": _refused("it gives each request one response", "python"),
-    # Schedulers.
-    **_fields(
-        "dynamic_batching.",
-        "preferred_batch_size max_queue_delay_microseconds preserve_ordering "
-        "priority_levels default_priority_level",
-        _HONOURED,
-    ),
-    **_fields("dynamic_batching.default_queue_policy.", _QUEUE_POLICY, _HONOURED),
-    "dynamic_batching.priority_queue_policy": _HONOURED,  # a map of the same policies
-    **_fields("sequence_batching.", "max_sequence_idle_microseconds iterative_sequence", _HONOURED),
-    "sequence_batching.control_input.name": _HONOURED,
-    **_fields(
-        "sequence_batching.control_input.control.",
-        "kind int32_false_true fp32_false_true bool_false_true data_type",
-        _HONOURED,
-    ),
-    **_fields(
-        "sequence_batching.",
-        "direct.max_queue_delay_microseconds direct.minimum_slot_utilization "
-        "oldest.max_candidate_sequences oldest.preferred_batch_size "
-        "oldest.max_queue_delay_microseconds oldest.preserve_ordering",
-        _HONOURED,
-    ),
-    **_fields(
-        "sequence_batching.state.",
-        "input_name output_name data_type dims use_same_buffer_for_input_output",
-        _HONOURED,
-    ),
-    **_fields(
-        "sequence_batching.state.initial_state.",
-        "name data_type dims zero_data data_file",
-        _HONOURED,
-    ),
     "sequence_batching.state.use_growable_memory": _ACCEPTED,  # any state may change its size
-    **_fields(
-        "ensemble_scheduling.step.", "model_name model_version input_map output_map", _HONOURED
-    ),
     "ensemble_scheduling.step.model_namespace": _ACCEPTED,  # Triton overwrites it
-    "ensemble_scheduling.max_inflight_requests": _HONOURED,
-    "response_cache.enable": _HONOURED,
-    # Instances.
-    **_fields("instance_group.", "name count", _HONOURED),
-    **_fields("instance_group.", "kind gpus", _HONOURED),  # but see _refused_values
     "instance_group.profile": _TENSORRT,
     "instance_group.passive": _refused("every instance is sent requests"),
     "instance_group.rate_limiter": _warned("instances run whenever they have work"),
     "instance_group.secondary_devices": _warned("models run on the CPU or on GPUs"),
     "instance_group.host_policy": _warned("workers are not pinned to cores or NUMA nodes"),
-    # Loading.
     "cc_model_filenames": _TENSORRT_ONLY,
     "optimization.graph.level": _ONNX_ONLY,
     "optimization.priority": _warned("every worker has the same priority"),
     "optimization.cuda.graphs": _TENSORRT_ONLY,
-    **_fields("optimization.cuda.graph_spec.", "batch_size input", _TENSORRT_ONLY),
+    "optimization.cuda.graph_spec.batch_size": _TENSORRT_ONLY,
+    "optimization.cuda.graph_spec.input": _TENSORRT_ONLY,
     "optimization.cuda.graph_spec.graph_lower_bound": _warned("a graph runs only its own shapes"),
-    **_fields(
-        "optimization.cuda.",
-        "busy_wait_events output_copy_stream",
-        _warned("a worker waits for its GPU in the driver's way"),
-    ),
+    "optimization.cuda.busy_wait_events": _DRIVER_WAITS,
+    "optimization.cuda.output_copy_stream": _DRIVER_WAITS,
     "optimization.gather_kernel_buffer_threshold": _warned("the kernel gathers every batch"),
     "optimization.execution_accelerators.gpu_execution_accelerator": _ONNX_ONLY,
     "optimization.execution_accelerators.cpu_execution_accelerator": _warned(
         "backends use their default CPU kernels"
     ),
     "optimization.eager_batching": _warned("the scheduler decides when to form a batch"),
-    **_fields("optimization.", "input_pinned_memory output_pinned_memory", _ACCEPTED),
+    "optimization.input_pinned_memory": _ACCEPTED,
+    "optimization.output_pinned_memory": _ACCEPTED,
     "model_operations.op_library_filename": _warned(
         "only the onnxruntime and tensorrt backends use it", "onnxruntime", "tensorrt"
     ),
-    **_fields("model_warmup.", "name batch_size inputs count", _HONOURED),
     "model_repository_agents.agents": _refused("the model's files would not be checked or changed"),
-    # Metrics.
-    "metric_tags": _HONOURED,
-    "model_metrics.metric_control.metric_identifier.family": _HONOURED,
-    "model_metrics.metric_control.histogram_options.buckets": _HONOURED,
 }
 
 

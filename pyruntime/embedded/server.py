@@ -24,7 +24,7 @@ from pyruntime.embedded.inputs import (
     timeout_us,
 )
 from pyruntime.embedded.server_thread import ServerThread
-from pyruntime.options import Options
+from pyruntime.options.fields import Options
 from pyruntime.options.flag_parser import Flag, ParsedFlags, UsageError, read_as
 from pyruntime.options.flags import FLAGS
 from pyruntime.options.resolve import ENDPOINTS, resolve_options

@@ -27,7 +27,7 @@ from pyruntime.embedded.errors import (
     public_error,
 )
 from pyruntime.frontends.endpoints import Endpoint
-from pyruntime.options import Options
+from pyruntime.options.fields import Options
 from pyruntime.service import Service
 from pyruntime.shutdown import StopRequests
 from pyruntime.supervisor.runtime import Runtime, share_log_level

@@ -6,7 +6,7 @@ import functools
 import hmac
 from collections.abc import Mapping, Sequence
 
-from pyruntime.options import Api, Restriction
+from pyruntime.options.access import Api, Restriction
 
 
 class AccessKeys:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from pyruntime import _core
 from pyruntime.frontends.listener import Listener
 from pyruntime.frontends.port import Port
-from pyruntime.options import Address, Options
+from pyruntime.options.fields import Address, Options
 from pyruntime.service import Service
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import socket
 
 from pyruntime.frontends.dead_peers import probe_when_idle
 from pyruntime.frontends.tls import server_context
-from pyruntime.options import Address
+from pyruntime.options.fields import Address
 
 
 class PortError(Exception):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.options import Tls
+from pyruntime.options.access import Tls
 
 
 def server_context(endpoint: str, tls: Tls) -> ssl.SSLContext:

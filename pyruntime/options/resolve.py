@@ -245,22 +245,22 @@ def _cache_bytes(flags: ParsedFlags) -> int:
 
 
 def _default_max_batch_sizes(flags: ParsedFlags) -> dict[str, int]:
-    table: _Table = {
-        setting.key: (setting.group, values.integer())
-        for setting in flags.all("backend-config")
-        if setting.name == "default-max-batch-size"
-    }
+    table: _Table = {}
+    for key, _ in flags.all("backend-config"):
+        backend, _, name = key.rpartition(",")
+        if name == "default-max-batch-size":
+            table[key] = (backend, values.integer())
     return dict(_settings(flags, "backend-config", table))
 
 
 def _settings(flags: ParsedFlags, flag: str, table: _Table) -> Iterator[tuple[str, Any]]:
     """Fields and values. Triton ignores a setting that it does not know; we refuse it."""
-    for setting in flags.all(flag):
-        source = f"--{flag}={setting.key}"  # without the value, which may be a password
-        if setting.key in table:
-            field, read = table[setting.key]
-            yield field, read_as(source, read, setting.value)
-        elif any(fnmatchcase(setting.key, one) for one in _IGNORED.get(flag, ())):
+    for key, text in flags.all(flag):
+        source = f"--{flag}={key}"  # without the value, which may be a password
+        if key in table:
+            field, read = table[key]
+            yield field, read_as(source, read, text)
+        elif any(fnmatchcase(key, one) for one in _IGNORED.get(flag, ())):
             flags.ignored_settings.append(source)
         else:
             known = ", ".join(table) if flag != "backend-config" else "default-max-batch-size"

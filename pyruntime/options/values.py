@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 INT_MAX = 2**31 - 1
 
@@ -16,18 +15,6 @@ _TRACE_LEVELS = {"off": "OFF", "false": "OFF", "tensors": "TENSORS"} | dict.from
 
 # Of a regular expression: flags, a class of characters, an escape, or any other character.
 _PATTERN_TOKEN = re.compile(r"\(\?(?P<flags>[ims-]+)\)|\[\^?\]?(?:\\.|[^\]\\])*\]|\\.|.", re.DOTALL)
-
-
-class Setting(NamedTuple):
-    """The value of a --*-config flag."""
-
-    group: str  # empty if there is none
-    name: str
-    value: str
-
-    @property
-    def key(self) -> str:
-        return f"{self.group},{self.name}" if self.group else self.name
 
 
 def _mismatch(text: str, expected: str) -> ValueError:
@@ -155,9 +142,10 @@ def trace_level(text: str) -> str:
     return _TRACE_LEVELS[text.lower()]
 
 
-def setting(text: str) -> Setting:
-    match = _match("(?:([^,=]+),)?([^,=]+)=(.+)", text, "SETTING=VALUE or GROUP,SETTING=VALUE")
-    return Setting(*match.groups(""))
+def setting(text: str) -> tuple[str, ...]:
+    """The key, with its group if it has one, and the value, of a --*-config flag."""
+    expected = "SETTING=VALUE or GROUP,SETTING=VALUE"
+    return _match("((?:[^,=]+,)?[^,=]+)=(.+)", text, expected).groups()
 
 
 def attribute(text: str) -> tuple[str, ...]:

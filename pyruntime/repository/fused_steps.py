@@ -20,7 +20,7 @@ from pyruntime.config.read import to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.ensemble.fusion import FusedGroup, with_fused
-from pyruntime.options import RepositoryOptions
+from pyruntime.options.fields import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.catalog import Catalog
 from pyruntime.repository.loaded_version import LoadedVersion

@@ -15,7 +15,7 @@ from pyruntime.graphs import ir, steps
 from pyruntime.graphs.definition import Definition, Feeders, Scope
 from pyruntime.graphs.ensemble.compiler import compile_ensemble, failed_steps
 from pyruntime.graphs.ensemble.fusion import FusedGroup, chosen_groups
-from pyruntime.options import RepositoryOptions
+from pyruntime.options.fields import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.catalog import Catalog, serving_configs
 from pyruntime.repository.dependencies import steps_of

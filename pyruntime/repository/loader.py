@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pyruntime._core import Code, Error
 from pyruntime.common.tasks import all_or_none, off_loop
 from pyruntime.config.errors import ConfigError, choices
-from pyruntime.options import ControlMode
+from pyruntime.options.fields import ControlMode
 from pyruntime.repository.dependencies import steps_of
 from pyruntime.repository.dry_run import broken_graphs
 from pyruntime.repository.lifecycle import Change, ModelLifecycle

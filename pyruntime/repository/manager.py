@@ -13,7 +13,7 @@ from pyruntime._core import Code, Error, GraphScheduler, Model
 from pyruntime.common.tasks import off_loop, spawn
 from pyruntime.config.errors import ConfigError, as_utf8
 from pyruntime.graphs.definition import Definition
-from pyruntime.options import GRAPH_JSON_NAME, ControlMode, Options
+from pyruntime.options.fields import GRAPH_JSON_NAME, ControlMode, Options
 from pyruntime.repository.catalog import Row, index_rows
 from pyruntime.repository.graph_builder import GraphBuilder
 from pyruntime.repository.lifecycle import ModelLifecycle

@@ -19,7 +19,7 @@ from pyruntime.config.validation import auto_groups, finish_config
 from pyruntime.graphs.definition import Definition
 from pyruntime.graphs.ensemble import compiler
 from pyruntime.graphs.steps import StepsOf
-from pyruntime.options import ControlMode, RepositoryOptions
+from pyruntime.options.fields import ControlMode, RepositoryOptions
 from pyruntime.repository.sources import mlserver_settings, overrides
 from pyruntime.repository.sources.layout import belongs_to, select_versions
 from pyruntime.repository.sources.manifests.graph_source import GraphSource

@@ -18,7 +18,7 @@ from pyruntime.config.errors import ConfigError, DeferredCheck, at, choices, clo
 from pyruntime.config.read import from_dict, to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.validation import finish_config
-from pyruntime.options import RepositoryOptions
+from pyruntime.options.fields import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.loaded_version import LoadedVersion, Versions
 from pyruntime.repository.model_spec import ModelSpec

@@ -11,7 +11,7 @@ from typing import Any
 
 from pyruntime import _core
 from pyruntime.common.tasks import spawn
-from pyruntime.options import GpuOptions
+from pyruntime.options.fields import GpuOptions
 from pyruntime.supervisor.restarts import Health, keep_alive
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.supervisor.worker import Worker, WorkerError

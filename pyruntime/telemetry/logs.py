@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyruntime._core import Code, Error
-from pyruntime.options import LogOptions
+from pyruntime.options.fields import LogOptions
 from pyruntime.supervisor.runtime import share_log_level
 from pyruntime.telemetry.log_queue import LogQueue, describe_dropped
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from pyruntime.options import Address
+from pyruntime.options.fields import Address
 from pyruntime.repository.catalog import Catalog, Entry, State
 
 # Start scripts wait for Triton's "Started ... at" lines, so these are its names.

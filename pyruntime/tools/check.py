@@ -25,7 +25,8 @@ from pyruntime.graphs import mermaid
 from pyruntime.graphs.definition import Scope
 from pyruntime.graphs.diagram import Diagram
 from pyruntime.graphs.steps import Models
-from pyruntime.options import ControlMode, Options, RepositoryOptions, parse_options
+from pyruntime.options.fields import ControlMode, Options, RepositoryOptions
+from pyruntime.options.resolve import parse_options
 from pyruntime.plugins import load_plugins, manifest_kinds
 from pyruntime.repository.catalog import serving_configs
 from pyruntime.repository.dependencies import steps_first, steps_of

@@ -9,8 +9,7 @@ from harness import X_TO_Y, write_model
 
 from pyruntime.config.errors import DeferredCheck
 from pyruntime.config.read import read_config, to_dict
-from pyruntime.config.rules import general
-from pyruntime.config.validation import fill_defaults
+from pyruntime.config.validation import fill_defaults, general_problems
 
 FILES = {
     "two_floats": np.ones(2, np.float32).tobytes(),
@@ -32,7 +31,7 @@ def write(tmp_path, fields, rest="max_batch_size: 4"):
 
 
 def problems(folder):
-    return list(general.problems(read_config(folder), folder))
+    return list(general_problems(read_config(folder), folder))
 
 
 def control(kind, fields="int32_false_true: [0, 1]", name="C"):

@@ -17,7 +17,7 @@ from kubernetes_api import api_server
 from programs import program
 from tritonclient.utils import InferenceServerException
 
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 
 CHART = DEPLOY / "chart"
 EXAMPLE = ROOT / "examples/early-exit"

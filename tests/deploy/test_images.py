@@ -11,7 +11,7 @@ from containers import DEPLOY, entry_point, launch_container
 from harness import ROOT, serving
 from inference_graphs import Mock, ask, node, step
 
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 
 GRACE_PERIOD_S = 30  # Kubernetes' default, which KServe keeps
 AT_ONCE = "--exit-delay-secs=0"

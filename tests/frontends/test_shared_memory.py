@@ -19,7 +19,7 @@ from harness import X_TO_Y, serve, wait_until, write_chain, write_expression, wr
 from python_scripts import EACH_NUMBER
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 from pyruntime.service import Service
 
 TEXTS = """

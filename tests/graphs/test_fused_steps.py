@@ -23,7 +23,7 @@ from onnx_models import DOUBLE, write_onnx
 from tritonclient.utils import InferenceServerException
 from wire import fetch, infer_json
 
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 
 LARGE = 100_000  # elements, which lie in the pool
 

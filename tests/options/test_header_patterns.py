@@ -2,7 +2,7 @@
 
 import pytest
 
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 
 NAMES = ["my_header", "MY_HEADER", "my_HEADER", "MY_header"]
 

@@ -2,9 +2,11 @@
 
 import pytest
 
-from pyruntime.options import Address, ControlMode, LogOptions, Tls, TraceOptions, parse_options
+from pyruntime.options.access import Tls
+from pyruntime.options.fields import Address, ControlMode, LogOptions, TraceOptions
 from pyruntime.options.flag_parser import Status
 from pyruntime.options.flags import FLAGS
+from pyruntime.options.resolve import parse_options
 
 VERTEX_AI = {"AIP_PREDICT_ROUTE": "/predict", "AIP_HEALTH_ROUTE": "/health"}
 

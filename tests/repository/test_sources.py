@@ -10,7 +10,7 @@ from onnx_models import DOUBLE, write_onnx
 from wire import fetch
 
 from pyruntime._core import Error
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.sources.stores import Stores
 from pyruntime.supervisor.runtime import Runtime

@@ -6,7 +6,7 @@ import pytest
 from harness import X_TO_Y, serve, write_expression
 
 from pyruntime.common import cgroups
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 
 MIB = 1 << 20
 CORES = len(os.sched_getaffinity(0))

@@ -1,6 +1,6 @@
 """Reads manifests as a server with every plugin does, but with no server."""
 
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 from pyruntime.plugins import load_plugins, manifest_kinds
 from pyruntime.repository.sources.manifests import files
 from pyruntime.repository.sources.manifests.storage import StoredSource

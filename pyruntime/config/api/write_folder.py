@@ -18,11 +18,11 @@ from pyruntime.config.api import batchers, models
 from pyruntime.config.api.field_checks import data_type, expect, expect_at_least
 from pyruntime.config.api.models import EnsembleConfig, ModelConfig
 from pyruntime.config.errors import ConfigError
-from pyruntime.config.files import INITIAL_STATE_FOLDER, config_path
-from pyruntime.config.formats import ENSEMBLE, FORMATS
+from pyruntime.config.files import ENSEMBLE, FORMATS, INITIAL_STATE_FOLDER, config_path
 from pyruntime.config.read import from_dict, identify
-from pyruntime.config.rules import backends, general
+from pyruntime.config.rules import backends
 from pyruntime.config.text_parser import parse
+from pyruntime.config.validation import general_problems
 
 Plain = dict[str, Any]  # the schema's JSON form, where None leaves a field unset
 # Puts a file in one of the model's subfolders, and gives its name there.
@@ -127,7 +127,7 @@ def _write_config(config: ModelConfig | EnsembleConfig, folder: Path) -> None:
     written, syntax_errors = parse(text)
     refuse(f"extra: {error}" for error in syntax_errors)
     refuse([*identify(written, folder), *backends.selection_problems(written)])
-    refuse(general.problems(written, folder))
+    refuse(general_problems(written, folder))
     config_path(folder).write_text(text, encoding="utf-8")
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from pyruntime.common.huggingface_tasks import ALIASES, TASKS
 from pyruntime.config.errors import DeferredCheck, at, choices
-from pyruntime.config.formats import ENSEMBLE, FORMATS
+from pyruntime.config.files import ENSEMBLE, FORMATS
 from pyruntime.config.schema import ModelConfig
 
 SETTINGS = "model_settings"

@@ -34,17 +34,12 @@ def dynamic_problems(batching: Message, max_batch_size: int) -> Iterator[str]:
     if levels := batching.priority_levels:
         allowed = f"must be from 1 to priority_levels ({levels})"
         if not 1 <= batching.default_priority_level <= levels:
-            yield at(
-                f"default_priority_level {batching.default_priority_level} {allowed}",
-                "default_priority_level",
-            )
+            problem = f"default_priority_level {batching.default_priority_level} {allowed}"
+            yield at(problem, "default_priority_level")
         for level in sorted(batching.priority_queue_policy):
             if not 1 <= level <= levels:
-                yield at(
-                    f"priority_queue_policy's key {level} {allowed}",
-                    "priority_queue_policy",
-                    (str(level),),
-                )
+                problem = f"priority_queue_policy's key {level} {allowed}"
+                yield at(problem, "priority_queue_policy", (str(level),))
 
     if batching.preserve_ordering:
         if levels > 1:

@@ -43,17 +43,11 @@ def _problems(config: ModelConfig, folder: Path) -> Iterator[str]:
 
 def _strategy_problems(batching: Message, max_batch_size: int) -> Iterator[str]:
     if not 0 <= (share := batching.direct.minimum_slot_utilization) <= 1:
-        yield at(
-            f"minimum_slot_utilization is {share:g}; use a share of the slots, from 0 to 1",
-            "direct",
-            "minimum_slot_utilization",
-        )
+        problem = f"minimum_slot_utilization is {share:g}; use a share of the slots, from 0 to 1"
+        yield at(problem, "direct", "minimum_slot_utilization")
     if (count := batching.oldest.max_candidate_sequences) < 0:
-        yield at(
-            f"max_candidate_sequences is {count}; use 1 or more, or 0 for max_batch_size",
-            "oldest",
-            "max_candidate_sequences",
-        )
+        problem = f"max_candidate_sequences is {count}; use 1 or more, or 0 for max_batch_size"
+        yield at(problem, "oldest", "max_candidate_sequences")
     yield from within(preferred_size_problems(batching.oldest, max_batch_size), "", "oldest")
 
 
@@ -84,12 +78,8 @@ def _name_problems(config: ModelConfig) -> Iterator[str]:
         if not name:
             yield at(f"{subject} has no output_name", "state", index)
         elif name in writers:
-            yield at(
-                f"{subject} has output_name {name!r}, as {writers[name]} does; give each its own",
-                "state",
-                index,
-                "output_name",
-            )
+            problem = f"{subject} has output_name {name!r}, as {writers[name]} does"
+            yield at(f"{problem}; give each its own", "state", index, "output_name")
         writers.setdefault(name, subject)
 
 

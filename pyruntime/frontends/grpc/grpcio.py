@@ -22,7 +22,8 @@ from pyruntime import _core
 from pyruntime.frontends.grpc.methods import INFER_PATH, Methods
 from pyruntime.frontends.grpc.transport import GrpcTransport
 from pyruntime.frontends.port import Port, PortError
-from pyruntime.options import KeepaliveOptions, Options, Tls
+from pyruntime.options.access import Tls
+from pyruntime.options.fields import KeepaliveOptions, Options
 
 _COMPRESSION_LEVELS = ("none", "low", "medium", "high")  # in grpcio's order
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}

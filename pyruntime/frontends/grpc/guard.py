@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from pyruntime.frontends.access_keys import AccessKeys, missing_header
-from pyruntime.options import Api, Restriction
+from pyruntime.options.access import Api, Restriction
 
 
 class GrpcGuard:

@@ -18,7 +18,7 @@ from pyruntime.frontends.grpc import extensions, health, reflection
 from pyruntime.frontends.grpc.extensions import as_field, parameters, regions_by_name
 from pyruntime.frontends.grpc.guard import GrpcGuard
 from pyruntime.frontends.shared_memory import CudaSharedMemory, SystemSharedMemory
-from pyruntime.options import Api, Restriction
+from pyruntime.options.access import Api, Restriction
 from pyruntime.service import Json, Service
 
 log = logging.getLogger("pyruntime")

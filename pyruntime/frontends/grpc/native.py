@@ -12,7 +12,7 @@ from pyruntime.frontends.grpc import compression
 from pyruntime.frontends.grpc.methods import Methods
 from pyruntime.frontends.grpc.transport import GrpcTransport
 from pyruntime.frontends.listener import Connection, Listener
-from pyruntime.options import KeepaliveOptions, Options
+from pyruntime.options.fields import KeepaliveOptions, Options
 
 
 class GrpcConnection(Connection, GrpcTransport, asyncio.BufferedProtocol):

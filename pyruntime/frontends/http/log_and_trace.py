@@ -7,7 +7,7 @@ from typing import Any
 from pyruntime.frontends.http.json_bodies import decode_small
 from pyruntime.frontends.http.messages import Reply, Request, json_reply
 from pyruntime.frontends.http.routing import Route
-from pyruntime.options import Api
+from pyruntime.options.access import Api
 from pyruntime.service import Service
 from pyruntime.telemetry import logs
 

@@ -10,7 +10,7 @@ from pyruntime.common.tasks import off_loop
 from pyruntime.frontends.http.json_bodies import decode, decode_small
 from pyruntime.frontends.http.messages import Reply, Request, json_reply
 from pyruntime.frontends.http.routing import Route
-from pyruntime.options import Api
+from pyruntime.options.access import Api
 from pyruntime.repository.sources.overrides import FILE_PREFIX
 from pyruntime.service import Service
 

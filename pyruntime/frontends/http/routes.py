@@ -15,7 +15,7 @@ from pyruntime.frontends.http.model_control import repository_routes
 from pyruntime.frontends.http.routing import Route, Routes
 from pyruntime.frontends.http.shared_memory import shared_memory_routes
 from pyruntime.frontends.http.transcript import transcript_routes
-from pyruntime.options import Api
+from pyruntime.options.access import Api
 from pyruntime.service import Service
 from pyruntime.telemetry.metrics.collector import CONTENT_TYPE
 

@@ -18,7 +18,7 @@ from pyruntime.frontends.http.messages import (
     failure_reply,
     quoted,
 )
-from pyruntime.options import Api
+from pyruntime.options.access import Api
 
 # Takes the request, and then the groups of its route's pattern, percent-decoded. It may be `async`.
 Handler = Callable[..., Reply | Pending | Coroutine[Any, Any, Reply]]

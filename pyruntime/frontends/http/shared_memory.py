@@ -10,7 +10,7 @@ from pyruntime.frontends.http.json_bodies import decode_small
 from pyruntime.frontends.http.messages import Reply, Request, json_reply
 from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.shared_memory import CudaSharedMemory, SystemSharedMemory
-from pyruntime.options import Api
+from pyruntime.options.access import Api
 from pyruntime.service import Service
 
 _SYSTEM = b"/v2/systemsharedmemory"

@@ -13,7 +13,7 @@ from pyruntime.frontends.http.messages import Reply, Request
 from pyruntime.frontends.http.packet_request import PacketRequest
 from pyruntime.frontends.http.routing import Route
 from pyruntime.graphs import calls, codecs
-from pyruntime.options import Api
+from pyruntime.options.access import Api
 from pyruntime.service import Service
 
 _PATH = rb"/v2/trace/models/([^/?]+)(?:/versions/([^/?]+))?/infer"

@@ -20,7 +20,7 @@ from confluent_kafka.cimpl import NewTopic
 from pyruntime.common.affinity import unpin
 from pyruntime.common.text_files import read_small_text
 from pyruntime.config.errors import ConfigError
-from pyruntime.options import KafkaOptions
+from pyruntime.options.fields import KafkaOptions
 
 log = logging.getLogger("pyruntime")
 

@@ -26,7 +26,7 @@ from pyruntime.integrations.kafka.step_replies import StepReplyReader
 from pyruntime.integrations.kafka.subscription import Delivery, Handler, Subscription
 from pyruntime.integrations.seldon.definition import PipelineDefinition
 from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline
-from pyruntime.options import Options
+from pyruntime.options.fields import Options
 from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.manager import Repository
 

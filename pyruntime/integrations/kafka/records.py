@@ -11,7 +11,7 @@ from confluent_kafka import Message
 from pyruntime._core import Code, Context, Error, Packet
 from pyruntime.graphs import codecs
 from pyruntime.graphs.codecs import Encoding
-from pyruntime.options import KafkaOptions
+from pyruntime.options.fields import KafkaOptions
 
 PIPELINE = "pipeline"
 VERSION = "x-pipeline-version"

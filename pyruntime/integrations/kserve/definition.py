@@ -24,7 +24,7 @@ from pyruntime.integrations.kserve.graph_spec import (
     Step,
     read_spec,
 )
-from pyruntime.options import GRAPH_JSON_NAME
+from pyruntime.options.fields import GRAPH_JSON_NAME
 
 if TYPE_CHECKING:
     from pyruntime.graphs.diagram import Diagram

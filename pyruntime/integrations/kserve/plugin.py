@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pyruntime.frontends.endpoints import Endpoint
     from pyruntime.frontends.http.routing import Route, Routes
     from pyruntime.frontends.port import Port
-    from pyruntime.options import Address
+    from pyruntime.options.fields import Address
     from pyruntime.service import Service
 
 

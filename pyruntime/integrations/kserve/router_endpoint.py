@@ -14,8 +14,8 @@ from pyruntime.frontends.port import Port
 from pyruntime.integrations.kserve.definition import InferenceGraph
 from pyruntime.integrations.kserve.graph_spec import Timeouts
 from pyruntime.integrations.kserve.v1_routes import PredictRequest
-from pyruntime.options import GRAPH_JSON_NAME, Api, Options
-from pyruntime.options.access import API_NAMES
+from pyruntime.options.access import API_NAMES, Api
+from pyruntime.options.fields import GRAPH_JSON_NAME, Options
 from pyruntime.service import Service
 
 # KServe's clients address a router as they would a model, by a name that it never learns.

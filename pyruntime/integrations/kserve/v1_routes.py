@@ -22,7 +22,7 @@ from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.http.transcript import TranscriptRequest, transcript_routes
 from pyruntime.graphs import calls
 from pyruntime.integrations.kserve import bodies
-from pyruntime.options import Api
+from pyruntime.options.access import Api
 from pyruntime.repository.catalog import State
 from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.service import Service

@@ -15,7 +15,8 @@ from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.port import Port
 from pyruntime.integrations.cloud_platform import CloudPlatform, default_model, model_path
 from pyruntime.integrations.sagemaker.archives import SAGEMAKER_ROOT, Archives
-from pyruntime.options import Address, Api
+from pyruntime.options.access import Api
+from pyruntime.options.fields import Address
 
 _BINARY_TYPE = b"application/vnd.sagemaker-triton.binary+json;json-header-size="
 _PROTOCOL_BINARY_HEADERS = re.compile(

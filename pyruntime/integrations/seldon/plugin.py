@@ -13,7 +13,7 @@ from pyruntime.repository.sources.manifests.kinds import ManifestKind
 if TYPE_CHECKING:
     from pyruntime.frontends.http.routing import Route
     from pyruntime.frontends.port import Port
-    from pyruntime.options import Options
+    from pyruntime.options.fields import Options
     from pyruntime.service import Service
 
 _API_VERSION = "mlops.seldon.io/v1alpha1"

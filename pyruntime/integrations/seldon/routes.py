@@ -17,7 +17,7 @@ from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.port import Port
 from pyruntime.graphs import codecs
 from pyruntime.integrations.seldon.results import Result, Results
-from pyruntime.options import Api
+from pyruntime.options.access import Api
 from pyruntime.service import Service
 
 _PIPELINE = rb"/v2/pipelines/([^/?]+)"

@@ -10,7 +10,8 @@ from pyruntime.frontends.http.routes import metrics_routes
 from pyruntime.frontends.http.routing import Route, Routes
 from pyruntime.frontends.port import Port
 from pyruntime.integrations.cloud_platform import CloudPlatform, default_model, model_path
-from pyruntime.options import Address, Api
+from pyruntime.options.access import Api
+from pyruntime.options.fields import Address
 
 _REDIRECT = b"x-vertex-ai-triton-redirect"
 _MODEL = rb"/v2/models/[^/?]+(?:/versions/[^/?]+)?"

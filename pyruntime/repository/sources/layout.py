@@ -5,8 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from pyruntime.config.errors import ConfigError, at, refuse
-from pyruntime.config.files import config_path, version_numbers
-from pyruntime.config.formats import ENSEMBLE
+from pyruntime.config.files import ENSEMBLE, config_path, version_numbers
 from pyruntime.config.schema import ModelConfig
 
 # Made by Python, by macOS's zip files, and at the root of a mounted volume.

@@ -11,8 +11,7 @@ from pathlib import Path, PurePath
 from google.protobuf import json_format
 
 from pyruntime.config.errors import ConfigError, refuse
-from pyruntime.config.files import config_path
-from pyruntime.config.formats import fill_backend
+from pyruntime.config.files import config_path, fill_backend
 from pyruntime.config.read import MAX_CONFIG_BYTES, read_text
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.text_parser import parse

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyruntime.config.errors import as_utf8
-from pyruntime.options import RepositoryOptions
+from pyruntime.options.fields import RepositoryOptions
 from pyruntime.repository.sources.layout import model_folders
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 from pyruntime.repository.sources.model_source import (

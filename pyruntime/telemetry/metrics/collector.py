@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pyruntime import _core
 from pyruntime._core import Code, Engine, GraphScheduler, Histogram, Latency, Statistics
 from pyruntime.graphs.definition import Feeders
-from pyruntime.options import MetricsOptions
+from pyruntime.options.fields import MetricsOptions
 from pyruntime.repository.catalog import Catalog
 from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.supervisor.model_metrics import Family, ModelMetrics

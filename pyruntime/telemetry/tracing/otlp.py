@@ -20,7 +20,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags, TraceState
 
-from pyruntime.options import TraceOptions
+from pyruntime.options.fields import TraceOptions
 from pyruntime.telemetry.tracing.records import Timestamp, Trace, TracedCall
 
 # Triton's names, by which users' queries find the spans.

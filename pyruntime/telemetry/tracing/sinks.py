@@ -17,7 +17,7 @@ from typing import IO
 import msgspec
 
 from pyruntime._core import TraceBatch
-from pyruntime.options import TraceOptions
+from pyruntime.options.fields import TraceOptions
 
 log = logging.getLogger("pyruntime")
 

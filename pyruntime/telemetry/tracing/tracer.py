@@ -19,7 +19,8 @@ from typing import Any
 from pyruntime._core import Code, Engine, Error
 from pyruntime.common.affinity import unpin
 from pyruntime.common.extras import from_extra
-from pyruntime.options import TraceOptions, values
+from pyruntime.options import values
+from pyruntime.options.fields import TraceOptions
 
 log = logging.getLogger("pyruntime")
 

@@ -10,7 +10,8 @@ from urllib.parse import parse_qs
 from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
 from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.port import Port
-from pyruntime.options import Api, Options
+from pyruntime.options.access import Api
+from pyruntime.options.fields import Options
 from pyruntime.service import Service
 
 if TYPE_CHECKING:

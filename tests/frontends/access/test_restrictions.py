@@ -17,8 +17,8 @@ from pipelines import write_pipelines
 from wire import SERVICE, Http, infer_json, post, post_infer
 
 from pyruntime.config.schema import SERVICE as PROTOCOL
-from pyruntime.options import parse_options
 from pyruntime.options.access import API_NAMES
+from pyruntime.options.resolve import parse_options
 
 SPY_CONFIG = """
 input { name: "X" data_type: TYPE_FP32 dims: [-1] }

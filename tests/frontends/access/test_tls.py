@@ -21,7 +21,8 @@ from wire import connect, infer_json, is_refused, post, post_infer
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.frontends.tls import server_context
-from pyruntime.options import Tls, parse_options
+from pyruntime.options.access import Tls
+from pyruntime.options.resolve import parse_options
 
 # Each is a transport, and whether clients need a certificate.
 KINDS = [("native", False), ("native", True), ("grpcio", False), ("grpcio", True)]

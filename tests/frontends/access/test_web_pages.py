@@ -8,7 +8,7 @@ from wire import Http, infer_json, post
 
 from pyruntime.frontends.http.messages import Request
 from pyruntime.frontends.http.origin_check import OriginCheck
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 
 POSTS = [
     ("http", "/v2/models/inc/infer"),

@@ -6,7 +6,7 @@ from harness import launch, refusal, serve, wait_until
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.integrations.kafka.clients import read_properties
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 
 SECRET = "hunter2#=a b\\"
 CLEAN = f"security.protocol=SASL_PLAINTEXT\nsasl.mechanism=PLAIN\nsasl.password={SECRET}\n"

@@ -7,7 +7,7 @@ import pytest
 from harness import serve, write_expression
 from inference_graphs import Mock, ask, node, predict, step
 
-from pyruntime.options import parse_options
+from pyruntime.options.resolve import parse_options
 
 BODY = {"go": 1}
 

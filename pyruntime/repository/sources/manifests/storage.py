@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pyruntime.config.errors import ConfigError, DeferredCheck
-from pyruntime.config.files import config_path
-from pyruntime.config.formats import FORMATS
+from pyruntime.config.files import FORMATS, config_path
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.repository.sources import mlserver_settings

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
 from pyruntime.graphs.manifest_document import Document
-from pyruntime.options import GRAPH_JSON_NAME, RepositoryOptions
+from pyruntime.options.fields import GRAPH_JSON_NAME, RepositoryOptions
 from pyruntime.repository.sources.manifests.files import FileContents, ManifestFiles
 from pyruntime.repository.sources.manifests.graph_source import GraphSource
 from pyruntime.repository.sources.manifests.kinds import ManifestKind

@@ -13,7 +13,7 @@ from msgspec import Struct
 from pyruntime import _core
 from pyruntime.graphs import diagram, ir
 from pyruntime.graphs.diagram import Diagram, Tensor
-from pyruntime.options import Options
+from pyruntime.options.fields import Options
 from pyruntime.repository import diagrams
 from pyruntime.repository.catalog import UNLOADED, Catalog, Entry, State
 from pyruntime.repository.loaded_version import LoadedVersion

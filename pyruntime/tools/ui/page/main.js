@@ -4,7 +4,6 @@ import { byId, patch } from "./dom.js";
 import { linkTo } from "./formatting.js";
 import { showGraph } from "./graph.js";
 import { askForKey, keyHeaders } from "./apikeys.js";
-import { restoreScroll } from "./scrolling.js";
 import * as views from "./views.js";
 
 const POLL_MS = 1000;
@@ -13,6 +12,18 @@ const TIMEOUT_MS = 8000;
 const filter = byId("filter");
 let shown = null; // the last state, with the name that was asked for
 let wake = () => {};
+
+// A new view opens at its top, and Back or Forward returns to where the view was left.
+// The browser cannot do that itself, since a view is drawn only once the server has answered.
+history.scrollRestoration = "manual";
+const scrollPositions = new Map(); // by the history's entries
+let entry = currentEntry();
+let pendingScroll = null;
+
+function currentEntry() {
+  if (!history.state) history.replaceState({ id: Math.random() }, "");
+  return history.state.id;
+}
 
 function render() {
   const { pools, rows, chosen, asked } = shown;
@@ -78,7 +89,8 @@ async function refresh() {
   shown = { ...state, asked: query.get("model"), time: new Date() };
   showConnection("Live", "good");
   render();
-  restoreScroll();
+  if (pendingScroll !== null) scrollTo(0, pendingScroll);
+  pendingScroll = null;
   return false;
 }
 
@@ -96,7 +108,12 @@ addEventListener("keydown", (event) => {
     filter.focus();
   }
 });
-addEventListener("hashchange", () => wake());
+addEventListener("hashchange", () => {
+  scrollPositions.set(entry, pendingScroll ?? scrollY);
+  entry = currentEntry();
+  pendingScroll = scrollPositions.get(entry) ?? 0;
+  wake();
+});
 document.addEventListener("visibilitychange", () => wake());
 
 for (;;) {
