@@ -4,7 +4,7 @@ BIN := .venv/bin
 QUICKSTART := examples/quickstart
 MISSING_TOOLS := $(foreach tool,cmake ninja,$(if $(shell command -v $(tool)),,$(tool)))
 
-.PHONY: build demo serve bench test lint docs format dist packages clean
+.PHONY: build demo serve bench test doctest lint docs format dist packages clean
 
 demo: build
 	$(BIN)/python $(QUICKSTART)/demo.py
@@ -17,8 +17,13 @@ bench: .venv/bench.installed build
 	ci/apt-install h2load=nghttp2-client
 	$(BIN)/python benchmarks/run.py $(BENCH)
 
-test: .venv/test.installed build
-	$(BIN)/python -m pytest
+# The quick tests. `make test TESTS=all` adds those marked slow, as CI does.
+test: .venv/test.installed doctest build
+	$(BIN)/python -m pytest --numprocesses=auto --dist=loadfile $(if $(filter all,$(TESTS)),,-m 'not slow')
+
+# The C++ tests are built only if this header is there.
+doctest:
+	echo '#include <doctest/doctest.h>' | $(CXX) -E -x c++ - >/dev/null 2>&1 || ci/apt-install doctest-dev
 
 lint: .venv/test.installed .venv/lint.installed build
 	PATH="$(CURDIR)/$(BIN):$$PATH" ci/lint

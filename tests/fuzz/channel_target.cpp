@@ -56,13 +56,13 @@ bool run_channel(std::string_view input) {
   model->give_up("it is dead");
   sim.core.run_until_idle();
   while (!callee.is_idle()) callee.finish(1ms, {Code::unknown, "failed"});
-  CHECK(sim.core.open_calls() == 0);
+  REQUIRE(sim.core.open_calls() == 0);
   if ((settings & 2) != 0) calls.pop_back();
   for (const CallId call : calls) {
-    for (const Tensor& output : sim.responses.at(call).outputs) CHECK(!size_problem(output));
+    for (const Tensor& output : sim.responses.at(call).outputs) REQUIRE(!size_problem(output));
   }
   sim.responses.clear();
-  CHECK(pool.leased_bytes() == 0);
+  REQUIRE(pool.leased_bytes() == 0);
   return !is_corrupt;
 }
 

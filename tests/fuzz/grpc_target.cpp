@@ -100,16 +100,17 @@ class Connection final : GrpcTransport {
   bool close() {
     session_.reset();
     engine_.run_pass();
-    CHECK(engine_.core().open_calls() == 0 && engine_.pool().leased_bytes() == 0);
+    REQUIRE(engine_.core().open_calls() == 0);
+    REQUIRE(engine_.pool().leased_bytes() == 0);
     bool has_message = false;
     std::set<std::size_t> ended;
     for (Choices frames(written_); !frames.rest().empty();) {
       const std::size_t size = from_big_endian(frames.bytes(3));
       const unsigned type = frames.byte(), flags = frames.byte();
       const std::size_t stream = from_big_endian(frames.bytes(4));
-      CHECK(frames.bytes(size).size() == size);
+      REQUIRE(frames.bytes(size).size() == size);
       if (type != data_frame && type != headers_frame) continue;
-      CHECK(!ended.contains(stream));
+      REQUIRE(!ended.contains(stream));
       if ((flags & ends_stream) != 0) ended.insert(stream);
       has_message = has_message || type == data_frame;
     }
@@ -137,19 +138,19 @@ class Connection final : GrpcTransport {
 
   bool on_open(StreamId id, std::string_view path, std::string_view) override {
     if (path != "/echo") return false;
-    CHECK(python_calls_.insert(id).second);
+    REQUIRE(python_calls_.insert(id).second);
     chores_.emplace_back(id, &GrpcCall::read);
     return true;
   }
   void on_message(StreamId id, std::optional<std::string_view> message) override {
-    CHECK(python_calls_.contains(id));
+    REQUIRE(python_calls_.contains(id));
     chores_.emplace_back(id, [copy = std::optional<std::string>(message)](GrpcCall& call) {
       if (!copy) return call.end({});
       call.write(*copy);
       call.read();
     });
   }
-  void on_close(StreamId id) override { CHECK(python_calls_.erase(id) == 1); }
+  void on_close(StreamId id) override { REQUIRE(python_calls_.erase(id) == 1); }
   void inflate(StreamId id, std::string_view, std::string_view message) override {
     chores_.emplace_back(id, [copy = text(message)](GrpcCall& call) { call.on_inflated(copy); });
   }
@@ -158,10 +159,10 @@ class Connection final : GrpcTransport {
   }
   bool forwards(std::string_view name) override { return !name.starts_with("x-"); }
   void write(std::string_view bytes) override {
-    CHECK(!is_finished_);
+    REQUIRE(!is_finished_);
     written_ += bytes;
   }
-  void finish() override { CHECK(!std::exchange(is_finished_, true)); }
+  void finish() override { REQUIRE(!std::exchange(is_finished_, true)); }
   void abort() override { finish(); }
 
   // The pool is sparse, so a message that only claims to be large costs nothing there.

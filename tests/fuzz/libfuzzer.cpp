@@ -1,5 +1,6 @@
 // libFuzzer's entry points. FUZZ_TARGET names the target, and FUZZ_DIRECTORY says where to put its
 // `seeds` and `words`, which libFuzzer then reads.
+#define DOCTEST_CONFIG_IMPLEMENT
 #include <filesystem>
 #include <fstream>
 #include <iomanip>
@@ -25,6 +26,8 @@ void write_words(const std::filesystem::path& path) {
 }  // namespace
 
 extern "C" int LLVMFuzzerInitialize(int*, char***) {
+  static doctest::Context context;
+  context.setAsDefaultForAssertsOutOfTestCases();  // a failed REQUIRE aborts
   const char* name = std::getenv("FUZZ_TARGET");
   target = &fuzz_targets().at(name == nullptr ? "" : name);
   if (const char* directory = std::getenv("FUZZ_DIRECTORY")) {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "../native/check.h"
+#include "../native/testing.h"
 #include "base/status.h"
 
 namespace pyruntime::testing {
@@ -65,7 +65,8 @@ auto unless_refused(Parse parse) -> std::optional<decltype(parse())> {
   try {
     return parse();
   } catch (const Error& error) {
-    CHECK(error.status().code == Code::invalid_argument && !error.status().message.empty());
+    REQUIRE(error.status().code == Code::invalid_argument);
+    REQUIRE(!error.status().message.empty());
     return std::nullopt;
   }
 }

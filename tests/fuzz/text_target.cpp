@@ -50,17 +50,20 @@ bool read_v1(std::string_view body, const std::vector<TensorSpec>& specs) {
   }
   if (!tensors) return false;
   for (const Tensor& tensor : *tensors) {
-    CHECK(is_utf8(tensor.name) && tensor.shape.size() <= max_rank && !size_problem(tensor));
+    REQUIRE(is_utf8(tensor.name));
+    REQUIRE(tensor.shape.size() <= max_rank);
+    REQUIRE(!size_problem(tensor));
     const DataType type = *datatype_numbered(1 + body.size() % datatype_info.size());
     Storage heap;
     if (auto cast = unless_refused([&] { return cast_v1(tensor, type, heap); })) {
-      CHECK(!size_problem({"", type, tensor.shape, std::move(*cast), {}}));
+      REQUIRE(!size_problem({"", type, tensor.shape, std::move(*cast), {}}));
     }
   }
   std::string written = R"({"instances":)";
   if (!unless_refused([&] { return encode_v1(*tensors, written), true; })) return true;
   written += '}';
-  CHECK(is_utf8(written) && outline_json(written).members.contains("instances"));
+  REQUIRE(is_utf8(written));
+  REQUIRE(outline_json(written).members.contains("instances"));
   if (tensors->size() == 1 && !is_loose(tensors->front()) &&
       written.find("null") == std::string::npos) {
     const Tensor& tensor = tensors->front();
@@ -68,8 +71,8 @@ bool read_v1(std::string_view body, const std::vector<TensorSpec>& specs) {
     Storage heap;
     const auto again =
         unless_refused([&] { return decode_v1(written, "instances", {&spec, 1}, "X", heap); });
-    CHECK(again ? again->at(0).data.view() == tensor.data.view()
-                : tensor.data.size() == 0 || tensor.shape.empty());
+    REQUIRE((again ? again->at(0).data.view() == tensor.data.view()
+                   : tensor.data.size() == 0 || tensor.shape.empty()));
   }
   return true;
 }
@@ -84,7 +87,9 @@ bool read_generate(std::string_view body, Signature signature) {
                           .parameters = decoded->request.context->parameters};
   std::string line;
   if (unless_refused([&] { return encode_generate({"m", 1, ""}, response, line), true; })) {
-    CHECK(is_utf8(line) && outline_json(line).is_object && line.find('\n') == std::string::npos);
+    REQUIRE(is_utf8(line));
+    REQUIRE(outline_json(line).is_object);
+    REQUIRE(line.find('\n') == std::string::npos);
   }
   return true;
 }
@@ -92,9 +97,9 @@ bool read_generate(std::string_view body, Signature signature) {
 void check_base64(std::string_view input) {
   std::string encoded;
   append_base64(encoded, input);
-  CHECK(decode_base64(encoded) == input);
+  REQUIRE(decode_base64(encoded) == input);
   if (const auto bytes = unless_refused([&] { return decode_base64(input); })) {
-    CHECK(bytes->size() <= input.size());
+    REQUIRE(bytes->size() <= input.size());
   }
 }
 
@@ -103,7 +108,7 @@ void check_number(std::string_view input) {
   float number = 0;
   if (const char* end = read_plain_float(input.begin(), input.end(), number)) {
     const auto exact = static_cast<float>(std::stod(std::string(input.begin(), end)));
-    CHECK(std::bit_cast<std::uint32_t>(number) == std::bit_cast<std::uint32_t>(exact));
+    REQUIRE(std::bit_cast<std::uint32_t>(number) == std::bit_cast<std::uint32_t>(exact));
   }
 }
 
@@ -111,26 +116,27 @@ void check_string(std::string_view input) {
   if (!is_utf8(input)) return;
   std::string quoted, scratch;
   put_json(quoted, input);
-  CHECK(JsonReader(quoted).read_string(scratch) == input);
-  CHECK(is_utf8(shorten_status(std::string(2040, 'a').append(input))));
+  REQUIRE(JsonReader(quoted).read_string(scratch) == input);
+  REQUIRE(is_utf8(shorten_status(std::string(2040, 'a').append(input))));
 }
 
 void check_header(std::string_view input) {
   if (const auto parent = parse_traceparent(input)) {
-    CHECK(traceparent_text(*parent).substr(2, 51) == input.substr(2, 51));
+    REQUIRE(traceparent_text(*parent).substr(2, 51) == input.substr(2, 51));
   }
-  CHECK(parse_grpc_timeout(input).value_or(Duration{}) >= Duration{});
-  CHECK(input.find(choose_encoding(input)) != std::string_view::npos);
-  for (const char symbol : percent_encode(input)) CHECK(symbol >= ' ' && symbol <= '~');
+  REQUIRE(parse_grpc_timeout(input).value_or(Duration{}) >= Duration{});
+  REQUIRE(input.find(choose_encoding(input)) != std::string_view::npos);
+  for (const char symbol : percent_encode(input)) REQUIRE((symbol >= ' ' && symbol <= '~'));
 
   const std::string_view model = choose_model(input, "");
-  CHECK(input.starts_with(model) && model.empty() == input.empty());
-  CHECK(choose_model(input, model) == model);
+  REQUIRE(input.starts_with(model));
+  REQUIRE(model.empty() == input.empty());
+  REQUIRE(choose_model(input, model) == model);
   const std::size_t colon = std::min(input.find(':'), input.size());
   Headers headers{{std::string(input.substr(0, colon)), std::string(input.substr(colon))}};
   prepare_pipeline_headers(headers);
-  CHECK(!request_id_in(headers).empty());
-  for (const auto& header : headers) CHECK(header.first.starts_with("x-"));
+  REQUIRE(!request_id_in(headers).empty());
+  for (const auto& header : headers) REQUIRE(header.first.starts_with("x-"));
 }
 
 bool run_text(std::string_view input) {

@@ -41,21 +41,24 @@ void check_round_trips(const Packet& packet, bool as_response) {
   for (const Encoding encoding : {Encoding::proto, Encoding::json}) {
     const auto written = unless_refused([&] { return encode(packet, encoding, as_response); });
     if (!written) {
-      CHECK(encoding == Encoding::json);  // which has no bytes but UTF-8
+      REQUIRE(encoding == Encoding::json);  // which has no bytes but UTF-8
       continue;
     }
     const Packet again = decode({*written, encoding}, as_response);
-    CHECK(encode(again, encoding, as_response) == *written);
-    CHECK(again.context->id == packet.context->id && again.outputs == packet.outputs);
-    CHECK(again.context->sequence_id == packet.context->sequence_id);
+    REQUIRE(encode(again, encoding, as_response) == *written);
+    REQUIRE(again.context->id == packet.context->id);
+    REQUIRE(again.outputs == packet.outputs);
+    REQUIRE(again.context->sequence_id == packet.context->sequence_id);
     if (encoding == Encoding::json) {
-      CHECK(is_utf8(*written) && outline_json(*written).is_object);
+      REQUIRE(is_utf8(*written));
+      REQUIRE(outline_json(*written).is_object);
       continue;
     }
     for (std::size_t i = 0; i < packet.tensors.size(); ++i) {
       const Tensor& tensor = packet.tensors[i];
-      CHECK(again.tensors.at(i).data.view() == tensor.data.view());
-      CHECK(again.tensors[i].shape == tensor.shape && again.tensors[i].type == tensor.type);
+      REQUIRE(again.tensors.at(i).data.view() == tensor.data.view());
+      REQUIRE(again.tensors[i].shape == tensor.shape);
+      REQUIRE(again.tensors[i].type == tensor.type);
     }
   }
 }
@@ -85,18 +88,19 @@ void serve(DecodedRequest decoded, unsigned flags) {
   const std::uint32_t rows = signature.admit(decoded.request, "m");
   Response response{.outputs = std::move(decoded.request.inputs)};
   for (Tensor& tensor : response.outputs) {
-    CHECK(!size_problem(tensor));
+    REQUIRE(!size_problem(tensor));
     const std::size_t alignment = std::max<std::size_t>(element_size(tensor.type), 1);
-    CHECK(reinterpret_cast<std::uintptr_t>(tensor.data.data()) % alignment == 0);
+    REQUIRE(reinterpret_cast<std::uintptr_t>(tensor.data.data()) % alignment == 0);
     for (const ClassifiedOutput& wanted : decoded.format.classified_outputs) {
       const Labels labels{"first", "", "third"};
       classify(tensor, rows != 0, wanted.classes, &labels);
-      CHECK(!size_problem(tensor));
+      REQUIRE(!size_problem(tensor));
     }
   }
   std::string body;
   const auto json_size = encode_infer_json({"m", 1, "id"}, decoded.format, response, body);
-  CHECK(outline_json(std::string_view(body).substr(0, json_size.value_or(body.size()))).is_object);
+  REQUIRE(
+      outline_json(std::string_view(body).substr(0, json_size.value_or(body.size()))).is_object);
 }
 
 bool run(const EncodedMessage& message, unsigned flags) {

@@ -9,9 +9,9 @@
 
 #include "base/text.h"
 #include "base/utf8.h"
-#include "check.h"
 #include "codec/elements.h"
 #include "codec/infer.h"
+#include "testing.h"
 
 namespace pyruntime::testing {
 
@@ -20,7 +20,7 @@ constexpr bool is_half(DataType type) { return type == DataType::fp16 || type ==
 
 class CodecSamples {
  public:
-  explicit CodecSamples(unsigned seed) : random_(seed) { note() = text("seed ", seed); }
+  explicit CodecSamples(unsigned seed) : random_(seed) {}
 
   std::size_t below(std::size_t limit) { return random_() % limit; }
 
@@ -107,7 +107,7 @@ class ProportionateStorage : public Storage {
   explicit ProportionateStorage(std::size_t size) : most_(size * sizeof(std::uint64_t)) {}
 
   BufferRef allocate(std::size_t size) override {
-    CHECK(size <= most_);
+    REQUIRE(size <= most_);
     return Storage::allocate(size);
   }
 
@@ -116,13 +116,13 @@ class ProportionateStorage : public Storage {
 };
 
 inline void check_same_tensors(const Tensors& found, const Tensors& expected) {
-  CHECK(found.size() == expected.size());
+  REQUIRE(found.size() == expected.size());
   for (std::size_t i = 0; i < found.size(); ++i) {
-    CHECK(found[i].name == expected[i].name);
-    CHECK(found[i].type == expected[i].type);
-    CHECK(found[i].shape == expected[i].shape);
-    CHECK(found[i].parameters == expected[i].parameters);
-    CHECK(found[i].data.view() == expected[i].data.view());
+    REQUIRE(found[i].name == expected[i].name);
+    REQUIRE(found[i].type == expected[i].type);
+    REQUIRE(found[i].shape == expected[i].shape);
+    REQUIRE(found[i].parameters == expected[i].parameters);
+    REQUIRE(found[i].data.view() == expected[i].data.view());
   }
 }
 
@@ -131,16 +131,20 @@ inline void check_well_formed(const DecodedRequest& decoded) {
   const auto check_parameters = [](const Parameters& parameters) {
     for (const Parameter& parameter : parameters) {
       const auto* string = std::get_if<std::string>(&parameter.value);
-      CHECK(is_utf8(parameter.name) && (string == nullptr || is_utf8(*string)));
+      REQUIRE(is_utf8(parameter.name));
+      REQUIRE((string == nullptr || is_utf8(*string)));
     }
   };
-  CHECK(is_utf8(decoded.model) && is_utf8(decoded.version));
-  CHECK(is_utf8(decoded.request.context->id));
+  REQUIRE(is_utf8(decoded.model));
+  REQUIRE(is_utf8(decoded.version));
+  REQUIRE(is_utf8(decoded.request.context->id));
   check_parameters(decoded.request.context->parameters);
-  for (const std::string& output : decoded.request.outputs) CHECK(is_utf8(output));
+  for (const std::string& output : decoded.request.outputs) REQUIRE(is_utf8(output));
   for (const Tensor& input : decoded.request.inputs) {
-    CHECK(is_utf8(input.name) && input.data.is_exclusive());
-    CHECK(input.shape.size() <= max_rank && element_count(input.shape));
+    REQUIRE(is_utf8(input.name));
+    REQUIRE(input.data.is_exclusive());
+    REQUIRE(input.shape.size() <= max_rank);
+    REQUIRE(element_count(input.shape));
     check_parameters(input.parameters);
   }
 }
@@ -153,8 +157,9 @@ void check_refused(Action action, std::string_view words, Code code = Code::inva
   } catch (const Error& error) {
     status = error.status();
   }
-  note() = text("wanted <", words, ">, got <", status.message, ">");
-  CHECK(status.code == code && status.message.find(words) != std::string::npos);
+  INFO("wanted <", words, ">, got <", status.message, ">");
+  REQUIRE(status.code == code);
+  REQUIRE(status.message.find(words) != std::string::npos);
 }
 
 template <typename T>

@@ -3,8 +3,8 @@
 
 #include <deque>
 
-#include "check.h"
 #include "scheduler/scheduler.h"
+#include "testing.h"
 
 namespace pyruntime::testing {
 
@@ -22,12 +22,12 @@ class SimulatedWorker : public Worker {
   virtual ~SimulatedWorker() = default;
 
   void offer(BatchId batch, std::span<Call* const> calls) override {
-    CHECK(batches_.size() < max_batches_per_worker);
+    REQUIRE(batches_.size() < max_batches_per_worker);
     Batch& offered = batches_.emplace_back(Batch{batch, {calls.begin(), calls.end()}});
     for (const Call* call : calls) offered.ids.push_back(is_filler(call->id) ? 0 : call->id);
   }
   bool revoke(BatchId batch) override {
-    CHECK(batches_.back().id == batch);
+    REQUIRE(batches_.back().id == batch);
     if (batches_.back().is_claimed) return false;
     batches_.pop_back();
     return true;
@@ -117,7 +117,7 @@ class HeldModel : public Model {
  private:
   void start(Call& call) override { calls_[call.id] = &call; }
   void cancel(Call& call) override {
-    CHECK(calls_.erase(call.id) == 1);
+    REQUIRE(calls_.erase(call.id) == 1);
     core().respond(call, {.status = {Code::cancelled, "cancelled"}});
   }
 

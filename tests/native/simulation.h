@@ -118,7 +118,7 @@ class Simulation final : public Caller {
   }
 
   void on_response(std::uint64_t tag, Response response) override {
-    CHECK(!responses.contains(ids_.at(tag)));
+    REQUIRE(!responses.contains(ids_.at(tag)));
     if (!response.outputs.empty() && response.outputs[0].data.size() != 0) {
       values[ids_.at(tag)].push_back(first_value(response.outputs[0]));
     }

@@ -2,24 +2,24 @@
 
 #include <random>
 
-#include "check.h"
+#include "testing.h"
 
 using namespace pyruntime;
 using namespace std::chrono_literals;
 
-TEST(grpc_timeout_is_read_in_every_unit) {
-  CHECK(parse_grpc_timeout("2H") == 2h);
-  CHECK(parse_grpc_timeout("2M") == 2min);
-  CHECK(parse_grpc_timeout("2S") == 2s);
-  CHECK(parse_grpc_timeout("2m") == 2ms);
-  CHECK(parse_grpc_timeout("2u") == 2us);
-  CHECK(parse_grpc_timeout("0n") == 0ns);
-  CHECK(parse_grpc_timeout("99999999H") == Duration::max());
+TEST_CASE("grpc timeout is read in every unit") {
+  REQUIRE(parse_grpc_timeout("2H") == 2h);
+  REQUIRE(parse_grpc_timeout("2M") == 2min);
+  REQUIRE(parse_grpc_timeout("2S") == 2s);
+  REQUIRE(parse_grpc_timeout("2m") == 2ms);
+  REQUIRE(parse_grpc_timeout("2u") == 2us);
+  REQUIRE(parse_grpc_timeout("0n") == 0ns);
+  REQUIRE(parse_grpc_timeout("99999999H") == Duration::max());
   for (const char* bad : {"", "S", "5", "-5S", "5s", "5 S", "1.5S"})
-    CHECK(!parse_grpc_timeout(bad));
+    REQUIRE(!parse_grpc_timeout(bad));
 }
 
-TEST(grpc_message_is_whole_and_ends_aligned_however_it_is_cut) {
+TEST_CASE("grpc message is whole and ends aligned however it is cut") {
   std::mt19937 random(1);
   Storage heap;
   MessageReader reader;
@@ -35,22 +35,22 @@ TEST(grpc_message_is_whole_and_ends_aligned_however_it_is_cut) {
       left_over += reader.read(std::string_view(sent).substr(at, count), heap);
     }
     const BufferRef message = reader.take();
-    CHECK(message.view() == framed.substr(grpc_prefix_bytes));
-    CHECK(reinterpret_cast<std::uintptr_t>(message.data() + size) % 16 == 0);
-    CHECK(left_over == "next");
+    REQUIRE(message.view() == framed.substr(grpc_prefix_bytes));
+    REQUIRE(reinterpret_cast<std::uintptr_t>(message.data() + size) % 16 == 0);
+    REQUIRE(left_over == "next");
   }
 }
 
-TEST(grpc_status_text_is_cut_between_characters_and_fits_a_header) {
+TEST_CASE("grpc status text is cut between characters and fits a header") {
   std::string message = "a";
   for (int i = 0; i < 2000; ++i) message += "é";
-  CHECK(shorten_status(message).ends_with("é..."));
-  CHECK(percent_encode(" 5% é\n ") == "%205%25 %C3%A9%0A%20");
+  REQUIRE(shorten_status(message).ends_with("é..."));
+  REQUIRE(percent_encode(" 5% é\n ") == "%205%25 %C3%A9%0A%20");
 }
 
-TEST(grpc_reply_encoding_is_one_that_the_client_lists) {
-  CHECK(choose_encoding("identity, deflate, gzip") == "gzip");
-  CHECK(choose_encoding("deflate,identity") == "deflate");
+TEST_CASE("grpc reply encoding is one that the client lists") {
+  REQUIRE(choose_encoding("identity, deflate, gzip") == "gzip");
+  REQUIRE(choose_encoding("deflate,identity") == "deflate");
   for (const char* none : {"", "identity", "x-gzip,gzipped", ", ,"})
-    CHECK(choose_encoding(none).empty());
+    REQUIRE(choose_encoding(none).empty());
 }

@@ -52,14 +52,15 @@ Body as_request(const Response& response, std::string_view id, CodecSamples& sam
   }
   Body body{"kept", {}};
   body.header_length = encode_infer_json({"model", 3, id}, format, response, body.bytes);
-  CHECK(body.bytes.starts_with("kept"));
+  REQUIRE(body.bytes.starts_with("kept"));
   body.bytes.erase(0, 4);
   body.bytes.replace(body.bytes.find(R"("outputs")"), 4, R"( "in)");
   return body;
 }
 
-TEST(json_reply_reads_back_as_the_same_tensors) {
+TEST_CASE("json reply reads back as the same tensors") {
   for (unsigned seed = 0; seed < 1000; ++seed) {
+    CAPTURE(seed);
     CodecSamples samples(seed);
     const Response response = samples.response();
     const std::string id = samples.string();
@@ -69,14 +70,15 @@ TEST(json_reply_reads_back_as_the_same_tensors) {
 
     check_well_formed(decoded);
     check_same_tensors(decoded.request.inputs, response.outputs);
-    CHECK(decoded.request.context->id == id);
-    CHECK(decoded.request.context->parameters == response.parameters);
+    REQUIRE(decoded.request.context->id == id);
+    REQUIRE(decoded.request.context->parameters == response.parameters);
   }
 }
 
-TEST(json_damaged_body_is_refused_or_well_formed) {
+TEST_CASE("json damaged body is refused or well formed") {
   int refusals = 0;
   for (unsigned seed = 0; seed < 400; ++seed) {
+    CAPTURE(seed);
     CodecSamples samples(seed);
     Body whole = as_request(samples.response(), "id", samples);
     if (seed % 8 == 0) whole = {body_of("FP32", "[2,2]", "[[1,-2.5],[3e-400,NaN]]", true), {}};
@@ -86,43 +88,45 @@ TEST(json_damaged_body_is_refused_or_well_formed) {
                                           : samples.damaged(whole.bytes, R"([]{}",:\u-.e09 )");
       try {
         const DecodedRequest decoded = decode(body, whole.header_length);
-        CHECK(round >= 10);
+        REQUIRE(round >= 10);
         check_well_formed(decoded);
         if (whole.header_length) continue;
-        for (const Tensor& input : decoded.request.inputs) CHECK(!size_problem(input));
+        for (const Tensor& input : decoded.request.inputs) REQUIRE(!size_problem(input));
       } catch (const Error& error) {
-        CHECK(error.status().code == Code::invalid_argument);
+        REQUIRE(error.status().code == Code::invalid_argument);
         ++refusals;
       }
     }
   }
-  CHECK(refusals > 0 && refusals < 400 * 50);
+  REQUIRE(refusals > 0);
+  REQUIRE(refusals < 400 * 50);
 }
 
-TEST(json_data_may_be_flat_or_nested_and_come_first_or_last) {
+TEST_CASE("json data may be flat or nested and come first or last") {
   for (const char* data : {"[1,2,3,-4]", "[[1,2],[3,-4]]", " [ [ 1 ,2 ] ,\r\n\t[3, -4]\n] ",
                            "[[],1,[[2],3],[-4],[]]"}) {
-    CHECK(data_of("INT16", "[2,2]", data) == bytes_of<std::int16_t>({1, 2, 3, -4}));
+    REQUIRE(data_of("INT16", "[2,2]", data) == bytes_of<std::int16_t>({1, 2, 3, -4}));
   }
-  CHECK(data_of("BYTES", "[2]", R"([[],["]"],["}"]])") == "\1\0\0\0]\1\0\0\0}"s);
-  CHECK(data_of("BOOL", "[]", "[true]") == "\1");
+  REQUIRE(data_of("BYTES", "[2]", R"([[],["]"],["}"]])") == "\1\0\0\0]\1\0\0\0}"s);
+  REQUIRE(data_of("BOOL", "[]", "[true]") == "\1");
   for (const DataTypeInfo& facts : datatype_info) {
-    CHECK(data_of(facts.name, "[2,0]", "[[],[]]").empty());
+    REQUIRE(data_of(facts.name, "[2,0]", "[[],[]]").empty());
   }
 }
 
-TEST(json_floats_are_read_as_doubles_and_then_narrowed) {
+TEST_CASE("json floats are read as doubles and then narrowed") {
   constexpr float infinity = std::numeric_limits<float>::infinity();
   // Just above the midpoint of two floats, but as a double exactly on it, so it rounds to even.
-  CHECK(data_of("FP32", "[1]", "[1.00000005960464477539062500001]") == bytes_of({1.0F}));
-  CHECK(data_of("FP32", "[5]", "[3.4028235e38,Infinity,-Infinity,Inf,-Inf]") ==
-        bytes_of({std::numeric_limits<float>::max(), infinity, -infinity, infinity, -infinity}));
-  CHECK(data_of("FP64", "[6]", "[NaN,1e-400,-1e-400,5e-324,1E+2,18446744073709551616]") ==
-        bytes_of({std::nan(""), 0.0, -0.0, 5e-324, 100.0, 0x1p64}));
+  REQUIRE(data_of("FP32", "[1]", "[1.00000005960464477539062500001]") == bytes_of({1.0F}));
+  REQUIRE(data_of("FP32", "[5]", "[3.4028235e38,Infinity,-Infinity,Inf,-Inf]") ==
+          bytes_of({std::numeric_limits<float>::max(), infinity, -infinity, infinity, -infinity}));
+  REQUIRE(data_of("FP64", "[6]", "[NaN,1e-400,-1e-400,5e-324,1E+2,18446744073709551616]") ==
+          bytes_of({std::nan(""), 0.0, -0.0, 5e-324, 100.0, 0x1p64}));
 }
 
-TEST(json_floats_beside_a_midpoint_round_as_strtod_does) {
+TEST_CASE("json floats beside a midpoint round as strtod does") {
   for (unsigned seed = 0; seed < 200; ++seed) {
+    CAPTURE(seed);
     CodecSamples samples(seed);
     std::string data;
     std::string expected;
@@ -137,17 +141,17 @@ TEST(json_floats_beside_a_midpoint_round_as_strtod_does) {
       data += text(i == 0 ? "[" : ",", printed);
       expected += bytes_of({static_cast<float>(std::strtod(printed, nullptr))});
     }
-    CHECK(data_of("FP32", "[200]", data + "]") == expected);
+    REQUIRE(data_of("FP32", "[200]", data + "]") == expected);
   }
 }
 
-TEST(json_strings_are_unescaped) {
-  CHECK(data_of("BYTES", "[1]", R"(["a\"\\\/\b\f\n\r\t\u0000\u00e9\u20AC\ud83d\ude00z"])") ==
-        "\x14\0\0\0a\"\\/\b\f\n\r\t\0é€😀z"s);
-  CHECK(data_of("BYTES", "[1]", "[\"\xFF\"]") == "\1\0\0\0\xFF"s);
+TEST_CASE("json strings are unescaped") {
+  REQUIRE(data_of("BYTES", "[1]", R"(["a\"\\\/\b\f\n\r\t\u0000\u00e9\u20AC\ud83d\ude00z"])") ==
+          "\x14\0\0\0a\"\\/\b\f\n\r\t\0é€😀z"s);
+  REQUIRE(data_of("BYTES", "[1]", "[\"\xFF\"]") == "\1\0\0\0\xFF"s);
 }
 
-TEST(json_passes_over_a_bom_nulls_and_unknown_keys) {
+TEST_CASE("json passes over a bom nulls and unknown keys") {
   const DecodedRequest decoded = decode(
       "\xEF\xBB\xBF"
       R"({"id":null,"other":[{"a":[1,{}],"b":"]"},[],null,true],"outputs":null,"\u0069nputs":[{
@@ -155,31 +159,35 @@ TEST(json_passes_over_a_bom_nulls_and_unknown_keys) {
           "shape":[1],"data":[7],"datatype":"UINT8","name":"X"}],"parameters":null})"
       "\r\n");
 
-  CHECK(decoded.request.inputs.at(0).data.view() == "\7");
-  CHECK(decoded.request.inputs.at(0).parameters ==
-        Parameters{{"content_type", "np"s}, {"ids", "[1, 2]"s}});
+  REQUIRE(decoded.request.inputs.at(0).data.view() == "\7");
+  REQUIRE(decoded.request.inputs.at(0).parameters ==
+          Parameters{{"content_type", "np"s}, {"ids", "[1, 2]"s}});
 }
 
-TEST(json_protocol_parameters_go_to_their_fields) {
+TEST_CASE("json protocol parameters go to their fields") {
   const DecodedRequest decoded = decode(R"({"inputs":[],"parameters":{"priority":2,"timeout":500,
       "sequence_id":"42","sequence_start":true,"binary_data_output":true,"own":1.0}})");
 
   const Context& context = *decoded.request.context;
-  CHECK(context.priority == 2 && context.timeout_us == 500);
-  CHECK(context.sequence_id == SequenceId{"42"} && context.sequence_start && !context.sequence_end);
-  CHECK(context.parameters == Parameters{{"own", 1.0}});
-  CHECK(decoded.format.is_all_binary);
+  REQUIRE(context.priority == 2);
+  REQUIRE(context.timeout_us == 500);
+  REQUIRE(context.sequence_id == SequenceId{"42"});
+  REQUIRE(context.sequence_start);
+  REQUIRE(!context.sequence_end);
+  REQUIRE(context.parameters == Parameters{{"own", 1.0}});
+  REQUIRE(decoded.format.is_all_binary);
 }
 
-TEST(json_named_outputs_are_binary_only_if_each_says_so) {
+TEST_CASE("json named outputs are binary only if each says so") {
   const DecodedRequest decoded = decode(R"({"inputs":[],"parameters":{"binary_data_output":true},
       "outputs":[{"name":"A"},{"parameters":{"binary_data":true},"name":"B"}]})");
 
-  CHECK(decoded.request.outputs == std::vector{"A"s, "B"s});
-  CHECK(!decoded.format.is_all_binary && decoded.format.binary_outputs == std::vector{"B"s});
+  REQUIRE(decoded.request.outputs == std::vector{"A"s, "B"s});
+  REQUIRE(!decoded.format.is_all_binary);
+  REQUIRE(decoded.format.binary_outputs == std::vector{"B"s});
 }
 
-TEST(json_bad_data_is_named_wherever_it_comes) {
+TEST_CASE("json bad data is named wherever it comes") {
   const std::string_view mistakes[][4] = {
       {"INT8", "[2]", "[1,300]",
        "input 'X': expected an integer from -128 to 127 for INT8 "
@@ -224,7 +232,7 @@ TEST(json_bad_data_is_named_wherever_it_comes) {
   }
 }
 
-TEST(json_bad_envelope_is_named) {
+TEST_CASE("json bad envelope is named") {
   const std::string deep(100000, '[');
   const std::pair<std::string, std::string_view> mistakes[] = {
       {"", "expected a JSON object with the key 'inputs', got the end"},
@@ -247,41 +255,42 @@ TEST(json_bad_envelope_is_named) {
   for (const auto& one : mistakes) check_refused([&] { decode(one.first); }, one.second);
 }
 
-TEST(json_binary_sizes_must_add_up_to_the_body) {
+TEST_CASE("json binary sizes must add up to the body") {
   const std::string json = R"({"inputs":[{"name":"X","datatype":"INT8","shape":[2],
                                "parameters":{"binary_data_size":2}}]})";
 
-  CHECK(decode(json + "ab", json.size()).request.inputs.at(0).data.view() == "ab");
+  REQUIRE(decode(json + "ab", json.size()).request.inputs.at(0).data.view() == "ab");
   check_refused([&] { decode(json + "a", json.size()); }, "is 2, but 1 bytes remain");
   check_refused([&] { decode(json + "abc", json.size()); }, "1 bytes follow the JSON");
   check_refused([&] { decode(json + "ab"); }, "needs the header Inference-Header-Content-Length");
   check_refused([&] { decode(json, json.size() + 1); }, "but the body has");
 }
 
-TEST(json_reply_prints_floats_as_doubles) {
+TEST_CASE("json reply prints floats as doubles") {
   constexpr float infinity = std::numeric_limits<float>::infinity();
   const Response response = response_of(
       DataType::fp32, {1, 6}, bytes_of({0.1F, 100000.0F, -0.0F, 0x1p-30F, -infinity, nanf("")}));
   std::string out;
 
-  CHECK(!encode_infer_json({"m", 1, "a\n"}, {}, response, out));
-  CHECK(out == R"({"id":"a\n","model_name":"m","model_version":"1","outputs":[{"name":"Y",)"
-               R"("datatype":"FP32","shape":[1,6],"data":[0.10000000149011612,100000.0,-0.0,)"
-               R"(9.313225746154785e-10,-Infinity,NaN]}]})");
+  REQUIRE(!encode_infer_json({"m", 1, "a\n"}, {}, response, out));
+  REQUIRE(out == R"({"id":"a\n","model_name":"m","model_version":"1","outputs":[{"name":"Y",)"
+                 R"("datatype":"FP32","shape":[1,6],"data":[0.10000000149011612,100000.0,-0.0,)"
+                 R"(9.313225746154785e-10,-Infinity,NaN]}]})");
 }
 
-TEST(json_reply_refuses_what_only_binary_can_hold) {
+TEST_CASE("json reply refuses what only binary can hold") {
   const Response response = response_of(DataType::bytes, {1}, "\1\0\0\0\xFF"s);
   std::string out = "kept";
   check_refused([&] { encode_infer_json({}, {}, response, out); },
                 "output 'Y': element 0 is not UTF-8");
-  CHECK(out == "kept");
+  REQUIRE(out == "kept");
 
   const auto json_size = encode_infer_json({}, {true, {}}, response, out);
-  CHECK(json_size && out.substr(4 + *json_size) == response.outputs[0].data.view());
+  REQUIRE(json_size);
+  REQUIRE(out.substr(4 + *json_size) == response.outputs[0].data.view());
 }
 
-TEST(json_mixed_elements_become_json_texts_and_are_written_as_they_came) {
+TEST_CASE("json mixed elements become json texts and are written as they came") {
   const std::string data = R"(["a\"",1.50,null,true,"null"])";
   const DecodedRequest decoded = decode(body_of("BYTES", "[5]", data));
   const Tensor& mixed = decoded.request.inputs.at(0);
@@ -289,22 +298,22 @@ TEST(json_mixed_elements_become_json_texts_and_are_written_as_they_came) {
   for (const char* one : {R"("a\"")", "1.50", "null", "true", R"("null")"}) {
     append_bytes_element(texts, one);
   }
-  CHECK(mixed.data.view() == texts);
-  CHECK(mixed.parameters == Parameters{{"sent_as", ""s}, {"content_type", "pd_json"s}});
+  REQUIRE(mixed.data.view() == texts);
+  REQUIRE(mixed.parameters == Parameters{{"sent_as", ""s}, {"content_type", "pd_json"s}});
 
   Response response;
   response.outputs.push_back(mixed.share());
   std::string out;
   encode_infer_json({}, {}, response, out);
-  CHECK(out.ends_with(text(R"("shape":[5],"data":)", data, "}]}")));
+  REQUIRE(out.ends_with(text(R"("shape":[5],"data":)", data, "}]}")));
 }
 
-TEST(json_reply_quotes_elements_that_only_claim_to_be_json) {
+TEST_CASE("json reply quotes elements that only claim to be json") {
   Response response = response_of(DataType::bytes, {1}, "\3\0\0\0001]}"s);
   response.outputs[0].parameters = {{"sent_as", ""s}, {"content_type", "pd_json"s}};
   std::string out;
   encode_infer_json({}, {}, response, out);
-  CHECK(out.ends_with(R"("content_type":"pd_json"},"data":["1]}"]}]})"));
+  REQUIRE(out.ends_with(R"("content_type":"pd_json"},"data":["1]}"]}]})"));
 }
 
 }  // namespace

@@ -56,7 +56,7 @@ void check_message_refused(std::string_view message, std::string_view words,
 std::string as_request(const Response& response, std::string_view id) {
   std::string reply = "kept";
   encode_infer_proto({"model", 3, id}, {}, response, reply);
-  CHECK(reply.starts_with("kept"));
+  REQUIRE(reply.starts_with("kept"));
   std::string request;
   for (protobuf::Reader reader(std::string_view(reply).substr(4)); reader.has_more();) {
     const protobuf::Field one = reader.field();
@@ -111,8 +111,9 @@ std::string typed_request(const Tensor& tensor, CodecSamples& samples) {
   return unknown + field(5, message);
 }
 
-TEST(proto_reply_reads_back_as_the_same_tensors) {
+TEST_CASE("proto reply reads back as the same tensors") {
   for (unsigned seed = 0; seed < 1000; ++seed) {
+    CAPTURE(seed);
     CodecSamples samples(seed);
     const Response response = samples.response();
     const std::string id = samples.string();
@@ -121,14 +122,16 @@ TEST(proto_reply_reads_back_as_the_same_tensors) {
 
     check_well_formed(decoded);
     check_same_tensors(decoded.request.inputs, response.outputs);
-    CHECK(decoded.model == "model" && decoded.version == "3");
-    CHECK(decoded.request.context->id == id);
-    CHECK(decoded.request.context->parameters == response.parameters);
+    REQUIRE(decoded.model == "model");
+    REQUIRE(decoded.version == "3");
+    REQUIRE(decoded.request.context->id == id);
+    REQUIRE(decoded.request.context->parameters == response.parameters);
   }
 }
 
-TEST(proto_typed_contents_read_the_same_however_they_are_laid_out) {
+TEST_CASE("proto typed contents read the same however they are laid out") {
   for (unsigned seed = 0; seed < 1000; ++seed) {
+    CAPTURE(seed);
     CodecSamples samples(seed);
     Tensors sent;
     sent.push_back(samples.tensor(false));
@@ -138,9 +141,10 @@ TEST(proto_typed_contents_read_the_same_however_they_are_laid_out) {
   }
 }
 
-TEST(proto_damaged_message_is_refused_or_well_formed) {
+TEST_CASE("proto damaged message is refused or well formed") {
   int refusals = 0;
   for (unsigned seed = 0; seed < 400; ++seed) {
+    CAPTURE(seed);
     CodecSamples samples(seed);
     const bool is_typed = seed % 2 == 0;
     const std::string whole = is_typed ? typed_request(samples.tensor(false), samples)
@@ -152,15 +156,16 @@ TEST(proto_damaged_message_is_refused_or_well_formed) {
       try {
         check_well_formed(decode_message(message));
       } catch (const Error& error) {
-        CHECK(error.status().code == Code::invalid_argument);
+        REQUIRE(error.status().code == Code::invalid_argument);
         ++refusals;
       }
     }
   }
-  CHECK(refusals > 0 && refusals < 400 * 50);
+  REQUIRE(refusals > 0);
+  REQUIRE(refusals < 400 * 50);
 }
 
-TEST(proto_keeps_one_large_aligned_input_in_the_message) {
+TEST_CASE("proto keeps one large aligned input in the message") {
   const std::string large(16384, 'x');
   const std::string two = input("UINT8", {16384}) + input("FP64", {2048});
   const auto in_message = [](BufferRef message) {
@@ -170,9 +175,9 @@ TEST(proto_keeps_one_large_aligned_input_in_the_message) {
     std::string places;
     for (const Tensor& one : decoded.request.inputs) {
       const char* data = one.data.view().data();
-      CHECK(one.data.is_exclusive());
-      CHECK(reinterpret_cast<std::uintptr_t>(data) % element_size(one.type) == 0);
-      CHECK(std::ranges::count(one.data.view(), 'x') == std::ssize(one.data.view()));
+      REQUIRE(one.data.is_exclusive());
+      REQUIRE(reinterpret_cast<std::uintptr_t>(data) % element_size(one.type) == 0);
+      REQUIRE(std::ranges::count(one.data.view(), 'x') == std::ssize(one.data.view()));
       places += data >= bytes.data() && data < bytes.data() + bytes.size() ? 'y' : 'n';
     }
     return places;
@@ -180,13 +185,13 @@ TEST(proto_keeps_one_large_aligned_input_in_the_message) {
   const std::string raws = field(7, large) + field(7, large);
   const BufferRef shared = placed(two + raws);
 
-  CHECK(in_message(placed(two + raws)) == "ny");
-  CHECK(in_message(placed(two + raws + field(3, "a"))) == "yn");  // the FP64 is misaligned
-  CHECK(in_message(placed(two + field(7, large) + field(7, "xxxxxxxx"))) == "yn");
-  CHECK(in_message(shared.share()) == "nn");
+  REQUIRE(in_message(placed(two + raws)) == "ny");
+  REQUIRE(in_message(placed(two + raws + field(3, "a"))) == "yn");  // the FP64 is misaligned
+  REQUIRE(in_message(placed(two + field(7, large) + field(7, "xxxxxxxx"))) == "yn");
+  REQUIRE(in_message(shared.share()) == "nn");
 }
 
-TEST(proto_protocol_parameters_go_to_their_fields) {
+TEST_CASE("proto protocol parameters go to their fields") {
   const DecodedRequest decoded = decode_message(
       entry(4, "priority", number_field(5, 2)) + entry(4, "timeout", number_field(2, 500)) +
       entry(4, "sequence_id", number_field(2, -1)) + entry(4, "sequence_end", number_field(1, 1)) +
@@ -195,20 +200,22 @@ TEST(proto_protocol_parameters_go_to_their_fields) {
       field(6, field(1, "Y") + entry(2, "classification", number_field(2, 0))));
 
   const Context& context = *decoded.request.context;
-  CHECK(context.priority == 2 && context.timeout_us == 500);
-  CHECK(context.sequence_id == SequenceId{UINT64_MAX});
-  CHECK(!context.sequence_start && context.sequence_end);
-  CHECK(context.parameters == Parameters{{"own", "new"s}});
-  CHECK(decoded.request.outputs == std::vector{"Y"s});
+  REQUIRE(context.priority == 2);
+  REQUIRE(context.timeout_us == 500);
+  REQUIRE(context.sequence_id == SequenceId{UINT64_MAX});
+  REQUIRE(!context.sequence_start);
+  REQUIRE(context.sequence_end);
+  REQUIRE(context.parameters == Parameters{{"own", "new"s}});
+  REQUIRE(decoded.request.outputs == std::vector{"Y"s});
 }
 
-TEST(proto_empty_tensor_needs_no_contents) {
+TEST_CASE("proto empty tensor needs no contents") {
   for (const DataTypeInfo& facts : datatype_info) {
-    CHECK(decode_message(input(facts.name, {2, 0})).request.inputs.at(0).data.size() == 0);
+    REQUIRE(decode_message(input(facts.name, {2, 0})).request.inputs.at(0).data.size() == 0);
   }
 }
 
-TEST(proto_mistakes_are_named) {
+TEST_CASE("proto mistakes are named") {
   const std::string one_int = field(5, number_field(2, 1));
   const std::pair<std::string, std::string_view> mistakes[] = {
       {input("INT8", {1}, field(5, number_field(2, 128))),
@@ -241,14 +248,14 @@ TEST(proto_mistakes_are_named) {
   for (const auto& [message, words] : mistakes) check_message_refused(message, words);
 }
 
-TEST(proto_refuses_incomplete_extensions) {
+TEST_CASE("proto refuses incomplete extensions") {
   check_message_refused(input("FP32", {1}, entry(4, "shared_memory_region", field(3, "r"))),
                         "needs the parameter 'shared_memory_byte_size'");
   check_message_refused(field(6, field(1, "Y") + entry(2, "classification", field(3, "3"))),
                         "output 'Y': parameter 'classification'");
 }
 
-TEST(proto_limits_tensors_and_parameters) {
+TEST_CASE("proto limits tensors and parameters") {
   const std::tuple<std::string, std::size_t, std::string_view> lists[] = {
       {input("FP32", {0}), max_tensors, "at most 8192 inputs"},
       {field(6, field(1, "Y")), max_tensors, "at most 8192 outputs"},
@@ -262,14 +269,14 @@ TEST(proto_limits_tensors_and_parameters) {
   }
 }
 
-TEST(proto_reply_beyond_2_gib_is_refused) {
+TEST_CASE("proto reply beyond 2 gib is refused") {
   const Tensor mebibyte{"Y", DataType::uint8, {1 << 20}, BufferRef::on_heap(1 << 20), {}};
   Response response;
   for (int i = 0; i < 2048; ++i) response.outputs.push_back(mebibyte.share());
   std::string out = "kept";
 
   check_refused([&] { encode_infer_proto({}, {}, response, out); }, "a gRPC message holds");
-  CHECK(out == "kept");
+  REQUIRE(out == "kept");
 }
 
 }  // namespace

@@ -29,16 +29,16 @@ class Manual final : public Model {
  private:
   void start(Call& call) override {
     for (const Tensor& input : call.request.inputs) {
-      CHECK(takes_device_tensors() || !input.data.is_on_device());
+      REQUIRE((takes_device_tensors() || !input.data.is_on_device()));
     }
     open[call.id] = &call;
     started.push_back(call.id);
   }
   void cancel(Call& call) override {
-    CHECK(open.erase(call.id) == 1);
+    REQUIRE(open.erase(call.id) == 1);
     core().respond(call, {.status = {Code::cancelled, "cancelled"}});
   }
-  void update_flow_control(Call& call) override { CHECK(open.contains(call.id)); }
+  void update_flow_control(Call& call) override { REQUIRE(open.contains(call.id)); }
   bool is_stuck(const Call& call, DeadlockSearch&) const override {
     return !open.contains(call.id);
   }
@@ -67,7 +67,7 @@ class TransferWorld {
       sim_.core.cancel(call);
     } else if (event < 26 && !calls_.empty()) {
       DeadlockSearch search;
-      CHECK(!sim_.core.is_stuck(recent_call(), search));
+      REQUIRE(!sim_.core.is_stuck(recent_call(), search));
       sim_.core.set_paused(recent_call(), below(2) == 0);
     } else if (event < 32) {
       sim_.advance(10us);
@@ -86,19 +86,21 @@ class TransferWorld {
       send(true);
       sim_.core.run_until_idle();
     }
-    CHECK(sim_.core.open_calls() == 0 && std::ranges::is_sorted(model_->started));
+    REQUIRE(sim_.core.open_calls() == 0);
+    REQUIRE(std::ranges::is_sorted(model_->started));
     std::size_t right = 0;
     for (const auto& [call, first] : calls_) {
-      CHECK(sim_.responses.contains(call) != cancelled_.contains(call));
+      REQUIRE(sim_.responses.contains(call) != cancelled_.contains(call));
       const std::vector<std::int32_t>& heard = sim_.values[call];
-      CHECK(std::ranges::adjacent_find(heard, std::greater_equal()) == heard.end());
-      for (const std::int32_t value : heard) CHECK(value >= first && value < first + sent_[call]);
+      REQUIRE(std::ranges::adjacent_find(heard, std::greater_equal()) == heard.end());
+      for (const std::int32_t value : heard)
+        REQUIRE((value >= first && value < first + sent_[call]));
       const bool is_whole =
           !has_failed_ && !cancelled_.contains(call) && sim_.code(call) == Code::ok;
-      CHECK(!is_whole || std::cmp_equal(heard.size(), sent_[call]));
+      REQUIRE((!is_whole || std::cmp_equal(heard.size(), sent_[call])));
       right += heard.size();
     }
-    CHECK(pool_.pool_state().leased_on_device[0] == 0);
+    REQUIRE(pool_.pool_state().leased_on_device[0] == 0);
     return right;
   }
 
@@ -162,18 +164,18 @@ class TransferWorld {
 
 }  // namespace
 
-TEST(tensors_leave_a_gpu_in_order_and_every_call_ends_once) {
+TEST_CASE("tensors leave a gpu in order and every call ends once") {
   std::size_t right = 0;
   for (unsigned seed = 0; seed < 400; ++seed) {
-    note() = text("(seed ", seed, ")");
+    CAPTURE(seed);
     TransferWorld world(seed);
     for (int event = 0; event < 200; ++event) world.step();
     right += world.finish();
   }
-  CHECK(right > 10'000);
+  REQUIRE(right > 10'000);
 }
 
-TEST(a_sequence_is_ended_only_after_its_request_that_is_being_moved) {
+TEST_CASE("a sequence is ended only after its request that is being moved") {
   Pool pool(1 << 20);
   pool.open_devices({4096}, 0);
   const auto maker = pool.add_worker_arena();
@@ -187,16 +189,16 @@ TEST(a_sequence_is_ended_only_after_its_request_that_is_being_moved) {
 
   sim.submit(model, {"X", DataType::int32, {1}, slab->adopt({0, 512}).slice(0, 4), {}});
   sim.core.abandon(*model, std::uint64_t{7});
-  CHECK(model->abandoned.empty());
+  REQUIRE(model->abandoned.empty());
 
   Response moved;
   moved.outputs.push_back(filled("copy", {1}));
   sim.core.respond(*copy_worker->open.begin()->second, std::move(moved));
   sim.core.run_until_idle();
-  CHECK(model->abandoned == std::vector<std::size_t>{1});
+  REQUIRE(model->abandoned == std::vector<std::size_t>{1});
 }
 
-TEST(a_slab_must_be_its_workers_own_and_its_blocks_must_not_overlap) {
+TEST_CASE("a slab must be its workers own and its blocks must not overlap") {
   Pool pool(1 << 20);
   pool.open_devices({4096}, 0);
   const auto maker = pool.add_worker_arena();
@@ -209,11 +211,11 @@ TEST(a_slab_must_be_its_workers_own_and_its_blocks_must_not_overlap) {
                                {id, 0, 0},
                                {id, 4096, 1},
                                {id, 4096, -1}}) {
-    CHECK(is_refused([&] { make(facts); }));
+    REQUIRE(is_refused([&] { make(facts); }));
   }
   const auto slab = make({id, 4096, 0});
   const BufferRef block = slab->adopt({512, 1024});
   for (const Extent extent : {Extent{1024, 512}, {0, 1024}, {3584, 1024}, {2048, 4}, {2048, 0}}) {
-    CHECK(is_refused([&] { (void)slab->adopt(extent); }));
+    REQUIRE(is_refused([&] { (void)slab->adopt(extent); }));
   }
 }

@@ -3,9 +3,9 @@
 #include <random>
 #include <vector>
 
-#include "check.h"
 #include "codec/grpc_framing.h"
 #include "core/connection_quota.h"
+#include "testing.h"
 
 using namespace pyruntime;
 
@@ -17,7 +17,7 @@ bool admits(Reservation& reservation, std::size_t bytes) {
 
 }  // namespace
 
-TEST(floods_stay_within_the_memory_limit_and_leave_memory_for_another_model) {
+TEST_CASE("floods stay within the memory limit and leave memory for another model") {
   constexpr std::size_t limit = 1 << 20;
   const auto memory_limiter = std::make_shared<MemoryLimiter>(MemoryLimiter{.limit = limit});
   std::vector<std::shared_ptr<ModelQuota>> models;
@@ -28,67 +28,76 @@ TEST(floods_stay_within_the_memory_limit_and_leave_memory_for_another_model) {
     Reservation& reservation = held[random() % held.size()];
     reservation = {models[random() % 4], static_cast<Reservation::Kind>(random() % 2)};
     admits(reservation, random() % (limit / 64));
-    CHECK(memory_limiter->bytes <= limit);
+    REQUIRE(memory_limiter->bytes <= limit);
     Reservation quiet(models[4], Reservation::Kind::work);
-    CHECK(admits(quiet, limit / 64));
+    REQUIRE(admits(quiet, limit / 64));
   }
-  CHECK(models[0]->refusals() != 0);
+  REQUIRE(models[0]->refusals() != 0);
   held.clear();
-  CHECK(memory_limiter->bytes == 0 && memory_limiter->capped_bytes == 0 &&
-        memory_limiter->client_held_bytes == 0);
+  REQUIRE(memory_limiter->bytes == 0);
+  REQUIRE(memory_limiter->capped_bytes == 0);
+  REQUIRE(memory_limiter->client_held_bytes == 0);
 }
 
-TEST(model_is_paused_only_by_clients_that_would_be_dropped) {
+TEST_CASE("model is paused only by clients that would be dropped") {
   const auto memory_limiter = std::make_shared<MemoryLimiter>(MemoryLimiter{.limit = 6400});
   const auto open = [&] { return std::make_shared<ModelQuota>(memory_limiter); };
   const Reservation flood(open(), Reservation::Kind::work, 6400),
       other(open(), Reservation::Kind::work, 6400);
   Reservation answer(open(), Reservation::Kind::unread, 800);
-  CHECK(!answer.model_quota()->must_pause_model());
+  REQUIRE(!answer.model_quota()->must_pause_model());
   answer.resize(801);
-  CHECK(answer.model_quota()->must_pause_model() && answer.has_blocked_others());
+  REQUIRE(answer.model_quota()->must_pause_model());
+  REQUIRE(answer.has_blocked_others());
 
   const Reservation small(open(), Reservation::Kind::unread, 100);
-  CHECK(!small.model_quota()->must_pause_model());
+  REQUIRE(!small.model_quota()->must_pause_model());
 }
 
-TEST(one_connection_over_its_quota_delays_only_its_own_calls) {
+TEST_CASE("one connection over its quota delays only its own calls") {
   const auto memory_limiter = std::make_shared<MemoryLimiter>(MemoryLimiter{.limit = 6400});
   const auto model = std::make_shared<ModelQuota>(memory_limiter);
   const auto connect = [&] { return std::make_shared<ConnectionQuota>(memory_limiter); };
   const auto stalled = connect(), other = connect();
   UnreadResponse answer(model, stalled, 400);
-  CHECK(!stalled->delays(0));
+  REQUIRE(!stalled->delays(0));
   answer.resize(10'000);
-  CHECK(stalled->delays(0) && !other->delays(0) && !model->must_pause_model());
-  CHECK(!answer.has_blocked_others());
+  REQUIRE(stalled->delays(0));
+  REQUIRE(!other->delays(0));
+  REQUIRE(!model->must_pause_model());
+  REQUIRE(!answer.has_blocked_others());
 
   const Reservation earlier(model, Reservation::Kind::work, 100);
   Reservation request(model, Reservation::Kind::work);
-  CHECK(admits(request, 700) && !admits(request, 701));
+  REQUIRE(admits(request, 700));
+  REQUIRE(!admits(request, 701));
   UnreadResponse second(model, other, 401);
-  CHECK(model->must_pause_model() && answer.has_blocked_others());
+  REQUIRE(model->must_pause_model());
+  REQUIRE(answer.has_blocked_others());
 
   answer = {};
   second = {};
-  CHECK(!stalled->delays(0) && memory_limiter->connections_over_quota == 0 &&
-        memory_limiter->over_quota_bytes == 0);
+  REQUIRE(!stalled->delays(0));
+  REQUIRE(memory_limiter->connections_over_quota == 0);
+  REQUIRE(memory_limiter->over_quota_bytes == 0);
 }
 
-TEST(skipped_grpc_message_leaves_its_head_and_the_next_message) {
+TEST_CASE("skipped grpc message leaves its head and the next message") {
   Storage heap;
   std::string framed = "-----0123456789";
   write_grpc_prefix(framed, false);
   const std::string sent = framed + framed;
   MessageReader reader(4);
   std::string_view rest = reader.read(sent, heap);
-  CHECK(reader.needs_room() && reader.head() == "0123" && reader.size() == 10);
+  REQUIRE(reader.needs_room());
+  REQUIRE(reader.head() == "0123");
+  REQUIRE(reader.size() == 10);
   reader.skip();
   rest = reader.read(rest, heap);
-  CHECK(reader.take().view() == "0123");
+  REQUIRE(reader.take().view() == "0123");
 
   rest = reader.read(rest, heap);
   reader.make_room(heap);
-  CHECK(reader.read(rest, heap).empty());
-  CHECK(reader.take().view() == "0123456789");
+  REQUIRE(reader.read(rest, heap).empty());
+  REQUIRE(reader.take().view() == "0123456789");
 }

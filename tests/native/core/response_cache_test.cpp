@@ -18,7 +18,7 @@ struct Cached {
     const CallId call = simulation.submit(model, filled("X", {count}, x));
     const bool has_run = !worker.is_idle();
     if (has_run) worker.finish();
-    CHECK(first_value(simulation.responses.at(call).outputs.at(0)) == x + 1);
+    REQUIRE(first_value(simulation.responses.at(call).outputs.at(0)) == x + 1);
     return has_run;
   }
   const ResponseCache& cache() const { return *simulation.core.cache(); }
@@ -30,44 +30,45 @@ struct Cached {
 
 }  // namespace
 
-TEST(cache_stays_within_its_size_and_answers_rightly) {
+TEST_CASE("cache stays within its size and answers rightly") {
   Cached cached(20'000);
   std::mt19937 random(1);  // NOLINT(cert-msc*): a failure must replay
   int hits = 0;
   for (int round = 0; round < 5000; ++round) {
     const auto x = static_cast<std::int32_t>(random() % 40);
     hits += cached.runs(x, 1 + (2 * x * x)) ? 0 : 1;
-    CHECK(cached.cache().bytes() <= 20'000);
+    REQUIRE(cached.cache().bytes() <= 20'000);
   }
-  CHECK(hits > 0);
+  REQUIRE(hits > 0);
   cached.simulation.core.publish("m", {});
-  CHECK(cached.cache().bytes() == 0 && cached.cache().size() == 0);
+  REQUIRE(cached.cache().bytes() == 0);
+  REQUIRE(cached.cache().size() == 0);
 }
 
-TEST(cache_keeps_no_answer_to_a_cancelled_call) {
+TEST_CASE("cache keeps no answer to a cancelled call") {
   Cached cached;
   const CallId call = cached.simulation.submit(cached.model);
   cached.worker.claim();
   cached.simulation.cancel(call);
   cached.worker.finish();
-  CHECK(cached.runs(0));
-  CHECK(!cached.runs(0));
+  REQUIRE(cached.runs(0));
+  REQUIRE(!cached.runs(0));
 }
 
-TEST(cache_keeps_no_answer_from_a_model_that_was_replaced) {
+TEST_CASE("cache keeps no answer from a model that was replaced") {
   Cached cached;
   cached.simulation.submit(cached.model);
   cached.simulation.core.publish("m", {});
   cached.worker.finish();
-  CHECK(cached.runs(0));
-  CHECK(cached.cache().size() == 0);
+  REQUIRE(cached.runs(0));
+  REQUIRE(cached.cache().size() == 0);
 }
 
-TEST(cache_keeps_its_entries_when_another_model_is_loaded) {
+TEST_CASE("cache keeps its entries when another model is loaded") {
   Cached cached;
-  CHECK(cached.runs(0));
+  REQUIRE(cached.runs(0));
   cached.simulation.core.publish("other", {});
-  CHECK(!cached.runs(0));
+  REQUIRE(!cached.runs(0));
 }
 
 }  // namespace pyruntime::testing

@@ -54,7 +54,7 @@ class World {
       if (worker.is_dead()) worker.revive();
     }
     for (int round = 0; sim_.core.open_calls() != 0; ++round) {
-      CHECK(round < 10'000);
+      REQUIRE(round < 10'000);
       sim_.advance(100us);
       for (FakeWorker& worker : sim_.workers) {
         if (!worker.is_idle()) worker.finish();
@@ -62,14 +62,15 @@ class World {
     }
     std::size_t successes = 0;
     for (const auto& [call, value] : expected_) {
-      CHECK(sim_.responses.contains(call) != cancelled_.contains(call));
+      REQUIRE(sim_.responses.contains(call) != cancelled_.contains(call));
       if (cancelled_.contains(call) || sim_.code(call) != Code::ok) continue;
-      CHECK(first_value(sim_.responses.at(call).outputs.at(0)) == value);
+      REQUIRE(first_value(sim_.responses.at(call).outputs.at(0)) == value);
       ++successes;
     }
     sim_.responses.clear();
-    CHECK(pool_.leased_bytes() == 0 && sim_.core.timers().next_due() == never);
-    CHECK(sim_.warnings.empty());
+    REQUIRE(pool_.leased_bytes() == 0);
+    REQUIRE(sim_.core.timers().next_due() == never);
+    REQUIRE(sim_.warnings.empty());
     return successes;
   }
 
@@ -144,10 +145,10 @@ class World {
     std::uint32_t rows = 0;
     for (const Call* call : calls) {
       rows += call->rows;
-      CHECK(call->request.inputs.size() == calls[0]->request.inputs.size());
-      CHECK(call->request.inputs[0].shape[1] == calls[0]->request.inputs[0].shape[1]);
+      REQUIRE(call->request.inputs.size() == calls[0]->request.inputs.size());
+      REQUIRE(call->request.inputs[0].shape[1] == calls[0]->request.inputs[0].shape[1]);
     }
-    CHECK(rows <= 4);
+    REQUIRE(rows <= 4);
   }
 
   std::mt19937 random_;
@@ -160,13 +161,13 @@ class World {
 
 }  // namespace
 
-TEST(every_request_ends_once_with_its_own_answer_and_every_block_comes_back) {
+TEST_CASE("every request ends once with its own answer and every block comes back") {
   std::size_t successes = 0;
   for (unsigned seed = 0; seed < scaled(500); ++seed) {
-    note() = text("(seed ", seed, ")");
+    CAPTURE(seed);
     World world(seed);
     for (int event = 0; event < 2000; ++event) world.step();
     successes += world.finish();
   }
-  CHECK(successes > 200 * scaled(500));
+  REQUIRE(successes > 200 * scaled(500));
 }

@@ -39,19 +39,21 @@ struct StreamingGraph {
 
 }  // namespace
 
-TEST(stream_outlasts_its_batch_and_ends_with_its_worker) {
+TEST_CASE("stream outlasts its batch and ends with its worker") {
   Simulation sim;
   auto model = sim.add_model("m", streaming());
   FakeWorker& worker = sim.add_worker(model);
   const CallId call = sim.submit(model);
   worker.leave_open();
   worker.send(call, 1);
-  CHECK(sim.values[call] == Values{1} && model->open_calls() == 1);
+  REQUIRE(sim.values[call] == Values{1});
+  REQUIRE(model->open_calls() == 1);
   worker.die();
-  CHECK(sim.code(call) == Code::internal && model->open_calls() == 0);
+  REQUIRE(sim.code(call) == Code::internal);
+  REQUIRE(model->open_calls() == 0);
 }
 
-TEST(open_streams_spread_over_the_instances) {
+TEST_CASE("open streams spread over the instances") {
   Simulation sim;
   auto model = sim.add_model("m", streaming());
   FakeWorker& one = sim.add_worker(model);
@@ -59,10 +61,11 @@ TEST(open_streams_spread_over_the_instances) {
   sim.submit(model);
   one.leave_open();
   sim.submit(model);
-  CHECK(one.is_idle() && !other.is_idle());
+  REQUIRE(one.is_idle());
+  REQUIRE(!other.is_idle());
 }
 
-TEST(preserved_order_holds_a_later_stream_whole) {
+TEST_CASE("preserved order holds a later stream whole") {
   Simulation sim;
   auto model = sim.add_model("m", streaming(), {.preserves_order = true});
   FakeWorker& worker = sim.add_worker(model);
@@ -71,51 +74,57 @@ TEST(preserved_order_holds_a_later_stream_whole) {
   worker.leave_open();
   worker.send(ids[1], 2);
   worker.send(ids[0], 1);
-  CHECK(sim.values[ids[0]] == Values{1} && sim.values[ids[1]].empty());
+  REQUIRE(sim.values[ids[0]] == Values{1});
+  REQUIRE(sim.values[ids[1]].empty());
   worker.send(ids[0], {});
-  CHECK(sim.values[ids[1]] == Values{2});
+  REQUIRE(sim.values[ids[1]] == Values{2});
 }
 
-TEST(graph_keeps_a_streams_order_and_marks_its_last_response) {
+TEST_CASE("graph keeps a streams order and marks its last response") {
   StreamingGraph it;
   it.source.send(it.stream, 10);
   it.source.send(it.stream, 20, true);
   it.other.finish();
   it.one.finish();
-  CHECK(it.sim.values[it.call] == Values{11, 21} && !it.sim.responses.at(it.call).is_empty);
+  REQUIRE(it.sim.values[it.call] == Values{11, 21});
+  REQUIRE(!it.sim.responses.at(it.call).is_empty);
 }
 
-TEST(graph_of_a_silent_stream_ends_with_an_empty_response) {
+TEST_CASE("graph of a silent stream ends with an empty response") {
   StreamingGraph it;
   it.source.send(it.stream, {});
-  CHECK(it.sim.responses.at(it.call).is_empty && it.sim.core.open_calls() == 0);
+  REQUIRE(it.sim.responses.at(it.call).is_empty);
+  REQUIRE(it.sim.core.open_calls() == 0);
 }
 
-TEST(paused_caller_withholds_credit_through_a_graph) {
+TEST_CASE("paused caller withholds credit through a graph") {
   StreamingGraph it;
   it.sim.core.set_paused(it.call, true);
   for (std::size_t i = 0; i < stream_credit; ++i) it.source.send(it.stream, 0);
-  CHECK(it.source.credited == 0);
+  REQUIRE(it.source.credited == 0);
   it.sim.core.set_paused(it.call, false);
-  CHECK(it.source.credited == stream_credit);
+  REQUIRE(it.source.credited == stream_credit);
 }
 
-TEST(full_step_holds_back_the_stream_before_it) {
+TEST_CASE("full step holds back the stream before it") {
   StreamingGraph it(1);
   Values expected;
   for (std::int32_t i = 0; i < 20; ++i) {
     it.source.send(it.stream, i);
     expected.push_back(i + 1);
   }
-  CHECK(it.map->open_calls() == 1 && it.source.credited == 0);
+  REQUIRE(it.map->open_calls() == 1);
+  REQUIRE(it.source.credited == 0);
   while (!it.one.is_idle()) it.one.finish();
-  CHECK(it.sim.values[it.call] == expected && it.source.credited == 20);
+  REQUIRE(it.sim.values[it.call] == expected);
+  REQUIRE(it.source.credited == 20);
 }
 
-TEST(cancel_reaches_the_worker_of_a_graphs_stream) {
+TEST_CASE("cancel reaches the worker of a graphs stream") {
   StreamingGraph it;
   it.sim.cancel(it.call);
-  CHECK(it.source.cancelled == Ids{it.stream});
+  REQUIRE(it.source.cancelled == Ids{it.stream});
   it.source.send(it.stream, 1, true);
-  CHECK(it.one.is_idle() && it.sim.core.open_calls() == 0);
+  REQUIRE(it.one.is_idle());
+  REQUIRE(it.sim.core.open_calls() == 0);
 }

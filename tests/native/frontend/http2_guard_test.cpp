@@ -4,7 +4,7 @@
 #include <random>
 #include <string>
 
-#include "check.h"
+#include "testing.h"
 
 using namespace pyruntime;
 using namespace std::chrono_literals;
@@ -42,35 +42,35 @@ Verdict verdict_on(const std::string& frames) {
     cut.on_bytes(rest.first(size), start);
     rest = rest.subspan(size);
   }
-  CHECK(cut.verdict() == whole.verdict());
+  REQUIRE(cut.verdict() == whole.verdict());
   return whole.verdict();
 }
 
 }  // namespace
 
-TEST(http2_header_block_has_eight_continuations_at_most) {
+TEST_CASE("http2 header block has eight continuations at most") {
   const std::string longest = frame(headers, 3) + times(8, frame(continuation, 0));
-  CHECK(verdict_on(longest + frame(data, 70'000) + longest) == Verdict::serve);
-  CHECK(verdict_on(longest + frame(continuation, 0)) == Verdict::close);
+  REQUIRE(verdict_on(longest + frame(data, 70'000) + longest) == Verdict::serve);
+  REQUIRE(verdict_on(longest + frame(continuation, 0)) == Verdict::close);
 }
 
-TEST(http2_header_block_is_refused_by_the_size_that_its_frames_declare) {
+TEST_CASE("http2 header block is refused by the size that its frames declare") {
   const std::string largest = frame(headers, Http2Guard::max_header_bytes);
-  CHECK(verdict_on(largest + largest) == Verdict::serve);
-  CHECK(verdict_on(largest + frame(continuation, 1).substr(0, 9)) == Verdict::close);
+  REQUIRE(verdict_on(largest + largest) == Verdict::serve);
+  REQUIRE(verdict_on(largest + frame(continuation, 1).substr(0, 9)) == Verdict::close);
 }
 
-TEST(http2_burst_of_resets_retires_a_connection_and_then_closes_it) {
-  CHECK(verdict_on(times(1000, frame(reset, 4))) == Verdict::serve);
-  CHECK(verdict_on(times(1001, frame(reset, 4))) == Verdict::retire);
-  CHECK(verdict_on(times(10'000, frame(reset, 4))) == Verdict::retire);
-  CHECK(verdict_on(times(10'001, frame(reset, 4))) == Verdict::close);
+TEST_CASE("http2 burst of resets retires a connection and then closes it") {
+  REQUIRE(verdict_on(times(1000, frame(reset, 4))) == Verdict::serve);
+  REQUIRE(verdict_on(times(1001, frame(reset, 4))) == Verdict::retire);
+  REQUIRE(verdict_on(times(10'000, frame(reset, 4))) == Verdict::retire);
+  REQUIRE(verdict_on(times(10'001, frame(reset, 4))) == Verdict::close);
 }
 
-TEST(http2_steady_resets_never_add_up_and_quiet_earns_no_more_than_one_burst) {
+TEST_CASE("http2 steady resets never add up and quiet earns no more than one burst") {
   Http2Guard guard;
   for (int count = 0; count < 100'000; ++count) guard.on_reset(start + (count * 30ms));
-  CHECK(guard.verdict() == Verdict::serve);
+  REQUIRE(guard.verdict() == Verdict::serve);
   for (int count = 0; count < 1001; ++count) guard.on_reset(start + 24h);
-  CHECK(guard.verdict() == Verdict::retire);
+  REQUIRE(guard.verdict() == Verdict::retire);
 }

@@ -7,7 +7,7 @@
 using namespace pyruntime;
 using namespace pyruntime::testing;
 
-TEST(request_refused_for_memory_leaves_its_stream_open_even_if_it_could_never_have_run) {
+TEST_CASE("request refused for memory leaves its stream open even if it could never have run") {
   struct Unheard final : InferStream::Transport {
     void on_responses() override {}
   } transport;
@@ -25,8 +25,9 @@ TEST(request_refused_for_memory_leaves_its_stream_open_even_if_it_could_never_ha
     stream.refuse(request, {Code::unavailable, "no memory"});
 
     std::string reply;
-    CHECK(stream.next(reply) && stream.is_idle());
-    CHECK(reply.find("no memory") != std::string::npos &&
-          reply.find("its id") != std::string::npos);
+    REQUIRE(stream.next(reply));
+    REQUIRE(stream.is_idle());
+    REQUIRE(reply.find("no memory") != std::string::npos);
+    REQUIRE(reply.find("its id") != std::string::npos);
   }
 }

@@ -1,6 +1,6 @@
 #include "frontend/grpc/keepalive.h"
 
-#include "check.h"
+#include "testing.h"
 
 using namespace pyruntime;
 using namespace std::chrono_literals;
@@ -12,41 +12,41 @@ constexpr Instant connected = Instant{} + 24h;
 
 }  // namespace
 
-TEST(silent_connection_is_pinged_and_then_closed_exactly_at_its_timeout) {
+TEST_CASE("silent connection is pinged and then closed exactly at its timeout") {
   Keepalive keepalive({.time = 10s, .timeout = 25s}, connected);
-  CHECK(keepalive.next(connected + 10s, false) == KeepaliveAction::none);
-  CHECK(keepalive.next_due() == connected + 20s);
-  CHECK(keepalive.next(connected + 20s, true) == KeepaliveAction::ping);
-  CHECK(keepalive.next(connected + 45s - 1ns, true) == KeepaliveAction::none);
-  CHECK(keepalive.next(connected + 45s, true) == KeepaliveAction::close);
+  REQUIRE(keepalive.next(connected + 10s, false) == KeepaliveAction::none);
+  REQUIRE(keepalive.next_due() == connected + 20s);
+  REQUIRE(keepalive.next(connected + 20s, true) == KeepaliveAction::ping);
+  REQUIRE(keepalive.next(connected + 45s - 1ns, true) == KeepaliveAction::none);
+  REQUIRE(keepalive.next(connected + 45s, true) == KeepaliveAction::close);
 }
 
-TEST(pings_stop_at_their_limit_until_data_is_sent) {
+TEST_CASE("pings stop at their limit until data is sent") {
   Keepalive keepalive(
       {.time = 1s, .timeout = 1s, .permits_without_calls = true, .max_pings_without_data = 1},
       connected);
-  CHECK(keepalive.next(connected + 1s, false) == KeepaliveAction::ping);
+  REQUIRE(keepalive.next(connected + 1s, false) == KeepaliveAction::ping);
   keepalive.on_heard(connected + 1s);
-  CHECK(keepalive.next(connected + 2s, false) == KeepaliveAction::none);
+  REQUIRE(keepalive.next(connected + 2s, false) == KeepaliveAction::none);
   keepalive.on_sent();
-  CHECK(keepalive.next(connected + 3s, false) == KeepaliveAction::ping);
+  REQUIRE(keepalive.next(connected + 3s, false) == KeepaliveAction::ping);
 }
 
-TEST(only_pings_that_come_too_soon_are_strikes_and_data_forgives_them) {
+TEST_CASE("only pings that come too soon are strikes and data forgives them") {
   Keepalive keepalive({.min_ping_interval = 10s, .max_ping_strikes = 1}, connected);
   for (const auto since : {0s, 10s, 20s, 21s}) {
-    CHECK(keepalive.on_client_ping(connected + since, true));
+    REQUIRE(keepalive.on_client_ping(connected + since, true));
   }
   keepalive.on_sent();
-  CHECK(keepalive.on_client_ping(connected + 22s, true));
-  CHECK(keepalive.on_client_ping(connected + 60s, false));
-  CHECK(!keepalive.on_client_ping(connected + 120s, false));
+  REQUIRE(keepalive.on_client_ping(connected + 22s, true));
+  REQUIRE(keepalive.on_client_ping(connected + 60s, false));
+  REQUIRE(!keepalive.on_client_ping(connected + 120s, false));
 }
 
-TEST(old_connection_gets_notice_and_is_never_closed_without_a_grace) {
+TEST_CASE("old connection gets notice and is never closed without a grace") {
   Keepalive keepalive({.max_age = 60s}, connected);
-  CHECK(keepalive.next(connected + 60s - 1ns, true) == KeepaliveAction::none);
-  CHECK(keepalive.next(connected + 60s, true) == KeepaliveAction::give_notice);
-  CHECK(keepalive.next(keepalive.next_due(), true) == KeepaliveAction::retire);
-  CHECK(keepalive.next_due() == never);
+  REQUIRE(keepalive.next(connected + 60s - 1ns, true) == KeepaliveAction::none);
+  REQUIRE(keepalive.next(connected + 60s, true) == KeepaliveAction::give_notice);
+  REQUIRE(keepalive.next(keepalive.next_due(), true) == KeepaliveAction::retire);
+  REQUIRE(keepalive.next_due() == never);
 }

@@ -1,25 +1,27 @@
 #include "frontend/read_fairness.h"
 
-#include "check.h"
+#include "testing.h"
 
 using namespace pyruntime;
 
-TEST(bulk_readers_pause_when_the_round_is_used_up_and_resume_oldest_first) {
+TEST_CASE("bulk readers pause when the round is used up and resume oldest first") {
   using namespace std::chrono_literals;
   ReadFairness<int> fairness;
   const Instant start{};
-  CHECK(fairness.may_keep_reading(0, start) && fairness.may_keep_reading(0, start + 4ms));
+  REQUIRE(fairness.may_keep_reading(0, start));
+  REQUIRE(fairness.may_keep_reading(0, start + 4ms));
   for (int connection = 1; connection <= 6; ++connection) {
-    CHECK(!fairness.may_keep_reading(connection, start + 4ms + 1ns));
+    REQUIRE(!fairness.may_keep_reading(connection, start + 4ms + 1ns));
   }
 
-  CHECK(fairness.end_round(start + 5ms) == std::vector{1, 2, 3, 4});
-  CHECK(!fairness.may_keep_reading(1, start + 5ms));  // others are still waiting
-  CHECK(fairness.end_round(start + 6ms) == std::vector{5, 6, 1});
-  CHECK(!fairness.is_in_round() && fairness.may_keep_reading(1, start + 1s));
+  REQUIRE(fairness.end_round(start + 5ms) == std::vector{1, 2, 3, 4});
+  REQUIRE(!fairness.may_keep_reading(1, start + 5ms));  // others are still waiting
+  REQUIRE(fairness.end_round(start + 6ms) == std::vector{5, 6, 1});
+  REQUIRE(!fairness.is_in_round());
+  REQUIRE(fairness.may_keep_reading(1, start + 1s));
 }
 
-TEST(bulk_readers_wait_while_connections_are_being_accepted_but_not_for_ever) {
+TEST_CASE("bulk readers wait while connections are being accepted but not for ever") {
   const auto rounds_until_resumed = [](int accepts) {
     ReadFairness<int> fairness;
     Instant now{};
@@ -29,7 +31,7 @@ TEST(bulk_readers_wait_while_connections_are_being_accepted_but_not_for_ever) {
       if (!fairness.end_round(now).empty()) return round;
     }
   };
-  CHECK(rounds_until_resumed(0) == 1);
-  CHECK(rounds_until_resumed(10) == 11);
-  CHECK(rounds_until_resumed(1000) == 65);
+  REQUIRE(rounds_until_resumed(0) == 1);
+  REQUIRE(rounds_until_resumed(10) == 11);
+  REQUIRE(rounds_until_resumed(1000) == 65);
 }

@@ -1,6 +1,6 @@
 #include "frontend/stall_detector.h"
 
-#include "check.h"
+#include "testing.h"
 
 using namespace pyruntime;
 
@@ -19,7 +19,7 @@ struct WatchedClient {
       const StallVerdict verdict =
           check_after(StallDetector::check_period(wait), bytes_per_check, blocks_others);
       if (verdict == StallVerdict::keep) continue;
-      CHECK(verdict == expected);
+      REQUIRE(verdict == expected);
       return count;
     }
     return -1;
@@ -35,48 +35,48 @@ constexpr std::int64_t enough_bytes = 16 << 10;
 
 }  // namespace
 
-TEST(slow_client_is_dropped_only_while_it_blocks_others) {
+TEST_CASE("slow client is dropped only while it blocks others") {
   for (const auto& [wait, checks] : {std::pair{ClientWait::send, 3}, {ClientWait::read, 1}}) {
-    CHECK(WatchedClient(wait).checks_until(StallVerdict::stalled, enough_bytes, true) == -1);
-    CHECK(WatchedClient(wait).checks_until(StallVerdict::stalled, enough_bytes - 1, true) ==
-          checks);
+    REQUIRE(WatchedClient(wait).checks_until(StallVerdict::stalled, enough_bytes, true) == -1);
+    REQUIRE(WatchedClient(wait).checks_until(StallVerdict::stalled, enough_bytes - 1, true) ==
+            checks);
 
     WatchedClient harmless(wait);
-    CHECK(harmless.checks_until(StallVerdict::stalled, 1, false) == -1);
-    CHECK(harmless.checks_until(StallVerdict::stalled, 1, true) == 1);
+    REQUIRE(harmless.checks_until(StallVerdict::stalled, 1, false) == -1);
+    REQUIRE(harmless.checks_until(StallVerdict::stalled, 1, true) == 1);
   }
 }
 
-TEST(sender_that_picks_up_speed_or_is_no_longer_awaited_starts_afresh) {
+TEST_CASE("sender that picks up speed or is no longer awaited starts afresh") {
   using namespace std::chrono_literals;
   WatchedClient client(ClientWait::send);
   client.check_after(1s, 0, true);
   client.check_after(1s, 0, true);
-  CHECK(client.check_after(1s, enough_bytes, true) == StallVerdict::keep);
-  CHECK(client.checks_until(StallVerdict::stalled, 0, true) == 3);
+  REQUIRE(client.check_after(1s, enough_bytes, true) == StallVerdict::keep);
+  REQUIRE(client.checks_until(StallVerdict::stalled, 0, true) == 3);
 
   client.wait = ClientWait::none;
-  CHECK(client.checks_until(StallVerdict::stalled, 0, true) == -1);
+  REQUIRE(client.checks_until(StallVerdict::stalled, 0, true) == -1);
   client.wait = ClientWait::send;
-  CHECK(client.checks_until(StallVerdict::stalled, 0, true) == 4);  // the first starts the clock
+  REQUIRE(client.checks_until(StallVerdict::stalled, 0, true) == 4);  // the first starts the clock
 }
 
-TEST(silent_sender_is_given_up_after_a_minute_but_a_silent_reader_is_not) {
-  CHECK(WatchedClient(ClientWait::send).checks_until(StallVerdict::silent, 0, false) == 60);
-  CHECK(WatchedClient(ClientWait::read).checks_until(StallVerdict::silent, 0, false) == -1);
+TEST_CASE("silent sender is given up after a minute but a silent reader is not") {
+  REQUIRE(WatchedClient(ClientWait::send).checks_until(StallVerdict::silent, 0, false) == 60);
+  REQUIRE(WatchedClient(ClientWait::read).checks_until(StallVerdict::silent, 0, false) == -1);
 }
 
-TEST(reader_of_whole_messages_need_only_finish_one_in_each_period) {
+TEST_CASE("reader of whole messages need only finish one in each period") {
   WatchedClient client(ClientWait::read_message);
-  CHECK(client.checks_until(StallVerdict::stalled, 5, true) == -1);
-  CHECK(client.checks_until(StallVerdict::stalled, 0, true) == 1);
-  CHECK(client.detector.slow_seconds() == 3);
+  REQUIRE(client.checks_until(StallVerdict::stalled, 5, true) == -1);
+  REQUIRE(client.checks_until(StallVerdict::stalled, 0, true) == 1);
+  REQUIRE(client.detector.slow_seconds() == 3);
 }
 
-TEST(timer_that_fires_late_or_slightly_early_counts_as_one_period) {
+TEST_CASE("timer that fires late or slightly early counts as one period") {
   using namespace std::chrono_literals;
   WatchedClient client(ClientWait::send);
-  CHECK(client.check_after(100s, 0, true) == StallVerdict::keep);
-  CHECK(client.check_after(999ms, 0, true) == StallVerdict::keep);
-  CHECK(client.check_after(999ms, 0, true) == StallVerdict::stalled);
+  REQUIRE(client.check_after(100s, 0, true) == StallVerdict::keep);
+  REQUIRE(client.check_after(999ms, 0, true) == StallVerdict::keep);
+  REQUIRE(client.check_after(999ms, 0, true) == StallVerdict::stalled);
 }

@@ -32,44 +32,49 @@ const Tensor& input_of(const FakeWorker& worker) {
 
 }  // namespace
 
-TEST(fan_out_runs_at_once_on_the_same_bytes) {
+TEST_CASE("fan out runs at once on the same bytes") {
   Fork fork;
   const CallId call = fork.sim.submit(fork.model);
-  CHECK(input_of(fork.left).data.data() == input_of(fork.right).data.data());
-  CHECK(!input_of(fork.left).data.is_exclusive());
+  REQUIRE(input_of(fork.left).data.data() == input_of(fork.right).data.data());
+  REQUIRE(!input_of(fork.left).data.is_exclusive());
   fork.right.finish();
-  CHECK(fork.sim.responses.empty());
+  REQUIRE(fork.sim.responses.empty());
   fork.left.finish();
   const Tensors& outputs = fork.sim.responses.at(call).outputs;
-  CHECK(outputs.size() == 2 && outputs[0].name == "L" && outputs[1].name == "R");
+  REQUIRE(outputs.size() == 2);
+  REQUIRE(outputs[0].name == "L");
+  REQUIRE(outputs[1].name == "R");
 }
 
-TEST(subset_of_outputs_skips_steps_and_leaves_the_input_exclusive) {
+TEST_CASE("subset of outputs skips steps and leaves the input exclusive") {
   Fork fork;
   const CallId call = fork.sim.submit(fork.model, filled("X", {1}), {}, {"R"});
-  CHECK(fork.left.is_idle() && input_of(fork.right).data.is_exclusive());
+  REQUIRE(fork.left.is_idle());
+  REQUIRE(input_of(fork.right).data.is_exclusive());
   fork.right.finish();
-  CHECK(fork.sim.responses.at(call).outputs.size() == 1);
+  REQUIRE(fork.sim.responses.at(call).outputs.size() == 1);
 }
 
-TEST(failed_step_ends_the_execution_with_its_code_and_withdraws_the_others) {
+TEST_CASE("failed step ends the execution with its code and withdraws the others") {
   Fork fork;
   const CallId call = fork.sim.submit(fork.model);
   fork.left.finish(1ms, {Code::not_found, "no such key"});
   const Status& status = fork.sim.responses.at(call).status;
-  CHECK(status.code == Code::not_found);
-  CHECK(status.message == "in ensemble 'fork', step 'left': no such key");
-  CHECK(fork.right.is_idle() && fork.sim.core.open_calls() == 0);
+  REQUIRE(status.code == Code::not_found);
+  REQUIRE(status.message == "in ensemble 'fork', step 'left': no such key");
+  REQUIRE(fork.right.is_idle());
+  REQUIRE(fork.sim.core.open_calls() == 0);
 }
 
-TEST(graph_is_ready_only_while_all_its_steps_are) {
+TEST_CASE("graph is ready only while all its steps are") {
   Fork fork;
-  CHECK(fork.model->is_ready());
+  REQUIRE(fork.model->is_ready());
   fork.left.die();
-  CHECK(!fork.model->is_ready());
+  REQUIRE(!fork.model->is_ready());
   fork.left.revive();
   fork.sim.core.registry().publish("right", {});
-  CHECK(!fork.model->is_ready());
+  REQUIRE(!fork.model->is_ready());
   const CallId call = fork.sim.submit(fork.model);
-  CHECK(fork.sim.code(call) == Code::unavailable && fork.left.is_idle());
+  REQUIRE(fork.sim.code(call) == Code::unavailable);
+  REQUIRE(fork.left.is_idle());
 }

@@ -89,61 +89,65 @@ const Shape& next_shape(const FakeWorker& worker) {
 
 }  // namespace
 
-TEST(inner_join_keeps_repeated_names) {
+TEST_CASE("inner join keeps repeated names") {
   Pipeline p;
   fork(p, p.output());
   const CallId call = p.submit();
   p["right"].finish();
   p["left"].finish();
-  CHECK(p.sim.responses.at(call).outputs.size() == 2);
+  REQUIRE(p.sim.responses.at(call).outputs.size() == 2);
 }
 
-TEST(outer_join_goes_exactly_at_the_end_of_its_window) {
+TEST_CASE("outer join goes exactly at the end of its window") {
   Pipeline p;
   fork(p, p.output(Join::outer, 100));
   const CallId call = p.submit();
   p["left"].finish();
   p.sim.advance(99us);
-  CHECK(p.sim.responses.empty());
+  REQUIRE(p.sim.responses.empty());
   p.sim.advance(1us);
-  CHECK(p.sim.responses.at(call).outputs.size() == 1 && p.graph_scheduler().backlog() == 1);
+  REQUIRE(p.sim.responses.at(call).outputs.size() == 1);
+  REQUIRE(p.graph_scheduler().backlog() == 1);
   int drained = 0;
   p.sim.core.when_drained(p.graph_scheduler().shared_from_this(), true, [&] { ++drained; });
   p.sim.core.run_until_idle();
-  CHECK(drained == 0);
+  REQUIRE(drained == 0);
   p["right"].finish();
-  CHECK(p.graph_scheduler().backlog() == 0 && p.sim.core.open_calls() == 0 && drained == 1);
+  REQUIRE(p.graph_scheduler().backlog() == 0);
+  REQUIRE(p.sim.core.open_calls() == 0);
+  REQUIRE(drained == 1);
 }
 
-TEST(outer_join_does_not_wait_for_what_cannot_come) {
+TEST_CASE("outer join does not wait for what cannot come") {
   Pipeline p;
   fork(p, p.output(Join::outer, 100), "absent");
   const CallId call = p.submit();
   p["left"].finish();
-  CHECK(p.sim.responses.at(call).outputs.size() == 1);
+  REQUIRE(p.sim.responses.at(call).outputs.size() == 1);
 }
 
-TEST(inner_join_past_its_window_is_an_error_at_once) {
+TEST_CASE("inner join past its window is an error at once") {
   Pipeline p;
   fork(p, p.output(Join::inner, 5000));
   const CallId call = p.submit();
   p["left"].finish();
   p.sim.advance(5ms);
-  CHECK(p.sim.code(call) == Code::step_failed && p.says(call, "join window of 5 ms"));
+  REQUIRE(p.sim.code(call) == Code::step_failed);
+  REQUIRE(p.says(call, "join window of 5 ms"));
   p["right"].finish();
 }
 
-TEST(quiet_step_is_named_while_a_side_step_still_runs) {
+TEST_CASE("quiet step is named while a side step still runs") {
   Pipeline p;
   add_side_step(p, "rare");
   const CallId call = p.submit();
   p["main"].finish();
-  CHECK(p.says(call, "step 'main' went quiet: it gave no tensor 'rare' for the output"));
-  CHECK(!p["side"].is_idle());
+  REQUIRE(p.says(call, "step 'main' went quiet: it gave no tensor 'rare' for the output"));
+  REQUIRE(!p["side"].is_idle());
   p["side"].finish();
 }
 
-TEST(side_steps_failure_answers_only_if_it_comes_first) {
+TEST_CASE("side steps failure answers only if it comes first") {
   Pipeline p;
   add_side_step(p);
   const CallId first = p.submit();
@@ -152,30 +156,33 @@ TEST(side_steps_failure_answers_only_if_it_comes_first) {
   const CallId second = p.submit();
   p["main"].finish();
   p["side"].finish(1ms, {Code::internal, "broken"});
-  CHECK(p.sim.responses.at(first).status.message == "side : broken");
-  CHECK(p.sim.code(second) == Code::ok);
+  REQUIRE(p.sim.responses.at(first).status.message == "side : broken");
+  REQUIRE(p.sim.code(second) == Code::ok);
 }
 
-TEST(full_backlog_refuses_new_requests_and_keeps_the_side_work_of_accepted_ones) {
+TEST_CASE("full backlog refuses new requests and keeps the side work of accepted ones") {
   Pipeline p(1);
   add_side_step(p);
   const Ids accepted{p.submit(0), p.submit(1)};
   for (const CallId call : accepted) {
     p["main"].finish();
-    CHECK(p.sim.code(call) == Code::ok);
+    REQUIRE(p.sim.code(call) == Code::ok);
   }
-  CHECK(p.sim.code(p.submit()) == Code::unavailable && p["main"].is_idle());
-  CHECK(p.graph_scheduler().backlog() == 2 && p.graph_scheduler().refused() == 1);
-  CHECK(first_value(p["side"].next_calls()[0]->request.inputs[0]) == 0);
+  REQUIRE(p.sim.code(p.submit()) == Code::unavailable);
+  REQUIRE(p["main"].is_idle());
+  REQUIRE(p.graph_scheduler().backlog() == 2);
+  REQUIRE(p.graph_scheduler().refused() == 1);
+  REQUIRE(first_value(p["side"].next_calls()[0]->request.inputs[0]) == 0);
   p.sim.core.registry().publish("p", {});
   const std::weak_ptr<GraphScheduler> replaced = std::exchange(p.model, nullptr);
   p["side"].finish();
-  CHECK(!replaced.expired());
+  REQUIRE(!replaced.expired());
   p["side"].finish();
-  CHECK(replaced.expired() && p.sim.core.open_calls() == 0);
+  REQUIRE(replaced.expired());
+  REQUIRE(p.sim.core.open_calls() == 0);
 }
 
-TEST(cycle_ends_with_an_error_after_its_last_visit) {
+TEST_CASE("cycle ends with an error after its last visit") {
   Pipeline p(4, 3);
   const NodeIndex loop = p.step("loop", Join::any);
   p.wire(Graph::input, loop, "X", "X");
@@ -183,29 +190,30 @@ TEST(cycle_ends_with_an_error_after_its_last_visit) {
   p.wire(loop, p.output(), "stop", "Y");
   const CallId call = p.submit();
   for (int round = 0; round < 3; ++round) p["loop"].finish();
-  CHECK(p["loop"].is_idle() && p.says(call, "loop : it has run 3 times"));
+  REQUIRE(p["loop"].is_idle());
+  REQUIRE(p.says(call, "loop : it has run 3 times"));
 }
 
-TEST(batch_gives_each_caller_its_own_rows_and_keeps_odd_requests_apart) {
+TEST_CASE("batch gives each caller its own rows and keeps odd requests apart") {
   Pipeline p;
   add_batched_step(p, {3, 100});
   const CallId first = p.submit(1, {2});
   const CallId odd =
       p.sim.submit(p.model, {1}, {.id = "", .parameters = {{"k", true}}, .sequence_id = {}});
-  CHECK(p["step"].is_idle());
+  REQUIRE(p["step"].is_idle());
   const CallId last = p.submit(3, {1});
-  CHECK(next_shape(p["step"]) == Shape{3});
+  REQUIRE(next_shape(p["step"]) == Shape{3});
   p["step"].finish();
-  CHECK(p.sim.responses.at(first).outputs.at(0).shape == Shape{2});
-  CHECK(p.sim.responses.at(last).outputs.at(0).data.size() == sizeof(std::int32_t));
+  REQUIRE(p.sim.responses.at(first).outputs.at(0).shape == Shape{2});
+  REQUIRE(p.sim.responses.at(last).outputs.at(0).data.size() == sizeof(std::int32_t));
   p.sim.advance(99us);
-  CHECK(p["step"].is_idle());
+  REQUIRE(p["step"].is_idle());
   p.sim.advance(1us);
   p["step"].finish();
-  CHECK(p.sim.code(odd) == Code::ok);
+  REQUIRE(p.sim.code(odd) == Code::ok);
 }
 
-TEST(batch_that_fails_runs_again_caller_by_caller_without_those_that_left) {
+TEST_CASE("batch that fails runs again caller by caller without those that left") {
   Pipeline p;
   add_batched_step(p, {3});
   const Ids calls{p.submit(), p.submit(), p.submit()};
@@ -213,59 +221,61 @@ TEST(batch_that_fails_runs_again_caller_by_caller_without_those_that_left) {
   p["step"].finish(1ms, {Code::internal, "a bad row"});
   p["step"].finish(1ms, {Code::internal, "a bad row"});
   p["step"].finish();
-  CHECK(p.says(calls[0], "a bad row") && p.sim.code(calls[2]) == Code::ok);
-  CHECK(p.sim.core.open_calls() == 0);
+  REQUIRE(p.says(calls[0], "a bad row"));
+  REQUIRE(p.sim.code(calls[2]) == Code::ok);
+  REQUIRE(p.sim.core.open_calls() == 0);
 }
 
-TEST(batch_holds_no_more_than_its_bytes) {
+TEST_CASE("batch holds no more than its bytes") {
   Pipeline p;
   add_batched_step(p, {1 << 30});
   const Shape half{StepBatcher::max_bytes / 2 / sizeof(std::int32_t)};
   p.submit(0, half);
   p.submit(0, half);
-  CHECK(next_shape(p["step"]) == Shape{2 * half[0]});
+  REQUIRE(next_shape(p["step"]) == Shape{2 * half[0]});
 }
 
-TEST(side_batch_may_outgrow_the_backlog_and_goes_when_its_pipeline_is_replaced) {
+TEST_CASE("side batch may outgrow the backlog and goes when its pipeline is replaced") {
   Pipeline p(2);
   add_side_step(p, "Y", {100});
   for (int count = 0; count < 5; ++count) {
     const CallId call = p.submit();
     p["main"].finish();
-    CHECK(p.sim.code(call) == Code::ok);
+    REQUIRE(p.sim.code(call) == Code::ok);
   }
   p.sim.advance(1h);
-  CHECK(p["side"].is_idle());
+  REQUIRE(p["side"].is_idle());
   p.sim.core.publish("p", {});
   p.sim.core.run_until_idle();
-  CHECK(next_shape(p["side"]) == Shape{5});
+  REQUIRE(next_shape(p["side"]) == Shape{5});
   p["side"].finish();
-  CHECK(p.graph_scheduler().backlog() == 0 && p.sim.core.memory_limiter()->bytes == 0);
+  REQUIRE(p.graph_scheduler().backlog() == 0);
+  REQUIRE(p.sim.core.memory_limiter()->bytes == 0);
 }
 
-TEST(one_kind_too_many_sends_the_oldest_batch) {
+TEST_CASE("one kind too many sends the oldest batch") {
   Pipeline p;
   add_batched_step(p, {100});
   p.graph_scheduler();
   for (std::int64_t kind = 0; std::cmp_less_equal(kind, StepBatcher::max_kinds); ++kind) {
-    CHECK(p["step"].is_idle());
+    REQUIRE(p["step"].is_idle());
     p.sim.submit(p.model, {kind + 1}, {.id = "", .parameters = {{"k", kind}}, .sequence_id = {}});
   }
-  CHECK(next_shape(p["step"]) == Shape{1});
+  REQUIRE(next_shape(p["step"]) == Shape{1});
 }
 
-TEST(side_batchs_failure_is_not_quoted_to_a_caller) {
+TEST_CASE("side batchs failure is not quoted to a caller") {
   Pipeline p;
   add_side_step(p, "Y", {2});
   const Ids calls{p.submit(), p.submit()};
   p["side"].finish(1ms, {Code::internal, "the rows were 1 and 2"});
   for (const CallId call : calls) {
     p["main"].finish();
-    CHECK(p.sim.code(call) == Code::ok);
+    REQUIRE(p.sim.code(call) == Code::ok);
   }
 }
 
-TEST(step_that_is_cancelled_with_its_request_counts_as_a_failure) {
+TEST_CASE("step that is cancelled with its request counts as a failure") {
   Pipeline p;
   const NodeIndex step = p.step("hung");
   p.wire(Graph::input, step, "X", "X");
@@ -274,10 +284,11 @@ TEST(step_that_is_cancelled_with_its_request_counts_as_a_failure) {
   p.sim.advance(7us);
   p.sim.cancel(call);
   const DurationCounter& failure = p.graph_scheduler().node_statistics(step).failure;
-  CHECK(failure.count == 1 && failure.ns == 7000);
+  REQUIRE(failure.count == 1);
+  REQUIRE(failure.ns == 7000);
 }
 
-TEST(feeds_join_by_key_within_their_window_however_many_wait) {
+TEST_CASE("feeds join by key within their window however many wait") {
   Pipeline p(2);
   const NodeIndex data = p.graph.add({EntryNode{}, "", Join::inner, 100});
   const NodeIndex go = p.graph.add({EntryNode{}, "", Join::inner, 100});
@@ -285,16 +296,16 @@ TEST(feeds_join_by_key_within_their_window_however_many_wait) {
   p.wire(data, step, "X", "X");
   p.graph.connect({.source = go, .target = step, .is_trigger = true});
   for (const char* key : {"a", "b", "c"}) p.feed(data, key, "X");
-  CHECK(p.graph_scheduler().backlog() == 0);
+  REQUIRE(p.graph_scheduler().backlog() == 0);
   p.feed(go, "a", "go");
-  CHECK(p["step"].batches().size() == 1);
+  REQUIRE(p["step"].batches().size() == 1);
   p["step"].finish();
   p.sim.advance(100us);
   p.feed(go, "b", "go");
-  CHECK(p["step"].is_idle());
+  REQUIRE(p["step"].is_idle());
 }
 
-TEST(split_follows_its_weights) {
+TEST_CASE("split follows its weights") {
   Pipeline p(0);
   const NodeIndex split = p.graph.add({SplitNode{{80, 0, 20}}});
   const NodeIndex output = p.output(Join::any);
@@ -305,10 +316,11 @@ TEST(split_follows_its_weights) {
   std::map<std::string, int> counts;
   for (int count = 0; count < 5000; ++count)
     ++counts[p.sim.responses.at(p.submit()).outputs[0].name];
-  CHECK(counts["1"] == 0 && std::abs(counts["2"] - 1000) < 100);
+  REQUIRE(counts["1"] == 0);
+  REQUIRE(std::abs(counts["2"] - 1000) < 100);
 }
 
-TEST(collect_gives_the_first_hard_failure_in_listed_order) {
+TEST_CASE("collect gives the first hard failure in listed order") {
   for (const bool is_hard : {false, true}) {
     Pipeline p(0);
     const NodeIndex all = p.graph.add({CollectNode{{"a", "b", "c"}, {is_hard, is_hard, is_hard}}});
@@ -325,12 +337,12 @@ TEST(collect_gives_the_first_hard_failure_in_listed_order) {
     p["b"].finish(1ms, {Code::internal, "b"});
     p["a"].finish();
     const Response& response = p.sim.responses.at(call);
-    CHECK(is_hard ? response.status.message == "b" : response.outputs.at(0).name == "a.Y");
+    REQUIRE((is_hard ? response.status.message == "b" : response.outputs.at(0).name == "a.Y"));
   }
 }
 
 // Random joins, triggers, cycles and missing tensors, under failures, cancels and passing time.
-TEST(any_pipeline_answers_each_request_once_and_leaves_nothing_open) {
+TEST_CASE("any pipeline answers each request once and leaves nothing open") {
   for (std::uint32_t seed = 0; seed < 300; ++seed) {
     std::minstd_rand random(seed + 1);
     const auto below = [&](std::size_t limit) { return random() % limit; };
@@ -380,8 +392,9 @@ TEST(any_pipeline_answers_each_request_once_and_leaves_nothing_open) {
     }
     while (std::ranges::any_of(p.sim.workers, work)) {
     }
-    CHECK(std::ranges::all_of(owed, [&](CallId call) { return p.sim.responses.contains(call); }));
-    CHECK(p.sim.core.open_calls() == 0 && p.graph_scheduler().backlog() == 0);
-    CHECK(p.sim.core.timers().next_due() == never);
+    REQUIRE(std::ranges::all_of(owed, [&](CallId call) { return p.sim.responses.contains(call); }));
+    REQUIRE(p.sim.core.open_calls() == 0);
+    REQUIRE(p.graph_scheduler().backlog() == 0);
+    REQUIRE(p.sim.core.timers().next_due() == never);
   }
 }

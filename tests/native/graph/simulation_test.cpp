@@ -90,7 +90,7 @@ class Sink final : public HeldModel {
   void answer() {
     Call& call = take();
     for (const Tensor& tensor : call.request.packet->tensors) {
-      CHECK(text(first_value(tensor) >> request_shift) == call.request.context->key);
+      REQUIRE(text(first_value(tensor) >> request_shift) == call.request.context->key);
     }
     ++joined;
     core().respond(call, {});
@@ -151,16 +151,18 @@ class GraphWorld {
     for (const auto& [call, sent] : sent_) sim_.core.set_paused(call, false);
     unread_ = {};
     for (int round = 0; work() || sim_.core.timers().next_due() != never; ++round) {
-      CHECK(round < 100'000);
+      REQUIRE(round < 100'000);
       sim_.advance(50us);
     }
-    CHECK(sim_.core.open_calls() == 0 && sim_.warnings.empty());
+    REQUIRE(sim_.core.open_calls() == 0);
+    REQUIRE(sim_.warnings.empty());
     for (const auto& [call, sent] : sent_) check_ending(call, sent);
-    for (const Target& target : targets_) CHECK(target.model->backlog() == 0);
-    CHECK(fed_->backlog() == 0 && sim_.core.memory_limiter()->bytes == 0);
+    for (const Target& target : targets_) REQUIRE(target.model->backlog() == 0);
+    REQUIRE(fed_->backlog() == 0);
+    REQUIRE(sim_.core.memory_limiter()->bytes == 0);
     totals_.joined_feeds += sink_->joined;
     sim_.responses.clear();
-    CHECK(pool_.leased_bytes() == 0);
+    REQUIRE(pool_.leased_bytes() == 0);
   }
 
  private:
@@ -325,10 +327,13 @@ class GraphWorld {
     const auto& [target, input] = sent;
     const std::vector<std::int32_t>& values = sim_.values[call];
     for (std::size_t place = 0; place < values.size(); ++place) {
-      CHECK(target.adds.has(values[place] - input - static_cast<int>(place << place_shift)));
+      REQUIRE(target.adds.has(values[place] - input - static_cast<int>(place << place_shift)));
     }
-    CHECK(sim_.responses.contains(call) != cancelled_.contains(call));
-    if (cancelled_.contains(call)) return CHECK(values.size() == cancelled_.at(call));
+    REQUIRE(sim_.responses.contains(call) != cancelled_.contains(call));
+    if (cancelled_.contains(call)) {
+      REQUIRE(values.size() == cancelled_.at(call));
+      return;
+    }
 
     const Response& last = sim_.responses.at(call);
     if (!last.status.ok()) {
@@ -337,8 +342,8 @@ class GraphWorld {
       ++totals_.failures;
       return;
     }
-    CHECK(values.size() == (target.model->signature().is_decoupled ? stream_length(input) : 1));
-    if (!last.is_empty) CHECK(last.outputs.at(0).shape[0] == 1);
+    REQUIRE(values.size() == (target.model->signature().is_decoupled ? stream_length(input) : 1));
+    if (!last.is_empty) REQUIRE(last.outputs.at(0).shape[0] == 1);
     ++totals_.successes;
     if (values.size() > stream_credit) ++totals_.long_streams;
   }
@@ -364,23 +369,26 @@ class GraphWorld {
 
 }  // namespace
 
-TEST(every_request_to_any_graph_ends_once_with_its_own_answer_and_every_block_comes_back) {
+TEST_CASE("every request to any graph ends once with its own answer and every block comes back") {
   Totals totals;
   const unsigned seeds = scaled(300);
   for (unsigned seed = 0; seed < seeds; ++seed) {
-    note() = text("(seed ", seed, ")");
+    CAPTURE(seed);
     Pool pool(std::size_t{64} * 1024);  // small enough to fill
     {
       GraphWorld world(seed, pool, totals);
       for (int event = 0; event < 1500; ++event) world.step();
       world.finish();
     }
-    CHECK(pool.leased_bytes() == 0);
+    REQUIRE(pool.leased_bytes() == 0);
   }
-  note() = text("(", totals.successes, " successes, ", totals.failures, " failures, ",
-                totals.long_streams, " long streams, ", totals.joined_feeds, " joined feeds, ",
-                totals.pool_fills, " times full)");
-  CHECK(totals.successes > 40 * seeds && totals.failures > 4 * seeds);
-  CHECK(totals.long_streams > seeds && totals.joined_feeds > seeds && totals.pool_fills > seeds);
-  CHECK(totals.waits_in_line > seeds);
+  INFO("(", totals.successes, " successes, ", totals.failures, " failures, ", totals.long_streams,
+       " long streams, ", totals.joined_feeds, " joined feeds, ", totals.pool_fills,
+       " times full)");
+  REQUIRE(totals.successes > 40 * seeds);
+  REQUIRE(totals.failures > 4 * seeds);
+  REQUIRE(totals.long_streams > seeds);
+  REQUIRE(totals.joined_feeds > seeds);
+  REQUIRE(totals.pool_fills > seeds);
+  REQUIRE(totals.waits_in_line > seeds);
 }

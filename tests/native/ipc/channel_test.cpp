@@ -61,14 +61,14 @@ struct Rig {
 
 }  // namespace
 
-TEST(tensors_of_any_size_cross_a_channel_whole_even_when_the_pool_is_full) {
+TEST_CASE("tensors of any size cross a channel whole even when the pool is full") {
   for (unsigned seed = 0; seed < 20; ++seed) {
-    note() = text("(seed ", seed, ")");
+    CAPTURE(seed);
     std::mt19937 random(seed);
     Rig rig(seed % 2 == 0 ? 1 << 24 : 1 << 17);
     std::map<CallId, Tensor> sent;
     for (int event = 0; event < 1000 || rig.sim.core.open_calls() != 0; ++event) {
-      CHECK(event < 100'000);
+      REQUIRE(event < 100'000);
       const auto choice = random() % 20;
       if (choice < 2 && event < 1000) {
         const auto size = static_cast<std::int64_t>(random() % (1U << random() % 17));
@@ -84,14 +84,16 @@ TEST(tensors_of_any_size_cross_a_channel_whole_even_when_the_pool_is_full) {
       }
     }
     for (const auto& [call, input] : sent) {
-      CHECK(rig.sim.responses.at(call).outputs.at(0).data.view() == input.data.view());
+      REQUIRE(rig.sim.responses.at(call).outputs.at(0).data.view() == input.data.view());
     }
     rig.sim.responses.clear();
-    CHECK(!sent.empty() && rig.complaints.empty() && rig.pool.leased_bytes() == 0);
+    REQUIRE(!sent.empty());
+    REQUIRE(rig.complaints.empty());
+    REQUIRE(rig.pool.leased_bytes() == 0);
   }
 }
 
-TEST(input_returned_as_output_is_the_same_memory) {
+TEST_CASE("input returned as output is the same memory") {
   Rig rig;
   Tensor input = filled("X", {100'000}, 5, rig.pool);
   const std::byte* place = input.data.data();
@@ -101,10 +103,11 @@ TEST(input_returned_as_output_is_the_same_memory) {
   rig.work();
   rig.serve();
   const BufferRef& output = rig.sim.responses.at(call).outputs.at(0).data;
-  CHECK(output.data() == place && output.is_exclusive());
+  REQUIRE(output.data() == place);
+  REQUIRE(output.is_exclusive());
 }
 
-TEST(worker_that_sleeps_on_a_full_ring_is_woken_when_it_has_been_read) {
+TEST_CASE("worker that sleeps on a full ring is woken when it has been read") {
   Rig rig(1 << 17);
   const SharedMemory memory(std::move(rig.channel), Access::read_write);
   ChannelPage& page = *reinterpret_cast<ChannelPage*>(memory.data());
@@ -115,14 +118,14 @@ TEST(worker_that_sleeps_on_a_full_ring_is_woken_when_it_has_been_read) {
     rig.worker.pump();
   }
   page.worker_needs_room = false;  // as the server does, late, for a read before the ring refilled
-  CHECK(!rig.worker.prepare_sleep().can_skip);
+  REQUIRE(!rig.worker.prepare_sleep().can_skip);
   rig.serve();
-  CHECK(!page.worker_is_asleep);
+  REQUIRE(!page.worker_is_asleep);
   rig.link.close("was killed");
   rig.sim.core.run_until_idle();
 }
 
-TEST(result_sent_just_before_a_crash_still_counts) {
+TEST_CASE("result sent just before a crash still counts") {
   Rig rig;
   const CallId call = rig.sim.submit(rig.model);
   rig.serve();
@@ -130,13 +133,13 @@ TEST(result_sent_just_before_a_crash_still_counts) {
   rig.work();
   rig.link.close("crashed");
   rig.sim.core.run_until_idle();
-  CHECK(rig.sim.code(call) == Code::ok);
+  REQUIRE(rig.sim.code(call) == Code::ok);
 }
 
-TEST(garbled_result_never_harms_the_server) {
+TEST_CASE("garbled result never harms the server") {
   std::size_t complaints = 0;
   for (unsigned seed = 0; seed < 500; ++seed) {
-    note() = text("(seed ", seed, ")");
+    CAPTURE(seed);
     std::mt19937 random(seed);
     Rig rig;
     const CallId call = rig.sim.submit(rig.model, filled("X", {seed % 2 == 0 ? 4 : 4096}));
@@ -149,10 +152,10 @@ TEST(garbled_result_never_harms_the_server) {
     rig.serve();
     rig.link.close("was killed");
     rig.sim.core.run_until_idle();
-    CHECK(rig.sim.responses.contains(call));
+    REQUIRE(rig.sim.responses.contains(call));
     complaints += rig.complaints.size();
     rig.sim.responses.clear();
-    CHECK(rig.pool.leased_bytes() == 0);
+    REQUIRE(rig.pool.leased_bytes() == 0);
   }
-  CHECK(complaints > 100);
+  REQUIRE(complaints > 100);
 }

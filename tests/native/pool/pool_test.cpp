@@ -7,7 +7,7 @@
 #include <random>
 
 #include "base/text.h"
-#include "check.h"
+#include "testing.h"
 
 using namespace pyruntime;
 
@@ -27,9 +27,9 @@ bool is_refused(WorkerArena& arena, Extent extent) {
 
 }  // namespace
 
-TEST(blocks_never_overlap_and_arenas_together_stay_within_the_limit) {
+TEST_CASE("blocks never overlap and arenas together stay within the limit") {
   for (unsigned seed = 0; seed < 20; ++seed) {
-    testing::note() = text("(seed ", seed, ")");
+    CAPTURE(seed);
     std::mt19937 random(seed);
     UsageTable usage_table(4 * megabyte);
     const Arena one(1, 4 * megabyte);
@@ -46,22 +46,23 @@ TEST(blocks_never_overlap_and_arenas_together_stay_within_the_limit) {
         own.pop_back();
       } else if (const auto extent = allocators[who].allocate(1 + random() % megabyte)) {
         for (const Extent& old : own)
-          CHECK(old.end() <= extent->offset || extent->end() <= old.offset);
-        CHECK(one.contains(extent->offset, extent->size));
+          REQUIRE((old.end() <= extent->offset || extent->end() <= old.offset));
+        REQUIRE(one.contains(extent->offset, extent->size));
         own.push_back(*extent);
       }
-      CHECK(usage_table.total() <= usage_table.limit());
+      REQUIRE(usage_table.total() <= usage_table.limit());
     }
     for (const std::size_t who : {0, 1}) {
       for (const Extent& extent : held[who]) allocators[who].free(extent);
       allocators[who].trim();
       allocators[who].trim();
     }
-    CHECK(usage_table.total() == 0 && allocators[0].allocate(4 * megabyte));
+    REQUIRE(usage_table.total() == 0);
+    REQUIRE(allocators[0].allocate(4 * megabyte));
   }
 }
 
-TEST(freed_block_stays_warm_until_a_whole_period_has_not_used_it) {
+TEST_CASE("freed block stays warm until a whole period has not used it") {
   Pool pool(8 * megabyte);
   BufferRef buffer_ref = pool.allocate(megabyte);
   const Arena& arena = *buffer_ref.arena();
@@ -69,40 +70,48 @@ TEST(freed_block_stays_warm_until_a_whole_period_has_not_used_it) {
   std::memset(buffer_ref.data(), 1, buffer_ref.size());
   buffer_ref = {};
   pool.trim();
-  CHECK(memory_of(arena) == megabyte && pool.allocate(megabyte).data() == place);
+  REQUIRE(memory_of(arena) == megabyte);
+  REQUIRE(pool.allocate(megabyte).data() == place);
   pool.trim();
   pool.trim();
-  CHECK(memory_of(arena) == 0 && pool.usage_table().total() == 0);
+  REQUIRE(memory_of(arena) == 0);
+  REQUIRE(pool.usage_table().total() == 0);
 }
 
-TEST(full_pool_falls_back_to_the_heap) {
+TEST_CASE("full pool falls back to the heap") {
   Pool pool(megabyte);
   const BufferRef first = pool.allocate(megabyte);
   const BufferRef second = pool.allocate(megabyte);
-  CHECK(first.arena() != nullptr && second.arena() == nullptr && second.size() == megabyte);
+  REQUIRE(first.arena() != nullptr);
+  REQUIRE(second.arena() == nullptr);
+  REQUIRE(second.size() == megabyte);
 }
 
-TEST(worker_cannot_hand_over_memory_that_is_not_its_to_give) {
+TEST_CASE("worker cannot hand over memory that is not its to give") {
   Pool pool(8 * megabyte);
   const auto arena = pool.add_worker_arena();
   arena->set_owner({[](Extent) {}, nullptr});
   const BufferRef held = arena->adopt({2 * megabyte, 2 * megabyte});
-  CHECK(is_refused(*arena, {megabyte, 2 * megabyte}));
-  CHECK(is_refused(*arena, {3 * megabyte, 2 * megabyte}));
-  CHECK(is_refused(*arena, {8 * megabyte, megabyte}));
-  CHECK(is_refused(*arena, {megabyte, 0 - megabyte}));
-  CHECK(is_refused(*arena, {1, megabyte}) && is_refused(*arena, {0, 0}));
-  CHECK(!is_refused(*arena, {megabyte, megabyte}) && !is_refused(*arena, {4 * megabyte, megabyte}));
+  REQUIRE(is_refused(*arena, {megabyte, 2 * megabyte}));
+  REQUIRE(is_refused(*arena, {3 * megabyte, 2 * megabyte}));
+  REQUIRE(is_refused(*arena, {8 * megabyte, megabyte}));
+  REQUIRE(is_refused(*arena, {megabyte, 0 - megabyte}));
+  REQUIRE(is_refused(*arena, {1, megabyte}));
+  REQUIRE(is_refused(*arena, {0, 0}));
+  REQUIRE(!is_refused(*arena, {megabyte, megabyte}));
+  REQUIRE(!is_refused(*arena, {4 * megabyte, megabyte}));
 }
 
-TEST(dead_workers_arena_keeps_only_the_tensors_still_in_use) {
+TEST_CASE("dead workers arena keeps only the tensors still in use") {
   Pool pool(8 * megabyte);
   const auto arena = pool.add_worker_arena();
   std::memset(arena->data(), 7, 3 * megabyte);
   BufferRef held = arena->adopt({megabyte, megabyte});
   arena->orphan();
-  CHECK(memory_of(*arena) == megabyte && pool.usage_table().total() == megabyte);
-  CHECK(held.view() == std::string(megabyte, 7));
+  REQUIRE(memory_of(*arena) == megabyte);
+  REQUIRE(pool.usage_table().total() == megabyte);
+  REQUIRE(held.view() == std::string(megabyte, 7));
   held = {};
-  CHECK(memory_of(*arena) == 0 && pool.usage_table().total() == 0);
+  REQUIRE(memory_of(*arena) == 0);
+  REQUIRE(pool.usage_table().total() == 0);
 }

@@ -17,24 +17,24 @@ Duration abandoned_in_an_hour(Simulation& sim, Scheduler& model, const Worker& w
 
 }  // namespace
 
-TEST(batch_is_abandoned_only_once_its_last_caller_has_gone) {
+TEST_CASE("batch is abandoned only once its last caller has gone") {
   Simulation sim;
   const auto model = sim.add_model("m", x_to_y(4), {.batches = true});
   const CallId leaves = sim.submit(model, {1, 1});
   sim.submit(model, filled("X", {1, 1}), {}, {}, sim.core.now() + 150min);
   FakeWorker& worker = sim.add_worker(model);
-  CHECK(worker.next_calls().size() == 2);
+  REQUIRE(worker.next_calls().size() == 2);
   worker.claim();
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
   sim.cancel(leaves);
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
   sim.advance(30min);  // the other's deadline
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == 1h);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == 1h);
   worker.finish();
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
 }
 
-TEST(calls_that_would_outlive_a_hung_worker_do_not_keep_it) {
+TEST_CASE("calls that would outlive a hung worker do not keep it") {
   Simulation sim;
   const auto model = sim.add_model("m", x_to_y());
   FakeWorker& worker = sim.add_worker(model);
@@ -44,18 +44,19 @@ TEST(calls_that_would_outlive_a_hung_worker_do_not_keep_it) {
   worker.claim();
   sim.cancel(hung);
   const CallId ahead = sim.submit(model);
-  CHECK(worker.batches().size() == 2);
+  REQUIRE(worker.batches().size() == 2);
   sim.advance(1s);
   const CallId queued = sim.submit(model);
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == 1h);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == 1h);
 
   worker.die();
   worker.revive();
   while (!worker.is_idle()) worker.finish();
-  CHECK(sim.code(ahead) == Code::ok && sim.code(queued) == Code::ok);
+  REQUIRE(sim.code(ahead) == Code::ok);
+  REQUIRE(sim.code(queued) == Code::ok);
 }
 
-TEST(time_starts_again_with_each_abandoned_batch) {
+TEST_CASE("time starts again with each abandoned batch") {
   Simulation sim;
   const auto model = sim.add_model("m", x_to_y());
   FakeWorker& worker = sim.add_worker(model);
@@ -63,12 +64,12 @@ TEST(time_starts_again_with_each_abandoned_batch) {
     const CallId call = sim.submit(model);
     worker.claim();
     sim.cancel(call);
-    CHECK(abandoned_in_an_hour(sim, *model, worker) == 1h);
+    REQUIRE(abandoned_in_an_hour(sim, *model, worker) == 1h);
     worker.finish();
   }
 }
 
-TEST(stream_that_outlasts_its_batch_counts_as_waiting) {
+TEST_CASE("stream that outlasts its batch counts as waiting") {
   Simulation sim;
   Signature signature = x_to_y();
   signature.is_decoupled = true;
@@ -80,14 +81,14 @@ TEST(stream_that_outlasts_its_batch_counts_as_waiting) {
   const CallId hung = sim.submit(model);
   worker.claim();
   sim.cancel(hung);
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
   sim.cancel(stream);
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == 1h);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == 1h);
   worker.leave_open();  // and neither stream ever ends
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == 1h);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == 1h);
 }
 
-TEST(sequence_that_needs_a_hung_workers_state_counts_as_waiting_but_a_new_one_does_not) {
+TEST_CASE("sequence that needs a hung workers state counts as waiting but a new one does not") {
   Simulation sim;
   const auto model = add_stateful(sim, "m", x_to_y(4), {.slots = 4, .max_idle_us = 1ULL << 40});
   StatefulWorker worker(sim.core, model);
@@ -101,12 +102,12 @@ TEST(sequence_that_needs_a_hung_workers_state_counts_as_waiting_but_a_new_one_do
   sim.cancel(hung);
   const CallId going_on = send(1, goes_on);
   const CallId beginning = send(3, starts);
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == not_at_all);
   sim.cancel(going_on);
-  CHECK(abandoned_in_an_hour(sim, *model, worker) == 1h);
+  REQUIRE(abandoned_in_an_hour(sim, *model, worker) == 1h);
 
   worker.die();
   worker.revive();
   worker.finish();
-  CHECK(sim.code(beginning) == Code::ok);
+  REQUIRE(sim.code(beginning) == Code::ok);
 }

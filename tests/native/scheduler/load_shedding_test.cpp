@@ -58,7 +58,7 @@ struct Shop {
       std::erase_if(open, [&](const auto& call) {
         if (!sim.responses.contains(call.first)) return false;
         const Code code = sim.code(call.first);
-        CHECK(code == Code::ok || code == Code::deadline_exceeded);
+        REQUIRE((code == Code::ok || code == Code::deadline_exceeded));
         if (code == Code::ok && sim.core.now() + spare <= call.second) ++good;
         return true;
       });
@@ -85,23 +85,23 @@ Graph chain(const std::vector<std::string>& models, GraphRules rules = {"ensembl
 
 }  // namespace
 
-TEST(overloaded_model_answers_in_time_as_often_as_it_can_answer) {
+TEST_CASE("overloaded model answers in time as often as it can answer") {
   for (const Duration time : {25ms, 50ms, 200ms}) {
     Shop shop;
     const auto model = shop.add("m", 9ms);
     shop.warm(model);
-    CHECK(shop.flood(model, 3ms, time) >= 108);
+    REQUIRE(shop.flood(model, 3ms, time) >= 108);
   }
 }
 
-TEST(overloaded_batches_on_several_instances_are_answered_in_time) {
+TEST_CASE("overloaded batches on several instances are answered in time") {
   Shop shop;
   const auto model = shop.add("m", 24ms, 4, 2);
   shop.warm(model);
-  CHECK(shop.flood(model, 1ms, 100ms) >= 320);
+  REQUIRE(shop.flood(model, 1ms, 100ms) >= 320);
 }
 
-TEST(overloaded_step_leaves_time_for_the_steps_after_it) {
+TEST_CASE("overloaded step leaves time for the steps after it") {
   for (const std::uint32_t max_backlog : {0, 100}) {
     Shop shop;
     shop.add("front", 1ms);
@@ -112,21 +112,21 @@ TEST(overloaded_step_leaves_time_for_the_steps_after_it) {
     const auto graph =
         shop.sim.add_graph("outer", x_to_y(), chain({"inner", "long"}, rules, OnError::yield));
     shop.warm(graph);
-    CHECK(shop.flood(graph, 3ms, 160ms) >= 108);
+    REQUIRE(shop.flood(graph, 3ms, 160ms) >= 108);
   }
 }
 
-TEST(burst_that_can_be_answered_in_time_loses_nothing) {
+TEST_CASE("burst that can be answered in time loses nothing") {
   Shop shop;
   const auto model = shop.add("m", 10ms);
   shop.warm(model);
   Ids calls;
   while (calls.size() < 20) calls.push_back(shop.ask(model, 201ms));
   shop.run(200ms);
-  for (const CallId call : calls) CHECK(shop.sim.code(call) == Code::ok);
+  for (const CallId call : calls) REQUIRE(shop.sim.code(call) == Code::ok);
 }
 
-TEST(slow_first_batch_or_outlier_drops_nothing) {
+TEST_CASE("slow first batch or outlier drops nothing") {
   Shop shop;
   const auto model = shop.add("m", 1s);
   for (int round = 0; round < 2; ++round) {
@@ -137,21 +137,21 @@ TEST(slow_first_batch_or_outlier_drops_nothing) {
     Ids calls;
     while (calls.size() < 9) calls.push_back(shop.ask(model, 20ms));
     shop.run(20ms);
-    for (const CallId call : calls) CHECK(shop.sim.code(call) == Code::ok);
+    for (const CallId call : calls) REQUIRE(shop.sim.code(call) == Code::ok);
   }
 }
 
-TEST(idle_model_runs_what_its_estimate_calls_hopeless) {
+TEST_CASE("idle model runs what its estimate calls hopeless") {
   Shop shop;
   const auto model = shop.add("m", 100ms);
   shop.warm(model);
   shop.stands[0].cost = 2ms;
   const Ids calls{shop.ask(model, 20ms), shop.ask(model, 20ms), shop.ask(model, 20ms)};
   shop.run(20ms);
-  for (const CallId call : calls) CHECK(shop.sim.code(call) == Code::ok);
+  for (const CallId call : calls) REQUIRE(shop.sim.code(call) == Code::ok);
 }
 
-TEST(only_a_call_with_a_deadline_and_a_successor_is_dropped) {
+TEST_CASE("only a call with a deadline and a successor is dropped") {
   Shop shop;
   const auto model = shop.add("m", 10ms);
   shop.warm(model);
@@ -160,13 +160,13 @@ TEST(only_a_call_with_a_deadline_and_a_successor_is_dropped) {
   const CallId patient = shop.sim.submit(model);
   const CallId last = shop.ask(model, 25ms);
   shop.run(10ms);
-  CHECK(shop.sim.code(hopeless) == Code::deadline_exceeded);
+  REQUIRE(shop.sim.code(hopeless) == Code::deadline_exceeded);
   shop.run(10ms);
-  CHECK(shop.sim.code(patient) == Code::ok);
-  CHECK(shop.stands[0].worker.batches() == std::vector<Ids>{{last}});
+  REQUIRE(shop.sim.code(patient) == Code::ok);
+  REQUIRE(shop.stands[0].worker.batches() == std::vector<Ids>{{last}});
 }
 
-TEST(step_that_an_answer_can_do_without_is_not_dropped) {
+TEST_CASE("step that an answer can do without is not dropped") {
   Shop shop;
   const auto slow = shop.add("slow", 30ms);
   shop.add("quick", 20ms, 0, 8);
@@ -180,7 +180,7 @@ TEST(step_that_an_answer_can_do_without_is_not_dropped) {
     graph.connect({step, output, {{"Y", "Y"}}});
   }
   const auto either = shop.sim.add_graph("either", x_to_y(), graph);
-  CHECK(shop.flood(either, 20ms, 25ms) == 50);
+  REQUIRE(shop.flood(either, 20ms, 25ms) == 50);
   shop.run(1s);
-  CHECK(slow->statistics().fail.count == 0);
+  REQUIRE(slow->statistics().fail.count == 0);
 }

@@ -17,66 +17,67 @@ void prove_quick(Simulation& sim, const std::shared_ptr<Scheduler>& model, FakeW
 
 }  // namespace
 
-TEST(default_scheduler_runs_one_request_at_a_time_in_order) {
+TEST_CASE("default scheduler runs one request at a time in order") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y(8));
   const CallId first = sim.submit(model, {1, 4});
   const CallId second = sim.submit(model, {1, 4});
   FakeWorker& worker = sim.add_worker(model);
-  CHECK(worker.batches() == Batches{{first}});
+  REQUIRE(worker.batches() == Batches{{first}});
   worker.finish();
-  CHECK(worker.batches() == Batches{{second}});
+  REQUIRE(worker.batches() == Batches{{second}});
 }
 
-TEST(partial_batch_leaves_exactly_at_its_delay) {
+TEST_CASE("partial batch leaves exactly at its delay") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y(8), {.batches = true, .max_delay_us = 100});
   FakeWorker& worker = sim.add_worker(model);
   const CallId first = sim.submit(model, {3, 4});
   sim.advance(99us);
   const CallId second = sim.submit(model, {1, 4});
-  CHECK(worker.is_idle());
+  REQUIRE(worker.is_idle());
   sim.advance(1us);
-  CHECK(worker.batches() == Batches{{first, second}});
+  REQUIRE(worker.batches() == Batches{{first, second}});
 }
 
-TEST(preferred_size_leaves_without_waiting) {
+TEST_CASE("preferred size leaves without waiting") {
   Simulation sim;
   auto model = sim.add_model(
       "m", x_to_y(8), {.batches = true, .preferred_sizes = {2, 6}, .max_delay_us = UINT64_MAX});
   FakeWorker& worker = sim.add_worker(model);
   const Ids pair{sim.submit(model, {1, 4}), sim.submit(model, {1, 4})};
-  CHECK(worker.batches() == Batches{pair});
+  REQUIRE(worker.batches() == Batches{pair});
 
   Ids waiting;
   for (int i = 0; i < 7; ++i) waiting.push_back(sim.submit(model, {1, 4}));
   worker.finish();
-  CHECK(worker.batches() == Batches{Ids(waiting.begin(), waiting.begin() + 6)});
+  REQUIRE(worker.batches() == Batches{Ids(waiting.begin(), waiting.begin() + 6)});
   worker.finish();
-  CHECK(worker.is_idle() && model->waiting() == 1);
+  REQUIRE(worker.is_idle());
+  REQUIRE(model->waiting() == 1);
 }
 
-TEST(batch_ends_at_the_maximum_or_at_another_shape) {
+TEST_CASE("batch ends at the maximum or at another shape") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y(4), {.batches = true, .max_delay_us = 100});
   const Ids ids{sim.submit(model, {3, 4}), sim.submit(model, {2, 4}), sim.submit(model, {1, 4}),
                 sim.submit(model, {1, 5})};
   FakeWorker& worker = sim.add_worker(model);
-  CHECK(worker.batches() == Batches{{ids[0]}});
+  REQUIRE(worker.batches() == Batches{{ids[0]}});
   worker.finish();
-  CHECK(worker.batches() == Batches{{ids[1], ids[2]}});
+  REQUIRE(worker.batches() == Batches{{ids[1], ids[2]}});
 }
 
-TEST(ragged_inputs_share_a_batch) {
+TEST_CASE("ragged inputs share a batch") {
   Simulation sim;
   Signature signature = x_to_y(4);
   signature.inputs[0].is_ragged = true;
   auto model = sim.add_model("m", signature, {.batches = true});
   const Ids ids{sim.submit(model, {1, 4}), sim.submit(model, {1, 5})};
-  CHECK(sim.add_worker(model).batches() == Batches{ids});
+  REQUIRE(sim.add_worker(model).batches() == Batches{ids});
 }
 
-TEST(quick_worker_gets_batches_ahead_and_a_slow_one_does_not) {
+TEST_CASE("quick worker gets batches ahead and a slow one does not") {
   Simulation sim;
   auto quick = sim.add_model("quick", x_to_y());
   auto slow = sim.add_model("slow", x_to_y());
@@ -89,23 +90,23 @@ TEST(quick_worker_gets_batches_ahead_and_a_slow_one_does_not) {
     sim.submit(quick);
     sim.submit(slow);
   }
-  CHECK(hare.batches().size() == 20);
-  CHECK(tortoise.batches().size() == 1);
+  REQUIRE(hare.batches().size() == 20);
+  REQUIRE(tortoise.batches().size() == 1);
 }
 
-TEST(batch_that_could_grow_is_not_offered_ahead) {
+TEST_CASE("batch that could grow is not offered ahead") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y(2), {.batches = true});
   FakeWorker& worker = sim.add_worker(model);
   prove_quick(sim, model, worker, {1, 1});
   const CallId running = sim.submit(model, {1, 1});
   const CallId second = sim.submit(model, {1, 1});
-  CHECK(worker.batches() == Batches{{running}});
+  REQUIRE(worker.batches() == Batches{{running}});
   const CallId third = sim.submit(model, {1, 1});
-  CHECK(worker.batches() == Batches{{running}, {second, third}});
+  REQUIRE(worker.batches() == Batches{{running}, {second, third}});
 }
 
-TEST(urgent_call_overtakes_batches_offered_ahead) {
+TEST_CASE("urgent call overtakes batches offered ahead") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y(), {.priority_levels = 3, .default_priority = 2});
   FakeWorker& worker = sim.add_worker(model);
@@ -119,10 +120,10 @@ TEST(urgent_call_overtakes_batches_offered_ahead) {
   const CallId low = at(3);
   const CallId beyond = at(9);
   const CallId urgent = at(1);
-  CHECK(worker.batches() == Batches{{running}, {urgent}, {beyond}, {low}});
+  REQUIRE(worker.batches() == Batches{{running}, {urgent}, {beyond}, {low}});
 }
 
-TEST(idle_instance_takes_batches_that_wait_behind_another) {
+TEST_CASE("idle instance takes batches that wait behind another") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y());
   FakeWorker& stuck = sim.add_worker(model);
@@ -130,10 +131,11 @@ TEST(idle_instance_takes_batches_that_wait_behind_another) {
   const Ids ids{sim.submit(model), sim.submit(model)};
   stuck.claim();
   FakeWorker& sibling = sim.add_worker(model);
-  CHECK(stuck.batches() == Batches{{ids[0]}} && sibling.batches() == Batches{{ids[1]}});
+  REQUIRE(stuck.batches() == Batches{{ids[0]}});
+  REQUIRE(sibling.batches() == Batches{{ids[1]}});
 }
 
-TEST(timeout_refuses_a_waiting_call_even_if_offered_and_spares_a_running_one) {
+TEST_CASE("timeout refuses a waiting call even if offered and spares a running one") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y(), {.default_policy = {.timeout_us = 100}});
   FakeWorker& worker = sim.add_worker(model);
@@ -141,14 +143,14 @@ TEST(timeout_refuses_a_waiting_call_even_if_offered_and_spares_a_running_one) {
   const Ids ids{sim.submit(model), sim.submit(model)};
   worker.claim();
   sim.advance(99us);
-  CHECK(worker.batches().size() == 2);
+  REQUIRE(worker.batches().size() == 2);
   sim.advance(1us);
-  CHECK(sim.code(ids[1]) == Code::unavailable);
+  REQUIRE(sim.code(ids[1]) == Code::unavailable);
   worker.finish();
-  CHECK(sim.code(ids[0]) == Code::ok);
+  REQUIRE(sim.code(ids[0]) == Code::ok);
 }
 
-TEST(request_can_only_shorten_a_timeout_and_only_where_allowed) {
+TEST_CASE("request can only shorten a timeout and only where allowed") {
   const auto lasts_past_50us = [](QueuePolicy policy, std::uint64_t asked) {
     Simulation sim;
     Context context;
@@ -157,13 +159,13 @@ TEST(request_can_only_shorten_a_timeout_and_only_where_allowed) {
     sim.advance(50us);
     return sim.responses.empty();
   };
-  CHECK(!lasts_past_50us({.timeout_us = 100, .allows_override = true}, 10));
-  CHECK(!lasts_past_50us({.timeout_us = 10, .allows_override = true}, 100));
-  CHECK(lasts_past_50us({.timeout_us = 100, .allows_override = false}, 10));
-  CHECK(lasts_past_50us({.timeout_us = 0, .allows_override = true}, 10));
+  REQUIRE(!lasts_past_50us({.timeout_us = 100, .allows_override = true}, 10));
+  REQUIRE(!lasts_past_50us({.timeout_us = 10, .allows_override = true}, 100));
+  REQUIRE(lasts_past_50us({.timeout_us = 100, .allows_override = false}, 10));
+  REQUIRE(lasts_past_50us({.timeout_us = 0, .allows_override = true}, 10));
 }
 
-TEST(delay_policy_moves_a_late_call_behind_the_others) {
+TEST_CASE("delay policy moves a late call behind the others") {
   Simulation sim;
   auto model =
       sim.add_model("m", x_to_y(), {.default_policy = {.delays = true, .timeout_us = 100}});
@@ -173,10 +175,11 @@ TEST(delay_policy_moves_a_late_call_behind_the_others) {
   FakeWorker& worker = sim.add_worker(model);
   worker.finish();
   worker.finish();
-  CHECK(sim.order == Ids{fresh, late} && sim.code(late) == Code::ok);
+  REQUIRE(sim.order == Ids{fresh, late});
+  REQUIRE(sim.code(late) == Code::ok);
 }
 
-TEST(queue_limit_counts_each_level_apart_and_not_the_running) {
+TEST_CASE("queue limit counts each level apart and not the running") {
   Simulation sim;
   auto model = sim.add_model(
       "m", x_to_y(),
@@ -190,10 +193,11 @@ TEST(queue_limit_counts_each_level_apart_and_not_the_running) {
   Context urgent;
   urgent.priority = 1;
   sim.submit(model, Shape{1}, urgent);
-  CHECK(sim.order == Ids{excess} && sim.code(excess) == Code::unavailable);
+  REQUIRE(sim.order == Ids{excess});
+  REQUIRE(sim.code(excess) == Code::unavailable);
 }
 
-TEST(preserved_order_holds_a_result_until_earlier_ones_end) {
+TEST_CASE("preserved order holds a result until earlier ones end") {
   for (const bool preserves : {false, true}) {
     Simulation sim;
     auto model = sim.add_model("m", x_to_y(), {.preserves_order = preserves});
@@ -202,11 +206,11 @@ TEST(preserved_order_holds_a_result_until_earlier_ones_end) {
     const Ids ids{sim.submit(model), sim.submit(model)};
     other.finish();
     one.finish();
-    CHECK(sim.order == (preserves ? ids : Ids{ids[1], ids[0]}));
+    REQUIRE(sim.order == (preserves ? ids : Ids{ids[1], ids[0]}));
   }
 }
 
-TEST(lost_worker_fails_only_what_it_had_claimed) {
+TEST_CASE("lost worker fails only what it had claimed") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y());
   FakeWorker& worker = sim.add_worker(model);
@@ -214,42 +218,46 @@ TEST(lost_worker_fails_only_what_it_had_claimed) {
   const Ids ids{sim.submit(model), sim.submit(model), sim.submit(model)};
   worker.claim();
   worker.die();
-  CHECK(sim.code(ids[0]) == Code::internal && !model->is_ready());
+  REQUIRE(sim.code(ids[0]) == Code::internal);
+  REQUIRE(!model->is_ready());
   worker.revive();
-  CHECK(worker.batches() == Batches{{ids[1]}, {ids[2]}});
+  REQUIRE(worker.batches() == Batches{{ids[1]}, {ids[2]}});
 }
 
-TEST(calls_fail_while_no_replacement_is_coming) {
+TEST_CASE("calls fail while no replacement is coming") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y());
   const CallId waiting = sim.submit(model);
   model->give_up("broken");
   const CallId later = sim.submit(model);
-  CHECK(sim.code(waiting) == Code::unavailable && sim.code(later) == Code::unavailable);
+  REQUIRE(sim.code(waiting) == Code::unavailable);
+  REQUIRE(sim.code(later) == Code::unavailable);
   FakeWorker& worker = sim.add_worker(model);
   const CallId after_repair = sim.submit(model);
-  CHECK(worker.batches() == Batches{{after_repair}});
+  REQUIRE(worker.batches() == Batches{{after_repair}});
 }
 
-TEST(cancelled_call_never_runs_and_its_batch_goes_on_without_it) {
+TEST_CASE("cancelled call never runs and its batch goes on without it") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y(2), {.batches = true});
   const Ids ids{sim.submit(model, {1, 1}), sim.submit(model, {1, 1})};
   FakeWorker& worker = sim.add_worker(model);
   sim.cancel(ids[0]);
-  CHECK(worker.batches() == Batches{{ids[1]}});
+  REQUIRE(worker.batches() == Batches{{ids[1]}});
   worker.finish();
-  CHECK(sim.order == Ids{ids[1]} && sim.core.open_calls() == 0);
+  REQUIRE(sim.order == Ids{ids[1]});
+  REQUIRE(sim.core.open_calls() == 0);
 }
 
-TEST(deadline_answers_at_once_but_a_running_call_stays_open) {
+TEST_CASE("deadline answers at once but a running call stays open") {
   Simulation sim;
   auto model = sim.add_model("m", x_to_y());
   FakeWorker& worker = sim.add_worker(model);
   const CallId call = sim.submit(model, filled("X", {1}), {}, {}, sim.core.now() + 10us);
   worker.claim();
   sim.advance(10us);
-  CHECK(sim.code(call) == Code::deadline_exceeded && sim.core.open_calls() == 1);
+  REQUIRE(sim.code(call) == Code::deadline_exceeded);
+  REQUIRE(sim.core.open_calls() == 1);
   worker.finish();
-  CHECK(sim.core.open_calls() == 0);
+  REQUIRE(sim.core.open_calls() == 0);
 }

@@ -86,15 +86,18 @@ class SequenceWorld {
     drain();
     std::size_t successes = 0;
     for (const auto& [call, previous] : previous_) {
-      CHECK(sim_.responses.contains(call) != cancelled_.contains(call));
+      REQUIRE(sim_.responses.contains(call) != cancelled_.contains(call));
       if (cancelled_.contains(call) || sim_.code(call) != Code::ok) continue;
       const Tensors& outputs = sim_.responses.at(call).outputs;
-      CHECK(outputs.size() == 1 && first_value(outputs[0]) == sums_.at(call));
+      REQUIRE(outputs.size() == 1);
+      REQUIRE(first_value(outputs[0]) == sums_.at(call));
       ++successes;
     }
     if (!is_iterative_) check_that_each_slot_is_free_once();
-    CHECK(pool_.leased_bytes() == 0 && sim_.core.timers().next_due() == never);
-    CHECK(model_->waiting() == 0 && sim_.warnings.empty());
+    REQUIRE(pool_.leased_bytes() == 0);
+    REQUIRE(sim_.core.timers().next_due() == never);
+    REQUIRE(model_->waiting() == 0);
+    REQUIRE(sim_.warnings.empty());
     return successes;
   }
 
@@ -114,12 +117,13 @@ class SequenceWorld {
     const CallId call = sim_.submit(model_, std::move(x), context, {}, deadline);
     if (sim_.responses.contains(call)) {
       const Status& status = sim_.responses.at(call).status;
-      CHECK(!is_start && status.code == Code::invalid_argument);
-      CHECK(!history.is_open || status.message.find("has ended, because") != std::string::npos);
+      REQUIRE(!is_start);
+      REQUIRE(status.code == Code::invalid_argument);
+      REQUIRE((!history.is_open || status.message.find("has ended, because") != std::string::npos));
       history.is_open = false;
       return;
     }
-    CHECK(is_start || history.is_open);
+    REQUIRE((is_start || history.is_open));
     previous_[call] = is_start ? 0 : history.last_accepted;
     history.last_accepted = call;
     history.is_open = !context.sequence_end && !is_iterative_;
@@ -146,17 +150,21 @@ class SequenceWorld {
   void claim(Process& process) {
     if (!process.worker.claim()) return;
     const StatefulWorker::Rows& rows = process.worker.next_rows();
-    CHECK(rows.size() <= 4 && rows.back().is_ready);
+    REQUIRE(rows.size() <= 4);
+    REQUIRE(rows.back().is_ready);
     process.open_at_batch.push_back(0);
     std::set<SequenceId> ids;
     for (std::size_t slot = 0; slot < rows.size(); ++slot) {
       const Row& row = rows[slot];
-      CHECK(row.state_size == rows[0].state_size);
+      REQUIRE(row.state_size == rows[0].state_size);
       if (row.is_ready) {
-        CHECK(ids.insert(row.id).second);
+        REQUIRE(ids.insert(row.id).second);
         check_step(process, row, slot);
       } else {
-        CHECK(is_direct_ && !row.is_start && row.x == 0 && row.state == 0);
+        REQUIRE(is_direct_);
+        REQUIRE(!row.is_start);
+        REQUIRE(row.x == 0);
+        REQUIRE(row.state == 0);
       }
     }
   }
@@ -165,19 +173,20 @@ class SequenceWorld {
     History& history = histories_.at(row.id);
     const std::size_t batch = process.open_at_batch.size() - 1;
     const bool is_another_round = row.call == history.last_run;
-    CHECK(is_another_round ? is_iterative_ : row.call > history.last_run);
+    REQUIRE((is_another_round ? is_iterative_ : row.call > history.last_run));
     if (previous_.at(row.call) == 0 && !is_another_round) {
-      CHECK(row.is_start);
+      REQUIRE(row.is_start);
       process.slot_owners[slot] = row.id;
       history.batch = batch - 1;
     } else {
-      CHECK(is_another_round || history.last_run == previous_.at(row.call));
-      CHECK(history.process == &process && row.is_start == history.start_failed);
-      CHECK(!is_direct_ || process.slot_owners.at(slot) == row.id);
+      REQUIRE((is_another_round || history.last_run == previous_.at(row.call)));
+      REQUIRE(history.process == &process);
+      REQUIRE(row.is_start == history.start_failed);
+      REQUIRE((!is_direct_ || process.slot_owners.at(slot) == row.id));
     }
-    while (history.batch != batch) CHECK(++process.open_at_batch[++history.batch] <= slots_);
+    while (history.batch != batch) REQUIRE(++process.open_at_batch[++history.batch] <= slots_);
     if (row.is_start) history.sum = 0;
-    CHECK(row.state == history.sum);
+    REQUIRE(row.state == history.sum);
     history.last_run = row.call;
     history.process = &process;
     history.start_failed = false;
@@ -218,7 +227,7 @@ class SequenceWorld {
 
   void drain() {
     for (int round = 0; sim_.core.open_calls() != 0 || model_->backlog() != 0; ++round) {
-      CHECK(round < 100'000);
+      REQUIRE(round < 100'000);
       sim_.advance(100us);
       for (Process& process : processes_) {
         while (!process.streams.empty()) end_stream(process);
@@ -239,7 +248,7 @@ class SequenceWorld {
     for (Process& process : processes_) {
       while (!process.worker.is_idle()) process.worker.finish();
     }
-    CHECK(model_->open_calls() == 1);
+    REQUIRE(model_->open_calls() == 1);
     for (Process& process : processes_) process.worker.die();
     model_->give_up("it is over");
     sim_.advance(1s);
@@ -263,21 +272,21 @@ class SequenceWorld {
 
 }  // namespace
 
-TEST(every_sequence_runs_in_order_in_a_slot_of_its_own_and_every_block_comes_back) {
+TEST_CASE("every sequence runs in order in a slot of its own and every block comes back") {
   std::size_t successes = 0;
   for (unsigned seed = 0; seed < scaled(500); ++seed) {
-    note() = text("(seed ", seed, ")");
+    CAPTURE(seed);
     SequenceWorld world(seed);
     for (int event = 0; event < 2000; ++event) world.step();
     successes += world.finish();
   }
-  note() = text("(", successes, " successes)");
-  CHECK(successes > 200 * scaled(500));
+  INFO("(", successes, " successes)");
+  REQUIRE(successes > 200 * scaled(500));
 }
 
-TEST(every_sequence_reaches_a_stateful_step_in_order_whatever_the_steps_before_it_do) {
+TEST_CASE("every sequence reaches a stateful step in order whatever the steps before it do") {
   for (unsigned seed = 0; seed < 100; ++seed) {
-    note() = text("(seed ", seed, ")");
+    CAPTURE(seed);
     std::mt19937 random(seed);
     Simulation sim;
     const auto before = sim.add_model("before", x_to_y(4));
@@ -299,7 +308,7 @@ TEST(every_sequence_reaches_a_stateful_step_in_order_whatever_the_steps_before_i
     std::int32_t sent = 0;
     Ids calls;
     for (int event = 0; event < 300 || sim.core.open_calls() != 0; ++event) {
-      CHECK(event < 100'000);
+      REQUIRE(event < 100'000);
       FakeWorker& worker = *std::next(sim.workers.begin(), static_cast<int>(random() % 3));
       const auto draw = random() % 40;
       if (event < 300 && draw < 8) {
@@ -311,12 +320,13 @@ TEST(every_sequence_reaches_a_stateful_step_in_order_whatever_the_steps_before_i
         worker.finish(1ms, draw == 9 ? Status{Code::unknown, "the model's own"} : Status{});
       } else if (!last.is_idle()) {
         for (const Row& row : last.next_rows()) {
-          CHECK(!row.is_ready || std::exchange(last_seen[row.id], row.x) < row.x);
+          REQUIRE((!row.is_ready || std::exchange(last_seen[row.id], row.x) < row.x));
         }
         last.finish();
       }
     }
     sim.advance(1s);
-    CHECK(last_seen.size() == 3 && outer->backlog() == 0);
+    REQUIRE(last_seen.size() == 3);
+    REQUIRE(outer->backlog() == 0);
   }
 }

@@ -34,92 +34,94 @@ struct Bench {
 
 }  // namespace
 
-TEST(a_direct_sequence_keeps_its_place_in_the_batch_and_the_lowest_free_one_is_reused) {
+TEST_CASE("a direct sequence keeps its place in the batch and the lowest free one is reused") {
   Bench bench({.slots = 4});
   bench.open({1, 2, 3});
   const CallId third = bench.send(3);
-  CHECK(bench.worker.batches() == Batches{{0, 0, third}});
+  REQUIRE(bench.worker.batches() == Batches{{0, 0, third}});
   const CallId last = bench.send(2, ends);
   const CallId first = bench.send(1);
   bench.worker.finish();
-  CHECK(bench.worker.batches() == Batches{{first, last}});
+  REQUIRE(bench.worker.batches() == Batches{{first, last}});
   bench.worker.finish();
   const CallId newcomer = bench.send(9, starts);
-  CHECK(bench.worker.batches() == Batches{{0, newcomer}});
+  REQUIRE(bench.worker.batches() == Batches{{0, newcomer}});
 }
 
-TEST(a_direct_batch_waits_for_its_share_of_the_slots_exactly_until_its_delay) {
+TEST_CASE("a direct batch waits for its share of the slots exactly until its delay") {
   Bench bench({.slots = 4, .min_utilization = 0.5, .max_delay_us = 100});
   const CallId one = bench.send(1, starts);
   bench.sim.advance(99us);
-  CHECK(bench.worker.is_idle());
+  REQUIRE(bench.worker.is_idle());
   bench.sim.advance(1us);
-  CHECK(bench.worker.batches() == Batches{{one}});
+  REQUIRE(bench.worker.batches() == Batches{{one}});
   bench.worker.finish();
   const Ids both{bench.send(1), bench.send(2, starts)};
-  CHECK(bench.worker.batches() == Batches{both});
+  REQUIRE(bench.worker.batches() == Batches{both});
 }
 
-TEST(a_direct_request_of_another_shape_goes_next_however_busy_the_lower_slots_are) {
+TEST_CASE("a direct request of another shape goes next however busy the lower slots are") {
   Bench bench({.slots = 4});
   bench.open({1, 2});
   bench.send(1);
   const CallId wide = bench.send(2, goes_on, 1, 5);
   bench.send(1);
   bench.worker.finish();
-  CHECK(bench.worker.batches() == Batches{{0, wide}});
+  REQUIRE(bench.worker.batches() == Batches{{0, wide}});
 }
 
-TEST(an_oldest_batch_has_a_preferred_size_and_one_request_of_each_sequence) {
+TEST_CASE("an oldest batch has a preferred size and one request of each sequence") {
   Bench bench({.is_direct = false, .slots = 8, .max_delay_us = 100, .preferred_sizes = {2}});
   const Ids calls{bench.send(1, starts), bench.send(1), bench.send(1)};
-  CHECK(bench.worker.is_idle());
+  REQUIRE(bench.worker.is_idle());
   const CallId other = bench.send(2, starts);
-  CHECK(bench.worker.batches() == Batches{{calls[0], other}});
+  REQUIRE(bench.worker.batches() == Batches{{calls[0], other}});
   bench.worker.finish();
-  CHECK(bench.worker.is_idle());
+  REQUIRE(bench.worker.is_idle());
   bench.sim.advance(100us);
-  CHECK(bench.worker.batches() == Batches{{calls[1]}});
+  REQUIRE(bench.worker.batches() == Batches{{calls[1]}});
 }
 
-TEST(a_quick_worker_is_offered_other_sequences_ahead_but_never_the_same_one) {
+TEST_CASE("a quick worker is offered other sequences ahead but never the same one") {
   Bench bench(with_state({.is_direct = false, .slots = 8}), 1);
   bench.send(1, starts);
   bench.worker.finish(10us);
   const Ids calls{bench.send(1), bench.send(1), bench.send(2, starts), bench.send(3, starts)};
-  CHECK(bench.worker.batches() == Batches{{calls[0]}, {calls[2]}, {calls[3]}});
+  REQUIRE(bench.worker.batches() == Batches{{calls[0]}, {calls[2]}, {calls[3]}});
 }
 
-TEST(states_of_different_shapes_share_a_batch_only_if_the_backend_does_not_join_them) {
+TEST_CASE("states of different shapes share a batch only if the backend does not join them") {
   for (const bool joins : {true, false}) {
     Bench bench(with_state({.is_direct = false, .slots = 8, .joins_states = joins}));
     bench.send(1, starts);
     bench.send(1);
     bench.send(2, starts);
     bench.worker.finish(1ms, {}, 3);
-    CHECK(bench.worker.next_rows().size() == (joins ? 1 : 2));
+    REQUIRE(bench.worker.next_rows().size() == (joins ? 1 : 2));
   }
 }
 
-TEST(the_backlog_is_served_in_order_and_its_wait_is_not_idle_time) {
+TEST_CASE("the backlog is served in order and its wait is not idle time") {
   Bench bench({.max_idle_us = 100});
   bench.open({1});
   const Ids waiting{bench.send(2, starts), bench.send(3, starts)};
   bench.sim.advance(99us);
-  CHECK(bench.worker.is_idle() && bench.model->waiting() == 2);
+  REQUIRE(bench.worker.is_idle());
+  REQUIRE(bench.model->waiting() == 2);
   bench.sim.advance(1us);
-  CHECK(bench.worker.batches() == Batches{{waiting[0]}});
-  CHECK(bench.says(bench.send(1), "timed out"));
+  REQUIRE(bench.worker.batches() == Batches{{waiting[0]}});
+  REQUIRE(bench.says(bench.send(1), "timed out"));
   bench.sim.advance(1s);
   bench.worker.finish();
   bench.sim.advance(99us);
   bench.send(2, ends);
   const CallId again = bench.send(2, starts);
   bench.worker.finish();
-  CHECK(bench.worker.batches() == Batches{{waiting[1]}} && !bench.sim.responses.contains(again));
+  REQUIRE(bench.worker.batches() == Batches{{waiting[1]}});
+  REQUIRE(!bench.sim.responses.contains(again));
 }
 
-TEST(a_timeout_in_the_backlog_fails_the_whole_sequence) {
+TEST_CASE("a timeout in the backlog fails the whole sequence") {
   Bench bench({});
   bench.open({1});
   const CallId first = bench.send(2, starts);
@@ -127,58 +129,61 @@ TEST(a_timeout_in_the_backlog_fails_the_whole_sequence) {
   hurried.timeout_us = 50;
   const CallId second = bench.sim.submit(bench.model, {1, 1}, hurried);
   bench.sim.advance(50us);
-  CHECK(bench.sim.code(first) == Code::unavailable && bench.sim.code(second) == Code::unavailable);
-  CHECK(bench.says(bench.send(2), "waited for a slot"));
+  REQUIRE(bench.sim.code(first) == Code::unavailable);
+  REQUIRE(bench.sim.code(second) == Code::unavailable);
+  REQUIRE(bench.says(bench.send(2), "waited for a slot"));
 }
 
-TEST(a_cancel_ends_its_sequence_after_the_requests_before_it) {
+TEST_CASE("a cancel ends its sequence after the requests before it") {
   Bench bench(with_state({}));
   const Ids calls{bench.send(1, starts, 5), bench.send(1), bench.send(1), bench.send(1, ends),
                   bench.send(1, starts, 7)};
   bench.sim.cancel(calls[2]);
-  CHECK(bench.sim.code(calls[3]) == Code::cancelled);
+  REQUIRE(bench.sim.code(calls[3]) == Code::cancelled);
   for (int i = 0; i < 3; ++i) bench.worker.finish();
-  CHECK(bench.sim.values[calls[1]] == std::vector{6} &&
-        bench.sim.values[calls[4]] == std::vector{7});
+  REQUIRE(bench.sim.values[calls[1]] == std::vector{6});
+  REQUIRE(bench.sim.values[calls[4]] == std::vector{7});
 }
 
-TEST(a_cancelled_request_that_is_running_keeps_its_slot_until_the_worker_is_done) {
+TEST_CASE("a cancelled request that is running keeps its slot until the worker is done") {
   Bench bench({});
   const CallId running = bench.send(1, starts);
   bench.worker.claim();
   const CallId next = bench.send(2, starts);
   bench.sim.cancel(running);
-  CHECK(bench.worker.cancelled == Ids{running} && bench.worker.batches() == Batches{{running}});
-  CHECK(bench.says(bench.send(1), "cancelled"));
+  REQUIRE(bench.worker.cancelled == Ids{running});
+  REQUIRE(bench.worker.batches() == Batches{{running}});
+  REQUIRE(bench.says(bench.send(1), "cancelled"));
   bench.worker.finish();
-  CHECK(bench.worker.batches() == Batches{{next}});
+  REQUIRE(bench.worker.batches() == Batches{{next}});
 }
 
-TEST(a_dead_workers_sequences_end_but_for_those_that_had_not_begun) {
+TEST_CASE("a dead workers sequences end but for those that had not begun") {
   Bench bench({.slots = 4});
   bench.open({1, 2});
   const CallId running = bench.send(1);
   bench.worker.claim();
   const CallId fresh = bench.send(3, starts);
   bench.worker.die();
-  CHECK(bench.sim.code(running) == Code::internal && bench.says(running, "worker died"));
-  CHECK(bench.says(bench.send(2), "worker died"));
+  REQUIRE(bench.sim.code(running) == Code::internal);
+  REQUIRE(bench.says(running, "worker died"));
+  REQUIRE(bench.says(bench.send(2), "worker died"));
   bench.worker.revive();
-  CHECK(bench.worker.batches() == Batches{{fresh}});
+  REQUIRE(bench.worker.batches() == Batches{{fresh}});
 }
 
-TEST(after_a_start_that_failed_the_model_is_told_to_start_again) {
+TEST_CASE("after a start that failed the model is told to start again") {
   Bench bench({});
   bench.send(1, starts);
   bench.send(1);
   bench.send(1);
   bench.worker.finish(1ms, {Code::internal, "no"});
-  CHECK(bench.worker.next_rows()[0].is_start);
+  REQUIRE(bench.worker.next_rows()[0].is_start);
   bench.worker.finish();
-  CHECK(!bench.worker.next_rows()[0].is_start);
+  REQUIRE(!bench.worker.next_rows()[0].is_start);
 }
 
-TEST(a_replaced_version_has_its_open_sequences_until_they_start_again_or_it_is_unloaded) {
+TEST_CASE("a replaced version has its open sequences until they start again or it is unloaded") {
   Bench bench({.slots = 4});
   bench.open({1, 2});
   const auto newer = add_stateful(bench.sim, "m", x_to_y(4), {});
@@ -186,8 +191,12 @@ TEST(a_replaced_version_has_its_open_sequences_until_they_start_again_or_it_is_u
   const auto find = [&](std::uint64_t id, Flags flags) {
     return registry.find("m", latest_version, in_sequence(id, flags));
   };
-  CHECK(find(1, goes_on) == bench.model && find(3, goes_on) == newer);
-  CHECK(find(1, starts) == newer && find(1, goes_on) == newer && bench.model->backlog() == 1);
+  REQUIRE(find(1, goes_on) == bench.model);
+  REQUIRE(find(3, goes_on) == newer);
+  REQUIRE(find(1, starts) == newer);
+  REQUIRE(find(1, goes_on) == newer);
+  REQUIRE(bench.model->backlog() == 1);
   registry.publish("m", {});
-  CHECK(find(2, goes_on) == nullptr && bench.model->backlog() == 0);
+  REQUIRE(find(2, goes_on) == nullptr);
+  REQUIRE(bench.model->backlog() == 0);
 }
