@@ -1,6 +1,6 @@
 """The callback nodes through which a running pipeline calls steps and publishes results on Kafka.
 
-This implements `seldon.settings.Topics`.
+This implements `seldon.results.Topics`.
 """
 
 from __future__ import annotations
