@@ -98,5 +98,6 @@ nav:
           - reference/kafka.md
   - Design:
       - design/architecture.md
+      - design/decisions.md
       - design/performance.md
       - design/testing.md
