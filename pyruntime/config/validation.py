@@ -68,10 +68,10 @@ def fill_defaults(config: ModelConfig) -> None:
         config.model_transaction_policy.decoupled = False
         return
 
-    sequences = config.sequence_batching
-    if config.HasField("sequence_batching") and not sequences.max_sequence_idle_microseconds:
-        sequences.max_sequence_idle_microseconds = _DEFAULT_SEQUENCE_IDLE_US
-    for owner, field in ((config, "dynamic_batching"), (sequences, "oldest")):
+    batcher = config.sequence_batching
+    if config.HasField("sequence_batching") and not batcher.max_sequence_idle_microseconds:
+        batcher.max_sequence_idle_microseconds = _DEFAULT_SEQUENCE_IDLE_US
+    for owner, field in ((config, "dynamic_batching"), (batcher, "oldest")):
         sizes = getattr(owner, field).preferred_batch_size
         if owner.HasField(field) and config.max_batch_size > 0 and not sizes:
             sizes.append(config.max_batch_size)
@@ -211,10 +211,9 @@ def _label_problems(config: ModelConfig, folder: Path) -> Iterator[str]:
 def _metrics_problems(config: ModelConfig) -> Iterator[str]:
     for index, control in enumerate(config.model_metrics.metric_control):
         if not control.metric_identifier.family or not control.histogram_options.buckets:
-            problem = (
-                "a metric_control needs metric_identifier.family and histogram_options.buckets"
-            )
-            yield at(f"model_metrics: {problem}", "model_metrics", "metric_control", index)
+            needed = "metric_identifier.family and histogram_options.buckets"
+            problem = f"model_metrics: a metric_control needs {needed}"
+            yield at(problem, "model_metrics", "metric_control", index)
 
 
 def _first_non_utf8_line(labels: list[bytes]) -> int | None:

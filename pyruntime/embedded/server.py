@@ -55,9 +55,7 @@ class Server:
         self, model_repository: _Path | Sequence[_Path] | None = None, **options: _Option
     ) -> None:
         try:
-            self._options = _options_from_keywords(
-                {"model_repository": model_repository, **options}
-            )
+            self._options = _read_options({"model_repository": model_repository, **options})
         except UsageError as error:
             raise InvalidArgumentError(str(error)) from None
         self._thread: ServerThread | None = None
@@ -251,7 +249,7 @@ class Server:
         return self._submit(unload)
 
 
-def _options_from_keywords(keywords: Mapping[str, object]) -> Options:
+def _read_options(keywords: Mapping[str, object]) -> Options:
     """Reads `http_port=0` as `--http-port=0`. None leaves a flag out. Raises UsageError."""
     flags = ParsedFlags(FLAGS)
     for keyword, value in keywords.items():

@@ -223,17 +223,12 @@ def _metrics_options(flags: ParsedFlags) -> MetricsOptions:
 def _trace_options(flags: ParsedFlags) -> TraceOptions:
     older = ("file", "rate", "count", "log-frequency")  # each has a flag, as in --trace-file
     fields = {name.replace("-", "_"): one for name in older for one in flags.all(f"trace-{name}")}
-    levels = list(flags.all("trace-level"))
-    resource = []
-    for field, value in _settings(flags, "trace-config", _TRACE):
-        if field == "levels":
-            levels.append(value)
-        elif field == "resource":
-            resource.append(value)
-        else:
-            fields[field] = value
+    settings = list(_settings(flags, "trace-config", _TRACE))
+    levels = flags.all("trace-level") + [value for field, value in settings if field == "levels"]
+    resource = dict(value for field, value in settings if field == "resource")
     unique_levels = () if "OFF" in levels else tuple(dict.fromkeys(levels))
-    return TraceOptions(levels=unique_levels, resource=dict(resource), **fields)
+    fields |= dict(settings, levels=unique_levels, resource=resource)
+    return TraceOptions(**fields)
 
 
 def _cache_bytes(flags: ParsedFlags) -> int:

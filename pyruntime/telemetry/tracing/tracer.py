@@ -74,24 +74,18 @@ class Tracing:
 
     def settings(self, model: str) -> Settings:
         options = self._current(model)
-        settings: Settings = {
-            "trace_level": [*options.levels] or ["OFF"],
-            "trace_rate": str(options.rate),
-            "trace_count": str(options.count),
-        }
-        own: dict[str, object] = {
-            "log_frequency": options.log_frequency,
-            "trace_file": options.file,
-        }
+        settings: dict[str, object] = {"trace_rate": options.rate, "trace_count": options.count}
         if options.mode == "opentelemetry":
-            own = {
+            settings |= {
                 "url": options.url,
                 "bsp_max_queue_size": options.bsp_max_queue_size,
                 "bsp_schedule_delay": options.bsp_schedule_delay_ms,
                 "bsp_max_export_batch_size": options.bsp_max_export_batch_size,
             }
-        own["trace_mode"] = options.mode
-        return settings | {name: str(value) for name, value in own.items() if value is not None}
+        else:
+            settings |= {"log_frequency": options.log_frequency, "trace_file": options.file}
+        texts = {name: str(value) for name, value in settings.items() if value is not None}
+        return {"trace_level": [*options.levels] or ["OFF"], **texts, "trace_mode": options.mode}
 
     def update(self, model: str, changes: Mapping[str, object]) -> None:
         """Changes all that is asked, or raises Error and changes nothing."""
