@@ -1,6 +1,4 @@
-// Binds the Engine, which the event loop drives, and the links that connect workers to it.
-#include "engine/engine.h"
-
+// Binds the Engine, which the event loop drives, its links to workers, and its pools of GPU memory.
 #include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 #include <unistd.h>
@@ -8,16 +6,54 @@
 #include <csignal>
 
 #include "bindings/bindings.h"
+#include "cuda/driver.h"
+#include "engine/engine.h"
 
 namespace py = pybind11;
 
 namespace pyruntime {
 namespace {
 
+double in_seconds(Duration time) { return std::chrono::duration<double>(time).count(); }
+
 auto message_callback(py::function callback) {
   return [callback = std::move(callback)](const std::string& message) {
     guarded(callback, [&] { callback(lossy_str(message)); });
   };
+}
+
+void open_devices(Engine& engine, std::shared_ptr<Model> copy_worker,
+                  const std::vector<std::size_t>& limits, std::size_t pinned) {
+  engine.pool().open_devices(limits, pinned);
+  engine.core().open_transfers(std::move(copy_worker));
+}
+
+py::list device_pools(Engine& engine) {
+  py::list rows;
+  int device = 0;
+  for (const std::size_t leased : engine.pool().pool_state().leased_on_device) {
+    const UsageTable usage_table = engine.pool().usage_table().of_device(device++);
+    rows.append(py::make_tuple(usage_table.limit(), usage_table.total(), leased));
+  }
+  return rows;
+}
+
+py::tuple pinned_pool(Engine& engine) {
+  const UsageTable usage_table = engine.pool().usage_table().of_pinned();
+  return py::make_tuple(usage_table.limit(), usage_table.total());
+}
+
+void visit_cuda_memory(Engine& engine, std::string handle, std::int64_t device, std::uint64_t size,
+                       bool is_registered, py::function on_done) {
+  DeviceTransfers* transfers = engine.core().transfers();
+  invariant(transfers != nullptr);
+  auto memory = std::make_shared<CudaMemory>(CudaMemory{std::move(handle), device, is_registered});
+  engine.core().set_time(Engine::now());
+  transfers->visit({std::move(memory), 0, size},
+                   [on_done = std::move(on_done)](const Status& status) {
+                     guarded(on_done, [&] { on_done(lossy_str(status.message)); });
+                   });
+  engine.run_pass();
 }
 
 }  // namespace
@@ -38,13 +74,10 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("silent_seconds",
                              [](const WorkerLink& self) {
                                const Instant now = Engine::now();
-                               const Duration time = now - std::min(now, self.silent_since());
-                               return std::chrono::duration<double>(time).count();
+                               return in_seconds(now - std::min(now, self.silent_since()));
                              })
       .def("seconds_abandoned",
-           [](WorkerLink& self) {
-             return std::chrono::duration<double>(self.time_abandoned(Engine::now())).count();
-           })
+           [](WorkerLink& self) { return in_seconds(self.time_abandoned(Engine::now())); })
       .def("stop", &WorkerLink::stop);
 
   module.def("exit_after", [](unsigned seconds) {
@@ -85,7 +118,7 @@ void bind_engine(py::module_& module) {
       .def("trim_heap_too", &Engine::trim_heap_too)
       .def_property_readonly("tracer", &Engine::tracer)
       .def("find", [](const Engine& self, std::string_view name,
-                      std::string_view version) { return self.find(name, version); })
+                      std::string_view version) { return self.look_up(name, version); })
       .def("publish",
            [](Engine& self, const std::string& name, std::vector<std::shared_ptr<Model>> versions) {
              self.core().publish(name, std::move(versions));
@@ -115,6 +148,15 @@ void bind_engine(py::module_& module) {
       .def("on_timer", &Engine::on_timer)
       .def("open_link", &Engine::open_link, py::keep_alive<0, 1>())
       .def("close_link", &Engine::close_link);
+}
+
+// The server's side of GPU memory: the pools' limits and usage, and clients' CUDA handles.
+void bind_devices(py::module_& module) {
+  module.def("has_cuda_driver", &cuda::has_driver, py::call_guard<py::gil_scoped_release>());
+  module.def("open_devices", &open_devices);
+  module.def("device_pools", &device_pools);
+  module.def("pinned_pool", &pinned_pool);
+  module.def("visit_cuda_memory", &visit_cuda_memory);
 }
 
 }  // namespace pyruntime

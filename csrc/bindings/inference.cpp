@@ -59,7 +59,7 @@ class Inference final : Caller, Flushable {
                                [&] { return decode_infer_json(bytes, header_length, storage); });
     } catch (const Error&) {
       // An unknown model outranks a bad body. A good one may be for a replaced version's sequence.
-      (void)engine.find(model, version);
+      (void)engine.look_up(model, version);
       throw;
     }
     decoded.model = std::move(model);
@@ -74,7 +74,7 @@ class Inference final : Caller, Flushable {
                                                   bool is_off_loop) {
     auto& engine = owner.cast<Engine&>();
     const Instant received = engine.tracer().now_if_on();
-    const Signature signature = engine.find(model, version)->signature();  // it may be unloaded
+    const Signature signature = engine.look_up(model, version)->signature();  // it may be unloaded
     const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
     Storage heap;
     Storage& storage = is_off_loop ? heap : engine.pool();

@@ -4,7 +4,6 @@
 #include "bindings/bindings.h"
 #include "engine/engine.h"
 #include "scheduler/queue_scheduler.h"
-#include "scheduler/sequence/controls.h"
 #include "scheduler/sequence/sequence_scheduler.h"
 
 namespace py = pybind11;

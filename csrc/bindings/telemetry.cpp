@@ -30,9 +30,9 @@ void bind_counters(py::module_& module) {
         return time ? std::optional(time->count()) : std::nullopt;
       });
   py::class_<Histogram>(module, "Histogram")
-      .def_property_readonly("bounds", &Histogram::bounds)
-      .def_property_readonly("counts", &Histogram::counts)
-      .def_property_readonly("sum", &Histogram::sum);
+      .def_readonly("bounds", &Histogram::bounds)
+      .def_readonly("counts", &Histogram::counts)
+      .def_readonly("sum", &Histogram::sum);
   py::class_<BatchStatistics>(module, "BatchStatistics")
       .def_readonly("compute_input", &BatchStatistics::compute_input)
       .def_readonly("compute_infer", &BatchStatistics::compute_infer)
@@ -69,7 +69,7 @@ void bind_statistics(py::module_& module) {
       .def_readonly("copied_bytes", &Statistics::copied_bytes)
       .def("keep_quantiles", &Statistics::keep_quantiles)
       .def("keep_histogram", [](Statistics& self, std::vector<double> bounds) {
-        if (self.first_response_ms && self.first_response_ms->bounds() == bounds) return;
+        if (self.first_response_ms && self.first_response_ms->bounds == bounds) return;
         self.first_response_ms.emplace(std::move(bounds));
       });
 }

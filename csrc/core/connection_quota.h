@@ -5,8 +5,7 @@
 // memory limit unread, schedulers set its further requests aside and run other clients' first.
 #pragma once
 
-#include "core/memory_limiter.h"
-#include "core/throttle.h"
+#include "core/request.h"
 
 namespace pyruntime {
 

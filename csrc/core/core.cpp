@@ -124,15 +124,20 @@ void Core::respond(Call& call, Response&& response) {
 }
 
 void Core::record(Call& call, Response& response) {
+  Model& model = *call.model;
   if (call.first_failure_ == Code::ok) call.first_failure_ = response.status.code;
   response.rows = call.rows;
-  if (call.model->is_cached_ && cache_) {
+  if (model.is_cached_ && cache_) {
     cache_->finish(call, response,
                    call.caller_ != nullptr && !response.is_empty && !response.is_from_shared_batch);
   }
-  present(*call.model, response.outputs);
-  call.model->statistics().add_response(response, call.model->signature().is_decoupled,
-                                        call.progress_, now_);
+  for (Tensor& output : response.outputs) {
+    const auto problem = model.signature().present(output, model.name());
+    if (problem && model.warned_outputs_.insert(output.name).second) {
+      warn_(text("model '", model.name(), "': output '", output.name, "' ", *problem));
+    }
+  }
+  model.statistics().add_response(response, model.signature().is_decoupled, call.progress_, now_);
   if (call.request.trace) call.request.trace->on_response(call, response, now_);
   if (response.is_final) end(call, response);
 }
@@ -141,20 +146,12 @@ void Core::end(Call& call, const Response& last) {
   call.is_finished_ = true;
   call.deadline_.clear();
   --call.model->open_calls_;
-  const Response outcome{
-      .status = {call.first_failure_, {}}, .timing = last.timing, .rows = call.rows};
-  if (!call.is_cache_hit_) call.model->statistics().add_request(outcome, call.arrived, now_);
+  if (!call.is_cache_hit_) {
+    call.model->statistics().add_request(call.first_failure_, call.weight(), last.timing,
+                                         call.arrived, now_);
+  }
   call.request.inputs.clear();
   call.request.reservation.resize(0);
-}
-
-void Core::present(Model& model, Tensors& outputs) {
-  for (Tensor& tensor : outputs) {
-    const auto problem = model.signature().present(tensor, model.name());
-    if (problem && model.warned_outputs_.insert(tensor.name).second) {
-      warn_(text("model '", model.name(), "': output '", tensor.name, "' ", *problem));
-    }
-  }
 }
 
 void Core::wake(Model& model) {

@@ -4,15 +4,8 @@
 //
 // An event (`submit`, `cancel`, a worker's result or death) only changes state. `run_until_idle`
 // then delivers responses, fires timers and lets the schedulers dispatch, until nothing more can
-// happen. So no callback runs inside another, and a batch is formed from all that one wake-up
-// brought.
+// happen. So no callback runs inside another, and batches are formed from all of one wake-up.
 #pragma once
-
-#include <deque>
-#include <functional>
-#include <memory>
-#include <optional>
-#include <unordered_map>
 
 #include "base/timer.h"
 #include "core/device_transfers.h"
@@ -58,8 +51,7 @@ class Core {
                 Instant deadline = never);
   // The caller gets no more responses for this call. Does nothing after the final response.
   void cancel(CallId id);
-  // Flow control for streams. A paused call's sender blocks after a few more responses, which are
-  // still delivered.
+  // A paused stream's sender blocks after a few more responses, which are still delivered.
   void set_paused(CallId id, bool is_paused);
   // `Model::abandon`, in order with the requests that have been submitted to the model.
   void abandon(Model& model, const SequenceId& id) {
@@ -67,8 +59,7 @@ class Core {
   }
   void run_until_idle();
   // Calls `callback` once, at the end of the first `run_until_idle` that leaves the model with no
-  // backlog and, if `counts_calls`, no open call. This is how a replaced version learns that it may
-  // stop.
+  // backlog and, if `counts_calls`, no open call. A replaced version may stop then.
   void when_drained(std::shared_ptr<Model> model, bool counts_calls,
                     std::function<void()> callback) {
     drain_watches_.push_back({std::move(model), counts_calls, std::move(callback)});
@@ -109,7 +100,6 @@ class Core {
   bool answer_from_cache(Call& call);
   void expire(Call& call);
   void end(Call& call, const Response& last);
-  void present(Model& model, Tensors& outputs);
   bool deliver_one();
   bool dispatch_one();
   bool report_one_drained();

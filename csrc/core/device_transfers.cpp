@@ -1,7 +1,5 @@
 #include "core/device_transfers.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 #include "core/core.h"
 #include "core/packet.h"
@@ -29,11 +27,9 @@ void each_on_device(Tensors& tensors, Packet* packet, const auto& visit) {
     if (tensor.data.is_on_device()) visit(tensor);
   }
   if (packet == nullptr) return;
+  Tensors none;
   each_on_device(packet->tensors, nullptr, visit);
-  for (Part& part : packet->parts) {
-    Tensors none;
-    each_on_device(none, &part.packet, visit);
-  }
+  for (Part& part : packet->parts) each_on_device(none, &part.packet, visit);
 }
 
 // Null unless the output goes into a client's GPU memory.
@@ -54,12 +50,6 @@ bool is_inspected(const Call& call) {
 void DeviceTransfers::Transfer::fetch(Tensor& tensor, bool is_preview) {
   commands.push_back(command("fetch", tensor.data));
   destinations.push_back({&tensor.data, is_preview});
-}
-
-void DeviceTransfers::Transfer::swap_previews() {
-  for (Destination& destination : destinations) {
-    if (destination.is_preview) std::swap(*destination.target, destination.bytes);
-  }
 }
 
 void DeviceTransfers::plan_request(Transfer& transfer) {

@@ -7,13 +7,9 @@
 #pragma once
 
 #include <deque>
-#include <functional>
-#include <map>
-#include <optional>
-#include <unordered_map>
 
-#include "core/cuda_ranges.h"
 #include "core/model.h"
+#include "core/request.h"
 
 namespace pyruntime {
 
@@ -25,7 +21,6 @@ class DeviceTransfers final : Caller {
       : core_(core), copy_worker_(std::move(copy_worker)) {}
   DeviceTransfers(const DeviceTransfers&) = delete;
   DeviceTransfers& operator=(const DeviceTransfers&) = delete;
-  ~DeviceTransfers() = default;
 
   // Each returns true if it has taken the call or the response, and will pass it on later.
   bool hold(Call& call);
@@ -59,7 +54,11 @@ class DeviceTransfers final : Caller {
 
     QueueKey key() const { return {call->model.get(), response.has_value()}; }
     void fetch(Tensor& tensor, bool is_preview);
-    void swap_previews();
+    void swap_previews() {
+      for (Destination& destination : destinations) {
+        if (destination.is_preview) std::swap(*destination.target, destination.bytes);
+      }
+    }
   };
 
   static void plan_request(Transfer& transfer);

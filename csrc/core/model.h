@@ -5,11 +5,6 @@
 // a `dispatch` through `Core::wake`.
 #pragma once
 
-#include <algorithm>
-#include <map>
-#include <memory>
-#include <set>
-#include <string>
 #include <unordered_set>
 
 #include "base/timer.h"
@@ -82,8 +77,6 @@ class Model : public std::enable_shared_from_this<Model> {
   virtual void filter_headers(Headers&) const {}
   // Whether it only calls other models, so that its timing is the sum of theirs.
   virtual bool is_graph() const { return false; }
-  // Whether its responses' parameters say which sequence they belong to.
-  virtual bool echoes_sequence() const { return false; }
   // Called when the model is replaced or the server stops. It may then no longer wait for new
   // requests, to fill a batch, say.
   void retire() {

@@ -2,10 +2,6 @@
 // by key. graph/packet_conversion.h converts between packets and models' requests and responses.
 #pragma once
 
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "core/request.h"
 
 namespace pyruntime {
@@ -41,14 +37,41 @@ struct Packet {
   std::vector<Part> parts{};
 
   // The packet's own tensors, and then those of its parts, named KEY.NAME.
-  Tensors all_tensors() const;
-  // Whether it is only tensors, with no failure, body or format, so that no callback need convert
-  // it.
-  bool is_plain() const;
-  std::size_t bytes() const;
-  Packet share() const;
+  Tensors all_tensors() const {
+    Tensors all = share_all(tensors);
+    for (const Part& part : parts) {
+      for (Tensor& tensor : part.packet.all_tensors()) {
+        tensor.name.insert(0, part.key + ".");
+        all.push_back(std::move(tensor));
+      }
+    }
+    return all;
+  }
+
+  // Whether it is only tensors, with no failure, body or format for a callback to convert.
+  bool is_plain() const {
+    return status.ok() && body == nullptr && tags.format == 0 &&
+           std::ranges::all_of(parts, [](const Part& part) { return part.packet.is_plain(); });
+  }
+
+  std::size_t bytes() const {
+    std::size_t total = body == nullptr ? 0 : body->size();
+    for (const Tensor& tensor : tensors) total += tensor.data.size();
+    for (const Part& part : parts) total += part.packet.bytes();
+    return total;
+  }
+
+  Packet share() const {
+    Packet twin = envelope();
+    twin.tensors = share_all(tensors);
+    for (const Part& part : parts) twin.parts.push_back({part.key, part.packet.share()});
+    return twin;
+  }
+
   // A copy without the tensors and the parts.
-  Packet envelope() const;
+  Packet envelope() const {
+    return {context, {}, rows, parameters, outputs, model, version, status, body, tags};
+  }
 };
 
 }  // namespace pyruntime

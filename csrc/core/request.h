@@ -2,21 +2,16 @@
 // `Caller`, the interface of whoever waits for a response.
 #pragma once
 
-#include <memory>
-#include <string>
-#include <variant>
-#include <vector>
-
 #include "base/status.h"
 #include "base/time.h"
 #include "core/cuda_ranges.h"
 #include "core/memory_limiter.h"
 #include "core/tensor.h"
-#include "core/throttle.h"
 
 namespace pyruntime {
 
 class CompletionTracker;
+class ConnectionQuota;
 class Trace;
 class DeadlockSearch;
 struct Origin;
@@ -24,8 +19,14 @@ struct Packet;
 
 using CallId = std::uint64_t;  // never zero, never reused, and rising with arrival
 
-// 42 and "42" are different sequences. Zero means none.
+// 42 and "42" are different sequences.
 using SequenceId = std::variant<std::uint64_t, std::string>;
+
+// Zero and the empty string name no sequence.
+inline bool is_sequence(const SequenceId& id) {
+  const auto* number = std::get_if<std::uint64_t>(&id);
+  return number != nullptr ? *number != 0 : !std::get<std::string>(id).empty();
+}
 
 // Names are in lower case, and may repeat.
 using Headers = std::vector<std::pair<std::string, std::string>>;
@@ -42,7 +43,7 @@ struct Context {
   Headers headers{};        // only for a model that `reads_headers`
   std::string key{};        // a message's key, by which fed pipelines may join
   std::string server_id{};  // of a request to a pipeline: a secret that only its caller is told
-  std::shared_ptr<Origin> origin{};   // see graph/feeds.h
+  std::shared_ptr<Origin> origin{};   // see graph/feeds.cpp
   bool is_from_shared_batch = false;  // the data comes from a batch of several callers' rows
   std::shared_ptr<CompletionTracker> tracker{};  // set if the source must know when all is done
 };
@@ -53,6 +54,22 @@ inline Context& edit(std::shared_ptr<const Context>& context) {
   context = copy;
   return *copy;
 }
+
+// Backpressure on a call that has been admitted, and so can no longer be refused.
+//
+// A request may carry a Throttle, which its scheduler asks before it starts the call. A connection
+// with too many unread responses is one (core/connection_quota.h). So is a graph's step whose
+// outputs are larger than its inputs, when memory is short.
+class Throttle {
+ public:
+  // Whether a call with this `Request::rank` must wait for now. If so, all higher ranks must too.
+  virtual bool delays(std::uint64_t rank) = 0;
+  // The connection that will read the response, or null if no client reads it directly.
+  virtual ConnectionQuota* connection() { return nullptr; }
+
+ protected:
+  ~Throttle() = default;
+};
 
 struct Request {
   std::shared_ptr<const Context> context;  // never null
@@ -66,8 +83,7 @@ struct Request {
   std::shared_ptr<Packet> packet{};
   bool takes_device_outputs = false;  // if not, the caller is given host memory alone
   std::shared_ptr<CudaRanges> cuda_ranges{};
-  // An answer after this time would make the client's deadline pass, so load shedding may drop the
-  // call.
+  // A later answer would miss the client's deadline, so load shedding may drop the call.
   Instant due = never;
   Reservation reservation{};             // for a client's request; a step's is counted by its graph
   std::shared_ptr<Throttle> throttle{};  // never on a call that `blocks_worker`

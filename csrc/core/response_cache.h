@@ -6,14 +6,33 @@
 #pragma once
 
 #include <list>
-#include <map>
-#include <optional>
-#include <unordered_map>
 
-#include "core/cache_key.h"
 #include "core/model.h"
 
 namespace pyruntime {
+
+// Everything in a request that can change the model's response. Two keys are equal only if every
+// byte is. The hash just ends most comparisons early.
+class CacheKey {
+ public:
+  // The key shares the request's tensors, which is cheap, and enough for a lookup.
+  CacheKey(const Model& model, const Request& request);
+
+  // Copies the tensors, so that the key can be stored while the model overwrites its inputs.
+  void detach() {
+    for (BufferRef& input : inputs_) input = Storage().copy(input.view());
+  }
+
+  const Model& model() const { return *model_; }
+  std::size_t bytes() const;
+  bool operator<(const CacheKey& other) const;
+
+ private:
+  const Model* model_;
+  std::size_t hash_ = 0;
+  std::string description_;
+  std::vector<BufferRef> inputs_;
+};
 
 class ResponseCache {
  public:
@@ -30,7 +49,6 @@ class ResponseCache {
   // Drops the entries of every version of a model, and keeps its open calls from adding any.
   void forget(std::string_view model);
 
-  std::size_t capacity() const { return capacity_; }
   std::size_t bytes() const { return bytes_; }
   std::size_t size() const { return entries_.size(); }
 

@@ -42,9 +42,7 @@ bool Retries::hold(Call& call, Response& response) {
   ++call.model->open_calls_;  // so that the model is not unloaded meanwhile
   queue.waiting.insert(call.id);
   call.deadline_.set(core_.timers(), call.request.deadline, [this, &call] { core_.expire(call); });
-  if (!queue.timer.is_set()) {
-    queue.timer.set(core_.timers(), core_.now() + pause, [this, model] { on_pause_end(model); });
-  }
+  if (!queue.timer.is_set()) try_after_pause(model);
   return true;
 }
 
@@ -58,26 +56,21 @@ bool Retries::should_retry(const Call& call, SavedRequest& saved, Status& status
   }
   CompletionTracker& tracker = *saved.parts.context->tracker;
   if (!tracker.is_awaited()) return false;
-  if (!is_retired(call)) return true;
+  // The calling graph counts too: a remote step, for one, is replaced only with its graph.
+  const Call* parent = core_.find(call.request.parent);
+  if (!call.model->is_retired() && !(parent && parent->model->is_retired())) return true;
   tracker.mark_incomplete();  // only a new request can reach the model's replacement
   return false;
 }
 
-// The calling graph counts too: a remote step, for one, is replaced only with its graph.
-bool Retries::is_retired(const Call& call) const {
-  const Call* parent = core_.find(call.request.parent);
-  return call.model->is_retired() || (parent != nullptr && parent->model->is_retired());
-}
-
-void Retries::on_pause_end(const Model* model) {
-  RetryQueue& queue = queues_.at(model);
-  while (try_next(queue)) {
-  }
-  if (queue.waiting.empty() && queue.suspect == 0) {
+void Retries::try_after_pause(const Model* model) {
+  queues_.at(model).timer.set(core_.timers(), core_.now() + pause, [this, model] {
+    RetryQueue& queue = queues_.at(model);
+    while (try_next(queue)) {
+    }
+    if (!queue.waiting.empty() || queue.suspect != 0) return try_after_pause(model);
     queues_.erase(model);
-  } else {
-    queue.timer.set(core_.timers(), core_.now() + pause, [this, model] { on_pause_end(model); });
-  }
+  });
 }
 
 // Restarts the oldest waiting call. Returns whether the next one may be tried too.

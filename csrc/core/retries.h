@@ -2,12 +2,10 @@
 // reason: the model is unavailable, or its worker died. The core shows it each such call on
 // submission, and each response before delivery.
 //
-// Only the call that failed is repeated, so no earlier step of a graph sees the request twice.
+// Only the call that failed is repeated, so no earlier step of a graph sees the request twice. It
+// is tried again when another call of its model ends, or after `pause`. Each failed try counts in
+// the model's statistics.
 #pragma once
-
-#include <memory>
-#include <set>
-#include <unordered_map>
 
 #include "core/model.h"
 #include "core/packet.h"
@@ -37,15 +35,13 @@ class Retries {
   };
   struct RetryQueue {
     std::set<CallId> waiting;  // oldest first
-    // Calls whose worker died are retried one at a time, so that the cause cannot fail others
-    // again.
+    // Calls whose worker died are retried one at a time, so that the culprit fails no others.
     CallId suspect = 0;
     Timer timer;
   };
 
   bool should_retry(const Call& call, SavedRequest& saved, Status& status);
-  bool is_retired(const Call& call) const;
-  void on_pause_end(const Model* model);
+  void try_after_pause(const Model* model);
   bool try_next(RetryQueue& queue);
   void warn(const Call& call, const Status& status);
 

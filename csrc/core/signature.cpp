@@ -1,26 +1,13 @@
 #include "core/signature.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 
 namespace pyruntime {
 namespace {
 
-template <typename Items>
-auto* find_named(const Items& items, std::string_view name) {
-  const auto found = std::ranges::find_if(items, [&](auto& item) { return item.name == name; });
-  return found == items.end() ? nullptr : &*found;
-}
-
 template <typename... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   throw Error(Code::invalid_argument, text(parts...));
-}
-
-bool fits_batched(const Shape& shape, const Shape& dims, bool batches) {
-  if (!batches) return fits(shape, dims);
-  return !shape.empty() && fits(std::span(shape).subspan(1), dims);
 }
 
 std::string dims_text(Shape dims, bool batches) {
@@ -98,17 +85,6 @@ std::optional<std::string> reshape_output(Tensor& tensor, const TensorSpec& spec
 }
 
 }  // namespace
-
-bool fits(std::span<const std::int64_t> shape, std::span<const std::int64_t> dims) {
-  return std::ranges::equal(shape, dims,
-                            [](auto size, auto dim) { return dim == -1 || size == dim; });
-}
-
-const TensorSpec* Signature::input(std::string_view name) const { return find_named(inputs, name); }
-
-const TensorSpec* Signature::output(std::string_view name) const {
-  return find_named(outputs, name);
-}
 
 std::uint32_t Signature::admit(Request& request, std::string_view model) const {
   for (const Tensor& tensor : request.inputs) {

@@ -2,11 +2,6 @@
 // sees it, and each response before the caller does.
 #pragma once
 
-#include <optional>
-#include <span>
-#include <string>
-#include <vector>
-
 #include "core/request.h"
 
 namespace pyruntime {
@@ -35,8 +30,8 @@ struct Signature {
   bool takes_loose_elements = false;
 
   bool batches() const { return max_batch_size != 0; }
-  const TensorSpec* input(std::string_view name) const;
-  const TensorSpec* output(std::string_view name) const;
+  const TensorSpec* input(std::string_view name) const { return find_named(inputs, name); }
+  const TensorSpec* output(std::string_view name) const { return find_named(outputs, name); }
 
   // Checks a request, reshapes its inputs for the model, and spells out "all outputs". Returns its
   // batch size, or zero without batching. Throws Error.
@@ -48,6 +43,15 @@ struct Signature {
 };
 
 // Whether `shape` is one that `dims` allows.
-bool fits(std::span<const std::int64_t> shape, std::span<const std::int64_t> dims);
+inline bool fits(std::span<const std::int64_t> shape, const Shape& dims) {
+  return std::ranges::equal(shape, dims,
+                            [](auto size, auto dim) { return dim == -1 || size == dim; });
+}
+
+// Likewise, but if the model `batches`, `shape` has a batch dimension first.
+inline bool fits_batched(const Shape& shape, const Shape& dims, bool batches) {
+  if (!batches) return fits(shape, dims);
+  return !shape.empty() && fits(std::span(shape).subspan(1), dims);
+}
 
 }  // namespace pyruntime

@@ -2,10 +2,7 @@
 // schedulers update them. The metrics, the statistics API and the live view read them.
 #pragma once
 
-#include <cstdint>
 #include <map>
-#include <memory>
-#include <string>
 
 #include "core/latency_distribution.h"
 #include "core/request.h"
@@ -54,6 +51,12 @@ struct ResponseStatistics {
   DurationCounter fail;
   DurationCounter empty;
   DurationCounter cancel;
+
+  DurationCounter& counter_for(const Response& response) {
+    if (response.status.code == Code::cancelled) return cancel;
+    if (!response.status.ok()) return fail;
+    return response.is_empty ? empty : success;
+  }
 };
 
 // How far a call's responses have got.
@@ -84,14 +87,57 @@ struct Statistics {
   std::optional<Histogram> first_response_ms;
   std::uint64_t copied_bytes = 0;
 
-  void keep_quantiles();
+  void keep_quantiles() {
+    for (Latency* latency : {&success, &queue, &compute_input, &compute_infer, &compute_output,
+                             &cache_hit, &cache_miss}) {
+      if (!latency->recent) latency->recent = std::make_unique<QuantileWindow>();
+    }
+  }
 
   void add_response(const Response& response, bool is_decoupled, ResponseProgress& progress,
-                    Instant now);
-  void add_request(const Response& response, Instant arrived, Instant now);
+                    Instant now) {
+    last_error.note(response.status);
+    const std::uint64_t position = progress.responses++;
+    const Duration wait = now - std::exchange(progress.since, now);
+    if (first_response_ms && position == 0 && response.status.ok()) {
+      first_response_ms->add(std::chrono::duration<double, std::milli>(wait).count());
+    }
+    if (!is_decoupled || position >= max_response_positions) return;
+    if (position == responses.size()) responses.emplace_back();
+    responses[position].counter_for(response).add(wait);
+  }
+
+  void add_request(Code outcome, std::uint32_t rows, const Timing& timing, Instant arrived,
+                   Instant now) {
+    last_inference = now;
+    if (outcome != Code::ok) {
+      fail.add(now - arrived);
+      ++failures[outcome];
+      return;
+    }
+    success.observe(now - arrived, now);
+    queue.observe(timing.queue, now);
+    compute_input.observe(timing.compute_input, now);
+    compute_infer.observe(timing.compute_infer, now);
+    compute_output.observe(timing.compute_output, now);
+    inference_count += rows;
+  }
+
   // In place of `add_request`: a success, but no inference.
-  void add_cache_hit(Duration lookup, Instant now);
-  void add_execution(std::uint32_t rows, const Timing& timing);
+  void add_cache_hit(Duration lookup, Instant now) {
+    last_inference = now;
+    success.observe(lookup, now);
+    queue.observe({}, now);
+    cache_hit.observe(lookup, now);
+  }
+
+  void add_execution(std::uint32_t rows, const Timing& timing) {
+    ++execution_count;
+    BatchStatistics& batch = batches[rows];
+    batch.compute_input.add(timing.compute_input);
+    batch.compute_infer.add(timing.compute_infer);
+    batch.compute_output.add(timing.compute_output);
+  }
 };
 
 }  // namespace pyruntime

@@ -32,11 +32,8 @@ std::optional<std::size_t> element_count(std::span<const std::int64_t> shape) {
   bool is_empty = false;
   for (const std::int64_t dim : shape) {
     if (dim < 0 || dim > most / product) return std::nullopt;
-    if (dim == 0) {
-      is_empty = true;
-    } else {
-      product *= dim;
-    }
+    is_empty = is_empty || dim == 0;
+    product *= std::max<std::int64_t>(dim, 1);
   }
   return is_empty ? 0 : static_cast<std::size_t>(product);
 }

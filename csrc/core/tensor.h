@@ -3,11 +3,7 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <memory>
-#include <optional>
 #include <span>
-#include <string>
 #include <variant>
 #include <vector>
 
@@ -45,12 +41,18 @@ struct Tensor {
   DataType type = DataType::fp32;
   Shape shape;
   BufferRef data;  // row-major, and aligned to the element's size
-  Parameters parameters;
+  Parameters parameters{};
   std::shared_ptr<const OutputMismatch> mismatch{};  // whom to blame if a later step refuses it
 
   Tensor share() const { return {name, type, shape, data.share(), parameters, mismatch}; }
 };
 using Tensors = std::vector<Tensor>;
+
+// The first tensor, spec or parameter with that name, or null.
+auto* find_named(auto& items, std::string_view name) {
+  const auto found = std::ranges::find_if(items, [&](auto& item) { return item.name == name; });
+  return found == items.end() ? nullptr : &*found;
+}
 
 inline Tensors share_all(const Tensors& tensors) {
   Tensors shared;
@@ -63,9 +65,7 @@ inline Tensors share_all(const Tensors& tensors) {
 // that its datatype cannot hold, such as nulls. Its value is the content type that came with it.
 inline constexpr std::string_view sent_as = "sent_as";
 
-inline bool is_loose(const Tensor& tensor) {
-  return std::ranges::count(tensor.parameters, sent_as, &Parameter::name) != 0;
-}
+inline bool is_loose(const Tensor& tensor) { return find_named(tensor.parameters, sent_as); }
 
 // Nothing if a dimension is negative, or if the tensor's size in bytes could overflow.
 std::optional<std::size_t> element_count(std::span<const std::int64_t> shape);

@@ -2,7 +2,6 @@
 // queue, so that other clients' calls can pass them, and takes them back with `release`.
 #pragma once
 
-#include <map>
 #include <tuple>
 
 #include "core/core.h"

@@ -2,8 +2,6 @@
 // request. A request carries it in `Request::trace`. The implementations are in trace/.
 #pragma once
 
-#include <string>
-
 #include "core/request.h"
 
 namespace pyruntime {

@@ -190,8 +190,7 @@ void Engine::trim_under_pressure() {
   if (peak >= limiter.limit / 8 * 3) trim(2);  // two release all: see `Allocator::trim`
 }
 
-// A timer that is set too early is left alone: one idle wake-up is cheaper than a system call for
-// each request.
+// A timer set too early is left alone: one idle wake-up costs less than a system call per request.
 void Engine::arm_timer() {
   const Instant due = core_.timers().next_due();
   if (due >= timer_due_) return;

@@ -1,19 +1,12 @@
 // Connects the core to the operating system: the clock, a timer, the pool and the workers'
-// channels. There is one engine for each server. Only the event loop's thread calls it, with the
-// GIL held.
+// channels. A server has one engine. Only the event loop's thread calls it, with the GIL held.
 //
 // Frontends `submit` calls and then ask for a pass. A pass runs the core until it is idle, and then
 // writes once to each worker and each connection that has output. The event loop also starts one
 // when `doorbell_fd` (a worker has sent something) or `timer_fd` is readable.
 #pragma once
 
-#include <functional>
-#include <memory>
-#include <string_view>
-#include <vector>
-
 #include "core/core.h"
-#include "core/model.h"
 #include "ipc/worker_link.h"
 #include "pool/pool.h"
 #include "trace/tracer.h"
@@ -52,9 +45,8 @@ class Engine {
   void set_phase(Phase phase) { phase_ = phase; }
 
   // The model that serves `name` and `version` ("" for the latest). Throws Error if none does.
-  std::shared_ptr<Model> find(std::string_view name, std::string_view version) const {
-    return look_up(name, version, {});
-  }
+  std::shared_ptr<Model> look_up(std::string_view name, std::string_view version,
+                                 const Context& context = {}) const;
   // For a client's request that is to be submitted: see `ModelRegistry::find` and `Phase`.
   std::shared_ptr<Model> find(std::string_view name, std::string_view version,
                               const Context& context);
@@ -76,13 +68,11 @@ class Engine {
   void withdraw(Flushable& connection);
 
   // Does all the work that is ready: delivers responses, dispatches batches, wakes workers and
-  // flushes connections. Call it after submitting or cancelling. Called during a pass, it extends
-  // that pass.
+  // flushes connections. Call it after submitting or cancelling. During a pass, it extends that.
   void run_pass();
   // Like `run_pass`, but waits until the event loop has read all its ready sockets, so that one
   // pass serves them all. `defer` must make the loop call `on_deferred` before it next sleeps. If
-  // the same `reader` calls twice in a row, it is assumed to be the only client, and is served at
-  // once.
+  // the same `reader` calls twice in a row, it is taken for the only client, and served at once.
   void run_pass_soon(const void* reader = nullptr);
   void defer_with(std::function<void()> defer) { defer_ = std::move(defer); }
   void on_deferred();
@@ -100,8 +90,6 @@ class Engine {
   void close_link(WorkerLink& link, const std::string& cause);
 
  private:
-  std::shared_ptr<Model> look_up(std::string_view name, std::string_view version,
-                                 const Context& context) const;
   // `may_follow` says that the event loop has no other event to handle.
   void do_pass(bool may_follow);
   WorkerLink* sole_busy_link() const;

@@ -124,13 +124,13 @@ CallId InferContext::submit(Caller& caller, std::uint64_t tag, Instant deadline)
   context_ = request_.context;
   if (engine_->tracer().is_on() && request_.trace == nullptr) {
     trace_ = engine_->tracer().sample(model_->name(), arrival_);
-    if (trace_) request_.trace = trace_.trace();
+    if (trace_) request_.trace = trace_->trace();
   }
   return engine_->submit(model_, std::move(request_), caller, tag, deadline);
 }
 
 void InferContext::prepare(Response& response) {
-  if (trace_) trace_.on_send();
+  if (trace_) trace_->on_send();
   if (regions_.empty() && labels_.empty()) return;
   for (std::size_t index = 0; index < response.outputs.size() && response.status.ok(); ++index) {
     Tensor& output = response.outputs[index];

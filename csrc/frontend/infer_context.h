@@ -74,7 +74,7 @@ class InferContext {
   ReplyFormat format_;
   bool is_refusable_ = true;
   Arrival arrival_;
-  TransportTrace trace_;
+  std::unique_ptr<TransportTrace> trace_;
   std::shared_ptr<const Context> context_;
   // Of `format_.shared_outputs`. Each is null once it has been written.
   std::vector<std::shared_ptr<const SharedRegion>> regions_;

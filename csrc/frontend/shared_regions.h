@@ -13,7 +13,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/cuda_ranges.h"
+#include "core/request.h"
 #include "frontend/local_users.h"
 #include "pool/buffer_ref.h"
 #include "pool/os_handles.h"

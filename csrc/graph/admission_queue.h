@@ -5,9 +5,6 @@
 // queue estimates that growth from recent executions, and starts only as many as would fit.
 #pragma once
 
-#include <algorithm>
-#include <map>
-
 #include "core/model.h"
 
 namespace pyruntime {

@@ -1,22 +1,13 @@
 #include "graph/execution.h"
 
-#include <algorithm>
-
+#include "base/text.h"
 #include "graph/graph_scheduler.h"
-#include "graph/packet_conversion.h"
 
 namespace pyruntime {
 namespace {
 
-// A model lends its tensors only until it is answered. Returns the bytes copied.
-std::size_t copy_borrowed(Tensors& tensors) {
-  std::size_t copied = 0;
-  for (Tensor& tensor : tensors) {
-    if (!tensor.data.is_borrowed()) continue;
-    tensor.data = Storage().copy(tensor.data.view());
-    copied += tensor.data.size();
-  }
-  return copied;
+Instant window_end(std::uint64_t window_us, Instant start) {
+  return window_us == 0 ? never : after(start, microseconds(window_us));
 }
 
 }  // namespace
@@ -45,7 +36,12 @@ void GraphExecution::start(Call& call, bool needs_admission) {
     joins_.need_only(request.outputs);
   }
   if (graph_.rules().outlives_answer()) {
-    scheduler_.statistics().copied_bytes += copy_borrowed(request.inputs);
+    for (Tensor& input : request.inputs) {
+      if (!input.data.is_borrowed())
+        continue;  // a model lends its tensors only until it is answered
+      input.data = Storage().copy(input.data.view());
+      scheduler_.statistics().copied_bytes += input.data.size();
+    }
   }
   Packet packet = request.packet ? std::move(*request.packet)
                                  : Packet{context_, std::move(request.inputs), call.rows};
@@ -68,8 +64,7 @@ void GraphExecution::feed(NodeIndex entry, Packet packet) {
 
 void GraphExecution::close_entries() {
   set_active(true);
-  std::erase_if(windows_,
-                [&](auto& open) { return graph_.nodes()[open.first].template is<EntryNode>(); });
+  for (const NodeIndex entry : graph_.entries()) windows_.erase(entry);
   after_event();
 }
 
@@ -85,10 +80,6 @@ void GraphExecution::on_step_capacity(NodeIndex node) {
   try_fire(node, true);
   update_flow_control();
   after_event();
-}
-
-void GraphExecution::emit(NodeIndex source, Packet&& packet) {
-  joins_.deliver(source, std::move(packet), core_.now(), reached_);
 }
 
 void GraphExecution::fire_reached() {
@@ -135,8 +126,7 @@ void GraphExecution::answer(Packets packets) {
   if (call_ == nullptr) return;
   const bool is_from_shared_batch = std::ranges::any_of(
       packets, [](const Packet& one) { return one.context->is_from_shared_batch; });
-  // This is a side step's failure, which may quote other callers' rows, so the caller must not see
-  // it.
+  // The caller must not see a side step's failure, which may quote other callers' rows.
   if (is_from_shared_batch && !context_->is_from_shared_batch && !call_->request.is_side_work)
     return;
   Response response = graph_response(*call_, std::move(packets));
@@ -219,6 +209,117 @@ void GraphExecution::update_reservation(std::size_t held) {
 
 std::size_t GraphExecution::requests() const {
   return is_fed_ ? std::max({std::size_t{1}, steps_.size(), joins_.longest_queue()}) : 1;
+}
+
+// The rest is about joins that are only partly met: their time windows, and what happens when
+// no more packets can reach them.
+
+void GraphExecution::await_entries(std::uint64_t window_us) {
+  is_fed_ = true;
+  for (const NodeIndex entry : graph_.entries()) {
+    const std::uint64_t own_us = graph_.nodes()[entry].window_us;
+    set_window(entry, window_end(own_us != 0 ? own_us : window_us, core_.now()));
+  }
+}
+
+void GraphExecution::set_window(NodeIndex index, Instant end) {
+  windows_[index].set(core_.timers(), end, [this, index] { on_window_end(index); });
+}
+
+// Sets or clears the node's timer. Called whenever the packets that wait for the node change.
+void GraphExecution::update_window(NodeIndex index) {
+  const Node& node = graph_.nodes()[index];
+  if (is_stopped_ || (node.window_us == 0 && node.join != Join::outer)) return;
+  const Instant oldest = joins_.oldest(node);
+  if (oldest == never || blocked_.contains(index)) {
+    windows_.erase(index);
+  } else {
+    set_window(index, window_end(node.window_us, oldest));
+  }
+}
+
+void GraphExecution::on_window_end(NodeIndex index) {
+  const Node& node = graph_.nodes()[index];
+  set_active(true);
+  windows_.erase(index);
+  if (!node.is<EntryNode>()) {
+    if (node.join == Join::outer) {
+      fire_unmet(index);
+    } else {
+      joins_.drop_until(node, joins_.oldest(node));
+      if (call_ == nullptr) ++scheduler_.dropped_;
+    }
+    update_window(index);
+  }
+  after_event();
+}
+
+// An outer join goes on with what it has.
+void GraphExecution::fire_unmet(NodeIndex index) {
+  if (is_in_sequence_ && block_if_out_of_order(index)) {
+    overdue_.insert(index);
+    return;
+  }
+  fire(index);
+  if (is_in_sequence_) on_step_passed(index);
+}
+
+// Whether something waits at a join, for an entry that may yet be fed.
+bool GraphExecution::awaits_entry() const {
+  const auto is_awaited = [&](NodeIndex entry) { return windows_.contains(entry); };
+  return std::ranges::any_of(graph_.entries(), is_awaited) && joins_.longest_queue() != 0;
+}
+
+// Fires an outer join that can get nothing more, or fails the call if no output can be reached.
+// Returns whether it fired a node.
+bool GraphExecution::resolve_dead_ends() {
+  const bool is_worth_checking = !is_busy() ||
+                                 (joins_.has_skipped_edge() && graph_.rules().outlives_answer()) ||
+                                 (!windows_.empty() && (joins_.has_skipped_edge() || is_fed_));
+  const bool owes_answer = call_ != nullptr && !scheduler_.signature().is_decoupled;
+  if (is_stopped_ || !is_worth_checking || (windows_.empty() && !owes_answer)) return false;
+
+  std::vector<bool> may_emit(graph_.nodes().size());
+  for (const NodeIndex node : busy_nodes()) may_emit[node] = true;
+  for (const NodeIndex entry : graph_.entries()) may_emit[entry] = windows_.contains(entry);
+  const Reachability reachability(graph_, joins_, std::move(may_emit));
+  if (const std::optional<NodeIndex> join = outer_join_to_fire(reachability)) {
+    fire_unmet(*join);
+    update_window(*join);
+    return true;
+  }
+  if (owes_answer && (!is_busy() || !reachability.may_answer())) {
+    const bool needs_no_answer = was_merged_into_batch_ && call_->request.is_side_work;
+    finish(needs_no_answer ? Response{.is_empty = true}
+                           : Response{.status = no_output_status(reachability)});
+  }
+  return false;
+}
+
+std::optional<NodeIndex> GraphExecution::outer_join_to_fire(
+    const Reachability& reachability) const {
+  // Joins in a cycle may wait only for one another. Then the first window to end decides.
+  std::optional<NodeIndex> first;
+  Instant first_end = never;
+  for (const auto& [index, window] : windows_) {
+    const Node& node = graph_.nodes()[index];
+    if (node.join != Join::outer || node.is<EntryNode>()) continue;
+    if (!reachability.may_get_more(node)) return index;
+    if (const Instant end = window_end(node.window_us, joins_.oldest(node));
+        !first || end < first_end) {
+      first = index;
+      first_end = end;
+    }
+  }
+  return is_busy() || awaits_entry() ? std::nullopt : first;
+}
+
+Status GraphExecution::no_output_status(const Reachability& reachability) const {
+  const auto [step, why] = reachability.why_no_answer();
+  const std::string message = text("in ", graph_.rules().kind, " '", scheduler_.name(),
+                                   "', nothing can reach the output: ", why);
+  if (!graph_.rules().outlives_answer()) return {Code::internal, message};
+  return {Code::step_failed, text(step.empty() ? scheduler_.name() : step, " : ", message)};
 }
 
 }  // namespace pyruntime

@@ -6,15 +6,11 @@
 // tensors move, and their bytes are never read.
 #pragma once
 
-#include <map>
-#include <optional>
-#include <set>
-#include <vector>
-
 #include "core/completion_tracker.h"
 #include "core/core.h"
 #include "graph/joins.h"
 #include "graph/packet_conversion.h"
+#include "graph/pipeline_backlog.h"
 #include "graph/reachability.h"
 
 namespace pyruntime {
@@ -27,7 +23,6 @@ class GraphExecution final : public Caller {
                  std::shared_ptr<const Context> context);
   GraphExecution(const GraphExecution&) = delete;
   GraphExecution& operator=(const GraphExecution&) = delete;
-  ~GraphExecution() = default;
 
   // Each of these eight events may end the execution, which destroys it.
   void start(Call& call, bool needs_admission);
@@ -39,8 +34,7 @@ class GraphExecution final : public Caller {
   void resume_in_order(NodeIndex node);   // its sequence's earlier executions have passed the step
   void fail_deadlocked(NodeIndex node);
 
-  // Replaces `start` for a fed execution. The window applies to entries that have none of their
-  // own.
+  // Replaces `start` for a fed execution. The window is for entries with none of their own.
   void await_entries(std::uint64_t window_us);
   // Resumes the streams that need no longer be paused.
   void update_flow_control();
@@ -49,8 +43,6 @@ class GraphExecution final : public Caller {
   // Stops pausing streams for a full step, if that step is deadlocked on a paused sender.
   void release_streams(DeadlockSearch& search);
   bool is_reader_stuck(std::uint64_t tag, DeadlockSearch& search) const override;
-  // Whether one of its calls of the step can still end.
-  bool advances_at(NodeIndex node, DeadlockSearch& search) const;
   void leave_sequence();
   bool is_stuck(DeadlockSearch& search) const;
   // A stateful step at which it waits for an earlier execution that is deadlocked.
@@ -62,6 +54,7 @@ class GraphExecution final : public Caller {
   bool is_admitted_and_calling() const {
     return needs_admission_ && call_ != nullptr && !steps_.empty();
   }
+  PipelineBacklog::Entry& backlog_entry() { return backlog_entry_; }
   bool is_fed() const { return is_fed_; }
   bool is_busy() const { return !steps_.empty() || !blocked_.empty(); }
   // How many requests' worth of work it has.
@@ -84,7 +77,9 @@ class GraphExecution final : public Caller {
   static NodeIndex node_of(std::uint64_t tag) { return static_cast<NodeIndex>(tag >> tag_shift); }
 
   // Firing nodes: execution.cpp.
-  void emit(NodeIndex source, Packet&& packet);
+  void emit(NodeIndex source, Packet&& packet) {
+    joins_.deliver(source, std::move(packet), core_.now(), reached_);
+  }
   void fire_reached();
   void try_fire(NodeIndex index, bool has_capacity = false);
   void fire(NodeIndex index);
@@ -94,8 +89,7 @@ class GraphExecution final : public Caller {
   void stop();
   void after_event();
   void set_active(bool is_active);
-  // False if it only waits for other requests, or for nested pipelines, which report their own
-  // work.
+  // False if it only waits for other requests, or nested pipelines, which report for themselves.
   bool is_working() const;
   void update_reservation(std::size_t held);
 
@@ -112,12 +106,13 @@ class GraphExecution final : public Caller {
                                 const Request& request);
   NodeIndex step_to_blame(NodeIndex index, Status& status) const;
 
-  // Pausing streams: execution_streams.cpp.
+  // Pausing streams and throttling steps: flow_control.cpp.
   void pause_if_due(std::uint64_t tag);
   bool must_pause(NodeIndex stream) const;
   bool feeds_full_step(NodeIndex stream, const auto& counts) const;
-
-  // growth_throttle.cpp
+  bool feeds_deadlocked_step(NodeIndex stream, DeadlockSearch& search) const;
+  // Whether one of its calls of the step can still end.
+  bool advances_at(NodeIndex node, DeadlockSearch& search) const;
   void throttle(NodeIndex index, Request& step) const;
 
   // Stateful steps: execution_sequences.cpp.
@@ -126,9 +121,9 @@ class GraphExecution final : public Caller {
   void on_step_passed(NodeIndex node);
   bool ignores_step_limit(NodeIndex node) const;
   bool is_stuck_before(NodeIndex node, DeadlockSearch& search) const;
-  std::vector<bool> pending_nodes() const;
 
-  // Joins that are not met: execution_joins.cpp.
+  // Joins that are not met: execution.cpp.
+  void set_window(NodeIndex index, Instant end);
   void update_window(NodeIndex index);
   void on_window_end(NodeIndex index);
   void fire_unmet(NodeIndex index);
@@ -168,6 +163,7 @@ class GraphExecution final : public Caller {
   std::optional<Response> answer_;      // unsent, until we know whether it is the last
   Timing timing_;
   std::optional<CompletionTracker::Work> work_;
+  PipelineBacklog::Entry backlog_entry_;
   Reservation reservation_;
   std::size_t first_reservation_ = 0;  // for the request itself, unless its caller reserved that
   std::size_t request_bytes_ = 0;

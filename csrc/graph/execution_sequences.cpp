@@ -1,10 +1,9 @@
 // Keeps the executions of one sequence in order at a graph's stateful steps (see
 // graph/sequence_ordering.h), and breaks the deadlocks that this waiting can cause.
-#include <algorithm>
 
 #include "base/text.h"
+#include "graph/graph.h"
 #include "graph/graph_scheduler.h"
-#include "graph/topology.h"
 
 namespace pyruntime {
 
@@ -55,9 +54,8 @@ void GraphScheduler::break_deadlock() {
 // A stateful step must see every request, whichever outputs it asks for.
 void GraphExecution::join_sequence(std::vector<std::string> outputs) {
   is_in_sequence_ = true;
-  const StatefulSteps& stateful = scheduler_.stateful_;
-  scheduler_.ordering_.join(*context_, id_, stateful.nodes);
-  std::ranges::copy(stateful.outputs, std::back_inserter(outputs));
+  scheduler_.ordering_.join(*context_, id_);
+  std::ranges::copy(scheduler_.stateful_.outputs, std::back_inserter(outputs));
   if (!graph_.rules().is_schemaless) joins_.need_only(outputs);
 }
 
@@ -84,8 +82,8 @@ void GraphExecution::resume_in_order(NodeIndex node) {
 std::optional<NodeIndex> GraphExecution::deadlocked_step(DeadlockSearch& search) const {
   for (const NodeIndex node : out_of_order_) {
     if (!scheduler_.delays_answer_[node]) continue;
-    for (const CallId earlier : scheduler_.ordering_.ahead_of(context_->sequence_id, {node, id_})) {
-      if (scheduler_.executions_.at(earlier).is_stuck_before(node, search)) return node;
+    for (const auto& visit : scheduler_.ordering_.ahead_of(context_->sequence_id, {node, id_})) {
+      if (scheduler_.executions_.at(visit.second).is_stuck_before(node, search)) return node;
     }
   }
   return std::nullopt;
@@ -94,9 +92,12 @@ std::optional<NodeIndex> GraphExecution::deadlocked_step(DeadlockSearch& search)
 // An execution passes a step by calling it. If it will not call it, or may call it again, it passes
 // only by ending.
 bool GraphExecution::is_stuck_before(NodeIndex node, DeadlockSearch& search) const {
+  const auto may_fire = [&] {
+    return blocked_.contains(node) || downstream(graph_, busy_nodes())[node];
+  };
   return std::ranges::any_of(steps_, [&](auto& open) {
     return core_.is_stuck(open.second.call, search) &&
-           (downstream(graph_, {node_of(open.first)})[node] || !pending_nodes()[node] ||
+           (downstream(graph_, {node_of(open.first)})[node] || !may_fire() ||
             std::ranges::count(scheduler_.stateful_.repeating, node) != 0);
   });
 }
@@ -112,13 +113,6 @@ void GraphExecution::fail_deadlocked(NodeIndex node) {
   after_event();
 }
 
-// The nodes that may still fire.
-std::vector<bool> GraphExecution::pending_nodes() const {
-  std::vector<bool> nodes = downstream(graph_, busy_nodes());
-  for (const NodeIndex node : blocked_) nodes[node] = true;
-  return nodes;
-}
-
 // Calls that wait for a slot may fill the step, and must not shut out the END that would free one.
 // Likewise the step may be full of the very calls that wait for this execution.
 bool GraphExecution::ignores_step_limit(NodeIndex node) const {
@@ -128,8 +122,8 @@ bool GraphExecution::ignores_step_limit(NodeIndex node) const {
 }
 
 void GraphExecution::on_step_passed(NodeIndex node) {
-  if (!scheduler_.awaited_by_workers_.empty())
-    core_.wake(scheduler_);  // its new call may close a deadlock
+  // Its new call may close a deadlock.
+  if (!scheduler_.awaited_by_workers_.empty()) core_.wake(scheduler_);
   if (std::ranges::count(scheduler_.stateful_.nodes, node) == 0) return;
   called_.insert(scheduler_.states_[node].bound.get());
   if (std::ranges::count(scheduler_.stateful_.repeating, node) != 0) return;
@@ -145,7 +139,7 @@ void GraphExecution::leave_sequence() {
     if (!breaks_sequence_ || called_.contains(scheduler_.states_[step].bound.get())) continue;
     scheduler_.ordering_.abandon_after(context_->sequence_id, {step, id_});
   }
-  scheduler_.ordering_.leave(context_->sequence_id, id_, scheduler_.stateful_.nodes);
+  scheduler_.ordering_.leave(context_->sequence_id, id_);
   if (scheduler_.ordering_.has_unblocked()) core_.wake(scheduler_);
 }
 

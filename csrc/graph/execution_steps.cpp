@@ -1,10 +1,8 @@
 // Makes an execution's calls to models and callbacks, and handles their responses and failures.
-#include <algorithm>
 
 #include "base/text.h"
 #include "core/trace.h"
 #include "graph/graph_scheduler.h"
-#include "graph/packet_conversion.h"
 
 namespace pyruntime {
 namespace {
@@ -59,8 +57,8 @@ bool GraphExecution::fail_if_input_mismatched(NodeIndex index, const Signature& 
     if (producer == nullptr) continue;
     for (const auto& [output, input] : edge.tensors) {
       const TensorSpec* spec = signature.input(input);
-      const auto given = std::ranges::find(request.inputs, input, &Tensor::name);
-      const bool is_missing = given == request.inputs.end();
+      const Tensor* given = find_named(request.inputs, input);
+      const bool is_missing = given == nullptr;
       if (spec == nullptr || (is_missing ? spec->is_optional : given->type == spec->type)) continue;
       if (!is_missing && given->mismatch) continue;  // the reader's refusal says more
       const std::string problem =
@@ -192,8 +190,8 @@ void GraphExecution::handle_response(NodeIndex index, const StepCall& step, Resp
   produced_bytes_ += produced;
   if (produced > step.bytes + request_overhead_bytes)
     scheduler_.states_[index].growth.has_grown = true;
-  growth_ =
-      std::max(growth_, produced - std::min(produced, request_bytes_));  // it may be the answer
+  // It may be the answer, which `update_reservation` never sees.
+  growth_ = std::max(growth_, produced - std::min(produced, request_bytes_));
   if (!is_empty) return emit(index, std::move(packet));
   if (step.model->signature().is_decoupled) return;
   was_merged_into_batch_ = true;

@@ -1,7 +1,6 @@
-#include "graph/feeds.h"
-
-#include <algorithm>
-
+// A pipeline can feed its results to the entry nodes of other pipelines. A fed execution has no
+// caller, and must join only packets that come from the same client request, or have the same key.
+// An `Origin`, which travels in the Context, identifies that request.
 #include "base/text.h"
 #include "graph/graph_scheduler.h"
 

@@ -3,14 +3,6 @@
 // documents each kind of node and each field.
 #pragma once
 
-#include <cstdint>
-#include <functional>
-#include <memory>
-#include <optional>
-#include <string>
-#include <variant>
-#include <vector>
-
 #include "core/model.h"
 
 namespace pyruntime {
@@ -120,8 +112,12 @@ class Graph {
   explicit Graph(GraphRules rules) : rules_(std::move(rules)) { add({InputNode{}}); }
 
   NodeIndex add(Node node) {
+    const auto index = static_cast<NodeIndex>(nodes_.size());
+    if (node.is<EntryNode>()) entries_.push_back(index);
+    if (node.is<CallNode>()) steps_.push_back(index);
+    if (node.is<OutputNode>()) outputs_.push_back(index);
     nodes_.push_back(std::move(node));
-    return static_cast<NodeIndex>(nodes_.size() - 1);
+    return index;
   }
 
   void connect(Edge edge) {
@@ -135,11 +131,53 @@ class Graph {
   const GraphRules& rules() const { return rules_; }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<Edge>& edges() const { return edges_; }
+  // The indexes of the nodes of one kind, in order.
+  const std::vector<NodeIndex>& entries() const { return entries_; }
+  const std::vector<NodeIndex>& steps() const { return steps_; }  // CallNodes
+  const std::vector<NodeIndex>& outputs() const { return outputs_; }
 
  private:
   GraphRules rules_;
   std::vector<Node> nodes_;
   std::vector<Edge> edges_;
+  std::vector<NodeIndex> entries_, steps_, outputs_;
 };
+
+// Flags the nodes that some path of one edge or more leads to.
+inline std::vector<bool> downstream(const Graph& graph, std::vector<NodeIndex> sources) {
+  std::vector<bool> is_reached(graph.nodes().size());
+  while (!sources.empty()) {
+    const Node& node = graph.nodes()[sources.back()];
+    sources.pop_back();
+    for (const EdgeIndex edge : node.outgoing) {
+      const NodeIndex target = graph.edges()[edge].target;
+      if (!is_reached[target]) sources.push_back(target);
+      is_reached[target] = true;
+    }
+  }
+  return is_reached;
+}
+
+enum class Awaited : std::uint8_t { perhaps, surely };
+
+// Flags the nodes that the answer waits for. If no step may outlive the answer, that is all of
+// them. Otherwise it `perhaps` waits for those whose success leads to an output, and `surely` if
+// every join on the way needs them.
+inline std::vector<bool> awaited_nodes(const Graph& graph, Awaited how) {
+  std::vector<bool> is_awaited(graph.nodes().size(), !graph.rules().outlives_answer());
+  std::vector<NodeIndex> found = graph.outputs();
+  while (!found.empty()) {
+    const Node& node = graph.nodes()[found.back()];
+    found.pop_back();
+    if (how == Awaited::surely && node.join != Join::inner && node.incoming.size() > 1) continue;
+    for (const EdgeIndex index : node.incoming) {
+      const Edge& edge = graph.edges()[index];
+      if (edge.only == Only::failure || is_awaited[edge.source]) continue;
+      is_awaited[edge.source] = true;
+      found.push_back(edge.source);
+    }
+  }
+  return is_awaited;
+}
 
 }  // namespace pyruntime

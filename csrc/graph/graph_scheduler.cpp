@@ -1,23 +1,9 @@
 #include "graph/graph_scheduler.h"
 
-#include <algorithm>
-#include <numeric>
-
 #include "base/text.h"
-#include "graph/topology.h"
+#include "graph/graph.h"
 
 namespace pyruntime {
-namespace {
-
-// SplitMix64.
-std::uint64_t next_random(std::uint64_t& state) {
-  std::uint64_t bits = state += 0x9e3779b97f4a7c15;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31);
-}
-
-}  // namespace
 
 GraphScheduler::GraphScheduler(Core& core, std::string name, std::int64_t version,
                                Signature signature, Graph graph, std::uint64_t seed)
@@ -25,7 +11,6 @@ GraphScheduler::GraphScheduler(Core& core, std::string name, std::int64_t versio
       graph_(std::move(graph)),
       states_(graph_.nodes().size()),
       delays_answer_(awaited_nodes(graph_, Awaited::perhaps)),
-      has_entries_(std::ranges::any_of(graph_.nodes(), &Node::is<EntryNode>)),
       random_(seed) {
   take_device_tensors();
   const std::vector<Node>& nodes = graph_.nodes();
@@ -34,11 +19,12 @@ GraphScheduler::GraphScheduler(Core& core, std::string name, std::int64_t versio
     states_[index].feeds_only_outputs = std::ranges::all_of(node.outgoing, [&](EdgeIndex edge) {
       return nodes[graph_.edges()[edge].target].is<OutputNode>();
     });
-    if (node.batching.rows != 0) states_[index].batcher = std::make_shared<StepBatcher>(core, node);
-    has_batches_ = has_batches_ || node.batching.rows != 0;
     states_[index].growth.scheduler = this;
-    if (has_entries_ && node.is<CallNode>()) pipeline_steps_.push_back(index);  // found by name
+    if (node.batching.rows == 0) continue;
+    states_[index].batcher = batchers_.emplace_back(std::make_shared<StepBatcher>(core, node));
   }
+  if (!graph_.entries().empty())
+    pipeline_steps_ = graph_.steps();  // any of them, until it is bound
 }
 
 // A last step whose outputs go to host memory copies them itself, which spares the copy worker.
@@ -49,19 +35,24 @@ bool GraphScheduler::takes_device_outputs(NodeIndex step, const Call* caller) co
 
 void GraphScheduler::bind_steps() {
   pipeline_steps_.clear();
-  for (NodeIndex index = 0; index < states_.size(); ++index) {
-    if (!graph_.nodes()[index].is<CallNode>()) continue;
-    const auto* inner =
-        dynamic_cast<const GraphScheduler*>((states_[index].bound = model_of(index)).get());
-    if (inner)
-      states_[index].growth.has_grown = true;  // a call to it cannot wait once it has begun
-    if (inner && (inner->graph_.rules().outlives_answer() || !inner->pipeline_steps_.empty())) {
-      pipeline_steps_.push_back(index);
+  stateful_ = {};
+  std::vector<NodeIndex> streams;
+  for (const NodeIndex step : graph_.steps()) {
+    NodeState& state = states_[step];
+    state.bound = model_of(step);
+    if (state.bound == nullptr) continue;
+    if (state.bound->is_stateful()) stateful_.nodes.push_back(step);
+    if (state.bound->signature().is_decoupled) streams.push_back(step);
+    const auto* inner = dynamic_cast<const GraphScheduler*>(state.bound.get());
+    if (inner == nullptr) continue;
+    state.growth.has_grown = true;  // a call to it cannot wait once it has begun
+    if (inner->graph_.rules().outlives_answer() || !inner->pipeline_steps_.empty()) {
+      pipeline_steps_.push_back(step);
       may_feed_others_ = may_feed_others_ || inner->may_feed_others_;
     }
   }
   is_bound_ = true;
-  stateful_ = StatefulSteps::of(graph_, [this](NodeIndex step) { return model_of(step); });
+  stateful_.derive(graph_, streams);
 }
 
 bool GraphScheduler::may_be_stuck(DeadlockSearch& search) const {
@@ -79,12 +70,10 @@ std::shared_ptr<Model> GraphScheduler::model_of(NodeIndex step) const {
 }
 
 bool GraphScheduler::is_ready() const {
-  for (NodeIndex index = 0; index < graph_.nodes().size(); ++index) {
-    if (!graph_.nodes()[index].is<CallNode>()) continue;
-    const auto model = model_of(index);
-    if (model == nullptr || !model->is_ready()) return false;
-  }
-  return true;
+  return std::ranges::all_of(graph_.steps(), [&](NodeIndex step) {
+    const auto model = model_of(step);
+    return model != nullptr && model->is_ready();
+  });
 }
 
 void GraphScheduler::filter_headers(Headers& headers) const {
@@ -124,7 +113,7 @@ void GraphScheduler::start(Call& call) {
 // may depend on a later one in order to end.
 bool GraphScheduler::goes_through_admission(const Call& call) const {
   return (call.request.reservation.bytes() != 0 || call.request.throttle) && !is_stateful() &&
-         !signature().is_decoupled && !has_entries_;
+         !signature().is_decoupled && graph_.entries().empty();
 }
 
 bool GraphScheduler::may_start_execution() {
@@ -188,8 +177,8 @@ std::uint32_t GraphScheduler::choose_port(const SplitNode& split) {
   const auto total = std::accumulate(split.weights.begin(), split.weights.end(), std::uint64_t{0});
   invariant(total != 0);
   std::uint32_t port = 0;
-  for (std::uint64_t ticket = next_random(random_) % total; ticket >= split.weights[port]; ++port) {
-    ticket -= split.weights[port];
+  for (std::uint64_t draw = random_() % total; draw >= split.weights[port]; ++port) {
+    draw -= split.weights[port];
   }
   return port;
 }

@@ -4,14 +4,11 @@
 // statistics.
 #pragma once
 
-#include <deque>
-#include <unordered_map>
-#include <unordered_set>
+#include <random>
 
 #include "core/throttled_calls.h"
 #include "graph/admission_queue.h"
 #include "graph/execution.h"
-#include "graph/feeds.h"
 #include "graph/graph.h"
 #include "graph/pipeline_backlog.h"
 #include "graph/sequence_ordering.h"
@@ -19,6 +16,13 @@
 #include "graph/step_deadlines.h"
 
 namespace pyruntime {
+
+// One client request, in all the pipelines that it feeds: see feeds.cpp. Once none of its
+// executions is active, nothing more can be fed, so the fed ones stop waiting.
+struct Origin {
+  std::size_t active_executions = 0;  // that have a caller to answer, or a step running
+  std::map<std::weak_ptr<GraphScheduler>, CallId, std::owner_less<>> fed_executions;
+};
 
 // Counts a node's firings. Only a call or a callback takes any time.
 struct NodeStatistics {
@@ -45,13 +49,12 @@ class GraphScheduler final : public Model {
   }
   bool is_stateful() const override { return !stateful_.nodes.empty(); }
   bool holds(const SequenceId& id) const override { return ordering_.holds(id); }
-  void abandon(const SequenceId& id) override { ordering_.abandon(id, stateful_.nodes); }
+  void abandon(const SequenceId& id) override { ordering_.abandon(id); }
   void abandon_all() override { is_abandoned_ = true; }
   bool takes_packets() const override { return graph_.rules().takes_packets; }
   bool reads_headers() const override { return graph_.rules().reads_headers; }
   void filter_headers(Headers& headers) const override;
   bool is_graph() const override { return true; }
-  bool echoes_sequence() const override { return !signature().is_schemaless; }
   bool may_be_stuck(DeadlockSearch& search) const override;
   // The graph's own labels, or else those of the step that produces the output.
   std::shared_ptr<const Labels> labels(std::string_view output) const override;
@@ -73,7 +76,7 @@ class GraphScheduler final : public Model {
  private:
   friend class GraphExecution;
 
-  // The throttle of one step. A call's rank is its execution's id. See growth_throttle.cpp.
+  // The throttle of one step. A call's rank is its execution's id. See flow_control.cpp.
   struct GrowthThrottle final : Throttle {
     bool delays(std::uint64_t execution) override;
 
@@ -101,7 +104,7 @@ class GraphScheduler final : public Model {
     return has_begun(call) && executions_.at(call.id).is_stuck(search);
   }
   void dispatch() override;
-  void on_retire() override;
+  void on_retire() override { std::ranges::for_each(batchers_, &StepBatcher::retire); }
 
   bool goes_through_admission(const Call& call) const;
   bool may_start_execution();
@@ -117,12 +120,9 @@ class GraphScheduler final : public Model {
   bool step_has_capacity(NodeIndex step) const;
   void on_step_call_end(NodeIndex step);
 
-  // growth_throttle.cpp
+  // flow_control.cpp
   CallId unthrottled_execution();
-
-  // execution_streams.cpp
   void watch_streams();
-  bool is_step_deadlocked(NodeIndex step, DeadlockSearch& search) const;
 
   // execution_sequences.cpp
   std::shared_ptr<Model> model_of(NodeIndex step, const Context& context) const;
@@ -140,8 +140,8 @@ class GraphScheduler final : public Model {
   bool is_full() const;
   // Returns whether it has answered the call with a refusal.
   bool refuse_if_backlog_full(Call& call);
-  void send_batches();
-  void update_backlog(const GraphExecution& execution);
+  void send_batches() { std::ranges::for_each(batchers_, &StepBatcher::send_all); }
+  void update_backlog(GraphExecution& execution);
   void remove_execution(GraphExecution& execution);
   void keep_alive_while_busy();
 
@@ -160,7 +160,7 @@ class GraphScheduler final : public Model {
   Timer stream_check_;
   StatefulSteps stateful_;
   SequenceOrdering ordering_{
-      [this](const SequenceId& id) { return is_open_at_step(id); },
+      stateful_.nodes, [this](const SequenceId& id) { return is_open_at_step(id); },
       [this](const SequenceId& id, NodeIndex step) { abandon_at_step(id, step); }};
   std::set<CallId> awaited_by_workers_;  // executions that wait in order while blocking a worker
   bool is_abandoned_ = false;
@@ -169,9 +169,8 @@ class GraphScheduler final : public Model {
   Timer warmup_timer_;
   CallId oldest_execution_ = 0;
   Instant oldest_found_at_ = never;
-  bool has_batches_ = false;
-  bool has_entries_;
-  std::uint64_t random_;
+  std::vector<std::shared_ptr<StepBatcher>> batchers_;  // those of `states_`
+  std::mt19937_64 random_;
   PipelineBacklog backlog_{model_quota()};
   std::vector<NodeIndex> pipeline_steps_;  // those whose calls may add to a backlog
   bool may_feed_others_ = !graph_.rules().feeds.empty();

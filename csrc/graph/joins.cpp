@@ -1,7 +1,5 @@
 #include "graph/joins.h"
 
-#include <algorithm>
-
 namespace pyruntime {
 namespace {
 
@@ -12,18 +10,11 @@ bool only_renames(const Edge& edge, const Packet& packet) {
          edge.tensors.front().from == packet.tensors.front().name;
 }
 
-void rename_whole(const Edge& edge, Packet& packet) {
-  if (!edge.tensors.empty()) packet.tensors.front().name = edge.tensors.front().to;
-  packet.port = 0;
-}
-
 }  // namespace
 
 void Joins::need_only(const std::vector<std::string>& outputs) {
   for (EdgeState& edge : edges_) edge.is_needed = false;
-  for (const Node& node : graph_.nodes()) {
-    if (node.is<OutputNode>()) mark_needed(node, outputs);
-  }
+  for (const NodeIndex output : graph_.outputs()) mark_needed(graph_.nodes()[output], outputs);
 }
 
 void Joins::mark_needed(const Node& node, const std::vector<std::string>& outputs) {
@@ -53,7 +44,8 @@ void Joins::deliver(NodeIndex source, Packet packet, Instant now, std::vector<No
     }
     std::optional<Packet> part;
     if (index == outgoing.back() && only_renames(edge, packet)) {
-      rename_whole(edge, packet);
+      if (!edge.tensors.empty()) packet.tensors.front().name = edge.tensors.front().to;
+      packet.port = 0;
     } else {
       part = carry(edge, packet);
     }
@@ -88,8 +80,7 @@ Packet Joins::carry(const Edge& edge, const Packet& packet) const {
   };
   if (!graph_.rules().is_schemaless) {  // declared names are unique, and come in the reader's order
     for (const Rename& rename : edge.tensors) {
-      const auto found = std::ranges::find(packet.tensors, rename.from, &Tensor::name);
-      if (found != packet.tensors.end()) add(*found, rename.to);
+      if (const Tensor* found = find_named(packet.tensors, rename.from)) add(*found, rename.to);
     }
     return carried;
   }
@@ -107,11 +98,6 @@ void Joins::skip_outgoing(NodeIndex source) {
   for (const EdgeIndex index : graph_.nodes()[source].outgoing) {
     skip(edges_[index], SkipReason::not_taken);
   }
-}
-
-void Joins::skip(EdgeState& edge, SkipReason why) {
-  edge.skip_reason = why;
-  has_skipped_edge_ = true;
 }
 
 bool Joins::is_met(const Node& node) const {
@@ -180,10 +166,6 @@ std::size_t Joins::longest_queue() const {
   std::size_t longest = 0;
   for (const EdgeState& edge : edges_) longest = std::max(longest, edge.size());
   return longest;
-}
-
-void mark_shared_batch(Packet& packet) {
-  if (!packet.context->is_from_shared_batch) edit(packet.context).is_from_shared_batch = true;
 }
 
 Packet& merge(Packets& packets) {

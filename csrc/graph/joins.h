@@ -2,8 +2,6 @@
 // is met. GraphExecution calls `deliver` with each node's result, and `take` when it fires a node.
 #pragma once
 
-#include <vector>
-
 #include "core/packet.h"
 #include "graph/graph.h"
 
@@ -63,7 +61,10 @@ class Joins {
   void mark_needed(const Node& node, const std::vector<std::string>& outputs);
   Packet carry(const Edge& edge, const Packet& packet) const;
   bool is_collected(const Node& node, const CollectNode& collect) const;
-  void skip(EdgeState& edge, SkipReason why);
+  void skip(EdgeState& edge, SkipReason why) {
+    edge.skip_reason = why;
+    has_skipped_edge_ = true;
+  }
 
   const Graph& graph_;
   std::vector<EdgeState> edges_;
@@ -72,7 +73,9 @@ class Joins {
 };
 
 // See `Context::is_from_shared_batch`.
-void mark_shared_batch(Packet& packet);
+inline void mark_shared_batch(Packet& packet) {
+  if (!packet.context->is_from_shared_batch) edit(packet.context).is_from_shared_batch = true;
+}
 
 // Moves the others' tensors, in order, into the first packet, and returns that.
 Packet& merge(Packets& packets);

@@ -1,9 +1,6 @@
 #include "graph/packet_conversion.h"
 
-#include <algorithm>
-
 #include "base/text.h"
-#include "core/model_registry.h"
 
 namespace pyruntime {
 namespace {
@@ -57,8 +54,7 @@ Parameters sequence_parameters(const Request& request, const Packets& packets) {
   Value id = std::visit([](const auto& own) { return Value(own); }, context.sequence_id);
   const auto* number = std::get_if<std::uint64_t>(&id);
   if (number != nullptr && (request.is_step || std::in_range<std::int64_t>(*number))) {
-    id = static_cast<std::int64_t>(
-        *number);  // as Triton gives it, and `apply_sequence_parameters` takes it
+    id = static_cast<std::int64_t>(*number);  // as Triton gives it, and as an outer graph takes it
   }
   return {{"sequence_id", std::move(id)},
           {"sequence_start", context.sequence_start},
@@ -85,7 +81,7 @@ Response schemaless_response(const Call& call, Packet packet) {
   if (!packet.status.ok()) return {.status = std::move(packet.status)};
   flatten(packet);
   for (const std::string& name : call.request.outputs) {
-    if (std::ranges::count(packet.tensors, name, &Tensor::name) != 0) continue;
+    if (find_named(packet.tensors, name)) continue;
     return {.status = {Code::invalid_argument,
                        text("unexpected inference output '", name, "' for model '",
                             call.model->name(), "', which gave ", quoted_names(packet.tensors))}};
@@ -98,8 +94,7 @@ Response schemaless_response(const Call& call, Packet packet) {
 
 void carry_parameters(Packet& packet) {
   const auto is_replaced = [&](const Parameter& one) {
-    return one.name == "content_type" ||
-           std::ranges::count(packet.parameters, one.name, &Parameter::name) != 0;
+    return one.name == "content_type" || find_named(packet.parameters, one.name);
   };
   if (packet.parameters.empty() && std::ranges::none_of(packet.context->parameters, is_replaced)) {
     return;

@@ -1,6 +1,5 @@
 // The GraphScheduler's handling of its backlog: it keeps those executions alive, and refuses new
 // requests while its own backlog, or that of a pipeline that it calls or feeds, is full.
-#include <algorithm>
 
 #include "base/text.h"
 #include "graph/graph_scheduler.h"
@@ -26,7 +25,7 @@ std::vector<GraphScheduler*> GraphScheduler::reachable_graphs() {
 // Only new requests can fill a batch, so those that wait in one must not keep them out.
 std::size_t GraphScheduler::calls_in_batches() const {
   std::size_t calls = 0;
-  for (const NodeState& state : states_) calls += state.batcher ? state.batcher->waiting() : 0;
+  for (const auto& batcher : batchers_) calls += batcher->waiting();
   for (const NodeIndex step : pipeline_steps_) {
     const auto graph = std::dynamic_pointer_cast<GraphScheduler>(model_of(step));
     if (graph) calls += graph->calls_in_batches();
@@ -67,41 +66,28 @@ bool GraphScheduler::refuse_if_backlog_full(Call& call) {
   return true;
 }
 
-void GraphScheduler::send_batches() {
-  for (const NodeState& state : states_) {
-    if (state.batcher) state.batcher->send_all();
-  }
-}
-
-void GraphScheduler::on_retire() {
-  for (const NodeState& state : states_) {
-    if (state.batcher) state.batcher->retire();
-  }
-}
-
-void GraphScheduler::update_backlog(const GraphExecution& execution) {
+void GraphScheduler::update_backlog(GraphExecution& execution) {
   const bool is_busy = execution.is_busy();
-  backlog_.set(execution.id(), {.requests = is_busy ? execution.requests() : 0,
-                                .bytes = execution.bytes() + request_overhead_bytes,
-                                .will_end = is_busy || !joins_by_key(execution.context())});
+  backlog_.set(execution.backlog_entry(),
+               {.requests = is_busy ? execution.requests() : 0,
+                .bytes = execution.bytes() + request_overhead_bytes,
+                .will_end = is_busy || !joins_by_key(execution.context())});
   keep_alive_while_busy();
 }
 
 void GraphScheduler::remove_execution(GraphExecution& execution) {
   execution.leave_sequence();
-  const CallId id = execution.id();
+  if (const Context& context = execution.context(); execution.is_fed()) {
+    fed_executions_.erase(key_of(context));
+    if (!joins_by_key(context))
+      context.origin->fed_executions.erase(
+          std::static_pointer_cast<GraphScheduler>(shared_from_this()));
+  }
   if (graph_.rules().outlives_answer()) {
-    if (execution.is_fed()) {
-      fed_executions_.erase(key_of(execution.context()));
-      if (!joins_by_key(execution.context())) {
-        execution.context().origin->fed_executions.erase(
-            std::static_pointer_cast<GraphScheduler>(shared_from_this()));
-      }
-    }
-    backlog_.remove(id);
+    backlog_.set(execution.backlog_entry(), {});
     keep_alive_while_busy();
   }
-  executions_.erase(id);
+  executions_.erase(execution.id());
 }
 
 void GraphScheduler::keep_alive_while_busy() {

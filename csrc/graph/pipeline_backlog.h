@@ -3,9 +3,6 @@
 // many (--pipeline-max-backlog) or hold too much memory.
 #pragma once
 
-#include <unordered_map>
-#include <utility>
-
 #include "core/request.h"
 
 namespace pyruntime {
@@ -21,18 +18,13 @@ class PipelineBacklog {
   explicit PipelineBacklog(std::shared_ptr<ModelQuota> model_quota)
       : reservation_(std::move(model_quota), Reservation::Kind::work) {}
 
-  void set(CallId execution, Entry entry) {
-    const Entry old = std::exchange(entries_[execution], entry);
+  // Changes one execution's entry. An empty one counts for nothing.
+  void set(Entry& own, Entry entry) {
+    const Entry old = std::exchange(own, entry);
     requests_ += entry.requests - old.requests;
     busy_ += std::size_t{entry.will_end} - std::size_t{old.will_end};
     reservation_.resize(reservation_.bytes() + entry.bytes - old.bytes);
   }
-  void remove(CallId execution) {
-    if (!contains(execution)) return;
-    set(execution, {});
-    entries_.erase(execution);
-  }
-  bool contains(CallId execution) const { return entries_.contains(execution); }
 
   std::size_t requests() const { return requests_; }
   std::size_t busy() const { return busy_; }
@@ -42,7 +34,6 @@ class PipelineBacklog {
   }
 
  private:
-  std::unordered_map<CallId, Entry> entries_;
   std::size_t requests_ = 0;
   std::size_t busy_ = 0;
   Reservation reservation_;

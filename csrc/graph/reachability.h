@@ -3,9 +3,7 @@
 // can be reached.
 #pragma once
 
-#include <string>
-#include <vector>
-
+#include "base/text.h"
 #include "graph/joins.h"
 
 namespace pyruntime {
@@ -13,24 +11,104 @@ namespace pyruntime {
 class Reachability {
  public:
   // `may_emit` marks the nodes that wait for something from outside, such as a model's response.
-  Reachability(const Graph& graph, const Joins& joins, std::vector<bool> may_emit);
+  Reachability(const Graph& graph, const Joins& joins, std::vector<bool> may_emit)
+      : graph_(graph), joins_(joins), may_emit_(std::move(may_emit)) {
+    std::vector<NodeIndex> to_visit(graph.nodes().size());
+    for (NodeIndex index = 0; index < to_visit.size(); ++index) to_visit[index] = index;
+    while (!to_visit.empty()) {
+      const NodeIndex index = to_visit.back();
+      to_visit.pop_back();
+      const Node& node = graph.nodes()[index];
+      if (may_emit_[index] || !may_fire(node)) continue;
+      may_emit_[index] = true;
+      for (const EdgeIndex edge : node.outgoing) to_visit.push_back(graph.edges()[edge].target);
+    }
+  }
 
   // Whether an output node may still get something other than a failure.
-  bool may_answer() const;
+  bool may_answer() const {
+    return std::ranges::any_of(graph_.outputs(),
+                               [&](NodeIndex output) { return may_fire(graph_.nodes()[output]); });
+  }
+
   // Whether an edge that has nothing for the node may yet get something.
-  bool may_get_more(const Node& node) const;
+  bool may_get_more(const Node& node) const {
+    return std::ranges::any_of(
+        node.incoming, [&](EdgeIndex edge) { return !joins_.holds(edge) && may_deliver(edge); });
+  }
 
   struct Cause {
     std::string step;  // empty if it is the request's or the graph's own doing
     std::string text;
   };
-  Cause why_no_answer() const;
+
+  // Walks back from the outputs, along edges that will bring nothing, to the nearest skipped one.
+  Cause why_no_answer() const {
+    std::vector<NodeIndex> path = graph_.outputs();
+    std::vector<bool> is_seen(graph_.nodes().size());
+    bool has_dead_edge = false;
+    for (std::size_t next = 0; next < path.size(); ++next) {
+      for (const EdgeIndex index : graph_.nodes()[path[next]].incoming) {
+        const Edge& edge = graph_.edges()[index];
+        if (edge.only == Only::failure || !is_dead(index)) continue;
+        has_dead_edge = true;
+        if (joins_.skip_reason(index) != SkipReason::none) return describe(index);
+        if (!is_seen[edge.source]) path.push_back(edge.source);
+        is_seen[edge.source] = true;
+      }
+    }
+    return {{}, has_dead_edge ? "no step is left that could produce it" : "it names no step"};
+  }
 
  private:
-  bool may_deliver(EdgeIndex edge) const;
+  bool may_deliver(EdgeIndex edge) const {
+    const Edge& shape = graph_.edges()[edge];
+    return may_emit_[shape.source] &&
+           (shape.only != Only::failure || !graph_.nodes()[shape.target].is<OutputNode>());
+  }
+
   bool is_dead(EdgeIndex edge) const { return !joins_.holds(edge) && !may_deliver(edge); }
-  bool may_fire(const Node& node) const;
-  Cause describe(EdgeIndex index) const;
+
+  bool may_fire(const Node& node) const {
+    const auto is_dead = [&](EdgeIndex edge) { return this->is_dead(edge); };
+    if (std::ranges::all_of(node.incoming, is_dead)) return false;
+    return node.join != Join::inner || std::ranges::none_of(node.incoming, [&](EdgeIndex edge) {
+             return joins_.is_needed(edge) && is_dead(edge);
+           });
+  }
+
+  Cause describe(EdgeIndex index) const {
+    const Edge& edge = graph_.edges()[index];
+    const Node& source = graph_.nodes()[edge.source];
+    const Node& target = graph_.nodes()[edge.target];
+    switch (joins_.skip_reason(index)) {
+      case SkipReason::window_expired:
+        return {target.label,
+                text(title(target), " went quiet: its join window of ", target.window_us / 1000,
+                     " ms ended before all its sources came")};
+      case SkipReason::no_tensor:
+        return {source.label,
+                text(title(source), source.is<InputNode>() ? " has" : " went quiet: it gave",
+                     " no ", wanted(edge), " for ", title(target))};
+      default:
+        return {source.label,
+                text(title(source), " went quiet: it gave nothing to ", title(target))};
+    }
+  }
+
+  static std::string title(const Node& node) {
+    if (node.is<InputNode>()) return "the request";
+    if (node.is<OutputNode>()) return "the output";
+    return node.label.empty() ? "a join" : text("step '", node.label, "'");
+  }
+
+  static std::string wanted(const Edge& edge) {
+    if (edge.takes_rest) return "tensor";
+    std::string names;
+    for (const Rename& one : edge.tensors)
+      names += text(names.empty() ? "'" : " or '", one.from, "'");
+    return text("tensor ", names);
+  }
 
   const Graph& graph_;
   const Joins& joins_;

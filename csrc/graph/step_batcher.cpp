@@ -1,6 +1,5 @@
 #include "graph/step_batcher.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "core/completion_tracker.h"
@@ -118,10 +117,6 @@ StepBatcher::StepBatcher(Core& core, const Node& node)
     : Model(core, node.label, 1, {.inputs = {}, .outputs = {}, .is_schemaless = true}),
       rule_(node.batching) {
   if (const auto* step = node.as<CallNode>()) step_ = *step;
-}
-
-void StepBatcher::send_all() {
-  while (!filling_.empty()) send(filling_.front());
 }
 
 void StepBatcher::start(Call& call) {

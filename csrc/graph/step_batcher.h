@@ -3,19 +3,12 @@
 // rows. A model's own dynamic batching is in scheduler/dynamic_batcher.h.
 //
 // - If clients wait for the calls, each gets its own rows of the result. If the batch fails or
-//   cannot be split, each call runs again alone. A call whose tensors differ in their rows is not
-//   batched.
+//   cannot be split, each call runs again alone. A call with unequal rows is not batched.
 // - For side work, such as a drift detector, the result is about the whole batch. It goes to the
 //   last tracked call, or else the last call, marked `is_from_shared_batch`. The others get an
 //   empty response. A failure goes to them all.
-// - Either kind of batch carries its last CompletionTracker, which the other calls' trackers
-//   follow.
+// - Either kind of batch carries its last CompletionTracker, which the other trackers follow.
 #pragma once
-
-#include <deque>
-#include <map>
-#include <optional>
-#include <unordered_map>
 
 #include "core/core.h"
 #include "graph/graph.h"
@@ -49,7 +42,9 @@ class StepBatcher final : public Model, Caller {
   const Model* target() const { return target_.get(); }
   // Sets the real model. The execution calls it before each call.
   void send_to(std::shared_ptr<Model> model) { target_ = std::move(model); }
-  void send_all();
+  void send_all() {
+    while (!filling_.empty()) send(filling_.front());
+  }
 
  private:
   using PendingId = std::uint64_t;
@@ -59,8 +54,8 @@ class StepBatcher final : public Model, Caller {
     std::size_t bytes = 0;
     Timer window;
     CallId sent = 0;
-    std::vector<CallId> members;  // as it was sent
-    std::vector<std::int64_t> counts;
+    std::vector<CallId> members;       // as it was sent
+    std::vector<std::int64_t> counts;  // their rows
   };
 
   void start(Call& call) override;

@@ -2,15 +2,15 @@
 // Other processes map it to read a tensor, or to overwrite one that nobody else refers to.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 
-#include "pool/buffer_ref.h"
 #include "pool/os_handles.h"
 
 namespace pyruntime {
 
 using ArenaId = std::uint64_t;  // never reused
+
+inline constexpr int on_host = -1;  // in place of a GPU's number
 
 // Below this size a tensor is cheaper to copy through a channel than to lend and get back.
 inline constexpr std::size_t smallest_pooled_tensor = std::size_t{8} * 1024;

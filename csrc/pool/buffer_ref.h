@@ -2,18 +2,13 @@
 // `BufferRef`, so passing a tensor from one model to the next copies no bytes.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include <new>
 #include <string_view>
-#include <utility>
 
 #include "base/status.h"
+#include "pool/arena.h"
 
 namespace pyruntime {
-
-class Arena;
-
-inline constexpr int on_host = -1;  // in place of a GPU's number
 
 // One allocation, in a shared arena or on the heap. The count is not atomic, so all references to
 // one block must belong to one thread at a time.
@@ -41,6 +36,19 @@ class Block {
   std::size_t references_ = 0;
 };
 
+// One allocation holds the block, and its bytes after it.
+class alignas(16) HeapBlock final : public Block {
+ public:
+  explicit HeapBlock(std::size_t size)
+      : Block(reinterpret_cast<std::byte*>(this + 1), size, nullptr) {}
+
+ private:
+  void destroy() noexcept override {
+    this->~HeapBlock();
+    ::operator delete(this);
+  }
+};
+
 // One reference to part of a block. The last one to go returns the block to its owner.
 class [[nodiscard]] BufferRef {
  public:
@@ -51,14 +59,15 @@ class [[nodiscard]] BufferRef {
     BufferRef(std::move(other)).swap(*this);
     return *this;
   }
-  BufferRef(const BufferRef&) = delete;
-  BufferRef& operator=(const BufferRef&) = delete;
   ~BufferRef() {
     if (block_ != nullptr && --block_->references_ == 0) block_->destroy();
   }
 
   // Uninitialised private memory, aligned for any element type. Any thread may ask.
-  static BufferRef on_heap(std::size_t size);
+  static BufferRef on_heap(std::size_t size) {
+    if (size > SIZE_MAX / 2) throw std::bad_alloc();
+    return BufferRef(*new (::operator new(sizeof(HeapBlock) + size)) HeapBlock(size));
+  }
 
   BufferRef share() const { return {block_, data_, size_}; }
   BufferRef slice(std::size_t offset, std::size_t size) const {
@@ -76,7 +85,7 @@ class [[nodiscard]] BufferRef {
   // Null for bytes on the heap.
   const Arena* arena() const { return block_ == nullptr ? nullptr : block_->arena_; }
 
-  int device() const { return arena() == nullptr ? on_host : device_of(*arena()); }
+  int device() const { return arena() == nullptr ? on_host : arena()->device(); }
   bool is_on_device() const { return device() != on_host; }
 
   // On a GPU, this only says where in their arena the bytes are, and reading them crashes.
@@ -85,8 +94,6 @@ class [[nodiscard]] BufferRef {
   std::string_view view() const { return {reinterpret_cast<const char*>(data_), size_}; }
 
  private:
-  static int device_of(const Arena& arena);
-
   BufferRef(Block* block, std::byte* data, std::size_t size)
       : block_(block), data_(data), size_(size) {
     if (block_ != nullptr) ++block_->references_;
@@ -113,7 +120,12 @@ class Storage {
 
   // Uninitialised, and aligned to 16 bytes at least.
   virtual BufferRef allocate(std::size_t size) { return BufferRef::on_heap(size); }
-  BufferRef copy(std::string_view bytes);
+
+  BufferRef copy(std::string_view bytes) {
+    BufferRef buffer = allocate(bytes.size());
+    bytes.copy(reinterpret_cast<char*>(buffer.data()), bytes.size());
+    return buffer;
+  }
 };
 
 }  // namespace pyruntime

@@ -1,5 +1,4 @@
-// Owning wrappers for file descriptors and shared memory. The pool and the worker channels use
-// them.
+// Owning wrappers for file descriptors and shared memory, for the pool and the workers' channels.
 #pragma once
 
 #include <cstddef>

@@ -106,35 +106,8 @@ void WorkerArena::on_free(Extent extent) {
   leased_.erase(extent.offset);
   if (owner_) return owner_->on_free(extent);
   punch(extent.offset, extent.size);
-  usage_table().set(account(), usage_table().bytes_of(account()) - extent.size);
+  usage_table().subtract(account(), extent.size);
 }
-
-class Pool::OwnArena final : public CountedArena {
- public:
-  explicit OwnArena(std::shared_ptr<PoolState> pool_state)
-      : CountedArena(std::move(pool_state)), allocator_(*this, usage_table(), account()) {}
-
-  BufferRef allocate(std::size_t length) {
-    const auto extent = allocator_.allocate(length);
-    return extent ? lease(*extent).slice(0, length) : BufferRef::on_heap(length);
-  }
-  void trim() { allocator_.trim(); }
-
- private:
-  void on_free(Extent extent) override { allocator_.free(extent); }
-
-  Allocator allocator_;
-};
-
-Pool::Pool(std::size_t limit)
-    : pool_state_(std::make_shared<PoolState>(limit)),
-      own_(std::make_shared<OwnArena>(pool_state_)) {}
-
-BufferRef Pool::allocate(std::size_t size) {
-  return size < smallest_pooled_tensor ? BufferRef::on_heap(size) : own_->allocate(size);
-}
-
-void Pool::trim() { own_->trim(); }
 
 void Pool::open_devices(const std::vector<std::size_t>& limits, std::size_t pinned) {
   invariant(pool_state_->leased_on_device.empty() && limits.size() <= UsageTable::devices);

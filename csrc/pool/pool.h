@@ -2,14 +2,11 @@
 //
 // Frontends allocate requests' tensors from the server's own arena. Each worker allocates outputs
 // from its `WorkerArena`, and hands the blocks over with its results. The server counts the
-// references to every block, and tells the owner when one is free. A block that has references is
-// "leased".
+// references to every block, and tells the owner when one is free. Until then it is "leased".
 #pragma once
 
 #include <bitset>
 #include <functional>
-#include <map>
-#include <memory>
 #include <vector>
 
 #include "pool/allocator.h"
@@ -80,6 +77,23 @@ class CountedArena : public Arena {
   Account account_ = 0;
 };
 
+class ServerArena final : public CountedArena {
+ public:
+  explicit ServerArena(std::shared_ptr<PoolState> pool_state)
+      : CountedArena(std::move(pool_state)), allocator_(*this, usage_table(), account()) {}
+
+  BufferRef allocate(std::size_t length) {
+    const auto extent = allocator_.allocate(length);
+    return extent ? lease(*extent).slice(0, length) : BufferRef::on_heap(length);
+  }
+  void trim() { allocator_.trim(); }
+
+ private:
+  void on_free(Extent extent) override { allocator_.free(extent); }
+
+  Allocator allocator_;
+};
+
 class WorkerArena final : public CountedArena {
  public:
   using CountedArena::CountedArena;
@@ -89,8 +103,7 @@ class WorkerArena final : public CountedArena {
     std::function<void(std::uint64_t)> on_return;  // nobody refers to what it lent any more
   };
   void set_owner(Owner owner) { owner_ = std::move(owner); }
-  // Takes over a block from the worker. Throws Error unless it is whole, unleased pages of this
-  // arena.
+  // Takes over a block from the worker. Throws Error unless it is whole, unleased pages here.
   BufferRef adopt(Extent extent);
   // Refers to bytes that the worker lends as the input of a call that its model makes. They are
   // either in its arena, or on loan to it. `on_return` later gets the `id`.
@@ -113,14 +126,16 @@ class WorkerArena final : public CountedArena {
 
 class Pool final : public Storage {
  public:
-  explicit Pool(std::size_t limit);
+  explicit Pool(std::size_t limit) : pool_state_(std::make_shared<PoolState>(limit)) {}
 
   // From the heap if the size is small or the pool is full, so that work can always advance.
-  BufferRef allocate(std::size_t size) override;
+  BufferRef allocate(std::size_t size) override {
+    return size < smallest_pooled_tensor ? BufferRef::on_heap(size) : own_->allocate(size);
+  }
   std::shared_ptr<WorkerArena> add_worker_arena() {
     return std::make_shared<WorkerArena>(pool_state_);
   }
-  void trim();
+  void trim() { own_->trim(); }
   // Lets workers keep this many bytes on each GPU, and pin this many. Call it once.
   void open_devices(const std::vector<std::size_t>& limits, std::size_t pinned);
 
@@ -129,10 +144,8 @@ class Pool final : public Storage {
   std::size_t leased_bytes() const { return pool_state_->leased_bytes; }
 
  private:
-  class OwnArena;
-
   std::shared_ptr<PoolState> pool_state_;
-  std::shared_ptr<OwnArena> own_;
+  std::shared_ptr<ServerArena> own_ = std::make_shared<ServerArena>(pool_state_);
 };
 
 }  // namespace pyruntime

@@ -28,17 +28,43 @@ class Slab final : public Arena {
   using OnFree = std::function<void(Extent)>;
 
   // Throws Error if `info`, which comes from the worker, is impossible.
-  Slab(const SlabInfo& info, Descriptor file, std::shared_ptr<WorkerArena> creator, OnFree on_free);
-  ~Slab();
+  Slab(const SlabInfo& info, Descriptor file, std::shared_ptr<WorkerArena> creator, OnFree on_free)
+      : Arena(info.id, std::move(file), checked_size(info, *creator),
+              static_cast<int>(info.device)),
+        creator_(std::move(creator)),
+        on_free_(std::move(on_free)) {}
+
+  ~Slab() {
+    ++creator_->pool_state().slabs_gone;
+    if (!on_free_) usage_table().subtract(creator_->account(), size());
+  }
 
   // As `WorkerArena::adopt`.
-  BufferRef adopt(Extent extent);
+  BufferRef adopt(Extent extent) {
+    record_lease(leased_, *this, extent, device_block);
+    std::size_t& leased_bytes = creator_->pool_state().leased_on_device[device()];
+    return BufferRef(*new LeasedBlock<Slab>(*this, extent, leased_bytes));
+  }
+
   // Call it when the creator has died and its account has been emptied. The slab then counts
   // against the pool's limit again, until its last block is free.
-  void orphan();
+  void orphan() {
+    on_free_ = nullptr;
+    usage_table().add(creator_->account(), size());
+  }
 
  private:
   friend class LeasedBlock<Slab>;
+
+  static std::size_t checked_size(const SlabInfo& info, const WorkerArena& creator) {
+    const bool is_possible =
+        maker_of(info.id) == creator.id() && info.device >= 0 &&
+        std::cmp_less(info.device, creator.pool_state().leased_on_device.size()) &&
+        info.size != 0 &&
+        info.size <= creator.usage_table().of_device(static_cast<int>(info.device)).limit();
+    if (!is_possible) throw Error(Code::internal, "it handed over GPU memory outside the pool");
+    return info.size;
+  }
 
   void on_free(Extent extent) {
     leased_.erase(extent.offset);

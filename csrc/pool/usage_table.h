@@ -11,7 +11,6 @@
 
 #include <array>
 #include <atomic>
-#include <cstdint>
 #include <memory>
 
 #include "pool/os_handles.h"
@@ -40,6 +39,8 @@ class UsageTable {
   void set_limit(std::size_t limit) { page().limit = limit; }
   std::size_t bytes_of(Account account) const { return page().bytes_by_account[account]; }
   void set(Account account, std::size_t bytes) { page().bytes_by_account[account] = bytes; }
+  void add(Account account, std::size_t bytes) { set(account, bytes_of(account) + bytes); }
+  void subtract(Account account, std::size_t bytes) { set(account, bytes_of(account) - bytes); }
 
   std::size_t total() const {
     std::size_t sum = 0;
@@ -48,10 +49,9 @@ class UsageTable {
   }
 
   bool try_add(Account account, std::size_t bytes) {
-    const std::size_t before = bytes_of(account);
-    set(account, before + bytes);
+    add(account, bytes);
     if (total() <= limit()) return true;
-    set(account, before);
+    subtract(account, bytes);
     return false;
   }
 

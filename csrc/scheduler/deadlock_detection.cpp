@@ -1,7 +1,6 @@
 // Finds deadlocks between models that call one another. A call to a model whose instances all wait,
 // directly or not, for that same call would hang for ever. The scheduler follows who waits for
 // whom, and fails such a call.
-#include <algorithm>
 
 #include "base/text.h"
 #include "scheduler/scheduler.h"

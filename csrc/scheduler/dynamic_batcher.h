@@ -1,4 +1,4 @@
-// Decides how much of the queue's head makes the next batch.
+// A model's batching options, and the rules for how much of the queue's head makes the next batch.
 //
 // 1. A batch is a run of calls from the head, with the same inputs in the same shapes, and no more
 //    rows than the model allows.
@@ -6,12 +6,37 @@
 // 3. Otherwise the whole run goes, once it cannot grow or the delay is over.
 #pragma once
 
-#include <algorithm>
-
-#include "scheduler/options.h"
 #include "scheduler/request_queue.h"
 
 namespace pyruntime {
+
+struct QueuePolicy {
+  bool delays = false;           // on timeout: move behind the level's other requests, or refuse
+  std::uint64_t timeout_us = 0;  // zero: none
+  bool allows_override = false;  // a request may shorten a non-zero timeout
+  std::uint32_t max_size = 0;    // requests that may wait at this level; zero: any number
+};
+
+// A model's `dynamic_batching` settings. The defaults give Triton's default scheduler: one request
+// at a time, in order of arrival.
+struct SchedulerOptions {
+  bool batches = false;
+  std::vector<std::uint32_t> preferred_sizes{};  // in rows; empty: the maximum
+  std::uint64_t max_delay_us = 0;                // how long a partial batch may wait to grow
+  bool preserves_order = false;                  // across instances
+  std::uint64_t priority_levels = 0;             // zero: requests' priorities are ignored
+  std::uint64_t default_priority = 0;
+  QueuePolicy default_policy{};
+  std::map<std::uint64_t, QueuePolicy> policies{};  // by priority level
+
+  std::uint64_t level_for(std::uint64_t priority) const {
+    return priority == 0 || priority > priority_levels ? default_priority : priority;
+  }
+  const QueuePolicy& policy_at(std::uint64_t level) const {
+    const auto found = priority_levels == 0 ? policies.end() : policies.find(level);
+    return found == policies.end() ? default_policy : found->second;
+  }
+};
 
 struct BatchPlan {
   std::size_t calls = 0;  // zero: none yet
@@ -20,7 +45,18 @@ struct BatchPlan {
 };
 
 // Whether two requests have the same inputs, in shapes that can be joined.
-bool can_share_batch(const Tensors& first, const Tensors& other, const Signature& signature);
+inline bool can_share_batch(const Tensors& first, const Tensors& other,
+                            const Signature& signature) {
+  if (signature.is_schemaless) return true;  // only the backend can tell which requests go together
+  if (first.size() != other.size()) return false;
+  return std::ranges::all_of(first, [&](const Tensor& tensor) {
+    const Tensor* twin = find_named(other, tensor.name);
+    if (twin == nullptr) return false;
+    return std::ranges::equal(std::span(tensor.shape).subspan(1),
+                              std::span(twin->shape).subspan(1)) ||
+           signature.input(tensor.name)->is_ragged;
+  });
+}
 
 // Applies rule 1 to requests that are offered in order. `plan_batch` uses it on a model's queue,
 // and a worker with fused steps uses it to split a batch for each later step.
@@ -56,7 +92,35 @@ class BatchBuilder {
 };
 
 // The queue is not empty.
-BatchPlan plan_batch(const RequestQueue& queue, const Signature& signature,
-                     const SchedulerOptions& options, Instant now);
+inline BatchPlan plan_batch(const RequestQueue& queue, const Signature& signature,
+                            const SchedulerOptions& options, Instant now) {
+  if (!options.batches || !signature.batches()) return {.calls = 1, .is_full = true};
+
+  const auto& preferred = options.preferred_sizes;
+  const std::size_t enough =
+      preferred.empty() ? signature.max_batch_size : std::ranges::max(preferred);
+  BatchBuilder batch(signature, options.batches);
+  std::size_t preferred_calls = 0;
+  bool is_closed = false;
+  Instant oldest = never;
+  for (const auto& [position, call] : queue) {
+    // Rather than pass every preferred size, stop short of the largest.
+    if (batch.rows() + call->weight() > enough && preferred_calls == 0) {
+      preferred_calls = batch.size();
+    }
+    is_closed = !batch.try_add(call->request.inputs, call->rows);
+    if (is_closed) break;
+    oldest = std::min(oldest, call->arrived);
+    if (std::ranges::count(preferred, batch.rows()) != 0) preferred_calls = batch.size();
+  }
+
+  const bool is_full = is_closed || batch.rows() >= enough;
+  const bool has_delay = options.max_delay_us != 0;
+  const Instant due = after(oldest, microseconds(options.max_delay_us));
+  const bool is_overdue = has_delay && now >= due;
+  if (preferred_calls != 0 && !is_overdue) return {.calls = preferred_calls, .is_full = is_full};
+  if (is_full || is_overdue || !has_delay) return {.calls = batch.size(), .is_full = is_full};
+  return {.retry = due};
+}
 
 }  // namespace pyruntime

@@ -1,6 +1,10 @@
 // Load shedding. Before each batch, the queue scheduler drops the call at the head of its queue if
 // that would miss its deadline, so that an overloaded model spends its time on useful answers.
 //
+// The head is too late if it has less time left than the quickest of the last 8 batches took. It is
+// also too late if a typical batch would leave it under a third of its time, and its priority level
+// has more calls than can be answered in time.
+//
 // A call is dropped only if another takes its place in the batch. So however wrong the estimates of
 // the batch time are, the model keeps working, and corrects them.
 #include "base/text.h"
@@ -29,8 +33,7 @@ bool QueueScheduler::is_head_too_late(std::size_t calls_per_batch) const {
   if (due - now < batch_times_.least()) return true;
 
   // If only hopeless calls were dropped, each call would run with no time to spare, and any delay
-  // on the way back would make it late. So when this priority level has more calls than can be
-  // answered in time, the one that is close to its deadline is dropped.
+  // on the way back would make it late.
   const Duration batch = batch_times_.median();
   if (due - now >= batch + (due - head->arrived) / 3) return false;
   const auto rounds = static_cast<std::int64_t>(queue_.size_at(position.level) /

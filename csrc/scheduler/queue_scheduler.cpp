@@ -1,9 +1,6 @@
 #include "scheduler/queue_scheduler.h"
 
-#include <algorithm>
-
 #include "base/text.h"
-#include "scheduler/dynamic_batcher.h"
 
 namespace pyruntime {
 namespace {
@@ -13,11 +10,6 @@ namespace {
 bool limits_queue(const SchedulerOptions& options) {
   return options.default_policy.max_size != 0 ||
          std::ranges::any_of(options.policies, [](auto& at) { return at.second.max_size != 0; });
-}
-
-std::uint64_t timeout_us(const QueuePolicy& policy, const Context& context) {
-  if (!policy.allows_override || context.timeout_us == 0) return policy.timeout_us;
-  return std::min(policy.timeout_us, context.timeout_us);
 }
 
 }  // namespace
@@ -39,7 +31,9 @@ void QueueScheduler::enqueue(QueueEntry& entry) {
         text("Exceeds maximum queue size of ", policy.max_size, " for model '", name(), "'"));
   }
 
-  if (const std::uint64_t wait = timeout_us(policy, context); wait != 0) {
+  std::uint64_t wait = policy.timeout_us;
+  if (policy.allows_override && context.timeout_us != 0) wait = std::min(wait, context.timeout_us);
+  if (wait != 0) {
     entry.timeout.set(core().timers(), after(call.arrived, microseconds(wait)),
                       [this, &entry] { time_out(entry); });
   }
@@ -96,7 +90,10 @@ bool QueueScheduler::withdraw(QueueEntry& entry) {
 
 void QueueScheduler::dispatch() {
   batch_delay_.clear();
-  rebalance();
+  // No batch waits behind another while an instance is idle.
+  if (std::ranges::any_of(instances_, [](auto& one) { return one.batches.empty(); })) {
+    for (Instance& instance : instances_) recall(instance, 1);
+  }
   break_deadlock();
   throttled_.release([this](Call& call) { add_to_queue(entries_.at(call.id)); });
   offer_batches();
@@ -129,12 +126,6 @@ bool QueueScheduler::set_aside_throttled(std::size_t count) {
     throttled_.add(*call);
   }
   return queue_.size() != before;
-}
-
-// No batch waits behind another while an instance is idle.
-void QueueScheduler::rebalance() {
-  if (std::ranges::none_of(instances_, [](auto& one) { return one.batches.empty(); })) return;
-  for (Instance& instance : instances_) recall(instance, 1);
 }
 
 // The least busy of the instances that are idle, or may be offered a batch ahead.

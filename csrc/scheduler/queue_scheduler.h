@@ -3,7 +3,7 @@
 // many calls form a batch. This class applies the queue policy: size limits and timeouts.
 #pragma once
 
-#include "scheduler/options.h"
+#include "scheduler/dynamic_batcher.h"
 #include "scheduler/scheduler.h"
 
 namespace pyruntime {
@@ -19,9 +19,7 @@ class QueueScheduler final : public Scheduler {
   void cancel(Call& call) override;
   void dispatch() override;
   void enqueue(QueueEntry& entry) override;
-  void restore(QueueEntry& entry, Instance&) override {
-    queue_.insert(entry.position, *entry.call);
-  }
+  void restore(QueueEntry& entry) override { queue_.insert(entry.position, *entry.call); }
   void refuse(QueueEntry& entry, Code code, std::string message) override;
   bool waits_for_blocked_instances(const QueueEntry& entry, DeadlockSearch& search) const override {
     return queue_.contains(entry.position) && are_all_blocked(search);
@@ -32,7 +30,6 @@ class QueueScheduler final : public Scheduler {
   void offer_batches();
   Instance* next_instance();
   bool set_aside_throttled(std::size_t count);
-  void rebalance();
   bool withdraw(QueueEntry& entry);
   void time_out(QueueEntry& entry);
 

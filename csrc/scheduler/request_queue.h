@@ -2,14 +2,12 @@
 #pragma once
 
 #include <compare>
-#include <map>
 
 #include "core/model.h"
 
 namespace pyruntime {
 
-// The sort key. A call keeps its own, so one that is recalled from a worker goes back to where it
-// was.
+// The sort key. A call keeps its own, so one recalled from a worker goes back to where it was.
 struct QueuePosition {
   std::uint64_t level = 0;
   bool is_delayed = false;

@@ -1,18 +1,14 @@
 #include "scheduler/scheduler.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 
 namespace pyruntime {
 namespace {
 
-using namespace std::chrono_literals;
-
 // Enough work to keep a worker busy while the server wakes and sends more.
-constexpr Duration work_ahead = 200us;
+constexpr Duration work_ahead = std::chrono::microseconds(200);
 // A worker that has spent this long on one batch is offered no more: it may be stuck.
-constexpr Duration stall_threshold = 5ms;
+constexpr Duration stall_threshold = std::chrono::milliseconds(5);
 
 }  // namespace
 
@@ -40,12 +36,43 @@ void Scheduler::update_flow_control(Call& call) {
 Instant Scheduler::silent_since(const Worker& worker) {
   const Instance& instance = *instance_of(worker);
   if (instance.batches.empty()) return never;
+  if (!signature().is_decoupled) return instance.busy_since;
   for (const CallId call : instance.batches.front().calls) {
     const QueueEntry* entry = entry_at(instance, call);
-    if (entry != nullptr && entry->call->is_paused && signature().is_decoupled) return never;
+    if (entry != nullptr && entry->call->is_paused) return never;
   }
-  return signature().is_decoupled ? std::max(instance.busy_since, instance.last_streamed)
-                                  : instance.busy_since;
+  return std::max(instance.busy_since, instance.last_streamed);
+}
+
+Duration Scheduler::time_abandoned(const Worker& worker, Instant now) {
+  Instance& instance = *instance_of(worker);
+  if (!is_abandoned(instance)) {
+    instance.abandoned_since = never;
+    return {};
+  }
+  // If it has begun or ended a batch since the last look, somebody may have waited in between.
+  if (instance.abandoned_since == never || instance.abandoned_since < instance.busy_since) {
+    instance.abandoned_since = now;
+  }
+  return now - instance.abandoned_since;
+}
+
+bool Scheduler::is_abandoned(const Instance& instance) const {
+  // Without a batch it may still have open streams, but idle sequences would lose their state.
+  if (instance.batches.empty() && (instance.open_calls == 0 || is_stateful())) return false;
+  return std::ranges::none_of(entries_, [&](const auto& entry) {
+    return Core::is_awaited(*entry.second.call) && would_fail_with(entry.second, instance);
+  });
+}
+
+bool Scheduler::would_fail_with(const QueueEntry& entry, const Instance& instance) const {
+  if (needs_state_of(entry, instance)) return true;
+  if (entry.instance != &instance) return false;
+  // A batch that was offered ahead has not been claimed, and would go to another worker.
+  return is_in_oldest_batch(entry) ||
+         std::ranges::none_of(instance.batches, [&](const Batch& batch) {
+           return std::ranges::count(batch.calls, entry.call->id) != 0;
+         });
 }
 
 bool Scheduler::is_in_oldest_batch(const QueueEntry& entry) {
@@ -88,7 +115,7 @@ void Scheduler::recall(Instance& instance, std::size_t keep) {
       // Only a corrupt worker answers a call that it has not claimed.
       if (found == entries_.end() || found->second.instance == nullptr) continue;
       if (!found->second.is_rescheduled) assign(found->second, nullptr);
-      restore(found->second, instance);
+      restore(found->second);
     }
     instance.batches.pop_back();
   }
@@ -137,7 +164,7 @@ void Scheduler::on_result(Worker& worker, BatchResult result) {
     take_response(entries_.at(batch.calls[i]), result.started, std::move(*response));
   }
   if (!all_failed) statistics().add_execution(batch.rows, timing);
-  on_batch_end(instance, batch, result.rescheduled);
+  on_batch_end(batch, result.rescheduled);
   core().wake(*this);
 }
 
@@ -208,6 +235,55 @@ void Scheduler::respond(QueueEntry& entry, Response&& response) {
   Call& call = *entry.call;
   if (response.is_final) entries_.erase(call.id);
   core().respond(call, std::move(response));
+}
+
+// A model's `preserve_ordering`: each response is held until all earlier calls have had their last.
+// In a sequence model only the earlier calls of the same sequence count. Only the responses wait.
+// The calls themselves still overlap, on several instances or as streams.
+
+SequenceId Scheduler::ordering_group(const Call& call) const {
+  return is_stateful() ? call.request.context->sequence_id : SequenceId{};
+}
+
+void Scheduler::add_to_ordering(const Call& call) {
+  if (preserves_order_) unanswered_.emplace(ordering_group(call), call.id);
+}
+
+void Scheduler::remove_from_ordering(const Call& call) {
+  if (!preserves_order_) return;
+  const SequenceId group = ordering_group(call);
+  unanswered_.erase({group, call.id});
+  release_held(group);
+}
+
+void Scheduler::respond_in_order(QueueEntry& entry, Response&& response) {
+  if (!preserves_order_) return respond(entry, std::move(response));
+  Call& call = *entry.call;
+  // An earlier call may need the very worker that waits for this response.
+  if (call.request.blocks_worker) return respond_out_of_order(entry, std::move(response));
+  const SequenceId group = ordering_group(call);
+  entry.held.push_back(std::move(response));
+  // A held stream gets credit, because blocking its sender could block the earlier call too.
+  if (unanswered_.lower_bound({group, 0})->second != call.id) update_flow_control(call);
+  release_held(group);
+}
+
+void Scheduler::respond_out_of_order(QueueEntry& entry, Response&& response) {
+  const Call& call = *entry.call;  // which outlives the entry
+  const bool is_final = response.is_final;
+  for (Response& earlier : std::exchange(entry.held, {})) respond(entry, std::move(earlier));
+  respond(entry, std::move(response));
+  if (is_final) remove_from_ordering(call);
+}
+
+void Scheduler::release_held(const SequenceId& group) {
+  auto next = unanswered_.lower_bound({group, 0});
+  for (; next != unanswered_.end() && next->first == group; next = unanswered_.erase(next)) {
+    QueueEntry& oldest = entries_.at(next->second);
+    const bool has_ended = !oldest.held.empty() && oldest.held.back().is_final;
+    for (Response& response : std::exchange(oldest.held, {})) respond(oldest, std::move(response));
+    if (!has_ended) return;
+  }
 }
 
 }  // namespace pyruntime

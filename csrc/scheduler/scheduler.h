@@ -9,12 +9,6 @@
 // waiting: it is recalled for a cancel, a timeout, a more urgent call or an idle instance.
 #pragma once
 
-#include <deque>
-#include <list>
-#include <map>
-#include <optional>
-#include <set>
-
 #include "core/core.h"
 #include "core/throttled_calls.h"
 #include "scheduler/recent_times.h"
@@ -43,8 +37,8 @@ class Scheduler : public Model {
   // Since when the worker has had its oldest batch, and sent nothing for it. Never if it has none,
   // or if the batch may be waiting for a caller to read its stream.
   Instant silent_since(const Worker& worker);
-  // For how long the worker has only had calls that nobody waits for. It counts from the first time
-  // that this method found it so, and therefore costs nothing for each batch.
+  // For how long the worker has only had calls that nobody waits for. The supervisor polls it, to
+  // replace a hung worker. It counts from the poll that first saw that, so batches pay nothing.
   Duration time_abandoned(const Worker& worker, Instant now);
 
  protected:
@@ -97,7 +91,7 @@ class Scheduler : public Model {
   // Fails a call that no living worker has claimed.
   void fail(QueueEntry& entry, Code code, std::string message);
 
-  // response_ordering.cpp. Later responses wait for a call from when it is added until it is
+  // For `preserve_ordering`. Later responses wait for a call from when it is added until it is
   // removed or answered. A final response destroys the entry.
   void add_to_ordering(const Call& call);
   void remove_from_ordering(const Call& call);
@@ -123,7 +117,7 @@ class Scheduler : public Model {
   // Queues a new call, or fails it.
   virtual void enqueue(QueueEntry& entry) = 0;
   // The call's batch was recalled, and it waits again.
-  virtual void restore(QueueEntry& entry, Instance& instance) = 0;
+  virtual void restore(QueueEntry& entry) = 0;
   // Fails a call that is waiting.
   virtual void refuse(QueueEntry& entry, Code code, std::string message) = 0;
   // Whether the call is waiting, and only for instances that are blocked.
@@ -137,7 +131,7 @@ class Scheduler : public Model {
   // Whether the call, though it may be waiting, could run on no other worker than this instance's.
   virtual bool needs_state_of(const QueueEntry&, const Instance&) const { return false; }
   // Called after the responses that came with the batch's result.
-  virtual void on_batch_end(Instance&, const Batch&, std::span<const CallId> /*rescheduled*/) {}
+  virtual void on_batch_end(const Batch&, std::span<const CallId> /*rescheduled*/) {}
   virtual void on_instance_added(Instance&) {}
   // Its unclaimed batches have been recalled. Afterwards, the calls that it still has fail.
   virtual void on_instance_lost(Instance&, const std::string& /*cause*/) {}

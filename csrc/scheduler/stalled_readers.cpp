@@ -3,7 +3,6 @@
 // A decoupled model that sends from `execute` blocks while its call is paused. If other clients
 // wait for that instance, the sender gets more credit, up to the connection's quota. Past that, the
 // connection is reported, and the frontend drops it if it has stalled.
-#include <algorithm>
 
 #include "core/connection_quota.h"
 #include "scheduler/scheduler.h"

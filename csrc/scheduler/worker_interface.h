@@ -2,10 +2,6 @@
 // comes back. ipc/worker_link.h implements it for a worker process, and the tests simulate it.
 #pragma once
 
-#include <optional>
-#include <span>
-#include <vector>
-
 #include "core/model.h"
 
 namespace pyruntime {

@@ -2,10 +2,7 @@
 #pragma once
 
 #include <condition_variable>
-#include <cstdint>
 #include <mutex>
-#include <optional>
-#include <vector>
 
 #include "trace/record.h"
 
@@ -27,14 +24,42 @@ struct ExportItem {
 class TraceExportQueue {
  public:
   static constexpr std::size_t max_bytes = 128 << 20;
+  // So that the writer wakes, and takes the GIL, once for many traces.
+  static constexpr Duration gathering_time = std::chrono::milliseconds(20);
 
   // Never waits for the writer: if the queue is full, the record is dropped.
-  void post(ExportItem item);
-  // Waits for items, and a moment longer for more. Returns none once it is closed and drained.
-  std::vector<ExportItem> take();
-  void close();
+  void post(ExportItem item) {
+    const std::size_t bytes = item.record ? item.record->bytes : 0;
+    const std::lock_guard lock(mutex_);
+    if (is_closed_) return;
+    if (bytes_ + bytes > max_bytes) {
+      ++dropped_;
+      return;
+    }
+    bytes_ += bytes;
+    items_.push_back(std::move(item));
+    if (items_.size() == 1) changed_.notify_one();
+  }
 
-  std::uint64_t dropped() const;
+  // Waits for items, and a moment longer for more. Returns none once it is closed and drained.
+  std::vector<ExportItem> take() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return is_closed_ || !items_.empty(); });
+    changed_.wait_for(lock, gathering_time, [this] { return is_closed_; });
+    bytes_ = 0;
+    return std::exchange(items_, {});
+  }
+
+  void close() {
+    const std::lock_guard lock(mutex_);
+    is_closed_ = true;
+    changed_.notify_one();
+  }
+
+  std::uint64_t dropped() const {
+    const std::lock_guard lock(mutex_);
+    return dropped_;
+  }
 
  private:
   mutable std::mutex mutex_;

@@ -2,12 +2,6 @@
 // nothing with the core, so the exporter's thread can take it over.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <vector>
-
 #include "core/request.h"
 #include "trace/traceparent.h"
 

@@ -24,15 +24,12 @@ std::string quoted(std::string_view bytes) {
   return out;
 }
 
-std::int64_t ns_of(Instant at) { return Duration(at.time_since_epoch()).count(); }
-
-template <typename T, typename Widen>
-void put_numbers(std::string& out, std::string_view bytes, Widen widen) {
-  for (; !bytes.empty(); bytes.remove_prefix(sizeof(T))) {
-    T element;
-    std::memcpy(&element, bytes.data(), sizeof element);
+template <typename T>
+void put_numbers(std::string& out, std::string_view bytes, const auto& widen) {
+  for (std::size_t at = 0; at < bytes.size() / sizeof(T); ++at) {
+    const auto number = widen(element_at<T>(bytes, at));
     char printed[max_printed_size];
-    out.append(printed, std::to_chars(printed, std::end(printed), widen(element)).ptr) += ',';
+    out.append(printed, std::to_chars(printed, std::end(printed), number).ptr) += ',';
   }
 }
 
@@ -65,13 +62,13 @@ std::string tensor_text(const Tensor& tensor) {
 }
 
 std::string stamp_text(const Timestamp& stamp) {
-  return text(R"({"name":")", stamp.name, R"(","ns":)", ns_of(stamp.at), "}");
+  const Duration time = stamp.at.time_since_epoch();
+  return text(R"({"name":")", stamp.name, R"(","ns":)", time.count(), "}");
 }
 
-template <typename Item, typename Text>
-std::string joined(const std::vector<Item>& items, Text text_of) {
+std::string joined(const auto& items, const auto& text_of) {
   std::string out;
-  for (const Item& item : items) out.append(out.empty() ? "" : ",") += text_of(item);
+  for (const auto& item : items) out.append(out.empty() ? "" : ",") += text_of(item);
   return out;
 }
 

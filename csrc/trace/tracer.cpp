@@ -2,23 +2,10 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "trace/recorder.h"
 
 namespace pyruntime {
 namespace {
-
-struct StampNames {
-  std::string_view receive_start, receive_end, send_start, send_end;
-};
-
-StampNames stamp_names(Protocol protocol) {
-  if (protocol == Protocol::http) {
-    return {"HTTP_RECV_START", "HTTP_RECV_END", "HTTP_SEND_START", "HTTP_SEND_END"};
-  }
-  return {"GRPC_WAITREAD_START", "GRPC_WAITREAD_END", "GRPC_SEND_START", "GRPC_SEND_END"};
-}
 
 // The standard asks that 512 characters be passed on, and allows only printable ones.
 bool is_valid_tracestate(std::string_view state) {
@@ -37,33 +24,22 @@ void assign_trace_ids(TraceRecord& record, const std::optional<TraceParent>& cli
 
 }  // namespace
 
-struct TransportTrace::State {
-  State(std::shared_ptr<Recorder> own, Protocol protocol)
-      : recorder(std::move(own)), names(stamp_names(protocol)) {}
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
-  ~State() {
-    const Instant now = Instant::clock::now();
-    recorder->stamp_transport(names.send_start, std::min(last_send, now));
-    recorder->stamp_transport(names.send_end, now);
-  }
-
-  std::shared_ptr<Recorder> recorder;
-  StampNames names;
-  Instant last_send = never;
-};
-
 TransportTrace::TransportTrace(std::shared_ptr<Recorder> recorder, const Arrival& arrival)
-    : state_(std::make_shared<State>(std::move(recorder), arrival.protocol)) {
+    : recorder_(std::move(recorder)), is_http_(arrival.protocol == Protocol::http) {
   const Instant now = Instant::clock::now();
   const Instant received = arrival.received == Instant{} ? now : arrival.received;
-  state_->recorder->stamp_transport(state_->names.receive_start, received);
-  state_->recorder->stamp_transport(state_->names.receive_end, now);
+  recorder_->stamp_transport(is_http_ ? "HTTP_RECV_START" : "GRPC_WAITREAD_START", received);
+  recorder_->stamp_transport(is_http_ ? "HTTP_RECV_END" : "GRPC_WAITREAD_END", now);
 }
 
-std::shared_ptr<Trace> TransportTrace::trace() const { return state_->recorder; }
+TransportTrace::~TransportTrace() {
+  const Instant now = Instant::clock::now();
+  recorder_->stamp_transport(is_http_ ? "HTTP_SEND_START" : "GRPC_SEND_START",
+                             std::min(last_send_, now));
+  recorder_->stamp_transport(is_http_ ? "HTTP_SEND_END" : "GRPC_SEND_END", now);
+}
 
-void TransportTrace::on_send() const { state_->last_send = Instant::clock::now(); }
+std::shared_ptr<Trace> TransportTrace::trace() const { return recorder_; }
 
 Tracer::Tracer()
     : export_queue_(std::make_shared<TraceExportQueue>()), samplers_{{"", Sampler{}}} {}
@@ -88,13 +64,19 @@ bool Tracer::Sampler::is_due() {
   return true;
 }
 
-TransportTrace Tracer::sample(const std::string& model, const Arrival& arrival) {
-  Sampler& sampler = sampler_for(model);
+std::unique_ptr<TransportTrace> Tracer::sample(const std::string& model, const Arrival& arrival) {
+  auto recorder = recorder_for(sampler_for(model), arrival);
+  if (!recorder && slow_requests_)
+    recorder = std::make_shared<Recorder>(TraceRecord{}, nullptr, slow_requests_);
+  return recorder ? std::make_unique<TransportTrace>(std::move(recorder), arrival) : nullptr;
+}
+
+std::shared_ptr<Recorder> Tracer::recorder_for(Sampler& sampler, const Arrival& arrival) {
   const TraceSetting& setting = sampler.setting;
-  if (sampler.series == nullptr) return sample_for_watch(arrival);
+  if (sampler.series == nullptr) return nullptr;
   const auto client = setting.spans ? parse_traceparent(arrival.traceparent) : std::nullopt;
   // A client that has a trace has decided already, for every service that the trace reaches.
-  if (!(client ? client->is_sampled : sampler.is_due())) return sample_for_watch(arrival);
+  if (!(client ? client->is_sampled : sampler.is_due())) return nullptr;
 
   TraceRecord record{.has_timestamps = setting.timestamps, .has_tensors = setting.tensors};
   if (setting.spans) assign_trace_ids(record, client, arrival.tracestate);
@@ -103,12 +85,7 @@ TransportTrace Tracer::sample(const std::string& model, const Arrival& arrival) 
     std::exchange(sampler.series, nullptr)->complete();
     refresh();
   }
-  return {std::move(recorder), arrival};
-}
-
-TransportTrace Tracer::sample_for_watch(const Arrival& arrival) const {
-  if (slow_requests_ == nullptr) return {};
-  return {std::make_shared<Recorder>(TraceRecord{}, nullptr, slow_requests_), arrival};
+  return recorder;
 }
 
 void Tracer::set_watched(bool is_watched) {

@@ -1,6 +1,5 @@
 // Decides which requests are traced, by each model's trace settings. The engine owns the Tracer. A
-// frontend calls `sample` for each request while `is_on`, and keeps the result until it has
-// replied.
+// frontend calls `sample` for each request while `is_on`, and keeps the result until it replies.
 #pragma once
 
 #include <atomic>
@@ -38,20 +37,21 @@ struct TraceSetting {
   std::uint32_t log_frequency = 0;
 };
 
-// A transport's handle on a trace, if there is one. Dropping it records the reply as sent.
+// A transport's handle on a trace. Dropping it records the reply as sent.
 class TransportTrace {
  public:
-  TransportTrace() = default;
   TransportTrace(std::shared_ptr<Recorder> recorder, const Arrival& arrival);
+  TransportTrace(const TransportTrace&) = delete;
+  ~TransportTrace();
 
-  explicit operator bool() const { return state_ != nullptr; }
   std::shared_ptr<Trace> trace() const;
   // A response is about to be encoded.
-  void on_send() const;
+  void on_send() { last_send_ = Instant::clock::now(); }
 
  private:
-  struct State;
-  std::shared_ptr<State> state_;
+  std::shared_ptr<Recorder> recorder_;
+  bool is_http_;
+  Instant last_send_ = never;
 };
 
 // An empty model name stands for every model that has no setting of its own.
@@ -73,7 +73,8 @@ class Tracer {
   // Null unless it is watched.
   const SlowRequests* slow_requests() const { return slow_requests_.get(); }
 
-  TransportTrace sample(const std::string& model, const Arrival& arrival);
+  // Null unless the request is traced or watched.
+  std::unique_ptr<TransportTrace> sample(const std::string& model, const Arrival& arrival);
 
   TraceExportQueue& export_queue() { return *export_queue_; }
   // Ends every series, and closes the export queue.
@@ -89,7 +90,8 @@ class Tracer {
   };
 
   Sampler& sampler_for(const std::string& model);
-  TransportTrace sample_for_watch(const Arrival& arrival) const;
+  // Null if the settings do not trace the request.
+  std::shared_ptr<Recorder> recorder_for(Sampler& sampler, const Arrival& arrival);
   void refresh();
 
   std::atomic<bool> is_on_ = false;

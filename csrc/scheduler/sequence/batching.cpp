@@ -1,10 +1,6 @@
-// Forms an instance's next batch from the sequences' ready steps, by the Oldest or the Direct
-// strategy.
-#include <algorithm>
+// Forms an instance's next batch from the sequences' ready steps, by the Oldest or Direct strategy.
 
 #include "core/connection_quota.h"
-#include "scheduler/dynamic_batcher.h"
-#include "scheduler/sequence/controls.h"
 #include "scheduler/sequence/sequence_scheduler.h"
 
 namespace pyruntime {
@@ -119,7 +115,7 @@ SequenceScheduler::Sequence& SequenceScheduler::mark_offered(const Call& call) {
   return sequence;
 }
 
-void SequenceScheduler::restore(QueueEntry& entry, Instance&) {
+void SequenceScheduler::restore(QueueEntry& entry) {
   Sequence& sequence = *sequence_of_call_.at(entry.call->id);
   clear_phase(sequence);
   sequence.phase = Phase::ready;

@@ -1,10 +1,8 @@
 #include "scheduler/sequence/controls.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "base/text.h"
-#include "core/model_registry.h"
 
 namespace pyruntime {
 namespace {
@@ -25,18 +23,11 @@ BufferRef id_bytes(DataType type, const SequenceId& id) {
 }
 
 BufferRef value_of(const Control& control, const Context& context) {
-  const auto pick = [&](bool holds) { return (holds ? control.yes : control.no).share(); };
-  switch (control.kind) {
-    case Control::Kind::start:
-      return pick(context.sequence_start);
-    case Control::Kind::ready:
-      return pick(is_sequence(context.sequence_id));
-    case Control::Kind::end:
-      return pick(context.sequence_end);
-    case Control::Kind::id:
-      break;
-  }
-  return id_bytes(control.type, context.sequence_id);
+  if (control.kind == Control::Kind::id) return id_bytes(control.type, context.sequence_id);
+  bool holds = is_sequence(context.sequence_id);  // READY
+  if (control.kind == Control::Kind::start) holds = context.sequence_start;
+  if (control.kind == Control::Kind::end) holds = context.sequence_end;
+  return (holds ? control.yes : control.no).share();
 }
 
 }  // namespace
@@ -72,11 +63,8 @@ SequenceId generated_id(std::span<const Control> controls, std::uint64_t number)
 
 void add_controls(std::span<const Control> controls, bool batches, Request& request) {
   for (const Control& control : controls) {
-    request.inputs.push_back({control.name,
-                              control.type,
-                              Shape(batches ? 2 : 1, 1),
-                              value_of(control, *request.context),
-                              {}});
+    request.inputs.push_back({control.name, control.type, Shape(batches ? 2 : 1, 1),
+                              value_of(control, *request.context)});
   }
 }
 
@@ -90,9 +78,8 @@ BufferRef blank(DataType type, const Shape& shape) {
 Request filler_like(const Request& example, std::span<const Control> controls, bool batches) {
   Request filler{std::make_shared<Context>(), {}, {}};
   for (const Tensor& input : example.inputs) {
-    if (std::ranges::count(controls, input.name, &Control::name) != 0) continue;
-    filler.inputs.push_back(
-        {input.name, input.type, input.shape, blank(input.type, input.shape), {}});
+    if (find_named(controls, input.name)) continue;
+    filler.inputs.push_back({input.name, input.type, input.shape, blank(input.type, input.shape)});
   }
   add_controls(controls, batches, filler);
   return filler;

@@ -2,12 +2,20 @@
 // request, and the filler requests for idle slots.
 #pragma once
 
-#include <span>
-
 #include "core/request.h"
-#include "scheduler/sequence/options.h"
 
 namespace pyruntime {
+
+// An input that tells the model where a sequence stands.
+struct Control {
+  enum class Kind : std::uint8_t { start, ready, end, id };  // as in model_config.proto
+
+  Kind kind;
+  std::string name;
+  DataType type;
+  BufferRef no{};  // one element each; an id has neither
+  BufferRef yes{};
+};
 
 // Such as 42, or '42' for a string.
 std::string sequence_text(const SequenceId& id);

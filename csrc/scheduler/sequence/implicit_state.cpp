@@ -1,7 +1,5 @@
 #include "scheduler/sequence/implicit_state.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 #include "core/signature.h"
 
@@ -49,10 +47,8 @@ Shape with_batch(Shape dims, bool batches) {
 }
 
 bool fits_spec(const Tensor& next, const StateSpec& spec, bool batches) {
-  if (next.type != spec.type) return false;
-  if (!batches) return fits(next.shape, spec.dims);
-  return !next.shape.empty() && next.shape[0] == 1 &&
-         fits(std::span(next.shape).subspan(1), spec.dims);
+  return next.type == spec.type && fits_batched(next.shape, spec.dims, batches) &&
+         (!batches || next.shape[0] == 1);
 }
 
 }  // namespace
@@ -71,15 +67,12 @@ void ImplicitState::add_to(std::span<const StateSpec> specs, bool batches, Reque
     const auto& [data, inline_bytes, shape] = values_[i];
     const StateSpec& spec = specs[i];
     const bool may_overwrite = spec.is_in_place && data.is_exclusive();
-    request.inputs.push_back(
-        {spec.input,
-         spec.type,
-         shape.empty() ? with_batch(spec.initial_dims, batches) : shape,
-         inline_bytes.empty() ? view(data, !may_overwrite) : Storage().copy(inline_bytes),
-         {}});
-    if (std::ranges::count(request.outputs, specs[i].output) == 0) {
-      request.outputs.push_back(specs[i].output);
-    }
+    BufferRef bytes =
+        inline_bytes.empty() ? view(data, !may_overwrite) : Storage().copy(inline_bytes);
+    Shape dims = shape.empty() ? with_batch(spec.initial_dims, batches) : shape;
+    request.inputs.push_back({spec.input, spec.type, std::move(dims), std::move(bytes)});
+    if (std::ranges::count(request.outputs, spec.output) == 0)
+      request.outputs.push_back(spec.output);
   }
 }
 

@@ -3,12 +3,21 @@
 #pragma once
 
 #include <memory_resource>
-#include <span>
 
 #include "core/request.h"
-#include "scheduler/sequence/options.h"
 
 namespace pyruntime {
+
+// An output that comes back as an input of the sequence's next request.
+struct StateSpec {
+  std::string input;
+  std::string output;
+  DataType type;
+  Shape dims;          // without the batch's; -1 is any size
+  Shape initial_dims;  // likewise, and fixed
+  BufferRef initial;
+  bool is_in_place = false;  // the model may overwrite it, so a failed request may change it
+};
 
 // Returns the same bytes, marked so that a worker may read them in place but cannot change them.
 BufferRef protect(const BufferRef& bytes);

@@ -1,9 +1,6 @@
 #include "scheduler/sequence/sequence_scheduler.h"
 
-#include <algorithm>
-
 #include "base/text.h"
-#include "scheduler/sequence/controls.h"
 
 namespace pyruntime {
 namespace {
@@ -13,10 +10,8 @@ Signature with_added_inputs(Signature signature, const SequenceOptions& options)
     signature.inputs.push_back({control.name, control.type, {1}});
   }
   for (const StateSpec& state : options.states) {
-    signature.inputs.push_back({.name = state.input,
-                                .type = state.type,
-                                .dims = state.dims,
-                                .is_ragged = !options.joins_states});
+    signature.inputs.push_back({state.input, state.type, state.dims});
+    signature.inputs.back().is_ragged = !options.joins_states;
   }
   return signature;
 }
@@ -182,9 +177,12 @@ void SequenceScheduler::answer(QueueEntry& entry, Response response) {
   const auto owner = sequence_of_call_.find(call);
   if (owner == sequence_of_call_.end()) return respond_in_order(entry, std::move(response));
   Sequence& sequence = *owner->second;
-  if (sequence.steps.empty() || sequence.steps.front().call != call) {
+  if (sequence.steps.empty() || sequence.steps.front().call != call) {  // an earlier step's stream
     respond_in_order(entry, std::move(response));
-    if (is_final) end_stream(sequence, call);
+    if (!is_final) return;
+    sequence_of_call_.erase(call);
+    std::erase(sequence.streams, call);
+    if (sequence.steps.empty()) advance(sequence);
     return;
   }
 
@@ -211,8 +209,7 @@ void SequenceScheduler::take_state(Sequence& sequence, Response& response) {
   }
 }
 
-void SequenceScheduler::on_batch_end(Instance&, const Batch& batch,
-                                     std::span<const CallId> rescheduled) {
+void SequenceScheduler::on_batch_end(const Batch& batch, std::span<const CallId> rescheduled) {
   for (const CallId call : batch.calls) {
     if (is_filler(call)) continue;
     Sequence& sequence = *sequence_of_call_.at(call);
@@ -242,30 +239,14 @@ void SequenceScheduler::end_step(Sequence& sequence) {
   advance(sequence);
 }
 
-void SequenceScheduler::end_stream(Sequence& sequence, CallId call) {
-  sequence_of_call_.erase(call);
-  std::erase(sequence.streams, call);
-  if (sequence.steps.empty()) advance(sequence);
-}
-
 void SequenceScheduler::clear_phase(Sequence& sequence) {
-  switch (std::exchange(sequence.phase, Phase::none)) {
-    case Phase::backlog:
-      backlog_.erase(sequence.steps.front().call);
-      break;
-    case Phase::idle:
-      idle_.erase(sequence);
-      break;
-    case Phase::ready:
-      sequence.batcher->ready.erase(sequence.steps.front().entry->position);
-      throttled_.erase(*sequence.steps.front().entry->call);
-      break;
-    case Phase::offered:
-      --sequence.batcher->offered;
-      break;
-    case Phase::none:
-    case Phase::answering:
-      break;
+  const Phase phase = std::exchange(sequence.phase, Phase::none);
+  if (phase == Phase::backlog) backlog_.erase(sequence.steps.front().call);
+  if (phase == Phase::idle) idle_.erase(sequence);
+  if (phase == Phase::offered) --sequence.batcher->offered;
+  if (phase == Phase::ready) {
+    sequence.batcher->ready.erase(sequence.steps.front().entry->position);
+    throttled_.erase(*sequence.steps.front().entry->call);
   }
 }
 

@@ -12,17 +12,28 @@
 // Except for the loss of a worker, an event looks only at the sequences that it concerns.
 #pragma once
 
-#include <unordered_map>
-
-#include "scheduler/options.h"
+#include "scheduler/dynamic_batcher.h"
 #include "scheduler/scheduler.h"
-#include "scheduler/sequence/idle_list.h"
+#include "scheduler/sequence/containers.h"
+#include "scheduler/sequence/controls.h"
 #include "scheduler/sequence/implicit_state.h"
-#include "scheduler/sequence/options.h"
-#include "scheduler/sequence/slots.h"
-#include "scheduler/sequence/termination_reasons.h"
 
 namespace pyruntime {
+
+// A model's `sequence_batching` settings, already validated.
+struct SequenceOptions {
+  bool is_direct = true;      // a request's place in its batch is its sequence's slot
+  std::uint32_t slots = 1;    // sequences that an instance has at a time
+  float min_utilization = 0;  // direct: the share of slots that a batch waits for
+  std::uint64_t max_delay_us = 0;
+  std::vector<std::uint32_t> preferred_sizes{};  // oldest; empty: the maximum
+  bool preserves_order = false;  // oldest: a step's responses wait for those of earlier steps
+  std::uint64_t max_idle_us = 1'000'000;
+  bool is_iterative = false;  // each request is a whole sequence, and may be rescheduled
+  bool joins_states = true;   // the backend needs a batch's states to have one shape
+  std::vector<Control> controls{};
+  std::vector<StateSpec> states{};
+};
 
 class SequenceScheduler final : public Scheduler {
  public:
@@ -34,7 +45,10 @@ class SequenceScheduler final : public Scheduler {
   bool is_stateful() const override { return true; }
   bool holds(const SequenceId& id) const override;
   void abandon(const SequenceId& id) override;
-  void abandon_all() override;
+  void abandon_all() override {
+    is_abandoned_ = true;
+    core().wake(*this);
+  }
 
  private:
   // One instance's slots, and the steps that are ready to run on it.
@@ -87,8 +101,7 @@ class SequenceScheduler final : public Scheduler {
   // sequence_scheduler.cpp: a sequence's life.
   void enqueue(QueueEntry& entry) override;
   void answer(QueueEntry& entry, Response response) override;
-  void on_batch_end(Instance& instance, const Batch& batch,
-                    std::span<const CallId> rescheduled) override;
+  void on_batch_end(const Batch& batch, std::span<const CallId> rescheduled) override;
   bool reschedules() const override { return options_.is_iterative; }
   void generate_id(Request& request);
   std::optional<std::string> rejection_reason(const Call& call) const;
@@ -97,7 +110,6 @@ class SequenceScheduler final : public Scheduler {
   void begin_step(Sequence& sequence);
   void take_state(Sequence& sequence, Response& response);
   void end_step(Sequence& sequence);
-  void end_stream(Sequence& sequence, CallId call);
   void clear_phase(Sequence& sequence);
   void release_slot(Sequence& sequence);
 
@@ -114,13 +126,13 @@ class SequenceScheduler final : public Scheduler {
 
   // batching.cpp: the two strategies.
   void dispatch() override;
-  void restore(QueueEntry& entry, Instance& instance) override;
+  void restore(QueueEntry& entry) override;
   bool waits_for_blocked_instances(const QueueEntry& entry, DeadlockSearch& search) const override;
   void on_instance_added(Instance& instance) override;
   void release_throttled();
   bool offer_oldest(InstanceBatcher& batcher);
   bool offer_direct(InstanceBatcher& batcher);
-  void add_fillers(const Request& like);
+  void add_fillers(const Request& example);
   Sequence& mark_offered(const Call& call);
 
   SequenceOptions options_;
@@ -137,10 +149,9 @@ class SequenceScheduler final : public Scheduler {
   IdleList<Sequence> idle_;                                 // the longest idle first
   Timer idle_timer_;
   Instant next_backlog_search_;  // for a client that a stalled one keeps from a slot
-  std::shared_ptr<TerminationReasons>
-      termination_reasons_;   // shared with the version that this one replaces
-  std::vector<Call*> batch_;  // the one being offered
-  std::deque<Call> fillers_;  // of that batch
+  std::shared_ptr<TerminationReasons> termination_reasons_;  // shared across reloads
+  std::vector<Call*> batch_;                                 // the one being offered
+  std::deque<Call> fillers_;                                 // of that batch
   std::uint64_t last_order_ = 0;
   std::uint64_t generated_ids_ = 0;
   CallId next_filler_ = first_filler;

@@ -1,8 +1,6 @@
 // Ends sequences that get no END: after a cancel, a timeout, the loss of their worker, or a reload.
-#include <algorithm>
 
 #include "base/text.h"
-#include "scheduler/sequence/controls.h"
 #include "scheduler/sequence/sequence_scheduler.h"
 
 namespace pyruntime {
@@ -97,11 +95,6 @@ void SequenceScheduler::abandon(const SequenceId& id) {
   if (!holds(id)) return;
   evict(sequences_.at(id),
         "one of its requests was refused, or failed or was cancelled on its way to this model");
-}
-
-void SequenceScheduler::abandon_all() {
-  is_abandoned_ = true;
-  core().wake(*this);
 }
 
 // Ends the sequence after the steps that it already has.
