@@ -1,4 +1,4 @@
-"""The keys of an endpoint's restricted APIs, for the HTTP and gRPC guards."""
+"""The keys of an endpoint's restricted APIs, which http/guard.py and `GrpcGuard` check."""
 
 from __future__ import annotations
 
@@ -30,3 +30,20 @@ def missing_header(needed: Sequence[Restriction], given: Mapping[bytes, bytes]) 
 
 def _name(restriction: Restriction) -> bytes:
     return restriction.header.lower().encode()
+
+
+class GrpcGuard:
+    """A gRPC session asks this about each call, before it reads a message."""
+
+    def __init__(self, restrictions: Sequence[Restriction], apis: Mapping[str, Api]) -> None:
+        """`apis` has the path of every method."""
+        keys = AccessKeys(restrictions)
+        self._needed = {path: keys.needed_for(api) for path, api in apis.items()}
+        self.secret_names = frozenset(name.decode() for name in keys.headers)
+        self.restricts_inference = bool(keys.needed_for(Api.INFERENCE))
+
+    def refusal(self, path: str, given: Mapping[bytes, bytes]) -> str:
+        """The message of the status UNAVAILABLE, as in Triton, or "" if the call is allowed."""
+        if header := missing_header(self._needed.get(path, ()), given):
+            return f"This protocol is restricted, expecting header '{header}'"
+        return ""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
@@ -16,7 +15,6 @@ from pyruntime.options.fields import Address, Options
 from pyruntime.service import Service
 
 if TYPE_CHECKING:
-    from pyruntime.frontends.http.messages import HttpSettings
     from pyruntime.frontends.http.routing import Route, Routes
 
 log = logging.getLogger("pyruntime")
@@ -73,6 +71,7 @@ def _http(
     options: Options,
     service: Service,
 ) -> Endpoint:
+    from pyruntime.frontends.http.connection import http_listener
     from pyruntime.frontends.http.routes import inference_routes
 
     routes = inference_routes(service, [r for one in plugins for r in one.routes(service, port)])
@@ -84,51 +83,23 @@ def _http(
 def _grpc(port: Port, options: Options, service: Service) -> Endpoint:
     from pyruntime.frontends.grpc.methods import Methods
 
-    methods = Methods(service, port.address.restrictions)
+    methods = Methods(service, port.address.restrictions, options.grpc_forward_pattern)
     if options.grpc_transport == "native":
         if hasattr(_core, "GrpcSession"):
             from pyruntime.frontends.grpc.native import GrpcConnection
 
-            return Listener(port, partial(GrpcConnection, service.engine, methods, options))
+            return Listener(port, partial(GrpcConnection, methods, options))
         log.warning(
             "pyruntime was built without libnghttp2, so the slower grpcio serves gRPC; install "
             "libnghttp2-dev (libnghttp2-devel on Fedora) and then reinstall pyruntime"
         )
     from pyruntime.frontends.grpc.grpcio import GrpcioEndpoint
 
-    return GrpcioEndpoint(port, service.engine, methods, options)
+    return GrpcioEndpoint(port, methods, options)
 
 
 def _metrics(port: Port, options: Options, service: Service) -> Endpoint:
+    from pyruntime.frontends.http.connection import http_listener
     from pyruntime.frontends.http.routes import metrics_routes
 
     return http_listener(port, options, service, metrics_routes(service))
-
-
-def http_listener(
-    port: Port,
-    options: Options,
-    service: Service,
-    routes: Routes,
-    forwarded: re.Pattern[str] | None = None,
-) -> Endpoint:
-    from pyruntime.frontends.http.connection import HttpConnection
-
-    settings = http_settings(port, options, service, routes, forwarded)
-    return Listener(port, partial(HttpConnection, routes, settings=settings))
-
-
-def http_settings(
-    port: Port,
-    options: Options,
-    service: Service,
-    routes: Routes,
-    forwarded: re.Pattern[str] | None = None,
-) -> HttpSettings:
-    from pyruntime.frontends.http.guard import guard
-    from pyruntime.frontends.http.messages import HttpSettings
-
-    refusal = guard(port, routes)
-    return HttpSettings(
-        service.engine, options.http_max_input_bytes, forwarded, refusal, service.regions
-    )

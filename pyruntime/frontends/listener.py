@@ -15,8 +15,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from pyruntime._core import ReadFairness, SharedRegions
-from pyruntime.frontends import dead_peers
-from pyruntime.frontends.port import Port
+from pyruntime.frontends.port import SILENCE_S, Port, has_vanished
 
 _LINGER_S = 0.5  # a finished connection closes once it has been quiet for this long
 _MAX_DISCARD_S = 10.0  # or after this long, if the client will not stop sending
@@ -87,9 +86,9 @@ class Listener:
 
     def _check_peers(self) -> None:
         self._check_peers_later()
-        silence_s = _SILENCE_AT_SHUTDOWN_S if self._is_draining else dead_peers.SILENCE_S
+        silence_s = _SILENCE_AT_SHUTDOWN_S if self._is_draining else SILENCE_S
         for transport in [connection.transport for connection in self._connections]:
-            if not transport.is_closing() and dead_peers.has_vanished(
+            if not transport.is_closing() and has_vanished(
                 transport.get_extra_info("socket"), silence_s
             ):
                 transport.abort()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from pyruntime import _core
 from pyruntime._core import SHARED_MEMORY_IS_OFF, Code, Error, SharedRegions
@@ -17,65 +18,62 @@ from pyruntime.service import Json, Service
 _CUDA_HANDLE_BYTES = 64
 
 
-class SystemSharedMemory:
-    def __init__(self, regions: SharedRegions | None) -> None:
-        self._regions = regions
+@dataclass
+class SharedMemory:
+    """Of CUDA memory, the server only keeps handles. The GPU copy worker opens and closes them."""
 
-    def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
-        if self._regions is None:
-            raise Error(Code.INVALID_ARGUMENT, SHARED_MEMORY_IS_OFF)
-        self._regions.add(name, key, offset, byte_size)
+    service: Service
+    regions: SharedRegions | None
 
-    def unregister(self, name: str) -> None:
-        if self._regions is None:
+    def register_system(self, name: str, key: str, offset: int, byte_size: int) -> None:
+        self._require_regions().add(name, key, offset, byte_size)
+
+    def unregister_system(self, name: str) -> None:
+        if self.regions is None:
             return
-        for known, *_ in self._regions.describe():
+        for known, *_ in self.regions.describe():
             if name in ("", known):
-                self._regions.remove(known)
+                self.regions.remove(known)
 
-    def status(self, name: str) -> list[Json]:
-        rows = [] if self._regions is None else self._regions.describe()
+    def system_status(self, name: str) -> list[Json]:
+        rows = [] if self.regions is None else self.regions.describe()
         return _status("system", name, ("name", "key", "offset", "byte_size"), rows)
 
-
-class CudaSharedMemory:
-    """The server only keeps the handles. The GPU copy worker opens and closes them."""
-
-    def __init__(self, service: Service, regions: SharedRegions | None) -> None:
-        self._service = service
-        self._regions = regions
-
-    async def register(self, name: str, handle: bytes, device: int, byte_size: int) -> None:
-        if self._regions is None:
-            raise Error(Code.INVALID_ARGUMENT, SHARED_MEMORY_IS_OFF)
-        self._regions.check_name(name)
+    async def register_cuda(self, name: str, handle: bytes, device: int, byte_size: int) -> None:
+        regions = self._require_regions()
+        regions.check_name(name)
         problem = self._problem(handle, device, byte_size)
         problem = problem or await self._set_open(handle.hex(), device, byte_size, is_open=True)
         if problem:
             what = f"failed to register CUDA shared memory region {name!r}"
             raise Error(Code.INVALID_ARGUMENT, f"{what}: {problem}")
         try:
-            self._regions.add_cuda(name, handle.hex(), device, byte_size)
+            regions.add_cuda(name, handle.hex(), device, byte_size)
         except Error:  # another client has taken the name meanwhile
             await self._set_open(handle.hex(), device, byte_size, is_open=False)
             raise
 
-    async def unregister(self, name: str) -> None:
+    async def unregister_cuda(self, name: str) -> None:
         """Once this returns, the client may free its memory."""
-        if self._regions is None:
+        if self.regions is None:
             return
-        rows = [row for row in self._regions.describe_cuda() if name in ("", row[0])]
+        rows = [row for row in self.regions.describe_cuda() if name in ("", row[0])]
         for row in rows:
-            self._regions.remove(row[0])
+            self.regions.remove(row[0])
         for _, device, byte_size, handle in rows:
             await self._set_open(handle, device, byte_size, is_open=False)
 
-    def status(self, name: str) -> list[Json]:
-        rows = [] if self._regions is None else self._regions.describe_cuda()
+    def cuda_status(self, name: str) -> list[Json]:
+        rows = [] if self.regions is None else self.regions.describe_cuda()
         return _status("cuda", name, ("name", "device_id", "byte_size"), rows)
 
+    def _require_regions(self) -> SharedRegions:
+        if self.regions is None:
+            raise Error(Code.INVALID_ARGUMENT, SHARED_MEMORY_IS_OFF)
+        return self.regions
+
     def _problem(self, handle: bytes, device: int, byte_size: int) -> str:
-        count = self._service.gpu_count
+        count = self.service.gpu_count
         if not count:
             return "this server has no GPU; use system shared memory"
         if len(handle) != _CUDA_HANDLE_BYTES:
@@ -92,7 +90,7 @@ class CudaSharedMemory:
             if not outcome.done():
                 outcome.set_result(problem)
 
-        _core.visit_cuda_memory(self._service.engine, handle, device, byte_size, is_open, on_done)
+        _core.visit_cuda_memory(self.service.engine, handle, device, byte_size, is_open, on_done)
         return await outcome
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import codecs
 import contextlib
-import re
 import weakref
 from functools import partial
 from pathlib import Path
@@ -34,13 +33,9 @@ _GOODBYE_S = 2  # after the last call; grpcio would wait far longer for a client
 
 
 class GrpcioEndpoint:
-    def __init__(
-        self, port: Port, engine: _core.Engine, methods: Methods, options: Options
-    ) -> None:
+    def __init__(self, port: Port, methods: Methods, options: Options) -> None:
         self.port = port
-        self._engine = engine
         self._methods = methods
-        self._forward_pattern = options.grpc_forward_pattern
         self._compression_level = _COMPRESSION_LEVELS.index(options.grpc_compression_level)
         self._credentials = _credentials(port.address.tls) if port.address.tls else None
         self._keepalive = options.grpc_keepalive
@@ -97,23 +92,20 @@ class GrpcioEndpoint:
         return grpc.stream_stream_rpc_method_handler(partial(self._serve, details.method))
 
     async def _serve_infer(self, _: object, context: Any) -> bytes | None:
-        quota = self._quotas.setdefault(context.peer(), _core.ConnectionQuota(self._engine))
+        quota = self._quotas.setdefault(context.peer(), _core.ConnectionQuota(self._methods.engine))
         headers = [(":path", INFER_PATH)]
         if (left_s := context.time_remaining()) is not None and left_s * 1000 < _MAX_TIMEOUT_MS:
             headers.append(("grpc-timeout", f"{int(left_s * 1000)}m"))
         return await self._open(context, headers, quota).relay_unary()
 
     async def _serve(self, path: str, _: object, context: Any) -> None:
-        quota = _core.ConnectionQuota(self._engine)  # each stream counts as a connection
+        quota = _core.ConnectionQuota(self._methods.engine)  # each stream counts as a connection
         await self._open(context, [(":path", path)], quota).relay_stream()
 
     def _open(
         self, context: Any, headers: list[tuple[str, str]], quota: _core.ConnectionQuota
     ) -> _GrpcioCall:
-        regions = self._regions(context)
-        call = _GrpcioCall(
-            self._engine, self._methods, self._forward_pattern, regions, quota, context
-        )
+        call = _GrpcioCall(self._methods, self._regions(context), quota, context)
 
         def on_done(_: object) -> None:
             self._open_calls.discard(call)
@@ -141,29 +133,24 @@ class _GrpcioCall(GrpcTransport):
 
     def __init__(
         self,
-        engine: _core.Engine,
         methods: Methods,
-        forward_pattern: re.Pattern[str] | None,
         regions: _core.SharedRegions | None,
         quota: _core.ConnectionQuota,
         context: Any,
     ) -> None:
-        super().__init__(methods, forward_pattern)
+        super().__init__(methods)
         self.regions = regions
         self._quota = quota  # the endpoint refers to it only weakly
         self._context = context
         self._may_read, self._may_write = asyncio.Event(), asyncio.Event()
         self._streaming: asyncio.Task[None] | None = None
-        self._session = _core.GrpcioSession(engine, self, quota)
+        self._session = _core.GrpcioSession(methods.engine, self, quota)
 
     def start(self, headers: list[tuple[str, str]]) -> None:
         metadata = self._context.invocation_metadata()
         self._session.start(headers + [(k, v) for k, v in metadata if isinstance(v, str)])
         if self._methods.draining.is_set():
             self.drain()
-
-    def drain(self) -> None:
-        self._session.drain()
 
     def on_change(self) -> None:
         self._may_read.set()

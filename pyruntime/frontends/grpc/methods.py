@@ -1,10 +1,14 @@
-"""The gRPC methods that Python serves, on either transport: all but the two for inference."""
+"""The gRPC methods that Python serves, on either transport: all but the two for inference.
+
+Each only translates between messages and the implementation that HTTP uses too.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,18 +18,22 @@ from google.protobuf.message_factory import GetMessageClass
 from pyruntime import _core
 from pyruntime._core import Code, Error, choose_model
 from pyruntime.config.schema import POOL, SERVICE, Message
-from pyruntime.frontends.grpc import extensions, health, reflection
-from pyruntime.frontends.grpc.extensions import as_field, parameters, regions_by_name
-from pyruntime.frontends.grpc.guard import GrpcGuard
-from pyruntime.frontends.shared_memory import CudaSharedMemory, SystemSharedMemory
+from pyruntime.frontends.access_keys import GrpcGuard
+from pyruntime.frontends.grpc import reflection
+from pyruntime.frontends.shared_memory import SharedMemory
 from pyruntime.options.access import Api, Restriction
 from pyruntime.service import Json, Service
+from pyruntime.telemetry import logs
 
 log = logging.getLogger("pyruntime")
 
 _PREFIX = f"/{SERVICE.full_name}/"
 INFER_PATH = f"{_PREFIX}ModelInfer"
 _STREAM_INFER_PATH = f"{_PREFIX}ModelStreamInfer"
+
+_WATCH_PERIOD_S = 0.2
+
+_LOG_CHOICES = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 
 
 @dataclass
@@ -54,32 +62,21 @@ _Unary = Callable[[Message, MethodCall], Json | Awaitable[Json | None] | None]
 # or the server stops.
 _Streaming = Callable[[Service, AsyncIterator[Message]], AsyncIterator[Json]]
 
-_STREAMING: dict[str, tuple[Api, _Streaming]] = {
-    "/grpc.health.v1.Health/Watch": (Api.HEALTH, health.watch),
-    **{
-        f"/{name}/ServerReflectionInfo": (Api.METADATA, reflection.reflect)
-        for name in reflection.REFLECTION_SERVICES
-    },
-}
-
 
 def _unary_methods(service: Service) -> dict[str, tuple[Api, _Unary]]:
     """By path: the API whose key the method needs, and its handler."""
 
     def model_ready(ask: Message, call: MethodCall) -> Awaitable[Json]:
         name = choose_model(call.seldon_model, ask.name)
-        return as_field("ready", service.is_model_ready(name, ask.version))
+        return _as_field("ready", service.is_model_ready(name, ask.version))
 
-    def system(call: MethodCall) -> SystemSharedMemory:
-        return SystemSharedMemory(call.regions)
-
-    def cuda(call: MethodCall) -> CudaSharedMemory:
-        return CudaSharedMemory(service, call.regions)
+    def memory(call: MethodCall) -> SharedMemory:
+        return SharedMemory(service, call.regions)
 
     by_api: dict[Api, dict[str, _Unary]] = {
         Api.HEALTH: {
             "ServerLive": lambda *_: {"live": True},
-            "ServerReady": lambda *_: as_field("ready", service.is_ready()),
+            "ServerReady": lambda *_: _as_field("ready", service.is_ready()),
             "ModelReady": model_ready,
         },
         Api.METADATA: {
@@ -94,46 +91,55 @@ def _unary_methods(service: Service) -> dict[str, tuple[Api, _Unary]]:
         Api.STATISTICS: {
             "ModelStatistics": lambda ask, _: service.statistics(ask.name, ask.version)
         },
-        Api.TRACE: {"TraceSetting": lambda ask, _: extensions.update_trace_settings(service, ask)},
-        Api.LOGGING: {"LogSettings": lambda ask, _: extensions.update_log_settings(ask)},
+        Api.TRACE: {"TraceSetting": lambda ask, _: _update_trace_settings(service, ask)},
+        Api.LOGGING: {"LogSettings": lambda ask, _: _update_log_settings(ask)},
         Api.MODEL_REPOSITORY: {
-            "RepositoryIndex": lambda ask, _: as_field(
+            "RepositoryIndex": lambda ask, _: _as_field(
                 "models", service.repository_index(ask.ready)
             ),
             "RepositoryModelLoad": lambda ask, _: service.load_model(
-                ask.model_name, parameters(ask.parameters)
+                ask.model_name, _parameters(ask.parameters)
             ),
             "RepositoryModelUnload": lambda ask, _: service.unload_model(
-                ask.model_name, parameters(ask.parameters)
+                ask.model_name, _parameters(ask.parameters)
             ),
         },
         Api.SHARED_MEMORY: {
-            "SystemSharedMemoryRegister": lambda ask, call: system(call).register(
+            "SystemSharedMemoryRegister": lambda ask, call: memory(call).register_system(
                 ask.name, ask.key, ask.offset, ask.byte_size
             ),
-            "SystemSharedMemoryUnregister": lambda ask, call: system(call).unregister(ask.name),
-            "SystemSharedMemoryStatus": lambda ask, call: regions_by_name(
-                system(call).status(ask.name)
+            "SystemSharedMemoryUnregister": lambda ask, call: memory(call).unregister_system(
+                ask.name
             ),
-            "CudaSharedMemoryRegister": lambda ask, call: cuda(call).register(
+            "SystemSharedMemoryStatus": lambda ask, call: _regions(
+                memory(call).system_status(ask.name)
+            ),
+            "CudaSharedMemoryRegister": lambda ask, call: memory(call).register_cuda(
                 ask.name, ask.raw_handle, ask.device_id, ask.byte_size
             ),
-            "CudaSharedMemoryUnregister": lambda ask, call: cuda(call).unregister(ask.name),
-            "CudaSharedMemoryStatus": lambda ask, call: regions_by_name(
-                cuda(call).status(ask.name)
+            "CudaSharedMemoryUnregister": lambda ask, call: memory(call).unregister_cuda(ask.name),
+            "CudaSharedMemoryStatus": lambda ask, call: _regions(
+                memory(call).cuda_status(ask.name)
             ),
         },
     }
     methods = {_PREFIX + name: (api, one) for api in by_api for name, one in by_api[api].items()}
-    methods["/grpc.health.v1.Health/Check"] = Api.HEALTH, lambda *_: health.check(service)
+    methods["/grpc.health.v1.Health/Check"] = Api.HEALTH, lambda *_: _check_health(service)
     return methods
 
 
 class Methods:
     """The methods of one gRPC endpoint."""
 
-    def __init__(self, service: Service, restrictions: Sequence[Restriction]) -> None:
+    def __init__(
+        self,
+        service: Service,
+        restrictions: Sequence[Restriction],
+        forward_pattern: re.Pattern[str] | None,
+    ) -> None:
         self._service = service
+        self.engine = service.engine
+        self.forward_pattern = forward_pattern
         self._unary = _unary_methods(service)
         apis = {path: api for path, (api, _) in (*self._unary.items(), *_STREAMING.items())}
         apis[INFER_PATH] = apis[_STREAM_INFER_PATH] = Api.INFERENCE
@@ -197,3 +203,63 @@ class Methods:
 def _respond(method: Any, call: MethodCall, fields: Json) -> None:
     response = GetMessageClass(method.output_type)(**fields)
     call.session.write(call.stream, response.SerializeToString())
+
+
+async def _check_health(service: Service) -> Json:
+    """gRPC's standard health service: serving means ready, whatever is named, as in Triton."""
+    return {"status": "SERVING" if await service.is_ready() else "NOT_SERVING"}
+
+
+async def _watch_health(service: Service, requests: AsyncIterator[Message]) -> AsyncIterator[Json]:
+    if await anext(requests, None) is None:
+        raise Error(Code.INVALID_ARGUMENT, "the request ended before its message began")
+    reported = None
+    while True:
+        if (status := await _check_health(service)) != reported:
+            yield (reported := status)
+        await asyncio.sleep(_WATCH_PERIOD_S)
+
+
+async def _as_field(name: str, value: Awaitable[object]) -> Json:
+    return {name: await value}
+
+
+def _parameters(choices: Mapping[str, Message]) -> dict[str, Any]:
+    return {
+        key: getattr(value, choice) if (choice := value.WhichOneof("parameter_choice")) else None
+        for key, value in choices.items()
+    }
+
+
+def _regions(regions: list[Json]) -> Json:
+    return {"regions": {region["name"]: region for region in regions}}
+
+
+def _update_log_settings(request: Message) -> Json:
+    changes = {name: one for name, one in _parameters(request.settings).items() if one is not None}
+    settings = logs.update_settings(changes)
+    return {"settings": {name: {_LOG_CHOICES[type(one)]: one} for name, one in settings.items()}}
+
+
+def _update_trace_settings(service: Service, request: Message) -> Json:
+    """In these messages, every setting is a list of strings."""
+    changes = {name: _trace_value(name, [*one.value]) for name, one in request.settings.items()}
+    return {
+        "settings": {
+            name: {"value": [value] if isinstance(value, str) else value}
+            for name, value in service.trace_settings(request.model_name, changes).items()
+        }
+    }
+
+
+def _trace_value(name: str, values: list[str]) -> str | list[str] | None:
+    return values[0] if len(values) == 1 and name != "trace_level" else values or None
+
+
+_STREAMING: dict[str, tuple[Api, _Streaming]] = {
+    "/grpc.health.v1.Health/Watch": (Api.HEALTH, _watch_health),
+    **{
+        f"/{name}/ServerReflectionInfo": (Api.METADATA, reflection.reflect)
+        for name in reflection.REFLECTION_SERVICES
+    },
+}

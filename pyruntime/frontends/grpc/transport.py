@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
 from pyruntime import _core
 from pyruntime._core import Code
+from pyruntime.common.tasks import spawn
 from pyruntime.frontends.grpc.methods import MethodCall, Methods
 
 _Result = TypeVar("_Result")
@@ -24,9 +24,9 @@ class GrpcTransport:
     regions: _core.SharedRegions | None
     _session: _core.GrpcSession | _core.GrpcioSession
 
-    def __init__(self, methods: Methods, forward_pattern: re.Pattern[str] | None) -> None:
+    def __init__(self, methods: Methods) -> None:
         self.guard = methods.guard
-        self.forward_pattern = forward_pattern
+        self.forward_pattern = methods.forward_pattern
         self._methods = methods
         self._calls: dict[int, tuple[MethodCall, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -53,6 +53,10 @@ class GrpcTransport:
         pattern = self.forward_pattern
         return pattern is not None and not name.endswith("-bin") and bool(pattern.search(name))
 
+    def drain(self) -> None:
+        self._methods.draining.set()
+        self._session.drain()
+
     def close_session(self) -> None:
         self._session.close()
         self._calls.clear()
@@ -77,7 +81,4 @@ class GrpcTransport:
                     stream, Code.UNAVAILABLE, "the server has no memory for this call"
                 )
 
-        task = asyncio.create_task(run())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return spawn(run(), self._tasks)

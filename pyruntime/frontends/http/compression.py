@@ -8,13 +8,13 @@ from functools import lru_cache, partial
 
 from pyruntime._core import Error
 from pyruntime.common.compression import CODINGS, MAX_INFLATED_ON_LOOP, deflated, inflated
-from pyruntime.frontends.http.admission import admit_body
 from pyruntime.frontends.http.background import ThreadTask
 from pyruntime.frontends.http.messages import (
     HttpSettings,
     Pending,
     Reply,
     Request,
+    admit_body,
     error_reply,
     failure_reply,
     quoted,

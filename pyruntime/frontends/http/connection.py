@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import deque
+from collections.abc import Callable
 from http import HTTPStatus
 
 from pyruntime._core import BULK_READ_BYTES, ClientWait, StallDetector, StallVerdict, UnreadResponse
-from pyruntime.frontends.http.admission import model_in_url
 from pyruntime.frontends.http.compression import handle_encoded
+from pyruntime.frontends.http.guard import guard
 from pyruntime.frontends.http.messages import (
     BodyStream,
     HttpSettings,
@@ -16,10 +18,14 @@ from pyruntime.frontends.http.messages import (
     Reply,
     Request,
     error_reply,
+    model_in_url,
 )
 from pyruntime.frontends.http.reader import RequestReader
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.listener import Connection, Listener
+from pyruntime.frontends.port import Port
+from pyruntime.options.fields import Options
+from pyruntime.service import Service
 
 _PHRASES = {one.value: one.phrase.encode() for one in HTTPStatus}
 # A graph passes on a remote step's status, which may be any three digits.
@@ -252,6 +258,19 @@ class HttpConnection(Connection, asyncio.Protocol):
         step = len(body) if self.transport.can_write_eof() else _TLS_PIECE_BYTES
         for start in range(0, len(body), step):
             self.write(memoryview(body)[start : start + step])
+
+
+def http_listener(
+    port: Port,
+    options: Options,
+    service: Service,
+    routes: Routes,
+    forwarded: re.Pattern[str] | None = None,
+    connect: Callable[[Routes, Listener, HttpSettings], HttpConnection] = HttpConnection,
+) -> Listener:
+    limit, refusal = options.http_max_input_bytes, guard(port, routes)
+    settings = HttpSettings(service.engine, limit, forwarded, refusal, service.regions)
+    return Listener(port, lambda listener: connect(routes, listener, settings))
 
 
 def _stream_head(request: Request, reply: Reply) -> bytes:

@@ -9,8 +9,14 @@ from pyruntime._core import Engine, Error, Inference
 from pyruntime.common.compression import MAX_DEFLATED_ON_LOOP
 from pyruntime.frontends.http.background import ThreadTask
 from pyruntime.frontends.http.compression import compressed, preferred_coding
-from pyruntime.frontends.http.headers import check_seldon_model, json_size_of
-from pyruntime.frontends.http.messages import JSON, Reply, Request, failure_reply
+from pyruntime.frontends.http.messages import (
+    JSON,
+    Reply,
+    Request,
+    check_seldon_model,
+    failure_reply,
+    json_size_of,
+)
 from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, MAX_TENSOR_BYTES_PRINTED_ON_LOOP
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
@@ -68,12 +74,8 @@ class InferHandler(InferenceHandler):
             if b"seldon-model" in request.headers:
                 check_seldon_model(request, self._model)
             body, request.body = request.body, bytearray()  # it can go as soon as it is decoded
-            engine, model, version, regions = (
-                self._engine,
-                self._model,
-                self._version,
-                request.regions,
-            )
+            engine, model, version = self._engine, self._model, self._version
+            regions = request.regions
             if (len(body) if json_size is None else json_size) > MAX_JSON_READ_ON_LOOP:
                 decode = partial(
                     Inference.from_json, engine, model, version, body, json_size, regions, True

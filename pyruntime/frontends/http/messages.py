@@ -1,4 +1,4 @@
-"""The types that pass between an HTTP connection and its handlers, and the common replies."""
+"""The requests and replies that pass between an HTTP connection and its handlers."""
 
 from __future__ import annotations
 
@@ -7,10 +7,19 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, final
+from urllib.parse import unquote
 
 import msgspec
 
-from pyruntime._core import Code, Engine, Error, Reservation, SharedRegions
+from pyruntime._core import (
+    MAX_UNRESERVED_HTTP_BYTES,
+    Code,
+    Engine,
+    Error,
+    Reservation,
+    SharedRegions,
+    choose_model,
+)
 
 log = logging.getLogger("pyruntime")
 
@@ -28,6 +37,9 @@ _STATUSES = {
     Code.DEADLINE_EXCEEDED: 504,
     Code.STEP_FAILED: 400,
 }
+
+
+_MODEL_IN_URL = re.compile(rb"[^?]*?/(?:models|pipelines)/([^/?:]+)(?:/versions/([0-9]+))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,3 +131,37 @@ def failure_reply(error: BaseException) -> Reply:
 def quoted(text: bytes) -> str:
     """The start of a client's text, for an error message."""
     return repr(text[:200].decode(errors="replace"))
+
+
+def check_seldon_model(request: Request, name: str) -> None:
+    """Raises Error if a Seldon-Model header names another model than the path does."""
+    choose_model(request.headers.get(b"seldon-model", b"").rstrip(), name)
+
+
+def json_size_of(request: Request) -> int | None:
+    """The size of the JSON at the start of a body that has binary tensors after it."""
+    text = request.headers.get(b"inference-header-content-length")
+    if text is None:
+        return None
+    text, size = text.strip(), len(request.body)
+    if not (text.isdigit() and len(text) < 20 and int(text) <= size):
+        raise Error(
+            Code.INVALID_ARGUMENT,
+            f"Inference-Header-Content-Length is {quoted(text)}; "
+            f"expected the size of the JSON that starts the body's {size} bytes",
+        )
+    return int(text)
+
+
+def admit_body(engine: Engine, request: Request, size: int) -> None:
+    """Reserves memory for a body, by the rules of csrc/frontend/admission.h, or raises Error."""
+    if request.reservation is not None:
+        request.reservation.admit_larger(size)
+    elif size > MAX_UNRESERVED_HTTP_BYTES:
+        request.reservation = Reservation.admit_arriving(engine, *model_in_url(request), size)
+
+
+def model_in_url(request: Request) -> tuple[str, str]:
+    """The name and version whose quota the request counts against. Both may be empty."""
+    found = _MODEL_IN_URL.match(request.url)
+    return (unquote(found[1]), unquote(found[2] or b"")) if found else ("", "")

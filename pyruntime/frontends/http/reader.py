@@ -13,11 +13,11 @@ from typing import NoReturn
 import httptools
 
 from pyruntime._core import MAX_UNRESERVED_HTTP_BYTES, Error, parse_simple_http_request
-from pyruntime.frontends.http.admission import admit_body
 from pyruntime.frontends.http.messages import (
     HttpSettings,
     Reply,
     Request,
+    admit_body,
     error_reply,
     failure_reply,
     quoted,

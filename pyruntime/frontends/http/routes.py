@@ -6,14 +6,21 @@ from collections.abc import Iterable
 from functools import partial
 
 from pyruntime.config.read import to_dict
+from pyruntime.frontends.http.extensions import (
+    log_and_trace_routes,
+    repository_routes,
+    shared_memory_routes,
+)
 from pyruntime.frontends.http.generate import GenerateHandler, GenerateStreamHandler
-from pyruntime.frontends.http.headers import check_seldon_model
 from pyruntime.frontends.http.infer import InferHandler
-from pyruntime.frontends.http.log_and_trace import log_and_trace_routes
-from pyruntime.frontends.http.messages import Reply, Request, error_reply, json_reply
-from pyruntime.frontends.http.model_control import repository_routes
+from pyruntime.frontends.http.messages import (
+    Reply,
+    Request,
+    check_seldon_model,
+    error_reply,
+    json_reply,
+)
 from pyruntime.frontends.http.routing import Route, Routes
-from pyruntime.frontends.http.shared_memory import shared_memory_routes
 from pyruntime.frontends.http.transcript import transcript_routes
 from pyruntime.options.access import Api
 from pyruntime.service import Service

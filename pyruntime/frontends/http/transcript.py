@@ -8,8 +8,7 @@ from functools import partial
 import msgspec
 
 from pyruntime._core import Code, Error, Packet, Transcript
-from pyruntime.frontends.http.headers import json_size_of
-from pyruntime.frontends.http.messages import Reply, Request
+from pyruntime.frontends.http.messages import Reply, Request, json_size_of
 from pyruntime.frontends.http.packet_request import PacketRequest
 from pyruntime.frontends.http.routing import Route
 from pyruntime.graphs import calls, codecs

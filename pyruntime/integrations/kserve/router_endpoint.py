@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 from functools import partial
 
-from pyruntime.frontends.endpoints import http_settings
-from pyruntime.frontends.http.connection import HttpConnection
+from pyruntime.frontends.http.connection import HttpConnection, http_listener
 from pyruntime.frontends.http.messages import HttpSettings, Pending, Reply, Request, error_reply
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.listener import Listener
@@ -25,16 +24,14 @@ _CONTROL = Api.MODEL_REPOSITORY | Api.SHARED_MEMORY | Api.TRACE | Api.LOGGING
 
 
 def router_listener(port: Port, options: Options, service: Service, protocol: Routes) -> Listener:
-    routes = _router_routes(port, service, protocol)
-    settings = http_settings(port, options, service, routes, options.http_forward_pattern)
-
-    def connect(listener: Listener) -> HttpConnection:
+    def connect(routes: Routes, listener: Listener, settings: HttpSettings) -> HttpConnection:
         graph = service.repository.definition_of(GRAPH_JSON_NAME)
         if isinstance(graph, InferenceGraph):
             return _ConnectionWithTimeouts(routes, listener, settings, graph.spec.timeouts)
         return HttpConnection(routes, listener, settings)
 
-    return Listener(port, connect)
+    routes = _router_routes(port, service, protocol)
+    return http_listener(port, options, service, routes, options.http_forward_pattern, connect)
 
 
 def _router_routes(port: Port, service: Service, protocol: Routes) -> Routes:

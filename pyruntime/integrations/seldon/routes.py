@@ -10,9 +10,15 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from pyruntime._core import Code, Engine, Error
-from pyruntime.frontends.http.headers import check_seldon_model
 from pyruntime.frontends.http.infer import InferHandler
-from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, json_reply
+from pyruntime.frontends.http.messages import (
+    Pending,
+    Reply,
+    Request,
+    check_seldon_model,
+    error_reply,
+    json_reply,
+)
 from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.port import Port
 from pyruntime.graphs import codecs

@@ -6,8 +6,8 @@ import pytest
 from harness import free_ports, serve, wait_until, write_expression
 from wire import Http, infer_json, post
 
+from pyruntime.frontends.http.guard import OriginCheck
 from pyruntime.frontends.http.messages import Request
-from pyruntime.frontends.http.origin_check import OriginCheck
 from pyruntime.options.resolve import parse_options
 
 POSTS = [

@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 from wire import Http2, infer_message
 
 from pyruntime import _core
-from pyruntime.frontends.grpc.compression import inflate
+from pyruntime.frontends.grpc.native import inflate
 
 
 @pytest.fixture(scope="module", params=["native", "grpcio"])
