@@ -23,7 +23,7 @@ from pyruntime.embedded.inputs import (
     checked_model,
     timeout_us,
 )
-from pyruntime.embedded.server_thread import ServerThread
+from pyruntime.embedded.server_thread import ServerThread, close_at_exit
 from pyruntime.options.fields import Options
 from pyruntime.options.flag_parser import Flag, ParsedFlags, UsageError, read_as
 from pyruntime.options.flags import FLAGS
@@ -201,6 +201,7 @@ class Server:
             if self._thread is None:
                 self._thread = ServerThread(self._options)
                 weakref.finalize(self, self._thread.close).atexit = False
+                close_at_exit()
             elif self._thread.is_closing:
                 raise UnsupportedError("a server that has been closed cannot start; make another")
         self._thread.require_other_thread()

@@ -72,9 +72,6 @@ class ServerThread:
         affinity.note_usable()
         _running.add(self)
         self._thread.start()
-        # Again, so that it runs before the existing handlers: some remove temporary folders.
-        atexit.unregister(_close_all)
-        atexit.register(_close_all)
 
     @property
     def is_in_this_process(self) -> bool:
@@ -239,6 +236,15 @@ def _uncancellable() -> Future[Any]:
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
+
+
+def close_at_exit() -> None:
+    """Puts our exit handler before the existing ones, of which weakref's removes temporary folders.
+
+    Call it after `weakref.finalize`, whose first use registers that handler.
+    """
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)
 
 
 def _close_all() -> None:

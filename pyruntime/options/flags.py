@@ -37,7 +37,7 @@ _CERTIFICATE = "a PEM file: the server's certificate, then any intermediate ones
 _KEY = "a PEM file: the certificate's key, with no passphrase"
 _AUTHORITIES = "a PEM file: the authorities that sign clients' certificates"
 _any_integer = integer(-(2**63), 2**63 - 1)
-_SERVER = flags_of(fields.Options).values()
+_SERVER = flags_of(fields.Options).values()  # split below, so that --help groups them by endpoint
 
 FLAGS = (
     *(flag for flag in _SERVER if not flag.name.startswith(("http-", "grpc-"))),

@@ -53,6 +53,21 @@ def test_importing_the_package_imports_nothing_else_of_weight():
     assert [one for one in loaded if one.startswith(("pyruntime.", "numpy", "asyncio"))] == []
 
 
+def test_at_exit_the_server_closes_before_temporary_folders_are_removed(tmp_path):
+    folder = write_expression(tmp_path, "increment", "x + 1")
+    with (folder / "1/model.py").open("a") as source:
+        source.write(f"    def finalize(self): os.stat({str(tmp_path / 'link')!r}); ")
+        source.write(f"os.mkdir({str(folder / 'saw-it')!r})\n")
+    program = """
+    import tempfile
+    server = pyruntime.Server(sys.argv[1]).start()
+    scratch = tempfile.TemporaryDirectory()
+    os.symlink(scratch.name, f"{sys.argv[1]}/link")
+    """
+    run(program, tmp_path)
+    assert (folder / "saw-it").exists()
+
+
 def test_the_programs_settings_stay_and_a_closed_server_leaves_nothing(repository):
     program = """
     import ctypes, gc, logging, resource, signal, threading, uvloop, psutil

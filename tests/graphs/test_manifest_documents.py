@@ -74,6 +74,7 @@ def test_other_programs_documents_are_skipped():
         "apiVersion: v1\nkind: ConfigMap\n",
         "apiVersion: tekton.dev/v1\nkind: Pipeline\n",
         "apiVersion: serving.kserve.io/v1alpha1\nkind: LLMInferenceService\n",
+        "apiVersion: example.com/v1\nkind: ReferenceService\n",
     ]
     found = read("---\n".join([*others, CHAIN]))
     assert [document.name for document in found.documents] == ["chain"]

@@ -64,17 +64,17 @@ class KafkaFrontend:
         self._pipeline_subscriptions: _Subscriptions = {}
         self._model_subscriptions: _Subscriptions = {}
         self._stopping: set[asyncio.Task[None]] = set()
-        self._is_started = False
+        self._follows_repository = False
         repository.on_change(self._update_subscriptions)
 
     def start(self) -> None:
-        self._is_started = True
+        self._follows_repository = True
         self._update_subscriptions()
 
     async def stop_pipelines(self, left_s: float) -> None:
         """The server has `left_s` to end."""
         self._grace_s = left_s * _GRACE_SHARE
-        self._is_started = False
+        self._follows_repository = False
         asyncio.get_running_loop().call_later(left_s / 2, self.callbacks.stop_waiting_for_broker)
         await self._stop_all(self._pipeline_subscriptions)
 
@@ -100,7 +100,7 @@ class KafkaFrontend:
             await self._repository.wait_drained(busy[0])
 
     def _update_subscriptions(self) -> None:
-        if not self._is_started:
+        if not self._follows_repository:
             return
         loaded = self._loaded()
         self._pipelines = {
@@ -131,7 +131,7 @@ class KafkaFrontend:
     def _pipeline_topic(self, pipeline: Pipeline) -> ConsumedTopic:
         topic, outputs = (self._names.pipeline(pipeline.name, side) for side in (INPUTS, OUTPUTS))
         of_steps = [self._names.model(step, OUTPUTS) for step in pipeline.side_steps()]
-        # Other pipelines may share a model's topic, so it is weaker evidence.
+        # Records here show that the pipeline has served. A step's topic may also hold others'.
         probed = outputs if pipeline.output else of_steps[0]
         results = tuple(filter(is_topic_name, [outputs, *of_steps]))
         return ConsumedTopic(topic, self._group(topic), self._max_per_pipeline, results, probed)
@@ -204,7 +204,7 @@ class _RecordRunner:
                     return False
                 if tracker.is_incomplete:
                     return False
-            publication = None  # a pipeline with no output only answers that it has none
+            publication = None  # a pipeline with no spec.output publishes no result
             if pipeline is None:
                 labels = labels.without([records.FAILED_STEP])
                 publication = await self._publisher.of_model(name, labels, packet, encoding)

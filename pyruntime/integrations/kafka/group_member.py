@@ -54,7 +54,7 @@ class ConsumedTopic(NamedTuple):
         skips = clients.skips_old_records
         if skips is None:
             # Seldon starts a model at `earliest` and a pipeline at `latest`, so that a new group
-            # answers no old request again. Where none has had an answer, that cannot happen.
+            # answers no old request again. If the outputs topic is empty, none is old: start early.
             probed = results.get(self.probe_topic, ())
             skips = any(consumer.get_watermark_offsets(p, METADATA_TIMEOUT_S)[1] for p in probed)
         _commit_start(consumer, partitions, clients.started if skips else None)

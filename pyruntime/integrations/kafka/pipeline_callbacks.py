@@ -129,7 +129,7 @@ class PipelineCallbacks:
         async def send(record: Record) -> None:
             await replies.until_reading(outputs)
             try:
-                await self._producer.send(inputs, record, may_use_any=True, sequence=sequence)
+                await self._producer.send(inputs, record, any_partition=True, sequence=sequence)
             except UnsendableError as error:
                 _fail(reply, Code.INVALID_ARGUMENT, f"cannot send the request: {error}")
 

@@ -47,16 +47,16 @@ class RecordProducer:
         self._thread.start("kafka-producer", self._report_deliveries)
 
     async def send(
-        self, topic: str, record: Record, may_use_any: bool = False, sequence: int | str = 0
+        self, topic: str, record: Record, any_partition: bool = False, sequence: int | str = 0
     ) -> None:
         """Returns once the record is acknowledged, however late. Raises UnsendableError.
 
-        It goes to the partition that its key names, or else to 0, or with `may_use_any` to any. The
-        records of one `sequence` all go to the same.
+        It goes to the partition that its key names, or else to 0, or with `any_partition` to any.
+        The records of one `sequence` all go to the same.
         """
         while True:
             count = await self._partition_count(topic)
-            partition = _partition_for(record, count, may_use_any, sequence)
+            partition = _partition_for(record, count, any_partition, sequence)
             if not (error := await self._produce(topic, record, partition)):
                 return
             if error.code() in _TOO_LARGE:
@@ -153,10 +153,10 @@ class RecordProducer:
             self._thread.post(self._start_probe)
 
 
-def _partition_for(record: Record, count: int, may_use_any: bool, sequence: int | str) -> int:
+def _partition_for(record: Record, count: int, any_partition: bool, sequence: int | str) -> int:
     if sequence:
         return zlib.crc32(repr(sequence).encode()) % count
     number = record.named_partition
-    if may_use_any and (number is None or b"." not in (record.key or b"")):
+    if any_partition and (number is None or b"." not in (record.key or b"")):
         return _ANY_PARTITION
     return min(number or 0, count - 1)

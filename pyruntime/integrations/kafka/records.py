@@ -139,7 +139,7 @@ async def read_request(template: Packet, record: Record, pipeline: str) -> tuple
 def _payload_types(record: Record) -> tuple[_PayloadType, ...]:
     declared = record.header(PAYLOAD_TYPE)
     if declared is None:
-        # Protobuf starts so too, if the model's name has 123 bytes.
+        # Protobuf also starts with "\n{" if the model's name has 123 bytes.
         may_be_json = _OBJECT.match(record.value)
         return (_JSON_REQUEST, _JSON_RESPONSE, _PROTO_REQUEST) if may_be_json else (_PROTO_REQUEST,)
     if declared not in _DECLARED:

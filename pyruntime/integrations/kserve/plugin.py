@@ -23,7 +23,7 @@ class KServePlugin(Plugin):
             "InferenceGraph",
             "serving.kserve.io/v1alpha1",
             read_graph=lazy("integrations.kserve.definition:read"),
-            has_unique_name=True,
+            unique_prefix="Inference",
             annotations=(SWITCH_ANNOTATION,),
             read_graph_json=lazy("integrations.kserve.definition:graph_json_document"),
         )
@@ -31,7 +31,7 @@ class KServePlugin(Plugin):
             "InferenceService",
             "serving.kserve.io/v1beta1",
             read_model=lazy("integrations.kserve.inference_service:read"),
-            has_unique_name=True,
+            unique_prefix="Inference",
             stop_annotation="serving.kserve.io/stop",
         )
 

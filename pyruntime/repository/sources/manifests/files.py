@@ -135,7 +135,8 @@ def _known_kind(part: Part, kinds: Mapping[str, ManifestKind]) -> str | None:
     groups = {one.api_version.partition("/")[0] for one in kinds.values()}
     group = version.partition("/")[0]
     is_foreign = "." in group and not closest(group, groups, _MIN_LIKENESS)
-    if is_foreign and not kinds[meant].has_unique_name:  # Tekton, for example, has a Pipeline too
+    prefix = kinds[meant].unique_prefix  # Pipeline has none: Tekton, for example, has one too
+    if is_foreign and not (prefix and kind.startswith(prefix)):
         return None
     if kind != meant:
         part["kind"].refuse(f"found {kind!r}; did you mean {meant!r}?")

@@ -21,8 +21,8 @@ class ManifestKind:
     # A kind has one of these two. `read_model` may instead return why the document is skipped.
     read_graph: Callable[[Document], Definition] | None = None
     read_model: Callable[[Document], Artifact | str] | None = None
-    # No other project has a kind of this name, so another API group is a mistake.
-    has_unique_name: bool = False
+    # No other project has a kind that starts like this, so another API group is a mistake.
+    unique_prefix: str = ""
     annotations: tuple[str, ...] = ()  # those that it reads, of the ones that start `pyruntime/`
     stop_annotation: str = ""  # a document that sets this to "true" is skipped
     read_graph_json: Callable[[str], Document] | None = None  # makes a document of --graph-json
