@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import Self, disjoint_base
 
-from pyruntime.worker.fused_plan import StepPlan
-from pyruntime.worker.output_names import NameCheck
+from pyruntime.worker.control import StepPlan
+from pyruntime.worker.failures import NameCheck
 
 class TritonModelException(Exception):
     def message(self) -> str: ...

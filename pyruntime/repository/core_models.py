@@ -18,7 +18,7 @@ from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import DATA_TYPES
 from pyruntime.graphs import ir
 from pyruntime.graphs.calls import make_callback_model
-from pyruntime.worker.fused_plan import Spec
+from pyruntime.worker.control import Spec
 
 log = logging.getLogger("pyruntime")
 

@@ -29,7 +29,7 @@ from pyruntime.repository.version_loader import LOAD_ERRORS, installed_backends,
 from pyruntime.supervisor.instances import Instances
 from pyruntime.supervisor.placement import placements
 from pyruntime.supervisor.runtime import Runtime
-from pyruntime.worker.fused_plan import PARAMETER, StepPlan
+from pyruntime.worker.control import STEPS_PARAMETER, StepPlan
 
 log = logging.getLogger("pyruntime")
 
@@ -128,7 +128,7 @@ class FusedSteps:
             """The last step's. The workers find every step's in the configuration."""
             folders = [await off_loop(one.snapshot.folder) for one in key.steps if one.snapshot]
             plans = [_plan(key, index, folder) for index, folder in enumerate(folders)]
-            config.parameters[PARAMETER].string_value = json.dumps(plans)
+            config.parameters[STEPS_PARAMETER].string_value = json.dumps(plans)
             return folders[-1]
 
         folder = await find_folder()

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import pyruntime
 from pyruntime.common.affinity import unpin
-from pyruntime.worker import cleanup, lifetime, syscalls
+from pyruntime.worker import cleanup, control, syscalls
 
 log = logging.getLogger("pyruntime")
 
@@ -58,7 +58,7 @@ class ForkServer:
         self._register_fds = [register.fd] if register else []
         self.adopts_workers = adopts_workers
         if adopts_workers:
-            lifetime.adopt_orphans()
+            syscalls.adopt_orphans()
         self._environment = environment
         self._start()
 
@@ -93,7 +93,7 @@ class ForkServer:
             if self._requests.fileno() < 0:
                 self._start()
             try:
-                return await self._send(lifetime.FORK, fds)
+                return await self._send(control.FORK, fds)
             except ConnectionError:
                 self.close()
 
@@ -168,7 +168,7 @@ def _variables_in(environment: Path, variables: dict[str, str]) -> dict[str, str
         ],
         "pyruntime_folders": list(pyruntime.__path__),
     }
-    hook = str(Path(lifetime.__file__).with_name("environment_path"))
+    hook = str(Path(syscalls.__file__).with_name("environment_path"))
     return {key: variables[key] for key in variables.keys() - {"PYTHONHOME"}} | {
         "PATH": os.pathsep.join([str(environment / "bin"), *os.get_exec_path()]),
         "PYTHONPATH": os.pathsep.join(filter(None, [hook, variables.get("PYTHONPATH")])),

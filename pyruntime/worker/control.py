@@ -11,10 +11,25 @@ methods that a worker may call are in `supervisor/control_socket.py`.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
+import os
+import queue
+import socket
+import threading
 from typing import Any, TypedDict
 
+from pyruntime.worker import shared_counters
+
 READ_BYTES = 16 << 10  # for each read, so that a busy worker never holds the event loop for long
+FORK = b"f"  # asks the fork server for a worker; any other message is a pid for it to reap
+STEPS_PARAMETER = "steps"  # of a fused model's configuration: a list of `StepPlan`, in JSON
+
+# A tensor's name, datatype, dims, reshape, and whether it is optional and ragged.
+Spec = tuple[str, int, list[int], list[int] | None, bool, bool]
+
+client: ControlClient  # in a worker, set as it starts
 
 
 class Start(TypedDict):
@@ -25,6 +40,23 @@ class Start(TypedDict):
     instance_name: str
     default_max_batch_size: int
     device: int | None
+
+
+class StepPlan(TypedDict):
+    """What the server tells a worker about one of the steps that are fused in it."""
+
+    label: str
+    backend: str  # "module:Class"
+    model_name: str
+    version: int
+    model_folder: str
+    instance_names: list[str]
+    config: dict[str, Any]
+    input_specs: list[Spec]
+    output_specs: list[Spec]
+    # The earlier step that makes it, its names there and here, and whether this is its last use.
+    inputs: list[tuple[int, str, str, bool]]
+    outputs: list[str]  # those that it is asked for
 
 
 class Message(TypedDict, total=False):
@@ -65,3 +97,53 @@ class Decoder:
             return []
         *lines, self._unfinished = self._unfinished.split(b"\n")
         return [json.loads(line) for line in lines]
+
+
+class ControlClient:
+    """A worker's end of the socket, for any thread. Its child processes use `child_rpc.py`."""
+
+    def __init__(self, control_fd: int, shared_counters_fd: int) -> None:
+        self.cells = shared_counters.cells_of(shared_counters_fd)
+        os.close(shared_counters_fd)
+        self.is_reachable = True
+        self.requests: queue.SimpleQueue[Message] = queue.SimpleQueue()  # the server's
+        self._connection = socket.socket(fileno=control_fd)
+        self._sending = threading.RLock()  # a finalizer may send in the middle of anything
+        self._ids = itertools.count()
+        self._waiting: dict[int, queue.SimpleQueue[Message]] = {}
+        self._connection.sendall(b"%d" % os.getpid())
+        os.register_at_fork(after_in_child=self._disconnect_child)
+        threading.Thread(target=self._read, name="pyruntime-control", daemon=True).start()
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        if not self.is_reachable:
+            raise CallError("a process that the model forked cannot call the server")
+        number = next(self._ids)
+        reply = self._waiting[number] = queue.SimpleQueue()
+        self.send(Message(id=number, method=method, arguments=arguments))
+        return result_of(reply.get())
+
+    def notify(self, method: str, **arguments: Any) -> None:
+        self.send(Message(method=method, arguments=arguments))
+
+    def send(self, message: Message) -> None:
+        if self.is_reachable:
+            line = encode(message)
+            # The server hangs up only on a worker that it is killing.
+            with self._sending, contextlib.suppress(ConnectionError):
+                self._connection.sendall(line)
+
+    def _read(self) -> None:
+        decoder = Decoder()
+        with contextlib.suppress(ConnectionError):
+            while data := self._connection.recv(READ_BYTES):
+                for message in decoder.feed(data):
+                    if "method" in message:
+                        self.requests.put(message)
+                    else:
+                        self._waiting.pop(message["id"]).put(message)
+
+    def _disconnect_child(self) -> None:
+        if self.is_reachable:
+            self.is_reachable = False
+            self._connection.close()

@@ -1,22 +1,26 @@
 """The fork server: the process from which workers are forked, so that none has to import NumPy.
 
 `supervisor/process.py` starts it, and sends it each new worker's descriptors. It must never touch
-CUDA or gRPC, which do not survive a fork.
+CUDA or gRPC, which do not survive a fork. It makes a worker end when the server does, not before.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
+import select
+import signal
 import socket
 import sys
 import types
 from pathlib import Path
 
-from pyruntime.worker import child_rpc, cleanup, lifetime, main
+from pyruntime.worker import child_rpc, cleanup, control, main, syscalls
 
 _MAX_FDS = 16
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int = -1) -> list[int]:
@@ -24,11 +28,9 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
     own_pid = os.getpid()
     requests = socket.socket(fileno=requests_fd)
     if register_fd < 0:
-        lifetime.die_with(server_pid)
-    server = lifetime.Parent(server_pid)
-    lifetime.leave_group()
-    lifetime.leave_signals_to_server()
-    lifetime.forget_inherited_signals()
+        syscalls.die_with(server_pid)
+    server = _Parent(server_pid)
+    _leave_signals_to_server()
     _prepare_interpreter()
     gc.freeze()  # so that a worker's collections do not dirty the pages that it shares
     while server.wait_readable(requests_fd):
@@ -36,7 +38,7 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
         if not message:
             server.wait_readable()  # until the server has ended
             break
-        if message != lifetime.FORK:
+        if message != control.FORK:
             _reap(int(message), *fds)
             continue
         if child := os.fork():
@@ -50,14 +52,16 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
         if register_fd >= 0:
             os.close(register_fd)
         if server_adopts:
-            lifetime.become_child_of(server_pid)
+            _become_child_of(server_pid)
         else:
-            lifetime.stay_child_of(own_pid)
+            os.setpgid(0, 0)
+            syscalls.die_with(own_pid)
         # NumPy 1 imports this with itself. Unseeded, sibling workers would draw the same numbers.
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
         for fd in fds:
             os.set_inheritable(fd, False)  # `recv_fds` ignores MSG_CMSG_CLOEXEC
+        _restore_signals_in_children()
         return fds
     if register_fd >= 0:
         cleanup.clear(register_fd)
@@ -80,6 +84,80 @@ def _reap(pid: int, answer_fd: int) -> None:
     """Sends a worker's exit code, or nothing if it was the child of an earlier fork server."""
     with socket.socket(fileno=answer_fd) as answer, contextlib.suppress(OSError):
         answer.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+class _Parent:
+    """Tells when the parent process has ended. A socket cannot: its forks may hold that open."""
+
+    def __init__(self, pid: int) -> None:
+        self._pidfd: int | None = None
+        with contextlib.suppress(ProcessLookupError):
+            self._pidfd = syscalls.pidfd_open(pid)
+        if os.getppid() != pid:
+            self.close()
+
+    def wait_readable(self, *fds: int) -> bool:
+        """Waits until one of `fds` is readable. Returns False if the parent has ended."""
+        if self._pidfd is None:
+            return False
+        ready = select.poll()
+        for fd in (self._pidfd, *fds):
+            ready.register(fd, select.POLLIN)
+        return self._pidfd not in dict(ready.poll())
+
+    def close(self) -> None:
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+        self._pidfd = None
+
+
+def _become_child_of(server_pid: int) -> None:
+    """Fork, and go on in the child once the server has adopted it, in a process group of its own.
+
+    The server can then learn how the worker ended, and kill whatever the model started.
+    """
+    middle = syscalls.pidfd_open(os.getpid())
+    if os.fork():
+        os._exit(0)
+    os.setpgid(0, 0)
+    ended = select.poll()
+    ended.register(middle, select.POLLIN)
+    ended.poll()
+    os.close(middle)
+    syscalls.die_with(server_pid)
+
+
+def _leave_signals_to_server() -> None:
+    """Survive a stop signal sent to every process at once, so that the server can drain."""
+    if os.getpgrp() != os.getpid():  # `timeout` or a shell signals the server's whole group
+        os.setpgid(0, 0)
+    # Not SIG_IGN, which the programs that a model runs would inherit.
+    for number in _STOP_SIGNALS:
+        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # nohup's
+            signal.signal(number, _do_nothing)
+    # The program that embeds the server may block signals, or have the kernel reap for it.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _restore_signals_in_children() -> None:
+    """Let `multiprocessing` terminate the processes that a model forks."""
+    # Blocked across the fork, because a child may be terminated before it has run at all.
+    block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, _STOP_SIGNALS)
+    unblock = functools.partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, _STOP_SIGNALS)
+
+    def restore() -> None:
+        for number in _STOP_SIGNALS:
+            if signal.getsignal(number) is _do_nothing:  # and not a handler of the model's
+                usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+                signal.signal(number, usual)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
 if __name__ == "__main__":

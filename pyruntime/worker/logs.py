@@ -7,7 +7,7 @@ import logging
 import sys
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import child_rpc, control_client, shared_counters
+from pyruntime.worker import child_rpc, control, shared_counters
 
 
 def write(level: int, message: object, depth: int) -> None:
@@ -20,7 +20,7 @@ def write(level: int, message: object, depth: int) -> None:
 
 
 def _may_be_shown(level: int) -> bool:
-    return child_rpc.is_child or level >= control_client.current().cells[shared_counters.LOG_LEVEL]
+    return child_rpc.is_child or level >= control.client.cells[shared_counters.LOG_LEVEL]
 
 
 def _send(level: int, text: str, path: str, line: int) -> None:
@@ -32,8 +32,8 @@ def _send(level: int, text: str, path: str, line: int) -> None:
 
 @child_rpc.in_worker
 def _notify(level: int, text: str, path: str, line: int) -> bool:
-    control_client.current().notify("log", level=level, text=text, path=path, line=line)
-    return control_client.current().is_reachable
+    control.client.notify("log", level=level, text=text, path=path, line=line)
+    return control.client.is_reachable
 
 
 class _Handler(logging.Handler):

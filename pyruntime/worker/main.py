@@ -14,15 +14,18 @@ from typing import cast
 
 from pyruntime import _worker
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
+from pyruntime.backends.common.parameters import default_threads, instance_count
 from pyruntime.backends.common.sequences import states
-from pyruntime.worker import control, failures, lifetime, logs, output_names, thread_limits
-from pyruntime.worker.control_client import ControlClient, connect
+from pyruntime.common.cgroups import usable_cores
+from pyruntime.worker import control, failures, logs, syscalls
+from pyruntime.worker.control import ControlClient, Message
+
+_THREAD_VARIABLES = {"blas": "OPENBLAS_NUM_THREADS", "openmp": "OMP_NUM_THREADS"}
 
 
 def run(control_fd: int, shared_counters_fd: int, *channel_fds: int) -> None:
     """On an error this exits at once, since Python would first wait for the model's threads."""
-    lifetime.restore_signals_in_children()
-    server = connect(control_fd, shared_counters_fd)
+    server = control.client = ControlClient(control_fd, shared_counters_fd)
     try:
         _serve(server, channel_fds)
     except BaseException as error:
@@ -38,11 +41,11 @@ def _serve(server: ControlClient, channel_fds: tuple[int, ...]) -> None:
     sys.dont_write_bytecode = True  # the repository is the user's
     logs.configure()
     start = cast(control.Start, server.requests.get()["arguments"])
-    lifetime.set_title(start["instance_name"])
+    syscalls.set_title(start["instance_name"])
     backend, config = _load(start, server)
     gc.freeze()
     describe = functools.partial(failures.describe, start["model_name"])
-    check_names = output_names.name_check(start["model_name"], config)
+    check_names = failures.name_check(start["model_name"], config)
     _worker.serve(channel_fds, backend.execute, backend.writes_inputs, check_names, describe)
     try:
         backend.unload()
@@ -63,11 +66,11 @@ def _load(start: control.Start, server: ControlClient) -> tuple[Backend, Config]
     )
     request = server.requests.get()
     try:
-        thread_limits.limit_threads(request["arguments"]["config"])
+        _limit_threads(request["arguments"]["config"])
         backend: Backend = pkgutil.resolve_name(start["backend"])(instance)
         if request["method"] == "complete":
             completed = backend.complete_config(request["arguments"]["config"])
-            server.send(control.Message(id=request["id"], result=completed))
+            server.send(Message(id=request["id"], result=completed))
             request = server.requests.get()
         config = request["arguments"]["config"]
         backend.load(config)
@@ -76,12 +79,12 @@ def _load(start: control.Start, server: ControlClient) -> tuple[Backend, Config]
 
             warm_up(backend, config, instance)
     except LoadError as error:
-        server.send(control.Message(id=request["id"], error=str(error)))
+        server.send(Message(id=request["id"], error=str(error)))
         sys.exit(1)
     except Exception as error:
         # The server logs it, because sibling instances will fail in the same way.
         why, traceback = failures.last_line(error), failures.traceback_of(error)
-        server.send(control.Message(id=request["id"], error=why, traceback=traceback))
+        server.send(Message(id=request["id"], error=why, traceback=traceback))
         sys.exit(1)
     if check := getattr(backend, "is_ready", None):
         threading.Thread(target=_answer_readiness_checks, args=(server, check), daemon=True).start()
@@ -89,7 +92,7 @@ def _load(start: control.Start, server: ControlClient) -> tuple[Backend, Config]
     state_outputs = [state["output_name"] for state in states(config)]
     _worker.place_tensors(instance.device, takes_device_inputs, state_outputs)
     capabilities = {"checks_readiness": bool(check), "takes_device_inputs": takes_device_inputs}
-    server.send(control.Message(id=request["id"], result=capabilities))
+    server.send(Message(id=request["id"], result=capabilities))
     return backend, config
 
 
@@ -102,4 +105,23 @@ def _answer_readiness_checks(server: ControlClient, is_ready: Callable[[], bool]
         except Exception as error:
             failures.report("is_ready", error)
             answer = False
-        server.send(control.Message(id=request["id"], result=answer))
+        server.send(Message(id=request["id"], result=answer))
+
+
+def _limit_threads(config: Config) -> None:
+    """Divides the cores among instances, since BLAS and OpenMP would each take them all.
+
+    These are defaults, set before the model is imported. It or the environment may override them.
+    """
+    if any(map(os.environ.get, (*_THREAD_VARIABLES.values(), "MKL_NUM_THREADS"))):
+        return
+    shares = {
+        "blas": max(1, usable_cores() // instance_count(config)),
+        "openmp": default_threads(config),  # PyTorch's pool is OpenMP's
+    }
+    limits = {api: most for api, most in shares.items() if most < len(os.sched_getaffinity(0))}
+    if limits:
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(limits)  # NumPy's is loaded already
+        os.environ.update({_THREAD_VARIABLES[api]: str(most) for api, most in limits.items()})

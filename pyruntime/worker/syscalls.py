@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import os
+import signal
 
 # These two have the same numbers on x86 and Arm.
 _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
 _MFD_CLOEXEC = 1
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -25,7 +29,24 @@ def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
-def prctl(option: int, argument: int | bytes) -> None:
+def adopt_orphans() -> None:
+    """Make this process, the server, the parent of workers whose own parent has ended."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with(parent_pid: int) -> None:
+    """Have the kernel kill this process when its parent ends, whatever it is doing then."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:
+        os._exit(1)
+
+
+def set_title(title: str) -> None:
+    """Name the process for `top` and `ps -o comm`, which show 15 bytes."""
+    _prctl(_PR_SET_NAME, os.fsencode(title))
+
+
+def _prctl(option: int, argument: int | bytes) -> None:
     value = ctypes.c_ulong(argument) if isinstance(argument, int) else argument
     _checked(_libc.prctl(option, value, 0, 0, 0))
 

@@ -13,7 +13,7 @@ import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from pyruntime.worker import lifetime
+from pyruntime.worker import syscalls
 
 
 def unpack(archive: Path, folder: Path) -> None:
@@ -46,7 +46,7 @@ def _inside(folder: Path, name: str) -> Path:
 
 
 if __name__ == "__main__":
-    lifetime.die_with(int(sys.argv[1]))
+    syscalls.die_with(int(sys.argv[1]))
     try:
         unpack(Path(sys.argv[2]), Path(sys.argv[3]))
     except tarfile.ReadError:

@@ -9,21 +9,20 @@ import json
 import logging
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pyruntime._worker import InferenceRequest, InferenceResponse, allow_rescheduling
+from pyruntime._worker import InferenceRequest, InferenceResponse, allow_rescheduling, pool_bytes
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.common.parameters import string_parameters
 from pyruntime.backends.common.sequences import is_iterative
-from pyruntime.backends.python import auto_complete, cupy_pool, pb_utils
+from pyruntime.backends.python import auto_complete, pb_utils
 from pyruntime.worker import child_rpc
+
+log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from pyruntime.backends.python.async_execute import ModelLoop
-
-log = logging.getLogger(__name__)
 
 
 class PythonBackend:
@@ -72,7 +71,7 @@ class PythonBackend:
                     "model_name": instance.model_name,
                 }
             )
-        cupy_pool.install()
+        _let_cupy_use_pool()
         if hasattr(self._model, "is_ready"):
             self.is_ready = self._ask_if_ready
             if inspect.iscoroutinefunction(self._model.is_ready):
@@ -104,7 +103,17 @@ class PythonBackend:
         return answer
 
     def _import_class(self, config: Config) -> Any:
-        return _import_class(self._instance.version_folder / config["default_model_filename"])
+        """Import the file as a module of its version folder, so that relative imports work."""
+        path = self._instance.version_folder / config["default_model_filename"]
+        if not path.is_file():
+            raise LoadError(f"{path}: no such file")
+        module = importlib.import_module(f"{path.parent.name}.{path.stem}")
+        model_class = getattr(module, "TritonPythonModel", None)
+        if not hasattr(model_class, "execute"):
+            raise LoadError(
+                f"{path}: it must define a class TritonPythonModel with a method execute"
+            )
+        return model_class
 
 
 def _takes_device_inputs(config: Config) -> bool:
@@ -115,13 +124,24 @@ def _takes_device_inputs(config: Config) -> bool:
     return value == "no"
 
 
-def _import_class(path: Path) -> Any:
-    """Import the file as a module of its version folder, so that relative imports work."""
-    if not path.is_file():
-        raise LoadError(f"{path}: no such file")
-    package = path.parent.name
-    module = importlib.import_module(f"{package}.{path.stem}")
-    model_class = getattr(module, "TritonPythonModel", None)
-    if not hasattr(model_class, "execute"):
-        raise LoadError(f"{path}: it must define a class TritonPythonModel with a method execute")
-    return model_class
+def _let_cupy_use_pool() -> None:
+    """If the model uses CuPy with its default allocator, outputs are then made in the device pool.
+
+    The same cannot be done for PyTorch, whose allocator keeps any memory that it is given.
+    """
+    if (cupy := sys.modules.get("cupy")) is None:
+        return
+    cuda = cupy.cuda
+    own_allocator = cuda.get_allocator()
+    if getattr(own_allocator, "__self__", None) is not cupy.get_default_memory_pool():
+        return
+
+    def allocate(size: int) -> Any:
+        # The pool may wait for the GPU, which would spoil the capture of a CUDA graph.
+        if size and not cuda.get_current_stream().is_capturing():
+            device = cuda.runtime.getDevice()
+            if (block := pool_bytes(device, size)) is not None:
+                return cuda.MemoryPointer(cuda.UnownedMemory(block.address, size, block, device), 0)
+        return own_allocator(size)
+
+    cuda.set_allocator(allocate)

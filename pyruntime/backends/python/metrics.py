@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import child_rpc, control_client
+from pyruntime.worker import child_rpc, control
 from pyruntime.worker.control import CallError
 from pyruntime.worker.shared_counters import BASE, COUNTS, EPOCH, TOTAL
 
@@ -45,7 +45,7 @@ class Metric:
         self._definition = (self._name, family._description, self._kind), labels, bounds or None
         if child_rpc.is_child:
             return
-        self._server, self._handle = control_client.current(), family._handle
+        self._server, self._handle = control.client, family._handle
         self._head, self._share, self._bounds = _call(
             self._name, "add_metric", family=self._handle, labels=labels, bounds=bounds
         )
@@ -138,7 +138,7 @@ class MetricFamily:
         self._handle = _call(
             name, "add_family", name=name, description=description, kind=kind.value
         )
-        weakref.finalize(self, control_client.current().notify, "drop_family", family=self._handle)
+        weakref.finalize(self, control.client.notify, "drop_family", family=self._handle)
         with _updating:
             _families.add(self)
 
@@ -207,6 +207,6 @@ def _error(family_name: str, problem: str) -> TritonModelException:
 
 def _call(family_name: str, method: str, /, **arguments: Any) -> Any:
     try:
-        return control_client.current().call(method, **arguments)
+        return control.client.call(method, **arguments)
     except CallError as error:
         raise _error(family_name, str(error)) from None
