@@ -168,7 +168,7 @@ def _repository(flags: ParsedFlags) -> RepositoryOptions:
         completes_configs=not is_strict,
         load_concurrency=None if loads is None else max(1, loads),
         default_max_batch_sizes=_default_max_batch_sizes(flags),
-        fused_steps={name: tuple(steps for key, steps in chains if key == name) for name, _ in chains},
+        fused_steps={name: tuple(run for key, run in chains if key == name) for name, _ in chains},
         **flags.fields(RepositoryOptions),
     )
 
