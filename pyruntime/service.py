@@ -53,7 +53,7 @@ class Service:
         self._runtime = runtime
         self.tracing = Tracing(runtime.engine, options.trace, options.exit_timeout_s)
         self._metrics = MetricsCollector(runtime.engine, options.metrics_config)
-        repository.on_publish(self._metrics.watch)
+        repository.lifecycle.before_serving.append(self._metrics.watch)
         self._options = options
         self.repository = repository
         self.readiness = runtime.readiness
@@ -123,7 +123,7 @@ class Service:
         from pyruntime.repository.diagrams import draw_served
 
         number = self.engine.find(name, version).version
-        if (spec := self.repository.graphs().get(name)) is None:
+        if (spec := self.repository.lifecycle.graphs().get(name)) is None:
             problem = "is a single model, not an ensemble, an InferenceGraph or a Pipeline"
             raise Error(Code.INVALID_ARGUMENT, f"{name!r} {problem}")
         return draw_served(spec, self.catalog, self.catalog[name].versions[number])
@@ -133,7 +133,7 @@ class Service:
 
     def metrics(self) -> bytes:
         custom = self._runtime.model_metrics
-        return self._metrics.scrape(self.catalog, self.repository.feeders, custom)
+        return self._metrics.scrape(self.catalog, self.repository.lifecycle.feeders, custom)
 
     def trace_settings(self, name: str, changes: Mapping[str, object]) -> Settings:
         """Makes the changes, and returns every setting. An empty name means the global ones."""

@@ -49,6 +49,19 @@ def _declared(tensors: Iterable[Message], config: ModelConfig) -> Tensors:
     return tuple(DeclaredTensor(t.name, t.data_type, (*client_shape(t, config),)) for t in tensors)
 
 
+def with_steps(name: str, steps: StepsOf) -> set[str]:
+    """A model and its steps, however deep."""
+    found, waiting = {name}, [name]
+    for one in waiting:
+        waiting += (new := set(steps.get(one, ())) - found)
+        found |= new
+    return found
+
+
+def steps_first(names: Iterable[str], steps: StepsOf) -> list[str]:
+    return sorted(names, key=lambda name: len(with_steps(name, steps)))
+
+
 def find_cycle(name: str, steps: Iterable[str], steps_of: StepsOf) -> list[str] | None:
     """The shortest path, if any, by which a graph with these steps calls itself."""
     paths = [[name]]

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from pyruntime.config.errors import ConfigError
+from pyruntime.graphs.definition import Scope
+from pyruntime.graphs.steps import steps_first
 from pyruntime.repository.catalog import serving_configs
-from pyruntime.repository.dependencies import steps_first, steps_of
+from pyruntime.repository.core_models import labels_of
+from pyruntime.repository.fused_steps import fused_groups
 from pyruntime.repository.lifecycle import Change, ModelLifecycle
-from pyruntime.repository.model_spec import ModelSpec
+from pyruntime.repository.model_spec import ModelSpec, steps_of
 
 
 def broken_graphs(lifecycle: ModelLifecycle, changes: Mapping[str, Change]) -> dict[str, str]:
@@ -32,14 +35,16 @@ def broken_graphs(lifecycle: ModelLifecycle, changes: Mapping[str, Change]) -> d
     def try_graph(spec: ModelSpec) -> None:
         name = spec.name
         failed = (lifecycle.catalog.keys() | graphs.keys()) - models.keys() - gone
-        config = lifecycle.builder.dry_run(spec, models, failed, graphs)
+        spec.refuse_cycle(steps_of(graphs))
+        config, graph = spec.compile(Scope(models, lifecycle.definitions(graphs.values())), failed)
+        labels_of(config, spec.files.folder)
+        fused_groups(spec, graph, models, lifecycle.options)
         if spec.definition and name in before:
             # These would let it build, but fail its requests. Only new ones are a reason to refuse.
             old = earlier[name].definition if name in earlier else None
             known = set(old.tensor_mismatches(before) if old else ())
-            if new := [
-                one for one in spec.definition.tensor_mismatches(models) if one not in known
-            ]:
+            now = spec.definition.tensor_mismatches(models)
+            if new := [one for one in now if one not in known]:
                 raise ConfigError(f"{spec.files.label}: {'; '.join(dict.fromkeys(new))}")
         numbers = [*lifecycle.pinned(name, spec.versions, pins), *spec.versions]
         models[name] = dict.fromkeys(numbers, config)

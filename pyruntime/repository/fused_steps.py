@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,21 +19,29 @@ from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
-from pyruntime.graphs.ensemble.fusion import FusedGroup, with_fused
+from pyruntime.graphs.ensemble.fusion import FusedGroup, chosen_groups, with_fused
+from pyruntime.graphs.steps import Models
 from pyruntime.options.fields import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.catalog import Catalog
 from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.model_spec import ModelSpec
 from pyruntime.repository.version_loader import LOAD_ERRORS, installed_backends, start_message
-from pyruntime.supervisor.instances import Instances
-from pyruntime.supervisor.placement import placements
+from pyruntime.supervisor.instances import Instances, placements
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.worker.control import STEPS_PARAMETER, StepPlan
 
 log = logging.getLogger("pyruntime")
 
 _BACKEND = "pyruntime.worker.fused:FusedBackend"
+
+
+def fused_groups(
+    spec: ModelSpec, graph: ir.Graph, models: Models, options: RepositoryOptions
+) -> list[FusedGroup]:
+    """The steps of a compiled graph that --fuse-steps names. Raises ConfigError."""
+    chosen = options.fused_steps.get(spec.name)
+    return chosen_groups(spec.config, graph, models, chosen) if chosen else []
 
 
 class _Key(NamedTuple):
@@ -53,14 +61,14 @@ class FusedSteps:
 
     @contextlib.contextmanager
     def binding(
-        self, spec: ModelSpec, graph: ir.Graph, groups: Sequence[FusedGroup], catalog: Catalog
+        self, spec: ModelSpec, graph: ir.Graph, models: Models, catalog: Catalog
     ) -> Iterator[tuple[ir.Graph, list[LoadedVersion]]]:
         """Yields the graph that calls the groups that are up, and those. Raises ConfigError.
 
         Meanwhile they are published for the graph to bind to, under names that no model can have.
         """
         ready = {}
-        for group in groups:
+        for group in fused_groups(spec, graph, models, self._options):
             steps = tuple(catalog[call.model].versions[call.version] for call in group.calls)
             key = _Key(spec.name, group, steps)
             if key in self._failures:
@@ -136,11 +144,7 @@ class FusedSteps:
         core_models.add_labels_and_cache(engine, scheduler, config, folder)
         start = start_message(self._options, _BACKEND, config, 1, folder)
         instances = Instances(self._runtime, start, "", find_folder)
-        try:
-            await instances.load(config, scheduler)
-        except BaseException:
-            await instances.stop()
-            raise
+        await instances.load(config, scheduler)
         log.info("fused the steps %r of ensemble %r", key.group.label, key.ensemble)
         return LoadedVersion(spec, config, scheduler, instances)
 

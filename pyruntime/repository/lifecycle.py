@@ -12,14 +12,18 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
+from functools import partial
 
 from pyruntime._core import Code
 from pyruntime.config.errors import ConfigError, as_utf8
-from pyruntime.repository.catalog import Catalog, Entry, State
-from pyruntime.repository.dependencies import groups_of, steps_first, steps_of, with_steps
-from pyruntime.repository.graph_builder import GraphBuilder
+from pyruntime.graphs.definition import Definition, Feeders, Scope
+from pyruntime.graphs.steps import steps_first, with_steps
+from pyruntime.options.fields import RepositoryOptions
+from pyruntime.repository import core_models
+from pyruntime.repository.catalog import Catalog, Entry, State, serving_configs
+from pyruntime.repository.fused_steps import FusedSteps
 from pyruntime.repository.loaded_version import LoadedVersion, Versions
-from pyruntime.repository.model_spec import ModelSpec
+from pyruntime.repository.model_spec import ModelSpec, steps_of
 from pyruntime.repository.version_state import Event, VersionState
 from pyruntime.supervisor.runtime import Runtime
 
@@ -35,20 +39,22 @@ class _GraphInputs:
 
     spec: ModelSpec
     steps: list[list[LoadedVersion]]
-    listeners: list[ModelSpec]
+    listeners: list[ModelSpec]  # the graphs that it feeds, so it is rebuilt in their commit
 
 
 class ModelLifecycle:
-    def __init__(self, runtime: Runtime, builder: GraphBuilder) -> None:
+    def __init__(self, runtime: Runtime, options: RepositoryOptions) -> None:
+        self.runtime = runtime
+        self.options = options
         self.entries: dict[str, Entry] = {}  # every model that a load was ever begun for
         self.catalog: Catalog = {}  # those of them that have not been unloaded
-        self.builder = builder
-        self.before_serving: list[Callable[[LoadedVersion], None]] = []
+        self.listed: Mapping[str, Definition] = {}  # in the manifests, when they were last read
+        self.fused_steps = FusedSteps(runtime, options)
+        self.feeders = Feeders(partial(core_models.graph_scheduler, runtime.engine))
+        self.before_serving: list[Callable[[LoadedVersion], None]] = []  # may get one twice
         self.after_commit: list[Callable[[], None]] = []
-        # The graphs that are meant to serve, whether or not their steps let them.
         self._graphs: dict[str, _GraphInputs] = {}
         self._pending: dict[str, ModelSpec] = {}  # the graphs that this commit has yet to build
-        self._runtime = runtime
         self._engine = runtime.engine
 
     def serving(self, name: str) -> Versions:
@@ -63,7 +69,12 @@ class ModelLifecycle:
         return next((one.spec for one in reversed(self.serving(name).values())), None)
 
     def graphs(self) -> dict[str, ModelSpec]:
+        """Those of any dialect that are meant to serve, whether or not their steps let them."""
         return {name: one.spec for name, one in self._graphs.items()}
+
+    def definitions(self, graphs: Iterable[ModelSpec]) -> dict[str, Definition]:
+        """Those that the manifests list, except where `graphs` have their own."""
+        return {**self.listed, **{one.name: one.definition for one in graphs if one.definition}}
 
     def loaded(self) -> list[LoadedVersion]:
         """The versions that are serving or draining."""
@@ -76,7 +87,12 @@ class ModelLifecycle:
         for name, spec in specs.items():
             if spec.is_graph:
                 steps[name] = [*steps.get(name, ()), *spec.steps]
-        return groups_of(names, filter(self.is_serving, steps), steps)
+        groups: list[set[str]] = []  # no graph may need two of them
+        for graph in filter(self.is_serving, steps):
+            if members := with_steps(graph, steps) & names:
+                joined = members.union(*(one for one in groups if one & members))
+                groups = [*(one for one in groups if not one & members), joined]
+        return groups
 
     def pinned(self, name: str, selected: Collection[int], pins: Set[tuple[str, int]]) -> Versions:
         """The versions that must serve beside the `selected` ones. None may be the latest."""
@@ -89,7 +105,7 @@ class ModelLifecycle:
     def differs(self, name: str, change: Change) -> bool:
         """Whether committing it would change anything."""
         if isinstance(change, ModelSpec):
-            return name not in self._graphs or not _are_alike(self._graphs[name].spec, change)
+            return name not in self._graphs or not change.is_like(self._graphs[name].spec)
         return (change or {}) != self._selected(name)
 
     def begin(self, name: str) -> None:
@@ -132,7 +148,7 @@ class ModelLifecycle:
                     name,
                     ", ".join(map(str, kept)),
                 )
-        for one in self.builder.fused_steps.take_unbound(self.is_serving):
+        for one in self.fused_steps.take_unbound(self.is_serving):
             self.retire(one)
         for callback in self.after_commit:
             callback()
@@ -154,7 +170,7 @@ class ModelLifecycle:
         if not version.is_retired:
             version.is_retired = True
             entry = self.entries[version.spec.name]
-            entry.draining[version] = asyncio.create_task(version.drain_and_stop(self._runtime))
+            entry.draining[version] = asyncio.create_task(version.drain_and_stop(self.runtime))
             entry.draining[version].add_done_callback(lambda _: entry.on_stop(version))
 
     def _listed(self, name: str) -> Entry:
@@ -204,7 +220,7 @@ class ModelLifecycle:
         """Serves a graph from a new spec, or returns why it cannot."""
         name = spec.name
         old, new = self._graphs.get(name), self._current_inputs(spec)
-        if old and self.is_serving(name) and old.steps == new.steps and _are_alike(old.spec, spec):
+        if old and self.is_serving(name) and old.steps == new.steps and spec.is_like(old.spec):
             return None
         try:
             self._build_and_switch(spec)
@@ -271,19 +287,24 @@ class ModelLifecycle:
 
     def _newest(self, spec: ModelSpec) -> ModelSpec:
         pending = self._pending.get(spec.name)
-        return pending if pending and not _are_alike(pending, spec) else spec
+        return pending if pending and not pending.is_like(spec) else spec
 
     def _build_and_switch(self, spec: ModelSpec) -> None:
-        """Raises ConfigError."""
+        """Compiles a graph, and binds it to the steps that are serving. Raises ConfigError."""
         graphs = {name: self._newest(one) for name, one in self.graphs().items()}
-        numbers = [*self.pinned(spec.name, spec.versions, self._pins()), *spec.versions]
-        versions = self.builder.build(spec, numbers, self.catalog, graphs, self._listeners_of(spec))
+        spec.refuse_cycle(steps_of(graphs))
+        models = serving_configs(self.catalog)
+        fed = [one.definition for one in self._listeners_of(spec) if one.definition]
+        scope = Scope(models, self.definitions([*graphs.values(), spec]), fed, self.feeders)
+        config, graph = spec.compile(scope, failed=self.catalog.keys() - models.keys())
+        steps = {one for step in spec.steps for one in self.serving(step).values()}
+        versions = {}
+        with self.fused_steps.binding(spec, graph, models, self.catalog) as (graph, fused):
+            for number in (*self.pinned(spec.name, spec.versions, self._pins()), *spec.versions):
+                model = core_models.graph_scheduler(self._engine, config, number, graph)
+                model.bind_steps()
+                core_models.add_labels_and_cache(self._engine, model, config, spec.files.folder)
+                versions[number] = LoadedVersion(
+                    spec, config, model, graph=graph, steps=steps.union(fused), fused=fused
+                )
         self._switch(spec.name, versions, spec.versions)
-
-
-def _are_alike(one: ModelSpec, other: ModelSpec) -> bool:
-    return (
-        one.config == other.config
-        and one.versions == other.versions
-        and one.files.stamps == other.files.stamps
-    )

@@ -17,15 +17,14 @@ from pyruntime._core import Code, Error
 from pyruntime.common.tasks import all_or_none, off_loop
 from pyruntime.config.errors import ConfigError, choices
 from pyruntime.options.fields import ControlMode
-from pyruntime.repository.dependencies import steps_of
 from pyruntime.repository.dry_run import broken_graphs
 from pyruntime.repository.lifecycle import Change, ModelLifecycle
 from pyruntime.repository.loaded_version import Versions
-from pyruntime.repository.model_spec import ModelSpec, SpecReader
+from pyruntime.repository.model_spec import ModelSpec, SpecReader, steps_of
 from pyruntime.repository.sources.manifests.graph_source import definitions_in, unreadable_in
 from pyruntime.repository.sources.stores import Listing
 from pyruntime.repository.version_loader import LOAD_ERRORS, VersionLoader
-from pyruntime.supervisor.runtime import Runtime, loading_caller
+from pyruntime.supervisor.runtime import loading_caller
 
 log = logging.getLogger("pyruntime")
 
@@ -69,7 +68,6 @@ class ModelLocks:
 class LoadTransaction:
     """The models of one start-up, poll or load request."""
 
-    runtime: Runtime
     reader: SpecReader
     lifecycle: ModelLifecycle
     locks: ModelLocks
@@ -88,7 +86,7 @@ class LoadTransaction:
         self, names: Iterable[str], listing: Listing, root: ModelSpec | None = None
     ) -> LoadTransaction:
         """Reads `names`, and in explicit mode their steps. They may be the steps of `root`."""
-        self.lifecycle.builder.listed = definitions_in(listing)
+        self.lifecycle.listed = definitions_in(listing)
         if root:
             self.specs[root.name] = root
         seen = set(self.specs)
@@ -124,8 +122,7 @@ class LoadTransaction:
                 log.warning("%s", warning)
         were_serving = set(filter(self.lifecycle.is_serving, self.lifecycle.catalog))
         await self._load_all(self._without_cycles(), set(removed))
-        fused_steps = self.lifecycle.builder.fused_steps
-        unfused = await fused_steps.load_wanted(self.lifecycle.rebuild, were_serving)
+        unfused = await self.lifecycle.fused_steps.load_wanted(self.lifecycle.rebuild, were_serving)
         self.failures |= {name: why for name, why in unfused.items() if name in self.specs}
 
     def _without_cycles(self) -> dict[str, ModelSpec]:
@@ -184,8 +181,9 @@ class LoadTransaction:
 
     async def _start_workers(self, spec: ModelSpec) -> Versions:
         self.lifecycle.begin(spec.name)
-        loader = VersionLoader(self.runtime, self.reader.options, self.reader.scratch, spec)
-        for _ in range(self.reader.options.load_retries):
+        options = self.reader.options
+        loader = VersionLoader(self.lifecycle.runtime, options, self.reader.scratch, spec)
+        for _ in range(options.load_retries):
             try:
                 return await loader.load(self.lifecycle.serving(spec.name))
             except LOAD_ERRORS as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,16 +15,14 @@ from pyruntime.config.errors import ConfigError, as_utf8
 from pyruntime.graphs.definition import Definition
 from pyruntime.options.fields import GRAPH_JSON_NAME, ControlMode, Options
 from pyruntime.repository.catalog import Row, index_rows
-from pyruntime.repository.graph_builder import GraphBuilder
 from pyruntime.repository.lifecycle import ModelLifecycle
-from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.loader import LoadTransaction, ModelLocks, not_listed
 from pyruntime.repository.model_spec import ModelSpec, SpecReader
 from pyruntime.repository.polling import Poller
 from pyruntime.repository.sources import overrides
 from pyruntime.repository.sources.manifests.graph_source import unreadable_in
 from pyruntime.repository.sources.model_source import LocalFolder
-from pyruntime.repository.sources.stores import Listing, LocalStore, Stores
+from pyruntime.repository.sources.stores import Listing, Stores, models_in
 from pyruntime.supervisor.gpus import open_gpus
 from pyruntime.supervisor.runtime import Runtime
 
@@ -39,33 +37,18 @@ class Repository:
         self._runtime = runtime
         self._options = options
         self._stores = stores
-        self._lifecycle = ModelLifecycle(runtime, GraphBuilder(runtime, options.repository))
+        self.lifecycle = ModelLifecycle(runtime, options.repository)
         self._locks = ModelLocks()
         self._reader = SpecReader(options.repository, stores.scratch)
-        self._new_load = partial(
-            LoadTransaction, runtime, self._reader, self._lifecycle, self._locks
-        )
+        self._new_load = partial(LoadTransaction, self._reader, self.lifecycle, self._locks)
         self._requested: set[str] = set()  # as opposed to loaded only as a graph's step
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_closed = False
-        self.catalog = self._lifecycle.catalog
-        self.feeders = self._lifecycle.builder.feeders
-
-    def on_publish(self, callback: Callable[[LoadedVersion], None]) -> None:
-        """`callback` gets each version before it serves, and perhaps again later."""
-        self._lifecycle.before_serving.append(callback)
-
-    def on_change(self, callback: Callable[[], None]) -> None:
-        """`callback` is called when models have been loaded, replaced or unloaded."""
-        self._lifecycle.after_commit.append(callback)
-
-    def graphs(self) -> dict[str, ModelSpec]:
-        """Graphs of any dialect that are meant to serve, whether or not their steps let them."""
-        return self._lifecycle.graphs()
+        self.catalog = self.lifecycle.catalog
 
     def definition_of(self, name: str) -> Definition | None:
-        """The definition of one of `graphs`, if it is from a manifest."""
-        spec = self._lifecycle.spec_of(name)
+        """None unless it is a graph from a manifest, and is meant to serve."""
+        spec = self.lifecycle.spec_of(name)
         return spec.definition if spec else None
 
     async def load(self) -> None:
@@ -73,14 +56,14 @@ class Repository:
         await open_gpus(self._runtime, self._options.gpus)
         options, poller = self._options.repository, None
         if options.control_mode is ControlMode.POLL and options.poll_s:
-            poller = Poller(self._stores, self._lifecycle, self._new_load, options.poll_s)
+            poller = Poller(self._stores, self.lifecycle, self._new_load, options.poll_s)
             listing = await poller.first_listing()
         else:
             listing = await off_loop(self._stores.listing)
         names = self._startup_names(listing)
         self._requested.update(names)
         for name in names:
-            self._lifecycle.begin(name)
+            self.lifecycle.begin(name)
         load = await self._new_load().read(names, listing)
         await load.run()
         if poller:
@@ -91,7 +74,7 @@ class Repository:
         """The models and graphs whose clients have more of a sequence to send."""
         return [
             one.model
-            for one in self._lifecycle.loaded()
+            for one in self.lifecycle.loaded()
             if one.model.is_stateful
             and one.model.backlog
             and not one.config.sequence_batching.iterative_sequence
@@ -101,20 +84,16 @@ class Repository:
         while models := self.with_open_sequences():
             await self._runtime.drained(models[0], counts_calls=False)
 
-    async def wait_drained(self, model: Model) -> None:
-        """Waits until the model has no open call and no backlog."""
-        await self._runtime.drained(model)
-
     def send_batches(self) -> None:
         """At shutdown, the rows in a pipeline's batch must not wait for more."""
-        for one in self._lifecycle.loaded():
+        for one in self.lifecycle.loaded():
             if isinstance(one.model, GraphScheduler):
                 one.model.retire()
         self._runtime.engine.run_pass()
 
     def abandon_sequences(self) -> None:
         """At shutdown, a request must not wait for the slot of a sequence that cannot go on."""
-        for one in self._lifecycle.loaded():
+        for one in self.lifecycle.loaded():
             one.model.abandon_all()
         self._runtime.engine.run_pass()
 
@@ -125,8 +104,8 @@ class Repository:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._finish_feeding()
-        self._lifecycle.commit(dict.fromkeys([*self.catalog, *self.graphs()]))
-        entries = self._lifecycle.entries.values()
+        self.lifecycle.commit(dict.fromkeys([*self.catalog, *self.lifecycle.graphs()]))
+        entries = self.lifecycle.entries.values()
         await asyncio.gather(*(task for entry in entries for task in entry.draining.values()))
         self._stores.scratch.close()
 
@@ -136,11 +115,7 @@ class Repository:
         except ConfigError as error:
             log.warning("the index lists only the models that the server knows: %s", error)
             listing = {}
-        return list(index_rows(self._lifecycle.entries, listing))
-
-    def known_rows(self) -> list[Row]:
-        """The index without the models that are only in a store, so that no store is read."""
-        return list(index_rows(self._lifecycle.entries, {}))
+        return list(index_rows(self.lifecycle.entries, listing))
 
     async def load_model(
         self,
@@ -160,7 +135,8 @@ class Repository:
         stopping = Error(Code.UNAVAILABLE, f"failed to load '{name}': the server is stopping")
         if self._is_closed:
             raise stopping
-        task = self._spawn(self._load_model(name, config or None, files, folder))
+        path = None if folder is None else Path(folder).absolute()
+        task = self._spawn(self._load_model(name, config or None, files, path))
         await asyncio.wait([task])
         if task.cancelled():
             raise stopping
@@ -174,18 +150,18 @@ class Repository:
         self.require_control()
         async with self._locks.hold(name):
             self._requested.discard(name)
-            graphs, names = self._lifecycle.graphs(), [name]
+            graphs, names = self.lifecycle.graphs(), [name]
             for one in names if dependents else ():
                 for step in graphs[one].steps if one in graphs else ():
                     callers = {caller for caller in graphs if step in graphs[caller].steps}
                     if callers <= set(names) and step not in self._requested and step not in names:
                         names.append(step)
-            self._lifecycle.log_unloading(names)
-            self._lifecycle.commit(dict.fromkeys(names))
+            self.lifecycle.log_unloading(names)
+            self.lifecycle.commit(dict.fromkeys(names))
 
     async def wait_unloaded(self, name: str) -> None:
         """Wait until the versions of `name` that are no longer serving have stopped."""
-        if (entry := self._lifecycle.entries.get(name)) and entry.draining:
+        if (entry := self.lifecycle.entries.get(name)) and entry.draining:
             await asyncio.wait(entry.draining.values())
 
     def require_control(self) -> None:
@@ -197,13 +173,10 @@ class Repository:
             )
 
     async def _load_model(
-        self, name: str, config: str | None, files: Uploads | None, folder: Path | str | None
+        self, name: str, config: str | None, files: Uploads | None, folder: Path | None
     ) -> None:
         try:
-            if folder is None:
-                overrides.check_name(name)
-            listing = await off_loop(self._stores.listing)
-            spec = await self._read_requested(name, listing, config, files, folder)
+            spec, listing = await self._read_requested(name, config, files, folder)
             spec.refuse_errors()
         except ConfigError as error:
             _refuse_load(name, str(error))
@@ -219,7 +192,7 @@ class Repository:
             # Their files may have been edited to fit. Then no order of single loads would work.
             again = await self._new_load().read([*spec.steps, *broken], listing, root=spec)
             specs = again.specs
-            if all(one in specs and self._lifecycle.differs(one, specs[one]) for one in broken):
+            if all(one in specs and self.lifecycle.differs(one, specs[one]) for one in broken):
                 load = again
                 await load.run()
         if load.failures:
@@ -231,36 +204,32 @@ class Repository:
             _refuse_load(name, "\n".join(others) or load.failures[name])
 
     async def _read_requested(
-        self,
-        name: str,
-        listing: Listing,
-        config: str | None,
-        files: Uploads | None,
-        folder: Path | str | None,
-    ) -> ModelSpec:
-        """If it is an ensemble in `folder`, the models beside it are added to `listing`."""
+        self, name: str, config: str | None, files: Uploads | None, folder: Path | None
+    ) -> tuple[ModelSpec, Listing]:
+        """The listing has its steps. Those of an ensemble in `folder` may be beside it."""
+        if folder is None:
+            overrides.check_name(name)
+        listing = await off_loop(self._stores.listing)
         if files:
             if not self._options.repository.allows_upload:
                 raise ConfigError(f"loading a model's files needs {overrides.UPLOAD_FLAG}")
             if config is None:
                 raise ConfigError("a model's files must come with the parameter 'config'")
-            return await off_loop(self._reader.read_upload, name, config, files)
+            return await off_loop(self._reader.read_upload, name, config, files), listing
         if folder is None:
             if name not in listing:
                 raise ConfigError(not_listed(listing, name))
-            return await off_loop(self._reader.read, name, listing[name], config)
-        spec = await off_loop(
-            self._reader.read, name, [LocalFolder(Path(folder).absolute())], config
-        )
+            return await off_loop(self._reader.read, name, listing[name], config), listing
+        spec = await off_loop(self._reader.read, name, [LocalFolder(folder)], config)
         spec.is_overridden = True
         if spec.is_ensemble:
             listing |= await self._models_beside(spec)
-        return spec
+        return spec, listing
 
     async def _models_beside(self, spec: ModelSpec) -> Listing:
-        sources = await off_loop(LocalStore(spec.files.folder.parent).models)
+        sources = await off_loop(models_in, spec.files.folder.parent)
         for name, source in sources.items():
-            other = self._lifecycle.spec_of(name)
+            other = self.lifecycle.spec_of(name)
             if other and name != spec.name and other.files.label != source.label:
                 raise ConfigError(
                     f"{source.label}: another model named {name!r} is loaded, from "
@@ -270,9 +239,9 @@ class Repository:
 
     async def _finish_feeding(self) -> None:
         """Feeders call their pipelines by name, so those must serve until no more can be fed."""
-        feeders = self.feeders.schedulers
+        feeders = self.lifecycle.feeders.schedulers
         while feeders:
-            models = (*feeders, *(one.model for one in self._lifecycle.loaded()))
+            models = (*feeders, *(one.model for one in self.lifecycle.loaded()))
             if not (busy := [model for model in models if model.backlog]):
                 return
             await self._runtime.drained(busy[0], counts_calls=False)

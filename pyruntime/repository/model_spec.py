@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +16,13 @@ from pyruntime.config.read import identify, read_text
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.text_parser import ConfigFile, parse
 from pyruntime.config.validation import auto_groups, finish_config
-from pyruntime.graphs.definition import Definition
+from pyruntime.graphs import ir
+from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.ensemble import compiler
 from pyruntime.graphs.steps import StepsOf
 from pyruntime.options.fields import ControlMode, RepositoryOptions
 from pyruntime.repository.sources import mlserver_settings, overrides
-from pyruntime.repository.sources.layout import belongs_to, select_versions
+from pyruntime.repository.sources.layout import select_versions, stamps_of_version
 from pyruntime.repository.sources.manifests.graph_source import GraphSource
 from pyruntime.repository.sources.model_source import ModelFiles, ModelSource, Scratch
 from pyruntime.repository.sources.stores import DUPLICATE
@@ -68,12 +69,22 @@ class ModelSpec:
         if self.errors:
             raise ConfigError("\n".join(self.errors))
 
-    def refuse_cycle(self, steps_of: StepsOf) -> None:
+    def refuse_cycle(self, steps: StepsOf) -> None:
         """Raises ConfigError if it is a step of itself, however deep."""
         if self.definition:
-            self.definition.refuse_cycle(steps_of)
+            self.definition.refuse_cycle(steps)
         elif self.is_ensemble:
-            refuse(self.files.folder, compiler.cycle_problems(self.config, steps_of))
+            refuse(self.files.folder, compiler.cycle_problems(self.config, steps))
+
+    def compile(self, scope: Scope, failed: Collection[str] = ()) -> tuple[ModelConfig, ir.Graph]:
+        """For a graph of any dialect. `failed` are models that did not load. Raises ConfigError."""
+        if self.definition:
+            if problems := "\n".join(self.definition.step_problems(scope.models, failed)):
+                raise ConfigError(problems)
+            return self.definition.compile(scope)
+        config, folder = deepcopy(self.config), self.files.folder
+        refuse(folder, compiler.failed_steps(config, failed))
+        return config, compiler.compile_ensemble(config, folder, scope.models)
 
     def explain(self, error: Exception) -> str:
         """The error's message, naming files as the user knows them."""
@@ -81,13 +92,21 @@ class ModelSpec:
         # An ImportError often begins with a blank line, which would separate it from its cause.
         return re.sub(r"\A(.*:) *\n\s*", r"\1 ", text)
 
+    def is_like(self, other: ModelSpec) -> bool:
+        has_same_files = self.files.stamps == other.files.stamps
+        return has_same_files and self.config == other.config and self.versions == other.versions
+
     def identity(self, version: int) -> object:
         """Equal for two specs if loading this version from either would give the same model."""
         assert self.config is not None
         config = deepcopy(self.config)
         config.ClearField("version_policy")
-        stamps = {p: one for p, one in self.files.stamps.items() if belongs_to(p, version)}
+        stamps = stamps_of_version(self.files.stamps, version)
         return config, self.auto_groups, self.files.label, stamps
+
+
+def steps_of(specs: Mapping[str, ModelSpec]) -> dict[str, list[str]]:
+    return {name: spec.steps for name, spec in specs.items()}
 
 
 @dataclass(frozen=True)
@@ -98,15 +117,10 @@ class SpecReader:
     scratch: Scratch
     # Whether the Python model in a folder may add to its configuration.
     may_complete: Callable[[Path], bool] = lambda _: True
+    deferred: Collection[DeferredCheck] = ()  # the checks to skip
 
-    def read(
-        self,
-        name: str,
-        sources: Sequence[ModelSource],
-        override: str | None = None,
-        deferred: Collection[DeferredCheck] = (),
-    ) -> ModelSpec:
-        """Skips the `deferred` checks. Raises ConfigError only if the files cannot be fetched."""
+    def read(self, name: str, sources: list[ModelSource], override: str | None = None) -> ModelSpec:
+        """Raises ConfigError only if the files cannot be fetched."""
         source, *others = sources
         if others:
             raise ConfigError(f"{DUPLICATE}: {', '.join(one.label for one in sources)}")
@@ -119,7 +133,7 @@ class SpecReader:
         except OSError as error:
             raise ConfigError(f"{source.label}: cannot read the model: {error}") from None
         if not isinstance(source, GraphSource):
-            return self._read_config(name, files, override, deferred)
+            return self._read_config(name, files, override)
         if name in self.options.fused_steps:
             raise ConfigError(_NO_ENSEMBLE.format(name))
         if override is not None:
@@ -133,7 +147,7 @@ class SpecReader:
         # No stamp is equal to another upload's.
         files = self.scratch.new_files(name, f"<upload>/{name}", {"": object()})
         overrides.write_uploads(uploads, files.folder)
-        return self._read_config(name, files, override, ())
+        return self._read_config(name, files, override)
 
     def _fetch(self, source: ModelSource) -> ModelFiles:
         reloads = self.options.control_mode is not ControlMode.NONE
@@ -142,38 +156,29 @@ class SpecReader:
                 return source.fetch(source.stamps() if reloads else None)
         return source.fetch(source.stamps() if reloads else None)
 
-    def _read_config(
-        self,
-        name: str,
-        files: ModelFiles,
-        override: str | None,
-        deferred: Collection[DeferredCheck],
-    ) -> ModelSpec:
-        spec = ModelSpec(
-            name, files, ConfigFile(overrides.LABEL), is_overridden=override is not None
-        )
+    def _read_config(self, name: str, files: ModelFiles, override: str | None) -> ModelSpec:
+        spec = ModelSpec(name, files, ConfigFile(overrides.LABEL))
+        spec.is_overridden = override is not None
         with _collecting_errors(spec):
             if override is None:
                 self._read_file(spec)
             else:
                 spec.config = overrides.parse_config(override)
             if spec.config is not None:
-                self._finish(spec, spec.config, set(deferred))
+                self._finish(spec, spec.config)
         return spec
 
     def _read_file(self, spec: ModelSpec) -> None:
         path = config_path(spec.files.folder, self.options.config_name)
         text = read_text(path)
-        spec.config_file = ConfigFile(
-            f"{spec.files.label}/{path.relative_to(spec.files.folder)}", text
-        )
+        spec.config_file = ConfigFile(spec.files.label_of(path), text)
         if text is None and not self.options.completes_configs:
             raise ConfigError(f"{path}: no such file; --disable-auto-complete-config requires it")
         spec.config, mistakes = parse(text or "")
         spec.errors += spec.config_file.locate(mistakes)
 
-    def _finish(self, spec: ModelSpec, config: ModelConfig, deferred: set[DeferredCheck]) -> None:
-        folder = spec.files.folder
+    def _finish(self, spec: ModelSpec, config: ModelConfig) -> None:
+        folder, deferred = spec.files.folder, set(self.deferred)
         misnamed = identify(config, folder)
         if spec.name == folder.name and spec.files.source is None:  # else it is named elsewhere
             spec.errors += spec.config_file.locate(misnamed)

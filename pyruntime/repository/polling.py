@@ -9,6 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pyruntime.common.tasks import off_loop
@@ -30,18 +31,14 @@ class Scan(NamedTuple):
     stamps: dict[str, list[Stamps] | None]  # of each of a model's sources; None if unreadable
 
 
+@dataclass(eq=False)
 class Poller:
-    def __init__(
-        self,
-        stores: Stores,
-        lifecycle: ModelLifecycle,
-        new_load: Callable[[], LoadTransaction],
-        interval_s: int,
-    ) -> None:
-        self._stores = stores
-        self._lifecycle = lifecycle
-        self._new_load = new_load
-        self._interval_s = interval_s
+    _stores: Stores
+    _lifecycle: ModelLifecycle
+    _new_load: Callable[[], LoadTransaction]
+    _interval_s: int
+
+    def __post_init__(self) -> None:
         self._acted_on: dict[str, list[Stamps] | None] = {}
         self._retries: dict[str, tuple[float, float]] = {}  # the last pause, and when it ends
         self._updating: set[str] = set()

@@ -25,8 +25,7 @@ from pyruntime.repository.model_spec import ModelSpec
 from pyruntime.repository.sources.model_source import Scratch
 from pyruntime.repository.sources.snapshots import Snapshot
 from pyruntime.supervisor import environments
-from pyruntime.supervisor.instances import Instances
-from pyruntime.supervisor.placement import configs_to_try, missing_gpus, placements
+from pyruntime.supervisor.instances import Instances, configs_to_try, missing_gpus, placements
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.supervisor.worker import WorkerError
 from pyruntime.worker.control import Start
@@ -98,7 +97,6 @@ class VersionLoader:
                     spec.name,
                     error,
                 )
-            await instances.stop()
         return await self._start(number, instances, last)
 
     async def _start(self, number: int, instances: Instances, config: ModelConfig) -> LoadedVersion:
@@ -113,8 +111,7 @@ class VersionLoader:
             scheduler = await core_models.scheduler(self.runtime.engine, config, number, folder)
             await instances.load(config, scheduler, first)
         except BaseException:
-            if first not in workers:
-                first.process.kill()
+            first.process.kill()
             raise
         if all(worker.takes_device_inputs for worker in workers):
             scheduler.take_device_tensors()

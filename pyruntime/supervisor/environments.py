@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from pyruntime.common.tasks import off_loop, spawn
@@ -76,8 +78,9 @@ class Environments:
         self._open: dict[Environment, object] = {}  # each with what identifies its contents
         self._closing: set[asyncio.Task[None]] = set()
 
-    def acquire(self, parameter: str, model_folder: Path) -> Environment:
-        """Raises OSError if there is no such path. Each call needs its `release`."""
+    @contextlib.contextmanager
+    def using(self, parameter: str, model_folder: Path) -> Iterator[Environment]:
+        """Raises OSError if there is no such path."""
         path = Path(os.path.realpath(parameter.replace(_MODEL_FOLDER, str(model_folder))))
         status = (packages_of(path) if packages_of(path).is_dir() else path).stat()
         key = (path, status.st_ctime_ns, status.st_size)
@@ -87,13 +90,13 @@ class Environments:
         environment.users += 1
         if environment.expiry:
             environment.expiry.cancel()
-        return environment
-
-    def release(self, environment: Environment) -> None:
-        environment.users -= 1
-        if not environment.users:
-            loop = asyncio.get_running_loop()
-            environment.expiry = loop.call_later(_LINGER_S, self._discard, environment)
+        try:
+            yield environment
+        finally:
+            environment.users -= 1
+            if not environment.users:
+                loop = asyncio.get_running_loop()
+                environment.expiry = loop.call_later(_LINGER_S, self._discard, environment)
 
     async def close(self) -> None:
         for environment in list(self._open):

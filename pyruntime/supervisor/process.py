@@ -204,6 +204,10 @@ class Process:
             self._killed_as = self._killed_as or ending
             syscalls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
+    def kill_as_corrupt(self, problem: str) -> None:
+        log.error("killing worker %d, because %s", self.pid, problem)
+        self.kill()
+
     def wait(self) -> None:
         """Reaps it, once it has ended."""
         if self._has_ended:

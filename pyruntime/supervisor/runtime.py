@@ -57,8 +57,9 @@ class Runtime:
     ) -> None:
         self.exit_timeout_s = exit_timeout_s
         self.owns_process = owns_process  # an embedded server changes nothing that is process-wide
-        if owns_process:
-            _allow_more_files()
+        if owns_process:  # each worker takes several descriptors, and the usual limit is 1,024
+            _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         self.engine = _core.Engine(  # first, as it is the likeliest to fail
             pool_bytes, hands_off, lambda message: log.warning("%s", message)
         )
@@ -124,9 +125,3 @@ class Runtime:
             process.kill()
         if self.processes:
             await asyncio.wait([process.ending for process in self.processes])
-
-
-def _allow_more_files() -> None:
-    """Each worker takes several descriptors, and the usual soft limit is only 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

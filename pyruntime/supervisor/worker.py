@@ -1,4 +1,8 @@
-"""The server's handle on one worker: forking it, loading its model, and stopping it."""
+"""The server's handle on one worker: forking it, loading its model, and stopping it.
+
+Two watchdogs kill a worker that passes its execution timeout, or hangs on work that nobody waits
+for. Both run on timers, so requests pay nothing for them.
+"""
 
 from __future__ import annotations
 
@@ -7,36 +11,43 @@ import contextlib
 import logging
 import os
 import socket
-import weakref
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 from pyruntime import _core
+from pyruntime.config.execution_timeout import PARAMETER as TIMEOUT
+from pyruntime.supervisor import environments
 from pyruntime.supervisor.control_socket import ControlSocket, WorkerRequests, model_log
-from pyruntime.supervisor.environments import PARAMETER
 from pyruntime.supervisor.process import ForkServer, Process
 from pyruntime.supervisor.readiness import Probe
 from pyruntime.supervisor.runtime import Runtime
-from pyruntime.supervisor.watchdog import Watchdog
 from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
 
 _LEAST_TIME_TO_UNLOAD_S = 30  # however short the exit timeout is
 _TIME_TO_EXIT_S = 5  # after unloading, for the model's threads and exit handlers
+_FIRST_HANG_LIMIT_S = 300.0
+_LONGEST_HANG_LIMIT_S = 3600.0
+_CHECKS_PER_HANG_LIMIT = 10  # so a hang is noticed at most a tenth of the limit late
+
+# Each server's workers, for `_log_once`.
+_workers: WeakKeyDictionary[Runtime, WeakSet[Worker]] = WeakKeyDictionary()
 
 
 class WorkerError(Exception):
     """A worker could not load its model."""
 
 
-class Worker:
-    # Each server's workers, for `_log_once`.
-    _all: ClassVar[weakref.WeakKeyDictionary[Runtime, weakref.WeakSet[Worker]]] = (
-        weakref.WeakKeyDictionary()
-    )
+class HangLimit:
+    """How long a worker may go on with abandoned work. A version's workers share one."""
 
+    seconds = _FIRST_HANG_LIMIT_S
+
+
+class Worker:
     def __init__(
         self,
         runtime: Runtime,
@@ -46,19 +57,18 @@ class Worker:
         connected: socket.socket,
     ) -> None:
         self.takes_device_inputs = False  # known once it has loaded
-        self.watchdog = Watchdog(runtime.engine, link, process)
+        self.process = process
         self._runtime = runtime
         self._start = start
         self._link = link
-        self.process = process
         self._requests = WorkerRequests(runtime, start, process.pid)
-        # Not a method: in a cycle, the link's descriptors would outlive the worker.
-        self._on_corrupt = partial(_kill_corrupt, process)
-        self._control = ControlSocket(connected, self._requests, self._on_corrupt)
+        self._control = ControlSocket(connected, self._requests, process.kill_as_corrupt)
         self._probe: Probe | None = None
         self._logged_traceback = ""
         self._stopping: asyncio.Task[None] | None = None
-        self._all.setdefault(runtime, weakref.WeakSet()).add(self)
+        self._loop = asyncio.get_running_loop()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        _workers.setdefault(runtime, WeakSet()).add(self)
         process.ending.add_done_callback(self._on_end)
         self._control.notify("start", **start)
 
@@ -69,12 +79,12 @@ class Worker:
             return await cls._start_from(runtime.fork_server, runtime, start)
         try:
             with contextlib.ExitStack() as held:
-                acquired = runtime.environments.acquire(environment, Path(start["model_folder"]))
-                held.callback(runtime.environments.release, acquired)
-                worker = await cls._start_from(await acquired.fork_server(), runtime, start)
+                using = runtime.environments.using(environment, Path(start["model_folder"]))
+                fork_server = await held.enter_context(using).fork_server()
+                worker = await cls._start_from(fork_server, runtime, start)
                 release = held.pop_all().close
         except (OSError, WorkerError) as error:
-            raise WorkerError(f"{PARAMETER} is {environment!r}: {error}") from None
+            raise WorkerError(f"{environments.PARAMETER} is {environment!r}: {error}") from None
         worker.process.ending.add_done_callback(lambda _: release())
         return worker
 
@@ -132,7 +142,7 @@ class Worker:
             self._probe = Probe(scheduler, partial(self._control.call, "is_ready"))
             self._runtime.readiness.probes.add(self._probe)
         self._requests.is_loading = False
-        self._link.serve(scheduler, self.process.pid, self._on_corrupt)
+        self._link.serve(scheduler, self.process.pid, self.process.kill_as_corrupt)
         self._runtime.engine.run_pass()
 
     async def _ask(self, method: str, config: dict[str, Any]) -> dict[str, Any]:
@@ -150,9 +160,34 @@ class Worker:
         if traceback and traceback != self._logged_traceback:
             name = self._start["instance_name"]
             model_log.error("[%s] loading raised an exception\n%s", name, traceback)
-            for worker in self._all[self._runtime]:
+            for worker in _workers[self._runtime]:
                 if worker._start["model_name"] == self._start["model_name"]:
                     worker._logged_traceback = traceback
+
+    def limit_executions(self, seconds: float) -> None:
+        """From now on, kill the worker if one batch takes longer than this."""
+        if self._link.silent_seconds >= seconds:
+            self._runtime.engine.on_doorbell()  # its result may have come while the loop was busy
+        if (left := seconds - self._link.silent_seconds) > 0:
+            self._timers["execution"] = self._loop.call_later(left, self.limit_executions, seconds)
+        else:
+            self.process.kill(f"was killed for passing {TIMEOUT} ({seconds:g})")
+
+    def limit_hangs(self, limit: HangLimit, least_s: float) -> None:
+        """From now on, kill the worker if it stays that long at work whose callers have gone."""
+        seconds = max(limit.seconds, least_s)
+        if self._link.seconds_abandoned() >= seconds:
+            self._runtime.engine.on_doorbell()  # likewise
+        if self._link.seconds_abandoned() < seconds:
+            interval = limit.seconds / _CHECKS_PER_HANG_LIMIT
+            self._timers["hang"] = self._loop.call_later(interval, self.limit_hangs, limit, least_s)
+        else:
+            self.process.kill(
+                f"was killed as hung, {seconds:g} s after its last caller had gone (to allow "
+                f"longer, set {TIMEOUT})"
+            )
+            # It may only have been slow, as a model that compiles on its first request is.
+            limit.seconds = min(2 * limit.seconds, _LONGEST_HANG_LIMIT_S)
 
     async def wait(self) -> str:
         """Wait for the process to end, and say how it did."""
@@ -179,18 +214,14 @@ class Worker:
     def _on_end(self, ending: asyncio.Future[str]) -> None:
         self._control.close(_ended_while_loading(ending.result()))
         self._requests.close()
-        self.watchdog.cancel()
+        for timer in self._timers.values():
+            timer.cancel()
         if self._stopping:
             self._stopping.cancel()
             self._stopping = None  # a cancelled task refers to this worker
         if self._probe:
             self._runtime.readiness.probes.remove(self._probe)
         self._runtime.engine.close_link(self._link, ending.result())
-
-
-def _kill_corrupt(process: Process, problem: str) -> None:
-    log.error("killing worker %d, because %s", process.pid, problem)
-    process.kill()
 
 
 def _ended_while_loading(how: str) -> str:

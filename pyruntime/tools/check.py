@@ -24,16 +24,15 @@ from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import mermaid
 from pyruntime.graphs.definition import Scope
 from pyruntime.graphs.diagram import Diagram
-from pyruntime.graphs.steps import Models
+from pyruntime.graphs.steps import Models, steps_first
 from pyruntime.options.fields import ControlMode, Options, RepositoryOptions
 from pyruntime.options.resolve import parse_options
 from pyruntime.plugins import load_plugins, manifest_kinds
 from pyruntime.repository.catalog import serving_configs
-from pyruntime.repository.dependencies import steps_first, steps_of
 from pyruntime.repository.diagrams import draw
-from pyruntime.repository.graph_builder import compile_graph, fused_groups
+from pyruntime.repository.fused_steps import fused_groups
 from pyruntime.repository.manager import Repository
-from pyruntime.repository.model_spec import ModelSpec, SpecReader
+from pyruntime.repository.model_spec import ModelSpec, SpecReader, steps_of
 from pyruntime.repository.sources.manifests.storage import StoredSource
 from pyruntime.repository.sources.stores import Stores
 from pyruntime.repository.version_loader import backend_problems
@@ -179,8 +178,8 @@ def _read(
     options: RepositoryOptions, stores: Stores, configs_only: bool
 ) -> tuple[dict[str, Findings], dict[str, ModelSpec]]:
     """The findings of every model, and the specs of those that can be read."""
-    reader = SpecReader(options, stores.scratch, _defines_auto_complete)
     deferred = [DeferredCheck.MACHINE] if configs_only else []
+    reader = SpecReader(options, stores.scratch, _defines_auto_complete, deferred)
     report, specs = {}, {}
     for name, sources in sorted(stores.listing().items()):
         is_stored = isinstance(sources[0], StoredSource)
@@ -188,7 +187,7 @@ def _read(
             report[name] = Findings()  # its document is valid, and its storage may be elsewhere
             continue
         try:
-            spec = specs[name] = reader.read(name, sources, deferred=deferred)
+            spec = specs[name] = reader.read(name, sources)
         except ConfigError as error:
             report[name] = Findings([] if error.deferral in deferred else [str(error)])
             continue
@@ -205,10 +204,9 @@ async def _load(options: Options, stores: Stores) -> tuple[Models, dict[str, str
     try:
         repository = Repository(runtime, options, stores)
         await repository.load()
-        loaded = serving_configs(repository.catalog)
-        failures = {
-            name: one.reason for name, one in repository.catalog.items() if not one.versions
-        }
+        catalog = repository.catalog
+        loaded = serving_configs(catalog)
+        failures = {name: one.reason for name, one in catalog.items() if not one.versions}
         await repository.unload()
     finally:
         await runtime.close()
@@ -239,7 +237,7 @@ def _check_graphs(
             spec.refuse_cycle(steps)
         with _reporting(spec, findings):
             fed = [one for one in definitions.values() if name in one.sources]
-            config, graph = compile_graph(spec, Scope(models, definitions, fed))
+            config, graph = spec.compile(Scope(models, definitions, fed))
             if not findings.errors and known.keys() >= set(spec.steps):
                 fused_groups(spec, graph, known, options)
                 models[name] = known.setdefault(name, dict.fromkeys(models[name], config))

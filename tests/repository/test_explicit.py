@@ -17,6 +17,7 @@ from harness import (
     write_expression,
     write_model,
 )
+from live_views import row_of
 from tritonclient.utils import InferenceServerException
 from wire import fetch
 
@@ -370,6 +371,23 @@ def test_uploaded_files_serve_from_a_private_folder_that_is_cleaned_up(tmp_path)
         assert private.stat().st_mode & 0o077 == 0
         wait_until(lambda: len(list(private.iterdir())) == 1)
     assert not [*temporary.iterdir(), *repository.iterdir()]
+
+
+def test_the_live_view_does_not_keep_the_files_of_a_replaced_version(tmp_path):
+    repository, temporary = tmp_path / "models", tmp_path / "tmp"
+    repository.mkdir()
+    temporary.mkdir()
+    flags = (EXPLICIT, "--allow-model-upload=true")
+    upload = {"file:1/model.py": EXPRESSION_MODEL.format("x").encode()}
+    with (
+        serve(repository, *flags, env={"TMPDIR": str(temporary)}) as server,
+        server.grpc_client() as client,
+    ):
+        client.load_model("sent", config=json.dumps(CONFIG), files=upload)
+        (first,) = temporary.glob("*/*/sent")
+        assert row_of(server, "sent")["state"] == "READY"
+        client.load_model("sent", config=json.dumps(CONFIG), files=upload)
+        wait_until(lambda: not first.exists(), seconds=15)  # an idle view lets go after 30
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,8 @@ def server(root, tmp_path_factory):
     (site / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'pyruntime.serve' in sys.orig_argv:\n"
-        "    from pyruntime.supervisor import watchdog\n"
-        f"    watchdog._FIRST_LIMIT_S = {LIMIT_S}\n"
+        "    from pyruntime.supervisor import worker\n"
+        f"    worker.HangLimit.seconds = {LIMIT_S}\n"
     )
     spec = "{steps: [{name: add}, {name: side}], output: {steps: [add]}}"
     graph = write_pipelines(site / "pipelines.yaml", {"aside": spec})

@@ -65,7 +65,7 @@ class KafkaFrontend:
         self._model_subscriptions: _Subscriptions = {}
         self._stopping: set[asyncio.Task[None]] = set()
         self._follows_repository = False
-        repository.on_change(self._update_subscriptions)
+        repository.lifecycle.after_commit.append(self._update_subscriptions)
 
     def start(self) -> None:
         self._follows_repository = True
@@ -97,7 +97,7 @@ class KafkaFrontend:
     async def _wait_for_executions(self) -> None:
         graphs = [one.model for one in self._loaded().values() if one.definition]
         while busy := [graph for graph in graphs if graph.open_calls or graph.backlog]:
-            await self._repository.wait_drained(busy[0])
+            await self._repository.lifecycle.runtime.drained(busy[0])
 
     def _update_subscriptions(self) -> None:
         if not self._follows_repository:

@@ -1,12 +1,19 @@
-"""Which folders of a repository are models, and which of a model's versions are served."""
+"""A repository's layout: which folders are models, and which of a model's versions are served.
+
+`stage` gives that layout to files that are kept in some other way.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+
+from google.protobuf import text_format
 
 from pyruntime.config.errors import ConfigError, at, refuse
 from pyruntime.config.files import ENSEMBLE, config_path, version_numbers
 from pyruntime.config.schema import ModelConfig
+from pyruntime.repository.sources.model_source import ModelFiles, Scratch, Stamps
 
 # Made by Python, by macOS's zip files, and at the root of a mounted volume.
 _NOT_MODELS = ("__pycache__", "__MACOSX", "lost+found")
@@ -38,6 +45,10 @@ def belongs_to(path: str, version: int) -> bool:
     return top == str(version) if top.isdecimal() else top not in ("config.pbtxt", "configs")
 
 
+def stamps_of_version(stamps: Stamps, version: int) -> Stamps:
+    return {path: stamp for path, stamp in stamps.items() if belongs_to(path, version)}
+
+
 def select_versions(config: ModelConfig, folder: Path, may_lack_folders: bool = False) -> list[int]:
     """The versions that the model's policy serves, ascending.
 
@@ -67,3 +78,28 @@ def select_versions(config: ModelConfig, folder: Path, may_lack_folders: bool = 
         problem = f"version_policy selects none of the model's versions, which are {present}"
         refuse(folder, [at(problem, "version_policy")])
     return chosen
+
+
+def stage(
+    name: str,
+    source: ModelFiles,
+    scratch: Scratch,
+    links: Mapping[str, Path],
+    config: ModelConfig | None = None,
+) -> ModelFiles:
+    """A folder of `links` into `source`, with `config` as its config.pbtxt."""
+    # The source's numbered folders are not these versions, so any change there counts for all.
+    stamps = {f"./{path}": stamp for path, stamp in source.stamps.items()}
+    files = scratch.new_files(name, source.label, stamps, source)
+    for path, target in links.items():
+        (files.folder / path).parent.mkdir(exist_ok=True)
+        (files.folder / path).symlink_to(target)
+    if config is not None:
+        config_path(files.folder).write_text(text_format.MessageToString(config), encoding="utf-8")
+    return files
+
+
+def numbered_folders(folder: Path) -> dict[int, Path]:
+    """Ascending. Unlike a repository's, a number may have leading zeros, as TF Serving's do."""
+    named = (path for path in folder.iterdir() if path.name.isascii() and path.name.isdecimal())
+    return dict(sorted((int(path.name), path) for path in named if path.is_dir()))

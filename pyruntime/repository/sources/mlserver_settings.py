@@ -15,8 +15,8 @@ from pyruntime.config.read import read_text
 from pyruntime.config.rules.backends import settings_problems
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs.manifest_document import Part
+from pyruntime.repository.sources.layout import numbered_folders, stage
 from pyruntime.repository.sources.model_source import ModelFiles, Scratch
-from pyruntime.repository.sources.staging import numbered_folders, stage
 
 FILENAME = "model-settings.json"
 PARAMETER = "model_settings"
@@ -54,7 +54,7 @@ def find(files: ModelFiles, wanted: int | None = None) -> tuple[int, Path] | Non
 
 
 def read(files: ModelFiles, folder: Path) -> Part:
-    label = f"{files.label}/{(folder / FILENAME).relative_to(files.folder)}"
+    label = files.label_of(folder / FILENAME)
     try:
         settings = json.loads(read_text(folder / FILENAME) or "", object_pairs_hook=_once_each)
     except json.JSONDecodeError as error:

@@ -36,6 +36,9 @@ class ModelFiles:
     stamps: Stamps
     source: ModelFiles | None = None  # what the folder's links lead to, which must last as long
 
+    def label_of(self, path: Path) -> str:
+        return f"{self.label}/{path.relative_to(self.folder)}"
+
 
 class ModelSource(Protocol):
     """One model of a repository. Its methods block, and raise OSError."""

@@ -74,24 +74,20 @@ def refuse_other_code(override: ModelConfig, folder: Path, config_name: str) -> 
     own = own or ModelConfig()
     fill_backend(own, folder)
     allowed = _what_runs(own)
-    refuse(
-        folder,
-        (
-            f"{setting} is {value!r}, but {allowed.get(setting, '')!r} in the repository; "
-            f"changing which code runs needs {UPLOAD_FLAG}"
-            for setting, value in _what_runs(override).items()
-            if value and value != allowed.get(setting)
-        ),
+    other_code = (
+        f"{setting} is {value!r}, but {allowed.get(setting, '')!r} in the repository; "
+        f"changing which code runs needs {UPLOAD_FLAG}"
+        for setting, value in _what_runs(override).items()
+        if value and value != allowed.get(setting)
     )
-    refuse(
-        folder,
-        (
-            f"{setting} is {name!r}, which the repository's configuration does not name; "
-            f"naming it in a load request needs {UPLOAD_FLAG}"
-            for setting, name in sorted(set(_data_files(override)).difference(_data_files(own)))
-            if name and _may_expose_a_file(setting, PurePath(name))
-        ),
+    refuse(folder, other_code)
+    other_files = (
+        f"{setting} is {name!r}, which the repository's configuration does not name; "
+        f"naming it in a load request needs {UPLOAD_FLAG}"
+        for setting, name in sorted(set(_data_files(override)).difference(_data_files(own)))
+        if name and _may_expose_a_file(setting, PurePath(name))
     )
+    refuse(folder, other_files)
 
 
 def _may_expose_a_file(setting: str, path: PurePath) -> bool:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.repository.sources.layout import belongs_to
+from pyruntime.repository.sources.layout import belongs_to, stamps_of_version
 from pyruntime.repository.sources.model_source import (
     LocalFolder,
     ModelFiles,
@@ -54,11 +54,7 @@ class Snapshot:
         self._restoring = threading.Lock()  # replacing a copy would remove its folder
         self._open_files = contextlib.ExitStack()
         weakref.finalize(self, self._open_files.close).atexit = False
-        stamps = {
-            p: one
-            for p, one in LocalFolder(files.folder).stamps().items()
-            if belongs_to(p, version)
-        }
+        stamps = stamps_of_version(LocalFolder(files.folder).stamps(), version)
         self._folders = [p for p in stamps if stamps[p] is None and (files.folder / p).is_dir()]
         for path in stamps.keys() - self._folders:
             if (files.folder / path).is_file() and os.access(files.folder / path, os.R_OK):
@@ -137,17 +133,11 @@ class Snapshot:
     def _others(self) -> Iterator[str]:
         """Paths that are not part of the version, but that it may reach from its folder."""
         real = self._files.folder
-        yield from (f"../{name}" for name in _names_in(real.parent) if name != real.name)
+        yield from (f"../{one.name}" for one in real.parent.glob("*") if one != real)
         for prefix in ("", *(f"{one}/" for one in self._folders)):
-            for name in _names_in(real / prefix):
-                if name != "__pycache__" and (
-                    is_incidental(name) or not belongs_to(prefix + name, self._version)
-                ):
+            for name in {one.name for one in (real / prefix).glob("*")} - {"__pycache__"}:
+                if is_incidental(name) or not belongs_to(prefix + name, self._version):
                     yield prefix + name
-
-
-def _names_in(folder: Path) -> list[str]:
-    return [path.name for path in folder.glob("*")]
 
 
 def _copy(source: int, offset: int, size: int, target: int) -> None:

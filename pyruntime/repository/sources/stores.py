@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,6 @@ from pyruntime.repository.sources.model_source import (
 
 if TYPE_CHECKING:
     from pyruntime.repository.sources.manifests.store import ManifestStore
-    from pyruntime.repository.sources.object_store import RemoteStore
 
 # By name. A model with more than one source cannot be loaded.
 Listing = dict[str, list[ModelSource]]
@@ -27,12 +27,8 @@ Listing = dict[str, list[ModelSource]]
 DUPLICATE = "model appears in two or more repositories"  # Triton's words
 
 
-class LocalStore:
-    def __init__(self, root: Path) -> None:
-        self._root = root.absolute()
-
-    def models(self) -> dict[str, ModelSource]:
-        return {as_utf8(folder.name): _source_of(folder) for folder in model_folders(self._root)}
+def models_in(root: Path) -> dict[str, ModelSource]:
+    return {as_utf8(folder.name): _source_of(folder) for folder in model_folders(root)}
 
 
 def _source_of(folder: Path) -> ModelSource:
@@ -45,7 +41,7 @@ def _source_of(folder: Path) -> ModelSource:
 class Stores:
     def __init__(self, options: RepositoryOptions, manifest_kinds: Sequence[ManifestKind]) -> None:
         self.scratch = scratch = Scratch()
-        self._stores = [_open(location, scratch) for location in options.locations]
+        self._listers = [_lister_of(location, scratch) for location in options.locations]
         self.manifests: ManifestStore | None = None
         if options.graph_paths or options.graph_json:
             from pyruntime.repository.sources.manifests import store
@@ -55,17 +51,17 @@ class Stores:
     def listing(self) -> Listing:
         """Blocks, and raises ConfigError."""
         listing: Listing = {}
-        for store in self._stores:
-            for name, source in store.models().items():
+        for list_models in self._listers:
+            for name, source in list_models().items():
                 listing.setdefault(name, []).append(source)
         if self.manifests:
             listing |= {name: [source] for name, source in self.manifests.models(listing).items()}
         return listing
 
 
-def _open(location: str, scratch: Scratch) -> LocalStore | RemoteStore:
+def _lister_of(location: str, scratch: Scratch) -> Callable[[], dict[str, ModelSource]]:
     if "://" not in location:
-        return LocalStore(Path(location))
+        return partial(models_in, Path(location).absolute())
     from pyruntime.repository.sources.object_store import RemoteStore
 
-    return RemoteStore(location, scratch)
+    return RemoteStore(location, scratch).models

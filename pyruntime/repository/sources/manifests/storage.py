@@ -18,11 +18,10 @@ from pyruntime.config.files import FORMATS, config_path
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.repository.sources import mlserver_settings
-from pyruntime.repository.sources.layout import is_model_name
+from pyruntime.repository.sources.layout import is_model_name, numbered_folders, stage
 from pyruntime.repository.sources.mlserver_settings import IMPLEMENTATIONS, config_of
 from pyruntime.repository.sources.model_source import LocalFolder, ModelFiles, Scratch, Stamps
 from pyruntime.repository.sources.object_store import RemoteStore
-from pyruntime.repository.sources.staging import numbered_folders, stage
 from pyruntime.worker.unpack import unpack
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")

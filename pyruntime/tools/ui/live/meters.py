@@ -106,18 +106,19 @@ class _Meter:
 
 
 class ModelMeter(_Meter):
+    """It does not hold its version, which would keep the temporary files of a replaced one."""
+
     def __init__(self, version: LoadedVersion) -> None:
         super().__init__(version.model.statistics)
-        self._version = version
         self.steps: dict[int, StepMeter] = {}  # by node index in the IR
         if version.graph and isinstance(version.model, GraphScheduler):
             indexes = diagrams.step_indices(version.graph)
             self.steps = {index: StepMeter(version.model, index) for index in indexes}
 
-    def read(self) -> None:
+    def read(self, version: LoadedVersion) -> None:
         for step in self.steps.values():
             step.read()
-        counts = self._version.model.statistics
+        counts = version.model.statistics
         phases = ("compute_input", "compute_infer", "compute_output")
         now = time.monotonic()
         self._record(
@@ -132,23 +133,23 @@ class ModelMeter(_Meter):
                 counts.inference_count,
                 counts.execution_count,
                 sum(getattr(one, phase).ns for one in counts.batches.values() for phase in phases),
-                self._now.worker_s + (now - self._now.seconds) * self._version.health.running,
+                self._now.worker_s + (now - self._now.seconds) * version.health.running,
             ),
-            self._version.model.open_calls,
+            version.model.open_calls,
         )
 
-    def work(self) -> WorkerLoad | None:
+    def work(self, version: LoadedVersion) -> WorkerLoad | None:
         """A graph has no workers of its own."""
-        if self._version.graph:
+        if version.graph:
             return None
-        change, health = self._change, self._version.health
+        change, health = self._change, version.health
         busy = _ratio(change.busy_ns / 1e9, change.worker_s)
         return WorkerLoad(
             queue_ms=_ratio(change.queue_ns / 1e6, change.successes),
             compute_ms=_ratio(change.compute_ns / 1e6, change.successes),
             batch=_ratio(change.rows, change.executions),
             busy=busy and min(busy, 1.0),  # a batch may have begun before the window did
-            waiting=self._version.model.waiting,
+            waiting=version.model.waiting,
             instances=health.instances,
             running=health.running,
         )

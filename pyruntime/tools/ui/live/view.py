@@ -15,7 +15,7 @@ from pyruntime.graphs import diagram, ir
 from pyruntime.graphs.diagram import Diagram, Tensor
 from pyruntime.options.fields import Options
 from pyruntime.repository import diagrams
-from pyruntime.repository.catalog import UNLOADED, Catalog, Entry, State
+from pyruntime.repository.catalog import UNLOADED, Catalog, Entry, State, index_rows
 from pyruntime.repository.loaded_version import LoadedVersion
 from pyruntime.repository.manager import Repository
 from pyruntime.repository.model_spec import ModelSpec
@@ -132,10 +132,10 @@ class LiveView:
 
     def _add_figures(self, row: ModelRow, version: LoadedVersion) -> None:
         meter, health = self._meter_of(version), version.health
-        meter.read()
+        meter.read(version)
         row.platform = version.config.backend or version.config.platform
         row.last_outage = health.outage
-        row.traffic, row.work = meter.traffic(), meter.work()
+        row.traffic, row.work = meter.traffic(), meter.work(version)
         row.restarts = health.restarts if health.instances else None
         row.warnings = tuple(_warnings(self._repository.catalog[row.name], version, row.traffic))
 
@@ -148,7 +148,7 @@ class LiveView:
             diagram.outputs_of(version.config) if version else (),
             waterfall.read(line) if line else None,
         )
-        if spec := self._repository.graphs().get(name):
+        if spec := self._repository.lifecycle.graphs().get(name):
             drawing = diagrams.draw_served(spec, self._repository.catalog, version)
             meters = self._meter_of(version).steps if version else {}
             steps = {
@@ -205,9 +205,9 @@ async def _list_models(repository: Repository, readiness: Readiness) -> list[Mod
     answers = await asyncio.gather(*(readiness.check([model]) for model in asked))
     failed_probe = {model for model, answer in zip(asked, answers, strict=True) if not answer}
 
-    catalog, graphs = repository.catalog, repository.graphs()
+    catalog, graphs = repository.catalog, repository.lifecycle.graphs()
     rows = []
-    for known in repository.known_rows():
+    for known in index_rows(repository.lifecycle.entries, listing={}):
         name, reason = known["name"], known.get("reason", "")
         row = ModelRow(name, known.get("version", ""), known["state"], reason, name in graphs)
         if row.state == State.UNLOADING.value or reason == UNLOADED:
