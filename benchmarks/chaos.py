@@ -14,7 +14,6 @@ import random
 import resource
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
@@ -24,9 +23,8 @@ from pathlib import Path
 
 import grpc
 import psutil
-from chaos_models import MODELS, PATIENCE_S, Client, RefusedError, write_repository
-from compare import Server, running
-from footprint import metric
+from chaos_models import MODELS, PATIENCE_S, STEPS, Client, RefusedError, write_repository
+from servers import Server, serving_chain
 
 _CLIENTS_PER_KIND = 2
 _SIGNALS = (signal.SIGKILL, signal.SIGSEGV)
@@ -82,7 +80,7 @@ class Chaos:
     def note_recoveries(self) -> bool:
         """Whether every model has all its workers."""
         for model in list(self._down):
-            if metric(self._server, "pyruntime_worker_restarts_total", model) >= self._kills[model]:
+            if self._server.metric("pyruntime_worker_restarts_total", model) >= self._kills[model]:
                 self.to_serving.append(time.monotonic() - self._down.pop(model))
         return not self._down
 
@@ -130,7 +128,7 @@ def _run(server: Server, kills: int, pause_s: float, seed: int) -> dict[str, flo
                 client.result()
 
     def leaked() -> tuple[int, int]:
-        held = (metric(server, f"pyruntime_{one}_bytes") for one in ("pool_leased", "waiting"))
+        held = (server.metric(f"pyruntime_{one}_bytes") for one in ("pool_leased", "waiting"))
         return int(sum(held)), process.num_fds() - descriptors
 
     _await(lambda: max(leaked()) <= 0, 15)  # a sequence that was left open must first time out
@@ -161,11 +159,8 @@ def main() -> None:
     options = parser.parse_args()
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the workers that segfault write no files
-    with tempfile.TemporaryDirectory() as folder:
-        root, manifests = write_repository(Path(folder))
-        command = [sys.executable, "-m", "pyruntime.serve", f"--graph={manifests}"]
-        with running(command, root) as server:
-            figures = _run(server, options.kills, options.pause, options.seed)
+    with serving_chain(write_repository, STEPS) as server:
+        figures = _run(server, options.kills, options.pause, options.seed)
     for name, value in figures.items():
         bound = f" (at most {_BOUNDS[name]})" if name in _BOUNDS else ""
         print(f"{name.replace('_', ' ')}: {value}{bound}")

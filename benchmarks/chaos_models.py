@@ -13,15 +13,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
-from numpy.typing import NDArray
-from workloads import (
-    INFER_PATH,
-    STREAM_PATH,
-    infer_request,
-    write_chains,
-    write_manifests,
-    write_model,
-)
+from workloads import INFER_PATH, STREAM_PATH, Floats, infer_request, write_chains, write_model
 
 from pyruntime.config.schema import Message, message_class
 
@@ -89,7 +81,7 @@ MODELS = {  # the function that answers, and the rest of the configuration
     "stateful": ("total", _TWO + _STATE),
     "streamer": ("stream", _TWO + "model_transaction_policy { decoupled: true }"),
 }
-_STEPS = ["first", "second", "third"]
+STEPS = ["first", "second", "third"]
 _SEQUENCE_IDS = itertools.count(1)
 
 
@@ -97,13 +89,11 @@ class RefusedError(Exception):
     """The server answered with an error."""
 
 
-def write_repository(folder: Path) -> tuple[Path, Path]:
-    """The repository, and the manifests."""
-    root = folder / "models"
+def write_repository(root: Path) -> Path:
     for name, (function, config) in MODELS.items():
         write_model(root, name, _TENSORS + config, _SOURCE.format(function))
-    write_chains(root, {"ensemble": _STEPS, "streamed": ["first", "streamer", "third"]}, _TENSORS)
-    return root, write_manifests(folder / "graphs.yaml", _STEPS)
+    write_chains(root, {"ensemble": STEPS, "streamed": ["first", "streamer", "third"]}, _TENSORS)
+    return root
 
 
 class Client:
@@ -111,14 +101,10 @@ class Client:
 
     def __init__(self, channel: grpc.Channel, http_port: int) -> None:
         encode = message_class("ModelInferRequest").SerializeToString
-        self._unary = channel.unary_unary(
-            INFER_PATH, encode, message_class("ModelInferResponse").FromString
-        )
-        self._stream = channel.stream_stream(
-            STREAM_PATH,
-            encode,
-            message_class("ModelStreamInferResponse").FromString,
-        )
+        decode = message_class("ModelInferResponse").FromString
+        decode_streamed = message_class("ModelStreamInferResponse").FromString
+        self._unary = channel.unary_unary(INFER_PATH, encode, decode)
+        self._stream = channel.stream_stream(STREAM_PATH, encode, decode_streamed)
         self._origin = f"http://127.0.0.1:{http_port}"
 
     def calls(self) -> dict[str, Callable[[], bool]]:
@@ -171,13 +157,13 @@ class Client:
             count += 1
         return count == 5
 
-    def _infer(self, request: Message) -> NDArray[np.float32]:
+    def _infer(self, request: Message) -> Floats:
         try:
             return _output(self._unary(request, timeout=PATIENCE_S))
         except grpc.RpcError as error:
             raise _translated(error) from None
 
-    def _responses(self, request: Message) -> Iterator[NDArray[np.float32]]:
+    def _responses(self, request: Message) -> Iterator[Floats]:
         try:
             for one in self._stream(iter([request]), timeout=PATIENCE_S):
                 if one.error_message:
@@ -187,12 +173,12 @@ class Client:
             raise _translated(error) from None
 
 
-def _fresh(floats: int) -> NDArray[np.float32]:
+def _fresh(floats: int) -> Floats:
     """Numbers that no other request is likely to have, and whose sums are exact."""
     return np.arange(floats, dtype=np.float32)[None] + np.float32(random.randrange(1_000_000))
 
 
-def _output(response: Message) -> NDArray[np.float32]:
+def _output(response: Message) -> Floats:
     return np.frombuffer(response.raw_output_contents[0], np.float32)[None]
 
 

@@ -14,20 +14,8 @@ from pathlib import Path
 
 import numpy as np
 from report import Figure
-from servers import Contestant, Server, running
+from servers import Contestant, Server
 from workloads import Workload
-
-__all__ = [
-    "Figures",
-    "Plan",
-    "Server",
-    "headline",
-    "in_turns",
-    "lead",
-    "load",
-    "measure",
-    "running",
-]
 
 Figures = dict[str, float]
 _PATIENCE_S = 30
@@ -37,13 +25,13 @@ _PATIENCE_S = 30
 class Plan:
     """What every part of the suite is given."""
 
-    rounds: int
-    seconds: float  # of each round
-    factor: int  # how much larger the large cases of scaling are
     ours: list[Contestant]  # pyruntime with its default flags, and then any variants
     peers: list[Contestant]
     programs: Path  # the folder of bench_micro and bench_open_loop
-    perf_analyzer: str | None = None
+    perf_analyzer: str | None
+    rounds: int
+    seconds: float  # of each round
+    factor: int  # how much larger the large cases of scaling are
 
 
 def load(server: Server, work: Workload, seconds: float) -> Figures:
@@ -110,7 +98,3 @@ def lead(ours: Figure, theirs: Figure) -> Figure:
     """Above 1 if ours is the better."""
     ratio = ours.value / theirs.value
     return Figure.ratio(ratio if ours.unit == "/s" else 1 / ratio)
-
-
-def measure(server: Server, work: Workload, seconds: float) -> float:
-    return headline(work, load(server, work, seconds)).value

@@ -1,21 +1,28 @@
-"""pyruntime beside its peers, on models that do almost nothing."""
+"""Whole servers on models that do almost nothing: beside peers, at rest, and in each dialect."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from compare import Figures, Plan, headline, in_turns, lead, load
-from footprint import footprint
 from report import Figure, Table
-from servers import PYRUNTIME, Contestant, Entrant
+from servers import PYRUNTIME, Contestant, Entrant, serving_chain
 from workloads import CHAIN, WORKLOADS, write_repository
 
 TITLE = "End to end"
 _FUSED = Contestant(
     "pyruntime, fused", [*PYRUNTIME, f"--fuse-steps={CHAIN.model}"], write_repository
+)
+_DIALECTS = {"ensemble": "small", "InferenceGraph": "sequence", "Pipeline": "pipeline"}
+_GRAPH_WORKLOADS = (
+    replace(CHAIN, title="16 floats"),
+    replace(CHAIN, title="16 floats, JSON over HTTP", protocol="http"),
+    replace(CHAIN, title="600 KB through every step and back", floats=150_000),
+    replace(CHAIN, title="16 floats, 32 in flight", in_flight=32),
 )
 
 
@@ -46,6 +53,20 @@ def workloads(plan: Plan) -> Iterator[Table]:
     yield from (*tables.values(), tails, costs)
 
 
+def graphs(plan: Plan) -> Iterator[Table]:
+    """Three steps as an ensemble, an InferenceGraph and a Pipeline."""
+    table = Table("Graphs", "workload")
+    with serving_chain(write_repository, ["first", "second", "third"]) as server:
+        for work in _GRAPH_WORKLOADS:
+            runs = {
+                dialect: partial(load, server, replace(work, model=model), plan.seconds / 2)
+                for dialect, model in _DIALECTS.items()
+            }
+            results = in_turns(runs, plan.rounds)
+            table.rows[work.title] = {name: headline(work, results[name]) for name in runs}
+    yield table
+
+
 def at_rest(plan: Plan) -> Iterator[Table]:
     """Each server alone: time to ready, memory, and CPU when idle."""
     runs = {one.name: partial(_start, one, plan.seconds * 2) for one in plan.ours + plan.peers}
@@ -65,4 +86,4 @@ def _start(contestant: Contestant, seconds: float) -> Figures:
         before = server.cpu_s()
         time.sleep(seconds)
         idle = (server.cpu_s() - before) / seconds
-        return {"ready": server.ready_s, "pss": footprint(server), "idle": idle}
+        return {"ready": server.ready_s, "pss": server.footprint(), "idle": idle}

@@ -9,16 +9,13 @@ from __future__ import annotations
 import argparse
 import json
 import multiprocessing
-import resource
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import grpc
 from abuse import ABUSES, write_models
-from compare import Server, running
-from footprint import MIB, footprint, metric
+from servers import MIB, Server, allow_more_files, serving
 from workloads import INFER_PATH, infer_request
 
 _HEALTH_BOUND_MS = 100
@@ -43,8 +40,8 @@ def _probe(server: Server, model: str, seconds: float, at_rest: int) -> dict[str
                 failures += 1
             quiet_ms.append((time.monotonic() - middle) * 1000)
             if len(health_ms) % 4 == 0:
-                waiting = max(waiting, metric(server, "pyruntime_waiting_bytes"))
-                memory = max(memory, footprint(server))
+                waiting = max(waiting, server.metric("pyruntime_waiting_bytes"))
+                memory = max(memory, server.footprint())
             time.sleep(0.02)
     return {
         "worst_health_ms": max(health_ms),
@@ -57,7 +54,7 @@ def _probe(server: Server, model: str, seconds: float, at_rest: int) -> dict[str
 
 def _measure(server: Server, title: str, seconds: float, at_rest: int) -> dict[str, float]:
     refusals = "pyruntime_overload_refusals_total"
-    before = metric(server, refusals)
+    before = server.metric(refusals)
     spawn = multiprocessing.get_context("spawn")
     has_begun = spawn.Event()
     abuser = spawn.Process(target=ABUSES[title].run, args=(server.ports, has_begun), daemon=True)
@@ -71,10 +68,10 @@ def _measure(server: Server, title: str, seconds: float, at_rest: int) -> dict[s
         abuser.kill()
         abuser.join()
     ends = time.monotonic() + 30  # the kernel goes on sending what the killed clients wrote
-    while (left := metric(server, "pyruntime_waiting_bytes")) and time.monotonic() < ends:
+    while (left := server.metric("pyruntime_waiting_bytes")) and time.monotonic() < ends:
         time.sleep(0.1)
     time.sleep(_TRIMMED_S)
-    return figures | {"refused": metric(server, refusals) - before, "bytes_left": left}
+    return figures | {"refused": server.metric(refusals) - before, "bytes_left": left}
 
 
 def _holds(figures: dict[str, float], limit_mib: float) -> bool:
@@ -90,25 +87,22 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("flags", nargs="*", help="for the server, after --")
     options = parser.parse_args()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_more_files()
     results = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "pyruntime.serve", *options.flags]
-        with running(command, write_models(Path(scratch, "models"))) as server:
-            limit = metric(server, "pyruntime_waiting_limit_bytes") / MIB
-            print(
-                f"case | slowest health (bound: {_HEALTH_BOUND_MS} ms) | slowest quiet request",
-                f"quiet failures (bound: 0) | waiting (limit: {limit:.0f} MiB)",
-                f"growth in memory (bound: {_GROWTH_BOUND * limit:.0f} MiB) | refused",
-                "bytes left (bound: 0)",
-                sep=" | ",
-            )
-            at_rest = footprint(server)
-            for title in (one for one in ABUSES if options.only in one):
-                results[title] = _measure(server, title, options.seconds, at_rest)
-                row = "{:.0f} ms | {:.0f} ms | {} | {:.0f} MiB | {:.0f} MiB | {:.0f} | {:.0f}"
-                print(title, row.format(*results[title].values()), sep=" | ", flush=True)
+    with serving(write_models, *options.flags) as server:
+        limit = server.metric("pyruntime_waiting_limit_bytes") / MIB
+        print(
+            f"case | slowest health (bound: {_HEALTH_BOUND_MS} ms) | slowest quiet request",
+            f"quiet failures (bound: 0) | waiting (limit: {limit:.0f} MiB)",
+            f"growth in memory (bound: {_GROWTH_BOUND * limit:.0f} MiB) | refused",
+            "bytes left (bound: 0)",
+            sep=" | ",
+        )
+        at_rest = server.footprint()
+        for title in (one for one in ABUSES if options.only in one):
+            results[title] = _measure(server, title, options.seconds, at_rest)
+            row = "{:.0f} ms | {:.0f} ms | {} | {:.0f} MiB | {:.0f} MiB | {:.0f} | {:.0f}"
+            print(title, row.format(*results[title].values()), sep=" | ", flush=True)
     if options.json:
         options.json.write_text(json.dumps(results, indent=2))
     sys.exit(not all(_holds(figures, limit) for figures in results.values()))

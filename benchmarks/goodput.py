@@ -11,13 +11,16 @@ import asyncio
 import json
 import random
 import sys
-import tempfile
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 import grpc
-from compare import running
-from workloads import INFER_PATH, infer_request, write_chains, write_manifests, write_model
+from servers import serving_chain
+from workloads import INFER_PATH, infer_request, write_chains, write_model
+
+Infer = Callable[..., Awaitable[object]]  # sends one request, and may be given a `timeout`
 
 _OVERLOAD = 3
 _BOUND = 0.9
@@ -56,38 +59,39 @@ _CASES = (  # the title, the model, and the deadline in seconds
 )
 
 
+def _write_models(root: Path) -> Path:
+    for name, (seconds, config) in _MODELS.items():
+        write_model(root, name, _TENSORS + config, _SLEEPER.format(seconds))
+    write_chains(root, {"ensemble": _STEPS}, _TENSORS)
+    return root
+
+
 def _rate(arrivals: list[float], began: float, seconds: float) -> float:
     """Per second, once the queues have filled, and before they drain."""
     settled = began + seconds / 4
     return sum(settled <= one < began + seconds for one in arrivals) / (seconds * 3 / 4)
 
 
-async def _capacity(infer: grpc.aio.UnaryUnaryMultiCallable, body: bytes, seconds: float) -> float:
+async def _capacity(infer: Infer, seconds: float) -> float:
     arrivals = []
     began = time.monotonic()
 
     async def client() -> None:
         while time.monotonic() < began + seconds:
-            await infer(body)
+            await infer()
             arrivals.append(time.monotonic())
 
     await asyncio.gather(*(client() for _ in range(_IN_FLIGHT)))
     return _rate(arrivals, began, seconds)
 
 
-async def _goodput(
-    infer: grpc.aio.UnaryUnaryMultiCallable,
-    body: bytes,
-    rate: float,
-    deadline_s: float,
-    seconds: float,
-) -> float:
+async def _goodput(infer: Infer, rate: float, deadline_s: float, seconds: float) -> float:
     arrivals = []
 
     async def ask() -> None:
         sent = time.monotonic()
         try:
-            await infer(body, timeout=deadline_s)
+            await infer(timeout=deadline_s)
         except grpc.aio.AioRpcError as error:
             if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise
@@ -109,11 +113,11 @@ async def _measure(port: int, seconds: float) -> dict[str, dict[str, float]]:
     figures = {}
     print(f"workload | capacity | in time at {_OVERLOAD}x | share (at least {_BOUND:.0%})")
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
-        infer = channel.unary_unary(INFER_PATH)
         for title, model, deadline_s in _CASES:
             body = infer_request(model, [[0] * 16]).SerializeToString()
-            capacity = await _capacity(infer, body, seconds)
-            goodput = await _goodput(infer, body, _OVERLOAD * capacity, deadline_s, seconds)
+            infer = partial(channel.unary_unary(INFER_PATH), body)
+            capacity = await _capacity(infer, seconds)
+            goodput = await _goodput(infer, _OVERLOAD * capacity, deadline_s, seconds)
             share = goodput / capacity
             figures[title] = {"capacity_per_s": capacity, "goodput_per_s": goodput, "share": share}
             print(f"{title} | {capacity:.0f}/s | {goodput:.0f}/s | {share:.0%}", flush=True)
@@ -126,15 +130,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder, "models")
-        for name, (seconds, config) in _MODELS.items():
-            write_model(root, name, _TENSORS + config, _SLEEPER.format(seconds))
-        write_chains(root, {"ensemble": _STEPS}, _TENSORS)
-        manifests = write_manifests(Path(folder, "graphs.yaml"), _STEPS)
-        command = [sys.executable, "-m", "pyruntime.serve", f"--graph={manifests}"]
-        with running(command, root) as server:
-            figures = asyncio.run(_measure(server.ports["grpc"], options.seconds))
+    with serving_chain(_write_models, _STEPS) as server:
+        figures = asyncio.run(_measure(server.ports["grpc"], options.seconds))
     if options.json:
         options.json.write_text(json.dumps(figures, indent=2))
     sys.exit(any(one["share"] < _BOUND for one in figures.values()))

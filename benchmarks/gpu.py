@@ -11,7 +11,6 @@ import json
 import re
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from http.client import HTTPConnection
@@ -19,7 +18,7 @@ from pathlib import Path
 
 import cupy
 import numpy as np
-from compare import Server, running
+from servers import Server, serving
 from workloads import TENSORS, write_chains, write_model
 
 from pyruntime import _worker
@@ -82,12 +81,8 @@ def copied_bytes(server: Server) -> float:
 
 def measure_hops(largest: int, rounds: int) -> None:
     """A hop is what each further step adds to a chain, so the client's own time drops out."""
-    command = [sys.executable, "-m", "pyruntime.serve"]
-    command.append(f"--cuda-memory-pool-byte-size=0:{max(16 * largest, 1 << 28)}")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        running(command, write_repository(Path(folder, "models"))) as server,
-    ):
+    pool = f"--cuda-memory-pool-byte-size=0:{max(16 * largest, 1 << 28)}"
+    with serving(write_repository, pool) as server:
         connection = HTTPConnection("127.0.0.1", server.ports["http"], timeout=60)
         hops = []
         for size in (1 << 10, largest):

@@ -16,8 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from abuse import LARGE, grpc_caller, grpc_channel, http_caller, http_request
-from compare import Server, running
-from footprint import MIB, footprint
+from servers import MIB, Server, serving
 from workloads import STREAM_PATH, TENSORS, Workload, infer_request, write_model, write_repository
 
 _BOUND_MIB = 50
@@ -89,11 +88,11 @@ async def _burst(server: Server, floats: int, count: int) -> list[object]:
 
 async def _after_bursts(server: Server) -> dict[str, float]:
     await _burst(server, 16, 1)
-    before = footprint(server)
+    before = server.footprint()
     held = [await _burst(server, LARGE // 128, 100), await _burst(server, LARGE, 16)]
-    peak = footprint(server)
+    peak = server.footprint()
     await asyncio.sleep(_SETTLING_S)
-    after, cpu_s = footprint(server), server.cpu_s()
+    after, cpu_s = server.footprint(), server.cpu_s()
     await asyncio.sleep(3)
     held.clear()
     return {
@@ -122,28 +121,22 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=1_000_000)
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        repository = _write_models(Path(scratch, "models"))
-        with running([sys.executable, "-m", "pyruntime.serve"], repository) as server:
-            burst = asyncio.run(_after_bursts(server))
-            print(
-                "Before a burst: {before_mib:.0f} MiB. At its end: {at_end_of_burst_mib:.0f} MiB.\n"
-                "Kept {} s later: {kept_mib:.1f} MiB (bound: {}).\n"
-                "CPU when idle: {idle_cpu_s:.2f} s in 3 s.".format(
-                    _SETTLING_S, _BOUND_MIB, **burst
-                ),
-                flush=True,
-            )
-            levels = []
-            for _ in range(_ROUNDS):
-                _round(server, options.requests // _ROUNDS, Path(scratch, "body"))
-                levels.append(footprint(server) / MIB)
+    with serving(_write_models) as server, tempfile.NamedTemporaryFile() as body:
+        burst = asyncio.run(_after_bursts(server))
+        before, peak, kept, idle_cpu_s = burst.values()
+        print(f"Before a burst: {before:.0f} MiB. At its end: {peak:.0f} MiB.")
+        print(f"Kept {_SETTLING_S} s later: {kept:.1f} MiB (bound: {_BOUND_MIB}).")
+        print(f"CPU when idle: {idle_cpu_s:.2f} s in 3 s.", flush=True)
+        levels = []
+        for _ in range(_ROUNDS):
+            _round(server, options.requests // _ROUNDS, Path(body.name))
+            levels.append(server.footprint() / MIB)
     print(f"After each tenth of {options.requests:,} requests:", *(f"{one:.1f}" for one in levels))
     growth = levels[-1] - levels[0]
     print(f"Growth after the first: {growth:.1f} MiB (bound: {_GROWTH_BOUND_MIB}).")
     if options.json:
         options.json.write_text(json.dumps({"burst": burst, "levels_mib": levels}, indent=2))
-    sys.exit(burst["kept_mib"] > _BOUND_MIB or growth > _GROWTH_BOUND_MIB)
+    sys.exit(kept > _BOUND_MIB or growth > _GROWTH_BOUND_MIB)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,14 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import statistics
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from compare import measure
-from servers import PYRUNTIME, Server, running
-from workloads import Workload, write_expression
+from compare import headline, in_turns, load
+from servers import Server, serving
+from workloads import Workload, inference_graph, write_expression
 
 _WORKLOADS = (
     Workload("16 floats", ""),
@@ -44,13 +44,7 @@ def _middle_steps(remote: Server) -> dict[str, dict[str, str]]:
 
 def _graph(name: str, middle: dict[str, str]) -> dict[str, object]:
     later = [step | {"data": "$response"} for step in (middle, {"serviceName": "third"})]
-    root = {"routerType": "Sequence", "steps": [{"serviceName": "first"}, *later]}
-    return {
-        "apiVersion": "serving.kserve.io/v1alpha1",
-        "kind": "InferenceGraph",
-        "metadata": {"name": name},
-        "spec": {"nodes": {"root": root}},
-    }
+    return inference_graph(name, [{"serviceName": "first"}, *later])
 
 
 def main() -> None:
@@ -63,22 +57,22 @@ def main() -> None:
     figures = {}
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        remote = stack.enter_context(running(PYRUNTIME, _write_models(scratch / "remote/models")))
+        remote = stack.enter_context(serving(_write_models))
         steps = _middle_steps(remote)
         graphs = scratch / "graphs.json"
         items = [_graph(name, middle) for name, middle in steps.items()]
         graphs.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
-        models = _write_models(scratch / "models")
-        server = stack.enter_context(running([*PYRUNTIME, f"--graph={graphs}"], models))
+        server = stack.enter_context(serving(_write_models, f"--graph={graphs}"))
 
         print("workload", *steps, sep=" | ")
         for work in _WORKLOADS:
-            # The three take turns, so that drift hits all. The first round only warms up.
-            rounds = [
-                [measure(server, replace(work, model=name), options.seconds) for name in steps]
-                for _ in range(options.rounds + 1)
-            ]
-            medians = list(map(statistics.median, zip(*rounds[1:], strict=True)))
+            runs = {
+                name: partial(load, server, replace(work, model=name), options.seconds)
+                for name in steps
+            }
+            in_turns(runs, 1)  # warms up
+            results = in_turns(runs, options.rounds)
+            medians = [headline(work, one).value for one in results.values()]
             unit = "µs" if work.in_flight == 1 else "requests/s"
             figures[work.title] = {"unit": unit} | dict(zip(steps, medians, strict=True))
             print(work.title, *(f"{one:,.0f} {unit}" for one in medians), sep=" | ", flush=True)

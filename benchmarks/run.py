@@ -9,7 +9,6 @@ import argparse
 import importlib.util
 import json
 import os
-import resource
 import shlex
 import shutil
 import subprocess
@@ -19,18 +18,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import chart
-import machine
 import mlserver_models
+import report
 from compare import Plan
 from embedding import embedding
-from end_to_end import at_rest, workloads
-from graphs import graphs
+from end_to_end import at_rest, graphs, workloads
 from micro import micro
 from open_loop import open_loop
 from report import Table
 from scaling import scaling
 from sequences import sequences
-from servers import PYRUNTIME, Contestant, running_mlserver
+from servers import PYRUNTIME, Contestant, allow_more_files, running_mlserver
 from workloads import write_repository
 
 HERE = Path(__file__).resolve().parent
@@ -120,8 +118,7 @@ def _version(contestant: Contestant) -> str:
 def main() -> None:
     options = _parser().parse_args()
     _check_programs(options.parts, options.programs)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for 1,000 connections
+    allow_more_files()
     options.output.mkdir(parents=True, exist_ok=True)
     if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
         # Or each server's time to ready would include compiling all that it imports.
@@ -134,24 +131,16 @@ def main() -> None:
         for flags in ["", *options.variant]
     ]
     peers = _peers(options.peers if _WITH_PEERS & set(options.parts) else [], options.triton)
-    plan = Plan(
-        options.rounds,
-        options.seconds,
-        options.factor,
-        ours,
-        peers,
-        options.programs,
-        options.perf_analyzer,
-    )
-    hardware = machine.hardware()
-    versions = machine.versions() | {one.name: _version(one) for one in peers}
+    method = {"rounds": options.rounds, "seconds": options.seconds, "factor": options.factor}
+    plan = Plan(ours, peers, options.programs, options.perf_analyzer, **method)
+    hardware = report.hardware()
+    versions = report.versions() | {one.name: _version(one) for one in peers}
     facts = "".join(f"| {key} | {value} |\n" for key, value in (hardware | versions).items())
     pages = [f"### Machine and versions\n\n| | |\n| --- | --- |\n{facts}"]
     print(pages[0], flush=True)
 
     tables: dict[str, Table] = {}
     results: dict[str, dict[str, object]] = {}
-    method = {"rounds": plan.rounds, "seconds": plan.seconds, "factor": plan.factor}
     document = {"hardware": hardware, "versions": versions, "method": method, "parts": results}
     for part in options.parts:
         began = time.monotonic()

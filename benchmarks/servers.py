@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import resource
 import socket
 import subprocess
 import sys
@@ -11,13 +12,16 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import psutil
+from workloads import write_manifests
 
 PYRUNTIME = (sys.executable, "-m", "pyruntime.serve")
+MIB = 1 << 20
 _PATIENCE_S = 120
 _DYING_S = 10  # a server that crashes may first spend a while on a stack trace
 _MOST_REPEATS = 3  # of one round
@@ -40,6 +44,16 @@ class Server:
         (counts,) = json.loads(self.get(f"/v2/models/{model}/stats"))["model_stats"]
         return int(counts["inference_stats"]["success"]["count"])
 
+    def metric(self, name: str, model: str = "") -> float:
+        """The sum of its samples, or of one model's."""
+        starts = f'{name}{{model="{model}",' if model else (f"{name} ", f"{name}{{")
+        lines = self.get("/metrics", "metrics").decode().splitlines()
+        return sum(float(one.split()[-1]) for one in lines if one.startswith(starts))
+
+    def footprint(self) -> int:
+        """The proportional set size of the server and its workers, in bytes."""
+        return sum(one.memory_full_info().pss for one in self.processes())
+
     def processes(self) -> list[psutil.Process]:
         root = psutil.Process(self.pid)
         return [root, *root.children(recursive=True)]
@@ -51,9 +65,7 @@ class Server:
 
 class MLServer(Server):
     def successes(self, model: str) -> int:
-        prefix = f'model_infer_request_success_total{{model="{model}",'
-        lines = self.get("/metrics", "metrics").decode().splitlines()
-        return sum(int(float(one.split()[-1])) for one in lines if one.startswith(prefix))
+        return int(self.metric("model_infer_request_success_total", model))
 
 
 def cpu_s(pid: int) -> float:
@@ -99,7 +111,7 @@ class Contestant:
     name: str
     command: Sequence[str]
     write: Callable[[Path], Path]
-    run: Callable[[Sequence[str], Path], contextlib.AbstractContextManager[Server]] = running
+    run: Callable[[Sequence[str], Path], AbstractContextManager[Server]] = running
     is_peer: bool = False
 
     @contextlib.contextmanager
@@ -109,6 +121,26 @@ class Contestant:
             self.run(self.command, self.write(Path(folder, "models"))) as server,
         ):
             yield server
+
+
+def serving(write: Callable[[Path], Path], *flags: str) -> AbstractContextManager[Server]:
+    """pyruntime, on the temporary repository that `write` fills."""
+    return Contestant("pyruntime", [*PYRUNTIME, *flags], write).serving()
+
+
+@contextlib.contextmanager
+def serving_chain(write: Callable[[Path], Path], steps: Sequence[str]) -> Iterator[Server]:
+    """Like `serving`, with the graphs that `write_manifests` makes of these steps."""
+    with tempfile.TemporaryDirectory() as folder:
+        manifests = write_manifests(Path(folder, "graphs.yaml"), steps)
+        with serving(write, f"--graph={manifests}") as server:
+            yield server
+
+
+def allow_more_files() -> None:
+    """For thousands of connections."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 class Entrant(contextlib.ExitStack):

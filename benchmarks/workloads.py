@@ -74,31 +74,32 @@ def write_model(root: Path, name: str, config: str, source: str) -> None:
     (root / name / "1" / "model.py").write_text(source)
 
 
+def inference_graph(name: str, steps: list[dict[str, str]]) -> dict[str, object]:
+    """The manifest of a sequence of these steps."""
+    return {
+        "apiVersion": "serving.kserve.io/v1alpha1",
+        "kind": "InferenceGraph",
+        "metadata": {"name": name},
+        "spec": {"nodes": {"root": {"routerType": "Sequence", "steps": steps}}},
+    }
+
+
 def write_manifests(path: Path, models: Sequence[str]) -> Path:
     """A chain of the models as the InferenceGraph `sequence`, and as the Pipeline `pipeline`."""
     first, *rest = models
     services = [{"serviceName": one, "data": "$response", "dependency": "Hard"} for one in rest]
-    root = {
-        "routerType": "Sequence",
-        "steps": [{"serviceName": first, "dependency": "Hard"}, *services],
-    }
+    services.insert(0, {"serviceName": first, "dependency": "Hard"})
     steps = [
         {"name": one, "inputs": [last], "tensorMap": {f"{last}.outputs.Y": "X"}}
         for last, one in itertools.pairwise(models)
     ]
-    sequence = {
-        "apiVersion": "serving.kserve.io/v1alpha1",
-        "kind": "InferenceGraph",
-        "metadata": {"name": "sequence"},
-        "spec": {"nodes": {"root": root}},
-    }
     pipeline = {
         "apiVersion": "mlops.seldon.io/v1alpha1",
         "kind": "Pipeline",
         "metadata": {"name": "pipeline"},
         "spec": {"steps": [{"name": first}, *steps], "output": {"steps": [models[-1]]}},
     }
-    path.write_text(yaml.safe_dump_all([sequence, pipeline]))
+    path.write_text(yaml.safe_dump_all([inference_graph("sequence", services), pipeline]))
     return path
 
 
@@ -193,6 +194,7 @@ class Workload:
 
 
 _ONE = Workload("One model, 16 floats", "first", answer=lambda x: x + 1)
+_BATCHES = replace(_ONE, model="batched", is_batched=True)
 CHAIN = Workload("Three steps, 16 floats", "small", answer=lambda x: x + 1 + 1 + 1)
 _IMAGE = Workload(
     "Three steps, a 600 KB request", "large_request", floats=150_000, answer=lambda x: x[:16] + 2
@@ -200,13 +202,7 @@ _IMAGE = Workload(
 WORKLOADS = (
     _ONE,
     replace(_ONE, title="One model, 32 in flight", in_flight=32),
-    replace(
-        _ONE,
-        title="One model, batched, 64 in flight",
-        model="batched",
-        in_flight=64,
-        is_batched=True,
-    ),
+    replace(_BATCHES, title="One model, batched, 64 in flight", in_flight=64),
     CHAIN,
     replace(CHAIN, title="Three steps, 32 in flight", in_flight=32),
     _IMAGE,

@@ -1,7 +1,7 @@
 """Loads a set of models at once: reads them, starts their workers, and switches to them.
 
-The models that a serving graph needs switch together, or not at all. Any other serves as soon as
-it is up. A graph waits for its steps.
+The models that a serving graph needs switch together, or not at all, and only if a dry run finds
+that it would still fit. Any other model serves as soon as it is up. A graph waits for its steps.
 """
 
 from __future__ import annotations
@@ -16,8 +16,12 @@ from dataclasses import dataclass, field
 from pyruntime._core import Code, Error
 from pyruntime.common.tasks import all_or_none, off_loop
 from pyruntime.config.errors import ConfigError, choices
+from pyruntime.graphs.definition import Scope
+from pyruntime.graphs.steps import steps_first
 from pyruntime.options.fields import ControlMode
-from pyruntime.repository.dry_run import broken_graphs
+from pyruntime.repository.catalog import serving_configs
+from pyruntime.repository.core_models import labels_of
+from pyruntime.repository.fused_steps import fused_groups
 from pyruntime.repository.lifecycle import Change, ModelLifecycle
 from pyruntime.repository.loaded_version import Versions
 from pyruntime.repository.model_spec import ModelSpec, SpecReader, steps_of
@@ -207,7 +211,7 @@ class LoadTransaction:
 
     def _blame_for_broken_graphs(self, changes: Mapping[str, Change]) -> dict[str, str]:
         """A graph that was edited is blamed itself. For any other, everything that changed is."""
-        if not (broken := broken_graphs(self.lifecycle, changes)):
+        if not (broken := _dry_run(self.lifecycle, changes)):
             return {}
         self.broken_graphs.update(broken)
         edited = [name for name, change in changes.items() if self.lifecycle.differs(name, change)]
@@ -239,6 +243,60 @@ class LoadTransaction:
         for number, one in _versions_in(change).items():
             if self.lifecycle.serving(name).get(number) is not one:
                 self.lifecycle.retire(one)
+
+
+def _dry_run(lifecycle: ModelLifecycle, changes: Mapping[str, Change]) -> dict[str, str]:
+    """The serving graphs that the changes would break, and why. Unloading a step breaks none."""
+    if not any(map(lifecycle.is_serving, changes)):
+        return {}
+    earlier = lifecycle.graphs()
+    graphs = {name: one for name, one in earlier.items() if name not in changes}
+    graphs |= {name: one for name, one in changes.items() if isinstance(one, ModelSpec)}
+    pins = {pin for one in graphs.values() for pin in one.pins}
+    before = serving_configs(lifecycle.catalog)
+    models = {name: one for name, one in before.items() if name not in changes}
+    for name, change in changes.items():
+        if isinstance(change, dict):
+            versions = lifecycle.pinned(name, change, pins) | change
+            models[name] = {number: one.config for number, one in versions.items()}
+    gone = {name for name, change in changes.items() if change is None}
+    affected = set(changes)
+    broken: dict[str, str] = {}
+
+    def try_graph(spec: ModelSpec) -> None:
+        name = spec.name
+        failed = (lifecycle.catalog.keys() | graphs.keys()) - models.keys() - gone
+        spec.refuse_cycle(steps_of(graphs))
+        config, graph = spec.compile(Scope(models, lifecycle.definitions(graphs.values())), failed)
+        labels_of(config, spec.files.folder)
+        fused_groups(spec, graph, models, lifecycle.options)
+        if spec.definition and name in before:
+            # These would let it build, but fail its requests. Only new ones are a reason to refuse.
+            old = earlier[name].definition if name in earlier else None
+            known = set(old.tensor_mismatches(before) if old else ())
+            now = spec.definition.tensor_mismatches(models)
+            if new := [one for one in now if one not in known]:
+                raise ConfigError(f"{spec.files.label}: {'; '.join(dict.fromkeys(new))}")
+        numbers = [*lifecycle.pinned(name, spec.versions, pins), *spec.versions]
+        models[name] = dict.fromkeys(numbers, config)
+
+    for name in steps_first(graphs, steps_of(graphs)):
+        spec = graphs[name]
+        if name not in affected and affected.isdisjoint(spec.steps):
+            continue
+        affected.add(name)
+        is_edited = name in changes and lifecycle.differs(name, spec)
+        if broken.keys() & spec.steps or (not is_edited and gone.intersection(spec.steps)):
+            gone.add(name)
+            models.pop(name, None)
+            continue
+        try:
+            try_graph(spec)
+        except ConfigError as error:
+            models.pop(name, None)
+            if name in before:
+                broken[name] = spec.explain(error)
+    return broken
 
 
 def _versions_in(change: Change) -> Versions:

@@ -55,11 +55,13 @@ class RemoteStore:
         with _as_os_error():
             system, root = self._opened
             system.invalidate_cache()
-            if root.startswith(("http://", "https://")):
-                return _RemoteFile(self, system, root, unquote(urlsplit(root).path))
-            if system.isfile(root) and not self._url.endswith("/"):
-                return _RemoteFile(self, system, root, root)
-        return _RemoteFolder(self, system, root.rstrip("/"), "model")
+            is_http = root.startswith(("http://", "https://"))
+            if not is_http and (not system.isfile(root) or self._url.endswith("/")):
+                return _RemoteFolder(self, system, root.rstrip("/"), "model")
+            name = (unquote(urlsplit(root).path) if is_http else root).rpartition("/")[2]
+        if not contained(name):
+            raise OSError("an HTTP URL must name a model's file, or a zip or tar archive")
+        return _RemoteFolder(self, system, root, name, is_file=True)
 
     @functools.cached_property
     def _opened(self) -> tuple[Any, str]:
@@ -89,6 +91,7 @@ class _RemoteFolder:
     system: Any
     path: str
     name: str
+    is_file: bool = False  # one file, presented as a folder that holds nothing else
 
     @property
     def label(self) -> str:
@@ -120,6 +123,8 @@ class _RemoteFolder:
 
     def _contents(self) -> dict[str, dict[str, Any]]:
         with _as_os_error():
+            if self.is_file:
+                return {self.name: self.system.info(self.path) | {"name": self.path}}
             found = self.system.find(self.path, withdirs=True, detail=True)
         contents = {}
         for name, info in found.items():
@@ -128,20 +133,6 @@ class _RemoteFolder:
                     raise OSError(f"{name!r} is not a path within the model's folder")
                 contents[path] = info
         return contents
-
-
-class _RemoteFile(_RemoteFolder):
-    """One file, presented as a folder that holds nothing else."""
-
-    def __init__(self, store: RemoteStore, system: Any, path: str, decoded_path: str) -> None:
-        name = decoded_path.rpartition("/")[2]
-        if not contained(name):
-            raise OSError("an HTTP URL must name a model's file, or a zip or tar archive")
-        super().__init__(store, system, path, name)
-
-    def _contents(self) -> dict[str, dict[str, Any]]:
-        with _as_os_error():
-            return {self.name: self.system.info(self.path) | {"name": self.path}}
 
 
 def _is_folder(info: dict[str, Any]) -> bool:
