@@ -1,8 +1,8 @@
 """Backends, each of which loads and runs one kind of model inside a worker process.
 
 `base.py` is the public interface that a worker calls. Each built-in backend is a package whose
-`backend.py` has the class that pyproject.toml registers. That module imports no framework, so a
-missing one gets an error that names the extra to install.
+`backend.py` has the class that pyproject.toml registers. The package checks that its framework is
+installed before anything imports it, so a missing one gets an error that names the extra.
 
     python                 Triton's Python backend; `pb_utils.py` is `triton_python_backend_utils`
     onnx, pytorch,         turn a model file into a function of arrays, which

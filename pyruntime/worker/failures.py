@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 
 from pyruntime.backends.base import Config
-from pyruntime.backends.common.sequences import states
+from pyruntime.backends.common.model_tensors import states
 from pyruntime.worker import logs
 
 NameCheck = Callable[[list[str], list[str]], str | None]

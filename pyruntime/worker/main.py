@@ -14,8 +14,8 @@ from typing import cast
 
 from pyruntime import _worker
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
+from pyruntime.backends.common.model_tensors import states
 from pyruntime.backends.common.parameters import default_threads, instance_count
-from pyruntime.backends.common.sequences import states
 from pyruntime.common.cgroups import usable_cores
 from pyruntime.worker import control, failures, logs, syscalls
 from pyruntime.worker.control import ControlClient, Message

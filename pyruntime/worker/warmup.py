@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pyruntime import _worker
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
-from pyruntime.backends.common import sequences
+from pyruntime.backends.common import model_tensors
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
 log = logging.getLogger("pyruntime")
@@ -49,10 +49,12 @@ def _run(backend: Backend, config: Config, sample: Config, folder: Path) -> None
         )
         for name, given in described.items()
     }
-    outputs = [tensor["name"] for tensor in sequences.with_sequence_tensors(config)["output"]]
-    controls = [one for one in sequences.controls(config) if one["name"] not in described]
+    outputs = [tensor["name"] for tensor in model_tensors.with_sequence_tensors(config)["output"]]
+    controls = [one for one in model_tensors.controls(config) if one["name"] not in described]
     is_stateful = "sequence_batching" in config
-    takes_text_ids = any(one["data_type"] == "TYPE_STRING" for one in sequences.controls(config))
+    takes_text_ids = any(
+        one["data_type"] == "TYPE_STRING" for one in model_tensors.controls(config)
+    )
 
     def request(number: int) -> _worker.InferenceRequest:
         """For a stateful model, each request is a whole sequence, so it leaves no state behind."""
@@ -82,7 +84,7 @@ def _run(backend: Backend, config: Config, sample: Config, folder: Path) -> None
 def _initial_states(config: Config, folder: Path) -> dict[str, Config]:
     """The initial values of the state inputs, in the form of a warm-up sample's `inputs`."""
     inputs = {}
-    for state in sequences.states(config):
+    for state in model_tensors.states(config):
         initial = next(iter(state["initial_state"]), state)
         given = {"data_type": state["data_type"], "dims": [abs(size) for size in initial["dims"]]}
         if file := initial.get("data_file"):

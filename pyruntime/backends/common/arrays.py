@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime._worker import DeviceArray, count_copy, to_device, to_host
-from pyruntime.backends.base import Config
 from pyruntime.backends.common.errors import RunError
-from pyruntime.common.datatypes import CONFIGURED_DTYPES, DATATYPES
+from pyruntime.common.datatypes import DATATYPES
 
 # By tensor name. BYTES is an object array of bytes, and BF16 is its bits as uint16.
 Arrays = dict[str, NDArray[Any]]
@@ -39,18 +38,6 @@ def on_host(array: AnyArray) -> AnyArray:
 
 def address_of(array: AnyArray) -> int:
     return array.address if isinstance(array, DeviceArray) else int(array.ctypes.data)
-
-
-def configured_shape(tensor: Config, config: Config) -> list[int]:
-    """The shape that the model sees: after `reshape`, and with the batch axis."""
-    dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
-    return [-1, *dims] if config["max_batch_size"] > 0 else list(dims)
-
-
-def empty_output(output: Config, config: Config) -> NDArray[Any]:
-    """An empty array for a declared output, each of whose variable axes is 0."""
-    shape = [max(size, 0) for size in configured_shape(output, config)]
-    return np.empty(shape, CONFIGURED_DTYPES[output["data_type"]])
 
 
 def cast(name: str, output: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -7,13 +7,14 @@ concatenates the requests' inputs, calls it once, and gives each request its row
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pyruntime import _worker
 from pyruntime._worker import DeviceArray, InferenceRequest, InferenceResponse, Tensor
@@ -23,20 +24,27 @@ from pyruntime.backends.common.arrays import (
     AnyArray,
     Arrays,
     check_rows,
-    configured_shape,
-    empty_output,
     join,
     on_host,
+    reshaped,
     split_rows,
 )
-from pyruntime.backends.common.errors import RunError, answer_each
-from pyruntime.backends.common.ragged import RaggedLayout, is_ragged
-from pyruntime.backends.common.sequences import states
+from pyruntime.backends.common.errors import RunError, answer_each, bad_request
+from pyruntime.backends.common.model_tensors import (
+    configured_shape,
+    empty_output,
+    is_ragged,
+    scattered_outputs,
+    states,
+)
+from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
 # Takes the inputs and the names of the wanted outputs, and returns those outputs. It may reuse
 # their memory in its next call. If its backend `writes_inputs`, it may overwrite the inputs: a
 # request is only retried after a batch of several, whose inputs were a copy.
 RunArrays = Callable[[Arrays, Sequence[str]], Arrays]
+
+_Sources = Sequence[NDArray[Any]]  # one input of each request
 
 
 @dataclass(slots=True)
@@ -82,7 +90,7 @@ class BatchRunner:
         self._run = run
         self._may_retry = not keeps_state
         self._batches = config["max_batch_size"] > 0
-        self._ragged = RaggedLayout(config, self._join) if is_ragged(config) else None
+        self._ragged = _RaggedLayout(config, self._join) if is_ragged(config) else None
         self._tensor_makers: dict[str, Callable[[str, NDArray[Any]], Tensor]] = {
             output["name"]: _worker.bf16_tensor if output["data_type"] == "TYPE_BF16" else Tensor
             for output in config["output"]
@@ -214,3 +222,79 @@ def _copied(outputs: Arrays) -> Arrays:
     # A DeviceArray counts its own copies.
     _worker.count_copy(sum(one.nbytes for one in outputs.values() if isinstance(one, np.ndarray)))
     return {name: array.copy() for name, array in outputs.items()}
+
+
+def _counts(sources: _Sources) -> list[int]:
+    return [math.prod(source.shape) for source in sources]
+
+
+def _item_shapes(sources: _Sources) -> NDArray[Any]:
+    shapes = np.array([source.shape for source in sources])
+    return shapes[:, 1:].repeat(shapes[:, 0], axis=0)
+
+
+_BATCH_INPUTS: dict[str, Callable[[_Sources], ArrayLike]] = {
+    "BATCH_ELEMENT_COUNT": _counts,
+    "BATCH_ACCUMULATED_ELEMENT_COUNT": lambda sources: np.cumsum(_counts(sources)),
+    "BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO": lambda sources: np.cumsum([0, *_counts(sources)]),
+    "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE": lambda sources: np.zeros(max(_counts(sources))),
+    "BATCH_ITEM_SHAPE": _item_shapes,
+    "BATCH_ITEM_SHAPE_FLATTEN": lambda sources: _item_shapes(sources).ravel(),
+}
+
+
+class _RaggedLayout:
+    """Triton's ragged batching, in which inputs of differing shapes are flattened and concatenated.
+
+    A `batch_input` tells the model where each request's elements are, and a `batch_output` is
+    divided by an input's shapes.
+    """
+
+    def __init__(self, config: Config, join: Callable[[str, _Sources], AnyArray]) -> None:
+        self._join = join
+        self._flat = {tensor["name"] for tensor in config["input"] if tensor["allow_ragged_batch"]}
+        self._batch_inputs = config["batch_input"]
+        self.scattered = scattered_outputs(config)
+        self._dims = {one["name"]: configured_shape(one, config) for one in config["output"]}
+
+    def gather(self, requests: Sequence[Arrays]) -> Arrays:
+        batch = {}
+        for name in requests[0]:
+            parts = _sources(requests, name)
+            batch[name] = self._join(name, list(map(_flat, parts)) if name in self._flat else parts)
+        for entry in self._batch_inputs:
+            values = _BATCH_INPUTS[entry["kind"]](_sources(requests, entry["source_input"][0]))
+            dtype = CONFIGURED_DTYPES[entry["data_type"]]
+            batch |= {name: np.array(values, dtype) for name in entry["target_name"]}
+        return batch
+
+    def scatter(
+        self, name: str, output: NDArray[Any], requests: Sequence[Arrays]
+    ) -> list[NDArray[Any]]:
+        """Splits a `batch_output`. Each request's variable axes are those of its `source_input`."""
+        dims = self._dims[name]
+        shapes = [
+            [source.shape[axis] if size == -1 else size for axis, size in enumerate(dims)]
+            for source in _sources(requests, self.scattered[name])
+        ]
+        ends = [0, *itertools.accumulate(map(math.prod, shapes))]
+        flat = _flat(output)
+        if len(flat) != ends[-1]:
+            raise RunError(
+                f"output {name!r} has {len(flat)} elements, but batch_output divides it by "
+                f"input {self.scattered[name]!r} into {shapes}, which needs {ends[-1]}"
+            )
+        parts = (flat[start:end] for start, end in itertools.pairwise(ends))
+        return [reshaped(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _flat(array: AnyArray) -> AnyArray:
+    return reshaped(array, (math.prod(array.shape),))
+
+
+def _sources(requests: Sequence[Arrays], name: str) -> _Sources:
+    if name not in requests[0]:
+        raise bad_request(
+            f"input {name!r} is needed, as the source_input of a batch_input or batch_output"
+        )
+    return [request[name] for request in requests]

@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import importlib.util
-from typing import ClassVar, Protocol
+from collections.abc import Callable
+from typing import ClassVar
 
 from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.common.extras import from_extra
 
 
-class _Runner(Protocol):
-    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]: ...
-
-
 class BuiltinBackend:
-    """Defaults for `base.Backend`. A subclass adds `load`, which must set `_runner`."""
+    """Defaults for `base.Backend`. A subclass adds `load`, which must set `execute`."""
 
     writes_inputs: ClassVar[bool] = False
-    _runner: _Runner
+    execute: Callable[[list[InferenceRequest]], list[InferenceResponse]]
 
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
 
     def complete_config(self, config: Config) -> Config:
         return config
-
-    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
-        return self._runner.execute(requests)
 
     def unload(self) -> None:
         """Most models hold nothing that outlives the process."""

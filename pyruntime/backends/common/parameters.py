@@ -16,29 +16,27 @@ MLSERVER_SETTINGS = "model_settings"  # the parameter that holds model-settings.
 _BOOLEANS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
-def string_parameters(config: Config) -> dict[str, str]:
-    return {key: value["string_value"] for key, value in config["parameters"].items()}
+class Parameters(dict[str, str]):
+    @classmethod
+    def of(cls, config: Config) -> Parameters:
+        return cls({key: value["string_value"] for key, value in config["parameters"].items()})
+
+    def boolean(self, key: str, default: bool) -> bool:
+        value = _BOOLEANS.get(self[key].lower()) if key in self else default
+        if value is None:
+            raise _invalid(key, self[key], "0 or 1, or false or true")
+        return value
+
+    def thread_count(self, key: str, default: int = 0) -> int:
+        try:
+            count = int(self.get(key, 0))
+        except ValueError:
+            raise _invalid(key, self[key], "a whole number, or 0 for the default") from None
+        return count if count > 0 else default
 
 
-def read_bool(given: dict[str, str], key: str, default: bool) -> bool:
-    if key not in given:
-        return default
-    try:
-        return _BOOLEANS[given[key].lower()]
-    except KeyError:
-        raise LoadError(
-            f"parameter {key!r} is {given[key]!r}; it must be 0 or 1, or false or true"
-        ) from None
-
-
-def read_thread_count(given: dict[str, str], key: str, default: int) -> int:
-    try:
-        count = int(given.get(key, 0))
-    except ValueError:
-        raise LoadError(
-            f"parameter {key!r} is {given[key]!r}; it must be a whole number, or 0 for the default"
-        ) from None
-    return count if count > 0 else default
+def _invalid(key: str, given: object, expected: str) -> LoadError:
+    return LoadError(f"parameter {key!r} is {given!r}; it must be {expected}")
 
 
 def default_threads(config: Config) -> int:
@@ -59,9 +57,7 @@ def mlserver_settings(config: Config) -> dict[str, Any]:
 
     Paths in it are relative to the version's folder.
     """
-    settings = json_object(
-        MLSERVER_SETTINGS, string_parameters(config).get(MLSERVER_SETTINGS, "{}")
-    )
+    settings = json_object(MLSERVER_SETTINGS, Parameters.of(config).get(MLSERVER_SETTINGS, "{}"))
     parameters = settings["parameters"] = settings.get("parameters") or {}
     parameters["extra"] = parameters.get("extra") or {}
     return settings
@@ -87,5 +83,5 @@ def json_object(key: str, given: object) -> dict[str, Any]:
     except ValueError:
         value = None
     if not isinstance(value, dict):
-        raise LoadError(f"parameter {key!r} is {given!r}; it must be a JSON object")
+        raise _invalid(key, given, "a JSON object")
     return value

@@ -2,7 +2,7 @@
 
 No model file records that: a variable first axis may be time, or a set that is normalised as a
 whole. So the ONNX, TensorFlow and TensorRT backends run synthetic rows together and alone, and
-compare the outputs. A scikit-learn model is inspected instead (`sklearn/inspection.py`).
+compare the outputs. A scikit-learn model is inspected instead (`sklearn/backend.py`).
 """
 
 from __future__ import annotations
@@ -16,15 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime.backends.base import Config
-from pyruntime.backends.common.arrays import (
-    MAX_SYNTHETIC_ELEMENTS,
-    Arrays,
-    Shapes,
-    configured_shape,
-    on_host,
-)
+from pyruntime.backends.common.arrays import MAX_SYNTHETIC_ELEMENTS, Arrays, Shapes, on_host
 from pyruntime.backends.common.batching import RunArrays
 from pyruntime.backends.common.errors import RunError
+from pyruntime.backends.common.model_tensors import configured_shape
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,13 @@ from typing import Any
 import numpy as np
 
 from pyruntime.backends.base import Config, LoadError
-from pyruntime.backends.common.arrays import configured_shape
-from pyruntime.backends.common.ragged import model_inputs, scattered_outputs
-from pyruntime.backends.common.sequences import added_inputs, states
+from pyruntime.backends.common.model_tensors import (
+    added_inputs,
+    configured_shape,
+    model_inputs,
+    scattered_outputs,
+    states,
+)
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from pyruntime.backends.base import LoadError
+from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.common.parameters import default_threads
 
 
 def use_gpu(device: int) -> None:
@@ -20,7 +21,8 @@ def use_gpu(device: int) -> None:
     torch.cuda.set_device(device)
 
 
-def set_threads(intra_op: int, inter_op: int, limit: int) -> None:
-    """A count of zero means PyTorch's default, up to `limit`."""
+def set_threads(intra_op: int, inter_op: int, config: Config) -> None:
+    """A count of zero means PyTorch's default, up to this instance's share."""
+    limit = default_threads(config)
     torch.set_num_threads(intra_op or min(torch.get_num_threads(), limit))
     torch.set_num_interop_threads(inter_op or min(torch.get_num_interop_threads(), limit))

@@ -1,17 +1,24 @@
-"""Opens a `transformers` pipeline, and refuses one whose weights or tokenizer files are missing.
+"""Reads a pipeline's settings from config.pbtxt or model-settings.json, and opens it.
 
-`transformers` itself would fill those in with random weights or an empty vocabulary.
+One whose weights or tokenizer files are missing is refused: `transformers` itself would fill those
+in with random weights or an empty vocabulary.
 """
 
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 import transformers
 
-from pyruntime.backends.base import LoadError
-from pyruntime.backends.huggingface.settings import HuggingFaceSettings
+from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.common.parameters import (
+    Parameters,
+    json_object,
+    mlserver_settings,
+)
+from pyruntime.common.huggingface_tasks import ALIASES, TASKS
 
 _MAX_NAMES_SHOWN = 4
 _PLACEHOLDER_TOKENS = 2  # a tokenizer without files has at most this many ordinary tokens
@@ -19,6 +26,62 @@ _PLACEHOLDER_TOKENS = 2  # a tokenizer without files has at most this many ordin
 # training masks speech.
 _UNUSED = re.compile(r"^pooler\.|masked_spec_embed$")
 _TASKS_WITHOUT_TRUNCATION = ("table-question-answering", "question-answering")
+
+
+class HuggingFaceSettings:
+    def __init__(self, config: Config, instance: Instance) -> None:
+        given = mlserver_settings(config)["parameters"]["extra"] | Parameters.of(config)
+        given = {key: value for key, value in given.items() if value is not None}
+        texts = Parameters({key: str(value) for key, value in given.items()})
+        folder = instance.version_folder
+        self.model = _locate(texts.get("pretrained_model"), folder) or _saved_model(config, folder)
+        name = texts.get("task") or _task_of(self.model)
+        name = ALIASES.get(name, name)
+        self.task_name = name + texts.get("task_suffix", "") if name == "translation" else name
+        self.task = TASKS[name]
+        self.tokenizer = _locate(texts.get("pretrained_tokenizer"), folder)
+        self.model_kwargs = json_object("model_kwargs", given.get("model_kwargs", {}))
+        self.max_length = int(texts.get("max_length", 0))  # in tokens; 0 is the model's own
+        device = texts.get("device", "cpu" if instance.device is None else str(instance.device))
+        self.device = int(device) if device.removeprefix("-").isdecimal() else device
+        self.intra_op_threads = texts.thread_count("intra_op_threads")
+        self.inter_op_threads = texts.thread_count("inter_op_threads")
+
+
+def _locate(name: str | None, folder: Path) -> str | None:
+    """A path from the version's folder if there is one, or else a name on the hub."""
+    if not name:
+        return None
+    if (folder / name).exists():
+        return str(folder / name)
+    if name.startswith((".", "/")):
+        raise LoadError(f"{folder / name}: no such folder")
+    return name
+
+
+def _saved_model(config: Config, folder: Path) -> str:
+    """The local model's folder. It never falls back to the hub, which could have a stranger's."""
+    uri = mlserver_settings(config)["parameters"].get("uri") or ""
+    folder /= uri.removeprefix("file://")
+    if not (folder / "config.json").is_file() and not (folder / "adapter_config.json").is_file():
+        found = f"{folder} holds no config.json" if folder.is_dir() else f"{folder}: no such folder"
+        raise LoadError(
+            f"{found}; put the saved model there, or set the parameter 'pretrained_model' to a "
+            "model's name on the hub"
+        )
+    return str(folder)
+
+
+def _task_of(model: str) -> str:
+    saved = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    architectures = saved.architectures or []
+    for name, task in TASKS.items():
+        if any(one.endswith(task.architectures) for one in architectures):
+            return name
+    raise LoadError(
+        f"the task of a model of class {architectures} cannot be told; set the parameter 'task', "
+        "for example to 'text-classification'"
+    )
 
 
 def open_pipeline(settings: HuggingFaceSettings) -> Any:

@@ -19,9 +19,8 @@ Execution = Coroutine[Any, Any, Any]
 
 
 class ModelLoop:
-    def __init__(self, model_name: str, runs_in_background: bool) -> None:
+    def __init__(self, model_name: str) -> None:
         self._model_name = model_name
-        self._runs_in_background = runs_in_background
         self._background: set[Future[None]] = set()  # the loop holds its tasks only weakly
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._run_loop, name="pyruntime-loop", daemon=True).start()
@@ -36,14 +35,11 @@ class ModelLoop:
         finally:
             os._exit(1)
 
-    def run(self, execution: Execution, requests: list[InferenceRequest]) -> Any:
-        """Waits for the result, unless the model is decoupled: then it runs in the background."""
-        if self._runs_in_background:
-            future = asyncio.run_coroutine_threadsafe(self._stream(execution, requests), self._loop)
-            self._background.add(future)
-            future.add_done_callback(self._background.discard)
-            return None
-        return self.wait_for(execution)
+    def start(self, execution: Execution, requests: list[InferenceRequest]) -> None:
+        """Runs a decoupled model's `execute` in the background."""
+        future = asyncio.run_coroutine_threadsafe(self._stream(execution, requests), self._loop)
+        self._background.add(future)
+        future.add_done_callback(self._background.discard)
 
     def wait_for(self, execution: Execution) -> Any:
         # The task outlives this call by a moment. If it held the outputs, they would be copied.

@@ -12,10 +12,9 @@ from collections.abc import Callable
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pyruntime._worker import InferenceRequest, InferenceResponse, allow_rescheduling, pool_bytes
+from pyruntime._worker import InferenceRequest, allow_rescheduling, pool_bytes
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.parameters import string_parameters
-from pyruntime.backends.common.sequences import is_iterative
+from pyruntime.backends.common.parameters import Parameters
 from pyruntime.backends.python import auto_complete, pb_utils
 from pyruntime.worker import child_rpc
 
@@ -30,9 +29,6 @@ class PythonBackend:
 
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
-        self._model: Any = None
-        self._runs_in_background = False
-        self.takes_device_inputs = False
         self.is_ready: Callable[[], bool] | None = None
         child_rpc.listen()
         pb_utils.add_model_dir(str(instance.version_folder))
@@ -55,7 +51,7 @@ class PythonBackend:
         instance = self._instance
         self.takes_device_inputs = _takes_device_inputs(config)
         self._runs_in_background = pb_utils.using_decoupled_model_transaction_policy(config)
-        if is_iterative(config):
+        if config.get("sequence_batching", {}).get("iterative_sequence"):
             allow_rescheduling()
             self._runs_in_background = False  # we must wait to learn if `execute` reschedules
         self._model = self._import_class(config)()
@@ -77,18 +73,19 @@ class PythonBackend:
             if inspect.iscoroutinefunction(self._model.is_ready):
                 _ = self._loop  # made now, or two threads might each make one
 
-    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+    def execute(self, requests: list[InferenceRequest]) -> Any:
         outcome = self._model.execute(requests)
-        responses: list[InferenceResponse] = (
-            self._loop.run(outcome, requests) if type(outcome) is CoroutineType else outcome
-        )
-        return responses
+        if type(outcome) is not CoroutineType:
+            return outcome
+        if self._runs_in_background:
+            return self._loop.start(outcome, requests)
+        return self._loop.wait_for(outcome)
 
     @functools.cached_property
     def _loop(self) -> ModelLoop:
         from pyruntime.backends.python.async_execute import ModelLoop  # asyncio is slow to import
 
-        return ModelLoop(self._instance.model_name, self._runs_in_background)
+        return ModelLoop(self._instance.model_name)
 
     def unload(self) -> None:
         if hasattr(self._model, "finalize"):
@@ -118,7 +115,7 @@ class PythonBackend:
 
 def _takes_device_inputs(config: Config) -> bool:
     key = "FORCE_CPU_ONLY_INPUT_TENSORS"
-    value = string_parameters(config).get(key, "yes")
+    value = Parameters.of(config).get(key, "yes")
     if value not in ("yes", "no"):
         log.warning("parameter %r is %r, which is taken as 'yes'; write yes or no", key, value)
     return value == "no"

@@ -14,26 +14,19 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from pyruntime.backends.base import Config, LoadError
-from pyruntime.backends.common.ragged import model_inputs
-from pyruntime.backends.pytorch.settings import PyTorchSettings
+from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.common.model_tensors import model_inputs
+from pyruntime.backends.common.parameters import Parameters, json_object
 from pyruntime.backends.pytorch.tensor_mapping import STRINGS, TENSOR, Argument, leaves, path_of
+from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
-DATA_TYPES = {
-    torch.bool: "TYPE_BOOL",
-    torch.uint8: "TYPE_UINT8",
-    torch.uint16: "TYPE_UINT16",
-    torch.uint32: "TYPE_UINT32",
-    torch.uint64: "TYPE_UINT64",
-    torch.int8: "TYPE_INT8",
-    torch.int16: "TYPE_INT16",
-    torch.int32: "TYPE_INT32",
-    torch.int64: "TYPE_INT64",
-    torch.float16: "TYPE_FP16",
-    torch.float32: "TYPE_FP32",
-    torch.float64: "TYPE_FP64",
-    torch.bfloat16: "TYPE_BF16",
+DATA_TYPES = {torch.bfloat16: "TYPE_BF16"} | {
+    getattr(torch, dtype.name): data_type
+    for data_type, dtype in CONFIGURED_DTYPES.items()
+    if data_type not in ("TYPE_STRING", "TYPE_BF16")
 }
+_MODEL_FILES = ("model.pt", "model.pt2", "model.py")
+_COMPILE = "TORCH_COMPILE_OPTIONAL_PARAMETERS"
 _SCRIPT_TYPES = {"Optional[Tensor]": TENSOR, "Optional[List[str]]": STRINGS}
 
 Values = dict[int, Any]  # by index in `arguments`, without the optional ones that are absent
@@ -46,19 +39,20 @@ class Program:
     is_exported: bool = False
 
 
-def open_program(settings: PyTorchSettings, config: Config) -> Program:
-    path = settings.path
+def open_program(path: Path, config: Config, instance: Instance) -> Program:
+    given, device = Parameters.of(config), instance.device
+    compile_options = json_object(_COMPILE, given[_COMPILE]) if _COMPILE in given else None
     if path.suffix == ".py":
-        return _open_source(settings, config)
+        return _open_source(path, config, device, compile_options)
     try:
         with zipfile.ZipFile(path) as archive:
             members = [name.partition("/")[2] for name in archive.namelist()]
         if "constants.pkl" in members:
-            return _open_script(settings, config)
+            return _open_script(path, config, instance)
         if any(name.startswith("data/aotinductor/") for name in members):
-            return _open_compiled(path, settings.device)
+            return _open_compiled(path, device)
         if "data.pkl" not in members:
-            return _open_exported(path, settings.device)
+            return _open_exported(path, device)
     except zipfile.BadZipFile:
         pass
     except LoadError:
@@ -72,15 +66,13 @@ def open_program(settings: PyTorchSettings, config: Config) -> Program:
     )
 
 
-def _location(settings: PyTorchSettings) -> str | None:
-    """The device for the weights. None leaves them on the device that they were saved from."""
-    if settings.device is not None:
-        return f"cuda:{settings.device}"
-    return None if settings.places_itself and torch.cuda.is_available() else "cpu"
-
-
-def _open_script(settings: PyTorchSettings, config: Config) -> Program:
-    forward = torch.jit.load(settings.path, map_location=_location(settings)).eval().forward
+def _open_script(path: Path, config: Config, instance: Instance) -> Program:
+    location: str | None = "cpu"
+    if instance.device is not None:
+        location = f"cuda:{instance.device}"
+    elif instance.group(config)["kind"] == "KIND_MODEL" and torch.cuda.is_available():
+        location = None  # the weights stay on the device that they were saved from
+    forward = torch.jit.load(path, map_location=location).eval().forward
     formals = forward.schema.arguments[1:]  # after self
     if [formal.type.annotation_str for formal in formals] == ["Dict[str, Tensor]"]:
         keys = [tensor["name"] for tensor in model_inputs(config)]
@@ -170,9 +162,8 @@ def _caller(model: Any, spec: Any, constants: Values) -> Callable[[Values], Any]
     return call
 
 
-def _open_source(settings: PyTorchSettings, config: Config) -> Program:
+def _open_source(path: Path, config: Config, device: int | None, compile_options: Any) -> Program:
     """A file that defines a torch.nn.Module, with its weights beside it if it has any."""
-    path = settings.path
     sys.path.insert(0, str(path.parent))
     classes = [
         value
@@ -190,11 +181,24 @@ def _open_source(settings: PyTorchSettings, config: Config) -> Program:
     if (weights := path.with_suffix(".pt")).exists():
         module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
     module.eval()
-    if settings.device is not None:
-        module.to(_location(settings))
-    if settings.compile_options is not None:
-        module = torch.compile(module, **settings.compile_options)
+    if device is not None:
+        module.to(f"cuda:{device}")
+    if compile_options is not None:
+        module = torch.compile(module, **compile_options)
     arguments = [Argument(tensor["name"]) for tensor in model_inputs(config)]
     return Program(
         arguments, lambda values: module(*(values[position] for position in sorted(values)))
+    )
+
+
+def model_path(version_folder: Path, config: Config) -> Path:
+    names = [config["default_model_filename"]]
+    if names[0] == _MODEL_FILES[0]:  # which `backend: "pytorch"` implies, whatever the file is
+        # Beside a model.py that the runtime asks for, model.pt holds only the weights.
+        names = sorted(_MODEL_FILES, key=lambda name: name != config["runtime"])
+    for name in names:
+        if (version_folder / name).is_file():
+            return Path(version_folder, name)
+    raise LoadError(
+        f"found no {version_folder / names[0]}; put the model there, or set default_model_filename"
     )

@@ -12,8 +12,7 @@ from typing import Any
 
 from pyruntime.backends.base import Config, LoadError
 from pyruntime.backends.common.errors import RunError
-from pyruntime.backends.common.ragged import model_inputs
-from pyruntime.backends.common.sequences import added_inputs
+from pyruntime.backends.common.model_tensors import added_inputs, model_inputs
 
 log = logging.getLogger(__name__)
 

@@ -4,55 +4,61 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
-from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.builtin_backend import BuiltinBackend, require_extra
+import joblib
+import numpy as np
+import threadpoolctl
+
+from pyruntime.backends.base import Config, LoadError
+from pyruntime.backends.common.builtin_backend import BuiltinBackend
 from pyruntime.backends.common.tabular import categories
-from pyruntime.backends.common.tabular.estimator_runner import EstimatorRunner
-from pyruntime.backends.common.tabular.settings import TabularSettings, with_batching
-from pyruntime.backends.common.tabular.tables import FeatureSchema
-from pyruntime.backends.sklearn.inspection import METHODS, find_row_mixing_part
-from pyruntime.backends.xgboost.backend import add_category_codes, features_of
+from pyruntime.backends.common.tabular.estimator_runner import (
+    EstimatorRunner,
+    TabularSettings,
+    with_batching,
+)
+from pyruntime.backends.common.tabular.tables import FeatureSchema, Table
 
 _SUFFIXES = (".joblib", ".pkl", ".pickle")
+
+# Libraries whose estimators promise that a subset of the rows gets that subset of the answers.
+_LIBRARIES = ("sklearn", "xgboost", "lightgbm", "catboost")
+# These break that promise: they solve for all rows at once, or draw random numbers in row order.
+_EXCEPTIONS = ("NMF", "MiniBatchNMF", "IterativeImputer", "PatchExtractor")
+_RANDOM_STRATEGIES = ("stratified", "uniform")  # of DummyClassifier
+
+_METHODS = ("predict", "predict_proba", "transform", "decision_function")
 
 
 class SklearnBackend(BuiltinBackend):
     # A transformer with `copy=False` writes, and some compiled code refuses read-only arrays.
     writes_inputs = True
-
-    def __init__(self, instance: Instance) -> None:
-        require_extra("scikit-learn models", "sklearn", "sklearn")
-        super().__init__(instance)
-        self._model: Any = None
+    _model: Any = None
 
     def complete_config(self, config: Config) -> Config:
         settings = TabularSettings(config, self._instance, _SUFFIXES)
         return with_batching(config, lambda: find_row_mixing_part(self._open(settings)))
 
     def load(self, config: Config) -> None:
-        import threadpoolctl
-
         settings = TabularSettings(config, self._instance, _SUFFIXES)
         model = self._open(settings)
-        methods = {name: getattr(model, name) for name in METHODS if hasattr(model, name)}
+        methods = {name: getattr(model, name) for name in _METHODS if hasattr(model, name)}
         if not methods:
             raise LoadError(
                 f"{settings.path} holds a {type(model).__name__}, which has none of the methods "
-                f"{', '.join(METHODS)}"
+                f"{', '.join(_METHODS)}"
             )
         threadpoolctl.threadpool_limits(settings.threads)
         # A bare array is meant to be read by position.
         warnings.filterwarnings("ignore", "X (does not have valid|has) feature names")
         features = _estimator_features(model)
         if "xgboost" in sys.modules:  # it is imported only if the pickle holds an XGBoost model
-            add_category_codes(model)
-        self._runner = EstimatorRunner(config, settings, methods, features)
+            _add_category_codes(model)
+        self.execute = EstimatorRunner(config, settings, methods, features).execute
 
     def _open(self, settings: TabularSettings) -> Any:
-        import joblib
-
         if self._model is None:
             sys.path.append(str(self._instance.version_folder))  # for classes that a pickle names
             try:
@@ -68,7 +74,7 @@ class SklearnBackend(BuiltinBackend):
 
 def _estimator_features(model: Any) -> FeatureSchema:
     if type(model).__module__ == "xgboost.sklearn":
-        return features_of(model.get_booster())
+        return FeatureSchema.of_booster(model.get_booster())
     names = [str(name) for name in getattr(model, "feature_names_in_", ())]
     # Making a DataFrame takes longer than a small model does, and one of scikit-learn's own
     # estimators needs none unless it holds others, as a pipeline does.
@@ -78,3 +84,81 @@ def _estimator_features(model: Any) -> FeatureSchema:
     count = getattr(model, "n_features_in_", None)
     encoded = categories.of_estimator(model, range(count)) if count else {}
     return FeatureSchema(count, names, encoded, selects_by_name=bool(names) and not is_simple)
+
+
+def _add_category_codes(model: Any) -> None:
+    """Adds a step that encodes categories before an XGBoost estimator in a pipeline or search."""
+    from sklearn.pipeline import Pipeline, make_pipeline  # slow, and most models need neither
+    from sklearn.preprocessing import FunctionTransformer
+
+    def coded(inner: Any) -> Any:
+        if type(inner).__module__ != "xgboost.sklearn":
+            _add_category_codes(inner)
+            return inner
+        features = FeatureSchema.of_booster(inner.get_booster())
+        if not features.categories:
+            return inner
+        return make_pipeline(FunctionTransformer(_coded, kw_args={"features": features}), inner)
+
+    if isinstance(model, Pipeline):
+        name, last = model.steps[-1]
+        model.steps = [*model.steps[:-1], (name, coded(last))]
+    elif "best_estimator_" in getattr(model, "__dict__", ()):
+        model.best_estimator_ = coded(model.best_estimator_)
+
+
+def _coded(table: Any, features: FeatureSchema) -> Any:
+    if not hasattr(table, "iloc"):
+        return features.arrange(Table({"": np.asarray(table)}, has_columns=False))
+    if sum(one.name == "category" for one in table.dtypes) >= len(features.categories):
+        return table  # an earlier step made categories, which XGBoost matches by itself
+    columns = {str(name): column.to_numpy() for name, column in table.items()}
+    return features.arrange(Table(columns, has_columns=True))
+
+
+def find_row_mixing_part(model: Any) -> str | None:
+    """The name of a part that may let one row change another's answer, if there is one.
+
+    A model with one is not batched by default. Code that is not from a known library, such as a
+    user's own transformer, is assumed to be unsafe.
+    """
+    seen: dict[int, Any] = {}  # keeps each part alive, so that its id is not reused
+    waiting = [model]
+    while waiting:
+        part = waiting.pop()
+        if id(part) not in seen:
+            seen[id(part)] = part
+            if _may_mix_rows(part):
+                return str(getattr(part, "__qualname__", type(part).__qualname__))
+            waiting += _parts_of(part)
+    return None
+
+
+def _may_mix_rows(part: Any) -> bool:
+    if isinstance(part, np.ufunc):
+        return part.signature is not None  # without one, it works on each element
+    if isinstance(part, type) or not (callable(part) or _is_estimator(part)):
+        return False
+    if type(part).__module__.partition(".")[0] not in _LIBRARIES:  # a function's is `builtins`
+        return True
+    kind = type(part).__name__
+    return kind in _EXCEPTIONS or (
+        kind == "DummyClassifier" and part.strategy in _RANDOM_STRATEGIES
+    )
+
+
+def _parts_of(part: Any) -> Iterable[Any]:
+    if isinstance(part, dict):
+        return part.values()
+    if isinstance(part, list | tuple):
+        return part
+    if isinstance(part, np.ndarray) and part.dtype.hasobject:
+        return part.flat
+    # A text vectorizer gives its functions one document at a time.
+    if _is_estimator(part) and type(part).__module__ != "sklearn.feature_extraction.text":
+        return [one for name, one in getattr(part, "__dict__", {}).items() if name != "score_func"]
+    return ()
+
+
+def _is_estimator(part: Any) -> bool:
+    return any(hasattr(type(part), name) for name in _METHODS)

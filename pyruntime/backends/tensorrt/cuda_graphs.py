@@ -18,8 +18,7 @@ from pyruntime._worker import DeviceArray, device_empty, gather
 from pyruntime.backends.base import Config, LoadError
 from pyruntime.backends.common.arrays import AnyArray, Shape, Shapes
 from pyruntime.backends.common.errors import RunError
-from pyruntime.backends.tensorrt.engine_info import Profile, nearest_profile
-from pyruntime.backends.tensorrt.execution_context import ExecutionContext, Workspace
+from pyruntime.backends.tensorrt.engine import ExecutionContext, Profile, Workspace, nearest_profile
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +60,9 @@ class CudaGraphs:
         return dict(graph.outputs)
 
     def _capture_all(self, profiles: list[Profile], config: Config) -> None:
-        engine_info = self._workspace.engine.info
-        if engine_info.shape_tensors:
-            raise RunError(f"{min(engine_info.shape_tensors)!r} is a shape tensor")
+        engine = self._workspace.engine
+        if engine.shape_tensors:
+            raise RunError(f"{min(engine.shape_tensors)!r} is a shape tensor")
         sized: dict[tuple[Shape, ...], tuple[ExecutionContext, Shapes]] = {}
         for shapes, profile in _wanted_shapes(config, profiles):
             if (key := tuple(shapes.values())) not in sized:
@@ -72,7 +71,7 @@ class CudaGraphs:
         if not sized:
             raise RunError("no profile takes the usual batch sizes; add a graph_spec")
 
-        tensors = engine_info.signature.inputs | engine_info.signature.outputs
+        tensors = engine.signature.inputs | engine.signature.outputs
         buffers = {
             name: self._buffer(name, [shapes[name] for _, shapes in sized.values()], info.dtype)
             for name, info in tensors.items()
@@ -82,9 +81,9 @@ class CudaGraphs:
                 name: buffers[name].view(shapes[name], tensors[name].dtype) for name in tensors
             }
             context.bind(views)
-            outputs = {name: views[name] for name in engine_info.signature.outputs}
+            outputs = {name: views[name] for name in engine.signature.outputs}
             self._graphs[key] = _Graph(self._capture(context), context, outputs)
-        self.input_buffers = {name: buffers[name] for name in engine_info.signature.inputs}
+        self.input_buffers = {name: buffers[name] for name in engine.signature.inputs}
         log.info("model %r has %d CUDA graphs", config["name"], len(self._graphs))
 
     def _buffer(self, name: str, shapes: list[Shape], dtype: np.dtype[Any]) -> DeviceArray:

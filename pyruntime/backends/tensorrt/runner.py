@@ -6,14 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pyruntime._worker import DeviceArray, device_empty
+from pyruntime._worker import device_empty
 from pyruntime.backends.base import Config
 from pyruntime.backends.common.arrays import AnyArray, Arrays, on_device, on_host, reshaped
 from pyruntime.backends.common.errors import RunError, bad_request
 from pyruntime.backends.tensorrt.cuda_graphs import CudaGraphs
-from pyruntime.backends.tensorrt.engine import Engine
-from pyruntime.backends.tensorrt.engine_info import Profile, nearest_profile
-from pyruntime.backends.tensorrt.execution_context import ExecutionContext, Workspace
+from pyruntime.backends.tensorrt.engine import (
+    Engine,
+    ExecutionContext,
+    Profile,
+    Workspace,
+    nearest_profile,
+)
 
 
 class TensorRTRunner:
@@ -22,15 +26,15 @@ class TensorRTRunner:
     ) -> None:
         self._device = device
         self._profiles = profiles
-        self._inputs = engine.info.signature.inputs
-        self._outputs = engine.info.signature.outputs
-        self._shape_tensors = engine.info.shape_tensors
+        self._inputs = engine.signature.inputs
+        self._outputs = engine.signature.outputs
+        self._shape_tensors = engine.shape_tensors
         self._workspace = Workspace(engine, profiles, device)
         # One for each, because changing a context's profile is slow.
         self._contexts = {
             profile.index: ExecutionContext(self._workspace, profile) for profile in profiles
         }
-        self._graphs = CudaGraphs(self._workspace, profiles, config)
+        self.graphs = CudaGraphs(self._workspace, profiles, config)
         # TensorRT writes these whenever it works out shapes, so they stay where they are.
         self._shape_outputs = {
             name: np.zeros(info.dims, info.dtype)
@@ -40,13 +44,9 @@ class TensorRTRunner:
         for context in self._contexts.values():
             context.bind(self._shape_outputs)
 
-    @property
-    def input_buffers(self) -> dict[str, DeviceArray]:
-        return self._graphs.input_buffers
-
     def run(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         given = {name: self._for_engine(name, inputs[name]) for name in self._inputs}
-        outputs = self._graphs.run(given) or self._run(given)
+        outputs = self.graphs.run(given) or self._run(given)
         if missing := [name for name in wanted if name not in outputs]:
             raise RunError(f"TensorRT did not produce output {missing[0]!r}")
         return {name: reshaped(outputs[name], outputs[name].shape or (1,)) for name in wanted}

@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler, scale
 from sklearn.svm import SVC
 
-from pyruntime.backends.sklearn.inspection import find_row_mixing_part
+from pyruntime.backends.sklearn.backend import find_row_mixing_part
 
 ONE = "instance_group { count: 1 }"
 CENTRE = """(float[n, 2] X) => (float[n, 2] Y) <int64[1] first = {0}> {

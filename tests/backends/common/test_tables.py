@@ -26,7 +26,7 @@ from tritonclient.utils import InferenceServerException
 import pyruntime
 from pyruntime.backends.common.arrays import cast
 from pyruntime.backends.common.errors import RunError
-from pyruntime.backends.common.tabular.content_types import decoded
+from pyruntime.backends.common.tabular.tables import decoded
 
 PD = {"content_type": "pd"}
 PEOPLE = pd.DataFrame(

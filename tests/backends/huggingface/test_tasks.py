@@ -22,8 +22,8 @@ from PIL import Image
 from pyruntime._worker import InferenceRequest, Tensor, TritonError
 from pyruntime.backends.base import Instance, LoadError
 from pyruntime.backends.huggingface import media
-from pyruntime.backends.huggingface.runner import PipelineRunner
-from pyruntime.backends.huggingface.settings import HuggingFaceSettings
+from pyruntime.backends.huggingface.backend import PipelineRunner
+from pyruntime.backends.huggingface.loading import HuggingFaceSettings
 
 TEXTS = ["good", "this film is very very bad", "one two film"]
 

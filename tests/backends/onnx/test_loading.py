@@ -1,5 +1,6 @@
 """How an ONNX model's configuration is completed, checked and applied."""
 
+import importlib
 import sys
 
 import numpy as np
@@ -12,7 +13,6 @@ from onnx_models import DOUBLE, onnx_model, write_onnx
 from pyruntime.backends.base import Instance, LoadError
 from pyruntime.backends.onnx.backend import OnnxBackend
 from pyruntime.backends.onnx.session import Session
-from pyruntime.backends.onnx.settings import OnnxSettings
 from pyruntime.common.cgroups import usable_cores
 from pyruntime.config.read import from_dict, read_config, to_dict
 
@@ -114,10 +114,10 @@ def test_a_config_that_does_not_fit_is_refused_with_what_would(tmp_path, graph, 
     assert expected in str(error.value)
 
 
-def test_a_missing_onnxruntime_names_the_extra(tmp_path, monkeypatch):
+def test_a_missing_onnxruntime_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(LoadError, match=r"extra 'onnx'.*pip install '\.\[onnx\]'"):
-        OnnxBackend(instance(tmp_path))
+        importlib.reload(sys.modules["pyruntime.backends.onnx"])
 
 
 def test_settings_reach_the_session(tmp_path):
@@ -134,7 +134,7 @@ def test_settings_reach_the_session(tmp_path):
         }.items()
     )
     folder = write_onnx(tmp_path, "m", THREE, config)
-    session = Session(OnnxSettings(to_dict(read_config(folder)), instance(folder)))
+    session = Session(to_dict(read_config(folder)), instance(folder))
 
     options = session.native.get_session_options()
     assert options.graph_optimization_level.name == "ORT_ENABLE_BASIC"
@@ -149,7 +149,7 @@ def test_settings_reach_the_session(tmp_path):
 
 def test_threads_that_may_spin_stop_when_a_run_ends(tmp_path):
     folder = write_onnx(tmp_path, "m", THREE, parameter("session.intra_op.allow_spinning", 1))
-    session = Session(OnnxSettings(to_dict(read_config(folder)), instance(folder)))
+    session = Session(to_dict(read_config(folder)), instance(folder))
 
     options = session.native.get_session_options()
     assert options.get_session_config_entry("session.intra_op.allow_spinning") == "1"
@@ -159,7 +159,8 @@ def test_threads_that_may_spin_stop_when_a_run_ends(tmp_path):
 def test_more_than_two_instances_divide_the_cores(tmp_path):
     def threads(count):
         folder = write_onnx(tmp_path, f"m{count}", THREE, f"instance_group {{ count: {count} }}")
-        return OnnxSettings(to_dict(read_config(folder)), instance(folder)).intra_op_threads
+        session = Session(to_dict(read_config(folder)), instance(folder))
+        return session.native.get_session_options().intra_op_num_threads
 
     cores = usable_cores()
     assert [threads(count) for count in (1, 2, 4, 4096)] == [cores, cores, max(1, cores // 2), 1]

@@ -3,6 +3,7 @@
 These run the backend's parts in this process, since each worker takes seconds to import PyTorch.
 """
 
+import importlib
 import re
 import sys
 
@@ -16,8 +17,6 @@ from torch_models import Subtract, config_of, write_exported, write_script
 from pyruntime.backends.base import Instance, LoadError
 from pyruntime.backends.common.errors import RunError
 from pyruntime.backends.pytorch.backend import PyTorchBackend
-from pyruntime.backends.pytorch.runner import PyTorchRunner
-from pyruntime.backends.pytorch.settings import PyTorchSettings
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import read_config, to_dict
 from pyruntime.config.validation import finish_config
@@ -54,9 +53,10 @@ def loading(folder):
 
 def run(folder, **values):
     config, instance = loading(folder)
-    runner = PyTorchRunner(PyTorchSettings(config, instance), config)
+    backend = PyTorchBackend(instance)
+    backend.load(config)
     inputs = {name: np.array(value, np.float32, ndmin=1) for name, value in values.items()}
-    outputs = runner.run(inputs, [tensor["name"] for tensor in config["output"]])
+    outputs = backend.run(inputs, [tensor["name"] for tensor in config["output"]])
     return {name: array.item() if array.size == 1 else array for name, array in outputs.items()}
 
 
@@ -234,7 +234,7 @@ def test_a_model_needs_a_configuration(tmp_path):
         loading(write_script(tmp_path, "m", Subtract(), ""))
 
 
-def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(LoadError, match=re.escape("pip install '.[torch]'")):
-        PyTorchBackend(Instance("m", 1, tmp_path, "m_0", 4))
+        importlib.reload(sys.modules["pyruntime.backends.pytorch"])

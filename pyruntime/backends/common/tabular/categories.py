@@ -11,26 +11,13 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime.backends.common.errors import bad_request
 from pyruntime.common.loose_elements import objects
-
-
-class CategoricalColumn(Protocol):
-    @property
-    def example(self) -> Any:
-        """A value that the column takes."""
-
-    @property
-    def passes_numbers(self) -> bool:
-        """Whether an array of numbers is right as it is."""
-
-    def for_model(self, column: str, values: NDArray[Any]) -> NDArray[Any]:
-        """The values as the model must get them. Refuses those that it would misread."""
 
 
 def _is_nan(value: object) -> bool:
@@ -49,14 +36,16 @@ def _as_text(value: Any) -> Any:
 class _SklearnColumn:
     """A column of one of scikit-learn's encoders, whose categories are all texts or all numbers."""
 
-    example: Any
+    example: Any  # a value that the column takes
     missing: float | None  # how a missing value was written in the training data
 
     @property
     def passes_numbers(self) -> bool:
+        """Whether an array of numbers is right as it is."""
         return not isinstance(self.example, str)
 
     def for_model(self, column: str, values: NDArray[Any]) -> NDArray[Any]:
+        """The values as the model must get them. Refuses those that it would misread."""
         takes_text = not self.passes_numbers
         if not takes_text and not values.dtype.hasobject:
             return values
@@ -71,12 +60,8 @@ class _SklearnColumn:
         return objects((self.missing if _is_nan(one) else one for one in given), values.shape)
 
 
-def of_estimator(model: Any, positions: Sequence[int]) -> dict[int, CategoricalColumn]:
+def of_estimator(model: Any, positions: Sequence[int]) -> dict[int, _SklearnColumn]:
     """By position, the columns that reach an encoder as they came, or through an imputer."""
-    return dict(_encoded(model, positions))
-
-
-def _encoded(model: Any, positions: Sequence[int]) -> dict[int, _SklearnColumn]:
     found: dict[int, _SklearnColumn] = {}
     if not type(model).__module__.startswith("sklearn."):
         return found
@@ -84,17 +69,17 @@ def _encoded(model: Any, positions: Sequence[int]) -> dict[int, _SklearnColumn]:
         return found  # an imputer before it has dropped columns
     # Histogram gradient boosting keeps its encoder in `_preprocessor`.
     if (inner := vars(model).get("best_estimator_", vars(model).get("_preprocessor"))) is not None:
-        return _encoded(inner, positions)
+        return of_estimator(inner, positions)
     if hasattr(model, "steps"):
         steps = [step for _, step in model.steps if step not in (None, "passthrough")]
         imputers = list(itertools.takewhile(_is_imputer, steps))
-        found = _encoded(steps[len(imputers)], positions) if steps[len(imputers) :] else {}
+        found = of_estimator(steps[len(imputers)], positions) if steps[len(imputers) :] else {}
         if imputers and imputers[0].missing_values is None:
             return {place: replace(one, missing=None) for place, one in found.items()}
     elif hasattr(model, "transformers_"):
         for name, transformer, _ in model.transformers_:
             indices = model._transformer_to_input_indices[name]
-            found |= _encoded(transformer, [positions[index] for index in indices])
+            found |= of_estimator(transformer, [positions[index] for index in indices])
     elif len(getattr(model, "categories_", ())) == len(positions):
         for position, categories in zip(positions, getattr(model, "categories_", ()), strict=True):
             listed = categories.tolist()
@@ -130,6 +115,9 @@ class _XgboostColumn:
                 f"the model was fitted on, such as {self.example!r}{self.hint}"
             ) from None
         return np.array(codes, np.float64)
+
+
+CategoricalColumn = _SklearnColumn | _XgboostColumn
 
 
 def of_booster(booster: Any) -> dict[int, CategoricalColumn]:

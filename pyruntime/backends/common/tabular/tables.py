@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import base64
+import datetime
+import json
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pyruntime._worker import Tensor, TritonModelException
 from pyruntime.backends.common.arrays import MAX_SYNTHETIC_ELEMENTS, Arrays, join
 from pyruntime.backends.common.errors import RunError, bad_request
-from pyruntime.backends.common.tabular.categories import CategoricalColumn
+from pyruntime.backends.common.tabular.categories import CategoricalColumn, of_booster
+from pyruntime.common.loose_elements import JSON_CONTENT_TYPE, SENT_AS, objects
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +80,14 @@ class FeatureSchema:
 
     count: int | None  # None for one that takes a list of texts
     names: list[str]  # empty unless it was a DataFrame
-    categories: dict[int, CategoricalColumn]  # by position
+    categories: Mapping[int, CategoricalColumn]  # by position
     selects_by_name: bool = False  # it needs a DataFrame, not a plain array
     takes_numbers: bool = False  # it needs a numeric matrix
+
+    @classmethod
+    def of_booster(cls, booster: Any) -> FeatureSchema:
+        names = list(booster.feature_names or ())
+        return cls(booster.num_features(), names, of_booster(booster), takes_numbers=True)
 
     def arrange(self, table: Table) -> Any:
         """The table as the estimator takes it: an array, a DataFrame or a list of texts."""
@@ -162,3 +172,55 @@ def _frame(values: Any, columns: list[str] | None = None) -> Any:
     import pandas  # slow to import, and most models are never sent columns
 
     return pandas.DataFrame(values, columns=columns)
+
+
+def _datetime(element: bytes) -> datetime.datetime:
+    return datetime.datetime.fromisoformat(element.decode().replace("Z", "+00:00"))
+
+
+def _json(element: bytes) -> Any:
+    value = json.loads(element.decode())
+    return math.nan if value is None else value
+
+
+# By content type: the decoder, and for error messages, what it expects.
+_DECODERS: dict[str, tuple[Callable[[bytes], Any], str]] = {
+    **dict.fromkeys(("str", "np", "pd"), (bytes.decode, "UTF-8 text")),
+    "base64": (lambda element: base64.b64decode(element, validate=True), "base64"),
+    "datetime": (_datetime, "a date in the form of ISO 8601"),
+    JSON_CONTENT_TYPE: (_json, "JSON texts"),
+}
+
+
+def decoded(tensor: Tensor, default: str) -> NDArray[Any]:
+    """Decodes by MLServer's content type, or else by `default`. A missing value becomes NaN."""
+    name, parameters = tensor.name(), tensor.parameters()
+    try:
+        array = tensor.as_numpy()
+    except TritonModelException:
+        raise bad_request(f"input {name!r} is BF16; send it as FP32") from None
+    content_type = str(parameters.get("content_type") or default or "np")
+    if not array.dtype.hasobject:
+        if content_type in ("base64", "datetime"):
+            raise bad_request(
+                f"input {name!r} has the content type {content_type}, which needs BYTES"
+            )
+        return array
+    values = _decode(name, array.ravel().tolist(), content_type)
+    if SENT_AS in parameters:  # mixed values came as JSON, whose strings still need decoding
+        texts = [one.encode() if isinstance(one, str) else one for one in values]
+        values = _decode(name, texts, str(parameters[SENT_AS] or default or "np"))
+    return objects(values, array.shape)
+
+
+def _decode(name: str, elements: list[Any], content_type: str) -> list[Any]:
+    if content_type not in _DECODERS:
+        raise bad_request(
+            f"input {name!r} has the content type {content_type!r}; use one of "
+            + ", ".join(_DECODERS)
+        )
+    decode, expected = _DECODERS[content_type]
+    try:
+        return [decode(one) if isinstance(one, bytes) else one for one in elements]
+    except (ValueError, RecursionError) as error:
+        raise bad_request(f"input {name!r} must be {expected}: {error}") from None

@@ -1,10 +1,18 @@
-"""Reads from a configuration the control and state tensors that the sequence batcher adds."""
+"""Works out from a configuration which tensors a model takes and gives, and in what shapes.
+
+Besides the declared ones, there are ragged batching's inputs, and a sequence's controls and state.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pyruntime.backends.base import Config
+from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
 _PAIR_TYPES = {
     "int32_false_true": "TYPE_INT32",
@@ -13,8 +21,46 @@ _PAIR_TYPES = {
 }
 
 
-def is_iterative(config: Config) -> bool:
-    return bool(config.get("sequence_batching", {}).get("iterative_sequence"))
+def configured_shape(tensor: Config, config: Config) -> list[int]:
+    """The shape that the model sees: after `reshape`, and with the batch axis."""
+    dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
+    return [-1, *dims] if config["max_batch_size"] > 0 else list(dims)
+
+
+def empty_output(output: Config, config: Config) -> NDArray[Any]:
+    """An empty array for a declared output, each of whose variable axes is 0."""
+    shape = [max(size, 0) for size in configured_shape(output, config)]
+    return np.empty(shape, CONFIGURED_DTYPES[output["data_type"]])
+
+
+def is_ragged(config: Config) -> bool:
+    flat = any(tensor["allow_ragged_batch"] for tensor in config["input"])
+    return bool(flat or config["batch_input"] or config["batch_output"])
+
+
+def model_inputs(config: Config) -> list[Config]:
+    """The inputs, then the batch inputs. Each has the `shape` in which the model gets it."""
+    inputs = [
+        tensor
+        | {"shape": [-1] if tensor["allow_ragged_batch"] else configured_shape(tensor, config)}
+        for tensor in config["input"]
+    ]
+    for entry in config["batch_input"]:
+        shape = [-1, -1] if entry["kind"] == "BATCH_ITEM_SHAPE" else [-1]
+        inputs += [
+            {"name": name, "data_type": entry["data_type"], "optional": False, "shape": shape}
+            for name in entry["target_name"]
+        ]
+    return inputs
+
+
+def scattered_outputs(config: Config) -> dict[str, str]:
+    """For each `batch_output`, the input whose shape says how much of it a request gets."""
+    return {
+        name: entry["source_input"][0]
+        for entry in config["batch_output"]
+        for name in entry["target_name"]
+    }
 
 
 def states(config: Config) -> list[Config]:
