@@ -31,7 +31,7 @@ _LEAST_TIME_TO_UNLOAD_S = 30  # however short the exit timeout is
 _TIME_TO_EXIT_S = 5  # after unloading, for the model's threads and exit handlers
 _FIRST_HANG_LIMIT_S = 300.0
 _LONGEST_HANG_LIMIT_S = 3600.0
-_CHECKS_PER_HANG_LIMIT = 10  # so a hang is noticed at most a tenth of the limit late
+_CHECKS_PER_HANG_LIMIT = 10  # how many times the watchdog looks within that limit
 
 # Each server's workers, for `_log_once`.
 _workers: WeakKeyDictionary[Runtime, WeakSet[Worker]] = WeakKeyDictionary()
