@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pyruntime.frontends.endpoints import Endpoint
     from pyruntime.frontends.http.routing import Route, Routes
-    from pyruntime.frontends.port import Port
+    from pyruntime.frontends.port import Endpoint, Port
     from pyruntime.options.fields import Address, Options
     from pyruntime.repository.sources.manifests.kinds import ManifestKind
     from pyruntime.service import Service

@@ -28,7 +28,7 @@ from pyruntime.supervisor.runtime import Runtime
 from pyruntime.telemetry import logs
 
 if TYPE_CHECKING:
-    from pyruntime.frontends.endpoints import Endpoint
+    from pyruntime.frontends.port import Endpoint
     from pyruntime.service import Service
 
 log = logging.getLogger("pyruntime")

@@ -9,14 +9,16 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Protocol
 
+from pyruntime import _core
 from pyruntime._core import Model, Phase
 from pyruntime.config.errors import ConfigError
-from pyruntime.frontends.endpoints import Endpoint, reserve_endpoints
-from pyruntime.frontends.port import PortError
-from pyruntime.options.fields import Options
+from pyruntime.frontends.listener import Listener
+from pyruntime.frontends.port import Endpoint, Port, PortError
+from pyruntime.options.fields import Address, Options
 from pyruntime.plugins import Plugin, load_plugins, manifest_kinds
 from pyruntime.repository.catalog import Entry, State
 from pyruntime.repository.manager import Repository
@@ -75,7 +77,7 @@ async def run(options: Options, runtime: Runtime, stops: StopRequests, hooks: Se
             at_exit.callback(service.close)
             service.tracing.check()
             at_exit.push_async_callback(service.tracing.close)
-            endpoints = reserve_endpoints(options, service, plugins)
+            endpoints = _reserve_endpoints(options, service, plugins)
             for endpoint in endpoints:
                 at_exit.push_async_callback(endpoint.close)
             for plugin in plugins:
@@ -182,3 +184,68 @@ async def _stop(
 
 def _failed(repository: Repository) -> list[Entry]:
     return [entry for entry in repository.catalog.values() if entry.state is State.UNAVAILABLE]
+
+
+def _reserve_endpoints(
+    options: Options, service: Service, plugins: Sequence[Plugin]
+) -> list[Endpoint]:
+    """Binds the ports, or raises PortError or ConfigError. None serves until it is started.
+
+    Each kind of endpoint imports its code only if it is enabled.
+    """
+    factories: dict[Address | None, Callable[[Port, Options, Service], Endpoint]] = {
+        options.http: partial(_http_endpoint, plugins, None),
+        options.grpc: _grpc_endpoint,
+        options.metrics: _metrics_endpoint,
+    }
+    factories |= {plugin.address(): partial(_http_endpoint, plugins, plugin) for plugin in plugins}
+    endpoints = []
+    with contextlib.ExitStack() as on_error:
+        for address, create in factories.items():
+            if address is not None:
+                port = Port(address)
+                on_error.callback(port.release)
+                endpoints.append(create(port, options, service.for_endpoint(port.is_loopback)))
+        on_error.pop_all()
+    return endpoints
+
+
+def _http_endpoint(
+    plugins: Sequence[Plugin],
+    owner: Plugin | None,
+    port: Port,
+    options: Options,
+    service: Service,
+) -> Endpoint:
+    from pyruntime.frontends.http.connection import http_listener
+    from pyruntime.frontends.http.routes import inference_routes
+
+    routes = inference_routes(service, [r for one in plugins for r in one.routes(service, port)])
+    if owner is not None:
+        return owner.endpoint(port, service, routes)
+    return http_listener(port, options, service, routes, options.http_forward_pattern)
+
+
+def _grpc_endpoint(port: Port, options: Options, service: Service) -> Endpoint:
+    from pyruntime.frontends.grpc.methods import Methods
+
+    methods = Methods(service, port.address.restrictions, options.grpc_forward_pattern)
+    if options.grpc_transport == "native":
+        if hasattr(_core, "GrpcSession"):
+            from pyruntime.frontends.grpc.native import GrpcConnection
+
+            return Listener(port, partial(GrpcConnection, methods, options))
+        log.warning(
+            "pyruntime was built without libnghttp2, so the slower grpcio serves gRPC; install "
+            "libnghttp2-dev (libnghttp2-devel on Fedora) and then reinstall pyruntime"
+        )
+    from pyruntime.frontends.grpc.grpcio import GrpcioEndpoint
+
+    return GrpcioEndpoint(port, methods, options)
+
+
+def _metrics_endpoint(port: Port, options: Options, service: Service) -> Endpoint:
+    from pyruntime.frontends.http.connection import http_listener
+    from pyruntime.frontends.http.routes import metrics_routes
+
+    return http_listener(port, options, service, metrics_routes(service))

@@ -12,9 +12,7 @@
 #include <random>
 
 #include "base/text.h"
-#include "codec/generate_codec.h"
-#include "codec/json_codec.h"
-#include "codec/proto_codec.h"
+#include "codec/infer.h"
 #include "codec/v1_codec.h"
 #include "graph/graph_scheduler.h"
 #include "ipc/server_link.h"
@@ -152,7 +150,7 @@ void time_ring(const Stopwatch& watch) {
   Inbox inbox(*ring);
   const std::string bytes(64, 'x');
   watch.time("Channel: a 64 B message through a ring", [&] {
-    outbox.post([&] { outbox.put_text(bytes); });
+    outbox.post([&] { outbox.put(bytes); });
     outbox.push();
     inbox.pull();
     invariant(inbox.next().has_value());
@@ -298,7 +296,7 @@ void time_codecs(const Stopwatch& watch, const char* title, std::size_t floats) 
         BufferRef message = receive();
         decode_infer_proto(std::move(message), pool);
       },
-      [&] { encode_infer_proto(header, {}, response, out); });
+      [&] { encode_infer_proto(header, response, out); });
 
   std::string json;
   encode_request_json(request, json);

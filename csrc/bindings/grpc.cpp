@@ -15,7 +15,7 @@ namespace py = pybind11;
 namespace pyruntime {
 namespace {
 
-// From a `GrpcGuard` of pyruntime/frontends/grpc/guard.py, or None.
+// From a `GrpcGuard` of pyruntime/frontends/access_keys.py, or None.
 std::optional<GrpcGuard> guard_of(const py::object& guard) {
   if (guard.is_none()) return std::nullopt;
   GrpcGuard bound;

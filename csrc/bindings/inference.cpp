@@ -9,8 +9,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/embedded.h"
-#include "codec/generate_codec.h"
-#include "codec/json_codec.h"
+#include "codec/infer.h"
 #include "codec/request_rules.h"
 #include "core/connection_quota.h"
 #include "engine/engine.h"

@@ -87,13 +87,11 @@ HeldPacket cast_v1_tensors(const HeldPacket& held, const std::vector<TensorSpec>
     if (spec == specs.end()) continue;
     tensor.shape = padded_shape(std::move(tensor.shape), spec->dims);
     if (tensor.type == spec->type) continue;
-    try {
+    for_tensor("input", 0, tensor.name, [&] {
       tensor.data = with_storage(held, is_off_loop, [&](Storage& storage) {
         return cast_v1(tensor, spec->type, storage);
       });
-    } catch (const Error& error) {
-      throw about_tensor(error, "input", 0, tensor.name);
-    }
+    });
     tensor.type = spec->type;
   }
   return v1_packet(held, std::move(tensors));

@@ -1,5 +1,4 @@
-#include "codec/classification.h"
-
+// The classification extension: see infer.h.
 #include <algorithm>
 #include <array>
 #include <charconv>

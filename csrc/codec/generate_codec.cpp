@@ -1,5 +1,4 @@
-#include "codec/generate_codec.h"
-
+// Decodes and encodes the generate extension's bodies: see infer.h.
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -98,7 +97,7 @@ class Decoder {
       refuse("input '", spec.name, "' already exists in request");
     }
     Tensor input{.name = spec.name, .type = spec.type, .shape = {}, .data = {}, .parameters = {}};
-    try {
+    for_tensor("input", inputs.size(), spec.name, [&] {
       input.shape = shape_for(count_elements(reader_), spec, signature_.batches());
       LooseElements loose;
       LooseElements* const allowed = signature_.takes_loose_elements ? &loose : nullptr;
@@ -106,9 +105,7 @@ class Decoder {
                        ? read_json_data(reader_, spec.type, input.shape, storage_, allowed)
                        : read_scalar(spec.type);
       carry_loose_elements(input, loose, storage_);
-    } catch (const Error& error) {
-      throw about_tensor(error, "input", inputs.size(), spec.name);
-    }
+    });
     inputs.push_back(std::move(input));
   }
 

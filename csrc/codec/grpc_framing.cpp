@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "base/text.h"
+#include "codec/request_rules.h"
 
 namespace pyruntime {
 namespace {
@@ -159,8 +159,7 @@ void MessageReader::allocate(Storage& storage) {
     size = size << 8 | static_cast<unsigned char>(prefix_[i]);
   }
   if (size > max_grpc_message_bytes) {
-    throw Error(Code::invalid_argument,
-                text("the message has ", size, " bytes; the limit is ", max_grpc_message_bytes));
+    refuse("the message has ", size, " bytes; the limit is ", max_grpc_message_bytes);
   }
   message_ = allocate_message(std::min(size, head_bytes_), storage);
   beyond_ = size - message_.size();
@@ -174,11 +173,8 @@ BufferRef MessageReader::take() {
 }
 
 void MessageReader::refuse_unfinished() const {
-  if (prefix_filled_ < prefix_.size()) {
-    throw Error(Code::invalid_argument, "the request ended before its message began");
-  }
-  throw Error(Code::invalid_argument,
-              text("the request ended after ", filled_, " of its message's ", size(), " bytes"));
+  if (prefix_filled_ < prefix_.size()) refuse("the request ended before its message began");
+  refuse("the request ended after ", filled_, " of its message's ", size(), " bytes");
 }
 
 }  // namespace pyruntime

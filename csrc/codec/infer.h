@@ -1,4 +1,4 @@
-// The inference requests and responses that the codecs decode and encode, whatever the protocol.
+// The codecs of the inference protocols, and the requests and responses that they have in common.
 //
 // The codecs do no I/O and keep no state, so any thread may run them on a heap Storage. They throw
 // Error for a message that cannot be served. An encoder only reads its Response, and takes no
@@ -6,12 +6,16 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/request.h"
+#include "core/signature.h"
+#include "pool/buffer_ref.h"
 
 namespace pyruntime {
 
@@ -87,5 +91,51 @@ struct ReplyHeader {
   std::int64_t version = 0;
   std::string_view id;
 };
+
+// ---- V2 over HTTP: a JSON body, which binary tensors may follow (json_{de,en}code.cpp).
+
+// `header_length` is the request's Inference-Header-Content-Length: the size of its JSON part. Zero
+// makes it a raw binary request.
+DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_t> header_length,
+                                 Storage& storage);
+
+// Appends the body, and returns the size of its JSON part if binary data follows that. It throws
+// for an output that JSON cannot hold, and `out` is then unchanged.
+std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
+                                             const Response& response, std::string& out);
+
+// The client's side of the same call. The request has no binary data.
+void encode_request_json(const OutgoingRequest& request, std::string& out);
+DecodedResponse decode_response_json(std::string_view body,
+                                     std::optional<std::size_t> header_length, Storage& storage);
+
+// ---- V2 over gRPC, without a protobuf library's copies (proto_{de,en}code.cpp).
+
+// Reads a ModelInferRequest. One large raw input stays in `message` if it is aligned for its type,
+// as the last one is when the message ends on a 16-byte boundary. The rest are copied to `storage`.
+DecodedRequest decode_infer_proto(BufferRef message, Storage& storage);
+
+// Appends a ModelInferResponse with raw_output_contents. If it throws, `out` is as it was.
+void encode_infer_proto(const ReplyHeader& header, const Response& response, std::string& out);
+
+// The client's side of the same call. The request has raw_input_contents.
+void encode_request_proto(const OutgoingRequest& request, std::string& out);
+DecodedResponse decode_response_proto(BufferRef message, Storage& storage);
+
+// ---- HTTP's generate extension: one flat JSON object each way (generate_codec.cpp).
+
+// A key that names one of the signature's inputs is that input, and any other is a parameter.
+// For a schemaless model, arrays, objects and the top level's strings are inputs.
+DecodedRequest decode_generate(std::string_view body, const Signature& signature, Storage& storage);
+
+// Appends one line of JSON. It throws for an output that JSON cannot hold.
+void encode_generate(const ReplyHeader& header, const Response& response, std::string& out);
+
+// ---- The classification extension: an output's highest values, as text (classification.cpp).
+
+// Turns `scores` into BYTES elements "value:index[:label]", at most `classes` for each row if it
+// `has_rows`, or else for the whole of it. The lower index wins a tie, and NaN comes last. Throws
+// Error for a tensor that is not numeric. `labels` may be null.
+void classify(Tensor& scores, bool has_rows, std::uint64_t classes, const Labels* labels);
 
 }  // namespace pyruntime

@@ -1,11 +1,10 @@
-// Decodes the V2 JSON messages of json_codec.h.
-#include <algorithm>
+// Decodes the V2 JSON messages of infer.h.
 #include <optional>
 #include <string>
 #include <utility>
 
 #include "base/utf8.h"
-#include "codec/json_codec.h"
+#include "codec/infer.h"
 #include "codec/json_data.h"
 #include "codec/json_reader.h"
 #include "codec/request_rules.h"
@@ -34,28 +33,19 @@ struct TensorKeys {
 // What to do with a parameter that is an array or an object.
 enum class Compound : std::uint8_t { refused, as_text };
 
-struct BodyParts {
-  std::string_view json;
-  std::optional<std::string_view> binary;
-};
-
-BodyParts split_body(std::string_view body, std::optional<std::size_t> header_length) {
-  BodyParts parts{body, std::nullopt};
-  if (header_length) {
+class InferJsonDecoder {
+ public:
+  InferJsonDecoder(std::string_view body, std::optional<std::size_t> header_length,
+                   Storage& storage)
+      : reader_(without_byte_order_mark(body.substr(0, header_length.value_or(body.size())))),
+        storage_(storage) {
+    if (!header_length) return;
     if (*header_length > body.size()) {
       refuse("Inference-Header-Content-Length is ", *header_length, ", but the body has ",
              body.size(), " bytes");
     }
-    parts = {body.substr(0, *header_length), body.substr(*header_length)};
+    binary_ = body.substr(*header_length);
   }
-  parts.json = without_byte_order_mark(parts.json);
-  return parts;
-}
-
-class InferJsonDecoder {
- public:
-  InferJsonDecoder(const BodyParts& body, Storage& storage)
-      : reader_(body.json), binary_(body.binary), storage_(storage) {}
 
   DecodedRequest read_request() && {
     std::string id;
@@ -67,7 +57,9 @@ class InferJsonDecoder {
     read_members("a JSON object with the key 'inputs'", [&](std::string_view key) {
       if (key == "inputs") {
         see_once(has_inputs, key);
-        reader_.read_array("an array for 'inputs'", [&] { add_input(); });
+        reader_.read_array("an array for 'inputs'", [&] {
+          add_tensor(decoded_.request.inputs, "input", [&](Tensor& input) { read_input(input); });
+        });
       } else if (key == "outputs") {
         see_once(has_outputs, key);
         reader_.read_array("an array for 'outputs'", [&] { add_output(); });
@@ -173,15 +165,7 @@ class InferJsonDecoder {
   static void add_tensor(Tensors& tensors, std::string_view role, Read read) {
     check_tensor_count(tensors.size(), role);
     Tensor& tensor = tensors.emplace_back();
-    try {
-      read(tensor);
-    } catch (const Error& error) {
-      throw about_tensor(error, role, tensors.size() - 1, tensor.name);
-    }
-  }
-
-  void add_input() {
-    add_tensor(decoded_.request.inputs, "input", [&](Tensor& input) { read_input(input); });
+    for_tensor(role, tensors.size() - 1, tensor.name, [&] { read(tensor); });
   }
 
   // Returns whether it had 'data'.
@@ -275,11 +259,7 @@ class InferJsonDecoder {
     auto& outputs = decoded_.request.outputs;
     check_tensor_count(outputs.size(), "output");
     std::string& name = outputs.emplace_back();
-    try {
-      read_output(name);
-    } catch (const Error& error) {
-      throw about_tensor(error, "output", outputs.size() - 1, name);
-    }
+    for_tensor("output", outputs.size() - 1, name, [&] { read_output(name); });
   }
 
   void read_output(std::string& name) {
@@ -328,12 +308,12 @@ DecodedRequest decode_raw(std::string_view body, Storage& storage) {
 DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_t> header_length,
                                  Storage& storage) {
   if (header_length == 0) return decode_raw(body, storage);
-  return InferJsonDecoder(split_body(body, header_length), storage).read_request();
+  return InferJsonDecoder(body, header_length, storage).read_request();
 }
 
 DecodedResponse decode_response_json(std::string_view body,
                                      std::optional<std::size_t> header_length, Storage& storage) {
-  return InferJsonDecoder(split_body(body, header_length), storage).read_response();
+  return InferJsonDecoder(body, header_length, storage).read_response();
 }
 
 }  // namespace pyruntime

@@ -1,8 +1,8 @@
-// Encodes the V2 JSON messages of json_codec.h.
+// Encodes the V2 JSON messages of infer.h.
 #include <algorithm>
 #include <variant>
 
-#include "codec/json_codec.h"
+#include "codec/infer.h"
 #include "codec/json_data.h"
 #include "codec/json_writer.h"
 #include "codec/request_rules.h"

@@ -8,10 +8,17 @@
 #include <string>
 #include <string_view>
 
-#include "codec/decimal.h"
 #include "codec/elements.h"
 
 namespace pyruntime {
+
+constexpr bool is_digit(char symbol) { return symbol >= '0' && symbol <= '9'; }
+
+// The fast path for the numbers that fill most JSON tensors.
+// Reads a plain decimal such as -0.25 as the float that parsing a double and narrowing it gives,
+// only sooner. Returns the number's end, or null if it must be left to a full parser:
+// it has an exponent or more than 19 significant digits, is not JSON, or is too close to call.
+const char* read_plain_float(const char* at, const char* end, float& number);
 
 // Each read skips the whitespace before it, and throws Error if the text is not what was asked for.
 // A `try_` read instead reports that, and consumes nothing. A copy is a bookmark.
@@ -147,8 +154,6 @@ class JsonReader {
   [[noreturn]] void fail(std::string_view expected) const;
 
  private:
-  static bool is_digit(char symbol) { return symbol >= '0' && symbol <= '9'; }
-
   // Whether a number starts here. It rules out what `from_chars` takes and JSON does not.
   bool starts_with_digits() {
     const bool is_negative = peek() == '-';

@@ -1,11 +1,13 @@
-// Decodes the gRPC inference messages of proto_codec.h.
+// Decodes the gRPC inference messages of infer.h.
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "codec/proto_codec.h"
-#include "codec/proto_contents.h"
+#include "codec/elements.h"
+#include "codec/infer.h"
 #include "codec/protobuf.h"
 #include "codec/request_rules.h"
 
@@ -14,6 +16,126 @@ namespace {
 
 using protobuf::Field;
 using protobuf::Reader;
+using protobuf::WireType;
+
+struct List {
+  std::string_view name;
+  WireType element;
+};
+
+// The fields of InferTensorContents, from number 1.
+constexpr std::array<List, 8> lists{{
+    {"bool_contents", WireType::varint},
+    {"int_contents", WireType::varint},
+    {"int64_contents", WireType::varint},
+    {"uint_contents", WireType::varint},
+    {"uint64_contents", WireType::varint},
+    {"fp32_contents", WireType::fixed32},
+    {"fp64_contents", WireType::fixed64},
+    {"bytes_contents", WireType::bytes},
+}};
+
+// The list that carries a type. FP16 and BF16 have none.
+const List* list_for(DataType type) {
+  // clang-format off
+  switch (type) {
+    case DataType::boolean: return &lists[0];
+    case DataType::int8: case DataType::int16: case DataType::int32: return &lists[1];
+    case DataType::int64: return &lists[2];
+    case DataType::uint8: case DataType::uint16: case DataType::uint32: return &lists[3];
+    case DataType::uint64: return &lists[4];
+    case DataType::fp32: return &lists[5];
+    case DataType::fp64: return &lists[6];
+    case DataType::bytes: return &lists[7];
+    default: return nullptr;
+  }
+  // clang-format on
+}
+
+// Calls `visit` with each run of encoded elements: a packed field, or one element on its own.
+template <typename Visitor>
+void for_each_run(std::string_view input, DataType type, Visitor visit) {
+  const List* wanted = list_for(type);
+  for (Reader parts(input); parts.has_more();) {
+    const Field part = parts.field();
+    if (part.tag != protobuf::tensor::contents) continue;
+    for (Reader contents(part.bytes); contents.has_more();) {
+      const Field run = contents.field();
+      if (run.number() > lists.size()) continue;
+      const List& list = lists[run.number() - 1];
+      if (run.type() != list.element && run.type() != WireType::bytes) continue;
+      if (&list == wanted) {
+        visit(run.bytes);
+      } else if (!run.bytes.empty() || list.element == WireType::bytes) {
+        refuse("expected ", name_of(type), " elements in ",
+               wanted == nullptr ? "raw_input_contents" : wanted->name, ", got ", list.name);
+      }
+    }
+  }
+}
+
+std::size_t elements_in(std::string_view run, DataType type) {
+  if (type == DataType::bytes) return 1;
+  if (type == DataType::fp32 || type == DataType::fp64) {
+    if (run.size() % element_size(type) != 0) refuse("malformed protobuf: a float is cut short");
+    return run.size() / element_size(type);
+  }
+  const auto ends_varint = [](char byte) { return (byte & 0x80) == 0; };
+  return static_cast<std::size_t>(std::ranges::count_if(run, ends_varint));
+}
+
+template <typename T>
+T narrowed(std::uint64_t varint, std::size_t index) {
+  if constexpr (std::is_same_v<T, bool> || sizeof(T) >= sizeof(std::int32_t)) {
+    return static_cast<T>(varint);
+  } else {
+    using Listed = std::conditional_t<std::is_signed_v<T>, std::int32_t, std::uint32_t>;
+    const auto value = static_cast<Listed>(varint);
+    if (!std::in_range<T>(value)) {
+      refuse("element ", index, ": expected ", element_range<T>(), ", got ", value);
+    }
+    return static_cast<T>(value);
+  }
+}
+
+template <typename T>
+void read_elements(std::string_view input, DataType type, T* out) {
+  std::size_t index = 0;
+  for_each_run(input, type, [&](std::string_view run) {
+    if constexpr (std::is_floating_point_v<T>) {
+      index += run.copy(reinterpret_cast<char*>(out + index), run.size()) / sizeof(T);
+    } else if constexpr (std::is_integral_v<T>) {  // FP16 and BF16 have no list
+      for (Reader varints(run); varints.has_more(); ++index) {
+        out[index] = narrowed<T>(varints.varint(), index);
+      }
+    }
+  });
+}
+
+// The elements in `input`, an InferInputTensor of this type and shape, from its typed lists.
+BufferRef read_typed_contents(std::string_view input, DataType type, const Shape& shape,
+                              Storage& storage) {
+  std::size_t count = 0;
+  std::size_t encoded_size = 0;
+  for_each_run(input, type, [&](std::string_view run) {
+    count += elements_in(run, type);
+    encoded_size += run.size();
+  });
+  if (count != checked_count(shape)) {
+    refuse_count(shape, count == 0 ? "none in contents or raw_input_contents" : text(count));
+  }
+
+  if (type == DataType::bytes) {
+    BufferRef data = storage.allocate(count * sizeof(ElementLength) + encoded_size);
+    std::byte* out = data.data();
+    for_each_run(input, type, [&](std::string_view run) { out = put_bytes_element(out, run); });
+    return data;
+  }
+  BufferRef data = storage.allocate(count * element_size(type));
+  visit_element_type(
+      type, [&]<typename T>(T) { read_elements(input, type, reinterpret_cast<T*>(data.data())); });
+  return data;
+}
 
 // Below this, a copy is cheaper than keeping the message alive.
 constexpr std::size_t least_sliced_size = 8192;
@@ -65,27 +187,19 @@ bool describe_tensor(std::string_view message, Tensor& tensor) {
   bool has_contents = false;
   for (Reader reader(message); reader.has_more();) {
     const Field field = reader.field();
-    switch (field.tag) {
-      case protobuf::tensor::name:
-        tensor.name = checked_text(field.bytes, "the name");
-        break;
-      case protobuf::tensor::datatype:
-        datatype = field.bytes;
-        break;
-      case protobuf::tensor::packed_shape:
-      case protobuf::tensor::dimension:
-        for (Reader dimensions(field.bytes); dimensions.has_more();) {
-          add_dimension(tensor.shape, static_cast<std::int64_t>(dimensions.varint()));
-        }
-        break;
-      case protobuf::tensor::parameters:
-        read_parameter(field.bytes, tensor.parameters);
-        break;
-      case protobuf::tensor::contents:
-        has_contents |= !field.bytes.empty();
-        break;
-      default:
-        break;
+    if (field.tag == protobuf::tensor::name) {
+      tensor.name = checked_text(field.bytes, "the name");
+    } else if (field.tag == protobuf::tensor::datatype) {
+      datatype = field.bytes;
+    } else if (field.tag == protobuf::tensor::packed_shape ||
+               field.tag == protobuf::tensor::dimension) {
+      for (Reader dimensions(field.bytes); dimensions.has_more();) {
+        add_dimension(tensor.shape, static_cast<std::int64_t>(dimensions.varint()));
+      }
+    } else if (field.tag == protobuf::tensor::parameters) {
+      read_parameter(field.bytes, tensor.parameters);
+    } else if (field.tag == protobuf::tensor::contents) {
+      has_contents |= !field.bytes.empty();
     }
   }
   tensor.type = checked_datatype(datatype);
@@ -97,7 +211,7 @@ void read_requested_output(std::string_view message, DecodedRequest& decoded) {
   std::vector<std::string>& outputs = decoded.request.outputs;
   check_tensor_count(outputs.size(), "output");
   std::string& name = outputs.emplace_back();
-  try {
+  for_tensor("output", outputs.size() - 1, name, [&] {
     Parameters parameters;
     for (Reader reader(message); reader.has_more();) {
       const Field field = reader.field();
@@ -108,9 +222,7 @@ void read_requested_output(std::string_view message, DecodedRequest& decoded) {
       }
     }
     extract_output_parameters(decoded.format, name, std::move(parameters));
-  } catch (const Error& error) {
-    throw about_tensor(error, "output", outputs.size() - 1, name);
-  }
+  });
 }
 
 // Calls `visit` with the index and the bytes of each entry of a repeated field.
@@ -127,16 +239,14 @@ void read_inputs(std::string_view message, bool is_raw, DecodedRequest& decoded,
   for_each_entry(message, protobuf::infer::inputs, [&](std::size_t index, std::string_view entry) {
     Tensor& input = decoded.request.inputs[index];
     bool has_contents = false;
-    try {
+    for_tensor("input", index, input.name, [&] {
       has_contents = describe_tensor(entry, input);
       if (extract_input_parameters(decoded, index)) {
         if (has_contents) refuse("an input in shared memory takes no contents");
       } else if (!is_raw) {
         input.data = read_typed_contents(entry, input.type, input.shape, storage);
       }
-    } catch (const Error& error) {
-      throw about_tensor(error, "input", index, input.name);
-    }
+    });
     if (is_raw && has_contents) {
       // Triton's words, which its example clients look for.
       refuse("contents field must not be specified when using raw_input_contents for ",
@@ -176,38 +286,25 @@ void place_raw_contents(BufferRef message, protobuf::Tag field, Tensors& tensors
   });
 }
 
-// Reads a field that requests and responses share, and returns whether it was one.
-bool read_envelope(const Field& field, std::string& model, std::string& version, std::string& id,
-                   Parameters& parameters) {
-  switch (field.tag) {
-    case protobuf::infer::model_name:
-      model = checked_text(field.bytes, "model_name");
-      return true;
-    case protobuf::infer::model_version:
-      version = checked_text(field.bytes, "model_version");
-      return true;
-    case protobuf::infer::id:
-      id = checked_text(field.bytes, "id");
-      return true;
-    case protobuf::infer::parameters:
-      read_parameter(field.bytes, parameters);
-      return true;
-    default:
-      return false;
-  }
+// Reads the field if it is one that requests and responses share.
+void read_envelope(const Field& field, auto& message, std::string& id, Parameters& parameters) {
+  namespace infer = protobuf::infer;
+  if (field.tag == infer::model_name) message.model = checked_text(field.bytes, "model_name");
+  if (field.tag == infer::model_version)
+    message.version = checked_text(field.bytes, "model_version");
+  if (field.tag == infer::id) id = checked_text(field.bytes, "id");
+  if (field.tag == infer::parameters) read_parameter(field.bytes, parameters);
 }
 
 void read_results(std::string_view message, bool is_raw, Tensors& outputs, Storage& storage) {
   for_each_entry(message, protobuf::infer::outputs, [&](std::size_t index, std::string_view entry) {
     Tensor& output = outputs[index];
-    try {
+    for_tensor("output", index, output.name, [&] {
       const bool has_contents = describe_tensor(entry, output);
       if (is_raw && has_contents) refuse("expected contents or raw_output_contents, got both");
       if (!is_raw) output.data = read_typed_contents(entry, output.type, output.shape, storage);
       strip_protocol_parameters(output.parameters);
-    } catch (const Error& error) {
-      throw about_tensor(error, "output", index, output.name);
-    }
+    });
   });
 }
 
@@ -221,20 +318,11 @@ DecodedRequest decode_infer_proto(BufferRef message, Storage& storage) {
   std::size_t raw_count = 0;
   for (Reader reader(message.view()); reader.has_more();) {
     const Field field = reader.field();
-    if (read_envelope(field, decoded.model, decoded.version, id, parameters)) continue;
-    switch (field.tag) {
-      case protobuf::infer::inputs:
-        check_tensor_count(input_count++, "input");
-        break;
-      case protobuf::infer::requested_outputs:
-        read_requested_output(field.bytes, decoded);
-        break;
-      case protobuf::infer::raw_input_contents:
-        ++raw_count;
-        break;
-      default:
-        break;
-    }
+    read_envelope(field, decoded, id, parameters);
+    if (field.tag == protobuf::infer::inputs) check_tensor_count(input_count++, "input");
+    if (field.tag == protobuf::infer::requested_outputs)
+      read_requested_output(field.bytes, decoded);
+    if (field.tag == protobuf::infer::raw_input_contents) ++raw_count;
   }
   restore_unsigned(parameters);
   extract_request_parameters(decoded, std::move(id), std::move(parameters));
@@ -258,9 +346,7 @@ DecodedResponse decode_response_proto(BufferRef message, Storage& storage) {
   std::size_t raw_count = 0;
   for (Reader reader(message.view()); reader.has_more();) {
     const Field field = reader.field();
-    if (read_envelope(field, response.model, response.version, response.id, response.parameters)) {
-      continue;
-    }
+    read_envelope(field, response, response.id, response.parameters);
     if (field.tag == protobuf::infer::outputs) check_tensor_count(output_count++, "output");
     if (field.tag == protobuf::infer::raw_output_contents) ++raw_count;
   }

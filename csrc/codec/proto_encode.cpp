@@ -1,8 +1,8 @@
-// Encodes the gRPC inference messages of proto_codec.h.
+// Encodes the gRPC inference messages of infer.h.
 #include <string>
 #include <variant>
 
-#include "codec/proto_codec.h"
+#include "codec/infer.h"
 #include "codec/protobuf.h"
 
 namespace pyruntime {
@@ -84,8 +84,7 @@ void put_tensors(std::string& out, std::size_t start, const Tensors& tensors,
 
 }  // namespace
 
-void encode_infer_proto(const ReplyHeader& header, const ReplyFormat& /*format*/,
-                        const Response& response, std::string& out) {
+void encode_infer_proto(const ReplyHeader& header, const Response& response, std::string& out) {
   const std::size_t start = out.size();
   put_bytes(out, protobuf::infer::model_name, header.model);
   put_bytes(out, protobuf::infer::model_version, std::to_string(header.version));

@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "codec/infer.h"
+#include "core/model.h"
 
 namespace pyruntime {
 
@@ -29,6 +30,15 @@ std::string quoted_text(std::string_view string);
 // `error`, said of one tensor. `role` is "input" or "output"; `index` stands in for an empty name.
 Error about_tensor(const Error& error, std::string_view role, std::size_t index,
                    std::string_view name);
+
+// Runs `work`, and says any Error of that tensor. `work` may be what fills in its `name`.
+void for_tensor(std::string_view role, std::size_t index, const std::string& name, auto work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    throw about_tensor(error, role, index, name);
+  }
+}
 
 // A copy of `bytes`, which must be UTF-8. `what` names them in the error.
 std::string checked_text(std::string_view bytes, std::string_view what);
@@ -64,5 +74,10 @@ void strip_protocol_parameters(Parameters& parameters);
 bool extract_input_parameters(DecodedRequest& decoded, std::size_t index);
 // Notes in `format` what a requested output's parameters ask for.
 void extract_output_parameters(ReplyFormat& format, const std::string& name, Parameters parameters);
+
+// A raw binary request's body is one tensor's bytes and nothing else.
+// This gives `input`, which has only its bytes, the name, type and shape that the model's signature
+// implies. Throws Error if it implies none.
+void describe_raw_input(Tensor& input, const Model& model, Storage& storage);
 
 }  // namespace pyruntime

@@ -9,9 +9,9 @@
 
 #include "codec/base64.h"
 #include "codec/elements.h"
+#include "codec/json_data.h"
 #include "codec/json_reader.h"
 #include "codec/json_writer.h"
-#include "codec/loose_elements.h"
 #include "codec/request_rules.h"
 #include "codec/v1_codec.h"
 
@@ -82,11 +82,7 @@ class Column {
   }
 
   void read(JsonReader& reader) {
-    try {
-      read_nested(reader, 0);
-    } catch (const Error& error) {
-      throw about_tensor(error, "input", 0, name_);
-    }
+    for_tensor("input", 0, name_, [&] { read_nested(reader, 0); });
     ++reads_;
   }
 
@@ -260,7 +256,7 @@ class V1Decoder {
   void read_sole_required() {
     if (std::ranges::count(specs_, false, &TensorSpec::is_optional) != 1) {
       refuse("the model has several inputs, so each instance must be an object with the keys ",
-             input_names());
+             quoted_names(specs_));
     }
     column(std::ranges::find(specs_, false, &TensorSpec::is_optional)->name).read(reader_);
   }
@@ -283,19 +279,13 @@ class V1Decoder {
     }
     const auto spec = std::ranges::find(specs_, name, &TensorSpec::name);
     if (spec == specs_.end() && !specs_.empty()) {
-      refuse("there is no input ", quoted_text(name), "; the model's inputs are ", input_names());
+      refuse("there is no input ", quoted_text(name), "; the model's inputs are ",
+             quoted_names(specs_));
     }
     check_tensor_count(columns_.size(), "input");
     indices_.emplace(name, columns_.size());
     return columns_.emplace_back(json_, checked_text(name, "a key"),
                                  specs_.empty() ? nullptr : &*spec);
-  }
-
-  std::string input_names() const {
-    std::string names;
-    for (const TensorSpec& spec : specs_)
-      names += text(names.empty() ? "'" : ", '", spec.name, "'");
-    return names;
   }
 
   std::string_view json_;
@@ -304,6 +294,18 @@ class V1Decoder {
   std::vector<Column> columns_;
   std::map<std::string, std::size_t, std::less<>> indices_;
 };
+
+bool begins_with_v2_tensor(JsonReader reader) {
+  if (!reader.try_symbol('[') || !reader.try_symbol('{')) return false;
+  std::string scratch;
+  while (reader.peek() == '"') {
+    if (reader.read_string(scratch) == "datatype") return true;
+    reader.expect(':', "':'");
+    reader.skip_value();
+    reader.try_symbol(',');
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -352,6 +354,30 @@ Shape padded_shape(Shape shape, const Shape& dims) {
     shape.push_back(std::max<std::int64_t>(dims[shape.size()], 0));
   }
   return shape;
+}
+
+Outline outline_json(std::string_view json) {
+  JsonReader reader(json);
+  Outline outline;
+  outline.is_object = reader.peek() == '{';
+  if (!outline.is_object) {
+    reader.skip_value();
+  } else {
+    reader.read_object("an object", [&](std::string_view key) {
+      reader.peek();
+      JsonReader value = reader;
+      reader.skip_value();
+      const std::pair span{value.offset(), reader.offset()};
+      if (key == "inputs" || key == "outputs") {
+        outline.is_v2 = outline.is_v2 || begins_with_v2_tensor(value);
+      } else if (key != "instances" && key != "predictions") {
+        return;
+      }
+      outline.members[std::string(key)] = span;
+    });
+  }
+  reader.expect_end();
+  return outline;
 }
 
 }  // namespace pyruntime

@@ -7,8 +7,8 @@
 #include "base/utf8.h"
 #include "codec/base64.h"
 #include "codec/elements.h"
+#include "codec/json_data.h"
 #include "codec/json_writer.h"
-#include "codec/loose_elements.h"
 #include "codec/request_rules.h"
 #include "codec/v1_codec.h"
 

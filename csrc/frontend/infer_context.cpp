@@ -4,8 +4,7 @@
 #include <new>
 #include <utility>
 
-#include "codec/classification.h"
-#include "codec/raw_input.h"
+#include "codec/infer.h"
 #include "codec/request_rules.h"
 #include "engine/engine.h"
 #include "frontend/admission.h"
@@ -38,7 +37,7 @@ void InferContext::open_regions(const SharedRegions& regions,
   CudaRanges cuda;
   for (const auto& [index, range] : inputs) {
     Tensor& input = request_.inputs[index];
-    try {
+    for_tensor("input", index, input.name, [&] {
       const auto region = regions.find(range.region);
       region->check_range(range.offset, range.size);
       if (range.size > bytes_left) {
@@ -52,12 +51,10 @@ void InferContext::open_regions(const SharedRegions& regions,
         admit(range.size);
         input.data = region->read(range.offset, range.size, pool);
       }
-    } catch (const Error& error) {
-      throw about_tensor(error, "input", index, input.name);
-    }
+    });
   }
   for (const auto& [name, range] : format_.shared_outputs) {
-    try {
+    for_tensor("output", regions_.size(), name, [&] {
       const auto is_twin = [&](const auto& other) { return other.name == name; };
       if (std::ranges::count_if(format_.shared_outputs, is_twin) > 1) {
         refuse("it is asked for in several ranges of shared memory; name one");
@@ -68,9 +65,7 @@ void InferContext::open_regions(const SharedRegions& regions,
         cuda.outputs.emplace_back(name, CudaRange{region->cuda(), range.offset, range.size});
       }
       regions_.push_back(std::move(region));
-    } catch (const Error& error) {
-      throw about_tensor(error, "output", regions_.size(), name);
-    }
+    });
   }
   if (!cuda.inputs.empty() || !cuda.outputs.empty()) {
     request_.cuda_ranges = std::make_shared<CudaRanges>(std::move(cuda));

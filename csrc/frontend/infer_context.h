@@ -6,7 +6,7 @@
 //   const CallId call = context.submit(caller, tag, deadline);
 //   ...and for each response that comes:
 //   context.prepare(response);
-//   encode_infer_proto(context.header(), context.format(), response, out);
+//   encode_infer_proto(context.header(), response, out);
 //
 // It belongs to the loop's thread, except that any thread may read `header` and `format`.
 #pragma once

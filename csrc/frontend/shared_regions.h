@@ -6,6 +6,8 @@
 // named here, and core/device_transfers.h moves its bytes.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -14,7 +16,6 @@
 #include <string_view>
 
 #include "core/request.h"
-#include "frontend/local_users.h"
 #include "pool/buffer_ref.h"
 #include "pool/os_handles.h"
 
@@ -23,6 +24,11 @@ namespace pyruntime {
 inline constexpr std::string_view shared_memory_is_off =
     "client shared memory is disabled on this endpoint. It is on by default only where the "
     "endpoint listens on loopback; start the server with --allow-client-shm=true";
+
+struct SocketAddress {
+  std::string host;  // an IPv4 or IPv6 address
+  std::uint16_t port = 0;
+};
 
 // A range of one object. Every method throws Error for what the client got wrong.
 class SharedRegion {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ipc/arena_socket.h"
 #include "ipc/worker_memory.h"
 
 namespace pyruntime {
@@ -212,12 +211,10 @@ void DeviceMemory::put_bytes(Outbox& out, const BufferRef& bytes) {
   PoolBlock& block = pool_block_of(bytes);
   if (block.is_exposed) return pool().host.put_bytes(out, copy_later(bytes_of(bytes)));
   if (block.handle != 0) {
-    out.put(BytesLocation::handle);
-    out.put(block.handle);
+    out.put(BytesLocation::handle, block.handle);
   } else {
     out.put(BytesLocation::device_handover);
-    out.put(SlabInfo{block.slab.id(), block.slab.size(), block.slab.device()});
-    out.put(block.extent);
+    out.put(SlabInfo{block.slab.id(), block.slab.size(), block.slab.device()}, block.extent);
     block.is_handed_over = true;
   }
   out.put(Extent{block.slab.offset_of(bytes.data()) - block.extent.offset, bytes.size()});
@@ -331,12 +328,6 @@ bool DeviceMemory::share_with_server(MappedSlab& slab) {
     slab.is_shared_with_server = send_arena(pool().socket, slab.id(), slab.mapping->share());
   }
   return slab.is_shared_with_server;
-}
-
-void DeviceMemory::put_dropped_slabs(Outbox& out) {
-  out.put(dropped_.size());
-  for (const ArenaId id : dropped_) out.put(id);
-  dropped_.clear();
 }
 
 void DeviceMemory::on_free(ArenaId slab, Extent extent) { own_.at(slab)->free.add(extent); }

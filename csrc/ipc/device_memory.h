@@ -83,7 +83,7 @@ class DeviceMemory {
   bool can_map(const BufferRef& input) const;
   void put_bytes(Outbox& out, const BufferRef& bytes);
   bool has_dropped_slabs() const { return !dropped_.empty(); }
-  void put_dropped_slabs(Outbox& out);
+  void put_dropped_slabs(Outbox& out) { out.put_list(std::exchange(dropped_, {})); }
   void on_descriptor(ArenaId slab, Descriptor file) { files_[slab] = std::move(file); }
   void on_free(ArenaId slab, Extent extent);
   void detach(ArenaId slab);

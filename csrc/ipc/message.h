@@ -1,4 +1,6 @@
-// Sends messages of any length over a Ring (ring.h), each as its size and then its bytes.
+// Sends messages of any length, each as its size and then its bytes, over a Ring: a buffer in
+// shared memory with one writer and one reader, neither of which ever blocks. Each channel between
+// the server and a worker has one Ring for each direction.
 //
 // The sender builds messages in an Outbox, which holds whatever the ring has no room for yet. The
 // receiver's Inbox copies bytes out of the ring and returns each complete Message, whose fields are
@@ -7,6 +9,10 @@
 // faulty worker causes an Error and cannot crash the server.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
 #include <cstring>
 #include <optional>
 #include <string>
@@ -14,12 +20,28 @@
 #include <type_traits>
 #include <utility>
 
-#include "ipc/ring.h"
+#include "base/status.h"
 
 namespace pyruntime {
 
-template <typename T>
-concept Plain = std::is_trivially_copyable_v<T> && !std::is_same_v<T, bool>;
+// Zeroed memory is an empty ring. `written` and `read` count bytes, and only increase. Each side
+// keeps a private copy of its own counter and checks the other's, so the server stays within the
+// buffer whatever a faulty worker writes here.
+struct Ring {
+  static constexpr std::size_t capacity = std::size_t{64} * 1024;
+
+  alignas(64) std::atomic<std::uint64_t> written;
+  // The value of `written` that corresponds to `bytes[0]`. When the ring is empty the writer starts
+  // there again, because that memory is still in the cache.
+  std::atomic<std::uint64_t> origin;
+  alignas(64) std::atomic<std::uint64_t> read;
+  alignas(64) std::array<char, capacity> bytes;
+};
+
+inline std::size_t ring_distance(std::uint64_t written, std::uint64_t read) {
+  if (written - read > Ring::capacity) throw Error(Code::internal, "its channel is corrupt");
+  return written - read;
+}
 
 class Outbox {
  public:
@@ -34,34 +56,58 @@ class Outbox {
     std::memcpy(&bytes_[start], &size, sizeof size);
   }
 
-  void post_values(Plain auto... values) {
-    post([&] { (put(values), ...); });
+  void post_values(const auto&... values) {
+    post([&] { put(values...); });
   }
 
-  template <Plain T>
-  void put(const T& value) {
-    bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
+  // Appends fields. Each is text, or a value that is trivially copyable.
+  template <typename... Values>
+  void put(const Values&... values) {
+    (put_one(values), ...);
   }
-  void put_flag(bool flag) { put<std::uint8_t>(flag ? 1 : 0); }
-  void put_text(std::string_view bytes) {
-    put(bytes.size());
-    bytes_ += bytes;
+  // Appends a list of such fields, after its length.
+  void put_list(const auto& items) {
+    put(items.size());
+    for (const auto& item : items) put(item);
   }
 
   bool empty() const { return bytes_.empty(); }
-  bool has_room() const { return ring_.room() != 0; }
+  bool has_room() const { return room() != 0; }
 
   // Moves what fits to the ring.
   void push() {
     if (empty()) return;
-    pushed_ += ring_.write(std::string_view(bytes_).substr(pushed_));
+    const std::size_t free = room();
+    if (free == Ring::capacity) ring_.origin.store(origin_ = written_, std::memory_order_relaxed);
+    const std::string_view bytes = std::string_view(bytes_).substr(pushed_, free);
+    const std::size_t start = (written_ - origin_) % Ring::capacity;
+    const std::size_t first = bytes.copy(&ring_.bytes[start], Ring::capacity - start);
+    bytes.copy(ring_.bytes.data(), bytes.size() - first, first);
+    ring_.written = written_ += bytes.size();
+    pushed_ += bytes.size();
     if (pushed_ < bytes_.size() / 2 + 1) return;
     bytes_.erase(0, std::exchange(pushed_, 0));
     if (empty() && bytes_.capacity() > 16 * Ring::capacity) bytes_.shrink_to_fit();
   }
 
  private:
-  RingWriter ring_;
+  std::size_t room() const { return Ring::capacity - ring_distance(written_, ring_.read); }
+
+  template <typename T>
+  void put_one(const T& value) {
+    if constexpr (std::is_convertible_v<T, std::string_view>) {
+      const std::string_view bytes = value;
+      put_one(bytes.size());
+      bytes_ += bytes;
+    } else {
+      static_assert(std::is_trivially_copyable_v<T>);
+      bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    }
+  }
+
+  Ring& ring_;
+  std::uint64_t written_ = 0;
+  std::uint64_t origin_ = 0;
   std::string bytes_;
   std::size_t pushed_ = 0;
 };
@@ -70,13 +116,19 @@ class Message {
  public:
   explicit Message(std::string_view bytes) : rest_(bytes) {}
 
-  template <Plain T>
+  template <typename T>
   T take() {
-    T value;
-    std::memcpy(&value, take_bytes(sizeof value).data(), sizeof value);
-    return value;
+    if constexpr (std::is_same_v<T, std::string>) {
+      return std::string(take_text());
+    } else if constexpr (std::is_same_v<T, bool>) {
+      return take<std::uint8_t>() != 0;  // the byte may be neither 0 nor 1
+    } else {
+      static_assert(std::is_trivially_copyable_v<T> && !std::is_same_v<T, std::string_view>);
+      T value;
+      std::memcpy(&value, take_bytes(sizeof value).data(), sizeof value);
+      return value;
+    }
   }
-  bool take_flag() { return take<std::uint8_t>() != 0; }
   std::string_view take_text() { return take_bytes(take<std::size_t>()); }
   std::string_view take_rest() { return take_bytes(rest_.size()); }
   // Reads the length of a list, and checks it: each item must take at least one byte.
@@ -105,14 +157,20 @@ class Inbox {
  public:
   explicit Inbox(Ring& ring) : ring_(ring) {}
 
-  bool has_unread() const { return ring_.available() != 0; }
+  bool has_unread() const { return ring_distance(ring_.written, read_) != 0; }
 
   // Moves all bytes out of the ring, and returns whether there were any. This invalidates the
   // messages that `next` has returned.
   bool pull() {
     bytes_.erase(0, std::exchange(taken_, 0));
     if (bytes_.empty() && bytes_.capacity() > 16 * Ring::capacity) bytes_.shrink_to_fit();
-    return ring_.read(bytes_) != 0;
+    const std::size_t size = ring_distance(ring_.written, read_);
+    if (size == 0) return false;
+    const std::size_t start = (read_ - ring_.origin) % Ring::capacity;
+    const std::size_t first = std::min(size, Ring::capacity - start);
+    bytes_.append(&ring_.bytes[start], first).append(ring_.bytes.data(), size - first);
+    ring_.read = read_ += size;
+    return true;
   }
 
   // The next message, if all of it has been pulled.
@@ -127,7 +185,8 @@ class Inbox {
   }
 
  private:
-  RingReader ring_;
+  Ring& ring_;
+  std::uint64_t read_ = 0;
   std::string bytes_;
   std::size_t taken_ = 0;
 };

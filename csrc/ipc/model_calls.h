@@ -8,6 +8,7 @@
 #include <functional>
 #include <unordered_map>
 
+#include "base/text.h"
 #include "core/core.h"
 #include "ipc/protocol.h"
 
@@ -25,12 +26,66 @@ class ModelCalls final : Caller {
 
   // Starts the call that the message describes. If the worker's current batch is blocked until the
   // call ends, this returns its id, so that the scheduler can detect a deadlock.
-  std::optional<CallId> start(Message& message, const TakeBytes& take_bytes);
-  void cancel(ModelCallId id);
+  std::optional<CallId> start(Message& message, const TakeBytes& take_bytes) {
+    const auto id = message.take<ModelCallId>();
+    const std::string_view name = message.take_text();
+    const auto version = message.take<std::int64_t>();
+    const bool takes_stream = message.take<bool>();
+    const Call* parent = core_.find(message.take<CallId>());
+    const bool blocks_worker = message.take<bool>();
+    Request request = take_request(message, take_bytes);
+    Message::expect(!open_.contains(id));
+
+    std::shared_ptr<Model> model = core_.registry().find(name, version, *request.context);
+    Status refusal;
+    if (model == nullptr) {
+      refusal = {
+          core_.registry().absence(name).code,
+          text("Request for unknown model: '", name, "' ",
+               version == latest_version ? "" : text("version ", version, " "), "is not ready")};
+    } else if (model->signature().is_decoupled && !takes_stream) {
+      refusal = {Code::unsupported, text("model '", name, "' is decoupled: pass decoupled=True")};
+    }
+    if (!refusal.ok()) {
+      send_response_(id, {.status = refusal});
+      return std::nullopt;
+    }
+
+    request.blocks_worker = blocks_worker;
+    if (parent != nullptr) {
+      request.parent = parent->id;
+      request.trace = parent->request.trace;
+    }
+    std::size_t bytes = request_overhead_bytes;
+    for (const Tensor& input : request.inputs) {
+      if (!input.data.is_borrowed()) bytes += input.data.size();
+    }
+    OpenCall& open =
+        open_[id] = {.reservation = {model->model_quota(), Reservation::Kind::work, bytes}};
+    const CallId call = open.call = core_.submit(std::move(model), std::move(request), *this, id);
+    return blocks_worker ? std::optional(call) : std::nullopt;
+  }
+
+  void cancel(ModelCallId id) {
+    const auto call = open_.extract(id);
+    if (!call) return;
+    core_.cancel(call.mapped().call);
+    send_response_(id, {.status = {Code::cancelled, "the request was cancelled"}});
+  }
+
   // The calling model has read `bytes` more of the call's responses.
-  void on_read(ModelCallId id, std::size_t bytes);
+  void on_read(ModelCallId id, std::size_t bytes) {
+    const auto found = open_.find(id);
+    if (found == open_.end()) return;
+    OpenCall& open = found->second;
+    open.read += bytes;
+    if (open.sent < open.read + max_unread_by_model) core_.set_paused(open.call, false);
+  }
+
   // Cancels every call without sending a response, because the worker is dead.
-  void close();
+  void close() {
+    for (const auto& [id, open] : std::exchange(open_, {})) core_.cancel(open.call);
+  }
 
  private:
   struct OpenCall {
@@ -40,7 +95,18 @@ class ModelCalls final : Caller {
     std::size_t read = 0;
   };
 
-  void on_response(std::uint64_t id, Response response) override;
+  void on_response(std::uint64_t id, Response response) override {
+    if (response.is_final) {
+      open_.erase(id);
+    } else {
+      OpenCall& open = open_.at(id);
+      open.sent += response.weight();
+      if (open.sent >= open.read + max_unread_by_model) core_.set_paused(open.call, true);
+    }
+    // `TritonError` has no such code, so a model gets the code that a gRPC client would.
+    if (response.status.code == Code::step_failed) response.status.code = Code::unknown;
+    send_response_(id, response);
+  }
 
   Core& core_;
   SendResponse send_response_;

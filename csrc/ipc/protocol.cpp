@@ -1,5 +1,11 @@
 #include "ipc/protocol.h"
 
+#include <sys/socket.h>
+
+#include <cstring>
+
+#include "base/status.h"
+
 namespace pyruntime {
 namespace {
 
@@ -18,20 +24,9 @@ auto take_list(Message& in, Take take) {
   return items;
 }
 
-template <typename Variant>
-void put_variant(Outbox& out, const Variant& variant) {
+void put_variant(Outbox& out, const auto& variant) {
   out.put(static_cast<std::uint8_t>(variant.index()));
-  std::visit(
-      [&]<typename T>(const T& value) {
-        if constexpr (std::is_same_v<T, std::string>) {
-          out.put_text(value);
-        } else if constexpr (std::is_same_v<T, bool>) {
-          out.put_flag(value);
-        } else {
-          out.put(value);
-        }
-      },
-      variant);
+  std::visit([&](const auto& value) { out.put(value); }, variant);
 }
 
 template <typename Variant, std::size_t index = 0>
@@ -40,34 +35,26 @@ Variant take_variant(Message& in, std::uint8_t which) {
     if (which != index) return take_variant<Variant, index + 1>(in, which);
   }
   Message::expect(which == index);
-  using T = std::variant_alternative_t<index, Variant>;
-  if constexpr (std::is_same_v<T, std::string>) {
-    return std::string(in.take_text());
-  } else if constexpr (std::is_same_v<T, bool>) {
-    return in.take_flag();
-  } else {
-    return in.take<T>();
-  }
+  return in.take<std::variant_alternative_t<index, Variant>>();
 }
 
 void put_parameters(Outbox& out, const Parameters& parameters) {
   put_list(out, parameters, [&](const Parameter& parameter) {
-    out.put_text(parameter.name);
+    out.put(parameter.name);
     put_variant(out, parameter.value);
   });
 }
 
 Parameters take_parameters(Message& in) {
   return take_list(in, [&] {
-    return Parameter{std::string(in.take_text()), take_variant<Value>(in, in.take<std::uint8_t>())};
+    return Parameter{in.take<std::string>(), take_variant<Value>(in, in.take<std::uint8_t>())};
   });
 }
 
 void put_tensors(Outbox& out, const Tensors& tensors, const PutBytes& put_bytes) {
   put_list(out, tensors, [&](const Tensor& tensor) {
-    out.put_text(tensor.name);
-    out.put(tensor.type);
-    put_list(out, tensor.shape, [&](std::int64_t dim) { out.put(dim); });
+    out.put(tensor.name, tensor.type);
+    out.put_list(tensor.shape);
     put_bytes(tensor.data);
     put_parameters(out, tensor.parameters);
   });
@@ -75,7 +62,7 @@ void put_tensors(Outbox& out, const Tensors& tensors, const PutBytes& put_bytes)
 
 Tensors take_tensors(Message& in, const TakeBytes& take_bytes) {
   return take_list(in, [&] {
-    Tensor tensor{std::string(in.take_text()), in.take<DataType>(),
+    Tensor tensor{in.take<std::string>(), in.take<DataType>(),
                   take_list(in, [&] { return in.take<std::int64_t>(); }), take_bytes(in),
                   take_parameters(in)};
     Message::expect(datatype_numbered(static_cast<std::size_t>(tensor.type)).has_value());
@@ -87,24 +74,34 @@ Tensors take_tensors(Message& in, const TakeBytes& take_bytes) {
   });
 }
 
+// An arena's id, with room for one descriptor.
+struct DescriptorMessage {
+  explicit DescriptorMessage(ArenaId arena = 0) : id(arena) {
+    header.msg_iov = &body;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+
+  ArenaId id;
+  iovec body{&id, sizeof id};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{};
+};
+
 }  // namespace
 
 void put_request(Outbox& out, const Request& request, const PutBytes& put_bytes) {
   const Context& context = *request.context;
-  out.put_text(context.id);
+  out.put(context.id);
   put_parameters(out, context.parameters);
-  out.put(context.priority);
-  out.put(context.timeout_us);
+  out.put(context.priority, context.timeout_us);
   put_variant(out, context.sequence_id);
-  out.put_flag(context.sequence_start);
-  out.put_flag(context.sequence_end);
-  put_list(out, context.headers, [&](const auto& header) {
-    out.put_text(header.first);
-    out.put_text(header.second);
-  });
+  out.put(context.sequence_start, context.sequence_end);
+  put_list(out, context.headers, [&](const auto& header) { out.put(header.first, header.second); });
   put_tensors(out, request.inputs, put_bytes);
-  put_list(out, request.outputs, [&](const std::string& name) { out.put_text(name); });
-  out.put_flag(request.wants_device_outputs());
+  out.put_list(request.outputs);
+  out.put(request.wants_device_outputs());
 }
 
 Request take_request(Message& in, const TakeBytes& take_bytes) {
@@ -114,24 +111,21 @@ Request take_request(Message& in, const TakeBytes& take_bytes) {
   context->priority = in.take<std::uint64_t>();
   context->timeout_us = in.take<std::uint64_t>();
   context->sequence_id = take_variant<SequenceId>(in, in.take<std::uint8_t>());
-  context->sequence_start = in.take_flag();
-  context->sequence_end = in.take_flag();
-  context->headers = take_list(
-      in, [&] { return std::pair{std::string(in.take_text()), std::string(in.take_text())}; });
+  context->sequence_start = in.take<bool>();
+  context->sequence_end = in.take<bool>();
+  context->headers =
+      take_list(in, [&] { return std::pair{in.take<std::string>(), in.take<std::string>()}; });
   Request request{std::move(context), take_tensors(in, take_bytes),
-                  take_list(in, [&] { return std::string(in.take_text()); })};
-  request.takes_device_outputs = in.take_flag();
+                  take_list(in, [&] { return in.take<std::string>(); })};
+  request.takes_device_outputs = in.take<bool>();
   return request;
 }
 
 void put_response(Outbox& out, const Response& response, const PutBytes& put_bytes) {
-  out.put(response.status.code);
-  out.put_text(response.status.message);
-  out.put_flag(response.status.is_bad_output);
+  out.put(response.status.code, response.status.message, response.status.is_bad_output);
   put_tensors(out, response.outputs, put_bytes);
   put_parameters(out, response.parameters);
-  out.put_flag(response.is_final);
-  out.put_flag(response.is_empty);
+  out.put(response.is_final, response.is_empty);
 }
 
 Response take_response(Message& in, const TakeBytes& take_bytes) {
@@ -139,14 +133,42 @@ Response take_response(Message& in, const TakeBytes& take_bytes) {
   Response response;
   response.status.code = in.take<Code>();
   response.status.message = in.take_text();
-  response.status.is_bad_output = in.take_flag();
+  response.status.is_bad_output = in.take<bool>();
   response.outputs = take_tensors(in, take_bytes);
   response.parameters = take_parameters(in);
-  response.is_final = in.take_flag();
-  response.is_empty = in.take_flag();
+  response.is_final = in.take<bool>();
+  response.is_empty = in.take<bool>();
   Message::expect(response.status.code <= Code::deadline_exceeded);
   for (const Tensor& tensor : response.outputs) Message::expect(!size_problem(tensor));
   return response;
+}
+
+std::pair<Descriptor, Descriptor> make_arena_socket() {
+  std::array<int, 2> ends{};
+  checked(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends.data()),
+          "socketpair");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+bool send_arena(const Descriptor& socket, ArenaId id, const Descriptor& file) {
+  DescriptorMessage message(id);
+  const int fd = file.get();
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(sizeof fd);
+  std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+  return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) > 0;
+}
+
+std::optional<std::pair<ArenaId, Descriptor>> receive_arena(const Descriptor& socket) {
+  DescriptorMessage message;
+  if (recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC) <= 0) return std::nullopt;
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  if (rights == nullptr) throw Error(Code::internal, "too many files are open");
+  int fd = -1;
+  std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+  return std::pair(message.id, Descriptor(fd));
 }
 
 }  // namespace pyruntime

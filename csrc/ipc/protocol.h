@@ -11,6 +11,8 @@
 #include <array>
 #include <atomic>
 #include <functional>
+#include <optional>
+#include <utility>
 
 #include "core/request.h"
 #include "ipc/cpu_handoff.h"
@@ -58,7 +60,7 @@ enum WorkerFd : std::uint8_t {
   channel_fd,
   usage_table_fd,
   arena_fd,
-  arena_socket_fd,  // see arena_socket.h
+  arena_socket_fd,  // see `make_arena_socket`
   worker_doorbell_fd,
   server_doorbell_fd,
   worker_fd_count,
@@ -122,5 +124,16 @@ void put_request(Outbox& out, const Request& request, const PutBytes& put_bytes)
 Request take_request(Message& in, const TakeBytes& take_bytes);
 void put_response(Outbox& out, const Response& response, const PutBytes& put_bytes);
 Response take_response(Message& in, const TakeBytes& take_bytes);
+
+// The arena socket is a Unix socket that passes file descriptors of shared memory. Before the
+// server sends a worker a tensor that lies in another process's arena, it sends that arena's
+// descriptor, so that the worker can map it. Descriptors of GPU slabs travel both ways.
+// This returns its two ends.
+std::pair<Descriptor, Descriptor> make_arena_socket();
+
+// Neither of these blocks. Sending returns false if the worker has died or the socket is full, and
+// receiving returns nothing if no descriptor is waiting.
+bool send_arena(const Descriptor& socket, ArenaId id, const Descriptor& file);
+std::optional<std::pair<ArenaId, Descriptor>> receive_arena(const Descriptor& socket);
 
 }  // namespace pyruntime

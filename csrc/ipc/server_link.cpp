@@ -26,10 +26,6 @@ void ServerLink::post(ToServer kind, auto write) {
   });
 }
 
-void ServerLink::post_dropped_slabs() {
-  post(ToServer::dropped_slabs, [&] { memory_.devices().put_dropped_slabs(outbox_); });
-}
-
 void ServerLink::ring_server() {
   if (!page().server_was_rung.exchange(true)) server_doorbell_.ring();
 }
@@ -45,7 +41,9 @@ void ServerLink::pump() {
     if (page().server_needs_room && page().server_needs_room.exchange(false)) ring_server();
     while (auto message = inbox_.next()) handle(*message);
   }
-  if (memory_.devices().has_dropped_slabs()) post_dropped_slabs();
+  if (memory_.devices().has_dropped_slabs()) {
+    post(ToServer::dropped_slabs, [&] { memory_.devices().put_dropped_slabs(outbox_); });
+  }
   push();
   if (outbox_.empty()) return;
   page().worker_needs_room = true;
@@ -157,10 +155,10 @@ bool ServerLink::claim_batch() {
     batch_id_ = message.take<BatchId>();
     if (!page().take_batch(message.take<std::size_t>(), batch_id_)) continue;
     started_ = now();
-    is_decoupled_ = message.take_flag();
+    is_decoupled_ = message.take<bool>();
     for (std::size_t left = message.take_count(); left != 0; --left) {
       batch_.push_back(
-          {message.take<CallId>(), std::string(message.take_text()),
+          {message.take<CallId>(), message.take<std::string>(),
            take_request(message, [&](Message& in) { return memory_.take_bytes(in); })});
       open_calls_[batch_.back().call].started = started_;
     }
@@ -173,10 +171,9 @@ void ServerLink::finish_batch() {
   for (BatchItem& one : batch_) one.request.inputs.clear();
   memory_.detach_from_lenders();
   post(ToServer::result, [&] {
-    outbox_.put(batch_id_);
-    outbox_.put(batch_.size());
+    outbox_.put(batch_id_, batch_.size());
     for (const BatchItem& one : batch_) {
-      outbox_.put_flag(one.has_response);
+      outbox_.put(one.has_response);
       if (!one.has_response) continue;
       put_response(outbox_, one.response,
                    [&](const BufferRef& bytes) { memory_.put_bytes(outbox_, bytes); });
@@ -218,8 +215,7 @@ void ServerLink::send(CallId call, const Response& response) {
     outbox_.put(call);
     put_response(outbox_, response,
                  [&](const BufferRef& bytes) { memory_.put_bytes(outbox_, bytes); });
-    outbox_.put(open->second.started);
-    outbox_.put(Timing{.compute_infer = now() - open->second.started});
+    outbox_.put(open->second.started, Timing{.compute_infer = now() - open->second.started});
   });
   open->second.uncredited += stream_cost(response);
   if (response.is_final) open_calls_.erase(open);
@@ -228,12 +224,8 @@ void ServerLink::send(CallId call, const Response& response) {
 ModelCallId ServerLink::call_model(const ModelCall& call) {
   model_calls_[++last_model_call_];
   post(ToServer::call, [&] {
-    outbox_.put(last_model_call_);
-    outbox_.put_text(call.model);
-    outbox_.put(call.version);
-    outbox_.put_flag(call.takes_stream);
-    outbox_.put(call.request.parent);
-    outbox_.put_flag(call.request.blocks_worker);
+    outbox_.put(last_model_call_, call.model, call.version, call.takes_stream, call.request.parent);
+    outbox_.put(call.request.blocks_worker);
     std::size_t input = 0;
     put_request(outbox_, call.request, [&](const BufferRef& bytes) {
       if (!call.may_lend[input++] || !memory_.lend(outbox_, bytes))
@@ -265,10 +257,7 @@ void ServerLink::forget_model_call(ModelCallId id) {
 }
 
 void ServerLink::report_read(ModelCallId id, std::size_t bytes) {
-  post(ToServer::read, [&] {
-    outbox_.put(id);
-    outbox_.put(bytes);
-  });
+  post(ToServer::read, [&] { outbox_.put(id, bytes); });
   push();
 }
 

@@ -106,7 +106,6 @@ class ServerLink {
   static Instant now() { return std::chrono::steady_clock::now(); }
   ChannelPage& page() const { return *reinterpret_cast<ChannelPage*>(channel_.data()); }
   void post(ToServer kind, auto write);
-  void post_dropped_slabs();
   void push();
   void ring_server();
   bool ask_for_room();

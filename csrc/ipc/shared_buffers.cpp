@@ -1,7 +1,5 @@
 #include "ipc/shared_buffers.h"
 
-#include "ipc/arena_socket.h"
-
 namespace pyruntime {
 namespace {
 
@@ -77,8 +75,7 @@ void SharedBuffers::put_device_bytes(const BufferRef& bytes) {
   const Arena& slab = *bytes.arena();
   // If the descriptor cannot be sent, the worker fails the request.
   if (maker_of(slab.id()) != arena_->id()) attach(slab);
-  outbox_.put(BytesLocation::device_handle);
-  outbox_.put(next_handle_);
+  outbox_.put(BytesLocation::device_handle, next_handle_);
   outbox_.put(SlabInfo{slab.id(), slab.size(), slab.device()});
   outbox_.put(Extent{slab.offset_of(bytes.data()), bytes.size()});
   outbox_.put(bytes.is_exclusive() ? Sharing::exclusive : Sharing::shared);
@@ -97,17 +94,13 @@ std::size_t SharedBuffers::put_bytes(const BufferRef& bytes) {
     BufferRef pooled = is_pooled ? bytes.share() : pool_.allocate(bytes.size());
     if (pooled.arena() != nullptr && attach(*pooled.arena())) {
       if (!is_pooled) std::memcpy(pooled.data(), bytes.data(), bytes.size());
-      outbox_.put(BytesLocation::handle);
-      outbox_.put(next_handle_);
-      outbox_.put(pooled.arena()->id());
-      outbox_.put(Extent{pooled.arena()->offset_of(pooled.data()), pooled.size()});
-      outbox_.put(sharing);
+      outbox_.put(BytesLocation::handle, next_handle_, pooled.arena()->id());
+      outbox_.put(Extent{pooled.arena()->offset_of(pooled.data()), pooled.size()}, sharing);
       by_handle_.emplace(next_handle_++, std::move(pooled));
       return is_pooled ? 0 : bytes.size();
     }
   }
-  outbox_.put(BytesLocation::in_message);
-  outbox_.put_text(bytes.view());
+  outbox_.put(BytesLocation::in_message, bytes.view());
   return 0;
 }
 

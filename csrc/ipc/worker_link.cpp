@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/trace.h"
-#include "ipc/arena_socket.h"
+#include "ipc/protocol.h"
 
 namespace pyruntime {
 namespace {
@@ -108,14 +108,9 @@ void WorkerLink::offer(BatchId batch, std::span<Call* const> calls) {
 
   const BufferHandle first_handle = buffers_.next_handle();
   outbox_.post([&] {
-    outbox_.put(ToWorker::batch);
-    outbox_.put(batch);
-    outbox_.put(slot);
-    outbox_.put_flag(scheduler_->signature().is_decoupled);
-    outbox_.put(calls.size());
+    outbox_.put(ToWorker::batch, batch, slot, scheduler_->signature().is_decoupled, calls.size());
     for (const Call* call : calls) {
-      outbox_.put(call->id);
-      outbox_.put_text(call->request.trace ? call->request.trace->context(call->id) : "");
+      outbox_.put(call->id, call->request.trace ? call->request.trace->context(call->id) : "");
       put_request(outbox_, call->request, put_bytes_);
     }
   });
@@ -134,8 +129,7 @@ bool WorkerLink::revoke(BatchId batch) {
 
 void WorkerLink::send_response(ModelCallId id, const Response& response) {
   outbox_.post([&] {
-    outbox_.put(ToWorker::response);
-    outbox_.put(id);
+    outbox_.put(ToWorker::response, id);
     put_response(outbox_, response, put_bytes_);
   });
   must_wake_ = true;
@@ -190,7 +184,7 @@ void WorkerLink::on_result(Message& message) {
   BatchResult result{.batch = message.take<BatchId>()};
   for (std::size_t left = message.take_count(); left != 0; --left) {
     std::optional<Response>& response = result.responses.emplace_back();
-    if (message.take_flag()) response = take_response(message, take_bytes_);
+    if (message.take<bool>()) response = take_response(message, take_bytes_);
   }
   for (std::size_t left = message.take_count(); left != 0; --left) {
     result.rescheduled.push_back(message.take<CallId>());

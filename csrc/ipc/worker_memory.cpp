@@ -2,10 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <algorithm>
-
-#include "ipc/arena_socket.h"
-
 namespace pyruntime {
 
 class WorkerMemory::PoolBlock final : public Block {
@@ -150,9 +146,7 @@ bool WorkerMemory::lend(Outbox& out, const BufferRef& bytes) {
   ++block->times_lent;
   lent_.emplace(++last_lent_, bytes.share());
   const std::byte* origin = block->handle == 0 ? arena_.data() : block->start;
-  out.put(BytesLocation::borrowed);
-  out.put(last_lent_);
-  out.put(block->handle);
+  out.put(BytesLocation::borrowed, last_lent_, block->handle);
   out.put(Extent{static_cast<std::size_t>(bytes.data() - origin), bytes.size()});
   return true;
 }
@@ -219,18 +213,16 @@ void WorkerMemory::put_bytes(Outbox& out, const BufferRef& bytes) {
   PoolBlock* block = pool_block_of(bytes);
   if (block == nullptr) {
     out.put(BytesLocation::in_message);
-    return out.put_text(bytes.view());
+    return out.put(bytes.view());
   }
   if (block->is_in_use()) {
     count_copy(bytes.size());
     return put_bytes(out, copy(bytes.view()));
   }
   if (block->handle != 0) {
-    out.put(BytesLocation::handle);
-    out.put(block->handle);
+    out.put(BytesLocation::handle, block->handle);
   } else {
-    out.put(BytesLocation::handover);
-    out.put(block->extent);
+    out.put(BytesLocation::handover, block->extent);
     block->is_handed_over = true;
   }
   out.put(Extent{static_cast<std::size_t>(bytes.data() - block->start), bytes.size()});
@@ -243,8 +235,7 @@ void WorkerMemory::release_handle(BufferHandle handle) {
 
 void WorkerMemory::put_released_handles(Outbox& out) {
   const std::scoped_lock lock(mutex_);
-  out.put(released_handles_.size());
-  for (const BufferHandle handle : released_handles_) out.put(handle);
+  out.put_list(released_handles_);
   released_handles_.clear();
 }
 

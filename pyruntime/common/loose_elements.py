@@ -1,4 +1,4 @@
-"""Carries an object array that holds more than texts as BYTES, as csrc/codec/loose_elements.h does.
+"""Carries an object array that holds more than texts as BYTES, as csrc/codec/json_data.h does.
 
 Each element becomes its JSON text, and the parameter `sent_as` keeps the tensor's content type.
 """

@@ -26,7 +26,7 @@ from pyruntime.embedded.errors import (
     UnsupportedError,
     public_error,
 )
-from pyruntime.frontends.endpoints import Endpoint
+from pyruntime.frontends.port import Endpoint
 from pyruntime.options.fields import Options
 from pyruntime.service import Service
 from pyruntime.shutdown import StopRequests

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ipaddress
 import socket
 import struct
+from typing import Protocol
 
 from pyruntime.frontends.tls import server_context
 from pyruntime.options.fields import Address
@@ -56,6 +57,19 @@ class Port:
 
     def release(self) -> None:
         self._socket.close()
+
+
+class Endpoint(Protocol):
+    port: Port
+
+    async def start(self) -> None:
+        """Begins to serve. Raises PortError."""
+
+    async def drain(self) -> None:
+        """Stops accepting, and returns once every admitted request has been answered."""
+
+    async def close(self) -> None:
+        """Drops whatever is left."""
 
 
 def _bind(address: Address) -> socket.socket:

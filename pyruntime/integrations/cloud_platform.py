@@ -7,11 +7,10 @@ from __future__ import annotations
 from urllib.parse import quote
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.frontends.endpoints import Endpoint
 from pyruntime.frontends.http.connection import http_listener
 from pyruntime.frontends.http.messages import Pending, Reply, Request
 from pyruntime.frontends.http.routing import Route, Routes
-from pyruntime.frontends.port import Port
+from pyruntime.frontends.port import Endpoint, Port
 from pyruntime.graphs.ensemble.compiler import step_models
 from pyruntime.plugins import Plugin
 from pyruntime.repository.catalog import Catalog

@@ -74,7 +74,7 @@ class Script {
   void result() {
     post(ToServer::result, [&] {
       put(BatchId{1}, std::size_t{1});
-      out_.put_flag(true);
+      out_.put(true);
       put_response(out_, response(true), put_bytes_);
       put(std::size_t{0}, Instant{}, Timing{});
     });
@@ -91,7 +91,7 @@ class Script {
     request.inputs[0].name = "X";
     post(ToServer::call, [&] {
       put(ModelCallId{1});
-      out_.put_text(model);
+      out_.put(model);
       put(latest_version, std::uint8_t{1}, CallId{1}, std::uint8_t{1});
       put_request(out_, request, put_bytes_);
     });
@@ -140,7 +140,7 @@ class Script {
   PutBytes put_bytes_ = [this](const BufferRef& bytes) {
     const Extent part{0, bytes.size()};
     put(location_);
-    if (location_ == BytesLocation::in_message) out_.put_text(bytes.view());
+    if (location_ == BytesLocation::in_message) out_.put(bytes.view());
     if (location_ == BytesLocation::handle) put(BufferHandle{1}, part);
     if (location_ == BytesLocation::borrowed) put(BufferHandle{1}, BufferHandle{0}, part);
     if (location_ == BytesLocation::handover) put(Extent{65536 * handed_over_++, 65536}, part);

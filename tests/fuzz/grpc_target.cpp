@@ -7,7 +7,7 @@
 
 #include "../native/simulation.h"
 #include "base/text.h"
-#include "codec/proto_codec.h"
+#include "codec/infer.h"
 #include "frontend/grpc/session.h"
 #include "target.h"
 

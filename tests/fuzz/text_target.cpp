@@ -3,9 +3,8 @@
 
 #include "../native/codec_samples.h"
 #include "codec/base64.h"
-#include "codec/decimal.h"
-#include "codec/generate_codec.h"
 #include "codec/grpc_framing.h"
+#include "codec/infer.h"
 #include "codec/json_reader.h"
 #include "codec/json_writer.h"
 #include "codec/v1_codec.h"

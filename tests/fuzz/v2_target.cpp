@@ -2,13 +2,11 @@
 // raw inputs, BYTES prefixes, a signature's checks, classification, and the packet codecs.
 #include "../native/codec_samples.h"
 #include "../native/simulation.h"
-#include "codec/classification.h"
 #include "codec/grpc_framing.h"
-#include "codec/json_codec.h"
+#include "codec/infer.h"
 #include "codec/packet_codec.h"
-#include "codec/proto_codec.h"
 #include "codec/protobuf.h"
-#include "codec/raw_input.h"
+#include "codec/request_rules.h"
 #include "codec/v1_codec.h"
 #include "target.h"
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "codec/proto_codec.h"
+#include "codec/infer.h"
 #include "engine/engine.h"
 #include "frontend/seldon_headers.h"
 
@@ -28,14 +28,6 @@ auto append(std::string& out, std::string_view message) {
 }
 
 }  // namespace
-
-GrpcCall::GrpcCall(StreamId id, Engine& engine, GrpcTransport& transport, Connection& connection,
-                   const GrpcSettings& settings)
-    : id_(id),
-      engine_(engine),
-      transport_(transport),
-      connection_(connection),
-      settings_(settings) {}
 
 GrpcCall::~GrpcCall() {
   if (call_ != 0) engine_.cancel(call_);
@@ -65,10 +57,7 @@ void GrpcCall::read_header(std::string_view name, std::string_view value) {
     has_grpc_content_ = value.starts_with("application/grpc");
   } else if (name == "grpc-timeout") {
     const std::optional<Duration> timeout = parse_grpc_timeout(value);
-    if (!timeout) {
-      throw Error(Code::invalid_argument,
-                  text("grpc-timeout is '", value, "'; expected the like of '250m'"));
-    }
+    if (!timeout) refuse("grpc-timeout is '", value, "'; expected the like of '250m'");
     deadline_ = after(Engine::now(), *timeout);
   } else if (name == "grpc-encoding") {
     request_encoding_ = value;
@@ -78,7 +67,7 @@ void GrpcCall::read_header(std::string_view name, std::string_view value) {
     secrets_[std::string(name)] = value;
   } else if (!name.starts_with(':') && name != "te") {
     metadata_.read(name, value);
-    if (connection_.forwards(name)) metadata_.forward(name, value);
+    if (settings_.forwards_metadata && connection_.forwards(name)) metadata_.forward(name, value);
   }
 }
 
@@ -93,7 +82,7 @@ void GrpcCall::on_headers_end() {
   attempt([&] {
     if (!has_grpc_content_) {
       http_status_ = "415";
-      throw Error(Code::invalid_argument, "expected content-type application/grpc");
+      refuse("expected content-type application/grpc");
     }
     if (settings_.guard != nullptr) check_keys(*settings_.guard);
     if (path_ == infer_path) {
@@ -123,8 +112,7 @@ void GrpcCall::on_data(std::string_view bytes) {
     bytes_moved_ += bytes.size();
     const std::string_view rest = backlog_.empty() ? fill_reader(bytes) : bytes;
     if (rest.empty()) return;
-    if (is_unary())
-      throw Error(Code::invalid_argument, text(path_, " takes one message, and got more"));
+    if (is_unary()) refuse(path_, " takes one message, and got more");
     backlog_ += rest;
     count_backlog();
   });
@@ -326,14 +314,11 @@ void GrpcCall::on_response(std::uint64_t, Response response) {
   call_ = 0;
   InferContext& infer_context = *infer_context_;
   infer_context.prepare(response);
-  if (!response.status.ok()) {
-    end(response.status);
-    return;
-  }
+  if (!response.status.ok()) return end(response.status);
   attempt([&] {
     out_.reserve(small_reply_bytes);
     put_message([&] {
-      encode_infer_proto(infer_context.header(), infer_context.format(), response, out_);
+      encode_infer_proto(infer_context.header(), response, out_);
       return true;
     });
   });

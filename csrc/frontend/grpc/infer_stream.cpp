@@ -1,10 +1,8 @@
 #include "frontend/grpc/infer_stream.h"
 
-#include <utility>
-
 #include "base/utf8.h"
 #include "codec/grpc_framing.h"
-#include "codec/proto_codec.h"
+#include "codec/infer.h"
 #include "codec/protobuf.h"
 #include "engine/engine.h"
 #include "frontend/admission.h"
@@ -268,8 +266,7 @@ void InferStream::write(OpenRequest& open, Response response, std::string& out) 
     const std::size_t start = out.size();
     try {
       put_infer_response(out, [&] {
-        encode_infer_proto(open.infer_context->header(), open.infer_context->format(), response,
-                           out);
+        encode_infer_proto(open.infer_context->header(), response, out);
         put_final_flag(out, is_final);
       });
       return;
@@ -282,7 +279,7 @@ void InferStream::write(OpenRequest& open, Response response, std::string& out) 
   protobuf::put_bytes(out, error_message_field, error_text(response.status));
   put_infer_response(out, [&] {
     if (open.infer_context) {
-      encode_infer_proto(open.infer_context->header(), open.infer_context->format(), {}, out);
+      encode_infer_proto(open.infer_context->header(), {}, out);
     } else {
       protobuf::put_bytes(out, protobuf::infer::id, open.id);
     }

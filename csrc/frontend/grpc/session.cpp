@@ -41,10 +41,6 @@ nghttp2_nv fixed_header(std::string_view name, std::string_view value) {
   return field;
 }
 
-nghttp2_nv accepted_encodings() {
-  return fixed_header("grpc-accept-encoding", "identity,gzip,deflate");
-}
-
 // A status as headers, which point into this object.
 class StatusFields {
  public:
@@ -235,8 +231,6 @@ GrpcSession::GrpcSession(Engine& engine, GrpcTransport& transport, GrpcSettings 
   want_flush();
 }
 
-GrpcSession::~GrpcSession() { engine_.withdraw(*this); }
-
 GrpcCall* GrpcSession::find(StreamId id) {
   const auto found = calls_.find(id);
   return found == calls_.end() ? nullptr : &found->second;
@@ -288,10 +282,8 @@ void GrpcSession::go_away(std::uint32_t error_code, std::string_view reason) {
   is_draining_ = true;
   const StreamId last = nghttp2_session_get_last_proc_stream_id(session_.get());
   const auto* bytes = reinterpret_cast<const std::uint8_t*>(reason.data());
-  if (nghttp2_submit_goaway(session_.get(), NGHTTP2_FLAG_NONE, last, error_code, bytes,
-                            reason.size()) != 0) {
-    is_broken_ = true;
-  }
+  is_broken_ |= nghttp2_submit_goaway(session_.get(), NGHTTP2_FLAG_NONE, last, error_code, bytes,
+                                      reason.size()) != 0;
 }
 
 // A gRPC client that reads this reason pings half as often on its next connection.
@@ -367,7 +359,6 @@ void GrpcSession::on_consumed(StreamId id, std::size_t bytes) {
 }
 
 bool GrpcSession::forwards(std::string_view name) {
-  if (!settings_.forwards_metadata) return false;
   if (const auto known = is_forwarded_.find(name); known != is_forwarded_.end())
     return known->second;
   if (is_forwarded_.size() == max_remembered_names) is_forwarded_.clear();
@@ -386,7 +377,7 @@ void GrpcSession::on_output(GrpcCall& call) {
 void GrpcSession::begin_reply(GrpcCall& call) {
   std::array<nghttp2_nv, 5> headers{fixed_header(":status", call.http_status()),
                                     fixed_header("content-type", "application/grpc"),
-                                    accepted_encodings()};
+                                    fixed_header("grpc-accept-encoding", "identity,gzip,deflate")};
   const Headers echoed = call.reply_headers();
   const auto submit = [&](std::size_t count, const nghttp2_data_provider* body) {
     std::span<const nghttp2_nv> fields(headers.data(), count);
@@ -396,10 +387,8 @@ void GrpcSession::begin_reply(GrpcCall& call) {
       for (const auto& [name, value] : echoed) longer.push_back(header(name, value));
       fields = longer;
     }
-    if (nghttp2_submit_response(session_.get(), call.id(), fields.data(), fields.size(), body) !=
-        0) {
-      is_broken_ = true;
-    }
+    is_broken_ |=
+        nghttp2_submit_response(session_.get(), call.id(), fields.data(), fields.size(), body) != 0;
   };
   if (const std::optional<Status>& status = call.status(); status && call.unsent().empty()) {
     const StatusFields fields(*status);
@@ -426,8 +415,6 @@ void GrpcSession::drain() {
   keep_alive();
   want_flush();
 }
-
-void GrpcSession::want_flush() { engine_.flush_later(*this); }
 
 void GrpcSession::flush() {
   if (is_finished_) return;

@@ -15,7 +15,6 @@
 #include "engine/engine.h"
 #include "frontend/grpc/call.h"
 #include "frontend/grpc/http2_guard.h"
-#include "frontend/grpc/transport.h"
 
 struct nghttp2_session;
 
@@ -28,7 +27,7 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   GrpcSession(Engine& engine, GrpcTransport& transport, GrpcSettings settings);
   GrpcSession(const GrpcSession&) = delete;
   GrpcSession& operator=(const GrpcSession&) = delete;
-  ~GrpcSession();  // cancels the calls that are open
+  ~GrpcSession() { engine_.withdraw(*this); }  // cancels the calls that are open
 
   // Where the socket's next bytes go. Call `receive` before any other session of this thread does.
   std::span<std::byte> read_buffer();
@@ -65,7 +64,7 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   const std::shared_ptr<ConnectionQuota>& quota() const override { return quota_; }
 
   void begin_reply(GrpcCall& call);
-  void want_flush();
+  void want_flush() { engine_.flush_later(*this); }
   void flush() override;
   void send();
   void write_out();

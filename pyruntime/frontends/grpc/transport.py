@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 
 class GrpcTransport:
-    """Python's side of a session. csrc/frontend/grpc/transport.h says when each method is called.
+    """Python's side of a session. csrc/frontend/grpc/call.h says when each method is called.
 
     The session reads `guard`, `forward_pattern` and `regions` when it is created.
     """

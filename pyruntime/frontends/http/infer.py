@@ -1,11 +1,16 @@
-"""The V2 inference route. C++ decodes and encodes the bodies, on a thread if they are large."""
+"""The inference routes. C++ decodes and encodes the bodies, on a thread if they are large.
+
+`infer` is the V2 protocol's. The generate extension takes a flat JSON object, and answers with one,
+or with a stream of Server-Sent Events.
+"""
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable
 from functools import partial
 
-from pyruntime._core import Engine, Error, Inference
+from pyruntime._core import Code, Engine, Error, Inference
 from pyruntime.common.compression import MAX_DEFLATED_ON_LOOP
 from pyruntime.frontends.http.background import ThreadTask
 from pyruntime.frontends.http.compression import compressed, preferred_coding
@@ -21,8 +26,15 @@ from pyruntime.graphs.codecs import MAX_JSON_READ_ON_LOOP, MAX_TENSOR_BYTES_PRIN
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
+# The last line stops nginx from holding events back.
+_EVENT_STREAM = (
+    b"Content-Type: text/event-stream; charset=utf-8\r\n"
+    b"Cache-Control: no-cache\r\n"
+    b"X-Accel-Buffering: no\r\n"
+)
 
-class InferenceHandler:
+
+class _InferenceHandler:
     """The base of the handlers that run an `Inference`: infer, generate and generate_stream."""
 
     __slots__ = ("_engine", "_inference", "_model", "_request", "_respond", "_task", "_version")
@@ -61,7 +73,7 @@ class InferenceHandler:
             inference.join_trace(parent, request.headers.get(b"tracestate", b""))
 
 
-class InferHandler(InferenceHandler):
+class InferHandler(_InferenceHandler):
     __slots__ = ("_echoes_headers",)
 
     def start(self, respond: Callable[[Reply], None]) -> None:
@@ -138,3 +150,137 @@ class InferHandler(InferenceHandler):
             self._respond(compressed(reply, coding))
         else:
             self._task = ThreadTask(partial(compressed, reply, coding), self._respond, self._fail)
+
+
+class _Generation(_InferenceHandler, abc.ABC):
+    """Runs the call, and encodes its responses in order."""
+
+    _is_paused = False
+
+    @abc.abstractmethod
+    def _deliver(self, replies: list[Reply], is_last: bool) -> None:
+        """Takes a reply for each new response. With `is_last`, the call is closed."""
+
+    def start(self, respond: Callable[[Reply], None]) -> None:
+        self._respond = respond
+        body, self._request.body = self._request.body, bytearray()
+        decode = partial(Inference.from_generate, self._engine, self._model, self._version, body)
+        if len(body) > MAX_JSON_READ_ON_LOOP:
+            self._task = ThreadTask(partial(decode, True), self._submit, self._fail)
+            return
+        try:
+            inference = decode(False)
+        except Error as error:
+            self._fail(error)
+        else:
+            self._submit(inference)
+
+    def _submit(self, inference: Inference) -> None:
+        try:
+            self._adopt(inference)
+            inference.start_stream(self._deliver_ready, None, self._request.all_headers)
+        except Error as error:
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        self._task = None
+        self.cancel()
+        self._respond(failure_reply(error))
+
+    def _deliver_ready(self) -> None:
+        """Delivers the responses that have come, in groups that are worth one write."""
+        while (inference := self._inference) and self._task is None and not self._is_paused:
+            replies, size, is_last = [], 0, False
+            while size < MAX_TENSOR_BYTES_PRINTED_ON_LOOP and inference.next_response():
+                if inference.printed_bytes() > MAX_TENSOR_BYTES_PRINTED_ON_LOOP:
+                    inference.pause()
+                    encode = partial(_encode, inference, True)
+                    self._task = ThreadTask(encode, self._on_encoded, self._fail)
+                    break
+                is_last = inference.is_final
+                if not inference.is_empty:
+                    replies.append(_encode(inference, False))
+                    size += len(replies[-1].body)
+            if is_last:
+                self.cancel()
+            elif not replies:
+                return
+            self._deliver(replies, is_last)
+
+    def _on_encoded(self, reply: Reply) -> None:
+        assert self._inference is not None
+        self._task = None
+        if is_last := self._inference.is_final:
+            self.cancel()
+        self._deliver([reply], is_last)
+        self._continue()
+
+    def _continue(self) -> None:
+        self._deliver_ready()
+        if self._inference is not None and self._task is None and not self._is_paused:
+            self._inference.resume()
+
+
+class GenerateHandler(_Generation):
+    _reply: Reply | None = None
+
+    def _deliver(self, replies: list[Reply], is_last: bool) -> None:
+        if self._reply is not None:
+            replies = [self._reply, *replies]
+        failure = next((reply for reply in replies if reply.status != 200), None)
+        if failure is not None:
+            self.cancel()
+            self._respond(failure)
+        elif len(replies) != 1:
+            self.cancel()
+            self._respond(failure_reply(_wrong_count("more" if replies else "none")))
+        elif is_last:
+            self._respond(replies[0])
+        else:
+            self._reply = replies[0]
+
+
+class GenerateStreamHandler(_Generation):
+    """A request that is refused gets a plain error. Any later error is an event in the stream."""
+
+    _is_admitted = False
+
+    def _submit(self, inference: Inference) -> None:
+        super()._submit(inference)
+        self._engine.run_pass()  # it delivers a refusal, and never a worker's result
+        self._is_admitted = True
+
+    def pause(self) -> None:
+        self._is_paused = True
+        if self._inference is not None:
+            self._inference.pause()
+
+    def has_blocked_others(self) -> bool:
+        return self._inference is not None and self._inference.has_blocked_others()
+
+    def resume(self) -> None:
+        self._is_paused = False
+        self._continue()
+
+    def _deliver(self, replies: list[Reply], is_last: bool) -> None:
+        status = replies[0].status if replies else 200  # only the stream's first one is sent
+        if status != 200 and is_last and not self._is_admitted:
+            self._respond(replies[0])
+        else:
+            events = b"".join([b"data: %b\n\n" % bytes(reply.body) for reply in replies])
+            self._respond(Reply(status, events, _EVENT_STREAM, None if is_last else self))
+
+
+def _encode(inference: Inference, is_off_loop: bool) -> Reply:
+    try:
+        return Reply(200, inference.generate_reply(is_off_loop), JSON)
+    except Exception as error:
+        return failure_reply(error)
+
+
+def _wrong_count(found: str) -> Error:
+    return Error(
+        Code.INVALID_ARGUMENT,
+        f"generate expects model to produce exactly 1 response, but it produced {found}; "
+        "use generate_stream",
+    )

@@ -1,6 +1,6 @@
-"""The base class of HTTP handlers that take a request's body as a packet, whatever its format.
+"""HTTP handlers that take a request's body as a packet, whatever its format.
 
-The transcript route and KServe's `:predict` use it. The V2 routes decode in the core instead.
+KServe's `:predict` and the transcript route use them. The V2 routes decode in the core instead.
 """
 
 from __future__ import annotations
@@ -8,11 +8,25 @@ from __future__ import annotations
 import asyncio
 import codecs
 from collections.abc import Callable
+from functools import partial
 
-from pyruntime._core import Context, Packet, forward_headers
-from pyruntime.frontends.http.messages import Reply, Request, error_reply, failure_reply
-from pyruntime.graphs import ir
+import msgspec
+
+from pyruntime._core import Code, Context, Error, Packet, Transcript, forward_headers
+from pyruntime.frontends.http.messages import (
+    Reply,
+    Request,
+    error_reply,
+    failure_reply,
+    json_size_of,
+)
+from pyruntime.frontends.http.routing import Route
+from pyruntime.graphs import calls, codecs, ir
+from pyruntime.options.access import Api
 from pyruntime.service import Service
+
+_TRANSCRIPT_PATH = rb"/v2/trace/models/([^/?]+)(?:/versions/([^/?]+))?/infer"
+_MSGPACK = b"Content-Type: application/msgpack\r\n"
 
 
 class PacketRequest:
@@ -79,3 +93,50 @@ def _context_of(request: Request, graph: ir.Graph | None) -> Context:
         return Context()
     admits = graph.admits_header or (lambda name: name.startswith(b"x-"))
     return Context().replace(headers=[one for one in request.all_headers() if admits(one[0])])
+
+
+class TranscriptRequest(PacketRequest):
+    """Runs one request through a graph, and answers with every step's tensors.
+
+    The body is that of `infer`. One runs at a time, to bound the copies.
+    """
+
+    def __init__(
+        self, service: Service, lock: asyncio.Lock, request: Request, name: str, version: str
+    ) -> None:
+        model = service.engine.find(name, version)
+        if service.catalog[name].versions[model.version].graph is None:
+            raise Error(Code.INVALID_ARGUMENT, f"{name!r} is a single model, and has no steps")
+        if model.is_decoupled:
+            raise Error(Code.INVALID_ARGUMENT, f"{name!r} is decoupled; a stream is not recorded")
+        self._service = service
+        self._lock = lock
+        self.json_size = json_size_of(request)
+        super().__init__(service, request, name, version)
+
+    async def answer(self) -> Reply:
+        from pyruntime.telemetry.transcripts import assemble
+
+        packet = await self.decode(self.take_packet())
+        async with self._lock:
+            recorded = Transcript()
+            await calls.call(self.name, self.version, packet, transcript=recorded)
+            call = assemble(recorded, self._service.engine, self._service.catalog)
+            return Reply(200, msgspec.msgpack.encode(call), _MSGPACK)
+
+    async def decode(self, packet: Packet) -> Packet:
+        body = packet.body or b""
+        return await codecs.decode_request(packet, body, codecs.Encoding.JSON, self.json_size)
+
+
+def transcript_routes(
+    service: Service, handler: type[TranscriptRequest] = TranscriptRequest
+) -> list[Route]:
+    return [
+        (
+            b"POST",
+            _TRANSCRIPT_PATH,
+            Api.TRACE | Api.INFERENCE,
+            partial(handler, service, asyncio.Lock()),
+        )
+    ]

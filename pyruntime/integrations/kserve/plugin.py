@@ -10,9 +10,8 @@ from pyruntime.plugins import Plugin, lazy
 from pyruntime.repository.sources.manifests.kinds import ManifestKind
 
 if TYPE_CHECKING:
-    from pyruntime.frontends.endpoints import Endpoint
     from pyruntime.frontends.http.routing import Route, Routes
-    from pyruntime.frontends.port import Port
+    from pyruntime.frontends.port import Endpoint, Port
     from pyruntime.options.fields import Address
     from pyruntime.service import Service
 

@@ -17,9 +17,12 @@ from pyruntime.frontends.http.messages import (
     failure_reply,
     json_reply,
 )
-from pyruntime.frontends.http.packet_request import PacketRequest
+from pyruntime.frontends.http.packet_request import (
+    PacketRequest,
+    TranscriptRequest,
+    transcript_routes,
+)
 from pyruntime.frontends.http.routing import Route
-from pyruntime.frontends.http.transcript import TranscriptRequest, transcript_routes
 from pyruntime.graphs import calls
 from pyruntime.integrations.kserve import bodies
 from pyruntime.options.access import Api

@@ -9,8 +9,8 @@ import msgspec
 
 from pyruntime._core import Code, Error
 from pyruntime.config.errors import ConfigError
-from pyruntime.frontends.http.extensions import decode_small
 from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply, json_reply
+from pyruntime.frontends.http.routes import decode_small
 from pyruntime.frontends.http.routing import Route
 from pyruntime.frontends.port import Port
 from pyruntime.integrations.cloud_platform import CloudPlatform, default_model, model_path

@@ -1,4 +1,4 @@
-#include "codec/json_codec.h"
+#include "codec/infer.h"
 
 #include <cstdio>
 #include <cstdlib>

@@ -1,4 +1,4 @@
-#include "codec/proto_codec.h"
+#include "codec/infer.h"
 
 #include <algorithm>
 
@@ -55,7 +55,7 @@ void check_message_refused(std::string_view message, std::string_view words,
 // A response's fields are a request's, but for the number of the raw contents.
 std::string as_request(const Response& response, std::string_view id) {
   std::string reply = "kept";
-  encode_infer_proto({"model", 3, id}, {}, response, reply);
+  encode_infer_proto({"model", 3, id}, response, reply);
   REQUIRE(reply.starts_with("kept"));
   std::string request;
   for (protobuf::Reader reader(std::string_view(reply).substr(4)); reader.has_more();) {
@@ -275,7 +275,7 @@ TEST_CASE("proto reply beyond 2 gib is refused") {
   for (int i = 0; i < 2048; ++i) response.outputs.push_back(mebibyte.share());
   std::string out = "kept";
 
-  check_refused([&] { encode_infer_proto({}, {}, response, out); }, "a gRPC message holds");
+  check_refused([&] { encode_infer_proto({}, response, out); }, "a gRPC message holds");
   REQUIRE(out == "kept");
 }
 

@@ -1,6 +1,6 @@
 #include "frontend/grpc/infer_stream.h"
 
-#include "codec/proto_codec.h"
+#include "codec/infer.h"
 #include "engine/engine.h"
 #include "simulation.h"
 

@@ -1,4 +1,4 @@
-// Python's access to admission, stall detection and read fairness, mainly for the HTTP frontend.
+// Python's access to admission, stall detection, read fairness and clients' shared memory.
 #include <malloc.h>
 #include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
@@ -8,6 +8,7 @@
 #include "engine/engine.h"
 #include "frontend/admission.h"
 #include "frontend/read_fairness.h"
+#include "frontend/shared_regions.h"
 #include "frontend/stall_detector.h"
 
 namespace py = pybind11;
@@ -73,6 +74,43 @@ void bind_overload(py::module_& module) {
   // glibc keeps up to 64 MiB at the top of each further thread's heap, and never trims that.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): it is called before any thread starts
   module.def("keep_one_heap", [] { mallopt(M_ARENA_MAX, 1); });
+}
+
+void bind_shared_regions(py::module_& module) {
+  using HostAndPort = std::pair<std::string, std::uint16_t>;
+  py::class_<SharedRegions>(module, "SharedRegions")
+      .def(py::init())
+      .def("for_client",
+           [](const SharedRegions& self, HostAndPort client, HostAndPort server,
+              bool trusts_unknown) {
+             return self.for_client({std::move(client.first), client.second},
+                                    {std::move(server.first), server.second}, trusts_unknown);
+           })
+      .def("add", &SharedRegions::add)
+      .def("remove", &SharedRegions::remove)
+      .def("check_name", &SharedRegions::check_name)
+      .def("add_cuda",
+           [](SharedRegions& self, const std::string& name, std::string handle, std::int64_t device,
+              std::uint64_t size) { self.add_cuda(name, {std::move(handle), device}, size); })
+      .def("describe_cuda",
+           [](const SharedRegions& self) {
+             py::list rows;
+             for (const auto& [name, region] : self.by_name()) {
+               if (const auto& cuda = region->cuda()) {
+                 rows.append(py::make_tuple(name, cuda->device, region->size(), cuda->handle));
+               }
+             }
+             return rows;
+           })
+      .def("describe", [](const SharedRegions& self) {
+        py::list rows;
+        for (const auto& [name, region] : self.by_name()) {
+          if (region->cuda()) continue;
+          rows.append(py::make_tuple(name, region->key(), region->offset(), region->size()));
+        }
+        return rows;
+      });
+  module.attr("SHARED_MEMORY_IS_OFF") = shared_memory_is_off;
 }
 
 }  // namespace pyruntime
