@@ -14,7 +14,6 @@ import math
 import signal
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -26,10 +25,6 @@ from pyruntime.shutdown import StopRequests
 from pyruntime.supervisor.process import reaping_orphans
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.telemetry import logs
-
-if TYPE_CHECKING:
-    from pyruntime.frontends.port import Endpoint
-    from pyruntime.service import Service
 
 log = logging.getLogger("pyruntime")
 
@@ -64,7 +59,7 @@ class _Command:
         gc.freeze()  # so that no later collection walks what start-up made
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
 
-    def on_serving(self, service: Service, endpoints: Sequence[Endpoint]) -> None:
+    def on_serving(self, service: object, endpoints: object) -> None:
         pass
 
     def on_failure(self, error: Exception) -> None:

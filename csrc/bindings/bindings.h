@@ -8,14 +8,13 @@
 namespace pyruntime {
 
 void bind_telemetry(pybind11::module_& module);
-void bind_overload(pybind11::module_& module);
+void bind_frontend(pybind11::module_& module);
 void bind_models(pybind11::module_& module);
 void bind_packets(pybind11::module_& module);
 void bind_packet_calls(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_devices(pybind11::module_& module);
-void bind_shared_regions(pybind11::module_& module);
 void bind_inference(pybind11::module_& module);
 void bind_packet_codecs(pybind11::module_& module);
 void bind_grpc(pybind11::module_& module);

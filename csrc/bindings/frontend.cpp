@@ -15,7 +15,7 @@ namespace py = pybind11;
 
 namespace pyruntime {
 
-void bind_overload(py::module_& module) {
+void bind_frontend(py::module_& module) {
   py::class_<ModelQuota, std::shared_ptr<ModelQuota>>(module, "ModelQuota")
       .def_property_readonly("bytes", &ModelQuota::bytes)
       .def_property_readonly("refusals", &ModelQuota::refusals);
@@ -74,9 +74,7 @@ void bind_overload(py::module_& module) {
   // glibc keeps up to 64 MiB at the top of each further thread's heap, and never trims that.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): it is called before any thread starts
   module.def("keep_one_heap", [] { mallopt(M_ARENA_MAX, 1); });
-}
 
-void bind_shared_regions(py::module_& module) {
   using HostAndPort = std::pair<std::string, std::uint16_t>;
   py::class_<SharedRegions>(module, "SharedRegions")
       .def(py::init())

@@ -43,14 +43,13 @@ void bind_errors(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   bind_telemetry(module);
-  bind_overload(module);
+  bind_frontend(module);
   bind_models(module);
   bind_engine(module);
   bind_devices(module);
   bind_packets(module);
   bind_packet_calls(module);
   bind_graphs(module);
-  bind_shared_regions(module);
   bind_inference(module);
   bind_packet_codecs(module);
   bind_grpc(module);

@@ -294,21 +294,17 @@ class InferJsonDecoder {
   DecodedRequest decoded_;
 };
 
-DecodedRequest decode_raw(std::string_view body, Storage& storage) {
+}  // namespace
+
+DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_t> header_length,
+                                 Storage& storage) {
+  if (header_length != 0) return InferJsonDecoder(body, header_length, storage).read_request();
   DecodedRequest decoded;
   extract_request_parameters(decoded, {}, {});
   decoded.request.inputs.emplace_back().data = storage.copy(body);
   decoded.is_raw = true;
   decoded.format.is_all_binary = true;
   return decoded;
-}
-
-}  // namespace
-
-DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_t> header_length,
-                                 Storage& storage) {
-  if (header_length == 0) return decode_raw(body, storage);
-  return InferJsonDecoder(body, header_length, storage).read_request();
 }
 
 DecodedResponse decode_response_json(std::string_view body,

@@ -79,16 +79,6 @@ void put_parameters(std::string& out, const Parameters& parameters) {
   out += ',';
 }
 
-void put_envelope(std::string& out, const ReplyHeader& header, const Parameters& parameters) {
-  put_id(out, header.id);
-  out += R"("model_name":)";
-  put_json(out, header.model);
-  out += R"(,"model_version":")";
-  put_json(out, header.version);
-  out += R"(",)";
-  put_parameters(out, parameters);
-}
-
 // Writes "inputs" or "outputs". If it throws, `out` is cut back to `start`.
 void put_tensors(std::string& out, std::size_t start, std::string_view role, const Tensors& tensors,
                  const ReplyFormat& format) {
@@ -112,7 +102,13 @@ std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const Re
                                              const Response& response, std::string& out) {
   const std::size_t start = out.size();
   out += '{';
-  put_envelope(out, header, response.parameters);
+  put_id(out, header.id);
+  out += R"("model_name":)";
+  put_json(out, header.model);
+  out += R"(,"model_version":")";
+  put_json(out, header.version);
+  out += R"(",)";
+  put_parameters(out, response.parameters);
   put_tensors(out, start, "output", response.outputs, format);
   out += '}';
   std::size_t binary_size = 0;

@@ -53,17 +53,6 @@ bool is_near_midpoint(double value) {
 
 }  // namespace
 
-void JsonReader::expect_end() {
-  peek();
-  if (at_ != end_) fail("the end of the JSON");
-}
-
-bool JsonReader::try_word(std::string_view word) {
-  if (!std::string_view(at_, end_).starts_with(word)) return false;
-  at_ += word.size();
-  return true;
-}
-
 bool JsonReader::try_read(bool& flag) {
   flag = peek() == 't';
   return try_word(flag ? "true" : "false");
@@ -104,12 +93,6 @@ std::string_view JsonReader::read_string(std::string& scratch, std::string_view 
     scratch += read_plain_run();
   } while (!try_word("\""));
   return scratch;
-}
-
-std::string_view JsonReader::read_key(std::string& scratch) {
-  const std::string_view key = read_string(scratch, "a key in double quotes");
-  expect(':', "':'");
-  return key;
 }
 
 // Stops at a quote or a backslash.

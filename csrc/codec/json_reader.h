@@ -48,7 +48,10 @@ class JsonReader {
   void expect(char symbol, std::string_view expected) {
     if (!try_symbol(symbol)) fail(expected);
   }
-  void expect_end();
+  void expect_end() {
+    peek();
+    if (at_ != end_) fail("the end of the JSON");
+  }
   // The text up to the next `symbol`, or all that remains, unchecked.
   std::string_view take_until(char symbol) {
     const std::string_view rest(at_, end_);
@@ -172,10 +175,18 @@ class JsonReader {
     return false;
   }
 
-  bool try_word(std::string_view word);
+  bool try_word(std::string_view word) {
+    if (!std::string_view(at_, end_).starts_with(word)) return false;
+    at_ += word.size();
+    return true;
+  }
   bool try_non_finite(double& number);
   bool try_underflow(double& number);
-  std::string_view read_key(std::string& scratch);
+  std::string_view read_key(std::string& scratch) {
+    const std::string_view key = read_string(scratch, "a key in double quotes");
+    expect(':', "':'");
+    return key;
+  }
   std::string_view read_plain_run();
   void read_escape(std::string& out);
   std::optional<char32_t> try_code_unit();

@@ -175,13 +175,9 @@ class Column {
       reader.skip_value();
       element = json_.substr(start, reader.offset() - start);
     }
-    append_element(element);
-  }
-
-  void append_element(std::string_view string) {
-    if (!is_mixed_) return append_bytes_element(bytes_, string);
+    if (!is_mixed_) return append_bytes_element(bytes_, element);
     std::string quoted;
-    put_json(quoted, string);
+    put_json(quoted, element);
     append_bytes_element(bytes_, quoted);
   }
 

@@ -28,7 +28,7 @@ class Flushable {
 
 class Engine {
  public:
-  // `hands_off` allows what ipc/cpu_handoff.h describes.
+  // `hands_off` allows a CpuHandoff (ipc/doorbell.h).
   Engine(std::size_t pool_bytes, bool hands_off, Core::Warn warn);
 
   static Instant now() { return std::chrono::steady_clock::now(); }

@@ -38,7 +38,6 @@ inline std::string new_request_id() {
   return id;
 }
 
-
 // A Seldon-Model header without its ".model" or ".pipeline".
 inline std::string_view model_named_by(std::string_view header) {
   for (const std::string_view kind : {".pipeline", ".model"}) {

@@ -186,7 +186,8 @@ void SharedRegion::write(std::uint64_t offset, std::string_view bytes) const {
 
 SharedRegions SharedRegions::for_client(SocketAddress client, SocketAddress server,
                                         bool trusts_unknown) const {
-  SharedRegions regions(by_user_);
+  SharedRegions regions = *this;
+  regions.user_.reset();
   regions.client_ = std::move(client);
   regions.server_ = std::move(server);
   regions.trusts_unknown_ = trusts_unknown;
@@ -236,11 +237,6 @@ void SharedRegions::add(const std::string& name, std::string key, std::uint64_t 
 void SharedRegions::add_cuda(const std::string& name, CudaMemory memory, std::uint64_t size) {
   check_name(name);
   own().emplace(name, std::make_shared<SharedRegion>(name, std::move(memory), size));
-}
-
-void SharedRegions::remove(const std::string& name) {
-  const auto removed = own().extract(name);
-  if (removed && removed.mapped()->cuda()) removed.mapped()->cuda()->is_registered = false;
 }
 
 std::shared_ptr<const SharedRegion> SharedRegions::find(std::string_view name) const {

@@ -73,8 +73,6 @@ class SharedRegions {
  public:
   using ByName = std::map<std::string, std::shared_ptr<const SharedRegion>, std::less<>>;
 
-  SharedRegions() : by_user_(std::make_shared<ByUser>()) {}
-
   // The regions of the user behind a connection, who is looked up on first use. Root counts as the
   // server's user. So does an unknown user if `trusts_unknown`, who is otherwise refused.
   SharedRegions for_client(SocketAddress client, SocketAddress server, bool trusts_unknown) const;
@@ -84,7 +82,10 @@ class SharedRegions {
   void add_cuda(const std::string& name, CudaMemory memory, std::uint64_t size);
   void add(const std::string& name, std::string key, std::uint64_t offset, std::uint64_t size);
   std::shared_ptr<const SharedRegion> find(std::string_view name) const;
-  void remove(const std::string& name);
+  void remove(const std::string& name) {
+    const auto removed = own().extract(name);
+    if (removed && removed.mapped()->cuda()) removed.mapped()->cuda()->is_registered = false;
+  }
   const ByName& by_name() const { return own(); }
 
  private:
@@ -93,9 +94,7 @@ class SharedRegions {
   uid_t user() const;
   ByName& own() const { return (*by_user_)[user()]; }
 
-  explicit SharedRegions(std::shared_ptr<ByUser> by_user) : by_user_(std::move(by_user)) {}
-
-  std::shared_ptr<ByUser> by_user_;
+  std::shared_ptr<ByUser> by_user_ = std::make_shared<ByUser>();
   SocketAddress client_;
   SocketAddress server_;
   bool trusts_unknown_ = true;

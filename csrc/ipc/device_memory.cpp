@@ -87,11 +87,6 @@ DeviceMemory::PoolBlock& DeviceMemory::pool_block_of(const BufferRef& buffer_ref
 DeviceMemory::DeviceMemory() = default;
 DeviceMemory::~DeviceMemory() = default;
 
-DeviceMemory::PoolAccess& DeviceMemory::pool() {
-  if (!pool_) throw Error(Code::internal, "the worker has not joined the pool");
-  return *pool_;
-}
-
 void DeviceMemory::count_copy(std::size_t bytes) {
   if (pool_) pool_->host.count_copy(bytes);
 }

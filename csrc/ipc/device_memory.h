@@ -103,7 +103,10 @@ class DeviceMemory {
   };
 
   static PoolBlock& pool_block_of(const BufferRef& buffer_ref);
-  PoolAccess& pool();
+  PoolAccess& pool() {
+    if (!pool_) throw Error(Code::internal, "the worker has not joined the pool");
+    return *pool_;
+  }
   UsageTable usage_table(int device) { return pool().usage_table.of_device(device); }
   std::span<std::byte> pinned(int device);
   void count_copy(std::size_t bytes);

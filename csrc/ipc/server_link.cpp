@@ -26,10 +26,6 @@ void ServerLink::post(ToServer kind, auto write) {
   });
 }
 
-void ServerLink::ring_server() {
-  if (!page().server_was_rung.exchange(true)) server_doorbell_.ring();
-}
-
 void ServerLink::push() {
   if (outbox_.empty() || !outbox_.has_room()) return;
   outbox_.push();
@@ -114,8 +110,7 @@ void ServerLink::handle(Message& message) {
       break;
     case ToWorker::response: {
       const auto state = model_calls_.find(message.take<ModelCallId>());
-      Response response =
-          take_response(message, [&](Message& in) { return memory_.take_bytes(in); });
+      Response response = take_response(message, take_bytes_);
       if (state == model_calls_.end()) break;
       state->second.is_open = !response.is_final;
       state->second.waiting.push_back(std::move(response));
@@ -157,9 +152,8 @@ bool ServerLink::claim_batch() {
     started_ = now();
     is_decoupled_ = message.take<bool>();
     for (std::size_t left = message.take_count(); left != 0; --left) {
-      batch_.push_back(
-          {message.take<CallId>(), message.take<std::string>(),
-           take_request(message, [&](Message& in) { return memory_.take_bytes(in); })});
+      batch_.push_back({message.take<CallId>(), message.take<std::string>(),
+                        take_request(message, take_bytes_)});
       open_calls_[batch_.back().call].started = started_;
     }
     return true;
@@ -175,8 +169,7 @@ void ServerLink::finish_batch() {
     for (const BatchItem& one : batch_) {
       outbox_.put(one.has_response);
       if (!one.has_response) continue;
-      put_response(outbox_, one.response,
-                   [&](const BufferRef& bytes) { memory_.put_bytes(outbox_, bytes); });
+      put_response(outbox_, one.response, put_bytes_);
     }
     outbox_.put<std::size_t>(std::ranges::count_if(batch_, &BatchItem::is_rescheduled));
     for (const BatchItem& one : batch_) {
@@ -196,25 +189,13 @@ void ServerLink::finish_batch() {
   }
 }
 
-bool ServerLink::is_cancelled(CallId call) const {
-  const auto open = open_calls_.find(call);
-  return open != open_calls_.end() && open->second.is_cancelled;
-}
-
-bool ServerLink::has_credit(CallId call) const {
-  const auto open = open_calls_.find(call);
-  return open == open_calls_.end() || open->second.is_cancelled ||
-         open->second.uncredited < stream_credit;
-}
-
 void ServerLink::send(CallId call, const Response& response) {
   const auto open = open_calls_.find(call);
   if (open == open_calls_.end() || (open->second.is_cancelled && !response.is_final)) return;
   if (response.is_final) memory_.detach_from_lenders();
   post(ToServer::response, [&] {
     outbox_.put(call);
-    put_response(outbox_, response,
-                 [&](const BufferRef& bytes) { memory_.put_bytes(outbox_, bytes); });
+    put_response(outbox_, response, put_bytes_);
     outbox_.put(open->second.started, Timing{.compute_infer = now() - open->second.started});
   });
   open->second.uncredited += stream_cost(response);
@@ -235,11 +216,6 @@ ModelCallId ServerLink::call_model(const ModelCall& call) {
   return last_model_call_;
 }
 
-void ServerLink::watch_call(ModelCallId id) {
-  if (has_response_to(id)) return ready_calls_.push_back(id);
-  model_calls_.at(id).is_watched = true;
-}
-
 Response ServerLink::take_response_to(ModelCallId id) {
   ModelCallState& state = model_calls_.at(id);
   Response response = std::move(state.waiting.front());
@@ -249,11 +225,6 @@ Response ServerLink::take_response_to(ModelCallId id) {
     report_read(id, std::exchange(state.read, 0));
   }
   return response;
-}
-
-void ServerLink::forget_model_call(ModelCallId id) {
-  const auto state = model_calls_.extract(id);
-  if (state && state.mapped().is_open) report_read(id, never_reads);
 }
 
 void ServerLink::report_read(ModelCallId id, std::size_t bytes) {

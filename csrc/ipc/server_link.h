@@ -15,7 +15,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include "ipc/doorbell.h"
 #include "ipc/protocol.h"
 #include "ipc/worker_memory.h"
 
@@ -80,21 +79,34 @@ class ServerLink {
   // its batch is claimed until its final response. `has_credit` is false while the client is too
   // far behind for another response to be sent.
   void close_call(CallId call) { open_calls_.erase(call); }  // it is answered in the result
-  bool is_cancelled(CallId call) const;
-  bool has_credit(CallId call) const;
+  bool is_cancelled(CallId call) const {
+    const auto open = open_calls_.find(call);
+    return open != open_calls_.end() && open->second.is_cancelled;
+  }
+  bool has_credit(CallId call) const {
+    const auto open = open_calls_.find(call);
+    return open == open_calls_.end() || open->second.is_cancelled ||
+           open->second.uncredited < stream_credit;
+  }
   void send(CallId call, const Response& response);
 
   // For calls to other models.
   ModelCallId call_model(const ModelCall& call);
   bool has_response_to(ModelCallId id) const { return !model_calls_.at(id).waiting.empty(); }
   // Makes `take_ready_calls` report this call once it has a response.
-  void watch_call(ModelCallId id);
+  void watch_call(ModelCallId id) {
+    if (has_response_to(id)) return ready_calls_.push_back(id);
+    model_calls_.at(id).is_watched = true;
+  }
   bool has_ready_calls() const { return !ready_calls_.empty(); }
   std::vector<ModelCallId> take_ready_calls() { return std::exchange(ready_calls_, {}); }
   Response take_response_to(ModelCallId id);
   void cancel_model_call(ModelCallId id);
   // Discards the call's present and future responses, without cancelling it.
-  void forget_model_call(ModelCallId id);
+  void forget_model_call(ModelCallId id) {
+    const auto state = model_calls_.extract(id);
+    if (state && state.mapped().is_open) report_read(id, never_reads);
+  }
 
  private:
   struct OpenCall {
@@ -107,7 +119,9 @@ class ServerLink {
   ChannelPage& page() const { return *reinterpret_cast<ChannelPage*>(channel_.data()); }
   void post(ToServer kind, auto write);
   void push();
-  void ring_server();
+  void ring_server() {
+    if (!page().server_was_rung.exchange(true)) server_doorbell_.ring();
+  }
   bool ask_for_room();
   void handle(Message& message);
 
@@ -117,6 +131,8 @@ class ServerLink {
   Doorbell doorbell_;
   Doorbell server_doorbell_;
   WorkerMemory memory_;
+  PutBytes put_bytes_ = [this](const BufferRef& bytes) { memory_.put_bytes(outbox_, bytes); };
+  TakeBytes take_bytes_ = [this](Message& message) { return memory_.take_bytes(message); };
 
   std::thread::id main_thread_ = std::this_thread::get_id();
   bool has_sleeper_ = false;

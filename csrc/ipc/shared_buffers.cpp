@@ -60,10 +60,6 @@ void SharedBuffers::trim() {
   if (holds_memory) outbox_.post_values(ToWorker::trim);
 }
 
-void SharedBuffers::withdraw(BufferHandle first, BufferHandle end) {
-  for (BufferHandle id = first; id != end; ++id) by_handle_.erase(id);
-}
-
 bool SharedBuffers::attach(const Arena& arena) {
   if (attached_.contains(arena.id())) return true;
   if (!send_arena(arena_socket_, arena.id(), arena.file())) return false;

@@ -39,7 +39,9 @@ class SharedBuffers {
 
   BufferHandle next_handle() const { return next_handle_; }
   // Drops the handles in [first, end), whose batch was revoked before the worker claimed it.
-  void withdraw(BufferHandle first, BufferHandle end);
+  void withdraw(BufferHandle first, BufferHandle end) {
+    for (BufferHandle id = first; id != end; ++id) by_handle_.erase(id);
+  }
 
   // Tells the worker to give up the memory and the mappings that it no longer needs.
   void trim();

@@ -228,27 +228,6 @@ void WorkerMemory::put_bytes(Outbox& out, const BufferRef& bytes) {
   out.put(Extent{static_cast<std::size_t>(bytes.data() - block->start), bytes.size()});
 }
 
-void WorkerMemory::release_handle(BufferHandle handle) {
-  const std::scoped_lock lock(mutex_);
-  released_handles_.push_back(handle);
-}
-
-void WorkerMemory::put_released_handles(Outbox& out) {
-  const std::scoped_lock lock(mutex_);
-  out.put_list(released_handles_);
-  released_handles_.clear();
-}
-
-bool WorkerMemory::has_released_handles() {
-  const std::scoped_lock lock(mutex_);
-  return !released_handles_.empty();
-}
-
-void WorkerMemory::on_free(Extent extent) {
-  const std::scoped_lock lock(mutex_);
-  allocator_.free(extent);
-}
-
 void WorkerMemory::trim() {
   devices_.trim();
   const std::scoped_lock lock(mutex_);

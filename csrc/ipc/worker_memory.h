@@ -64,10 +64,23 @@ class WorkerMemory final : public Storage {
   // later writes. Before a request ends, this copies those that our model still holds.
   void detach_from_lenders();
   // Queues a handle for release. The queued ones are sent with the next message to the server.
-  void release_handle(BufferHandle handle);
-  void put_released_handles(Outbox& out);
-  bool has_released_handles();
-  void on_free(Extent extent);
+  void release_handle(BufferHandle handle) {
+    const std::scoped_lock lock(mutex_);
+    released_handles_.push_back(handle);
+  }
+  void put_released_handles(Outbox& out) {
+    const std::scoped_lock lock(mutex_);
+    out.put_list(released_handles_);
+    released_handles_.clear();
+  }
+  bool has_released_handles() {
+    const std::scoped_lock lock(mutex_);
+    return !released_handles_.empty();
+  }
+  void on_free(Extent extent) {
+    const std::scoped_lock lock(mutex_);
+    allocator_.free(extent);
+  }
   void detach(ArenaId id);
   void trim();
 

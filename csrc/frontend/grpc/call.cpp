@@ -202,11 +202,6 @@ bool GrpcCall::check_for_stall(Instant now, ClientWait reading) {
   return false;
 }
 
-void GrpcCall::drain() {
-  is_draining_ = !is_half_closed_;
-  advance();
-}
-
 bool GrpcCall::advance() {
   bool has_progressed = false;
   attempt([&] {
@@ -322,11 +317,6 @@ void GrpcCall::on_response(std::uint64_t, Response response) {
       return true;
     });
   });
-}
-
-void GrpcCall::read() {
-  is_python_reading_ = true;
-  advance();
 }
 
 void GrpcCall::write(std::string_view message) {

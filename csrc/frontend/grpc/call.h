@@ -130,10 +130,16 @@ class GrpcCall final : Caller, InferStream::Transport {
     return unsent().empty() && (call_ != 0 || (stream_ && !stream_->is_idle()));
   }
   // For shutdown. A stream serves the requests that have arrived, and then ends.
-  void drain();
+  void drain() {
+    is_draining_ = !is_half_closed_;
+    advance();
+  }
 
   // From Python. They do nothing once the call has ended.
-  void read();
+  void read() {
+    is_python_reading_ = true;
+    advance();
+  }
   void write(std::string_view message);
   void end(const Status& status);
   void on_inflated(std::string_view message);

@@ -95,10 +95,6 @@ bool InferStream::can_pause_reading() const {
   return outside_sequences_ != 0 || (!open_.empty() && !sequences_.needs_more_requests());
 }
 
-bool InferStream::is_model_busy() const {
-  return request_quota_->bytes() + last_request_bytes_ > request_quota_->capacity() / 2;
-}
-
 void InferStream::submit(BufferRef message, Reservation reservation) {
   const Tag tag = ++last_tag_;
   OpenRequest& open = open_[tag];

@@ -231,11 +231,6 @@ GrpcSession::GrpcSession(Engine& engine, GrpcTransport& transport, GrpcSettings 
   want_flush();
 }
 
-GrpcCall* GrpcSession::find(StreamId id) {
-  const auto found = calls_.find(id);
-  return found == calls_.end() ? nullptr : &found->second;
-}
-
 bool GrpcSession::is_in_large_frame() const { return frame_unread_ >= min_direct_bytes; }
 
 // The middle of a large DATA frame goes from the socket straight to its place in the message.
@@ -314,10 +309,6 @@ void GrpcSession::keep_alive() {
     want_flush();
     keep_alive();
   });
-}
-
-void GrpcSession::wake(StreamId id) {
-  if (awake_.empty() || awake_.back() != id) awake_.push_back(id);
 }
 
 bool GrpcSession::advance_calls() {
@@ -448,11 +439,6 @@ void GrpcSession::send() {
   }
   write_out();
   if (out_.capacity() > piece_bytes) out_.shrink_to_fit();  // an idle connection holds little
-}
-
-void GrpcSession::write_out() {
-  if (!out_.empty()) transport_.write(out_);
-  out_.clear();
 }
 
 }  // namespace pyruntime

@@ -36,7 +36,10 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   bool is_in_large_frame() const;
 
   // Null if the client has left the call.
-  GrpcCall* find(StreamId id);
+  GrpcCall* find(StreamId id) {
+    const auto found = calls_.find(id);
+    return found == calls_.end() ? nullptr : &found->second;
+  }
 
   // While the socket is full, replies wait in their calls, whose number is bounded.
   void pause_writing() { is_paused_ = true; }
@@ -52,7 +55,9 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   void go_away(std::uint32_t error_code, std::string_view reason = {});
   void on_client_ping();
   void keep_alive();
-  void wake(StreamId id);
+  void wake(StreamId id) {
+    if (awake_.empty() || awake_.back() != id) awake_.push_back(id);
+  }
   bool advance_calls();
   void watch_for_stalls();
   bool do_unread_calls_block_others();
@@ -67,7 +72,10 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   void want_flush() { engine_.flush_later(*this); }
   void flush() override;
   void send();
-  void write_out();
+  void write_out() {
+    if (!out_.empty()) transport_.write(out_);
+    out_.clear();
+  }
 
   Engine& engine_;
   GrpcTransport& transport_;

@@ -36,9 +36,8 @@ class GrpcioEndpoint:
     def __init__(self, port: Port, methods: Methods, options: Options) -> None:
         self.port = port
         self._methods = methods
-        self._compression_level = _COMPRESSION_LEVELS.index(options.grpc_compression_level)
+        self._options = options
         self._credentials = _credentials(port.address.tls) if port.address.tls else None
-        self._keepalive = options.grpc_keepalive
         self._server: Any = None
         self._open_calls: set[_GrpcioCall] = set()
         self._quotas = weakref.WeakValueDictionary[str, _core.ConnectionQuota]()  # by peer
@@ -49,10 +48,10 @@ class GrpcioEndpoint:
             "grpc.max_receive_message_length": _core.MAX_GRPC_MESSAGE_BYTES,
             "grpc.max_concurrent_streams": _MAX_CALLS,
             "grpc.max_send_message_length": _core.MAX_GRPC_MESSAGE_BYTES,
-            **_keepalive_arguments(self._keepalive),
+            **_keepalive_arguments(self._options.grpc_keepalive),
         }
-        if self._compression_level:
-            options["grpc.default_compression_level"] = self._compression_level
+        if level := _COMPRESSION_LEVELS.index(self._options.grpc_compression_level):
+            options["grpc.default_compression_level"] = level
         server = grpc.aio.server(options=list(options.items()))
         server.add_generic_rpc_handlers([self])
         self.port.release()  # grpcio cannot take a socket over

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 
 from pyruntime._core import Error
 from pyruntime.common.compression import CODINGS, MAX_INFLATED_ON_LOOP, deflated, inflated
-from pyruntime.frontends.http.background import ThreadTask
+from pyruntime.common.tasks import ThreadTask
 from pyruntime.frontends.http.messages import (
     HttpSettings,
     Pending,

@@ -12,7 +12,7 @@ from functools import partial
 
 from pyruntime._core import Code, Engine, Error, Inference
 from pyruntime.common.compression import MAX_DEFLATED_ON_LOOP
-from pyruntime.frontends.http.background import ThreadTask
+from pyruntime.common.tasks import ThreadTask
 from pyruntime.frontends.http.compression import compressed, preferred_coding
 from pyruntime.frontends.http.messages import (
     JSON,

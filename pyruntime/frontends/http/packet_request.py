@@ -6,7 +6,7 @@ KServe's `:predict` and the transcript route use them. The V2 routes decode in t
 from __future__ import annotations
 
 import asyncio
-import codecs
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from functools import partial
 
@@ -41,7 +41,7 @@ class PacketRequest:
         self.name, self.version = name, version
         number = service.engine.find(name, version).version
         self.target = service.catalog[name].versions[number]
-        body, request.body = bytes(request.body).removeprefix(codecs.BOM_UTF8), bytearray()
+        body, request.body = bytes(request.body).removeprefix(BOM_UTF8), bytearray()
         packet = Packet(service.engine, _context_of(request, self.target.graph)).replace(body=body)
         if request.forwarded:
             packet = forward_headers(packet, request.forwarded)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import re
 from collections.abc import Callable, Coroutine
@@ -9,7 +10,7 @@ from types import CoroutineType
 from typing import Any
 from urllib.parse import unquote
 
-from pyruntime.frontends.http.background import AsyncHandler
+from pyruntime._core import Code, Error
 from pyruntime.frontends.http.messages import (
     Pending,
     Reply,
@@ -32,6 +33,8 @@ Route = tuple[bytes, bytes, Access, Handler]
 # A proxy may put the scheme and host before the path.
 _URL = rb"(?:https?://[^/?#]*)?%b(?:\?.*)?"
 
+_running: set[asyncio.Task[Reply]] = set()  # the loop refers to a task only weakly
+
 
 class Routes:
     def __init__(self, *routes: Route) -> None:
@@ -51,7 +54,7 @@ class Routes:
         except Exception as error:
             return failure_reply(error)
         result: Reply | Pending = outcome
-        return AsyncHandler(outcome) if type(outcome) is CoroutineType else result
+        return _AsyncHandler(outcome) if type(outcome) is CoroutineType else result
 
     def api_of(self, request: Request) -> Api | Reply:
         """A reply if the head alone shows that no route will take the request."""
@@ -76,3 +79,31 @@ class Routes:
             problem = f"Method Not Allowed: {quoted(url)} takes {listed.decode()}"
             return error_reply(405, problem, b"Allow: %b\r\n" % listed)
         return error_reply(404, f"Not Found: there is no route {quoted(url)}")
+
+
+class _AsyncHandler:
+    """Runs an `async` handler, to its end even if the client leaves, so no change is half made."""
+
+    def __init__(self, handler: Coroutine[Any, Any, Reply]) -> None:
+        self._handler = handler
+        self._respond: Callable[[Reply], None] | None = None
+
+    def start(self, respond: Callable[[Reply], None]) -> None:
+        self._respond = respond
+        task = asyncio.create_task(self._handler)
+        _running.add(task)
+        task.add_done_callback(self._on_done)
+
+    def cancel(self) -> None:
+        self._respond = None
+
+    def _on_done(self, task: asyncio.Task[Reply]) -> None:
+        _running.discard(task)
+        if task.cancelled():
+            reply = failure_reply(Error(Code.UNAVAILABLE, "the server is shutting down"))
+        elif (error := task.exception()) is not None:
+            reply = failure_reply(error)
+        else:
+            reply = task.result()
+        if self._respond is not None:
+            self._respond(reply)
