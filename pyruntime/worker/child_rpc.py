@@ -165,9 +165,8 @@ class Responses:
         return self
 
     def __next__(self) -> InferenceResponse:
-        response: InferenceResponse | None = (
-            self._connection.receive() if self._connection else None
-        )
+        connection = self._connection
+        response: InferenceResponse | None = connection.receive() if connection else None
         if response is None:
             self._close()
             raise StopIteration

@@ -12,15 +12,8 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 
 from pyruntime import _worker
-from pyruntime._worker import (
-    DeviceArray,
-    InferenceRequest,
-    InferenceResponse,
-    Tensor,
-    TritonError,
-    TritonModelException,
-)
-from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime._worker import DeviceArray, InferenceRequest, InferenceResponse, TritonModelException
+from pyruntime.backends.base import Config, Instance, LoadError, Tensor, TritonError
 from pyruntime.backends.common.errors import RunError, bad_request
 
 

@@ -35,36 +35,31 @@ def last_line(error: BaseException) -> str:
 
 
 def name_check(model_name: str, config: Config) -> NameCheck | None:
-    """Returns None for a schemaless model, which may give any outputs."""
-    return _OutputNames(model_name, config).problem if config["input"] or config["output"] else None
-
-
-class _OutputNames:
     """Tells an output that has a wrong name from one that is left out on purpose.
 
     The native code asks only about a response that lacks a requested output and has another.
     """
+    if not config["input"] and not config["output"]:
+        return None  # a schemaless model may give any outputs
+    declared = [output["name"] for output in config["output"]]
+    declared += (state["output_name"] for state in states(config))
+    reported: set[tuple[int, str]] = set()
 
-    def __init__(self, model_name: str, config: Config) -> None:
-        self._model_name = model_name
-        self._declared = [output["name"] for output in config["output"]]
-        self._declared += (state["output_name"] for state in states(config))
-        self._reported: set[tuple[str, int]] = set()
-
-    def problem(self, given: list[str], requested: list[str]) -> str | None:
-        """The error for a response that lacks a requested output, unless that may be intended."""
-        unknown = [name for name in given if name not in self._declared]
+    def problem(given: list[str], requested: list[str]) -> str | None:
+        unknown = [name for name in given if name not in declared]
         missing = {name.casefold() for name in requested if name not in given}
         if not (unknown and missing):
             return None
         misspelt = [name for name in unknown if name.casefold() in missing]
         is_wrong = bool(misspelt) or len(unknown) == len(given)
         message = (
-            f"model {self._model_name!r} returned {(misspelt or unknown)[0]!r}, which is not "
-            f"among its outputs: {', '.join(map(repr, self._declared))}"
+            f"model {model_name!r} returned {(misspelt or unknown)[0]!r}, which is not "
+            f"among its outputs: {', '.join(map(repr, declared))}"
         )
-        report = message, logging.ERROR if is_wrong else logging.WARNING
-        if report not in self._reported and len(self._reported) < _MAX_REPORTS:
-            self._reported.add(report)
-            logs.write(report[1], message, depth=1)
+        level = logging.ERROR if is_wrong else logging.WARNING
+        if (level, message) not in reported and len(reported) < _MAX_REPORTS:
+            reported.add((level, message))
+            logs.write(level, message, depth=1)
         return message if is_wrong else None
+
+    return problem

@@ -29,14 +29,14 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
     requests = socket.socket(fileno=requests_fd)
     if register_fd < 0:
         syscalls.die_with(server_pid)
-    server = _Parent(server_pid)
+    server = _open_parent(server_pid)
     _leave_signals_to_server()
     _prepare_interpreter()
     gc.freeze()  # so that a worker's collections do not dirty the pages that it shares
-    while server.wait_readable(requests_fd):
+    while server is not None and server not in _wait_readable(server, requests_fd):
         message, fds, _, _ = socket.recv_fds(requests, 32, _MAX_FDS)
         if not message:
-            server.wait_readable()  # until the server has ended
+            _wait_readable(server)  # until the server has ended
             break
         if message != control.FORK:
             _reap(int(message), *fds)
@@ -48,7 +48,7 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
                 os.waitpid(child, 0)
             continue
         requests.close()
-        server.close()
+        os.close(server)
         if register_fd >= 0:
             os.close(register_fd)
         if server_adopts:
@@ -86,29 +86,21 @@ def _reap(pid: int, answer_fd: int) -> None:
         answer.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
-class _Parent:
-    """Tells when the parent process has ended. A socket cannot: its forks may hold that open."""
+def _open_parent(pid: int) -> int | None:
+    """A pidfd, unless the parent has ended. A socket cannot tell: its forks may hold that open."""
+    with contextlib.suppress(ProcessLookupError):
+        pidfd = syscalls.pidfd_open(pid)
+        if os.getppid() == pid:
+            return pidfd
+    return None
 
-    def __init__(self, pid: int) -> None:
-        self._pidfd: int | None = None
-        with contextlib.suppress(ProcessLookupError):
-            self._pidfd = syscalls.pidfd_open(pid)
-        if os.getppid() != pid:
-            self.close()
 
-    def wait_readable(self, *fds: int) -> bool:
-        """Waits until one of `fds` is readable. Returns False if the parent has ended."""
-        if self._pidfd is None:
-            return False
-        ready = select.poll()
-        for fd in (self._pidfd, *fds):
-            ready.register(fd, select.POLLIN)
-        return self._pidfd not in dict(ready.poll())
-
-    def close(self) -> None:
-        if self._pidfd is not None:
-            os.close(self._pidfd)
-        self._pidfd = None
+def _wait_readable(*fds: int) -> list[int]:
+    """Returns those that are. A pidfd is readable once its process has ended."""
+    waiting = select.poll()
+    for fd in fds:
+        waiting.register(fd, select.POLLIN)
+    return [fd for fd, _ in waiting.poll()]
 
 
 def _become_child_of(server_pid: int) -> None:
@@ -120,9 +112,7 @@ def _become_child_of(server_pid: int) -> None:
     if os.fork():
         os._exit(0)
     os.setpgid(0, 0)
-    ended = select.poll()
-    ended.register(middle, select.POLLIN)
-    ended.poll()
+    _wait_readable(middle)
     os.close(middle)
     syscalls.die_with(server_pid)
 

@@ -42,10 +42,13 @@ def _serve(server: ControlClient, channel_fds: tuple[int, ...]) -> None:
     logs.configure()
     start = cast(control.Start, server.requests.get()["arguments"])
     syscalls.set_title(start["instance_name"])
-    backend, config = _load(start, server)
+    name, folder = start["model_name"], Path(start["model_folder"])
+    size, device = start["default_max_batch_size"], start["device"]
+    instance = Instance(name, start["version"], folder, start["instance_name"], size, device)
+    backend, config = _load(start["backend"], instance, server)
     gc.freeze()
-    describe = functools.partial(failures.describe, start["model_name"])
-    check_names = failures.name_check(start["model_name"], config)
+    describe = functools.partial(failures.describe, name)
+    check_names = failures.name_check(name, config)
     _worker.serve(channel_fds, backend.execute, backend.writes_inputs, check_names, describe)
     try:
         backend.unload()
@@ -54,20 +57,11 @@ def _serve(server: ControlClient, channel_fds: tuple[int, ...]) -> None:
     server.notify("unloaded")
 
 
-def _load(start: control.Start, server: ControlClient) -> tuple[Backend, Config]:
-    folder = Path(start["model_folder"])
-    instance = Instance(
-        start["model_name"],
-        start["version"],
-        folder,
-        start["instance_name"],
-        start["default_max_batch_size"],
-        start["device"],
-    )
+def _load(class_name: str, instance: Instance, server: ControlClient) -> tuple[Backend, Config]:
     request = server.requests.get()
     try:
         _limit_threads(request["arguments"]["config"])
-        backend: Backend = pkgutil.resolve_name(start["backend"])(instance)
+        backend: Backend = pkgutil.resolve_name(class_name)(instance)
         if request["method"] == "complete":
             completed = backend.complete_config(request["arguments"]["config"])
             server.send(Message(id=request["id"], result=completed))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime import _worker
-from pyruntime.backends.base import Backend, Config, Instance, LoadError
+from pyruntime.backends.base import Backend, Config, InferenceRequest, Instance, LoadError
 from pyruntime.backends.common import model_tensors
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
@@ -50,13 +50,12 @@ def _run(backend: Backend, config: Config, sample: Config, folder: Path) -> None
         for name, given in described.items()
     }
     outputs = [tensor["name"] for tensor in model_tensors.with_sequence_tensors(config)["output"]]
-    controls = [one for one in model_tensors.controls(config) if one["name"] not in described]
+    all_controls = list(model_tensors.controls(config))
+    controls = [one for one in all_controls if one["name"] not in described]
     is_stateful = "sequence_batching" in config
-    takes_text_ids = any(
-        one["data_type"] == "TYPE_STRING" for one in model_tensors.controls(config)
-    )
+    takes_text_ids = any(one["data_type"] == "TYPE_STRING" for one in all_controls)
 
-    def request(number: int) -> _worker.InferenceRequest:
+    def request(number: int) -> InferenceRequest:
         """For a stateful model, each request is a whole sequence, so it leaves no state behind."""
         inputs = []
         for name, array in arrays.items():
@@ -68,7 +67,7 @@ def _run(backend: Backend, config: Config, sample: Config, folder: Path) -> None
             dtype = CONFIGURED_DTYPES[control["data_type"]]
             inputs.append(_worker.Tensor(control["name"], np.full([*batch_axis, 1], value, dtype)))
         sequence = str(number) if takes_text_ids else number
-        return _worker.InferenceRequest(
+        return InferenceRequest(
             model_name=config["name"],
             inputs=inputs,
             requested_output_names=outputs,
@@ -95,9 +94,7 @@ def _initial_states(config: Config, folder: Path) -> dict[str, Config]:
     return inputs
 
 
-def _execute(
-    backend: Backend, requests: list[_worker.InferenceRequest], is_decoupled: bool
-) -> None:
+def _execute(backend: Backend, requests: list[InferenceRequest], is_decoupled: bool) -> None:
     sinks = [_worker.discard_responses(request, is_decoupled) for request in requests]
     responses: object = backend.execute(requests[:])
     requests.clear()  # a sink stops waiting when nothing refers to its request
@@ -126,7 +123,10 @@ def _elements(name: str, given: Config, data_folder: Path) -> NDArray[Any]:
     if "input_data_file" in given:
         path = data_folder / given["input_data_file"]
         try:
-            elements = _read(path, dtype, count)
+            if dtype.hasobject:
+                elements = _worker.deserialize_strings(path.read_bytes())
+            else:
+                elements = np.fromfile(path, dtype, count)
         except (OSError, _worker.TritonModelException) as error:
             raise LoadError(f"cannot read input {name!r} from {path}: {error}") from None
         if len(elements) != count:
@@ -146,9 +146,3 @@ def _elements(name: str, given: Config, data_folder: Path) -> NDArray[Any]:
     if dtype.kind == "f":
         return random.random(count).astype(dtype)
     return random.integers(2 if dtype.kind == "b" else _RANDOM_INTEGERS, size=count).astype(dtype)
-
-
-def _read(path: Path, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
-    if dtype.hasobject:
-        return _worker.deserialize_strings(path.read_bytes())
-    return np.fromfile(path, dtype, count)

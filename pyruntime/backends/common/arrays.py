@@ -47,7 +47,8 @@ def cast(name: str, output: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     problem = f"output {name!r} is declared as {DATATYPES[dtype]}, which cannot hold"
     try:
         with np.errstate(all="ignore"):
-            if output.dtype.kind in "SU" or any(isinstance(one, str) for one in _objects(output)):
+            has_texts = output.dtype.hasobject and any(isinstance(one, str) for one in output.flat)
+            if output.dtype.kind in "SU" or has_texts:
                 output = output.astype(np.int64 if dtype.kind in "iub" else np.float64)
             result = output.astype(dtype)
             if dtype.kind == "f" and output.dtype.kind in "fO":
@@ -61,14 +62,15 @@ def cast(name: str, output: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return result
 
 
-def _objects(array: NDArray[Any]) -> list[Any]:
-    return array.ravel().tolist() if array.dtype.hasobject else []
-
-
 def reshaped(array: AnyArray, shape: Sequence[int]) -> AnyArray:
     if array.shape == shape:
         return array
     return array.view(shape) if isinstance(array, DeviceArray) else array.reshape(shape)
+
+
+def one_row(like: AnyArray, text: str | bytes, number: int) -> NDArray[Any]:
+    """A row as wide as those of `like`, filled with whichever value suits its type."""
+    return np.full((1, *like.shape[1:]), text if like.dtype.hasobject else number, like.dtype)
 
 
 def join(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:

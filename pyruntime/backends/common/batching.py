@@ -26,6 +26,7 @@ from pyruntime.backends.common.arrays import (
     check_rows,
     join,
     on_host,
+    one_row,
     reshaped,
     split_rows,
 )
@@ -163,7 +164,6 @@ class BatchRunner:
     def _without_rows(self, request: _ArrayRequest) -> Arrays:
         """Empty outputs. Many models fail on empty inputs, for example to reshape to [rows, -1]."""
         declared = [one for one in self._config["output"] if one["name"] in request.wanted]
-        empty = {one["name"]: empty_output(one, self._config) for one in declared}
         shapes = [configured_shape(one, self._config) for one in declared]
         if not self._batches:  # the first axis may not be rows, so try the model first
             try:
@@ -175,19 +175,13 @@ class BatchRunner:
         # because a client can give an empty array any width at no cost.
         row_size = sum(math.prod(array.shape[1:]) for array in request.inputs.values())
         if any(-1 in shape[1:] for shape in shapes) and row_size <= MAX_SYNTHETIC_ELEMENTS:
-            row = {
-                name: np.full(
-                    (1, *array.shape[1:]), b"" if array.dtype.hasobject else 0, array.dtype
-                )
-                for name, array in request.inputs.items()
-            }
+            row = {name: one_row(array, b"", 0) for name, array in request.inputs.items()}
             with contextlib.suppress(RunError):
                 outputs = self._run_alone(_ArrayRequest(request.request, row, request.wanted))
                 return {
-                    name: np.empty((0, *array.shape[1:]), array.dtype)
-                    for name, array in outputs.items()
+                    name: np.empty((0, *one.shape[1:]), one.dtype) for name, one in outputs.items()
                 }
-        return empty
+        return {one["name"]: empty_output(one, self._config) for one in declared}
 
     def _run_together(self, batch: list[_ArrayRequest]) -> list[Arrays]:
         inputs = [request.inputs for request in batch]

@@ -85,14 +85,12 @@ def completed(config: Config, signature: ModelSignature, default_max_batch_size:
     generated = {name for entry in config["batch_input"] for name in entry["target_name"]}
     generated |= {tensor["name"] for tensor in added_inputs(config)}
     sent = [info for info in signature.inputs.values() if info.name not in generated]
+    outputs = [] if config["output"] else _servable_outputs(config["name"], signature)
+    state_outputs = {state["output_name"] for state in states(config)}
     sides = {
         "input": [] if config["input"] else sent,
-        "output": [] if config["output"] else _servable_outputs(config["name"], signature),
+        "output": [info for info in outputs if info.name not in state_outputs] or outputs,
     }
-    state_outputs = {state["output_name"] for state in states(config)}
-    sides["output"] = [info for info in sides["output"] if info.name not in state_outputs] or sides[
-        "output"
-    ]
     config = dict(config)
     if config["max_batch_size"] == 0 and _may_batch(config, signature, sides):
         config["max_batch_size"] = default_max_batch_size
@@ -106,8 +104,7 @@ def completed(config: Config, signature: ModelSignature, default_max_batch_size:
 
 def _servable_outputs(model: str, signature: ModelSignature) -> list[TensorInfo]:
     outputs = list(signature.outputs.values())
-    servable = [info for info in outputs if info.is_servable]
-    if not servable:
+    if not (servable := [info for info in outputs if info.is_servable]):
         _check_servable("output", outputs[0])
     for info in outputs:
         if not info.is_servable:
@@ -157,11 +154,27 @@ def check(config: Config, signature: ModelSignature) -> None:
             # Without a declared axis it is a scalar or has any rank, and only a run can tell.
             if not info.shape or (side == "output" and info.name in scattered):
                 continue
-            if tensor.get("allow_ragged_batch") or "dims" not in tensor:
-                _check_ragged_rank(info, len(tensor["shape"]))
-            else:
+            if "dims" in tensor and not tensor.get("allow_ragged_batch"):
                 _check_shape(side, info, tensor, config)
-    _check_required_inputs(config, signature)
+            elif len(info.dims) != len(tensor["shape"]) or not info.can_batch:
+                raise LoadError(
+                    f"input {info.name!r} has shape {info.dims} in the model, but as a ragged "
+                    f"input or a batch_input it gets {[-1] * len(tensor['shape'])}"
+                )
+    listed = {tensor["name"]: tensor for tensor in model_inputs(config)}
+    for info in signature.inputs.values():
+        if info.optional:
+            continue
+        if info.name not in listed:
+            raise LoadError(
+                f"the configuration lacks input {info.name!r}, a {info.onnx_type} "
+                f"of shape {info.dims} that the model needs"
+            )
+        if listed[info.name]["optional"]:
+            raise LoadError(
+                f"input {info.name!r} is optional in the configuration, but the model needs it; "
+                "only an initializer or an input of an optional type may be left out"
+            )
 
 
 def find(side: str, name: str, signature: ModelSignature) -> TensorInfo:
@@ -187,14 +200,6 @@ def _check_batchable(side: str, info: TensorInfo) -> None:
         )
 
 
-def _check_ragged_rank(info: TensorInfo, rank: int) -> None:
-    if len(info.dims) != rank or not info.can_batch:
-        raise LoadError(
-            f"input {info.name!r} has shape {info.dims} in the model, but as a ragged input or a "
-            f"batch_input it gets {[-1] * rank}"
-        )
-
-
 def _check_shape(side: str, info: TensorInfo, tensor: Config, config: Config) -> None:
     batches = config["max_batch_size"] > 0
     if batches:
@@ -211,20 +216,3 @@ def _check_shape(side: str, info: TensorInfo, tensor: Config, config: Config) ->
             f"({'the batch axis, then ' if batches else ''}{field}), but the model has "
             f"{info.dims}; {field} {info.dims[1:] if batches else info.dims} would fit"
         )
-
-
-def _check_required_inputs(config: Config, signature: ModelSignature) -> None:
-    listed = {tensor["name"]: tensor for tensor in model_inputs(config)}
-    for info in signature.inputs.values():
-        if info.optional:
-            continue
-        if info.name not in listed:
-            raise LoadError(
-                f"the configuration lacks input {info.name!r}, a {info.onnx_type} "
-                f"of shape {info.dims} that the model needs"
-            )
-        if listed[info.name]["optional"]:
-            raise LoadError(
-                f"input {info.name!r} is optional in the configuration, but the model needs it; "
-                "only an initializer or an input of an optional type may be left out"
-            )

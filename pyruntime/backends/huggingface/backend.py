@@ -30,8 +30,6 @@ from pyruntime.backends.huggingface.media import is_image
 log = logging.getLogger(__name__)
 
 _DECODERS = {"text": (), "audio": ("av",), "image": ("PIL",)}
-
-
 _DEFAULT_NEW_TOKENS = 256  # the default of the text-generation pipeline
 
 
@@ -41,9 +39,8 @@ class HuggingFaceBackend(BuiltinBackend):
     def complete_config(self, config: Config) -> Config:
         settings = HuggingFaceSettings(config, self._instance)
         is_unset = not (config["max_batch_size"] or config["input"] or config["output"])
-        size = (
-            mlserver_settings(config).get("max_batch_size") or self._instance.default_max_batch_size
-        )
+        size = mlserver_settings(config).get("max_batch_size")
+        size = size or self._instance.default_max_batch_size
         if is_unset and settings.task.batches and size > 1:
             return {"dynamic_batching": {}} | config | {"max_batch_size": size}
         return config
@@ -56,11 +53,7 @@ class HuggingFaceBackend(BuiltinBackend):
         if gpu := re.fullmatch(r"(?:cuda:)?(\d+)|cuda", str(settings.device)):
             use_gpu(int(gpu[1] or 0))
         set_threads(settings.intra_op_threads, settings.inter_op_threads, config)
-        self.execute = PipelineRunner(settings, config).execute
 
-
-class PipelineRunner:
-    def __init__(self, settings: HuggingFaceSettings, config: Config) -> None:
         self._name = config["name"]
         self._task_name = settings.task_name
         self._pipeline = open_pipeline(settings)

@@ -13,15 +13,11 @@ from typing import Any
 import transformers
 
 from pyruntime.backends.base import Config, Instance, LoadError
-from pyruntime.backends.common.parameters import (
-    Parameters,
-    json_object,
-    mlserver_settings,
-)
+from pyruntime.backends.common.parameters import Parameters, json_object, mlserver_settings
 from pyruntime.common.huggingface_tasks import ALIASES, TASKS
 
 _MAX_NAMES_SHOWN = 4
-_PLACEHOLDER_TOKENS = 2  # a tokenizer without files has at most this many ordinary tokens
+_STUB_TOKENS = 2  # a tokenizer without files has at most this many ordinary tokens
 # Checkpoints often leave these out: features are taken before a bare model's pooler, and only
 # training masks speech.
 _UNUSED = re.compile(r"^pooler\.|masked_spec_embed$")
@@ -109,9 +105,14 @@ def open_pipeline(settings: HuggingFaceSettings) -> Any:
     except OSError as error:
         raise LoadError(f"cannot load {settings.model!r}: {error}") from None
     _check_weights(pipeline.model, settings)
-    _check_tokenizer(pipeline.tokenizer, settings)
+    tokenizer = pipeline.tokenizer
+    if tokenizer is not None and len(tokenizer) - len(tokenizer.all_special_ids) <= _STUB_TOKENS:
+        raise LoadError(
+            f"{settings.tokenizer or settings.model!r} lacks its tokenizer's files, such as "
+            "tokenizer.json; save them there, or set the parameter 'pretrained_tokenizer'"
+        )
     if settings.max_length:
-        _set_max_length(pipeline.tokenizer, settings)
+        _set_max_length(tokenizer, settings)
     return pipeline
 
 
@@ -130,15 +131,6 @@ def _check_weights(model: Any, settings: HuggingFaceSettings) -> None:
             f"{', '.join(sorted(missing, key=len)[:_MAX_NAMES_SHOWN])}, so its answers would be "
             f"random; choose a model that was trained for {settings.task_name}, or another task"
         )
-
-
-def _check_tokenizer(tokenizer: Any, settings: HuggingFaceSettings) -> None:
-    if tokenizer is None or len(tokenizer) - len(tokenizer.all_special_ids) > _PLACEHOLDER_TOKENS:
-        return
-    raise LoadError(
-        f"{settings.tokenizer or settings.model!r} lacks its tokenizer's files, such as "
-        "tokenizer.json; save them there, or set the parameter 'pretrained_tokenizer'"
-    )
 
 
 def _set_max_length(tokenizer: Any, settings: HuggingFaceSettings) -> None:

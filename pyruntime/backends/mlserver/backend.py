@@ -14,12 +14,11 @@ from mlserver.context import model_context
 from mlserver.errors import MLServerError
 from mlserver.logging import logger as models_log
 
-from pyruntime._worker import InferenceRequest, InferenceResponse, TritonError
-from pyruntime.backends.base import Config, Instance, LoadError
+from pyruntime.backends.base import Config, InferenceRequest, InferenceResponse, Instance, LoadError
 from pyruntime.backends.common.builtin_backend import BuiltinBackend
 from pyruntime.backends.common.errors import RunError, answer_each, bad_request
 from pyruntime.backends.common.parameters import mlserver_settings
-from pyruntime.backends.mlserver import codecs, payloads
+from pyruntime.backends.mlserver import payloads
 from pyruntime.backends.python.async_execute import ModelLoop
 
 log = logging.getLogger(__name__)
@@ -62,7 +61,7 @@ class MLServerBackend(BuiltinBackend):
             ) from None
         if not isinstance(model_class, type) or not issubclass(model_class, MLModel):
             raise LoadError(f"the implementation {path!r} is not a subclass of mlserver.MLModel")
-        codecs.register_missing()
+        payloads.register_json_codecs()
         model = model_class(self._settings)
         await model.load()  # many return `self.ready`, which is false until now
         model.ready = True
@@ -70,18 +69,15 @@ class MLServerBackend(BuiltinBackend):
 
     def _key(self, request: InferenceRequest) -> str | None:
         # A batch that fails runs again, which a step of a sequence must not.
-        if self._has_sequences:
-            return None
-        return payloads.batch_key(request, self._settings)
+        return None if self._has_sequences else payloads.batch_key(request, self._settings)
 
     def _answer(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         payload = payloads.payload_of(requests, self._settings)
         try:
             prediction = self._wait_for(self._model.predict(payload))
         except Exception:  # an estimator, for one, refuses an empty table
-            if len(requests) == 1 and (
-                empty := payloads.no_rows_response(requests[0], self._settings)
-            ):
+            empty = len(requests) == 1 and payloads.no_rows_response(requests[0], self._settings)
+            if empty:
                 return [empty]
             raise
         return payloads.responses_of(prediction, requests)
@@ -94,7 +90,7 @@ class MLServerBackend(BuiltinBackend):
             return bad_request(str(error)).response()
         log.error("model %r: predict raised an exception", name, exc_info=error)
         why = f"model {name!r} failed: {type(error).__name__}: {error}"
-        return InferenceResponse(error=TritonError(why))
+        return RunError(why).response()
 
 
 def _settings(config: Config, instance: Instance) -> ModelSettings:
@@ -103,10 +99,9 @@ def _settings(config: Config, instance: Instance) -> ModelSettings:
     parameters["uri"] = parameters.get("uri") or str(instance.version_folder)
     parameters["version"] = parameters.get("version") or str(instance.version)
     source = str(instance.version_folder / "model-settings.json")  # what `uri` is relative to
+    given |= {"name": instance.model_name, "_source": source}
     try:
-        return ModelSettings.model_validate(
-            given | {"name": instance.model_name, "_source": source}
-        )
+        return ModelSettings.model_validate(given)
     except pydantic.ValidationError as error:
         problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
         raise LoadError(f"{source}: {'; '.join(problems)}") from None

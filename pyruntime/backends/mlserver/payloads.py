@@ -9,15 +9,11 @@ from typing import Any
 
 import numpy as np
 from mlserver import types
+from mlserver.codecs.base import InputCodec, find_input_codec, register_input_codec
 from numpy.typing import NDArray
 
-from pyruntime._worker import (
-    InferenceRequest,
-    InferenceResponse,
-    Tensor,
-    TritonModelException,
-    requested_outputs,
-)
+from pyruntime._worker import TritonModelException, requested_outputs
+from pyruntime.backends.base import InferenceRequest, InferenceResponse, Tensor
 from pyruntime.backends.common.arrays import cast, join, split_rows
 from pyruntime.backends.common.errors import bad_request
 from pyruntime.common.datatypes import DATATYPES, DTYPES
@@ -80,11 +76,10 @@ def payload_of(requests: list[InferenceRequest], settings: Any) -> types.Inferen
         _input_of(tensors, request_type, settings)
         for tensors in zip(*(request.inputs() for request in requests), strict=True)
     ]
+    parameters = json.loads(first.parameters()) | {"headers": first.headers()}
     return types.InferenceRequest(
         id=first.request_id() or str(uuid.uuid4()),
-        parameters=types.Parameters(
-            **json.loads(first.parameters()) | {"headers": first.headers()}
-        ),
+        parameters=types.Parameters(**parameters),
         inputs=inputs,
         outputs=[types.RequestOutput(name=name) for name in requested_outputs(first)] or None,
     )
@@ -95,19 +90,12 @@ def no_rows_response(request: InferenceRequest, settings: Any) -> InferenceRespo
     shapes = {tuple(one.shape()[:1]) for one in request.inputs()}
     if shapes != {(0,)} or not settings.outputs:
         return None
-    return InferenceResponse(
-        [
-            Tensor(
-                one.name,
-                np.empty(
-                    [0, *(max(size, 0) for size in one.shape[1:])],
-                    DTYPES[types.Datatype(one.datatype).value],
-                ),
-                _plain(one.parameters),
-            )
-            for one in settings.outputs
-        ]
-    )
+    tensors = []
+    for one in settings.outputs:
+        shape = [0, *(max(size, 0) for size in one.shape[1:])]
+        empty = np.empty(shape, DTYPES[types.Datatype(one.datatype).value])
+        tensors.append(Tensor(one.name, empty, _plain(one.parameters)))
+    return InferenceResponse(tensors)
 
 
 def _input_of(tensors: Sequence[Tensor], request_type: Any, settings: Any) -> types.RequestInput:
@@ -154,18 +142,14 @@ def responses_of(prediction: Any, requests: list[InferenceRequest]) -> list[Infe
         raise TypeError(
             f"predict must return an InferenceResponse, not {type(prediction).__name__}"
         )
+    counts = [one.inputs()[0].shape()[0] for one in requests] if len(requests) > 1 else None
     outputs: list[list[Tensor]] = [[] for _ in requests]
     for output in prediction.outputs:
-        parts = _split(output.name, _array_of(output), requests)
+        array = _array_of(output)
+        parts = split_rows(output.name, array, counts) if counts else [array]
         for own, part in zip(outputs, parts, strict=True):
             own.append(Tensor(output.name, *carried(part, _plain(output.parameters))))
     return [InferenceResponse(own, parameters=_plain(prediction.parameters)) for own in outputs]
-
-
-def _split(name: str, array: NDArray[Any], requests: list[InferenceRequest]) -> list[NDArray[Any]]:
-    if len(requests) == 1:
-        return [array]
-    return split_rows(name, array, [request.inputs()[0].shape()[0] for request in requests])
 
 
 def _array_of(output: types.ResponseOutput) -> NDArray[Any]:
@@ -191,3 +175,41 @@ def _plain(parameters: types.Parameters | None) -> dict[str, Any]:
         for name, value in given.items()
         if value is not None and not name.startswith("_")  # MLServer keeps a decoded payload there
     }
+
+
+class _JsonList(InputCodec):  # type: ignore[misc]
+    """For a transform that reads a Hugging Face model's results, without `mlserver_huggingface`."""
+
+    ContentType = "hg_jsonlist"
+
+    @classmethod
+    def decode_input(cls, request_input: types.RequestInput) -> Any:
+        return [json.loads(one) for one in request_input.data]
+
+    @classmethod
+    def encode_output(cls, name: str, payload: Any, **_: Any) -> types.ResponseOutput:
+        return types.ResponseOutput(
+            name=name,
+            datatype=types.Datatype.BYTES,
+            shape=[len(payload), 1],
+            data=types.TensorData([json.dumps(one).encode() for one in payload]),
+            parameters=types.Parameters(content_type=cls.ContentType),
+        )
+
+
+class _Json(_JsonList):
+    ContentType = "hg_json"
+
+    @classmethod
+    def decode_input(cls, request_input: types.RequestInput) -> Any:
+        return json.loads(request_input.data[0])
+
+    @classmethod
+    def encode_output(cls, name: str, payload: Any, **_: Any) -> types.ResponseOutput:
+        return super().encode_output(name, [payload]).model_copy(update={"shape": [1]})
+
+
+def register_json_codecs() -> None:
+    for codec in (_JsonList, _Json):
+        if find_input_codec(codec.ContentType) is None:
+            register_input_codec(codec)

@@ -7,9 +7,9 @@ avoid that, an output whose shape is known before the run is bound to an array i
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,10 @@ from pyruntime.backends.onnx.session import Session, session_key
 _MIN_BOUND_BYTES = 1_000_000
 _BFLOAT16 = 16  # in onnx.TensorProto.DataType
 
+# An output's shape as the model declares it: each size, or the input and axis that give it. A run
+# may still produce another.
+_Axes = list[int | tuple[str, int]]
+
 
 class OnnxBackend(BuiltinBackend):
     _session: Session | None = None
@@ -75,19 +79,7 @@ class OnnxBackend(BuiltinBackend):
         return self._session
 
 
-@dataclass(frozen=True)
-class _ExpectedOutput:
-    """An output's shape as the model declares it. A run may still produce another."""
-
-    axes: list[int | tuple[str, int]]  # a size, or the input and axis that give it
-    dtype: np.dtype[Any]
-
-    def shape(self, inputs: Arrays) -> tuple[int, ...]:
-        sizes = [one if isinstance(one, int) else inputs[one[0]].shape[one[1]] for one in self.axes]
-        return tuple(sizes)
-
-
-def _expected_outputs(config: Config, signature: ModelSignature) -> dict[str, _ExpectedOutput]:
+def _expected_outputs(config: Config, signature: ModelSignature) -> dict[str, _Axes]:
     """Covers each output that can be bound, and whose shape follows from those of the inputs."""
     required = [info for info in signature.inputs.values() if not info.optional]
     symbols = {
@@ -104,14 +96,14 @@ def _expected_outputs(config: Config, signature: ModelSignature) -> dict[str, _E
         if info.optional or not info.shape or info.data_type == "TYPE_STRING":
             continue
         dims = info.dims if info.name in scattered else configured_shape(tensor, config)
-        axes: list[int | tuple[str, int]] = [
+        axes: _Axes = [
             symbols.get(size, configured) if isinstance(size, str) else size or configured
             for size, configured in zip(info.shape, dims, strict=True)
         ]
         if config["max_batch_size"] > 0 and batched:
             axes[0] = (batched[0].name, 0)
         if -1 not in axes:
-            expected[info.name] = _ExpectedOutput(axes, info.dtype)
+            expected[info.name] = axes
     return expected
 
 
@@ -124,7 +116,8 @@ class _OnnxRunner:
         self._min_bound_bytes = _MIN_BOUND_BYTES if device is None else 1
         self._session = session.native
         self._options = session.run_options
-        self._outputs = session.signature.outputs
+        outputs = session.signature.outputs
+        self._dtypes = {name: info.dtype for name, info in outputs.items() if info.is_servable}
 
         def typed(side: str, data_type: str) -> set[str]:
             return {tensor["name"] for tensor in config[side] if tensor["data_type"] == data_type}
@@ -174,10 +167,12 @@ class _OnnxRunner:
     def _large_outputs(self, inputs: Arrays, wanted: Sequence[str]) -> Shapes:
         large = {}
         for name in wanted:
-            if expected := self._expected.get(name):
-                shape = expected.shape(inputs)
-                if math.prod(shape) * expected.dtype.itemsize >= self._min_bound_bytes:
-                    large[name] = shape
+            if axes := self._expected.get(name):
+                shape = [
+                    one if isinstance(one, int) else inputs[one[0]].shape[one[1]] for one in axes
+                ]
+                if math.prod(shape) * self._dtypes[name].itemsize >= self._min_bound_bytes:
+                    large[name] = tuple(shape)
         return large
 
     def _run(self, feed: dict[str, Any], wanted: Sequence[str]) -> Arrays:
@@ -209,7 +204,8 @@ class _OnnxRunner:
                 binding.bind_ortvalue_input(name, value)
             else:
                 binding.bind_cpu_input(name, value)
-        bound = {name: self._new_output(name, shape) for name, shape in shapes.items()}
+        empty = np.empty if device is None else functools.partial(device_empty, device)
+        bound = {name: empty(shape, self._dtypes[name]) for name, shape in shapes.items()}
         for name in wanted:
             if (array := bound.get(name)) is not None:
                 element = _BFLOAT16 if name in self._bf16_outputs else array.dtype
@@ -229,17 +225,13 @@ class _OnnxRunner:
             if value.has_value()
         }
 
-    def _new_output(self, name: str, shape: tuple[int, ...]) -> AnyArray:
-        device, dtype = self._device, self._outputs[name].dtype
-        return np.empty(shape, dtype) if device is None else device_empty(device, shape, dtype)
-
     def _output_array(self, name: str, value: Any, bound: AnyArray | None) -> AnyArray:
         if name in self._string_outputs:
             return value.numpy()
         if bound is not None and value.data_ptr() == address_of(bound):
             return bound
         if self._device is not None and value.device_name() == "cuda":
-            dtype = self._outputs[name].dtype
+            dtype = self._dtypes[name]
             return device_view(value, self._device, value.data_ptr(), value.shape(), dtype)
         return _bf16_bits(value) if name in self._bf16_outputs else value.numpy()
 
@@ -251,7 +243,11 @@ class _OnnxRunner:
                 return on_device(array, self._device)
             array = on_host(array)
         if name in self._string_inputs:
-            return _decode(name, array)
+            try:
+                return np.array([one.decode() for one in array.flat], object).reshape(array.shape)
+            except UnicodeDecodeError as error:
+                problem = f"input {name!r} must hold UTF-8, as all ONNX strings do: {error}"
+                raise bad_request(problem) from None
         if name in self._bf16_inputs:
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _BFLOAT16)
         return array
@@ -281,12 +277,3 @@ def _scalar(name: str, array: NDArray[Any]) -> NDArray[Any]:
             f"input {name!r} is a scalar in the model, so every row must have the same value"
         )
     return values[:1].reshape(())
-
-
-def _decode(name: str, array: NDArray[Any]) -> NDArray[Any]:
-    try:
-        return np.array([data.decode() for data in array.flat], object).reshape(array.shape)
-    except UnicodeDecodeError as error:
-        raise bad_request(
-            f"input {name!r} must hold UTF-8, as all ONNX strings do: {error}"
-        ) from None

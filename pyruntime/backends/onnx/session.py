@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,8 @@ class Session:
         path = _model_path(config, instance)
         options = _session_options(config)
         gpu_providers = _gpu_providers(config, instance.device)
-        _load_gpu_libraries(gpu_providers)
+        if gpu_providers and hasattr(onnxruntime, "preload_dlls"):  # since 1.21
+            onnxruntime.preload_dlls()  # finds the CUDA that pip installed
         providers = [*gpu_providers.items(), "CPUExecutionProvider"]
         try:
             for library in config.get("model_operations", {}).get("op_library_filename", ()):
@@ -105,18 +105,6 @@ def _session_options(config: Config) -> Any:
     return options
 
 
-def _load_gpu_libraries(gpu_providers: Collection[str]) -> None:
-    if not gpu_providers:
-        return
-    if missing := set(gpu_providers) - set(onnxruntime.get_available_providers()):
-        raise LoadError(
-            f"this instance is for a GPU, but onnxruntime {onnxruntime.__version__} has no "
-            f"{min(missing)}; install onnxruntime-gpu in its place, or use KIND_CPU"
-        )
-    if hasattr(onnxruntime, "preload_dlls"):  # since 1.21; it finds the CUDA that pip installed
-        onnxruntime.preload_dlls()
-
-
 def _gpu_providers(config: Config, device: int | None) -> dict[str, dict[str, str]]:
     """Each execution provider's options, in the order in which the providers are offered nodes."""
     if device is None:
@@ -140,6 +128,11 @@ def _gpu_providers(config: Config, device: int | None) -> dict[str, dict[str, st
                     f"parameter {key!r} needs tensors at fixed addresses; "
                     "for CUDA graphs, use the tensorrt backend"
                 )
+    if missing := providers.keys() - onnxruntime.get_available_providers():
+        raise LoadError(
+            f"this instance is for a GPU, but onnxruntime {onnxruntime.__version__} has no "
+            f"{min(missing)}; install onnxruntime-gpu in its place, or use KIND_CPU"
+        )
     return {name: options | {"device_id": str(device)} for name, options in providers.items()}
 
 

@@ -15,10 +15,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pyruntime._worker import InferenceRequest, allow_rescheduling, pool_bytes
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.common.parameters import Parameters
-from pyruntime.backends.python import auto_complete, pb_utils
+from pyruntime.backends.python import pb_utils
 from pyruntime.worker import child_rpc
 
 log = logging.getLogger(__name__)
+
+_COMPLETABLE = (
+    "max_batch_size",
+    "input",
+    "output",
+    "dynamic_batching",
+    "sequence_batching",
+    "model_transaction_policy",
+)
 
 if TYPE_CHECKING:
     from pyruntime.backends.python.async_execute import ModelLoop
@@ -39,7 +48,15 @@ class PythonBackend:
     def complete_config(self, config: Config) -> Config:
         model_class = self._import_class(config)
         if hasattr(model_class, "auto_complete_config"):
-            config = auto_complete.completed(config, model_class.auto_complete_config)
+            answer = model_class.auto_complete_config(pb_utils.ModelConfig(json.dumps(config)))
+            if not isinstance(answer, pb_utils.ModelConfig):
+                raise LoadError(
+                    f"auto_complete_config of model {config['name']!r} must return the "
+                    f"pb_utils.ModelConfig that it is given, not {type(answer).__name__}"
+                )
+            config = config | {
+                key: one for key, one in answer.as_dict().items() if key in _COMPLETABLE
+            }
         if not config["input"] and not config["output"]:
             raise LoadError(
                 f"{self._instance.model_folder}: a Python model needs a config.pbtxt that lists "

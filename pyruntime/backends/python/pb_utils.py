@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import json
 import logging
 import operator
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -24,7 +25,6 @@ from pyruntime._worker import TritonModelException as TritonModelException
 from pyruntime._worker import get_input_tensor_by_name as get_input_tensor_by_name
 from pyruntime._worker import get_output_tensor_by_name as get_output_tensor_by_name
 from pyruntime.backends.base import Config
-from pyruntime.backends.python.auto_complete import ModelConfig as ModelConfig
 from pyruntime.backends.python.metrics import Metric as Metric
 from pyruntime.backends.python.metrics import MetricFamily as MetricFamily
 from pyruntime.backends.python.metrics import MetricKind as MetricKind
@@ -37,6 +37,8 @@ TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+
+_REQUIRED_FIELDS = ("name", "data_type", "dims")
 
 
 class MemoryType(enum.IntEnum):
@@ -208,3 +210,64 @@ def _call(doing: str, method: str, model_name: str | bytes, **arguments: Any) ->
         return control.client.call(method, name=model_name, **arguments)
     except CallError as error:
         raise TritonModelException(f"Failed to {doing}: {error}") from None
+
+
+class ModelConfig:
+    """What `auto_complete_config` edits. A method raises ValueError if it contradicts the rest."""
+
+    def __init__(self, model_config: str) -> None:
+        self._model_config: Config = json.loads(model_config)  # published models use this name
+
+    def as_dict(self) -> Config:
+        return self._model_config
+
+    def set_max_batch_size(self, max_batch_size: int) -> None:
+        if (declared := self._model_config["max_batch_size"]) > max_batch_size:
+            self._refuse(
+                f"the configuration has max_batch_size {declared}, "
+                f"but the model takes at most {max_batch_size}"
+            )
+        self._model_config["max_batch_size"] = max_batch_size
+
+    def set_dynamic_batching(self) -> None:
+        for scheduler in ("sequence_batching", "ensemble_scheduling"):
+            if scheduler in self._model_config:
+                self._refuse(f"it cannot set dynamic_batching: the configuration has {scheduler}")
+        self._model_config.setdefault("dynamic_batching", {})
+
+    def add_input(self, input: Mapping[str, Any]) -> None:
+        self._add("input", input, (*_REQUIRED_FIELDS, "optional"))
+
+    def add_output(self, output: Mapping[str, Any]) -> None:
+        self._add("output", output, _REQUIRED_FIELDS)
+
+    def set_model_transaction_policy(self, transaction_policy_dict: Mapping[str, bool]) -> None:
+        if unknown := sorted(transaction_policy_dict.keys() - {"decoupled"}):
+            self._refuse(f"a transaction policy has only 'decoupled', not {unknown}")
+        policy = self._model_config.setdefault("model_transaction_policy", {})
+        for key, wanted in transaction_policy_dict.items():
+            if policy.setdefault(key, wanted) != wanted:
+                self._refuse(f"{key} is {policy[key]} in the configuration, but {wanted} here")
+
+    def _add(self, side: str, tensor: Mapping[str, Any], allowed: tuple[str, ...]) -> None:
+        which = f"{side} {tensor['name']!r}" if "name" in tensor else f"an {side}"
+        if unknown := [key for key in tensor if key not in allowed]:
+            self._refuse(f"{which} contains property other than {list(allowed)}: {unknown}")
+        for key in _REQUIRED_FIELDS:
+            if key not in tensor:
+                self._refuse(f"{which} is missing {key!r} property")
+        tensor = {**tensor, "dims": list(tensor["dims"])}
+        tensors = self._model_config[side]
+        declared = next((one for one in tensors if one["name"] == tensor["name"]), None)
+        if declared is None:
+            tensors.append(tensor)
+            return
+        for key, wanted in tensor.items():
+            if declared.get(key, wanted) not in (wanted, "TYPE_INVALID", []):
+                self._refuse(
+                    f"{which} has {key} {declared[key]} in the configuration, but {wanted} here"
+                )
+        declared.update(tensor)
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise ValueError(f"auto_complete_config of model {self._model_config['name']!r}: {problem}")

@@ -22,9 +22,7 @@ from pyruntime.backends.common.model_tensors import (
     scattered_outputs,
     with_sequence_tensors,
 )
-from pyruntime.backends.common.parameters import (
-    Parameters,
-)
+from pyruntime.backends.common.parameters import Parameters
 from pyruntime.backends.common.torch_setup import set_threads, use_gpu
 from pyruntime.backends.pytorch.formats import DATA_TYPES, model_path, open_program
 from pyruntime.backends.pytorch.tensor_mapping import ResultPicker, input_positions, is_strings
@@ -49,8 +47,13 @@ class PyTorchBackend(BuiltinBackend):
             one | {"shape": [-1] if one["name"] in scattered else configured_shape(one, config)}
             for one in config["output"]
         ]
-        _check_string_shapes("input", inputs)
-        _check_string_shapes("output", outputs)
+        for side, tensors in (("input", inputs), ("output", outputs)):
+            for one in tensors:
+                if one["data_type"] == "TYPE_STRING" and one["shape"].count(-1) > 1:
+                    raise LoadError(
+                        f"{side} {one['name']!r} has shape {one['shape']}, but strings travel as "
+                        "a flat List[str], so only one axis may be variable; use dims: [1]"
+                    )
         self._input_types = {tensor["name"]: tensor["data_type"] for tensor in inputs}
         self._outputs = {tensor["name"]: tensor for tensor in outputs}
 
@@ -103,15 +106,6 @@ def _apply_settings(config: Config, device: int | None) -> None:
         use_gpu(device)
     if given.boolean("DISABLE_CUDNN", default=False):
         torch.backends.cudnn.enabled = False
-
-
-def _check_string_shapes(side: str, tensors: list[Config]) -> None:
-    for tensor in tensors:
-        if tensor["data_type"] == "TYPE_STRING" and tensor["shape"].count(-1) > 1:
-            raise LoadError(
-                f"{side} {tensor['name']!r} has shape {tensor['shape']}, but strings travel as a "
-                "flat List[str], so only one axis may be variable; use dims: [1]"
-            )
 
 
 def _to_torch(array: AnyArray, data_type: str, device: int | None) -> Any:

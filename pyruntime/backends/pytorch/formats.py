@@ -91,9 +91,8 @@ def _open_script(path: Path, config: Config, instance: Instance) -> Program:
         arguments.append(Argument(formal.name, _SCRIPT_TYPES.get(takes, takes), optional))
 
     def call(values: Values) -> Any:
-        return forward(
-            **absent | {arguments[position].name: one for position, one in values.items()}
-        )
+        given = {arguments[position].name: one for position, one in values.items()}
+        return forward(**absent | given)
 
     return Program(arguments, call)
 

@@ -86,9 +86,7 @@ def _positions_by_name(
     Batch inputs do not affect which that is. A control or state input may follow either.
     """
     own = {argument.name: position for position, argument in enumerate(arguments)}
-    paths = {
-        argument.path: position for position, argument in enumerate(arguments) if argument.path
-    }
+    paths = {one.path: position for position, one in enumerate(arguments) if one.path}
     indices = {name: index for name in names if (index := _index_in(name)) is not None}
     meant = indices | own | paths
     added = {
@@ -97,9 +95,8 @@ def _positions_by_name(
     for convention in (added | own, added | indices | paths):
         if all(tensor["name"] in convention for tensor in config["input"]):
             return {name: convention[name] for name in names if name in convention}
-    if paths and (
-        lost := [n for n in names if n.startswith(("ARGS[", "KWARGS[")) and n not in paths]
-    ):
+    lost = [name for name in names if name.startswith(("ARGS[", "KWARGS[")) and name not in paths]
+    if paths and lost:
         raise LoadError(f"the model has no input {lost[0]!r}; its inputs are {list(paths)}")
     if any(meant.get(name, position) != position for position, name in enumerate(names)):
         log.warning(
@@ -158,16 +155,15 @@ class ResultPicker:
 
     def __init__(self, config: Config, by_name: bool, by_path: bool) -> None:
         names = [tensor["name"] for tensor in config["output"]]
-        selectors: dict[str, int | str] = {}
+        self._selectors: dict[str, int | str] = {}  # a result's index or path
         for name in names:
             if by_path and name.partition("[")[0] == "RESULT":
-                selectors[name] = name
+                self._selectors[name] = name
             elif (index := _index_in(name)) is not None:
-                selectors[name] = index
-        self._is_in_order = not by_name or len(selectors) < len(names)
-        self._selectors = (
-            {name: i for i, name in enumerate(names)} if self._is_in_order else selectors
-        )
+                self._selectors[name] = index
+        self._is_in_order = not by_name or len(self._selectors) < len(names)
+        if self._is_in_order:
+            self._selectors = {name: index for index, name in enumerate(names)}
 
     def pick(self, result: Any, wanted: Sequence[str]) -> dict[str, Any]:
         # A dict's keys are better evidence than its order.

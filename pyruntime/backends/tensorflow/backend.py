@@ -24,13 +24,12 @@ from pyruntime.backends.common.parameters import Parameters, default_threads
 from pyruntime.backends.common.row_independence import batched_if_independent
 from pyruntime.backends.common.signature import ModelSignature, TensorInfo, check, completed
 
-_DEFAULT_SIGNATURE = "serving_default"
 _ELEMENT_TYPES = {"float32": "float", "float64": "double"}  # where ONNX's names differ
 _BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
 
 
 class TensorFlowBackend(BuiltinBackend):
-    _model: SavedModel | None = None
+    _model: _SavedModel | None = None
 
     def complete_config(self, config: Config) -> Config:
         model = self._open(config)
@@ -54,14 +53,14 @@ class TensorFlowBackend(BuiltinBackend):
         check(config, model.signature)
         self.execute = BatchRunner(config, model.run, keeps_state=keeps_own_state(config)).execute
 
-    def _open(self, config: Config) -> SavedModel:
+    def _open(self, config: Config) -> _SavedModel:
         if self._model is None:
             folder = self._instance.version_folder / config["default_model_filename"]
-            self._model = SavedModel(folder, config)
+            self._model = _SavedModel(folder, config)
         return self._model
 
 
-class SavedModel:
+class _SavedModel:
     def __init__(self, folder: Path, config: Config) -> None:
         if not any((folder / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt")):
             raise LoadError(
@@ -83,7 +82,14 @@ class SavedModel:
             graph = tf.compat.v1.saved_model.load(self._session, tags, str(folder))
         except (OSError, ValueError, RuntimeError, tf.errors.OpError) as error:
             raise LoadError(f"cannot load {folder}: {error}") from None
-        chosen = _choose(graph.signature_def, given.get("TF_SIGNATURE_DEF"))
+        names = sorted(name for name in graph.signature_def if not name.startswith("__saved_model"))
+        name = given.get("TF_SIGNATURE_DEF") or (names[0] if len(names) == 1 else "serving_default")
+        if name not in names:
+            raise LoadError(
+                f"the SavedModel has no signature {name!r}; set the parameter TF_SIGNATURE_DEF to "
+                f"one of {names}"
+            )
+        chosen = graph.signature_def[name]
         self.signature = ModelSignature(
             _tensor_infos(chosen.inputs), {}, _tensor_infos(chosen.outputs)
         )
@@ -114,21 +120,9 @@ class SavedModel:
         return array.reshape(()) if is_scalar and array.size == 1 else array
 
 
-def _choose(signatures: Mapping[str, Any], named: str | None) -> Any:
-    names = sorted(name for name in signatures if not name.startswith("__saved_model"))
-    name = named or (names[0] if len(names) == 1 else _DEFAULT_SIGNATURE)
-    if name not in names:
-        raise LoadError(
-            f"the SavedModel has no signature {name!r}; set the parameter TF_SIGNATURE_DEF to one "
-            f"of {names}"
-        )
-    return signatures[name]
-
-
 def _tensor_infos(tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
     infos = {}
-    for name in sorted(tensors):
-        tensor = tensors[name]
+    for name, tensor in sorted(tensors.items()):
         kind = "sparse or ragged tensor"
         if tensor.name:
             element = tf.as_dtype(tensor.dtype).base_dtype.name

@@ -5,6 +5,7 @@ The modules that import TensorRT are imported late, so that a missing GPU is rep
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -48,12 +49,8 @@ class TensorRTBackend(BuiltinBackend):
         widest = max(profiles, key=lambda profile: profile.max_rows)
         shapes = {name: sizes.opt_shape[1:] for name, sizes in widest.ranges.items()}
         no_graphs: Config = filled | {"optimization": {}}
-        return batched_if_independent(
-            config,
-            filled,
-            lambda: TensorRTRunner(engine, profiles, no_graphs, self._device).run,
-            shapes,
-        )
+        make_runner = functools.partial(TensorRTRunner, engine, profiles, no_graphs, self._device)
+        return batched_if_independent(config, filled, lambda: make_runner().run, shapes)
 
     def load(self, config: Config) -> None:
         from pyruntime.backends.tensorrt.runner import TensorRTRunner
@@ -64,9 +61,8 @@ class TensorRTBackend(BuiltinBackend):
         _check(config, engine, profiles)
         runner = TensorRTRunner(engine, profiles, config, self._device)
         buffers = runner.graphs.input_buffers
-        self.execute = BatchRunner(
-            config, runner.run, device=self._device, input_buffers=buffers
-        ).execute
+        batches = BatchRunner(config, runner.run, device=self._device, input_buffers=buffers)
+        self.execute = batches.execute
 
     def _open(self, config: Config) -> Engine:
         from pyruntime.backends.tensorrt.plans import TensorRTSettings, open_engine

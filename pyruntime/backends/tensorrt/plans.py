@@ -25,11 +25,8 @@ from pyruntime.backends.tensorrt.engine import LOGGER, Engine, ShapeRange, Unrea
 log = logging.getLogger(__name__)
 
 _BOUNDS = ("min_shapes", "opt_shapes", "max_shapes")
-
 _PLAN_FILE, _ONNX_FILE = "model.plan", "model.onnx"
 _SHAPE = re.compile(r"\s*(.+):\s*(\d+(?:x\d+)*)\s*", re.ASCII)
-
-
 _CHUNK_BYTES = 1 << 20
 
 
@@ -88,7 +85,12 @@ def _shapes(key: str, text: str) -> Shapes:
 def open_engine(settings: TensorRTSettings, device: int, opened: Engine | None) -> Engine:
     """Returns `opened` itself if it was loaded from the same plan."""
     cupy.cuda.Device(device).use()
-    _load_plugins(settings.plugins)
+    trt.init_libnvinfer_plugins(LOGGER, "")
+    for library in settings.plugins:
+        try:
+            ctypes.CDLL(library)  # a plugin registers itself as it is loaded
+        except OSError as error:
+            raise LoadError(f"cannot load the op_library_filename {library!r}: {error}") from None
     gpu = cupy.cuda.runtime.getDeviceProperties(device)
     capability = f"{gpu['major']}.{gpu['minor']}"
     path = settings.path(capability)
@@ -122,15 +124,6 @@ def open_engine(settings: TensorRTSettings, device: int, opened: Engine | None) 
         except OSError as error:
             log.warning("cannot keep the plan of %s (%s); set XDG_CACHE_HOME", path, error)
     return Engine(str(cached), plan, allows_host_code=False)
-
-
-def _load_plugins(libraries: list[str]) -> None:
-    trt.init_libnvinfer_plugins(LOGGER, "")
-    for library in libraries:
-        try:
-            ctypes.CDLL(library)  # a plugin registers itself as it is loaded
-        except OSError as error:
-            raise LoadError(f"cannot load the op_library_filename {library!r}: {error}") from None
 
 
 def _digest(facts: str, files: list[Path], plugins: list[str]) -> str:
@@ -179,15 +172,14 @@ class _PlanBuilder:
         self.cache_key = self._profiles, settings.precision, settings.workspace_bytes
 
     def build(self) -> Any:
+        precision, workspace_bytes = self._settings.precision, self._settings.workspace_bytes
         config = self._builder.create_builder_config()
-        if self._settings.precision == "FP32":
+        if precision == "FP32":
             config.clear_flag(trt.BuilderFlag.TF32)
         else:
-            config.set_flag(getattr(trt.BuilderFlag, self._settings.precision))
-        if self._settings.workspace_bytes:
-            config.set_memory_pool_limit(
-                trt.MemoryPoolType.WORKSPACE, self._settings.workspace_bytes
-            )
+            config.set_flag(getattr(trt.BuilderFlag, precision))
+        if workspace_bytes:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_bytes)
         for ranges in filter(None, self._profiles):
             profile = self._builder.create_optimization_profile()
             for name, one in ranges.items():

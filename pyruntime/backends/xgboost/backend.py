@@ -13,7 +13,6 @@ from pyruntime.backends.common.builtin_backend import BuiltinBackend
 from pyruntime.backends.common.tabular.estimator_runner import (
     EstimatorRunner,
     Method,
-    OutputStyle,
     TabularSettings,
     with_batching,
 )
@@ -43,14 +42,14 @@ class XgboostBackend(BuiltinBackend):
 
         methods = {"predict": _raw_prediction(booster, settings.threads)}
         kind = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
-        if kind is None and settings.style is OutputStyle.MLSERVER:
+        if kind is None and settings.answers_as == "mlserver":
             kind = "regressor"  # which, unlike a booster, stops at the best iteration
         if kind in ("classifier", "regressor"):
             wrapper = xgboost.XGBClassifier if kind == "classifier" else xgboost.XGBRegressor
             model = wrapper(n_jobs=settings.threads)
             model.load_model(saved)
             model.get_booster().set_param({"nthread": settings.threads})
-            if settings.style is not OutputStyle.KSERVE:
+            if settings.answers_as != "kserve":
                 methods["predict"] = partial(model.predict, validate_features=False)
             if kind == "classifier":
                 methods["predict_proba"] = partial(model.predict_proba, validate_features=False)

@@ -5,6 +5,7 @@ import io
 import json
 import socket
 import wave
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from PIL import Image
 from pyruntime._worker import InferenceRequest, Tensor, TritonError
 from pyruntime.backends.base import Instance, LoadError
 from pyruntime.backends.huggingface import media
-from pyruntime.backends.huggingface.backend import PipelineRunner
+from pyruntime.backends.huggingface.backend import HuggingFaceBackend
 from pyruntime.backends.huggingface.loading import HuggingFaceSettings
 
 TEXTS = ["good", "this film is very very bad", "one two film"]
@@ -37,21 +38,27 @@ def config_of(**parameters):
     }
 
 
+def instance_of(folder):
+    return Instance("m", 1, folder.parent, "m_0", 4)
+
+
 def settings_of(folder, **parameters):
-    return HuggingFaceSettings(config_of(**parameters), Instance("m", 1, folder.parent, "m_0", 4))
+    return HuggingFaceSettings(config_of(**parameters), instance_of(folder))
 
 
 class Model:
     """Counts the forward passes."""
 
     def __init__(self, folder, **parameters):
-        self.runner = PipelineRunner(settings_of(folder, **parameters), config_of())
+        self.backend = HuggingFaceBackend(instance_of(folder))
+        with mock.patch("torch.set_num_interop_threads"):  # allowed only once in a process
+            self.backend.load(config_of(**parameters))
         self.passes = []
-        self.runner._pipeline.model.register_forward_hook(lambda *_: self.passes.append(1))
+        self.backend._pipeline.model.register_forward_hook(lambda *_: self.passes.append(1))
 
     def execute(self, *requests):
         self.passes.clear()
-        return [outcome(response) for response in self.runner.execute(list(requests))]
+        return [outcome(response) for response in self.backend.execute(list(requests))]
 
 
 def outcome(response):
@@ -244,7 +251,7 @@ def test_a_requests_parameters_are_options(generator, classifier):
 
 def test_text_input_also_gets_the_text_that_follows(generator):
     asked = request({"max_new_tokens": 3, "do_sample": False}, text_input=["one two"])
-    (response,) = generator.runner.execute([asked])
+    (response,) = generator.backend.execute([asked])
     ((result,),), ((text,),) = (one.as_numpy() for one in response.output_tensors())
     assert text == json.loads(result)["generated_text"]
 
@@ -272,13 +279,13 @@ PAIR_OBJECTS = [{"text": text, "text_pair": pair} for text, pair in PAIRS]
 )
 def test_a_pair_of_texts_is_scored_as_a_pair(classifier, inputs):
     (found,) = classifier.execute(request(**inputs))
-    assert_close(found, classifier.runner._pipeline(PAIR_OBJECTS))
+    assert_close(found, classifier.backend._pipeline(PAIR_OBJECTS))
 
 
 def test_json_that_is_declared_a_string_stays_one(classifier):
     text = json.dumps(PAIR_OBJECTS[0])
     (found,) = classifier.execute(request(args=([text], "str")))
-    assert_close(found, classifier.runner._pipeline(text))
+    assert_close(found, classifier.backend._pipeline(text))
 
 
 @pytest.mark.parametrize(

@@ -130,11 +130,10 @@ def of_booster(booster: Any) -> dict[int, CategoricalColumn]:
 
 
 def _coded(saved: dict[str, Any]) -> _XgboostColumn:
+    values = saved["values"]
     if "offsets" not in saved:
-        return _XgboostColumn(
-            {one: code for code, one in enumerate(saved["values"])}, saved["values"][0]
-        )
-    text = bytes(one & 0xFF for one in saved["values"])
+        return _XgboostColumn({one: code for code, one in enumerate(values)}, values[0])
+    text = bytes(one & 0xFF for one in values)
     # From pandas, the offsets count characters rather than bytes, and the text is cut short. From
     # Arrow they do not, and the file does not say which it was.
     spans = list(itertools.pairwise(saved["offsets"]))

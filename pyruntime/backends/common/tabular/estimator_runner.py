@@ -5,7 +5,6 @@ Each output is the result of the model's method of the same name, such as `predi
 
 from __future__ import annotations
 
-import enum
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,19 +32,9 @@ from pyruntime.common.loose_elements import carried
 
 _REQUESTS_IN_A_BATCH = 64
 _NOT_MODELS = ("model-settings.json", "settings.json")
-
-# Takes what `FeatureSchema.arrange` gives.
-Method = Callable[[Any], Any]
-
 _KSERVE_OUTPUT = "output-0"
 
-
-class OutputStyle(enum.Enum):
-    """Which server's names and shapes the outputs follow."""
-
-    PLAIN = ""
-    KSERVE = "kserve"
-    MLSERVER = "mlserver"
+Method = Callable[[Any], Any]  # takes what `FeatureSchema.arrange` gives
 
 
 class TabularSettings:
@@ -61,7 +50,8 @@ class TabularSettings:
         self.path = path if path.is_file() else _model_in(path, suffixes)
         self.default_method = given.get("predict_fn") or parameters["extra"].get("predict_fn", "")
         is_mlserver = MLSERVER_SETTINGS in given and not config["output"]
-        self.style = OutputStyle(given.get("answers_as", "mlserver" if is_mlserver else ""))
+        # Whose names and shapes the outputs follow: "kserve", "mlserver", or nobody's.
+        self.answers_as = given.get("answers_as", "mlserver" if is_mlserver else "")
         self.content_type = parameters.get("content_type") or ""  # for a request that names none
         self.threads = given.thread_count("thread_count", default=1)
 
@@ -132,7 +122,7 @@ class EstimatorRunner:
         self._declared = {one["name"]: one for one in config["output"]}
         if len(self._declared) == 1 and not self._declared.keys() & methods:
             self._methods = dict.fromkeys(self._declared, methods[self._default])
-        elif settings.style is OutputStyle.KSERVE:
+        elif settings.answers_as == "kserve":
             self._methods[_KSERVE_OUTPUT] = methods[self._default]
             self._default = _KSERVE_OUTPUT
         for name, output in self._declared.items():
@@ -168,9 +158,8 @@ class EstimatorRunner:
             (one.name(), decoded(one, self._content_types.get(one.name()) or default))
             for one in tensors
         ]
-        return _TableRequest(
-            Table.of(named, content_type == "pd", settings.style is OutputStyle.KSERVE), wanted
-        )
+        table = Table.of(named, content_type == "pd", stacks=settings.answers_as == "kserve")
+        return _TableRequest(table, wanted)
 
     def _answer(self, batch: list[_TableRequest]) -> list[InferenceResponse]:
         if not batch[0].table.rows:
@@ -224,8 +213,14 @@ class EstimatorRunner:
         return cast(name, array, CONFIGURED_DTYPES[output["data_type"]])
 
     def _response(self, outputs: Arrays) -> InferenceResponse:
-        make = _mlserver_tensor if self._settings.style is OutputStyle.MLSERVER else _plain_tensor
-        return InferenceResponse([make(name, array) for name, array in outputs.items()])
+        parameters = {}
+        if self._settings.answers_as == "mlserver":
+            parameters = {"content_type": "np"}
+            outputs = {
+                name: one[:, np.newaxis] if one.ndim == 1 else one for name, one in outputs.items()
+            }
+        tensors = [Tensor(name, *carried(array, parameters)) for name, array in outputs.items()]
+        return InferenceResponse(tensors)
 
 
 def _as_array(result: Any) -> NDArray[Any]:
@@ -235,15 +230,6 @@ def _as_array(result: Any) -> NDArray[Any]:
         result = np.stack(result, axis=1)  # the probabilities of several targets, one array each
     array: NDArray[Any] = np.atleast_1d(result)
     return array
-
-
-def _plain_tensor(name: str, array: NDArray[Any]) -> Tensor:
-    return Tensor(name, *carried(array, {}))
-
-
-def _mlserver_tensor(name: str, array: NDArray[Any]) -> Tensor:
-    column = array[:, np.newaxis] if array.ndim == 1 else array
-    return Tensor(name, *carried(column, {"content_type": "np"}))
 
 
 def _brief(error: Exception) -> str:

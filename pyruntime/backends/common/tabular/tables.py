@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime._worker import Tensor, TritonModelException
-from pyruntime.backends.common.arrays import MAX_SYNTHETIC_ELEMENTS, Arrays, join
+from pyruntime.backends.common.arrays import MAX_SYNTHETIC_ELEMENTS, Arrays, join, one_row
 from pyruntime.backends.common.errors import RunError, bad_request
 from pyruntime.backends.common.tabular.categories import CategoricalColumn, of_booster
 from pyruntime.common.loose_elements import JSON_CONTENT_TYPE, SENT_AS, objects
@@ -116,10 +116,7 @@ class FeatureSchema:
         """One row that the model is likely to take, for a table that has none."""
         if any(math.prod(one.shape[1:]) > MAX_SYNTHETIC_ELEMENTS for one in like.arrays.values()):
             raise bad_request("the table is too wide")
-        arrays = {
-            name: np.full((1, *array.shape[1:]), "1" if array.dtype.hasobject else 1, array.dtype)
-            for name, array in like.arrays.items()
-        }
+        arrays = {name: one_row(array, "1", 1) for name, array in like.arrays.items()}
         examples = {position: one.example for position, one in self.categories.items()}
         if like.has_columns:
             for position, name in enumerate(self.names or list(arrays)):
