@@ -33,7 +33,7 @@ def reply(**arrays):
     return pb_utils.InferenceResponse([pb_utils.Tensor(*named) for named in arrays.items()])
 
 def add(request, x):
-    time.sleep(0.001)  # so that most kills find a job under way
+    time.sleep(0.001)  # so that most kills find a batch under way
     return reply(Y=x + 1)
 
 def add_in_place(request, x):

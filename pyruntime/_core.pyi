@@ -2,7 +2,18 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, type_check_only
+
+from typing_extensions import Never
+
+@type_check_only
+class _NativeType(type): ...
+
+@type_check_only
+class _Native(metaclass=_NativeType):
+    """A pybind11 class. Python cannot construct one that declares no `__init__` of its own."""
+
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
 
 class Code(enum.Enum):
     OK = ...
@@ -22,68 +33,104 @@ class Error(Exception):
 
     def __init__(self, code: Code, message: str) -> None: ...
 
-class DurationCounter:
-    count: int
-    ns: int
+class DurationCounter(_Native):
+    @property
+    def count(self) -> int: ...
+    @property
+    def ns(self) -> int: ...
 
 class Latency(DurationCounter):
     def keep_quantiles(self, keeps: bool, /) -> None: ...
     def quantile_ns(self, fraction: float, /) -> int | None:
         """Over the last minute. None if that had no request, or quantiles are not kept."""
 
-class Histogram:
-    bounds: list[float]
-    counts: list[int]  # for each bound, and then beyond them all
-    sum: float
+class Histogram(_Native):
+    @property
+    def bounds(self) -> list[float]: ...
+    @property
+    def counts(self) -> list[int]: ...  # for each bound, and then beyond them all
+    @property
+    def sum(self) -> float: ...
 
-class BatchStatistics:
-    compute_input: DurationCounter
-    compute_infer: DurationCounter
-    compute_output: DurationCounter
+class BatchStatistics(_Native):
+    @property
+    def compute_input(self) -> DurationCounter: ...
+    @property
+    def compute_infer(self) -> DurationCounter: ...
+    @property
+    def compute_output(self) -> DurationCounter: ...
 
-class ResponseStatistics:
-    success: DurationCounter
-    fail: DurationCounter
-    empty_response: DurationCounter
-    cancel: DurationCounter
+class ResponseStatistics(_Native):
+    @property
+    def success(self) -> DurationCounter: ...
+    @property
+    def fail(self) -> DurationCounter: ...
+    @property
+    def empty_response(self) -> DurationCounter: ...
+    @property
+    def cancel(self) -> DurationCounter: ...
 
-class Statistics:
-    fail: DurationCounter
-    success: Latency
-    queue: Latency
-    compute_input: Latency
-    compute_infer: Latency
-    compute_output: Latency
-    cache_hit: Latency
-    cache_miss: Latency
-    inference_count: int
-    execution_count: int
-    last_inference_ns: int  # on the clock of `time.monotonic_ns`; zero before the first
-    failures: dict[Code, int]
-    last_error: str
-    batches: dict[int, BatchStatistics]
-    copied_bytes: int  # tensor bytes copied on their way into or out of this model's workers
-    responses: list[ResponseStatistics]  # by their position in a stream
-    first_response_ms: Histogram | None
+class Statistics(_Native):
+    @property
+    def fail(self) -> DurationCounter: ...
+    @property
+    def success(self) -> Latency: ...
+    @property
+    def queue(self) -> Latency: ...
+    @property
+    def compute_input(self) -> Latency: ...
+    @property
+    def compute_infer(self) -> Latency: ...
+    @property
+    def compute_output(self) -> Latency: ...
+    @property
+    def cache_hit(self) -> Latency: ...
+    @property
+    def cache_miss(self) -> Latency: ...
+    @property
+    def inference_count(self) -> int: ...
+    @property
+    def execution_count(self) -> int: ...
+    @property
+    def last_inference_ns(self) -> int:
+        """On the clock of `time.monotonic_ns`; zero before the first."""
+    @property
+    def failures(self) -> dict[Code, int]: ...
+    @property
+    def last_error(self) -> str: ...
+    @property
+    def batches(self) -> dict[int, BatchStatistics]: ...
+    @property
+    def copied_bytes(self) -> int:
+        """Tensor bytes copied on their way into or out of this model's workers."""
+    @property
+    def responses(self) -> list[ResponseStatistics]: ...  # by their position in a stream
+    @property
+    def first_response_ms(self) -> Histogram | None: ...
     def keep_quantiles(self) -> None: ...
     def keep_histogram(self, bounds: Sequence[float], /) -> None: ...
 
-class TraceSeries:
+class TraceSeries(_Native):
     """The traces that were taken under one setting."""
 
-    id: int
-    log_frequency: int
-    is_counted: bool  # it ends after a set number of traces
-    is_complete: bool  # and all of them have been taken
+    @property
+    def id(self) -> int: ...
+    @property
+    def log_frequency(self) -> int: ...
+    @property
+    def is_counted(self) -> bool: ...  # it ends after a set number of traces
+    @property
+    def is_complete(self) -> bool: ...  # and all of them have been taken
 
-class TraceBatch:
+class TraceBatch(_Native):
     def triton_texts(self) -> list[tuple[TraceSeries, bytes | None]]: ...  # None ends a series
     def spans_text(self) -> bytes: ...
 
-class Tracer:
+class Tracer(_Native):
     """An empty model name stands for every model that has no setting of its own."""
 
-    dropped: int
+    @property
+    def dropped(self) -> int: ...
     def configure(
         self,
         model: str,
@@ -107,7 +154,7 @@ class Tracer:
 
     def close(self) -> None: ...
 
-class TensorSpec:
+class TensorSpec(_Native):
     def __init__(
         self,
         name: str,
@@ -118,7 +165,7 @@ class TensorSpec:
         ragged: bool = False,
     ) -> None: ...
 
-class Signature:
+class Signature(_Native):
     takes_loose_elements: bool
     def __init__(
         self,
@@ -132,15 +179,17 @@ class Signature:
 def keep_one_heap() -> None:
     """Has the process's later threads share its heap, so that all of that can be trimmed."""
 
-class ModelQuota:
+class ModelQuota(_Native):
     """A model's share of the memory limit. See csrc/core/memory_limiter.h."""
 
-    bytes: int
-    refusals: int
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def refusals(self) -> int: ...
 
 MAX_UNRESERVED_HTTP_BYTES: int
 
-class Reservation:
+class Reservation(_Native):
     """Bytes that count against the memory limit until it is released, dropped or taken over.
 
     See csrc/frontend/admission.h. The `admit_` methods raise Error if the body does not fit.
@@ -153,12 +202,12 @@ class Reservation:
     def release(self) -> None: ...
     def has_blocked_others(self) -> bool: ...
 
-class ConnectionQuota:
+class ConnectionQuota(_Native):
     """See csrc/core/connection_quota.h."""
 
     def __init__(self, engine: Engine, /) -> None: ...
 
-class UnreadResponse:
+class UnreadResponse(_Native):
     """A response that counts against the memory limit until it is released or dropped."""
 
     def __init__(self, engine: Engine, model: str, version: str, size: int, /) -> None: ...
@@ -174,7 +223,7 @@ class StallVerdict(enum.Enum):
     STALLED = ...
     SILENT = ...
 
-class StallDetector:
+class StallDetector(_Native):
     """See csrc/frontend/stall_detector.h."""
 
     @staticmethod
@@ -185,7 +234,7 @@ BULK_READ_BYTES: int
 
 _Connection = TypeVar("_Connection")
 
-class ReadFairness(Generic[_Connection]):
+class ReadFairness(_Native, Generic[_Connection]):
     """See csrc/frontend/read_fairness.h."""
 
     @property
@@ -194,19 +243,33 @@ class ReadFairness(Generic[_Connection]):
     def may_keep_reading(self, connection: _Connection, /) -> bool: ...
     def end_round(self) -> list[_Connection]: ...
 
-class Model:
-    name: str
-    version: int
-    is_ready: bool  # some instance is up; for a graph, every step's model is ready
-    is_decoupled: bool
-    is_stateful: bool  # it keeps state for sequences, or calls a model that does
-    open_calls: int  # requests that have started and not ended
-    backlog: int  # sequences and side steps, which a replaced version must still finish
-    takes_packets: bool  # whole, with their bodies; any other model takes only their tensors
-    reads_headers: bool
-    waiting: int  # requests that are not yet with a worker
-    model_quota: ModelQuota
-    statistics: Statistics  # a live view
+class Model(_Native):
+    @property
+    def name(self) -> str: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def is_ready(self) -> bool: ...  # some instance is up; for a graph, every step's model is ready
+    @property
+    def is_decoupled(self) -> bool: ...
+    @property
+    def is_stateful(self) -> bool: ...  # it keeps state for sequences, or calls a model that does
+    @property
+    def open_calls(self) -> int: ...  # requests that have started and not ended
+    @property
+    def backlog(self) -> int:
+        """Sequences and side steps, which a replaced version must still finish."""
+    @property
+    def takes_packets(self) -> bool:
+        """Whole, with their bodies; any other model takes only their tensors."""
+    @property
+    def reads_headers(self) -> bool: ...
+    @property
+    def waiting(self) -> int: ...  # requests that are not yet with a worker
+    @property
+    def model_quota(self) -> ModelQuota: ...
+    @property
+    def statistics(self) -> Statistics: ...  # a live view
     def share_statistics(self, replaced: Model, /) -> None:
         """Before its first call, and before `statistics` is read."""
 
@@ -220,17 +283,28 @@ class Model:
 
 Value = bool | int | float | str
 
-class Context:
+class Context(_Native):
     """The part of a request that every step sees. It never changes."""
 
-    id: str
-    parameters: dict[str, Value]
-    headers: list[tuple[bytes, bytes]]  # names are in lower case
-    key: bytes  # a Kafka record's
-    server_id: str  # of a request to a pipeline: a secret that only its caller is told
-    is_from_shared_batch: bool  # the data comes from a batch of several callers' rows
-    tracker: CompletionTracker | None  # set if the source must know when all is done
-    sequence_id: int | str  # zero is none
+    @property
+    def id(self) -> str: ...
+    @property
+    def parameters(self) -> dict[str, Value]: ...
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]: ...  # names are in lower case
+    @property
+    def key(self) -> bytes: ...  # a Kafka record's
+    @property
+    def server_id(self) -> str:
+        """Of a request to a pipeline: a secret that only its caller is told."""
+    @property
+    def is_from_shared_batch(self) -> bool:
+        """The data comes from a batch of several callers' rows."""
+    @property
+    def tracker(self) -> CompletionTracker | None:
+        """Set if the source must know when all is done."""
+    @property
+    def sequence_id(self) -> int | str: ...  # zero is none
     def __init__(self) -> None: ...
     def replace(
         self,
@@ -242,14 +316,19 @@ class Context:
         tracker: CompletionTracker = ...,
     ) -> Context: ...
 
-class Tensor:
+class Tensor(_Native):
     """Its bytes are shared, and never written. A BYTES element follows its 4-byte length."""
 
-    name: str
-    datatype: str  # as the protocol names it: "FP32", "BYTES"
-    shape: list[int]
-    data: memoryview
-    parameters: dict[str, Value]
+    @property
+    def name(self) -> str: ...
+    @property
+    def datatype(self) -> str: ...  # as the protocol names it: "FP32", "BYTES"
+    @property
+    def shape(self) -> list[int]: ...
+    @property
+    def data(self) -> memoryview: ...
+    @property
+    def parameters(self) -> dict[str, Value]: ...
     def __init__(
         self,
         name: str,
@@ -260,24 +339,40 @@ class Tensor:
     ) -> None: ...
     def renamed(self, name: str, /) -> Tensor: ...
 
-class Packet:
+class Packet(_Native):
     """What an edge of a graph carries; see csrc/core/packet.h. It never changes."""
 
-    engine: Engine
-    context: Context
-    tensors: list[Tensor]  # with those of its parts, as KEY.NAME
-    parameters: dict[str, Value]  # a response's
-    outputs: list[str]  # those that a request asks for
-    model: str  # whose response this is; empty in a request
-    version: int
-    is_v1: bool  # as JSON it is "instances" or "predictions"
-    code: Code
-    message: str
-    body: bytes | None
-    http_status: int  # that came with the body; zero if none did
-    parts: list[tuple[str, Packet]]
-    is_plain: bool  # only tensors, all the way down: no failure, no body and not V1
-    nbytes: int
+    @property
+    def engine(self) -> Engine: ...
+    @property
+    def context(self) -> Context: ...
+    @property
+    def tensors(self) -> list[Tensor]: ...  # with those of its parts, as KEY.NAME
+    @property
+    def parameters(self) -> dict[str, Value]: ...  # a response's
+    @property
+    def outputs(self) -> list[str]: ...  # those that a request asks for
+    @property
+    def model(self) -> str: ...  # whose response this is; empty in a request
+    @property
+    def version(self) -> int: ...
+    @property
+    def is_v1(self) -> bool: ...  # as JSON it is "instances" or "predictions"
+    @property
+    def code(self) -> Code: ...
+    @property
+    def message(self) -> str: ...
+    @property
+    def body(self) -> bytes | None: ...
+    @property
+    def http_status(self) -> int: ...  # that came with the body; zero if none did
+    @property
+    def parts(self) -> list[tuple[str, Packet]]: ...
+    @property
+    def is_plain(self) -> bool:
+        """Only tensors, all the way down: no failure, no body and not V1."""
+    @property
+    def nbytes(self) -> int: ...
     def __init__(self, engine: Engine, context: Context) -> None: ...
     def replace(
         self,
@@ -295,7 +390,7 @@ class Packet:
         parts: Sequence[tuple[str, Packet]] = ...,
     ) -> Packet: ...
 
-class Transcript:
+class Transcript(_Native):
     """The calls under one PacketCall, with copies of their tensors."""
 
     def take(
@@ -303,7 +398,7 @@ class Transcript:
     ) -> list[tuple[int, int, int | None, str, int, Packet, Packet | None, int]]:
         """Each call's id, parent, node, model, version, request, response and nanoseconds."""
 
-class PacketCall:
+class PacketCall(_Native):
     """Calls a model or a graph with a packet. `pyruntime.graphs.calls.call` awaits one."""
 
     def __init__(
@@ -319,13 +414,13 @@ class PacketCall:
     ) -> None: ...
     def cancel(self) -> None: ...
 
-class QueuePolicy:
+class QueuePolicy(_Native):
     def __init__(
         self, delays: bool, timeout_us: int, allows_override: bool, max_size: int
     ) -> None: ...
 
-class SchedulerOptions:
-    batches: bool
+class SchedulerOptions(_Native):
+    has_dynamic_batching: bool
     preferred_sizes: list[int]
     max_delay_us: int
     preserves_order: bool
@@ -359,7 +454,7 @@ class CallbackModel(Model):
     def finish(self, call: int, port: int, packet: Packet, /) -> None: ...
     def fail(self, call: int, code: Code, message: str, /) -> None: ...
 
-class SequenceOptions:
+class SequenceOptions(_Native):
     is_direct: bool
     slots: int
     min_utilization: float
@@ -388,31 +483,45 @@ def sequence_scheduler(
 ) -> Scheduler:
     """Uses up `options`."""
 
-class CompletionTracker:
+class CompletionTracker(_Native):
     """See csrc/core/completion_tracker.h. `on_change` is called when it may have changed."""
 
-    is_busy: bool
-    is_working: bool
-    is_incomplete: bool
-    is_awaited: bool
-    nbytes: int
+    @property
+    def is_busy(self) -> bool: ...
+    @property
+    def is_working(self) -> bool: ...
+    @property
+    def is_incomplete(self) -> bool: ...
+    @property
+    def is_awaited(self) -> bool: ...
+    @property
+    def nbytes(self) -> int: ...
     def __init__(self, engine: Engine, subject: str, on_change: Callable[[], None], /) -> None:
         """`subject` begins the warning "SUBJECT wait for 'MODEL', and will be tried again"."""
     def mark_incomplete(self) -> None: ...
     def close(self) -> None: ...
 
-class NodeStatistics:
-    success: Latency
-    failure: DurationCounter
-    cancels: int  # among the failures
-    last_error: str
+class NodeStatistics(_Native):
+    @property
+    def success(self) -> Latency: ...
+    @property
+    def failure(self) -> DurationCounter: ...
+    @property
+    def cancels(self) -> int: ...  # among the failures
+    @property
+    def last_error(self) -> str: ...
 
 class GraphScheduler(Model):
-    outlives_answer: bool
-    dropped: int  # joins that no caller waited for, and that gave up at the end of their window
-    refused: int  # requests, because of a full backlog
+    @property
+    def outlives_answer(self) -> bool: ...
+    @property
+    def dropped(self) -> int:
+        """Joins that no caller waited for, and that gave up at the end of their window."""
+    @property
+    def refused(self) -> int: ...  # requests, because of a full backlog
     # For each node that has a `metric`: that, its successes, its failures and their nanoseconds.
-    step_statistics: list[tuple[str, str, int, int, int]]
+    @property
+    def step_statistics(self) -> list[tuple[str, str, int, int, int]]: ...
     def __init__(
         self,
         engine: Engine,
@@ -436,8 +545,10 @@ class GraphScheduler(Model):
 def exit_after(seconds: int) -> None:
     """Ends the process with status 1 by SIGALRM, in place of any earlier such order."""
 
-class WorkerLink:
-    silent_seconds: float  # for how long it has had a batch, and sent nothing for it
+class WorkerLink(_Native):
+    @property
+    def silent_seconds(self) -> float:
+        """For how long it has had a batch, and sent nothing for it."""
     def seconds_abandoned(self) -> float:
         """See `Scheduler::time_abandoned`."""
     def take_worker_fds(self) -> list[int]: ...
@@ -450,20 +561,32 @@ class Phase(enum.Enum):
     LEAVING = ...  # it serves on, but is not ready
     STOPPING = ...  # likewise, and no sequence may begin
 
-class Engine:
+class Engine(_Native):
     phase: Phase
-    doorbell_fd: int
-    timer_fd: int
-    tracer: Tracer
-    open_calls: int  # calls, steps included, that have not ended
-    has_cache: bool
-    pool_limit_bytes: int
-    pool_resident_bytes: int  # memory that the arenas hold, warm free blocks included
-    pool_leased_bytes: int  # blocks that a request, a response or a model refers to
+    @property
+    def doorbell_fd(self) -> int: ...
+    @property
+    def timer_fd(self) -> int: ...
+    @property
+    def tracer(self) -> Tracer: ...
+    @property
+    def open_calls(self) -> int: ...  # calls, steps included, that have not ended
+    @property
+    def has_cache(self) -> bool: ...
+    @property
+    def pool_limit_bytes(self) -> int: ...
+    @property
+    def pool_resident_bytes(self) -> int:
+        """Memory that the arenas hold, warm free blocks included."""
+    @property
+    def pool_leased_bytes(self) -> int:
+        """Blocks that a request, a response or a model refers to."""
     max_waiting_bytes: int  # set it before anything waits
-    waiting_bytes: int
-    common_quota: ModelQuota  # of the requests whose model is not known
-    def __init__(self, pool_bytes: int, hands_off: bool, warn: Callable[[str], None]) -> None: ...
+    @property
+    def waiting_bytes(self) -> int: ...
+    @property
+    def common_quota(self) -> ModelQuota: ...  # of the requests whose model is not known
+    def __init__(self, pool_bytes: int, cpu_handoff: bool, warn: Callable[[str], None]) -> None: ...
     def trim_heap_too(self) -> None: ...
     def find(self, name: str, version: str) -> Model: ...
     def publish(self, name: str, versions: Sequence[Model]) -> None: ...
@@ -484,7 +607,7 @@ class Engine:
 
 SHARED_MEMORY_IS_OFF: str  # the refusal
 
-class SharedRegions:
+class SharedRegions(_Native):
     """The shared memory that one user's clients have registered."""
 
     def for_client(
@@ -535,7 +658,7 @@ SMALLEST_POOLED_TENSOR: int  # in bytes
 # A name, the datatype's number, a shape, row-major bytes, and parameters.
 _LocalInput = tuple[str, int, tuple[int, ...], bytes | memoryview, dict[str, Value]]
 
-class Inference:
+class Inference(_Native):
     """One call, from its decoded request to its encoded reply. Any step may raise Error.
 
     With `is_off_loop`, a method may be called on another thread, and works without the GIL.
@@ -630,12 +753,15 @@ def encode_request(
 ) -> bytes: ...
 def encode_response(packet: Packet, encoding: Encoding, is_off_loop: bool, /) -> bytes: ...
 
-class Outline:
+class Outline(_Native):
     """See csrc/codec/v1_codec.h, for this and the four functions after it."""
 
-    is_object: bool
-    is_v2: bool
-    members: dict[str, tuple[int, int]]
+    @property
+    def is_object(self) -> bool: ...
+    @property
+    def is_v2(self) -> bool: ...
+    @property
+    def members(self) -> dict[str, tuple[int, int]]: ...
 
 def outline_json(body: bytes, is_off_loop: bool, /) -> Outline: ...
 def decode_v1(
@@ -656,7 +782,7 @@ MAX_GRPC_MESSAGE_BYTES: int
 
 def grpc_status(code: Code, message: str, /) -> tuple[int, str]: ...
 
-class GrpcioSession:
+class GrpcioSession(_Native):
     """See csrc/frontend/grpc/grpcio_session.h. `transport` is a GrpcTransport with `on_change`."""
 
     def __init__(self, engine: Engine, transport: object, quota: ConnectionQuota, /) -> None: ...
@@ -673,7 +799,7 @@ class GrpcioSession:
     def drain(self) -> None: ...
     def close(self) -> None: ...
 
-class GrpcSession:
+class GrpcSession(_Native):
     """See csrc/frontend/grpc/session.h. Absent from a build without libnghttp2."""
 
     def __init__(

@@ -226,9 +226,11 @@ void time_schedulers(const Stopwatch& watch) {
     time_scheduler<QueueScheduler>(watch, "default", SchedulerOptions{}, depth, 0);
   }
   for (const std::size_t depth : {100, 1000}) {
-    time_scheduler<QueueScheduler>(watch, "dynamic", SchedulerOptions{.batches = true}, depth);
+    time_scheduler<QueueScheduler>(watch, "dynamic", SchedulerOptions{.has_dynamic_batching = true},
+                                   depth);
   }
-  const SchedulerOptions levels{.batches = true, .priority_levels = 4, .default_priority = 1};
+  const SchedulerOptions levels{
+      .has_dynamic_batching = true, .priority_levels = 4, .default_priority = 1};
   time_scheduler<QueueScheduler>(watch, "dynamic with priorities", levels, 1000);
   time_scheduler<SequenceScheduler>(watch, "direct sequences", SequenceOptions{.slots = 32}, 32);
   for (const std::uint32_t depth : {100, 1000}) {

@@ -92,8 +92,8 @@ void bind_engine(py::module_& module) {
       .value("STOPPING", Engine::Phase::stopping)
       .finalize();
   py::class_<Engine>(module, "Engine")
-      .def(py::init([](std::size_t pool_bytes, bool hands_off, py::function warn) {
-        return std::make_unique<Engine>(pool_bytes, hands_off, message_callback(std::move(warn)));
+      .def(py::init([](std::size_t pool_bytes, bool cpu_handoff, py::function warn) {
+        return std::make_unique<Engine>(pool_bytes, cpu_handoff, message_callback(std::move(warn)));
       }))
       .def_property_readonly("doorbell_fd", &Engine::doorbell_fd)
       .def_property_readonly("timer_fd", &Engine::timer_fd)

@@ -39,7 +39,7 @@ void bind_scheduler(py::module_& module) {
            "allows_override"_a, "max_size"_a);
   py::class_<SchedulerOptions>(module, "SchedulerOptions")
       .def(py::init())
-      .def_readwrite("batches", &SchedulerOptions::batches)
+      .def_readwrite("has_dynamic_batching", &SchedulerOptions::has_dynamic_batching)
       .def_readwrite("preferred_sizes", &SchedulerOptions::preferred_sizes)
       .def_readwrite("max_delay_us", &SchedulerOptions::max_delay_us)
       .def_readwrite("preserves_order", &SchedulerOptions::preserves_order)

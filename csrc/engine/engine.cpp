@@ -24,8 +24,8 @@ constexpr Duration max_saved_allowance = std::chrono::seconds(3);
 
 }  // namespace
 
-Engine::Engine(std::size_t pool_bytes, bool hands_off, Core::Warn warn)
-    : hands_off_(hands_off),
+Engine::Engine(std::size_t pool_bytes, bool cpu_handoff, Core::Warn warn)
+    : cpu_handoff_(cpu_handoff),
       pool_(pool_bytes),
       core_(std::move(warn)),
       doorbell_(Doorbell::Kind::polled),
@@ -107,7 +107,7 @@ void Engine::do_pass(bool may_follow) {
     core_.run_until_idle();
     trim_under_pressure();
     // A handoff gives our CPU away, so it comes last. Otherwise the workers should start first.
-    WorkerLink* const sole = hands_off_ ? sole_busy_link() : nullptr;
+    WorkerLink* const sole = cpu_handoff_ ? sole_busy_link() : nullptr;
     if (sole == nullptr) flush_links(false);
     flush_connections();
     if (sole != nullptr && !needs_pass_) {

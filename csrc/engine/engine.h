@@ -28,8 +28,8 @@ class Flushable {
 
 class Engine {
  public:
-  // `hands_off` allows a CpuHandoff (ipc/doorbell.h).
-  Engine(std::size_t pool_bytes, bool hands_off, Core::Warn warn);
+  // `cpu_handoff` allows a CpuHandoff (ipc/doorbell.h).
+  Engine(std::size_t pool_bytes, bool cpu_handoff, Core::Warn warn);
 
   static Instant now() { return std::chrono::steady_clock::now(); }
 
@@ -103,7 +103,7 @@ class Engine {
   void trim_under_pressure();
   void arm_timer();
 
-  bool hands_off_;
+  bool cpu_handoff_;
   Pool pool_;
   Tracer tracer_;
   Core core_;

@@ -152,8 +152,8 @@ class GraphExecution final : public Caller {
   std::vector<NodeIndex> reached_;           // nodes that may have become able to fire
   std::map<std::uint64_t, StepCall> steps_;  // open calls by tag: by node, and then in order
   std::size_t step_bytes_ = 0;
-  std::set<std::uint64_t> paused_;  // the tags of streams
-  bool outruns_steps_ = false;      // a full step does not pause them
+  std::set<std::uint64_t> paused_;   // the tags of streams
+  bool ignores_full_steps_ = false;  // set to break a deadlock
   std::uint64_t calls_made_ = 0;
   std::map<NodeIndex, std::uint32_t> visits_;  // kept only under a limit
   std::set<NodeIndex> blocked_;                // steps that could fire, if they were not full

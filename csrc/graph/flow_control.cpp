@@ -17,7 +17,7 @@ constexpr Duration stream_check_period = std::chrono::milliseconds(5);
 
 // A step that waits for an earlier execution does not count: that may need the sender's instance.
 bool GraphExecution::feeds_full_step(NodeIndex stream, const auto& counts) const {
-  return !outruns_steps_ &&
+  return !ignores_full_steps_ &&
          std::any_of(blocked_.upper_bound(stream), blocked_.end(),
                      [&](NodeIndex node) { return !out_of_order_.contains(node) && counts(node); });
 }
@@ -69,7 +69,7 @@ bool GraphExecution::advances_at(NodeIndex node, DeadlockSearch& search) const {
 }
 
 void GraphExecution::release_streams(DeadlockSearch& search) {
-  if (feeds_deadlocked_step(node_of(*paused_.begin()), search)) outruns_steps_ = true;
+  if (feeds_deadlocked_step(node_of(*paused_.begin()), search)) ignores_full_steps_ = true;
   update_flow_control();
 }
 

@@ -137,7 +137,7 @@ BufferRef DeviceMemory::take_handle(Message& message) {
   const auto info = message.take<SlabInfo>();
   const auto extent = message.take<Extent>();
   const auto sharing = message.take<Sharing>();
-  auto& slab = maker_of(info.id) == pool().arena ? own_.at(info.id) : others_[info.id];
+  auto& slab = creator_of(info.id) == pool().arena ? own_.at(info.id) : others_[info.id];
   if (!slab) slab = std::make_unique<MappedSlab>(info);
   return BufferRef(*new PoolBlock(*this, *slab, extent, handle, sharing));
 }

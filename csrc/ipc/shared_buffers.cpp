@@ -43,7 +43,7 @@ void SharedBuffers::close() {
 }
 
 bool SharedBuffers::detach() {
-  slabs_gone_ = pool_.pool_state().slabs_gone;
+  destroyed_slabs_ = pool_.pool_state().destroyed_slabs;
   return 0 != std::erase_if(attached_, [&](const auto& entry) {
            if (!entry.second.expired()) return false;
            outbox_.post_values(ToWorker::detach, entry.first);
@@ -70,7 +70,7 @@ bool SharedBuffers::attach(const Arena& arena) {
 void SharedBuffers::put_device_bytes(const BufferRef& bytes) {
   const Arena& slab = *bytes.arena();
   // If the descriptor cannot be sent, the worker fails the request.
-  if (maker_of(slab.id()) != arena_->id()) attach(slab);
+  if (creator_of(slab.id()) != arena_->id()) attach(slab);
   outbox_.put(BytesLocation::device_handle, next_handle_);
   outbox_.put(SlabInfo{slab.id(), slab.size(), slab.device()});
   outbox_.put(Extent{slab.offset_of(bytes.data()), bytes.size()});

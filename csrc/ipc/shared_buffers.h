@@ -47,7 +47,7 @@ class SharedBuffers {
   void trim();
   // Tells the worker to unmap GPU slabs that are gone, since a mapping would keep their memory
   // allocated. Returns whether there were any.
-  bool detach_slabs() { return slabs_gone_ != pool_.pool_state().slabs_gone && detach(); }
+  bool detach_slabs() { return destroyed_slabs_ != pool_.pool_state().destroyed_slabs && detach(); }
   // Releases everything, once the worker is dead.
   void close();
 
@@ -71,7 +71,7 @@ class SharedBuffers {
   std::map<std::pair<ArenaId, std::size_t>, BufferRef> handed_over_;  // by arena and offset
   std::map<ArenaId, std::shared_ptr<Slab>> slabs_;                    // that the worker has made
   std::map<ArenaId, Descriptor> slab_files_;                          // until they are first used
-  std::uint64_t slabs_gone_ = 0;
+  std::uint64_t destroyed_slabs_ = 0;
 };
 
 }  // namespace pyruntime

@@ -229,7 +229,7 @@ void WorkerLink::follow() {
   });
 }
 
-void WorkerLink::send(bool hands_off) {
+void WorkerLink::send(bool cpu_handoff) {
   if (buffers_.detach_slabs()) must_wake_ = true;
   if (outbox_.empty()) return;
   guard([&] {
@@ -239,14 +239,14 @@ void WorkerLink::send(bool hands_off) {
       outbox_.push();
       must_wake_ = true;
     }
-    if (must_wake_) wake(hands_off);
+    if (must_wake_) wake(cpu_handoff);
     must_wake_ = must_wake_ && !outbox_.empty();
   });
 }
 
-void WorkerLink::wake(bool hands_off) {
+void WorkerLink::wake(bool cpu_handoff) {
   if (!page().worker_is_asleep.exchange(false)) return;
-  if (hands_off && page().sleeper_is_main_thread) page().worker_handoff.pull_to_this_core(pid_);
+  if (cpu_handoff && page().sleeper_is_main_thread) page().worker_handoff.pull_to_this_core(pid_);
   doorbell_.ring();
 }
 

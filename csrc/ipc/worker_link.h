@@ -75,8 +75,8 @@ class WorkerLink final : public Worker {
   // Runs `action`, and treats an Error from it as the worker breaking the protocol.
   void guard(auto action);
   Descriptor open_arena_socket();
-  void send(bool hands_off);
-  void wake(bool hands_off);
+  void send(bool cpu_handoff);
+  void wake(bool cpu_handoff);
   void send_response(ModelCallId id, const Response& response);
   void read_messages();
   void handle(Message& message);

@@ -237,7 +237,7 @@ void WorkerMemory::trim() {
 void WorkerMemory::receive_arenas() {
   const Access access = writes_inputs_ ? Access::read_write : Access::read_only;
   while (auto arena = receive_arena(arena_socket_)) {
-    if (maker_of(arena->first) != 0) {
+    if (creator_of(arena->first) != 0) {
       devices_.on_descriptor(arena->first, std::move(arena->second));
     } else {
       others_.try_emplace(arena->first, arena->first, std::move(arena->second), access);

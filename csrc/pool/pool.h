@@ -23,7 +23,7 @@ struct PoolState {
   ArenaId last_arena = 0;
   std::size_t leased_bytes = 0;
   std::vector<std::size_t> leased_on_device;  // one for each GPU
-  std::uint64_t slabs_gone = 0;
+  std::uint64_t destroyed_slabs = 0;
 };
 
 using LeasedExtents = std::map<std::size_t, std::size_t>;  // sizes by offset
@@ -100,7 +100,7 @@ class WorkerArena final : public CountedArena {
 
   struct Owner {
     std::function<void(Extent)> on_free;           // a block can be used again
-    std::function<void(std::uint64_t)> on_return;  // nobody refers to what it lent any more
+    std::function<void(std::uint64_t)> on_return;  // the server no longer refers to this buffer
   };
   void set_owner(Owner owner) { owner_ = std::move(owner); }
   // Takes over a block from the worker. Throws Error unless it is whole, unleased pages here.

@@ -15,7 +15,7 @@ inline constexpr std::size_t device_block = 512;
 // A slab's id is the id of its creator's arena, followed by a number that the creator chooses.
 constexpr ArenaId slab_id(ArenaId creator, std::uint32_t number) { return creator << 32 | number; }
 // Zero for an arena of host memory.
-constexpr ArenaId maker_of(ArenaId id) { return id >> 32; }
+constexpr ArenaId creator_of(ArenaId id) { return id >> 32; }
 
 struct SlabInfo {
   ArenaId id;
@@ -35,7 +35,7 @@ class Slab final : public Arena {
         on_free_(std::move(on_free)) {}
 
   ~Slab() {
-    ++creator_->pool_state().slabs_gone;
+    ++creator_->pool_state().destroyed_slabs;
     if (!on_free_) usage_table().subtract(creator_->account(), size());
   }
 
@@ -58,7 +58,7 @@ class Slab final : public Arena {
 
   static std::size_t checked_size(const SlabInfo& info, const WorkerArena& creator) {
     const bool is_possible =
-        maker_of(info.id) == creator.id() && info.device >= 0 &&
+        creator_of(info.id) == creator.id() && info.device >= 0 &&
         std::cmp_less(info.device, creator.pool_state().leased_on_device.size()) &&
         info.size != 0 &&
         info.size <= creator.usage_table().of_device(static_cast<int>(info.device)).limit();

@@ -20,7 +20,7 @@ struct QueuePolicy {
 // A model's `dynamic_batching` settings. The defaults give Triton's default scheduler: one request
 // at a time, in order of arrival.
 struct SchedulerOptions {
-  bool batches = false;
+  bool has_dynamic_batching = false;
   std::vector<std::uint32_t> preferred_sizes{};  // in rows; empty: the maximum
   std::uint64_t max_delay_us = 0;                // how long a partial batch may wait to grow
   bool preserves_order = false;                  // across instances
@@ -94,12 +94,12 @@ class BatchBuilder {
 // The queue is not empty.
 inline BatchPlan plan_batch(const RequestQueue& queue, const Signature& signature,
                             const SchedulerOptions& options, Instant now) {
-  if (!options.batches || !signature.batches()) return {.calls = 1, .is_full = true};
+  if (!options.has_dynamic_batching || !signature.batches()) return {.calls = 1, .is_full = true};
 
   const auto& preferred = options.preferred_sizes;
   const std::size_t enough =
       preferred.empty() ? signature.max_batch_size : std::ranges::max(preferred);
-  BatchBuilder batch(signature, options.batches);
+  BatchBuilder batch(signature, options.has_dynamic_batching);
   std::size_t preferred_calls = 0;
   bool is_closed = false;
   Instant oldest = never;

@@ -141,7 +141,7 @@ bool Scheduler::answers_oldest_batch(const Instance& instance, const BatchResult
 void Scheduler::on_result(Worker& worker, BatchResult result) {
   Instance& instance = *instance_of(worker);
   if (!answers_oldest_batch(instance, result))
-    throw Error(Code::internal, "its result matches no job");
+    throw Error(Code::internal, "its result matches no batch");
   const Batch batch = std::move(instance.batches.front());
   instance.batches.pop_front();
   instance.busy_since = core().now();

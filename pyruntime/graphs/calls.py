@@ -35,9 +35,13 @@ async def call(
         if not answer.cancelled():
             answer.set_result(response)
 
-    open_call = _core.PacketCall(
-        name, version, packet, on_done, http_trace, transcript, reservation
-    )
+    try:
+        open_call = _core.PacketCall(
+            name, version, packet, on_done, http_trace, transcript, reservation
+        )
+    except Error:
+        packet.engine.run_pass()  # a refusal can end a sequence that a drain is waiting for
+        raise
     try:
         return await answer
     finally:

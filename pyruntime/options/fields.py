@@ -310,7 +310,7 @@ class Options:
         "the most that requests and unread answers may hold; more are refused "
         "(default: 512 MiB, or a quarter of the container's memory if that is less)",
     )
-    hands_off: bool = own_flag(
+    cpu_handoff: bool = own_flag(
         "cpu-handoff", boolean, True, "keep a lone request on one core (default: unless spinning)"
     )
     spin_us: int = own_flag(

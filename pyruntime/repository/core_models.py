@@ -104,7 +104,7 @@ def _tensor_spec(tensor: Message, optional: bool, ragged: bool) -> Spec:
 def _batcher_options(config: ModelConfig) -> _core.SchedulerOptions:
     batching = config.dynamic_batching
     options = _core.SchedulerOptions()
-    options.batches = config.HasField("dynamic_batching")
+    options.has_dynamic_batching = config.HasField("dynamic_batching")
     options.preferred_sizes = list(batching.preferred_batch_size)
     options.max_delay_us = batching.max_queue_delay_microseconds
     options.preserves_order = batching.preserve_ordering

@@ -136,7 +136,7 @@ class ForkServer:
                 return
             except BlockingIOError:
                 await asyncio.sleep(0.01)
-        raise ConnectionError("the template process ended")
+        raise ConnectionError("the fork server ended")
 
     def close(self) -> None:
         self._requests.close()

@@ -53,7 +53,7 @@ class Runtime:
     gpu_absence = ""  # why there is none
 
     def __init__(
-        self, pool_bytes: int, hands_off: bool, exit_timeout_s: int = 0, owns_process: bool = True
+        self, pool_bytes: int, cpu_handoff: bool, exit_timeout_s: int = 0, owns_process: bool = True
     ) -> None:
         self.exit_timeout_s = exit_timeout_s
         self.owns_process = owns_process  # an embedded server changes nothing that is process-wide
@@ -61,7 +61,7 @@ class Runtime:
             _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         self.engine = _core.Engine(  # first, as it is the likeliest to fail
-            pool_bytes, hands_off, lambda message: log.warning("%s", message)
+            pool_bytes, cpu_handoff, lambda message: log.warning("%s", message)
         )
         self._cleanup = cleanup.Register()
         self.fork_server = ForkServer(owns_process, register=self._cleanup)

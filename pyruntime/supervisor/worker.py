@@ -125,7 +125,7 @@ class Worker:
                 for fd in fds:
                     os.close(fd)
             if not (pid := await asyncio.get_running_loop().sock_recv(ours, 32)):
-                raise ConnectionError("the template process ended")
+                raise ConnectionError("the fork server ended")
             worker = cls(runtime, start, link, runtime.watch(int(pid), fork_server), ours)
             on_failure.pop_all()
         return worker

@@ -22,7 +22,7 @@ SequenceScheduler::SequenceScheduler(Core& core, std::string name, std::int64_t 
                                      Signature signature, SequenceOptions options)
     : Scheduler(core, std::move(name), version, std::move(signature), options.preserves_order),
       options_(std::move(options)),
-      batching_{.batches = true,
+      batching_{.has_dynamic_batching = true,
                 .preferred_sizes = options_.preferred_sizes,
                 .max_delay_us = options_.max_delay_us},
       full_signature_(with_added_inputs(Model::signature(), options_)) {

@@ -14,14 +14,14 @@ namespace {
 
 // Every model maps its one or two inputs to their sum plus one, so a graph's output is `slope`
 // times its input plus `offset`. Inputs are unique: a tensor in the wrong place shows.
-struct Line {
+struct Linear {
   std::int32_t slope;
   std::int32_t offset;
 };
 
 struct Callable {
   std::shared_ptr<Model> model;
-  Line line;  // of a graph
+  Linear line;  // of a graph
   bool is_graph;
 };
 
@@ -79,7 +79,7 @@ class World {
   bool chance(std::size_t one_in) { return below(one_in) == 0; }
 
   void add_model() {
-    SchedulerOptions options{.batches = !chance(3)};
+    SchedulerOptions options{.has_dynamic_batching = !chance(3)};
     if (chance(2)) options.preferred_sizes = {2, 3};
     options.max_delay_us = chance(2) ? below(100) : 0;
     options.preserves_order = chance(3);
@@ -100,7 +100,7 @@ class World {
 
   void add_graph() {
     Graph graph({"ensemble", static_cast<std::uint32_t>(below(4))});
-    std::vector<Line> lines{{1, 0}};
+    std::vector<Linear> lines{{1, 0}};
     const auto feed = [&](NodeIndex source, NodeIndex target, const char* name) {
       graph.connect({source, target, {{source == Graph::input ? "X" : "Y", name}}});
       return lines[source];
@@ -109,15 +109,15 @@ class World {
       const Callable& step = callables_[below(callables_.size())];
       const NodeIndex node =
           graph.add({CallNode{step.model->name(), latest_version, {"Y"}}, "step"});
-      Line in = feed(below(node), node, "X");
+      Linear in = feed(below(node), node, "X");
       if (!step.is_graph && chance(2)) {
-        const Line other = feed(below(node), node, "Z");
+        const Linear other = feed(below(node), node, "Z");
         in = {in.slope + other.slope, in.offset + other.offset};
       }
       lines.push_back({step.line.slope * in.slope, step.line.slope * in.offset + step.line.offset});
     }
     const NodeIndex output = graph.add({OutputNode{}});
-    const Line line = feed(output - 1, output, "Y");
+    const Linear line = feed(output - 1, output, "Y");
     callables_.push_back(
         {sim_.add_graph(text("g", callables_.size()), x_to_y(4), graph), line, true});
   }

@@ -176,7 +176,7 @@ class GraphWorld {
   bool chance(std::size_t one_in) { return below(one_in) == 0; }
 
   void add_model() {
-    SchedulerOptions options{.batches = chance(2)};
+    SchedulerOptions options{.has_dynamic_batching = chance(2)};
     options.max_delay_us = chance(2) ? below(100) : 0;
     options.preserves_order = chance(3);
     options.default_policy.timeout_us = !is_calm_ && chance(4) ? 100 + below(400) : 0;

@@ -19,7 +19,7 @@ Duration abandoned_in_an_hour(Simulation& sim, Scheduler& model, const Worker& w
 
 TEST_CASE("batch is abandoned only once its last caller has gone") {
   Simulation sim;
-  const auto model = sim.add_model("m", x_to_y(4), {.batches = true});
+  const auto model = sim.add_model("m", x_to_y(4), {.has_dynamic_batching = true});
   const CallId leaves = sim.submit(model, {1, 1});
   sim.submit(model, filled("X", {1, 1}), {}, {}, sim.core.now() + 150min);
   FakeWorker& worker = sim.add_worker(model);

@@ -16,7 +16,7 @@ struct Shop {
 
   std::shared_ptr<Model> add(const std::string& name, Duration cost, std::uint32_t batch = 0,
                              int instances = 1) {
-    auto model = sim.add_model(name, x_to_y(batch), {.batches = batch != 0});
+    auto model = sim.add_model(name, x_to_y(batch), {.has_dynamic_batching = batch != 0});
     while (instances-- != 0) stands.push_back({sim.add_worker(model), cost});
     return model;
   }

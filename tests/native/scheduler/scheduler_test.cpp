@@ -30,7 +30,7 @@ TEST_CASE("default scheduler runs one request at a time in order") {
 
 TEST_CASE("partial batch leaves exactly at its delay") {
   Simulation sim;
-  auto model = sim.add_model("m", x_to_y(8), {.batches = true, .max_delay_us = 100});
+  auto model = sim.add_model("m", x_to_y(8), {.has_dynamic_batching = true, .max_delay_us = 100});
   FakeWorker& worker = sim.add_worker(model);
   const CallId first = sim.submit(model, {3, 4});
   sim.advance(99us);
@@ -43,7 +43,8 @@ TEST_CASE("partial batch leaves exactly at its delay") {
 TEST_CASE("preferred size leaves without waiting") {
   Simulation sim;
   auto model = sim.add_model(
-      "m", x_to_y(8), {.batches = true, .preferred_sizes = {2, 6}, .max_delay_us = UINT64_MAX});
+      "m", x_to_y(8),
+      {.has_dynamic_batching = true, .preferred_sizes = {2, 6}, .max_delay_us = UINT64_MAX});
   FakeWorker& worker = sim.add_worker(model);
   const Ids pair{sim.submit(model, {1, 4}), sim.submit(model, {1, 4})};
   REQUIRE(worker.batches() == Batches{pair});
@@ -59,7 +60,7 @@ TEST_CASE("preferred size leaves without waiting") {
 
 TEST_CASE("batch ends at the maximum or at another shape") {
   Simulation sim;
-  auto model = sim.add_model("m", x_to_y(4), {.batches = true, .max_delay_us = 100});
+  auto model = sim.add_model("m", x_to_y(4), {.has_dynamic_batching = true, .max_delay_us = 100});
   const Ids ids{sim.submit(model, {3, 4}), sim.submit(model, {2, 4}), sim.submit(model, {1, 4}),
                 sim.submit(model, {1, 5})};
   FakeWorker& worker = sim.add_worker(model);
@@ -72,7 +73,7 @@ TEST_CASE("ragged inputs share a batch") {
   Simulation sim;
   Signature signature = x_to_y(4);
   signature.inputs[0].is_ragged = true;
-  auto model = sim.add_model("m", signature, {.batches = true});
+  auto model = sim.add_model("m", signature, {.has_dynamic_batching = true});
   const Ids ids{sim.submit(model, {1, 4}), sim.submit(model, {1, 5})};
   REQUIRE(sim.add_worker(model).batches() == Batches{ids});
 }
@@ -96,7 +97,7 @@ TEST_CASE("quick worker gets batches ahead and a slow one does not") {
 
 TEST_CASE("batch that could grow is not offered ahead") {
   Simulation sim;
-  auto model = sim.add_model("m", x_to_y(2), {.batches = true});
+  auto model = sim.add_model("m", x_to_y(2), {.has_dynamic_batching = true});
   FakeWorker& worker = sim.add_worker(model);
   prove_quick(sim, model, worker, {1, 1});
   const CallId running = sim.submit(model, {1, 1});
@@ -239,7 +240,7 @@ TEST_CASE("calls fail while no replacement is coming") {
 
 TEST_CASE("cancelled call never runs and its batch goes on without it") {
   Simulation sim;
-  auto model = sim.add_model("m", x_to_y(2), {.batches = true});
+  auto model = sim.add_model("m", x_to_y(2), {.has_dynamic_batching = true});
   const Ids ids{sim.submit(model, {1, 1}), sim.submit(model, {1, 1})};
   FakeWorker& worker = sim.add_worker(model);
   sim.cancel(ids[0]);

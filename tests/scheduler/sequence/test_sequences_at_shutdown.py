@@ -10,10 +10,10 @@ from tritonclient.utils import InferenceServerException
 from wire import fetch
 
 
-def over_http(server, sequence, x, **which):
+def over_http(server, sequence, x, path="/v2/models/digits/infer", **which):
     tensor = {"name": "X", "datatype": "FP32", "shape": [1, 1], "data": [x]}
     body = {"inputs": [tensor], "parameters": flags(sequence, **which)}
-    return fetch(server.http, "/v2/models/digits/infer", json.dumps(body).encode())
+    return fetch(server.http, path, json.dumps(body).encode())
 
 
 @pytest.mark.parametrize("transport", ["native", "grpcio"])
@@ -74,3 +74,15 @@ def test_a_refused_start_that_ends_the_last_sequence_lets_the_server_stop(tmp_pa
         assert over_http(server, 1, 1, start=True).status == 503
         assert server.process.wait(30) == 0
         assert "ending the open sequences" not in server.log()
+
+
+def test_a_start_refused_at_the_transcript_route_lets_the_server_stop(tmp_path):
+    write_digits(tmp_path, "digits", PATIENT)
+    write_chain(tmp_path, "chain", ["digits"], BATCHED)
+    with launch(tmp_path, "--exit-timeout-secs=600") as server:
+        wait_until(lambda: server.answers("/v2/health/ready"))
+        assert over_http(server, 1, 1, "/v2/models/chain/infer", start=True).y() == [1]
+        server.process.terminate()
+        wait_until(lambda: "waiting for the open sequences" in server.log())
+        assert over_http(server, 1, 1, "/v2/trace/models/chain/infer", start=True).status == 503
+        assert server.process.wait(30) == 0
