@@ -1,7 +1,5 @@
 """The models that chaos.py serves, and one checked call to each kind of them."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import random

@@ -1,7 +1,5 @@
 """Draws the main tables as one picture."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import textwrap

@@ -1,7 +1,5 @@
 """Loads servers with h2load, on loopback, and has contenders take turns."""
 
-from __future__ import annotations
-
 import contextlib
 import statistics
 import subprocess

@@ -1,7 +1,5 @@
 """Whole servers on models that do almost nothing: beside peers, at rest, and in each dialect."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Iterator

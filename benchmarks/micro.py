@@ -1,7 +1,5 @@
 """Runs native/micro.cpp."""
 
-from __future__ import annotations
-
 import subprocess
 from collections.abc import Iterator
 

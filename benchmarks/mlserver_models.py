@@ -4,8 +4,6 @@ It has no ensembles, so a chain is one model that evaluates its steps in turn. T
 than the other servers do: no tensor leaves the process between two steps.
 """
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Starts pyruntime, Triton or MLServer on free loopback ports, and asks how it is doing."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import resource

@@ -1,7 +1,5 @@
 """The models that the benchmark serves, and the requests that it sends."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import sys

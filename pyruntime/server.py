@@ -3,8 +3,6 @@
 Both `pyruntime serve` (serve.py) and the embedded `pyruntime.Server` call `run`.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

@@ -1,7 +1,5 @@
 """Requests that a server stop: signals, or calls from the program that embeds it."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Coroutine
 from typing import Any

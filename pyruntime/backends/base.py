@@ -1,7 +1,5 @@
 """The interface between a worker and a backend. It is public: see docs/how-to/backends.md."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol

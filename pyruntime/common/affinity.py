@@ -4,8 +4,6 @@ A worker may narrow the loop's thread to one core at any moment, until the loop 
 channel. A thread or process that is started meanwhile would inherit that for life.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 

@@ -1,7 +1,5 @@
 """The limits that this process's control groups set, under cgroup v1 or v2."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

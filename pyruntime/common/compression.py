@@ -1,7 +1,5 @@
 """gzip and deflate for HTTP and gRPC. zlib releases the GIL, so large bodies can use a thread."""
 
-from __future__ import annotations
-
 import zlib
 
 from pyruntime._core import Code, Error

@@ -1,7 +1,5 @@
 """What to tell a user who lacks one of the optional dependencies."""
 
-from __future__ import annotations
-
 
 def from_extra(extra: str) -> str:
     """Follows a package's name. It installs from a folder: `pyruntime` on PyPI is not ours."""

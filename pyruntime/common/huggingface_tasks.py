@@ -4,8 +4,6 @@ Both are closed lists, because `transformers` takes text in many places for a pa
 options such as `custom_generate` for code to fetch and run.
 """
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 Medium = Literal["text", "audio", "image"]

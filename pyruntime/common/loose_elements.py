@@ -3,8 +3,6 @@
 Each element becomes its JSON text, and the parameter `sent_as` keeps the tensor's content type.
 """
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Keeps descriptors 0 to 2 in use. If shared memory got one, a `print` would write into it."""
 
-from __future__ import annotations
-
 import os
 
 

@@ -1,7 +1,5 @@
 """Reads a settings file that a flag names, which may be a pipe or far too large."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 

@@ -1,7 +1,5 @@
 """ConfigError, and the helpers that say which field is wrong and what would work."""
 
-from __future__ import annotations
-
 import enum
 import itertools
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The parameter that bounds how long a worker of any backend may spend on one execution."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """The files in a model's folder, and the backend and platform that each model file implies."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

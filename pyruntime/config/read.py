@@ -1,7 +1,5 @@
 """Reads config.pbtxt and label files, and converts a configuration to and from its JSON form."""
 
-from __future__ import annotations
-
 import codecs
 import stat
 import struct

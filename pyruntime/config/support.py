@@ -4,8 +4,6 @@ A setting that is not honoured is refused if its loss would change results, and 
 only tunes. The manual's table of config fields is generated from TABLE.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterator, MutableSequence
 from typing import NamedTuple

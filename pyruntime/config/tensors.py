@@ -1,7 +1,5 @@
 """Reads the datatype and shape of a tensor that a configuration declares."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What an embedded server raises: one class for each of the protocol's codes."""
 
-from __future__ import annotations
-
 from pyruntime import _core
 from pyruntime._core import Code
 

@@ -1,7 +1,5 @@
 """The keys of an endpoint's restricted APIs, which http/guard.py and `GrpcGuard` check."""
 
-from __future__ import annotations
-
 import functools
 import hmac
 from collections.abc import Mapping, Sequence

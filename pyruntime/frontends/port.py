@@ -4,8 +4,6 @@ Clients whose host has vanished are found from what TCP knows of them. TCP_USER_
 that alone, but it also ends a live client that pauses its reading.
 """
 
-from __future__ import annotations
-
 import ipaddress
 import socket
 import struct

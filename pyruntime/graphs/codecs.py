@@ -4,8 +4,6 @@ Each function raises `Error` for a message that cannot be read or written. An en
 packet's tensors, and ignores its body and its failure.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 from functools import partial

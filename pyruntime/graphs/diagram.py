@@ -4,8 +4,6 @@ This is what `/v2/models/NAME/graph` serves, with defaults left out, and what is
 that runs (`ir.py`) has more nodes, which only route.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Literal
 

@@ -5,8 +5,6 @@ hold, acts on that, and yields a packet on one of its ports, which is 0 unless i
 csrc/bindings/graphs.cpp reads these classes and their fields by name.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass, field

@@ -1,7 +1,5 @@
 """Writes diagrams as a Mermaid flowchart, for `pyruntime check --draw`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

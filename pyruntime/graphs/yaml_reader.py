@@ -1,7 +1,5 @@
 """Reads YAML or JSON as Kubernetes does: to JSON's types, with the line of every value."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import re

@@ -2,8 +2,6 @@
 pass requests on to the V2 protocol's.
 """
 
-from __future__ import annotations
-
 from urllib.parse import quote
 
 from pyruntime.config.errors import ConfigError

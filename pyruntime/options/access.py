@@ -1,7 +1,5 @@
 """Who may use an endpoint: its TLS files and its restricted APIs, as the flags give them."""
 
-from __future__ import annotations
-
 import enum
 import itertools
 import os

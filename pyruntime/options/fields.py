@@ -4,8 +4,6 @@ A flag that sets one field is declared on that field, with its reader, default a
 fields are computed by resolve.py, from flags that flags.py declares.
 """
 
-from __future__ import annotations
-
 import enum
 import re
 from collections.abc import Mapping

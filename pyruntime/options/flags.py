@@ -3,8 +3,6 @@
 A flag that sets one field is declared in fields.py. Those here are combined by resolve.py.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from pyruntime.options import access, fields, values

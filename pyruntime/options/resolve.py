@@ -1,7 +1,5 @@
 """Turns the command line into Options, and applies the rules that relate one flag to another."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import sys

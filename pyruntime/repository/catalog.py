@@ -3,8 +3,6 @@
 `lifecycle` makes all changes. The service and metrics read the result, and `index_rows` lists it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import enum
 from collections import defaultdict

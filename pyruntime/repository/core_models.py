@@ -1,7 +1,5 @@
 """Creates the C++ core's schedulers and their options from configurations and compiled graphs."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import math

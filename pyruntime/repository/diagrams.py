@@ -1,7 +1,5 @@
 """Draws a graph of any dialect, for the live view, the graph route and `pyruntime check --draw`."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from msgspec.structs import replace

@@ -1,7 +1,5 @@
 """The server's interface to its models: start-up, load and unload requests, shutdown."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Coroutine, Mapping

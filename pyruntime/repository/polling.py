@@ -3,8 +3,6 @@
 A model is reloaded only once its files have stopped changing.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

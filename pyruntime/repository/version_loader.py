@@ -3,8 +3,6 @@
 The result does not serve until `lifecycle` switches to it.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import logging

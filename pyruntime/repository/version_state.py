@@ -13,8 +13,6 @@ The rules:
 6. An event that is missing from a state's row in the table changes nothing.
 """
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 

@@ -3,8 +3,6 @@
 That is logs, custom metrics and model control. `pyruntime.worker.control` describes the messages.
 """
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import logging

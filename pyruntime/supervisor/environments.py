@@ -1,7 +1,5 @@
 """The Python environments that models name in EXECUTION_ENV_PATH. Each has its own fork server."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

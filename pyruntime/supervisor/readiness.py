@@ -1,7 +1,5 @@
 """Decides whether models are ready: their workers are up, and any `is_ready` method says yes."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection

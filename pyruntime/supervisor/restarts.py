@@ -1,7 +1,5 @@
 """Restarts a worker that has crashed or been killed, with a growing pause between attempts."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

@@ -3,8 +3,6 @@
 Unlike logging's QueueListener, it is bounded in bytes, counts what it drops, and closes in time.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar

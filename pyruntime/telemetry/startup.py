@@ -1,7 +1,5 @@
 """The log messages of start-up: progress, failures, and the tables of models and endpoints."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Answers the protocol's statistics extension, in its JSON form, from the core's counters."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Builds the transcript for `pyruntime verify`, from the calls that the core recorded."""
 
-from __future__ import annotations
-
 from pyruntime import _core
 from pyruntime._core import Code, Error, Packet
 from pyruntime.common.transcript import (

@@ -4,8 +4,6 @@ It runs the server's own reader, graph compiler and loader. The server does not 
 whose step has failed, so here a stand-in takes the place of each model whose tensors are unknown.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import io

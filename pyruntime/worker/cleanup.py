@@ -5,8 +5,6 @@ temporary folders. So the server keeps a list of both in a `Register`. The fork 
 and calls `clear`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -5,8 +5,6 @@ memory. csrc/core/device_transfers.cpp makes its requests. Each input tensor is 
 name is the operation and whose parameters say which region it applies to.
 """
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray

@@ -1,7 +1,5 @@
 """Sends a worker's log records to the server, which writes them to its own log."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import sys

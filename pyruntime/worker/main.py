@@ -1,7 +1,5 @@
 """A worker's main function, which loads one instance of a model, serves it, and unloads it."""
 
-from __future__ import annotations
-
 import functools
 import gc
 import os

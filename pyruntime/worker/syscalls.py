@@ -1,7 +1,5 @@
 """System calls that `os` lacks, either always or in conda's Pythons, which use an old C library."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import signal

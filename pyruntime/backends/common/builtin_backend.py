@@ -1,7 +1,5 @@
 """The base class of the backends that wrap a framework, and the check that it is installed."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Callable
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """How the built-in backends fail a request without failing the rest of its batch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 

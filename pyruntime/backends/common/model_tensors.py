@@ -3,8 +3,6 @@
 Besides the declared ones, there are ragged batching's inputs, and a sequence's controls and state.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

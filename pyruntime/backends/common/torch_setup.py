@@ -1,7 +1,5 @@
 """PyTorch's process-wide settings, for the PyTorch and Hugging Face backends: GPU and threads."""
 
-from __future__ import annotations
-
 import torch
 
 from pyruntime.backends.base import Config, LoadError

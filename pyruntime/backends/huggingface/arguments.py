@@ -1,7 +1,5 @@
 """Turns a request's tensors into a pipeline's arguments, and its results into a tensor."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import difflib

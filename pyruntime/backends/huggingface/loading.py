@@ -4,8 +4,6 @@ One whose weights or tokenizer files are missing is refused: `transformers` itse
 in with random weights or an empty vocabulary.
 """
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Converts a batch of requests to one MLServer `InferenceRequest`, and its response back."""
 
-from __future__ import annotations
-
 import json
 import uuid
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Opens an ONNX Runtime session with a model's settings, and reads the model's signature."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

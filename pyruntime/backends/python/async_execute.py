@@ -1,7 +1,5 @@
 """Runs a Python model's `async def execute` on an event loop in a thread of its own."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os

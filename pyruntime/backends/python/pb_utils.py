@@ -1,7 +1,5 @@
 """What a Python model imports as `triton_python_backend_utils`."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import json

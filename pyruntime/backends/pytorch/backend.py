@@ -1,7 +1,5 @@
 """Runs arrays through a PyTorch model. Inputs are passed without a copy; outputs are copied."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 It follows Triton's conventions: by name, by the index in NAME__INDEX, or else in order.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

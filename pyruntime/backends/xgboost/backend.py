@@ -1,7 +1,5 @@
 """Loads a model that XGBoost saved as JSON or UBJSON, and serves it through `common/tabular`."""
 
-from __future__ import annotations
-
 import json
 from functools import partial
 from typing import Any

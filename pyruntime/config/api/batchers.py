@@ -1,7 +1,5 @@
 """The batchers. The sequence batcher's names and defaults are NVIDIA Model Navigator's."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

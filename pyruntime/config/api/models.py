@@ -1,7 +1,5 @@
 """The configuration of a model or an ensemble, with its tensors, warm-up and instances."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -5,8 +5,6 @@ ignore those that they do not know. So an unknown parameter gets a warning, wher
 field of model-settings.json is an error.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping

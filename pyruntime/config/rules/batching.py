@@ -1,7 +1,5 @@
 """What makes a `dynamic_batching`, a `batch_input` or a `batch_output` invalid."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 

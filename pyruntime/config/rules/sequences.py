@@ -1,7 +1,5 @@
 """What makes a `sequence_batching` invalid, its initial states' files included."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What makes a `model_warmup` invalid. The worker that reads a data file checks its contents."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """gRPC's standard reflection service, which describes `protos/` to tools such as grpcurl."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 

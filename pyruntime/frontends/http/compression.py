@@ -1,7 +1,5 @@
 """gzip and deflate for the bodies of HTTP requests and replies. zlib works without the GIL."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable
 from functools import lru_cache, partial

@@ -1,7 +1,5 @@
 """One HTTP/1.1 connection, whose requests are answered one at a time and in order."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections import deque

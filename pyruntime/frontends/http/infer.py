@@ -4,8 +4,6 @@
 or with a stream of Server-Sent Events.
 """
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Callable
 from functools import partial

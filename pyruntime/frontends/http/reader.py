@@ -4,8 +4,6 @@ A request that is too large, lacks a key, or does not fit in memory is refused h
 is stored.
 """
 
-from __future__ import annotations
-
 import re
 from collections import deque
 from typing import NoReturn

@@ -1,7 +1,5 @@
 """Finds the handler for a request's method and URL."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import re

@@ -1,7 +1,5 @@
 """Draws an ensemble, even one that is miswired or whose steps are not loaded."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from msgspec.structs import replace

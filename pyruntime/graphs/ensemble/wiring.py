@@ -1,7 +1,5 @@
 """How an ensemble's steps connect, judged from its own configuration alone."""
 
-from __future__ import annotations
-
 import graphlib
 import itertools
 from collections import Counter, defaultdict

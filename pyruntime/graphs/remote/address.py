@@ -1,7 +1,5 @@
 """Parses a remote step's URL, and holds the limits and errors that HTTP and gRPC share."""
 
-from __future__ import annotations
-
 import base64
 import re
 from collections.abc import Sequence

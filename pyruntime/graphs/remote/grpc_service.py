@@ -1,7 +1,5 @@
 """A gRPC client for one model on a remote server that speaks the V2 protocol."""
 
-from __future__ import annotations
-
 import asyncio
 import importlib
 import re

@@ -2,8 +2,6 @@
 the records that they consume.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

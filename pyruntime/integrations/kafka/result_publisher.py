@@ -1,7 +1,5 @@
 """Encodes responses and failures as records, and sends them to the outputs and errors topics."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 It is in no group: a call's state is in this server's memory, so each server must see every reply.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time

@@ -4,8 +4,6 @@
 Each function raises `Error` for what cannot be read or written.
 """
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 

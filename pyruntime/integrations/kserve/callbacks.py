@@ -3,8 +3,6 @@
 KServe distinguishes a step's *reply*, of any status, from a *fault*, which ends the request.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

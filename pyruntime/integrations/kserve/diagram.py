@@ -3,8 +3,6 @@
 The paths that a failure takes are left out.
 """
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from pyruntime.graphs import diagram

@@ -1,7 +1,5 @@
 """`PROPAGATE_HEADERS`: which of a request's headers reach its steps."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import os

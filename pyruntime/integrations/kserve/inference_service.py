@@ -3,8 +3,6 @@
 Each field, and each of the container's `args` and `env`, is either harmless, honoured or refused.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """Calls a step that has a `serviceUrl`, and converts its request and its reply."""
 
-from __future__ import annotations
-
 from urllib.parse import urlsplit
 
 from pyruntime._core import Code, Error, Packet

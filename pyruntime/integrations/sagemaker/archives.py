@@ -1,7 +1,5 @@
 """Loads and unloads the archives of a multi-model endpoint. Each holds a model, or an ensemble."""
 
-from __future__ import annotations
-
 import os
 import stat
 from dataclasses import dataclass

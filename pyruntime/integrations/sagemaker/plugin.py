@@ -1,7 +1,5 @@
 """SageMaker's routes, for an endpoint with one model and for one with many."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Draws a pipeline, with the pipelines that feed it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace

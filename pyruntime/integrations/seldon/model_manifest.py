@@ -1,7 +1,5 @@
 """Reads Seldon's `Model` manifest: where the model's files are, and which runtime they need."""
 
-from __future__ import annotations
-
 from pyruntime.graphs.manifest_document import Document
 from pyruntime.repository.sources.manifests import storage
 from pyruntime.repository.sources.manifests.storage import OTHER_RUNTIMES, Artifact

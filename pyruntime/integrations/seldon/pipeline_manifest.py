@@ -2,8 +2,6 @@
 what Seldon's schema and scheduler do.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection

@@ -1,7 +1,5 @@
 """Vertex AI's two routes. It forwards only POSTs to one path, so a header names any other."""
 
-from __future__ import annotations
-
 import re
 
 from pyruntime.config.errors import ConfigError

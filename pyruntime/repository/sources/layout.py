@@ -3,8 +3,6 @@
 `stage` gives that layout to files that are kept in some other way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """MLServer's model-settings.json, as a model's configuration."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections import Counter

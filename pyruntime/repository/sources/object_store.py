@@ -1,7 +1,5 @@
 """A repository in an object store, or at any fsspec URL. A model is downloaded when it loads."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re

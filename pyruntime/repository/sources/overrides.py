@@ -1,7 +1,5 @@
 """What a load request may bring with it: a configuration, and the model's files."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import re

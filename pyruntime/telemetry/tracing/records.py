@@ -1,7 +1,5 @@
 """A trace as the core prints it, in one line of JSON. otlp.py and the live view decode it."""
 
-from __future__ import annotations
-
 import msgspec
 
 

@@ -1,7 +1,5 @@
 """Where finished traces go: to Triton's trace files, or to the OpenTelemetry exporter."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import logging

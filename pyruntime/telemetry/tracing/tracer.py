@@ -3,8 +3,6 @@
 The protocol gives every setting as text; the server keeps them as TraceOptions.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import importlib.util

@@ -1,7 +1,5 @@
 """Asks a server for a transcript, and repeats its calls, over HTTP with binary tensors."""
 
-from __future__ import annotations
-
 import http.client
 import time
 import zipfile

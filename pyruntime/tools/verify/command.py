@@ -1,7 +1,5 @@
 """Calls a running graph, then each of its models alone, and reports where they first differ."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import enum

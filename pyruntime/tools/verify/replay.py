@@ -4,8 +4,6 @@ The wiring between steps is checked too, so this is as good as feeding each step
 a step that differs does not make all those after it differ.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -4,8 +4,6 @@ Without this, wrong values would be misread silently: an encoder that knows the 
 text "2" as an unknown category, and XGBoost takes any number as a category's code.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import math

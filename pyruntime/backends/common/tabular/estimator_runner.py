@@ -3,8 +3,6 @@
 Each output is the result of the model's method of the same name, such as `predict`.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass

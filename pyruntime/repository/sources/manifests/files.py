@@ -3,8 +3,6 @@
 It splits a file into manifests, skips those of unknown kinds, and checks their common fields.
 """
 
-from __future__ import annotations
-
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence

@@ -2,8 +2,6 @@
 machine or at a URL. The files are laid out as a model's folder, and its configuration is inferred.
 """
 
-from __future__ import annotations
-
 import re
 import tarfile
 import zipfile

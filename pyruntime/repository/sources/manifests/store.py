@@ -1,7 +1,5 @@
 """Lists the graphs and models that --graph and --graph-json describe, for the repository."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import threading

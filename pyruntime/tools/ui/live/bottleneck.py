@@ -5,8 +5,6 @@ light load that finds the slowest step, counted as often as it runs. Under heavy
 one that limits the rate, since that is where the queue grows.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter

@@ -1,7 +1,5 @@
 """Turns the core's counters, which only rise, into rates and means over the last few seconds."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 The first poll turns on the timing of requests, which stops again once the polls do.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Turns a trace into the live view's waterfall: a bar for each call, in ms from the arrival."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 
