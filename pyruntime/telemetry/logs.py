@@ -1,5 +1,7 @@
 """The server's log: where it goes, Triton's two layouts, and the settings that clients change."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import logging
