@@ -21,7 +21,7 @@ enum class ClientWait : std::uint8_t {
   none,
   send,          // the rest of a request: under 16 KiB in each of 3 seconds running
   read,          // a response: under 16 KiB in 1 second
-  read_message,  // likewise, where only whole messages can be seen to leave: none in 3 seconds
+  read_message,  // on grpcio, which reports only finished writes: no message in 3 seconds
 };
 
 enum class StallVerdict : std::uint8_t {

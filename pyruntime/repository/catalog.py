@@ -29,7 +29,7 @@ class State(enum.Enum):
 
 
 class Entry:
-    """One model."""
+    """One model's serving and draining versions, and their states."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -63,7 +63,7 @@ class FusedSteps:
     def binding(
         self, spec: ModelSpec, graph: ir.Graph, models: Models, catalog: Catalog
     ) -> Iterator[tuple[ir.Graph, list[LoadedVersion]]]:
-        """Yields the graph that calls the groups that are up, and those. Raises ConfigError.
+        """Yields the graph, rewritten to call the loaded groups, and those. Raises ConfigError.
 
         Meanwhile they are published for the graph to bind to, under names that no model can have.
         """
@@ -133,7 +133,7 @@ class FusedSteps:
         engine, config = self._runtime.engine, _config(key)
 
         async def find_folder() -> Path:
-            """The last step's. The workers find every step's in the configuration."""
+            """Writes each step's folder into the configuration, and returns the last one."""
             folders = [await off_loop(one.snapshot.folder) for one in key.steps if one.snapshot]
             plans = [_plan(key, index, folder) for index, folder in enumerate(folders)]
             config.parameters[STEPS_PARAMETER].string_value = json.dumps(plans)

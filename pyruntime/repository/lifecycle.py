@@ -48,10 +48,10 @@ class ModelLifecycle:
         self.options = options
         self.entries: dict[str, Entry] = {}  # every model that a load was ever begun for
         self.catalog: Catalog = {}  # those of them that have not been unloaded
-        self.listed: Mapping[str, Definition] = {}  # in the manifests, when they were last read
+        self.manifest_definitions: Mapping[str, Definition] = {}  # as they were last read
         self.fused_steps = FusedSteps(runtime, options)
         self.feeders = Feeders(partial(core_models.graph_scheduler, runtime.engine))
-        self.before_serving: list[Callable[[LoadedVersion], None]] = []  # may get one twice
+        self.before_serving: list[Callable[[LoadedVersion], None]] = []  # may repeat a version
         self.after_commit: list[Callable[[], None]] = []
         self._graphs: dict[str, _GraphInputs] = {}
         self._pending: dict[str, ModelSpec] = {}  # the graphs that this commit has yet to build
@@ -74,7 +74,8 @@ class ModelLifecycle:
 
     def definitions(self, graphs: Iterable[ModelSpec]) -> dict[str, Definition]:
         """Those that the manifests list, except where `graphs` have their own."""
-        return {**self.listed, **{one.name: one.definition for one in graphs if one.definition}}
+        serving = {one.name: one.definition for one in graphs if one.definition}
+        return {**self.manifest_definitions, **serving}
 
     def loaded(self) -> list[LoadedVersion]:
         """The versions that are serving or draining."""
@@ -111,12 +112,12 @@ class ModelLifecycle:
     def begin(self, name: str) -> None:
         """Marks a model as loading, unless it is serving."""
         if not self.is_serving(name):
-            self._listed(name).latest_load.handle(Event.LOAD)
+            self._catalog_entry(name).latest_load.handle(Event.LOAD)
             self._engine.explain_absence(name, Code.UNAVAILABLE, "is still loading")
 
     def fail(self, name: str, reason: str, numbers: Iterable[int] = ()) -> None:
         """Records a failed load. Whatever serves under this name goes on serving."""
-        entry, reason = self._listed(name), as_utf8(reason)
+        entry, reason = self._catalog_entry(name), as_utf8(reason)
         if not entry.versions:
             self._engine.explain_absence(name, Code.NOT_FOUND, f"failed to load: {reason}")
         elif reason != entry.refused_reload:  # a poll tries again and again
@@ -173,7 +174,7 @@ class ModelLifecycle:
             entry.draining[version] = asyncio.create_task(version.drain_and_stop(self.runtime))
             entry.draining[version].add_done_callback(lambda _: entry.on_stop(version))
 
-    def _listed(self, name: str) -> Entry:
+    def _catalog_entry(self, name: str) -> Entry:
         """The model's entry, which is added to the catalog if need be."""
         if name not in self.catalog:
             self.catalog[name] = self.entries.setdefault(name, Entry(name))
@@ -183,7 +184,7 @@ class ModelLifecycle:
         """From now on, these versions answer to the name. The others drain and stop."""
         if not versions and name not in self.catalog:
             return
-        entry = self._listed(name)
+        entry = self._catalog_entry(name)
         for number, one in versions.items():
             if (replaced := entry.versions.get(number, one)) is not one:
                 one.inherit_counters(replaced)

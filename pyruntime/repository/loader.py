@@ -80,7 +80,7 @@ class LoadTransaction:
     failures: dict[str, str] = field(default_factory=dict)
     held_back: set[str] = field(default_factory=set)  # they were up, but did not switch
     broken_graphs: set[str] = field(default_factory=set)  # the switch would have broken these
-    blamed: set[str] = field(default_factory=set)  # the failures that are due to those
+    blamed: set[str] = field(default_factory=set)  # models refused for breaking a graph
 
     def fail(self, name: str, reason: str, numbers: Iterable[int] = ()) -> None:
         self.failures[name] = reason
@@ -89,8 +89,8 @@ class LoadTransaction:
     async def read(
         self, names: Iterable[str], listing: Listing, root: ModelSpec | None = None
     ) -> LoadTransaction:
-        """Reads `names`, and in explicit mode their steps. They may be the steps of `root`."""
-        self.lifecycle.listed = definitions_in(listing)
+        """Reads `names`, and in explicit mode their steps. `root` is a graph that uses them."""
+        self.lifecycle.manifest_definitions = definitions_in(listing)
         if root:
             self.specs[root.name] = root
         seen = set(self.specs)

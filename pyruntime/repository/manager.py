@@ -204,7 +204,7 @@ class Repository:
     async def _read_requested(
         self, name: str, config: str | None, files: Uploads | None, folder: Path | None
     ) -> tuple[ModelSpec, Listing]:
-        """The listing has its steps. Those of an ensemble in `folder` may be beside it."""
+        """Returns the spec, and a listing of where its steps may be, such as beside `folder`."""
         if folder is None:
             overrides.check_name(name)
         listing = await off_loop(self._stores.listing)

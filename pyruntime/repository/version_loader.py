@@ -72,7 +72,7 @@ class VersionLoader:
             find_folder = functools.partial(off_loop, snapshots[number].folder)
             instances[number] = Instances(runtime, start, environment, find_folder)
         try:
-            loaded = await all_or_none(self._place(*one) for one in instances.items())
+            loaded = await all_or_none(self._start_on_gpu_or_cpu(*one) for one in instances.items())
             for one in loaded:
                 one.snapshot = snapshots[one.model.version]
                 await off_loop(one.snapshot.exclude_written_files)
@@ -82,7 +82,7 @@ class VersionLoader:
             raise
         return dict(zip(numbers, loaded, strict=True))
 
-    async def _place(self, number: int, instances: Instances) -> LoadedVersion:
+    async def _start_on_gpu_or_cpu(self, number: int, instances: Instances) -> LoadedVersion:
         spec, gpus, options = self.spec, self.runtime.gpu_count, self.options
         *on_gpus, last = configs_to_try(spec.config, spec.auto_groups, gpus, options.auto_uses_gpus)
         for config in on_gpus:
@@ -109,7 +109,8 @@ class VersionLoader:
             scheduler = await core_models.scheduler(self.runtime.engine, config, number, folder)
             await instances.load(config, scheduler, first)
         except BaseException:
-            first.process.kill()
+            if first not in workers:  # one that has loaded is stopped gracefully, by the caller
+                first.process.kill()
             raise
         if all(worker.takes_device_inputs for worker in workers):
             scheduler.take_device_tensors()

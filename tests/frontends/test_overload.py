@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import queue
+import socket
 import struct
 
 import numpy as np
@@ -236,6 +237,14 @@ def test_stream_is_told_of_each_refusal_and_goes_on(grpc_server, gate):
         assert receive().as_numpy("Y") == [5]
 
 
+def test_grpcio_stream_outlives_the_refusal_of_a_request_with_long_parameters(grpcio_server, gate):
+    with filled(grpcio_server, gate), streaming(grpcio_server) as (send, receive):
+        send("gated", mebibytes(2), parameters={"prompt": "a" * 5000})
+        send("first", mebibytes(1, 5))
+        assert "overloaded" in receive().message()
+        assert receive().as_numpy("Y") == [5]
+
+
 def test_stream_waits_for_its_own_requests_rather_than_be_refused(grpc_server):
     sizes = [3] * 10 + [20, 20, 0.001]
     with streaming(grpc_server) as (send, receive):
@@ -304,10 +313,14 @@ def test_tensors_between_steps_count_and_hold_later_runs_back(server, gate):
     assert [one.result()["Y"] for one in runs] == [[0]] * 8
 
 
-def test_unread_answer_past_the_limit_is_dropped_once_others_use_the_server(server):
+@pytest.mark.parametrize("half_closes", [False, True])
+def test_unread_answer_past_the_limit_is_dropped_once_others_use_the_server(server, half_closes):
     with Http(server.http) as idler:
         idler.send(post_binary("expand", np.array([10 * MIB], np.float32)))
         wait_until(lambda: waiting(server, "expand") >= 40 * MIB)
+        if half_closes:
+            idler.input.peek(1)
+            idler.socket.shutdown(socket.SHUT_WR)
         wait_until(lambda: server.infer("expand", [1])["Y"] == [0] and waiting(server) == 0)
         with contextlib.suppress(ConnectionError):
             assert len(idler.input.read()) < 40 * MIB

@@ -109,7 +109,7 @@ void GrpcCall::on_headers_end() {
 void GrpcCall::on_data(std::string_view bytes) {
   if (is_draining_ && stream_) return;
   attempt([&] {
-    bytes_moved_ += bytes.size();
+    bytes_in_ += bytes.size();
     const std::string_view rest = backlog_.empty() ? fill_reader(bytes) : bytes;
     if (rest.empty()) return;
     if (is_unary()) refuse(path_, " takes one message, and got more");
@@ -188,8 +188,9 @@ bool GrpcCall::check_for_stall(Instant now, ClientWait reading) {
   // All four are asked, because each answers for the time since it was last asked.
   const std::array blocked{arriving_.has_blocked_others(), taken_.has_blocked_others(),
                            unread_.has_blocked_others(), backlog_reservation_.has_blocked_others()};
+  const std::size_t moved = bytes_out_ + (wait == ClientWait::read_message ? 0 : bytes_in_);
   const StallVerdict verdict = stall_detector_.check(
-      now, wait, static_cast<std::int64_t>(bytes_moved_), std::ranges::count(blocked, true) != 0);
+      now, wait, static_cast<std::int64_t>(moved), std::ranges::count(blocked, true) != 0);
   // A call that is merely silent is left to its deadline.
   if (verdict != StallVerdict::stalled) return wait != ClientWait::none;
   std::string().swap(out_);
@@ -365,7 +366,7 @@ bool GrpcCall::put_message(Encode encode, bool is_compressed) {
 
 void GrpcCall::on_sent(std::size_t bytes) {
   sent_ += bytes;
-  bytes_moved_ += bytes;
+  bytes_out_ += bytes;
   if (sent_ < out_.size()) return;
   unread_.resize(0);
   if (is_unary()) return;

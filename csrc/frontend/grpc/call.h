@@ -97,13 +97,14 @@ class GrpcCall final : Caller, InferStream::Transport {
     ~Connection() = default;
   };
 
+  // A message longer than `head_bytes` must be admitted before the rest of it is read.
   GrpcCall(StreamId id, Engine& engine, GrpcTransport& transport, Connection& connection,
-           const GrpcSettings& settings)
+           const GrpcSettings& settings, std::size_t head_bytes = max_unreserved_grpc_bytes)
       : id_(id),
         engine_(engine),
         transport_(transport),
         connection_(connection),
-        settings_(settings) {}
+        settings_(settings), reader_(head_bytes) {}
   GrpcCall(const GrpcCall&) = delete;
   GrpcCall& operator=(const GrpcCall&) = delete;
   ~GrpcCall();  // cancels what it has submitted
@@ -200,7 +201,7 @@ class GrpcCall final : Caller, InferStream::Transport {
   Instant deadline_ = never;
   Timer deadline_timer_;  // not for ModelInfer, whose deadline the engine keeps
 
-  MessageReader reader_{max_unreserved_grpc_bytes};
+  MessageReader reader_;
   Reservation arriving_;           // for the reader's message
   Reservation taken_;              // for the previous message, until it is submitted
   std::optional<Status> refusal_;  // why the reader's message is being discarded
@@ -221,7 +222,8 @@ class GrpcCall final : Caller, InferStream::Transport {
   std::string out_;  // messages, with their prefixes
   std::size_t sent_ = 0;
   UnreadResponse unread_;
-  std::size_t bytes_moved_ = 0;  // in both directions
+  std::size_t bytes_in_ = 0;
+  std::size_t bytes_out_ = 0;
   StallDetector stall_detector_;
   bool is_deflating_ = false;
   bool has_begun_reply_ = false;

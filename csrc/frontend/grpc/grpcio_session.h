@@ -26,7 +26,8 @@ class GrpcioSession final : GrpcCall::Connection, Flushable {
         settings_(settings),
         quota_(std::move(quota)),
         on_change_(std::move(on_change)),
-        call_(0, engine, transport, *this, settings_) {}
+        // A message is already whole here, so it is admitted when it has been decoded.
+        call_(0, engine, transport, *this, settings_, SIZE_MAX) {}
 
   ~GrpcioSession() { engine_.withdraw(*this); }
 
@@ -75,7 +76,7 @@ class GrpcioSession final : GrpcCall::Connection, Flushable {
   }
 
  private:
-  // grpcio cannot take a message back, so a dropped reader's only stops counting against the limit.
+  // grpcio cannot take a message back, so dropping a reader releases only its reservation.
   void check_for_stall() {
     const Instant now = Engine::now();
     if (call_.check_for_stall(now, ClientWait::read_message)) {

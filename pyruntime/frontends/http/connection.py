@@ -178,25 +178,26 @@ class HttpConnection(Connection, asyncio.Protocol):
 
     async def _watch_reader(self, unread: UnreadResponse) -> None:
         detector, stream = StallDetector(), self._body_stream
-        while not self.transport.is_closing():
+        while True:  # even after a half-close, which marks the transport as closing
             blocks = unread.has_blocked_others() | bool(stream and stream.has_blocked_others())
             verdict = detector.check(ClientWait.READ, -self.undelivered_bytes(), blocks)
             if verdict is not StallVerdict.KEEP:
-                self.transport.abort()
+                return self.transport.abort()
             await asyncio.sleep(detector.check_period_s(ClientWait.READ))
 
     async def _watch_sender(self) -> None:
-        """It sleeps first, so that one task covers many requests that each arrive in two reads."""
-        detector, verdict = StallDetector(), StallVerdict.KEEP
-        while verdict is StallVerdict.KEEP:
+        """Answers 408 if a request stops arriving. One task covers many that each come in time."""
+        detector = StallDetector()
+        while True:
             await asyncio.sleep(detector.check_period_s(ClientWait.SEND))
             if not (self._reader.has_begun and self.wants_input):
                 break
             blocks = self._reader.has_blocked_others()
             verdict = detector.check(ClientWait.SEND, self._received_bytes, blocks)
-        else:
-            self._reader.give_up(error_reply(408, _STALL_MESSAGES[verdict]))
-            self._advance()
+            if verdict is not StallVerdict.KEEP:
+                self._reader.give_up(error_reply(408, _STALL_MESSAGES[verdict]))
+                self._advance()
+                break
         self._sender_watch = None
 
     def _respond(self, reply: Reply) -> None:

@@ -189,7 +189,7 @@ class RequestReader:
             self._admit(size)
 
     def on_message_complete(self) -> None:
-        if self._bytes_without_progress > _MEASURE_HEAD_AFTER_BYTES:  # by its trailers
+        if b"transfer-encoding" in self._request.headers:  # trailers count toward the head's limit
             self._check_head_size()
         self._bytes_without_progress = 0
         if self._is_skipping:

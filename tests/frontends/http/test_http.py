@@ -187,6 +187,7 @@ def test_a_reply_to_head_has_no_body(client):
         (b"GET /" + b"a" * 70_000 + b" HTTP/1.1\r\n\r\n", 431),
         (b"GET /v2 HTTP/1.1\r\n" + b"A: b\r\n" * 20_000, 431),
         (CHUNKED + b"0\r\n" + b"A: b\r\n" * 11_000 + b"\r\n", 431),
+        (CHUNKED[:-2] + b"A: b\r\n" * 9000 + b"\r\n0\r\n" + b"A: b\r\n" * 4000 + b"\r\n", 431),
         (b"GET /v2 HTTP/1.1\r\nEndless: " + b"a" * 1_000_000, 431),
     ],
     ids=lambda value: str(value)[:50],
