@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _SELF = Path("/proc/self")
+_V1_CPU_FILES = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
 def usable_cores(process: Path = _SELF) -> int:
     """The cores that this process may run on, or its CPU limit if that is fewer."""
     cores = len(os.sched_getaffinity(0))
     for group in _groups("cpu", process):
-        limit = _numbers(group, "cpu.max") or _numbers(
-            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
-        )
+        limit = _numbers(group, "cpu.max") or _numbers(group, *_V1_CPU_FILES)
         if limit and limit[0] > 0:
             cores = min(cores, math.ceil(limit[0] / limit[1]))
     return cores

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 from pyruntime.common.affinity import unpin
@@ -22,15 +22,26 @@ def spawn(work: Coroutine[Any, Any, None], running: set[asyncio.Task[None]]) -> 
     return task
 
 
+def resolve(future: asyncio.Future[_Result], result: _Result) -> None:
+    """Does nothing if the future has an outcome, as when whoever waited has been cancelled."""
+    if not future.done():
+        future.set_result(result)
+
+
 async def all_or_none(work: Iterable[Awaitable[_Result]]) -> list[_Result]:
     """Like `asyncio.TaskGroup`, which needs Python 3.11: the first failure cancels the rest."""
     tasks = [asyncio.ensure_future(one) for one in work]
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Returns once they have ended, however they did."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def off_loop(

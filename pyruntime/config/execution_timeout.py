@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pyruntime.config.errors import at
 from pyruntime.config.files import ENSEMBLE
-from pyruntime.config.schema import ModelConfig
+from pyruntime.config.schema import ModelConfig, parameters_of
 
 PARAMETER = "EXECUTION_TIMEOUT_SECONDS"
 
@@ -15,10 +15,8 @@ _MOST_S = 1_000_000
 
 def seconds_in(config: ModelConfig) -> float:
     """Zero for no limit, and NaN for what is not a number."""
-    if PARAMETER not in config.parameters:
-        return 0
     try:
-        return float(config.parameters[PARAMETER].string_value)
+        return float(parameters_of(config).get(PARAMETER, 0))
     except ValueError:
         return math.nan
 
@@ -29,8 +27,6 @@ def problems(config: ModelConfig) -> Iterator[str]:
     if config.platform == ENSEMBLE:
         yield at(f"an ensemble has no worker; set {PARAMETER} on its steps' models", "parameters")
     elif not _LEAST_S <= seconds <= _MOST_S:
-        yield at(
-            f"parameter {PARAMETER!r} is {config.parameters[PARAMETER].string_value!r}; it must be "
-            f"a number from {_LEAST_S} to {_MOST_S}, or 0 for no limit",
-            "parameters",
-        )
+        found = f"parameter {PARAMETER!r} is {parameters_of(config)[PARAMETER]!r}"
+        allowed = f"a number from {_LEAST_S} to {_MOST_S}, or 0 for no limit"
+        yield at(f"{found}; it must be {allowed}", "parameters")

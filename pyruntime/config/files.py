@@ -65,12 +65,10 @@ def fill_backend(config: ModelConfig, folder: Path) -> None:
 
 def _find_format(config: ModelConfig, folder: Path) -> Format | None:
     formats = [one for one in FORMATS if config.backend in ("", one.backend)]
-    for one in formats:
-        if config.platform and config.platform == one.platform:
-            return one
-    for one in formats:
-        if config.default_model_filename == one.filename:
-            return one
+    by_platform = [one for one in formats if config.platform and config.platform == one.platform]
+    by_filename = [one for one in formats if config.default_model_filename == one.filename]
+    if named := by_platform or by_filename:
+        return named[0]
     if config.backend:
         return next(iter(formats), None)
     if config.platform or config.default_model_filename:

@@ -40,3 +40,7 @@ if TYPE_CHECKING:
     ModelConfig: TypeAlias = Any
 else:
     ModelConfig = message_class("ModelConfig")
+
+
+def parameters_of(config: ModelConfig) -> dict[str, str]:
+    return {key: value.string_value for key, value in config.parameters.items()}

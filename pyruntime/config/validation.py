@@ -104,10 +104,8 @@ def _version_warnings(config: ModelConfig, folder: Path) -> Iterator[str]:
 def general_problems(config: ModelConfig, folder: Path) -> Iterator[str]:
     """By the rules for any backend, which are Triton's."""
     if config.max_batch_size < 0:
-        yield at(
-            f"max_batch_size is {config.max_batch_size}; use 0 for no batching, or more",
-            "max_batch_size",
-        )
+        problem = f"max_batch_size is {config.max_batch_size}; use 0 for no batching, or more"
+        yield at(problem, "max_batch_size")
     for role, tensors in (("input", config.input), ("output", config.output)):
         counts = Counter(tensor.name for tensor in tensors)
         last_index = {tensor.name: index for index, tensor in enumerate(tensors)}
@@ -117,16 +115,14 @@ def general_problems(config: ModelConfig, folder: Path) -> Iterator[str]:
                 yield at(f"an {role} has no name", role, index)
             elif (count := counts[tensor.name]) > 1 and index == last_index[tensor.name]:
                 yield at(f"{subject}is declared {count} times; keep one", role, index, "name")
-            yield from within(
-                _tensor_problems(tensor, config.max_batch_size != 0), subject, role, index
-            )
+            found = _tensor_problems(tensor, config.max_batch_size != 0)
+            yield from within(found, subject, role, index)
     yield from _image_problems(config)
     yield from _label_problems(config, folder)
     yield from _metrics_problems(config)
     if config.response_cache.enable and config.model_transaction_policy.decoupled:
-        yield at(
-            "response_cache cannot hold a decoupled model's responses; remove it", "response_cache"
-        )
+        problem = "response_cache cannot hold a decoupled model's responses; remove it"
+        yield at(problem, "response_cache")
     yield from batching.problems(config)
     yield from execution_timeout.problems(config)
     yield from warmup.problems(config, folder)
@@ -141,16 +137,13 @@ def _tensor_problems(tensor: Message, batches: bool) -> Iterator[str]:
         yield at("needs a data_type, such as TYPE_FP32", deferral=DeferredCheck.COMPLETION)
     dims, reshape = list(tensor.dims), list(tensor.reshape.shape)
     if not dims:
-        yield at(
-            "needs dims; for one value to a row, write dims: [1] and reshape { shape: [] }",
-            deferral=DeferredCheck.COMPLETION,
-        )
+        problem = "needs dims; for one value to a row, write dims: [1] and reshape { shape: [] }"
+        yield at(problem, deferral=DeferredCheck.COMPLETION)
         return
     for field, shape in (("dims", dims), ("reshape", reshape)):
         if any(size < 1 and size != -1 for size in shape):
-            yield at(
-                f"has {field} {shape}; each size must be at least 1, or -1 for any size", field
-            )
+            problem = f"has {field} {shape}; each size must be at least 1, or -1 for any size"
+            yield at(problem, field)
             return
     if (rank := len(dims) + batches) > _MAX_RANK:
         yield at(f"has {rank} dimensions, but a tensor may have at most {_MAX_RANK}", "dims")
@@ -160,10 +153,8 @@ def _tensor_problems(tensor: Message, batches: bool) -> Iterator[str]:
 
 def _reshape_problems(dims: list[int], reshape: list[int], batches: bool) -> Iterator[str]:
     if not reshape and not batches:
-        yield at(
-            "has an empty reshape, which needs a max_batch_size above 0",
-            deferral=DeferredCheck.COMPLETION,
-        )
+        problem = "has an empty reshape, which needs a max_batch_size above 0"
+        yield at(problem, deferral=DeferredCheck.COMPLETION)
     elif dims.count(-1) != reshape.count(-1):
         yield f"has dims {dims} and reshape {reshape}; they need the same number of -1s"
     elif _fixed_runs(dims) != _fixed_runs(reshape):

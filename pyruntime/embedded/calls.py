@@ -215,9 +215,7 @@ class Response(Mapping[str, NDArray[Any]]):
         self.version: int = reply.version
         self.request_id: str = reply.context.id
         self.parameters: dict[str, bool | int | float | str] = reply.parameters
-        self._outputs = [
-            (one.name, one.datatype, _copied(one), one.parameters) for one in reply.tensors
-        ]
+        self._outputs = [(t.name, t.datatype, _copied(t), t.parameters) for t in reply.tensors]
         self._arrays: dict[str, NDArray[Any]] = {}
         for name, _, array, _ in self._outputs:
             self._arrays.setdefault(name, array)

@@ -38,9 +38,7 @@ _Result = TypeVar("_Result")
 _Path = str | os.PathLike[str]
 _Option = _Path | float | Sequence[_Path | float] | None
 
-_FLAGS = {
-    name.replace("-", "_"): flag for flag in FLAGS for name in (flag.name, flag.alias) if name
-}
+_FLAGS = {name.replace("-", "_"): one for one in FLAGS for name in (one.name, one.alias) if name}
 _FOLDERS = ("model-repository", "graph")  # read again later, when the program may have moved
 
 

@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar
 import uvloop
 
 from pyruntime import _core, server
-from pyruntime.common import affinity
+from pyruntime.common import affinity, tasks
 from pyruntime.common.standard_streams import open_closed_streams
 from pyruntime.embedded import isolation
 from pyruntime.embedded.errors import (
@@ -93,9 +93,8 @@ class ServerThread:
                 "call one of its endpoints, or start another server here"
             )
         if threading.current_thread() is self._thread:
-            raise UnsupportedError(
-                "the server cannot be called from its own thread, as by a logger"
-            )
+            problem = "the server cannot be called from its own thread, as by a logger"
+            raise UnsupportedError(problem)
 
     def post(self, action: Callable[..., object], *arguments: object) -> None:
         """Does nothing once the server has ended."""
@@ -183,10 +182,7 @@ class ServerThread:
         try:
             await server.run(options, runtime, self._stops, self)
         finally:
-            rest = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in rest:
-                task.cancel()
-            await asyncio.gather(*rest, return_exceptions=True)
+            await tasks.cancel_all(asyncio.all_tasks() - {asyncio.current_task()})
             await self._loop.shutdown_asyncgens()
 
 

@@ -9,13 +9,9 @@ from pyruntime.options.access import Api, Restriction
 
 class AccessKeys:
     def __init__(self, restrictions: Sequence[Restriction]) -> None:
-        self._restrictions = restrictions
         # In lower case. They must be taken out of a request before anything else reads it.
         self.headers = frozenset(map(_name, restrictions))
-        self.needed_for = functools.cache(self._needed_for)
-
-    def _needed_for(self, api: Api) -> list[Restriction]:
-        return [one for one in self._restrictions if one.apis & api]
+        self.needed_for = functools.cache(lambda api: [r for r in restrictions if r.apis & api])
 
 
 def missing_header(needed: Sequence[Restriction], given: Mapping[bytes, bytes]) -> str | None:

@@ -189,7 +189,5 @@ class Connection(asyncio.BaseProtocol, abc.ABC):
 
     def undelivered_bytes(self) -> int:
         descriptor = self.transport.get_extra_info("socket").fileno()
-        unacknowledged = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
-        return self.transport.get_write_buffer_size() + int.from_bytes(
-            unacknowledged, sys.byteorder
-        )
+        unacked = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+        return self.transport.get_write_buffer_size() + int.from_bytes(unacked, sys.byteorder)

@@ -93,12 +93,10 @@ def _location(host: str, number: int) -> str:
 def _probe_when_idle(listening: socket.socket) -> None:
     """The kernel then ends a connection that is idle and gone. Accepted sockets inherit this."""
     listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in (
-        (socket.TCP_KEEPIDLE, _PROBE_AFTER_S),
-        (socket.TCP_KEEPINTVL, (SILENCE_S - _PROBE_AFTER_S) // _PROBES),
-        (socket.TCP_KEEPCNT, _PROBES),
-    ):
-        listening.setsockopt(socket.IPPROTO_TCP, option, value)
+    interval_s = (SILENCE_S - _PROBE_AFTER_S) // _PROBES
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_AFTER_S)
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval_s)
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
 
 
 def has_vanished(connection: socket.socket, silence_s: float) -> bool:

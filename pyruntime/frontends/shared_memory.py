@@ -10,9 +10,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pyruntime import _core
 from pyruntime._core import SHARED_MEMORY_IS_OFF, Code, Error, SharedRegions
+from pyruntime.common.tasks import resolve
 from pyruntime.service import Json, Service
 
 _CUDA_HANDLE_BYTES = 64
@@ -85,11 +87,7 @@ class SharedMemory:
     async def _set_open(self, handle: str, device: int, byte_size: int, is_open: bool) -> str:
         """Has the copy worker open or close the memory. Returns what went wrong, or ""."""
         outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-
-        def on_done(problem: str) -> None:
-            if not outcome.done():
-                outcome.set_result(problem)
-
+        on_done = partial(resolve, outcome)
         _core.visit_cuda_memory(self.service.engine, handle, device, byte_size, is_open, on_done)
         return await outcome
 

@@ -7,17 +7,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from pyruntime.config.errors import ConfigError
-from pyruntime.options.access import Tls
+from pyruntime.options.access import TLS_FILES, Tls
 
 
 def server_context(endpoint: str, tls: Tls) -> ssl.SSLContext:
     """Raises ConfigError, which names the flag at fault."""
     protocol = "grpc" if endpoint == "grpc" else "http"
-    flags = {
-        "server-cert": tls.certificate,
-        "server-key": tls.key,
-        "root-cert": tls.client_authorities,
-    }
+    flags = dict(zip(TLS_FILES, (tls.certificate, tls.key, tls.client_authorities), strict=True))
     given = {flag: f"--{protocol}-{flag}={path}" for flag, path in flags.items()}
     for flag, path in flags.items():
         try:

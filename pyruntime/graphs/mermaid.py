@@ -63,8 +63,5 @@ def _tensor(tensor: Tensor) -> str:
 
 
 def _quoted(lines: Iterable[str]) -> str:
-    return '"' + "<br>".join(_escaped(line) for line in lines if line) + '"'
-
-
-def _escaped(text: str) -> str:
-    return _SPECIAL.sub(lambda match: f"#{ord(match[0])};", text)
+    escaped = (_SPECIAL.sub(lambda match: f"#{ord(match[0])};", line) for line in lines if line)
+    return '"' + "<br>".join(escaped) + '"'

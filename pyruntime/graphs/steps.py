@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import client_shape, type_name
 from pyruntime.graphs.ir import LATEST
 
+T = TypeVar("T")
 Models = Mapping[str, Mapping[int, ModelConfig]]  # by name, then by loaded version
 StepsOf = Mapping[str, Iterable[str]]  # by the name of each graph
 
@@ -49,31 +50,35 @@ def _declared(tensors: Iterable[Message], config: ModelConfig) -> Tensors:
     return tuple(DeclaredTensor(t.name, t.data_type, (*client_shape(t, config),)) for t in tensors)
 
 
-def with_steps(name: str, steps: StepsOf) -> set[str]:
-    """A model and its steps, however deep."""
-    found, waiting = {name}, [name]
-    for one in waiting:
-        waiting += (new := set(steps.get(one, ())) - found)
-        found |= new
-    return found
+def reachable(start: T, successors: Mapping[T, Iterable[T]]) -> dict[T, T]:
+    """`start` and all that it leads to, nearest first, each with its predecessor on the way."""
+    before, queue = {start: start}, [start]
+    for one in queue:
+        for other in successors.get(one, ()):
+            if other not in before:
+                before[other] = one
+                queue.append(other)
+    return before
+
+
+def path_to(end: T, before: Mapping[T, T]) -> list[T]:
+    """The shortest path from the start of a search by `reachable`."""
+    path = [end]
+    while before[path[-1]] != path[-1]:
+        path.append(before[path[-1]])
+    return path[::-1]
 
 
 def steps_first(names: Iterable[str], steps: StepsOf) -> list[str]:
-    return sorted(names, key=lambda name: len(with_steps(name, steps)))
+    return sorted(names, key=lambda name: len(reachable(name, steps)))
 
 
 def find_cycle(name: str, steps: Iterable[str], steps_of: StepsOf) -> list[str] | None:
     """The shortest path, if any, by which a graph with these steps calls itself."""
-    paths = [[name]]
-    seen = set()
-    for path in paths:
-        for step in steps_of[path[-1]] if len(path) > 1 else steps:
-            if step == name:
-                return [*path, name]
-            if step in steps_of and step not in seen:
-                seen.add(step)
-                paths.append([*path, step])
-    return None
+    steps_of = {**steps_of, name: steps}
+    before = reachable(name, steps_of)
+    callers = (one for one in before if name in steps_of.get(one, ()))
+    return next(([*path_to(one, before), name] for one in callers), None)
 
 
 def input_mismatches(

@@ -12,7 +12,7 @@ from pyruntime.options.flag_parser import ParsedFlags, UsageError
 _GRPC_HEADER_PREFIX = "triton-grpc-protocol-"
 _MAX_FILE_BYTES = 64 << 10
 _HTTP_ENDPOINTS = ("http", "metrics", "sagemaker", "vertex-ai")  # they share the --http-* files
-_FILES = ("server-cert", "server-key", "root-cert")
+TLS_FILES = ("server-cert", "server-key", "root-cert")
 _HTTP_KEYS, _GRPC_KEYS = "http-restricted-api", "grpc-restricted-protocol"
 _FILE_OF_KEYS = "restricted-api-file"
 
@@ -66,7 +66,7 @@ def _as_metadata(restriction: Restriction) -> Restriction:
         raise ValueError("KEY, in APIS:KEY=VALUE, cannot name gRPC's text metadata; try admin-key")
     if not restriction.secret.isascii():
         raise ValueError("VALUE must be ASCII, as gRPC's metadata is")
-    return Restriction(restriction.apis, name, restriction.secret)
+    return replace(restriction, header=name)
 
 
 def restrictions_in_file(path: str) -> list[Restriction]:
@@ -118,7 +118,7 @@ def tls(flags: ParsedFlags, endpoint: str) -> Tls | None:
 def unused_tls_flags(flags: ParsedFlags) -> list[str]:
     """The flags of TLS files that no port uses. Raises UsageError if --*-use-ssl was forgotten."""
     read = {flag for one in (*_HTTP_ENDPOINTS, "grpc") for flag in _tls_file_flags(flags, one)}
-    names = (f"{protocol}-{file}" for protocol in ("http", "grpc") for file in _FILES)
+    names = (f"{protocol}-{file}" for protocol in ("http", "grpc") for file in TLS_FILES)
     unread = [flag for flag in names if flags.last(flag) and flag not in read]
     for flag in unread:
         protocol = flag.partition("-")[0]
@@ -166,7 +166,7 @@ def _for_grpc(flag: str, restriction: Restriction) -> Restriction:
 
 def _tls_file_flags(flags: ParsedFlags, endpoint: str) -> list[str]:
     protocol = "grpc" if endpoint == "grpc" else "http"
-    names = [f"{protocol}-{file}" for file in _FILES]
+    names = [f"{protocol}-{file}" for file in TLS_FILES]
     is_mutual = flags.last(f"{protocol}-use-ssl-mutual")
     # In Triton even --grpc-use-ssl-mutual=false turns TLS on.
     is_implied = bool(flags.all(f"{protocol}-use-ssl-mutual") and flags.all(names[0]))

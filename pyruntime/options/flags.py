@@ -22,10 +22,6 @@ def _no_effect(why: str, readers: dict[str, Reader]) -> Iterator[Flag]:
     return (Flag(name, Status.NO_EFFECT, read, why) for name, read in readers.items())
 
 
-def _refused(why: str, readers: dict[str, Reader]) -> Iterator[Flag]:
-    return (Flag(name, Status.REFUSED, read, why) for name, read in readers.items())
-
-
 _ADDRESS = "where to listen; 0.0.0.0 accepts other hosts (default: 127.0.0.1)"
 _PLATFORM_ADDRESS = "where to listen (default: 0.0.0.0 on the platform, else 127.0.0.1)"
 _REUSE = "let other servers with this flag listen on the same port"
@@ -34,6 +30,11 @@ _AS_HTTP = "use TLS, with the HTTP port's files (default: if that port does)"
 _CERTIFICATE = "a PEM file: the server's certificate, then any intermediate ones"
 _KEY = "a PEM file: the certificate's key, with no passphrase"
 _AUTHORITIES = "a PEM file: the authorities that sign clients' certificates"
+_NO_GPU_LIMIT = (
+    "nothing measures a GPU's free memory at a load; use --cuda-memory-pool-byte-size, and "
+    "limit each model in its own settings"
+)
+_ONE_NAMESPACE = "all repositories share one namespace; give each model a name of its own"
 _any_integer = integer(-(2**63), 2**63 - 1)
 _SERVER = flags_of(fields.Options).values()  # split below, so that --help groups them by endpoint
 
@@ -167,13 +168,6 @@ FLAGS = (
         {"rate-limit": choice("off", "execution_count"), "rate-limit-resource": str},
     ),
     *_no_effect("workers are not bound to cores or NUMA nodes", {"host-policy": setting}),
-    *_refused(
-        "nothing measures a GPU's free memory at a load; use --cuda-memory-pool-byte-size, and "
-        "limit each model in its own settings",
-        {"model-load-gpu-limit": str},
-    ),
-    *_refused(
-        "all repositories share one namespace; give each model a name of its own",
-        {"model-namespacing": boolean},
-    ),
+    Flag("model-load-gpu-limit", Status.REFUSED, str, _NO_GPU_LIMIT),
+    Flag("model-namespacing", Status.REFUSED, boolean, _ONE_NAMESPACE),
 )

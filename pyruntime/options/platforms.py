@@ -51,16 +51,14 @@ def sagemaker_options(flags: ParsedFlags, environment: Mapping[str, str]) -> Sag
     if any(map(environment.get, _SAGEMAKER_OWN)):
         flags.set_default("sagemaker-address", _EVERY_INTERFACE)
         flags.set_default("sagemaker-use-ssl", False)  # the platform calls in plain text
+    ping_mode = variable("SAGEMAKER_TRITON_OVERRIDE_PING_MODE", "ready", "live")
+    ping_mode = ping_mode or variable("SAGEMAKER_TRITON_PING_MODE", "ready", "live")
+    action = variable("SAGEMAKER_TRITON_INFERENCE_TYPE", "infer", "generate", "generate_stream")
     return SageMakerOptions(
         default_model=model,
         needs_default_model=is_entry_point and not is_multi_model,
-        ping_mode=variable("SAGEMAKER_TRITON_OVERRIDE_PING_MODE", "ready", "live")
-        or variable("SAGEMAKER_TRITON_PING_MODE", "ready", "live")
-        or ("live" if is_multi_model else "ready"),
-        inference_type=variable(
-            "SAGEMAKER_TRITON_INFERENCE_TYPE", "infer", "generate", "generate_stream"
-        )
-        or "infer",
+        ping_mode=ping_mode or ("live" if is_multi_model else "ready"),
+        inference_type=action or "infer",
     )
 
 

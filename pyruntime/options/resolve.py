@@ -211,8 +211,7 @@ def _addresses(flags: ParsedFlags) -> dict[str, Address]:
 
 
 def _metrics_options(flags: ParsedFlags) -> MetricsOptions:
-    fields = dict(_settings(flags, "metrics-config", _METRICS))
-    fields |= flags.fields(MetricsOptions)
+    fields = dict(_settings(flags, "metrics-config", _METRICS)) | flags.fields(MetricsOptions)
     if not flags.last("allow-metrics", True):
         fields["has_gpu"] = False  # nobody would see the readings
     return MetricsOptions(**fields)
@@ -232,9 +231,8 @@ def _trace_options(flags: ParsedFlags) -> TraceOptions:
 def _cache_bytes(flags: ParsedFlags) -> int:
     if flags.all("cache-config") and flags.all("response-cache-byte-size"):
         raise UsageError("--response-cache-byte-size is an older --cache-config; give only one")
-    sizes = [size for _, size in _settings(flags, "cache-config", _CACHE)]
-    size: int = sizes[-1] if sizes else flags.last("response-cache-byte-size", 0)
-    return size
+    sizes = dict(_settings(flags, "cache-config", _CACHE))
+    return int(sizes.get("size", flags.last("response-cache-byte-size", 0)))
 
 
 def _default_max_batch_sizes(flags: ParsedFlags) -> dict[str, int]:

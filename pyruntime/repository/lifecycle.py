@@ -17,7 +17,7 @@ from functools import partial
 from pyruntime._core import Code
 from pyruntime.config.errors import ConfigError, as_utf8
 from pyruntime.graphs.definition import Definition, Feeders, Scope
-from pyruntime.graphs.steps import steps_first, with_steps
+from pyruntime.graphs.steps import reachable, steps_first
 from pyruntime.options.fields import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.catalog import Catalog, Entry, State, serving_configs
@@ -90,7 +90,7 @@ class ModelLifecycle:
                 steps[name] = [*steps.get(name, ()), *spec.steps]
         groups: list[set[str]] = []  # no graph may need two of them
         for graph in filter(self.is_serving, steps):
-            if members := with_steps(graph, steps) & names:
+            if members := reachable(graph, steps).keys() & names:
                 joined = members.union(*(one for one in groups if one & members))
                 groups = [*(one for one in groups if not one & members), joined]
         return groups
@@ -251,7 +251,7 @@ class ModelLifecycle:
         ]
         due = {*stale, *self._pending}
         steps = steps_of(self._serving_graphs())
-        return [name for name in stale if with_steps(name, steps) & due == {name}]
+        return [name for name in stale if reachable(name, steps).keys() & due == {name}]
 
     def _rebuild(self, spec: ModelSpec, has_same_steps: bool) -> None:
         name, kind = spec.name, "ensemble" if spec.is_ensemble else "graph"

@@ -17,7 +17,7 @@ from pyruntime._core import Code, Error
 from pyruntime.common.tasks import all_or_none, off_loop
 from pyruntime.config.errors import ConfigError, choices
 from pyruntime.graphs.definition import Scope
-from pyruntime.graphs.steps import steps_first
+from pyruntime.graphs.steps import reachable, steps_first
 from pyruntime.options.fields import ControlMode
 from pyruntime.repository.catalog import serving_configs
 from pyruntime.repository.core_models import labels_of
@@ -41,13 +41,13 @@ class ModelLocks:
     def __init__(self) -> None:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         # For each lock, the `loading_caller` of everyone who holds it or waits for it.
-        self._users: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
+        self._users: defaultdict[str | None, Counter[str | None]] = defaultdict(Counter)
 
     @asynccontextmanager
     async def hold(self, name: str) -> AsyncIterator[None]:
         """Raises Error if the model's own load is waiting, directly or not, for this caller."""
         user = loading_caller.get()
-        if user is not None and name in self._waiting_for(user):
+        if user is not None and name in reachable(user, self._users):
             through = "" if name == user else f" through {user!r}"
             problem = f"model {name!r} is still loading, and would wait for itself{through}"
             raise Error(Code.INVALID_ARGUMENT, problem)
@@ -59,13 +59,6 @@ class ModelLocks:
             self._users[name] -= Counter([user])
             if not self._users[name]:
                 del self._users[name], self._locks[name]
-
-    def _waiting_for(self, name: str) -> list[str]:
-        """The model, and those whose loads wait for it."""
-        found = [name]
-        for one in found:
-            found += (user for user in self._users.get(one, ()) if user and user not in found)
-        return found
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pyruntime._core import Code, Error, GraphScheduler, Model
-from pyruntime.common.tasks import off_loop, spawn
+from pyruntime.common.tasks import cancel_all, off_loop, spawn
 from pyruntime.config.errors import ConfigError, as_utf8
 from pyruntime.graphs.definition import Definition
 from pyruntime.options.fields import GRAPH_JSON_NAME, ControlMode, Options
@@ -98,9 +98,7 @@ class Repository:
     async def unload(self) -> None:
         """Shutdown. Requests that have begun are answered first."""
         self._is_closed = True
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         await self._finish_feeding()
         self.lifecycle.commit(dict.fromkeys([*self.catalog, *self.lifecycle.graphs()]))
         entries = self.lifecycle.entries.values()

@@ -138,9 +138,8 @@ class SpecReader:
             raise ConfigError(_NO_ENSEMBLE.format(name))
         if override is not None:
             raise ConfigError(f"it is a graph, which takes no 'config'; edit {source.label}")
-        return ModelSpec(
-            name, files, ConfigFile(source.label), definition=source.definition, versions=[1]
-        )
+        manifest = ConfigFile(source.label)
+        return ModelSpec(name, files, manifest, definition=source.definition, versions=[1])
 
     def read_upload(self, name: str, override: str, uploads: Mapping[str, bytes]) -> ModelSpec:
         """Raises OSError if the files cannot be stored."""

@@ -20,10 +20,8 @@ from pyruntime.supervisor.runtime import share_log_level
 from pyruntime.telemetry.log_queue import LogQueue, describe_dropped
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029]
-_ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS} | {
-    ord("\n"): "\n  ",
-    ord("\t"): "\t",
-}
+_ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS}
+_ESCAPES |= {ord("\n"): "\n  ", ord("\t"): "\t"}
 
 # A record for a regular file is waited for, so that it is there even if the server is killed. The
 # wait lasts this long at most, and is skipped while the file is behind with earlier records.
@@ -113,9 +111,8 @@ def _apply(options: LogOptions) -> None:
     """Every setting but the file takes effect at once."""
     global _settings
     _settings = options
-    logging.getLogger("pyruntime").setLevel(
-        logging.DEBUG if options.verbose_level else logging.INFO
-    )
+    level = logging.DEBUG if options.verbose_level else logging.INFO
+    logging.getLogger("pyruntime").setLevel(level)
     share_log_level()
 
 

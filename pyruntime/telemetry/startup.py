@@ -40,15 +40,9 @@ def summary(catalog: Catalog, ports: Sequence[Listening]) -> str:
         for name, entry in sorted(catalog.items())
     ]
     endpoints = [(port.endpoint, port.location, _open_to(port)) for port in ports]
-    return "\n\n".join(
-        (
-            "serving",
-            _table(("Model", "Versions", "State", "Reason"), models)
-            if models
-            else "No model is loaded.",
-            _table(("Endpoint", "Address", "Open to"), endpoints),
-        )
-    )
+    titles = ("Model", "Versions", "State", "Reason")
+    loaded = _table(titles, models) if models else "No model is loaded."
+    return "\n\n".join(("serving", loaded, _table(("Endpoint", "Address", "Open to"), endpoints)))
 
 
 def load_failures(failed: Iterable[Entry]) -> str:

@@ -77,9 +77,8 @@ def _nodes(graph: ir.Graph) -> list[RecordedNode]:
     nodes = [RecordedNode(_role(node), node.label, []) for node in graph.nodes]
     for edge in graph.edges:
         if not edge.is_trigger and edge.only is not ir.Only.FAILURE:
-            nodes[edge.target].edges.append(
-                RecordedEdge(edge.source, list(edge.tensors), edge.takes_rest)
-            )
+            recorded = RecordedEdge(edge.source, list(edge.tensors), edge.takes_rest)
+            nodes[edge.target].edges.append(recorded)
     return nodes
 
 

@@ -158,11 +158,8 @@ def _encode(config: ModelConfig | EnsembleConfig, attach: Attach) -> Plain:
     }
     if isinstance(config, ModelConfig):
         return plain | _model(config, attach)
-    scheduling = {
-        "step": _plain(config.steps),
-        "max_inflight_requests": config.max_inflight_requests,
-    }
-    return plain | {"platform": ENSEMBLE, "ensemble_scheduling": scheduling}
+    steps = {"step": _plain(config.steps), "max_inflight_requests": config.max_inflight_requests}
+    return plain | {"platform": ENSEMBLE, "ensemble_scheduling": steps}
 
 
 def _model(config: ModelConfig, attach: Attach) -> Plain:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pyruntime.common.huggingface_tasks import ALIASES, TASKS
 from pyruntime.config.errors import DeferredCheck, at, choices
 from pyruntime.config.files import ENSEMBLE, FORMATS
-from pyruntime.config.schema import ModelConfig
+from pyruntime.config.schema import ModelConfig, parameters_of
 
 SETTINGS = "model_settings"
 
@@ -130,7 +130,7 @@ _SETTINGS_PARAMETERS = (
     *("uri", "content_type", "extra", "version", "format"),
     *("inference_pool_gid", "autogenerate_inference_pool_gid"),
 )
-_ENVIRONMENTS = ("environment_path", "environment_tarball")
+ENVIRONMENTS = ("environment_path", "environment_tarball")  # in the order that MLServer tries
 
 
 def selection_problems(config: ModelConfig) -> Iterator[str]:
@@ -138,10 +138,8 @@ def selection_problems(config: ModelConfig) -> Iterator[str]:
     if config.platform == ENSEMBLE:
         yield from _ensemble_problems(config)
     elif config.HasField("ensemble_scheduling"):
-        yield at(
-            f'ensemble_scheduling needs platform: "{ENSEMBLE}", and no backend',
-            "ensemble_scheduling",
-        )
+        problem = f'ensemble_scheduling needs platform: "{ENSEMBLE}", and no backend'
+        yield at(problem, "ensemble_scheduling")
     elif config.backend:
         platforms = [one.platform for one in FORMATS if one.backend == config.backend]
         if any(platforms) and config.platform not in platforms:
@@ -151,14 +149,12 @@ def selection_problems(config: ModelConfig) -> Iterator[str]:
                 "platform",
             )
     elif any(one.backend == config.platform for one in FORMATS):
-        yield at(
-            f'{config.platform!r} is not a platform; write backend: "{config.platform}"', "platform"
-        )
+        problem = f'{config.platform!r} is not a platform; write backend: "{config.platform}"'
+        yield at(problem, "platform")
     elif config.platform:
         known = [ENSEMBLE, *(one.platform for one in FORMATS if one.platform)]
-        yield at(
-            f"unknown platform {config.platform!r}; {choices(config.platform, known)}", "platform"
-        )
+        problem = f"unknown platform {config.platform!r}; {choices(config.platform, known)}"
+        yield at(problem, "platform")
     else:
         yield at(
             'nothing says which backend runs this model; set backend (such as "python" or '
@@ -209,9 +205,8 @@ def _ensemble_problems(config: ModelConfig) -> Iterator[str]:
         yield at(f"an ensemble has no backend; remove backend {config.backend!r}", "backend")
     for field, _ in config.ListFields():
         if field.name in ("instance_group", "optimization", "model_warmup"):
-            yield at(
-                f"an ensemble cannot have {field.name}; set it on the steps' models", field.name
-            )
+            problem = f"an ensemble cannot have {field.name}; set it on the steps' models"
+            yield at(problem, field.name)
     if not config.ensemble_scheduling.step:
         yield at("an ensemble needs ensemble_scheduling, with at least one step", "platform")
     for number, step in enumerate(config.ensemble_scheduling.step, 1):
@@ -238,9 +233,7 @@ def warnings(config: ModelConfig) -> Iterator[str]:
 
 
 def _settings_in(config: ModelConfig) -> dict[str, Any]:
-    if SETTINGS not in config.parameters:
-        return {}
-    return _json_object(config.parameters[SETTINGS].string_value) or {}
+    return _json_object(parameters_of(config).get(SETTINGS, "{}")) or {}
 
 
 def settings_problems(
@@ -254,11 +247,11 @@ def settings_problems(
         yield ("parameters",), "it must be an object"
         return
     for key, value in parameters.items():
-        if key in _ENVIRONMENTS:
+        if key in ENVIRONMENTS:
             if value:
                 yield ("parameters", key), "give it as the parameter EXECUTION_ENV_PATH"
         elif key not in _SETTINGS_PARAMETERS and backend != "mlserver":  # a class may read it
-            known = (*_SETTINGS_PARAMETERS, *_ENVIRONMENTS)
+            known = (*_SETTINGS_PARAMETERS, *ENVIRONMENTS)
             yield ("parameters", key), f"unknown field; {choices(key, known)}"
     if not isinstance(extra := parameters.get("extra") or {}, dict):
         yield ("parameters", "extra"), "it must be an object"

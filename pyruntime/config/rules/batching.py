@@ -18,9 +18,8 @@ def problems(config: ModelConfig) -> Iterator[str]:
             if count > 1:
                 yield at(f"{field} has target_name {name!r} {count} times; keep one", field)
     for index, entry in enumerate(config.batch_input):
-        yield from within(
-            _batch_input_problems(entry, inputs), "batch_input ", "batch_input", index
-        )
+        found = _batch_input_problems(entry, inputs)
+        yield from within(found, "batch_input ", "batch_input", index)
     if config.output:  # or else the backend has yet to list them
         for index, entry in enumerate(config.batch_output):
             found = _scatter_problems(entry, config, inputs)
@@ -41,15 +40,12 @@ def dynamic_problems(batching: Message, max_batch_size: int) -> Iterator[str]:
 
     if batching.preserve_ordering:
         if levels > 1:
-            yield at(
-                f"preserve_ordering allows one priority level, not {levels}", "preserve_ordering"
-            )
+            problem = f"preserve_ordering allows one priority level, not {levels}"
+            yield at(problem, "preserve_ordering")
         policies = [batching.default_queue_policy, *batching.priority_queue_policy.values()]
         if any(p.default_timeout_microseconds and p.timeout_action == p.DELAY for p in policies):
-            yield at(
-                "preserve_ordering does not allow timeout_action DELAY; use REJECT",
-                "preserve_ordering",
-            )
+            problem = "preserve_ordering does not allow timeout_action DELAY; use REJECT"
+            yield at(problem, "preserve_ordering")
 
 
 def preferred_size_problems(batcher: Message, max_batch_size: int) -> Iterator[str]:

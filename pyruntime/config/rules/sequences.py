@@ -157,9 +157,8 @@ def _file_problems(initial: Message, folder: Path) -> Iterator[str]:
         yield f"is outside the model's folder; put it in {INITIAL_STATE_FOLDER}/"
         return
     if not (path := folder / relative).is_file():
-        yield at(
-            f"is not a file in the model's {INITIAL_STATE_FOLDER}/", deferral=DeferredCheck.MACHINE
-        )
+        problem = f"is not a file in the model's {INITIAL_STATE_FOLDER}/"
+        yield at(problem, deferral=DeferredCheck.MACHINE)
         return
     count, datatype = math.prod(initial.dims), type_name(initial)
     if datatype == "TYPE_STRING":

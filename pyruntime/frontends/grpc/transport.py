@@ -77,8 +77,7 @@ class GrpcTransport:
             except _core.Error as error:
                 self._session.end(stream, *error.args)
             except MemoryError:
-                self._session.end(
-                    stream, Code.UNAVAILABLE, "the server has no memory for this call"
-                )
+                problem = "the server has no memory for this call"
+                self._session.end(stream, Code.UNAVAILABLE, problem)
 
         return spawn(run(), self._tasks)

@@ -132,11 +132,5 @@ class TranscriptRequest(PacketRequest):
 def transcript_routes(
     service: Service, handler: type[TranscriptRequest] = TranscriptRequest
 ) -> list[Route]:
-    return [
-        (
-            b"POST",
-            _TRANSCRIPT_PATH,
-            Api.TRACE | Api.INFERENCE,
-            partial(handler, service, asyncio.Lock()),
-        )
-    ]
+    record = partial(handler, service, asyncio.Lock())
+    return [(b"POST", _TRANSCRIPT_PATH, Api.TRACE | Api.INFERENCE, record)]

@@ -132,9 +132,8 @@ def _repository_routes(service: Service) -> list[Route]:
 
 
 def _load_parameters(body: bytearray) -> dict[str, object]:
-    control = _decode(
-        body, _ControlBody, 'no body, or one like {"parameters": {"config": "{...}"}}'
-    )
+    example = '{"parameters": {"config": "{...}"}}'
+    control = _decode(body, _ControlBody, f"no body, or one like {example}")
     return {
         key: _decode(raw, bytes, f"base64 text in {key[:200]!r}")
         if key.startswith(FILE_PREFIX)

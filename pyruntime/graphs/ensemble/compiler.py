@@ -195,9 +195,8 @@ def _uses(config: ModelConfig, callees: Mapping[Step, ModelConfig]) -> Iterator[
 
 
 def _agree(one: Sequence[int], other: Sequence[int]) -> bool:
-    return len(one) == len(other) and all(
-        a == b or -1 in (a, b) for a, b in zip(one, other, strict=True)
-    )
+    sizes = zip(one, other, strict=False)
+    return len(one) == len(other) and all(a == b or -1 in (a, b) for a, b in sizes)
 
 
 def _stream_problems(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from pyruntime.config import execution_timeout
 from pyruntime.config.errors import ConfigError, choices
-from pyruntime.config.schema import ModelConfig
+from pyruntime.config.schema import ModelConfig, parameters_of
 from pyruntime.graphs import ir
 from pyruntime.graphs.steps import Models
 
@@ -134,7 +134,7 @@ def _wiring_problems(
 
 
 def _obstacle(config: ModelConfig) -> str | None:
-    given = {name: one.string_value for name, one in config.parameters.items()}
+    given = parameters_of(config)
     on_gpu = any(group.kind != group.KIND_CPU for group in config.instance_group)
     obstacles = {
         "it is a graph": not config.backend,

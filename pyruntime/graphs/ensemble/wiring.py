@@ -117,14 +117,12 @@ class Wiring:
             self.run_order()
         except graphlib.CycleError as error:
             cycle: list[Step] = error.args[1]  # each feeds the next, and the last is the first
-            links = (
+            links = ", ".join(
                 f"{reader} needs {min({*writer.outputs.values()} & {*reader.inputs.values()})!r} "
                 f"from step {writer.number}"
                 for writer, reader in itertools.pairwise(cycle)
             )
-            yield cycle[0].problem(
-                f"the steps form a cycle, so none of them can start: {', '.join(links)}"
-            )
+            yield cycle[0].problem(f"the steps form a cycle, so none of them can start: {links}")
 
     def _never_read(self) -> Iterator[str]:
         for tensor in sorted(self._inputs.keys() - self._read):

@@ -39,6 +39,8 @@ _MAX_JOINED_BYTES = 64 << 10  # a larger body is written after its head, rather 
 
 _Resolved = tuple[list[str], ssl.SSLContext | None]  # the host's IP addresses
 
+_tls_context = functools.cache(ssl.create_default_context)  # it reads every trusted certificate
+
 
 class HttpService:
     def __init__(self, address: ServiceAddress) -> None:
@@ -115,9 +117,8 @@ class HttpService:
             return await connection.send(head, body)
         finally:
             if connection.is_reusable:
-                self._idle[connection] = asyncio.get_running_loop().call_later(
-                    IDLE_S, connection.close
-                )
+                loop = asyncio.get_running_loop()
+                self._idle[connection] = loop.call_later(IDLE_S, connection.close)
             else:
                 connection.close()  # which is how HTTP/1.1 cancels a call
 
@@ -144,11 +145,6 @@ def _look_up(address: ServiceAddress) -> _Resolved | OSError:
         return [str(where[0]) for *_, where in found], _tls_context() if address.is_secure else None
     except OSError as error:
         return error
-
-
-@functools.cache
-def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()  # which reads every trusted certificate from the disk
 
 
 def _header_lines(headers: Headers) -> bytes:
@@ -234,9 +230,10 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._is_lost = True
         self.is_reusable = False
+        is_framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if not self._has_begun:
             self._fail(OSError("the connection was closed before a reply"))
-        elif self._status and exc is None and not self._is_framed():
+        elif self._status and exc is None and not is_framed:
             self._finish()
         else:
             self._fail(OSError("the connection was closed in the middle of the reply"))
@@ -283,9 +280,6 @@ class _Connection(asyncio.Protocol):
             is_sent = self._transport.get_write_buffer_size() == 0
             self.is_reusable = is_sent and self._parser.should_keep_alive()
             self._finish()
-
-    def _is_framed(self) -> bool:
-        return b"content-length" in self._headers or b"transfer-encoding" in self._headers
 
     def _check_size(self, size: int) -> None:
         if size > MAX_REPLY_BYTES:

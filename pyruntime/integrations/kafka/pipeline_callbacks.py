@@ -135,9 +135,8 @@ class PipelineCallbacks:
 
         with replies.expecting(outputs) as (call, reply):
             sending = asyncio.create_task(send(request.with_header(records.CALL, call)))
-            timer = reply.get_loop().call_later(
-                self._step_timeout_s, self._on_step_timeout, inputs, reply
-            )
+            loop = reply.get_loop()
+            timer = loop.call_later(self._step_timeout_s, self._on_step_timeout, inputs, reply)
             if not outlasts_outage:
                 self._fail_fast.add(reply)
             try:

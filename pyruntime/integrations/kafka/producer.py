@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from confluent_kafka import KafkaError, KafkaException
 
-from pyruntime.common.tasks import off_loop
+from pyruntime.common.tasks import off_loop, resolve
 from pyruntime.integrations.kafka.clients import POLL_S, Clients, ClientThread
 from pyruntime.integrations.kafka.records import Record, is_topic_name
 
@@ -80,17 +80,13 @@ class RecordProducer:
     async def _produce(self, topic: str, record: Record, partition: int) -> KafkaError | None:
         acknowledged: asyncio.Future[KafkaError | None] = asyncio.Future()
 
-        def resolve(error: KafkaError | None) -> None:
-            if not acknowledged.cancelled():
-                acknowledged.set_result(error)
-
         try:
             self._client.produce(
                 topic,
                 record.value,
                 record.key,
                 partition,
-                on_delivery=lambda error, _: self._thread.post(resolve, error),
+                on_delivery=lambda error, _: self._thread.post(resolve, acknowledged, error),
                 headers=list(record.headers),
             )
         except BufferError:

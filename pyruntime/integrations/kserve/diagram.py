@@ -71,9 +71,7 @@ class _Drawer:
 
     def _switch(self, node: RouterNode, request: _Branches) -> _Branches:
         switch = self._add_routing_node("switch", node, request)
-        replies = [
-            reply for step in node.steps for reply in self._step(step, [_when(step, switch)])
-        ]
+        replies = [out for step in node.steps for out in self._step(step, [_when(step, switch)])]
         unmatched = [] if self._spec.fails_unmatched else [replace(switch, label=_OTHERWISE)]
         return replies + unmatched
 

@@ -157,9 +157,8 @@ def _check_predictor(predictor: Part, model: Part) -> None:
     known = ["model", *_FORMATS, *_OTHER_FIELDS, "canaryTrafficPercent", *_POD_FIELDS.split()]
     percent = _check_fields(predictor, known, _REFUSED_IN_PREDICTOR)["canaryTrafficPercent"]
     if percent.integer(100, high=100) != 100:
-        percent.refuse(
-            f"this model would get all of the traffic, and not {percent.value}%; {_SPLIT}"
-        )
+        problem = f"this model would get all of the traffic, and not {percent.value}%"
+        percent.refuse(f"{problem}; {_SPLIT}")
     known = ["storageUri", "protocolVersion", "args", "env", "confidential"]
     known += ["modelFormat", "runtime", *_CONTAINER_FIELDS.split()]
     _check_fields(model, known, _REFUSED_IN_MODEL)

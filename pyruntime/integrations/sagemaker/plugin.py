@@ -17,9 +17,7 @@ from pyruntime.options.access import Api
 from pyruntime.options.fields import Address
 
 _BINARY_TYPE = b"application/vnd.sagemaker-triton.binary+json;json-header-size="
-_PROTOCOL_BINARY_HEADERS = re.compile(
-    rb"application/octet-stream\r\nInference-Header-Content-Length: "
-)
+_PROTOCOL_BINARY_HEADERS = b"application/octet-stream\r\nInference-Header-Content-Length: "
 _MODEL = rb"/models/([^/?]+)"
 
 # How the frameworks say it. At a 507, SageMaker unloads other models and tries again.
@@ -125,7 +123,7 @@ class _TranslatedPending:
 def _translate(reply: Reply) -> Reply:
     """Gives a reply SageMaker's content type for binary data, or its status for no memory."""
     if reply.status == 200:
-        reply.headers = _PROTOCOL_BINARY_HEADERS.sub(_BINARY_TYPE, reply.headers)
+        reply.headers = reply.headers.replace(_PROTOCOL_BINARY_HEADERS, _BINARY_TYPE)
     elif reply.status in (400, 500) and _OUT_OF_MEMORY.search(reply.body):
         reply.status = 507
     return reply

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from pyruntime.config.schema import Message, ModelConfig
-from pyruntime.graphs import ir
+from pyruntime.graphs import ir, steps
 from pyruntime.graphs.definition import Definition, Scope
 from pyruntime.graphs.ir import Join
 from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.graphs.steps import DeclaredTensor, Models, Signature, config_of, input_mismatches
 from pyruntime.integrations.seldon.compiler import compile_pipeline, dangling_references
-from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline, Source, reachable
+from pyruntime.integrations.seldon.pipeline import INPUTS, OUTPUTS, Pipeline, Source
 from pyruntime.integrations.seldon.pipeline_manifest import read_pipeline
 from pyruntime.integrations.seldon.results import Settings
 
@@ -79,11 +79,11 @@ class PipelineDefinition(Definition):
 def read(settings: Settings, document: Document) -> PipelineDefinition:
     pipeline = read_pipeline(document)
     # A step that is called through its topics may be on any server.
-    steps = {} if settings.has_remote_steps else _steps_of(pipeline)
+    local = {} if settings.has_remote_steps else _steps_of(pipeline)
     sources: dict[str, Part] = {}
     for source in pipeline.input.references if pipeline.input else ():
         sources.setdefault(source.stream.pipeline, source.part)
-    return PipelineDefinition(pipeline.name, steps, sources, pipeline, settings)
+    return PipelineDefinition(pipeline.name, local, sources, pipeline, settings)
 
 
 def _steps_of(pipeline: Pipeline) -> dict[str, Part]:
@@ -103,13 +103,10 @@ def refuse_loops(fed: Definition, definitions: Mapping[str, Definition]) -> None
     for name, one in definitions.items():
         for source in one.sources:
             triggered.setdefault(source, []).append(name)
-    before = reachable(fed.name, triggered)
+    before = steps.reachable(fed.name, triggered)
     for source, part in fed.sources.items():
         if source in before:
-            path = [source]
-            while path[-1] != fed.name:
-                path.append(before[path[-1]])
-            loop = " -> ".join([*reversed(path), fed.name])
+            loop = " -> ".join([*steps.path_to(source, before), fed.name])
             part.refuse(f"{part.value!r} closes a loop of pipelines that nothing ends, {loop}")
 
 

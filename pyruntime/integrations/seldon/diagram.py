@@ -57,9 +57,8 @@ def _edge(
     origin: int, target: int, spec: JoinSpec, source: Source, given: Sequence[Tensor]
 ) -> Edge:
     names = source.tensors or dict.fromkeys([*(one.name for one in given), *source.renames])
-    tensors = (
-        replace(diagram.named(name, given), renamed=source.renames.get(name, "")) for name in names
-    )
+    named = (diagram.named(name, given) for name in names)
+    tensors = (replace(one, renamed=source.renames.get(one.name, "")) for one in named)
     is_trigger = any(source is one for one in spec.triggers)
     of_inputs = source.stream.side == INPUTS and origin != INPUT
     return Edge(

@@ -10,15 +10,14 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from pyruntime.graphs.ir import Join
 from pyruntime.graphs.manifest_document import Part
+from pyruntime.graphs.steps import reachable
 
 INPUTS = "inputs"
 OUTPUTS = "outputs"
-
-T = TypeVar("T")
 
 
 class Multiplicity(enum.IntEnum):
@@ -169,14 +168,3 @@ class Pipeline:
         for step in self.steps:
             dependencies[self.outputs(step.name)] = [self.inputs(step.name)]
         return dependencies | {self.inputs(): []}
-
-
-def reachable(start: T, successors: Mapping[T, Iterable[T]]) -> dict[T, T]:
-    """Each with its predecessor on a shortest path."""
-    before, queue = {start: start}, [start]
-    for one in queue:
-        for other in successors.get(one, ()):
-            if other not in before:
-                before[other] = one
-                queue.append(other)
-    return before

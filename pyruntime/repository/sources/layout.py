@@ -25,9 +25,8 @@ def model_folders(root: Path) -> list[Path]:
     """The folders of a repository's models, by name."""
     try:
         folders = sorted(one for one in root.iterdir() if is_model_name(one.name) and one.is_dir())
-        is_a_model = config_path(root).exists() and not any(
-            config_path(folder).exists() for folder in folders
-        )
+        configs = map(config_path, folders)
+        is_a_model = config_path(root).exists() and not any(one.exists() for one in configs)
     except OSError as error:
         raise ConfigError(f"{root}: cannot read the model repository: {error.strerror}") from None
     if is_a_model:

@@ -10,15 +10,13 @@ from typing import Any
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.files import config_path
 from pyruntime.config.read import read_text
-from pyruntime.config.rules.backends import settings_problems
+from pyruntime.config.rules.backends import ENVIRONMENTS, SETTINGS, settings_problems
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs.manifest_document import Part
 from pyruntime.repository.sources.layout import numbered_folders, stage
 from pyruntime.repository.sources.model_source import ModelFiles, Scratch
 
 FILENAME = "model-settings.json"
-PARAMETER = "model_settings"
-
 # The runtimes that a backend stands in for. Any other class runs on the `mlserver` backend.
 IMPLEMENTATIONS = {
     "sklearn": "mlserver_sklearn.SKLearnModel",
@@ -26,7 +24,6 @@ IMPLEMENTATIONS = {
     "huggingface": "mlserver_huggingface.HuggingFaceRuntime",
 }
 
-_ENVIRONMENTS = ("environment_path", "environment_tarball")  # in the order that MLServer tries
 _LONGEST_BATCH_TIME_S = 3600
 _MOST_DEPTH = 64
 
@@ -92,7 +89,7 @@ def config_of(
         parameters[field].text("")
     own_extra = {key: part.value for key, part in parameters["extra"].entries().items()}
     others = {key: part.value for key, part in parameters.entries().items()}
-    for field in reversed(_ENVIRONMENTS):
+    for field in reversed(ENVIRONMENTS):
         others.pop(field, None)
         if path := parameters[field].text(""):
             path = str(Path("$$TRITON_MODEL_DIRECTORY", str(version), path))
@@ -105,7 +102,7 @@ def config_of(
     }
     for keys, problem in settings_problems(config.backend, merged):
         functools.reduce(Part.__getitem__, keys, settings).refuse(problem)
-    config.parameters[PARAMETER].string_value = json.dumps(merged)
+    config.parameters[SETTINGS].string_value = json.dumps(merged)
 
     size, time = settings["max_batch_size"].integer(0, high=2**31 - 1), settings["max_batch_time"]
     seconds = time.value or 0

@@ -50,6 +50,7 @@ class ModelSource(Protocol):
 
     def is_writing(self, paths: Iterable[str]) -> bool:
         """Whether any of these files is known to be unfinished."""
+        return False
 
     def fetch(self, stamps: Stamps | None) -> ModelFiles:
         """`stamps` are the current ones, or None if nothing will be compared with them."""

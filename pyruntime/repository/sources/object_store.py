@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -84,7 +84,9 @@ def fsspec_form(url: str) -> tuple[str, dict[str, str]]:
 
 
 @dataclass(frozen=True)
-class _RemoteFolder:
+class _RemoteFolder(ModelSource):
+    """No file of it is ever unfinished, since an object appears whole."""
+
     store: RemoteStore
     system: Any
     path: str
@@ -101,9 +103,6 @@ class _RemoteFolder:
             for path, info in self._contents().items()
             if not any(map(is_incidental, path.split("/")))
         }
-
-    def is_writing(self, paths: Iterable[str]) -> bool:
-        return False  # an object appears whole
 
     def fetch(self, stamps: Stamps | None) -> ModelFiles:
         files = self.store.copies.get(self.name)

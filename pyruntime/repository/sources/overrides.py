@@ -11,7 +11,7 @@ from google.protobuf import json_format
 from pyruntime.config.errors import ConfigError, refuse
 from pyruntime.config.files import config_path, fill_backend
 from pyruntime.config.read import MAX_CONFIG_BYTES, read_text
-from pyruntime.config.schema import ModelConfig
+from pyruntime.config.schema import ModelConfig, parameters_of
 from pyruntime.config.text_parser import parse
 from pyruntime.repository.sources.model_source import contained
 
@@ -103,7 +103,7 @@ def _data_files(config: ModelConfig) -> Iterator[tuple[str, str]]:
 
 
 def _what_runs(config: ModelConfig) -> dict[str, object]:
-    parameters = {key: value.string_value for key, value in config.parameters.items()}
+    parameters = parameters_of(config)
     accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
     return {
         "backend": config.backend,

@@ -108,9 +108,8 @@ class Snapshot:
         real, label = self._files.folder, self._files.label
         for path in sorted(changed):
             file = self._kept[path]
-            if file.fd is None or (
-                file.offset is None and not file.is_unchanged(os.fstat(file.fd))
-            ):
+            is_copied = file.offset is not None
+            if file.fd is None or not (is_copied or file.is_unchanged(os.fstat(file.fd))):
                 raise ConfigError(
                     f"{label}/{path} has been overwritten since version {self._version} loaded, "
                     "and was too large to keep a copy of; restart the server, or reload the "

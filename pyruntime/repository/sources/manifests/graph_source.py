@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class GraphSource:
+class GraphSource(ModelSource):
     """It changes when its document's meaning does, whatever else happens in its file."""
 
     document: Document
@@ -27,9 +27,6 @@ class GraphSource:
 
     def stamps(self) -> Stamps:
         return {"": self.document.content}
-
-    def is_writing(self, paths: Iterable[str]) -> bool:
-        return False  # such a file is not read
 
     def fetch(self, stamps: Stamps | None) -> ModelFiles:
         return ModelFiles(Path(self.label), self.label, stamps or {})

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from pyruntime.config.errors import ConfigError, DeferredCheck
 from pyruntime.config.files import FORMATS, config_path
+from pyruntime.config.rules.backends import SETTINGS
 from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.repository.sources import mlserver_settings
@@ -145,7 +146,7 @@ def _unpack(archive: Path, folder: Path) -> None:
 def _refuse_unused_settings(
     artifact: Artifact, source: ModelFiles, config: ModelConfig | None
 ) -> None:
-    has_settings = config is not None and mlserver_settings.PARAMETER in config.parameters
+    has_settings = config is not None and SETTINGS in config.parameters
     unused = [] if has_settings else [*artifact.extra]
     if config is None and "predict_fn" in artifact.kserve_parameters:
         unused.append("PREDICT_PROBA")

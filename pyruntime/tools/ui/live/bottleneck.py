@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from pyruntime.graphs.diagram import Diagram, Edge, Node
+from pyruntime.graphs.steps import reachable
 
 _NEARLY_ALL = 0.9  # of a graph's requests: some are still on their way to a step
 
@@ -58,12 +59,8 @@ def _heaviest_path(
     edges_into = defaultdict(list)
     for edge in diagram.edges:
         edges_into[edge.target].append(edge)
-    leading: dict[int, list[int]] = {}
-    found = outputs[:1]
-    for node in found:
-        if node not in leading:
-            leading[node] = [edge.source for edge in edges_into[node]]
-            found += leading[node]
+    sources = {node: [edge.source for edge in edges] for node, edges in edges_into.items()}
+    leading = {node: sources.get(node, []) for node in reachable(outputs[0], sources)}
     try:
         order = list(TopologicalSorter(leading).static_order())
     except CycleError:

@@ -39,7 +39,6 @@ def read(line: bytes) -> Waterfall:
 def _bar(call: TracedCall, depth: int, origin_ns: int) -> Bar:
     at = {stamp.name: (stamp.ns - origin_ns) / 1e6 for stamp in call.stamps}
     compute = (at["COMPUTE_START"], at["COMPUTE_END"]) if "COMPUTE_START" in at else None
+    start, end = at["REQUEST_START"], max(at.values())
     name = call.step or call.model_name
-    return Bar(
-        name, call.model_name, depth, at["REQUEST_START"], max(at.values()), compute, call.error
-    )
+    return Bar(name, call.model_name, depth, start, end, compute, call.error)
