@@ -110,22 +110,6 @@ class Statistics(_Native):
     def keep_quantiles(self) -> None: ...
     def keep_histogram(self, bounds: Sequence[float], /) -> None: ...
 
-class TraceSeries(_Native):
-    """The traces that were taken under one setting."""
-
-    @property
-    def id(self) -> int: ...
-    @property
-    def log_frequency(self) -> int: ...
-    @property
-    def is_counted(self) -> bool: ...  # it ends after a set number of traces
-    @property
-    def is_complete(self) -> bool: ...  # and all of them have been taken
-
-class TraceBatch(_Native):
-    def triton_texts(self) -> list[tuple[TraceSeries, bytes | None]]: ...  # None ends a series
-    def spans_text(self) -> bytes: ...
-
 class Tracer(_Native):
     """An empty model name stands for every model that has no setting of its own."""
 
@@ -145,12 +129,16 @@ class Tracer(_Native):
         """While it is, every request is timed for `slow_request`. The settings are unaffected."""
 
     def slow_request(self, model: str, version: int, /) -> bytes | None:
-        """The model's slowest recent request, as a line of `TraceBatch.spans_text`."""
+        """The model's slowest recent request, as `take` would print its spans."""
 
     def forget(self, model: str, /) -> None: ...
     def remaining(self, model: str, /) -> int: ...
-    def take(self) -> TraceBatch | None:
-        """Waits for finished traces, on another thread. None once it is closed and drained."""
+    def take(self, as_spans: bool, /) -> list[tuple[bytes, int, int, bool, bool]]:
+        """Waits for finished traces, on another thread. Returns none once it is closed and drained.
+
+        Each is a text, in Triton's format or as a line for otlp.py, and then the fields of its
+        `TraceSeries` (csrc/trace/export_queue.h). An empty text ends the series.
+        """
 
     def close(self) -> None: ...
 
@@ -262,8 +250,6 @@ class Model(_Native):
     @property
     def takes_packets(self) -> bool:
         """Whole, with their bodies; any other model takes only their tensors."""
-    @property
-    def reads_headers(self) -> bool: ...
     @property
     def waiting(self) -> int: ...  # requests that are not yet with a worker
     @property
@@ -414,22 +400,6 @@ class PacketCall(_Native):
     ) -> None: ...
     def cancel(self) -> None: ...
 
-class QueuePolicy(_Native):
-    def __init__(
-        self, delays: bool, timeout_us: int, allows_override: bool, max_size: int
-    ) -> None: ...
-
-class SchedulerOptions(_Native):
-    has_dynamic_batching: bool
-    preferred_sizes: list[int]
-    max_delay_us: int
-    preserves_order: bool
-    priority_levels: int
-    default_priority: int
-    default_policy: QueuePolicy
-    policies: dict[int, QueuePolicy]
-    def __init__(self) -> None: ...
-
 class Scheduler(Model):
     def __init__(
         self,
@@ -437,7 +407,7 @@ class Scheduler(Model):
         name: str,
         version: int,
         signature: Signature,
-        options: SchedulerOptions,
+        batching: object,  # the configuration's `dynamic_batching`, or None
     ) -> None: ...
     def give_up(self, reason: str) -> None: ...
 
@@ -455,16 +425,7 @@ class CallbackModel(Model):
     def fail(self, call: int, code: Code, message: str, /) -> None: ...
 
 class SequenceOptions(_Native):
-    is_direct: bool
-    slots: int
-    min_utilization: float
-    max_delay_us: int
-    preferred_sizes: list[int]
-    preserves_order: bool
-    max_idle_us: int
-    is_iterative: bool
-    joins_states: bool
-    def __init__(self) -> None: ...
+    def __init__(self, batching: object, slots: int, joins_states: bool) -> None: ...
     def add_control(self, kind: int, name: str, datatype: int, no: bytes, yes: bytes) -> None: ...
     def add_state(
         self,
@@ -570,17 +531,10 @@ class Engine(_Native):
     @property
     def tracer(self) -> Tracer: ...
     @property
-    def open_calls(self) -> int: ...  # calls, steps included, that have not ended
-    @property
     def has_cache(self) -> bool: ...
     @property
-    def pool_limit_bytes(self) -> int: ...
-    @property
-    def pool_resident_bytes(self) -> int:
-        """Memory that the arenas hold, warm free blocks included."""
-    @property
-    def pool_leased_bytes(self) -> int:
-        """Blocks that a request, a response or a model refers to."""
+    def host_pool(self) -> tuple[int, int, int]:
+        """The pool's limit, what it holds (warm free blocks too), and what is leased."""
     max_waiting_bytes: int  # set it before anything waits
     @property
     def waiting_bytes(self) -> int: ...
@@ -782,7 +736,15 @@ MAX_GRPC_MESSAGE_BYTES: int
 
 def grpc_status(code: Code, message: str, /) -> tuple[int, str]: ...
 
-class GrpcioSession(_Native):
+@type_check_only
+class _Session(_Native):
+    def read(self, stream: int, /) -> None: ...
+    def write(self, stream: int, message: bytes, /) -> None: ...
+    def end(self, stream: int, code: Code, message: str, /) -> None: ...
+    def drain(self) -> None: ...
+    def close(self) -> None: ...
+
+class GrpcioSession(_Session):
     """See csrc/frontend/grpc/grpcio_session.h. `transport` is a GrpcTransport with `on_change`."""
 
     def __init__(self, engine: Engine, transport: object, quota: ConnectionQuota, /) -> None: ...
@@ -793,13 +755,8 @@ class GrpcioSession(_Native):
     def on_written(self) -> None: ...
     def reply_headers(self) -> list[tuple[bytes, bytes]]: ...
     def status(self) -> tuple[int, str] | None: ...  # as from `grpc_status`, once it has ended
-    def read(self, stream: int, /) -> None: ...
-    def write(self, stream: int, message: bytes, /) -> None: ...
-    def end(self, stream: int, code: Code, message: str, /) -> None: ...
-    def drain(self) -> None: ...
-    def close(self) -> None: ...
 
-class GrpcSession(_Native):
+class GrpcSession(_Session):
     """See csrc/frontend/grpc/session.h. Absent from a build without libnghttp2."""
 
     def __init__(
@@ -808,12 +765,7 @@ class GrpcSession(_Native):
     def read_buffer(self) -> memoryview: ...
     def receive(self, count: int, /) -> bool:
         """Whether `read_buffer` may now differ from the one that a new session gives."""
-    def read(self, stream: int, /) -> None: ...
-    def write(self, stream: int, message: bytes, /) -> None: ...
-    def end(self, stream: int, code: Code, message: str, /) -> None: ...
     def on_inflated(self, stream: int, message: bytes, /) -> None: ...
     def on_deflated(self, stream: int, message: bytes, /) -> None: ...
     def pause_writing(self) -> None: ...
     def resume_writing(self) -> None: ...
-    def drain(self) -> None: ...
-    def close(self) -> None: ...

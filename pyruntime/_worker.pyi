@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import Self, disjoint_base
 
-from pyruntime.worker.control import StepPlan
-from pyruntime.worker.failures import NameCheck
+from pyruntime.backends.common.failures import NameCheck
+from pyruntime.ipc.control import StepPlan
 
 class TritonModelException(Exception):
     def message(self) -> str: ...

@@ -1,6 +1,4 @@
 // Binds the Engine, which the event loop drives, its links to workers, and its pools of GPU memory.
-#include <pybind11/native_enum.h>
-#include <pybind11/stl.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -8,8 +6,6 @@
 #include "bindings/bindings.h"
 #include "cuda/driver.h"
 #include "engine/engine.h"
-
-namespace py = pybind11;
 
 namespace pyruntime {
 namespace {
@@ -26,6 +22,11 @@ void open_devices(Engine& engine, std::shared_ptr<Model> copy_worker,
                   const std::vector<std::size_t>& limits, std::size_t pinned) {
   engine.pool().open_devices(limits, pinned);
   engine.core().open_transfers(std::move(copy_worker));
+}
+
+py::tuple host_pool(Engine& engine) {
+  const auto& usage_table = engine.pool().usage_table();
+  return py::make_tuple(usage_table.limit(), usage_table.total(), engine.pool().leased_bytes());
 }
 
 py::list device_pools(Engine& engine) {
@@ -97,13 +98,7 @@ void bind_engine(py::module_& module) {
       }))
       .def_property_readonly("doorbell_fd", &Engine::doorbell_fd)
       .def_property_readonly("timer_fd", &Engine::timer_fd)
-      .def_property_readonly("open_calls", [](Engine& self) { return self.core().open_calls(); })
-      .def_property_readonly("pool_limit_bytes",
-                             [](Engine& self) { return self.pool().usage_table().limit(); })
-      .def_property_readonly("pool_resident_bytes",
-                             [](Engine& self) { return self.pool().usage_table().total(); })
-      .def_property_readonly("pool_leased_bytes",
-                             [](Engine& self) { return self.pool().leased_bytes(); })
+      .def_property_readonly("host_pool", &host_pool)
       .def_property(
           "max_waiting_bytes", [](Engine& self) { return self.core().memory_limiter()->limit; },
           [](Engine& self, std::size_t bytes) {
@@ -148,10 +143,8 @@ void bind_engine(py::module_& module) {
       .def("on_timer", &Engine::on_timer)
       .def("open_link", &Engine::open_link, py::keep_alive<0, 1>())
       .def("close_link", &Engine::close_link);
-}
 
-// The server's side of GPU memory: the pools' limits and usage, and clients' CUDA handles.
-void bind_devices(py::module_& module) {
+  // The server's side of GPU memory: the pools' limits and usage, and clients' CUDA handles.
   module.def("has_cuda_driver", &cuda::has_driver, py::call_guard<py::gil_scoped_release>());
   module.def("open_devices", &open_devices);
   module.def("device_pools", &device_pools);

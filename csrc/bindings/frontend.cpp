@@ -1,7 +1,5 @@
 // Python's access to admission, stall detection, read fairness and clients' shared memory.
 #include <malloc.h>
-#include <pybind11/native_enum.h>
-#include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
 #include "core/connection_quota.h"
@@ -10,8 +8,6 @@
 #include "frontend/read_fairness.h"
 #include "frontend/shared_regions.h"
 #include "frontend/stall_detector.h"
-
-namespace py = pybind11;
 
 namespace pyruntime {
 

@@ -1,16 +1,11 @@
 // Reads the graph IR (pyruntime/graphs/ir.py) into a Graph, and binds the GraphScheduler that
 // runs it.
-#include <pybind11/stl.h>
 
 #include <algorithm>
 #include <unordered_map>
 
-#include "bindings/bindings.h"
 #include "bindings/packets.h"
-#include "engine/engine.h"
 #include "graph/graph_scheduler.h"
-
-namespace py = pybind11;
 
 namespace pyruntime {
 namespace {
@@ -22,12 +17,6 @@ Enum read_enum(py::handle member, std::initializer_list<std::string_view> names)
   const auto* found = std::ranges::find(names, name);
   invariant(found != names.end());
   return static_cast<Enum>(found - names.begin());
-}
-
-// Copies a field of one of ir.py's dataclasses.
-template <typename Field>
-void read(py::handle from, const char* name, Field& field) {
-  field = from.attr(name).cast<Field>();
 }
 
 CallNode read_call(py::handle from) {

@@ -1,6 +1,4 @@
 // Joins the sessions of the two gRPC transports to pyruntime/frontends/grpc/transport.py.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
 #include <optional>
 #include <utility>
@@ -9,8 +7,6 @@
 #include "frontend/grpc/grpcio_session.h"
 #include "frontend/grpc/session.h"
 #include "frontend/shared_regions.h"
-
-namespace py = pybind11;
 
 namespace pyruntime {
 namespace {
@@ -22,7 +18,7 @@ std::optional<GrpcGuard> guard_of(const py::object& guard) {
   for (const py::handle name : guard.attr("secret_names")) {
     bound.secret_names.insert(name.cast<std::string>());
   }
-  bound.restricts_inference = guard.attr("restricts_inference").cast<bool>();
+  read(guard, "restricts_inference", bound.restricts_inference);
   bound.refusal = [ask = py::object(guard.attr("refusal"))](std::string_view path,
                                                             const GrpcGuard::Secrets& secrets) {
     std::string refusal = "the call's keys could not be checked; see the server's log";
@@ -89,13 +85,10 @@ class BoundSession final : public GrpcTransport {
   }
 
   // Calls a method of the transport, and returns whether it returned True.
-  bool notify(py::handle method, const auto&... arguments) {
+  bool notify(const auto& method, const auto&... arguments) {
     bool is_true = false;
     guarded(transport_, [&] { is_true = transport_.attr(method)(arguments...).ptr() == Py_True; });
     return is_true;
-  }
-  bool notify(const char* method, const auto&... arguments) {
-    return notify(py::str(method), arguments...);
   }
 
   Engine& engine;

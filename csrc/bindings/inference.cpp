@@ -1,24 +1,19 @@
 // `_core.Inference`, through which the HTTP frontend and an embedded server run a request.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
 #include <algorithm>
 #include <deque>
 #include <optional>
 #include <utility>
 
-#include "bindings/bindings.h"
 #include "bindings/embedded.h"
+#include "bindings/packets.h"
 #include "codec/infer.h"
 #include "codec/request_rules.h"
 #include "core/connection_quota.h"
-#include "engine/engine.h"
 #include "frontend/infer_context.h"
 #include "frontend/seldon_headers.h"
 #include "frontend/shared_regions.h"
 #include "frontend/simple_http_request.h"
-
-namespace py = pybind11;
 
 namespace pyruntime {
 namespace {
@@ -31,13 +26,16 @@ struct Body {
 // One call, from its decoded request to its encoded replies. `response_` is the current one.
 class Inference final : Caller, Flushable {
  public:
-  Inference(py::object owner, Engine& engine, DecodedRequest decoded, const SharedRegions* regions,
-            Arrival arrival = {})
+  Inference(py::object owner, Engine& engine, std::string&& model, std::string&& version,
+            DecodedRequest&& decoded, const SharedRegions* regions = nullptr, Arrival arrival = {})
       : owner_(std::move(owner)),
         engine_(engine),
         decoded_(std::move(decoded)),
         regions_(regions),
-        arrival_(std::move(arrival)) {}
+        arrival_(std::move(arrival)) {
+    decoded_.model = std::move(model);
+    decoded_.version = std::move(version);
+  }
   Inference(const Inference&) = delete;
   Inference& operator=(const Inference&) = delete;
   ~Inference() { abandon(); }
@@ -50,20 +48,18 @@ class Inference final : Caller, Flushable {
     auto& engine = owner.cast<Engine&>();
     const Instant received = engine.tracer().now_if_on();
     const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
-    Storage heap;
-    Storage& storage = is_off_loop ? heap : engine.pool();
     DecodedRequest decoded;
     try {
-      decoded = without_gil_if(is_off_loop,
-                               [&] { return decode_infer_json(bytes, header_length, storage); });
+      decoded = with_storage(engine, is_off_loop, [&](Storage& to) {
+        return decode_infer_json(bytes, header_length, to);
+      });
     } catch (const Error&) {
       // An unknown model outranks a bad body. A good one may be for a replaced version's sequence.
       (void)engine.look_up(model, version);
       throw;
     }
-    decoded.model = std::move(model);
-    decoded.version = std::move(version);
-    return std::make_unique<Inference>(std::move(owner), engine, std::move(decoded),
+    return std::make_unique<Inference>(std::move(owner), engine, std::move(model),
+                                       std::move(version), std::move(decoded),
                                        regions.is_none() ? nullptr : regions.cast<SharedRegions*>(),
                                        Arrival{Protocol::http, received});
   }
@@ -75,13 +71,10 @@ class Inference final : Caller, Flushable {
     const Instant received = engine.tracer().now_if_on();
     const Signature signature = engine.look_up(model, version)->signature();  // it may be unloaded
     const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
-    Storage heap;
-    Storage& storage = is_off_loop ? heap : engine.pool();
-    DecodedRequest decoded =
-        without_gil_if(is_off_loop, [&] { return decode_generate(bytes, signature, storage); });
-    decoded.model = std::move(model);
-    decoded.version = std::move(version);
-    return std::make_unique<Inference>(std::move(owner), engine, std::move(decoded), nullptr,
+    DecodedRequest decoded = with_storage(
+        engine, is_off_loop, [&](Storage& to) { return decode_generate(bytes, signature, to); });
+    return std::make_unique<Inference>(std::move(owner), engine, std::move(model),
+                                       std::move(version), std::move(decoded), nullptr,
                                        Arrival{Protocol::http, received});
   }
 
@@ -92,19 +85,13 @@ class Inference final : Caller, Flushable {
     auto& engine = owner.cast<Engine&>();
     DecodedRequest decoded =
         local_request(std::move(id), parameters, inputs, std::move(outputs), engine.pool());
-    decoded.model = std::move(model);
-    decoded.version = std::move(version);
-    return std::make_unique<Inference>(std::move(owner), engine, std::move(decoded), nullptr);
+    return std::make_unique<Inference>(std::move(owner), engine, std::move(model),
+                                       std::move(version), std::move(decoded));
   }
 
-  void forward(const py::iterable& headers) {
+  void forward(Headers headers) {
     invariant(!infer_context_);
-    Parameters parameters;
-    for (const py::handle header : headers) {
-      auto [name, value] = header.cast<std::pair<std::string, std::string>>();
-      add_parameter(parameters, std::move(name), std::move(value));
-    }
-    forward_headers(decoded_.request, parameters);
+    forward_header_pairs(decoded_.request, std::move(headers));
   }
 
   void take_over(Reservation& reservation) {
@@ -226,7 +213,17 @@ class Inference final : Caller, Flushable {
     return line;
   }
 
-  HeldPacket take_reply() { return local_reply(owner_, reply_header(), response_); }
+  HeldPacket take_reply() {
+    const ReplyHeader header = reply_header();
+    auto context = std::make_shared<Context>();
+    context->id = header.id;
+    return {owner_,
+            {.context = std::move(context),
+             .tensors = std::exchange(response_.outputs, {}),
+             .parameters = std::exchange(response_.parameters, {}),
+             .model = std::string(header.model),
+             .version = header.version}};
+  }
 
  private:
   static bool is_pooled(const Tensor& tensor) { return tensor.data.arena() != nullptr; }

@@ -1,13 +1,9 @@
 // Binds Model, its signature and its schedulers, which the repository builds from a model's config.
-#include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
 #include "engine/engine.h"
 #include "scheduler/queue_scheduler.h"
 #include "scheduler/sequence/sequence_scheduler.h"
-
-namespace py = pybind11;
-using namespace py::literals;
 
 namespace pyruntime {
 namespace {
@@ -33,25 +29,37 @@ void bind_signature(py::module_& module) {
       .def_readwrite("takes_loose_elements", &Signature::takes_loose_elements);
 }
 
+// From a `ModelQueuePolicy` message.
+QueuePolicy read_policy(py::handle from) {
+  QueuePolicy policy{.delays = from.attr("timeout_action").equal(from.attr("DELAY"))};
+  read(from, "default_timeout_microseconds", policy.timeout_us);
+  read(from, "allow_timeout_override", policy.allows_override);
+  read(from, "max_queue_size", policy.max_size);
+  return policy;
+}
+
+// From a `ModelDynamicBatching` message, or None.
+SchedulerOptions read_batching(py::handle from) {
+  if (from.is_none()) return {};
+  SchedulerOptions options{.has_dynamic_batching = true};
+  read(from, "preferred_batch_size", options.preferred_sizes);
+  read(from, "max_queue_delay_microseconds", options.max_delay_us);
+  read(from, "preserve_ordering", options.preserves_order);
+  read(from, "priority_levels", options.priority_levels);
+  read(from, "default_priority_level", options.default_priority);
+  options.default_policy = read_policy(from.attr("default_queue_policy"));
+  for (const auto [level, policy] : py::dict(from.attr("priority_queue_policy"))) {
+    options.policies[level.cast<std::uint64_t>()] = read_policy(policy);
+  }
+  return options;
+}
+
 void bind_scheduler(py::module_& module) {
-  py::class_<QueuePolicy>(module, "QueuePolicy")
-      .def(py::init<bool, std::uint64_t, bool, std::uint32_t>(), "delays"_a, "timeout_us"_a,
-           "allows_override"_a, "max_size"_a);
-  py::class_<SchedulerOptions>(module, "SchedulerOptions")
-      .def(py::init())
-      .def_readwrite("has_dynamic_batching", &SchedulerOptions::has_dynamic_batching)
-      .def_readwrite("preferred_sizes", &SchedulerOptions::preferred_sizes)
-      .def_readwrite("max_delay_us", &SchedulerOptions::max_delay_us)
-      .def_readwrite("preserves_order", &SchedulerOptions::preserves_order)
-      .def_readwrite("priority_levels", &SchedulerOptions::priority_levels)
-      .def_readwrite("default_priority", &SchedulerOptions::default_priority)
-      .def_readwrite("default_policy", &SchedulerOptions::default_policy)
-      .def_readwrite("policies", &SchedulerOptions::policies);
   py::class_<Scheduler, Model, std::shared_ptr<Scheduler>>(module, "Scheduler")
       .def(py::init([](Engine& engine, std::string name, std::int64_t version, Signature signature,
-                       SchedulerOptions options) -> std::shared_ptr<Scheduler> {
+                       py::handle batching) -> std::shared_ptr<Scheduler> {
              return std::make_shared<QueueScheduler>(engine.core(), std::move(name), version,
-                                                     std::move(signature), std::move(options));
+                                                     std::move(signature), read_batching(batching));
            }),
            py::keep_alive<1, 2>())
       .def("give_up", &Scheduler::give_up);
@@ -74,18 +82,23 @@ void add_state(SequenceOptions& self, std::string input, std::string output, std
                          initial_dims, std::move(initial.data), is_in_place});
 }
 
+// From a `ModelSequenceBatching` message. Python then adds the controls and the states.
+SequenceOptions read_sequence_batching(py::handle from, std::uint32_t slots, bool joins_states) {
+  const bool is_direct = !from.attr("HasField")("oldest").cast<bool>();
+  SequenceOptions options{.is_direct = is_direct, .slots = slots, .joins_states = joins_states};
+  read(from.attr("direct"), "minimum_slot_utilization", options.min_utilization);
+  read(from.attr(is_direct ? "direct" : "oldest"), "max_queue_delay_microseconds",
+       options.max_delay_us);
+  read(from.attr("oldest"), "preferred_batch_size", options.preferred_sizes);
+  read(from.attr("oldest"), "preserve_ordering", options.preserves_order);
+  read(from, "max_sequence_idle_microseconds", options.max_idle_us);
+  read(from, "iterative_sequence", options.is_iterative);
+  return options;
+}
+
 void bind_sequences(py::module_& module) {
   py::class_<SequenceOptions, std::unique_ptr<SequenceOptions>>(module, "SequenceOptions")
-      .def(py::init())
-      .def_readwrite("is_direct", &SequenceOptions::is_direct)
-      .def_readwrite("slots", &SequenceOptions::slots)
-      .def_readwrite("min_utilization", &SequenceOptions::min_utilization)
-      .def_readwrite("max_delay_us", &SequenceOptions::max_delay_us)
-      .def_readwrite("preferred_sizes", &SequenceOptions::preferred_sizes)
-      .def_readwrite("preserves_order", &SequenceOptions::preserves_order)
-      .def_readwrite("max_idle_us", &SequenceOptions::max_idle_us)
-      .def_readwrite("is_iterative", &SequenceOptions::is_iterative)
-      .def_readwrite("joins_states", &SequenceOptions::joins_states)
+      .def(py::init(&read_sequence_batching), "batching"_a, "slots"_a, "joins_states"_a)
       .def("add_control", &add_control)
       .def("add_state", &add_state);
   module.def(
@@ -117,7 +130,6 @@ void bind_models(py::module_& module) {
       .def_property_readonly("open_calls", &Model::open_calls)
       .def_property_readonly("backlog", &Model::backlog)
       .def_property_readonly("takes_packets", &Model::takes_packets)
-      .def_property_readonly("reads_headers", &Model::reads_headers)
       .def("share_statistics", &Model::share_statistics)
       .def("abandon_all", &Model::abandon_all)
       .def("set_labels", &Model::set_labels)

@@ -1,11 +1,9 @@
-#include <pybind11/native_enum.h>
 
 #include <system_error>
 
 #include "base/status.h"
 #include "bindings/bindings.h"
 
-namespace py = pybind11;
 using namespace pyruntime;
 
 namespace {
@@ -46,7 +44,6 @@ PYBIND11_MODULE(_core, module) {
   bind_frontend(module);
   bind_models(module);
   bind_engine(module);
-  bind_devices(module);
   bind_packets(module);
   bind_packet_calls(module);
   bind_graphs(module);

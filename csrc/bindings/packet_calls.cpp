@@ -1,19 +1,14 @@
 // Calls with packets between Python and the core. Python calls a model through a PacketCall, which
 // may keep a Transcript. A running graph calls Python through the CallbackModel behind a callback
 // node, and through the CompletionTracker that follows a Kafka record.
-#include <pybind11/stl.h>
 
 #include <unordered_map>
 
-#include "bindings/bindings.h"
 #include "bindings/packets.h"
 #include "core/completion_tracker.h"
-#include "engine/engine.h"
 #include "frontend/infer_context.h"
 #include "graph/packet_conversion.h"
 #include "trace/transcript.h"
-
-namespace py = pybind11;
 
 namespace pyruntime {
 namespace {

@@ -1,30 +1,16 @@
 // Binds the codecs between packets and messages: the V2 protocol's, for pyruntime/graphs/codecs.py,
 // and the JSON bodies of KServe's V1 protocol.
-#include <pybind11/native_enum.h>
-#include <pybind11/stl.h>
 
 #include <algorithm>
 
-#include "bindings/bindings.h"
 #include "bindings/packets.h"
 #include "codec/json_writer.h"
 #include "codec/packet_codec.h"
 #include "codec/request_rules.h"
 #include "codec/v1_codec.h"
-#include "engine/engine.h"
-
-namespace py = pybind11;
 
 namespace pyruntime {
 namespace {
-
-// Calls `work` with the storage that suits its thread.
-template <typename Work>
-auto with_storage(const HeldPacket& held, bool is_off_loop, Work work) {
-  Storage heap;
-  Storage& storage = is_off_loop ? heap : held.engine.cast<Engine&>().pool();
-  return without_gil_if(is_off_loop, [&] { return work(storage); });
-}
 
 using Decode = Packet (*)(const Packet&, const EncodedMessage&, Storage&);
 
@@ -34,7 +20,8 @@ HeldPacket decoded(const HeldPacket& like, const py::buffer& message, Encoding e
   const py::buffer_info buffer = message.request();  // a bytearray cannot be resized meanwhile
   const std::string_view bytes(static_cast<const char*>(buffer.ptr),
                                static_cast<std::size_t>(buffer.size * buffer.itemsize));
-  return {like.engine, with_storage(like, is_off_loop, [&](Storage& storage) {
+  return {like.engine,
+          with_storage(like.engine.cast<Engine&>(), is_off_loop, [&](Storage& storage) {
             return decode(like.packet, {bytes, encoding, json_size}, storage);
           })};
 }
@@ -65,7 +52,7 @@ HeldPacket decode_v1_body(const HeldPacket& like, std::string_view body, std::st
                           const std::vector<TensorSpec>& specs, std::string_view sole_name,
                           bool is_off_loop) {
   const auto decode = [&](Storage& to) { return decode_v1(body, key, specs, sole_name, to); };
-  return v1_packet(like, with_storage(like, is_off_loop, decode));
+  return v1_packet(like, with_storage(like.engine.cast<Engine&>(), is_off_loop, decode));
 }
 
 py::bytes encode_v1_body(const HeldPacket& held, std::string_view key, bool is_off_loop) {
@@ -88,7 +75,7 @@ HeldPacket cast_v1_tensors(const HeldPacket& held, const std::vector<TensorSpec>
     tensor.shape = padded_shape(std::move(tensor.shape), spec->dims);
     if (tensor.type == spec->type) continue;
     for_tensor("input", 0, tensor.name, [&] {
-      tensor.data = with_storage(held, is_off_loop, [&](Storage& storage) {
+      tensor.data = with_storage(held.engine.cast<Engine&>(), is_off_loop, [&](Storage& storage) {
         return cast_v1(tensor, spec->type, storage);
       });
     });
@@ -97,13 +84,10 @@ HeldPacket cast_v1_tensors(const HeldPacket& held, const std::vector<TensorSpec>
   return v1_packet(held, std::move(tensors));
 }
 
-HeldPacket with_forwarded_headers(const HeldPacket& held,
-                                  const std::vector<std::pair<std::string, std::string>>& headers) {
-  Parameters parameters;
-  for (const auto& [name, value] : headers) add_parameter(parameters, name, value);
+HeldPacket with_forwarded_headers(const HeldPacket& held, Headers headers) {
   Packet packet = held.packet.share();
   Request request{packet.context, {}, {}};
-  forward_headers(request, parameters);
+  forward_header_pairs(request, std::move(headers));
   packet.context = std::move(request.context);
   return {held.engine, std::move(packet)};
 }

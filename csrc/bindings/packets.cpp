@@ -1,15 +1,8 @@
 // Binds Packet, Context and Tensor, the immutable values that callback nodes work on.
 #include "bindings/packets.h"
 
-#include <pybind11/stl.h>
-
 #include "base/text.h"
-#include "bindings/bindings.h"
 #include "core/completion_tracker.h"
-#include "engine/engine.h"
-
-namespace py = pybind11;
-using namespace py::literals;
 
 namespace pyruntime {
 namespace {

@@ -1,9 +1,10 @@
-// The C++ type behind `_core.Packet`, for the bindings that take or return one.
+// The C++ type behind `_core.Packet`, and what the bindings that decode requests share.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
+#include "bindings/bindings.h"
+#include "codec/request_rules.h"
 #include "core/packet.h"
+#include "engine/engine.h"
 
 namespace pyruntime {
 
@@ -13,12 +14,25 @@ inline constexpr std::uint16_t v1_format = 1;
 
 // The GIL guards the reference counts of its buffers: without it, only read the packet.
 struct HeldPacket {
-  HeldPacket(pybind11::object owner, Packet held)
-      : engine(std::move(owner)), packet(std::move(held)) {}
+  HeldPacket(py::object owner, Packet held) : engine(std::move(owner)), packet(std::move(held)) {}
   HeldPacket(HeldPacket&&) = default;  // spelled out, or pybind11 would take it for copyable
 
-  pybind11::object engine;  // keeps the pool alive for as long as the packet's buffers
+  py::object engine;  // keeps the pool alive for as long as the packet's buffers
   Packet packet;
 };
+
+// Calls `work` with the storage that suits its thread.
+auto with_storage(Engine& engine, bool is_off_loop, auto work) {
+  Storage heap;
+  Storage& storage = is_off_loop ? heap : engine.pool();
+  return without_gil_if(is_off_loop, [&] { return work(storage); });
+}
+
+// Makes each name and value a parameter of the request.
+inline void forward_header_pairs(Request& request, Headers headers) {
+  Parameters parameters;
+  for (auto& [name, value] : headers) add_parameter(parameters, std::move(name), std::move(value));
+  forward_headers(request, parameters);
+}
 
 }  // namespace pyruntime

@@ -1,14 +1,10 @@
 // Binds the models' statistics and the tracer, for pyruntime/telemetry.
-#include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
 #include "core/statistics.h"
 #include "trace/export_queue.h"
 #include "trace/slow_requests.h"
 #include "trace/tracer.h"
-
-namespace py = pybind11;
-using namespace py::literals;
 
 namespace pyruntime {
 namespace {
@@ -74,48 +70,25 @@ void bind_statistics(py::module_& module) {
       });
 }
 
-// Its methods print without the GIL.
-struct TraceBatch {
-  explicit TraceBatch(std::vector<ExportItem> taken) : items(std::move(taken)) {}
-  TraceBatch(TraceBatch&&) = default;
-
-  py::list triton_texts() const {
-    std::vector<std::string> texts;
-    {
-      const py::gil_scoped_release unlocked;
-      for (const ExportItem& one : items)
-        texts.push_back(one.record ? triton_text(*one.record) : "");
+// Waits for finished traces, and prints them, without the GIL.
+py::list take_traces(Tracer& tracer, bool as_spans) {
+  std::vector<std::pair<TraceSeries, std::string>> printed;
+  {
+    const py::gil_scoped_release unlocked;
+    const auto print = as_spans ? spans_text : triton_text;
+    for (const auto& [series, record] : tracer.export_queue().take()) {
+      printed.emplace_back(series, record ? print(*record) : "");
     }
-    py::list pairs;
-    for (std::size_t i = 0; i < items.size(); ++i) {
-      const py::object text = items[i].record ? py::bytes(texts[i]) : py::object(py::none());
-      pairs.append(py::make_tuple(items[i].series, text));
-    }
-    return pairs;
   }
-
-  py::bytes spans_text() const {
-    std::string lines;
-    {
-      const py::gil_scoped_release unlocked;
-      for (const ExportItem& one : items)
-        lines += one.record ? pyruntime::spans_text(*one.record) : "";
-    }
-    return lines;
+  py::list rows;
+  for (const auto& [series, text] : printed) {
+    rows.append(py::make_tuple(py::bytes(text), series.id, series.log_frequency, series.is_counted,
+                               series.is_complete));
   }
-
-  std::vector<ExportItem> items;
-};
+  return rows;
+}
 
 void bind_tracer(py::module_& module) {
-  py::class_<TraceSeries>(module, "TraceSeries")
-      .def_readonly("id", &TraceSeries::id)
-      .def_readonly("log_frequency", &TraceSeries::log_frequency)
-      .def_readonly("is_counted", &TraceSeries::is_counted)
-      .def_readonly("is_complete", &TraceSeries::is_complete);
-  py::class_<TraceBatch>(module, "TraceBatch")
-      .def("triton_texts", &TraceBatch::triton_texts)
-      .def("spans_text", &TraceBatch::spans_text);
   py::class_<Tracer>(module, "Tracer")
       .def(
           "configure",
@@ -135,13 +108,7 @@ void bind_tracer(py::module_& module) {
       .def("forget", &Tracer::forget)
       .def("remaining", &Tracer::remaining)
       .def_property_readonly("dropped", [](Tracer& self) { return self.export_queue().dropped(); })
-      .def("take",
-           [](Tracer& self) -> std::optional<TraceBatch> {
-             const py::gil_scoped_release unlocked;
-             std::vector<ExportItem> items = self.export_queue().take();
-             if (items.empty()) return std::nullopt;
-             return TraceBatch(std::move(items));
-           })
+      .def("take", &take_traces)
       .def("close", &Tracer::close);
 }
 

@@ -51,9 +51,7 @@ Gpu::Scope::~Scope() {
   driver().pop_context.unchecked(&popped);
 }
 
-Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
-  driver().retain_context(&context_, device_at(ordinal));
-}
+Gpu::Gpu(int ordinal) { driver().retain_context(&context_, device_at(ordinal)); }
 
 Gpu& Gpu::at(int ordinal) {
   if (ordinal >= 0 && ordinal < max_gpus && open_gpus[ordinal] != nullptr) {

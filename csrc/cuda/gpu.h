@@ -49,7 +49,6 @@ class Gpu {
   // Waits for those that are open.
   static void synchronize_all();
 
-  int ordinal() const { return ordinal_; }
   // Pinned host memory that every GPU can use. It is never freed.
   std::span<std::byte> allocate_pinned(std::size_t size) const;
 
@@ -65,7 +64,6 @@ class Gpu {
   Handle kernel();
   void launch(std::span<const DeviceSegment> segments);
 
-  int ordinal_;
   Handle context_ = nullptr;
   std::optional<Handle> kernel_;  // null if there is none to be had
   Address table_ = 0;             // the kernel's list of segments

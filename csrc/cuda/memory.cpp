@@ -42,8 +42,6 @@ class SingleAllocation final : public Buffer {
   const Function<Address>& free_function_;
 };
 
-AllocationProperties properties_for(int device) { return {.location = {.device = device}}; }
-
 }  // namespace
 
 std::shared_ptr<Buffer> allocate_private(int device, std::size_t size) {
@@ -72,7 +70,7 @@ std::shared_ptr<Buffer> open_ipc(int device, std::string_view handle) {
 std::size_t Mapping::granularity(int device) {
   constexpr int minimum = 0;  // CU_MEM_ALLOC_GRANULARITY_MINIMUM
   const Gpu::Scope scope(device);
-  const AllocationProperties properties = properties_for(device);
+  const AllocationProperties properties{.location = {.device = device}};
   std::size_t size = 0;
   driver().granularity(&size, &properties, minimum);
   return size;
@@ -80,7 +78,7 @@ std::size_t Mapping::granularity(int device) {
 
 std::unique_ptr<Mapping> Mapping::create(int device, std::size_t size) {
   const Gpu::Scope scope(device);
-  const AllocationProperties properties = properties_for(device);
+  const AllocationProperties properties{.location = {.device = device}};
   Allocation allocation = 0;
   const int result = driver().create.unchecked(&allocation, size, &properties, 0);
   if (result == out_of_memory) return nullptr;

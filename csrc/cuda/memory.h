@@ -17,7 +17,6 @@ class Buffer {
   Buffer& operator=(const Buffer&) = delete;
   virtual ~Buffer() = default;
 
-  int device() const { return device_; }
   Address address() const { return address_; }
   std::size_t size() const { return size_; }
 

@@ -16,7 +16,7 @@ from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import DATA_TYPES
 from pyruntime.graphs import ir
 from pyruntime.graphs.calls import make_callback_model
-from pyruntime.worker.control import Spec
+from pyruntime.ipc.control import Spec
 
 log = logging.getLogger("pyruntime")
 
@@ -36,9 +36,8 @@ async def scheduler(
 ) -> _core.Scheduler:
     """Raises ConfigError."""
     if not config.HasField("sequence_batching"):
-        return _core.Scheduler(
-            engine, config.name, version, _signature(config), _batcher_options(config)
-        )
+        batching = config.dynamic_batching if config.HasField("dynamic_batching") else None
+        return _core.Scheduler(engine, config.name, version, _signature(config), batching)
     options = await asyncio.to_thread(_sequence_options, config, folder)
     return _core.sequence_scheduler(engine, config.name, version, _signature(config), options)
 
@@ -99,45 +98,11 @@ def _tensor_spec(tensor: Message, optional: bool, ragged: bool) -> Spec:
     return tensor.name, tensor.data_type, list(tensor.dims), reshape, optional, ragged
 
 
-def _batcher_options(config: ModelConfig) -> _core.SchedulerOptions:
-    batching = config.dynamic_batching
-    options = _core.SchedulerOptions()
-    options.has_dynamic_batching = config.HasField("dynamic_batching")
-    options.preferred_sizes = list(batching.preferred_batch_size)
-    options.max_delay_us = batching.max_queue_delay_microseconds
-    options.preserves_order = batching.preserve_ordering
-    options.priority_levels = batching.priority_levels
-    options.default_priority = batching.default_priority_level
-    options.default_policy = _policy(batching.default_queue_policy)
-    options.policies = {
-        level: _policy(policy) for level, policy in batching.priority_queue_policy.items()
-    }
-    return options
-
-
-def _policy(policy: Message) -> _core.QueuePolicy:
-    return _core.QueuePolicy(
-        delays=policy.timeout_action == policy.DELAY,
-        timeout_us=policy.default_timeout_microseconds,
-        allows_override=policy.allow_timeout_override,
-        max_size=policy.max_queue_size,
-    )
-
-
 def _sequence_options(config: ModelConfig, folder: Path) -> _core.SequenceOptions:
     """Reads the initial states' files, so it blocks. Raises ConfigError."""
     batching = config.sequence_batching
-    options = _core.SequenceOptions()
-    options.is_direct = not batching.HasField("oldest")
-    options.slots = batching.oldest.max_candidate_sequences or max(1, config.max_batch_size)
-    options.min_utilization = batching.direct.minimum_slot_utilization
-    strategy = batching.direct if options.is_direct else batching.oldest
-    options.max_delay_us = strategy.max_queue_delay_microseconds
-    options.preferred_sizes = list(batching.oldest.preferred_batch_size)
-    options.preserves_order = batching.oldest.preserve_ordering
-    options.max_idle_us = batching.max_sequence_idle_microseconds
-    options.is_iterative = batching.iterative_sequence
-    options.joins_states = config.backend != "python"
+    slots = batching.oldest.max_candidate_sequences or max(1, config.max_batch_size)
+    options = _core.SequenceOptions(batching, slots, joins_states=config.backend != "python")
     for tensor in batching.control_input:
         for control in tensor.control:
             options.add_control(control.kind, tensor.name, *_control_values(control))

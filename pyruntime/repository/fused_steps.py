@@ -21,6 +21,7 @@ from pyruntime.config.schema import ModelConfig
 from pyruntime.graphs import ir
 from pyruntime.graphs.ensemble.fusion import FusedGroup, chosen_groups, with_fused
 from pyruntime.graphs.steps import Models
+from pyruntime.ipc.control import STEPS_PARAMETER, StepPlan
 from pyruntime.options.fields import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.catalog import Catalog
@@ -29,7 +30,6 @@ from pyruntime.repository.model_spec import ModelSpec
 from pyruntime.repository.version_loader import LOAD_ERRORS, installed_backends, start_message
 from pyruntime.supervisor.instances import Instances, placements
 from pyruntime.supervisor.runtime import Runtime
-from pyruntime.worker.control import STEPS_PARAMETER, StepPlan
 
 log = logging.getLogger("pyruntime")
 

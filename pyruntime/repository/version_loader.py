@@ -16,6 +16,7 @@ from pyruntime.config.errors import ConfigError, DeferredCheck, at, choices, clo
 from pyruntime.config.read import from_dict, to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.validation import finish_config
+from pyruntime.ipc.control import Start
 from pyruntime.options.fields import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.loaded_version import LoadedVersion, Versions
@@ -26,7 +27,6 @@ from pyruntime.supervisor import environments
 from pyruntime.supervisor.instances import Instances, configs_to_try, missing_gpus, placements
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.supervisor.worker import WorkerError
-from pyruntime.worker.control import Start
 
 log = logging.getLogger("pyruntime")
 

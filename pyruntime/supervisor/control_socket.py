@@ -1,6 +1,6 @@
 """The server's end of a worker's control socket, and what a worker may ask for over it.
 
-That is logs, custom metrics and model control. `pyruntime.worker.control` describes the messages.
+That is logs, custom metrics and model control. `pyruntime.ipc.control` describes the messages.
 """
 
 import asyncio
@@ -13,9 +13,9 @@ from typing import Any
 
 from pyruntime import _core
 from pyruntime.common.tasks import spawn
+from pyruntime.ipc import control
 from pyruntime.supervisor.model_metrics import FamilyHandle
 from pyruntime.supervisor.runtime import Runtime, loading_caller
-from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
 model_log = logging.getLogger("pyruntime.model")

@@ -11,11 +11,11 @@ from typing import Any
 
 from pyruntime import _core
 from pyruntime.common.tasks import spawn
+from pyruntime.ipc import control
 from pyruntime.options.fields import GpuOptions
 from pyruntime.supervisor.restarts import Health, keep_alive
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.supervisor.worker import Worker, WorkerError
-from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
 
@@ -40,7 +40,7 @@ async def open_gpus(runtime: Runtime, options: GpuOptions) -> None:
         runtime.gpu_absence = "NVIDIA's driver (libcuda.so.1) is not installed"
         return
     schemaless = _core.Signature(0, [], [], False, True)
-    scheduler = _core.Scheduler(runtime.engine, _NAME, 1, schemaless, _core.SchedulerOptions())
+    scheduler = _core.Scheduler(runtime.engine, _NAME, 1, schemaless, None)
     scheduler.take_device_tensors()
     worker = None
     try:

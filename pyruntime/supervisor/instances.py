@@ -17,10 +17,10 @@ from pyruntime.config.errors import as_utf8, at
 from pyruntime.config.read import to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.validation import fill_defaults
+from pyruntime.ipc.control import Start
 from pyruntime.supervisor.restarts import Health, keep_alive
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.supervisor.worker import HangLimit, Worker
-from pyruntime.worker.control import Start
 
 _AUTO_GPU_BACKENDS = ("python", "onnxruntime", "pytorch")
 

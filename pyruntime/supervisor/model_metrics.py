@@ -1,6 +1,6 @@
 """Allocates and reads the custom metrics that models define.
 
-Their values are in shared memory, whose layout `pyruntime.worker.shared_counters` describes.
+Their values are in shared memory, whose layout `pyruntime.ipc.shared_counters` describes.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from pyruntime.worker.control import CallError
-from pyruntime.worker.shared_counters import (
+from pyruntime.ipc.control import CallError
+from pyruntime.ipc.shared_counters import (
     BASE,
     CELL_COUNT,
     COUNTS,

@@ -21,8 +21,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyruntime
+from pyruntime import worker
+from pyruntime.common import syscalls
 from pyruntime.common.affinity import unpin
-from pyruntime.worker import cleanup, control, syscalls
+from pyruntime.ipc import control
+from pyruntime.worker import cleanup
 
 log = logging.getLogger("pyruntime")
 
@@ -168,7 +171,7 @@ def _variables_in(environment: Path, variables: dict[str, str]) -> dict[str, str
         ],
         "pyruntime_folders": list(pyruntime.__path__),
     }
-    hook = str(Path(syscalls.__file__).with_name("environment_path"))
+    hook = str(Path(worker.__file__).with_name("environment_path"))
     return {key: variables[key] for key in variables.keys() - {"PYTHONHOME"}} | {
         "PATH": os.pathsep.join([str(environment / "bin"), *os.get_exec_path()]),
         "PYTHONPATH": os.pathsep.join(filter(None, [hook, variables.get("PYTHONPATH")])),

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 
 from pyruntime import _core
-from pyruntime.worker.control import CallError
+from pyruntime.ipc.control import CallError
 
 _WAIT_S = 0.8  # within the second that a Kubernetes probe allows by default
 _HUNG_AFTER_S = 5.0

@@ -15,11 +15,12 @@ from typing import Protocol
 
 from pyruntime import _core
 from pyruntime.common.affinity import unpin
+from pyruntime.ipc import shared_counters
 from pyruntime.supervisor.environments import Environments
 from pyruntime.supervisor.model_metrics import ModelMetrics
 from pyruntime.supervisor.process import ForkServer, Process
 from pyruntime.supervisor.readiness import Readiness
-from pyruntime.worker import cleanup, shared_counters
+from pyruntime.worker import cleanup
 
 log = logging.getLogger("pyruntime")
 

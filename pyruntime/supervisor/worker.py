@@ -18,12 +18,12 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from pyruntime import _core
 from pyruntime.config.execution_timeout import PARAMETER as TIMEOUT
+from pyruntime.ipc import control
 from pyruntime.supervisor import environments
 from pyruntime.supervisor.control_socket import ControlSocket, WorkerRequests, model_log
 from pyruntime.supervisor.process import ForkServer, Process
 from pyruntime.supervisor.readiness import Probe
 from pyruntime.supervisor.runtime import Runtime
-from pyruntime.worker import control
 
 log = logging.getLogger("pyruntime")
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from pyruntime.worker import syscalls
+from pyruntime.common import syscalls
 
 _TOKEN = os.urandom(6).hex()  # pids repeat among containers, which may share a temporary folder
 _REMOVAL_TRIES = 10

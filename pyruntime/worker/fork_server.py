@@ -17,7 +17,9 @@ import sys
 import types
 from pathlib import Path
 
-from pyruntime.worker import child_rpc, cleanup, control, main, syscalls
+from pyruntime.common import syscalls
+from pyruntime.ipc import child_rpc, control
+from pyruntime.worker import cleanup, main
 
 _MAX_FDS = 16
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -20,9 +20,9 @@ from typing import ClassVar
 from pyruntime import _worker
 from pyruntime._worker import InferenceRequest, InferenceResponse
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
+from pyruntime.backends.common import failures
 from pyruntime.backends.python import pb_utils
-from pyruntime.worker import failures
-from pyruntime.worker.control import STEPS_PARAMETER, StepPlan
+from pyruntime.ipc.control import STEPS_PARAMETER, StepPlan
 from pyruntime.worker.warmup import warm_up
 
 log = logging.getLogger("pyruntime")

@@ -12,11 +12,13 @@ from typing import cast
 
 from pyruntime import _worker
 from pyruntime.backends.base import Backend, Config, Instance, LoadError
+from pyruntime.backends.common import failures
 from pyruntime.backends.common.model_tensors import states
 from pyruntime.backends.common.parameters import default_threads, instance_count
+from pyruntime.common import syscalls
 from pyruntime.common.cgroups import usable_cores
-from pyruntime.worker import control, failures, logs, syscalls
-from pyruntime.worker.control import ControlClient, Message
+from pyruntime.ipc import control, logs
+from pyruntime.ipc.control import ControlClient, Message
 
 _THREAD_VARIABLES = {"blas": "OPENBLAS_NUM_THREADS", "openmp": "OMP_NUM_THREADS"}
 

@@ -13,7 +13,7 @@ import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from pyruntime.worker import syscalls
+from pyruntime.common import syscalls
 
 
 def unpack(archive: Path, folder: Path) -> None:

@@ -23,7 +23,8 @@ def blank():
     context = Context().replace(headers=[(b"x-user", b"ann")], key=b"k")
     engine = Engine(64 << 20, False, print)
     yield Packet(engine, context)
-    assert engine.pool_leased_bytes == 0
+    *_, leased = engine.host_pool
+    assert leased == 0
 
 
 def random_parameters(rng):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from pyruntime._worker import InferenceRequest, InferenceResponse, TritonError
-from pyruntime.worker import failures
+from pyruntime.backends.common import failures
 
 Parsed = TypeVar("Parsed")
 

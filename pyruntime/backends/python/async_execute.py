@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from pyruntime._worker import InferenceRequest, TritonModelException, fail_request
-from pyruntime.worker import failures
+from pyruntime.backends.common import failures
 
 log = logging.getLogger("pyruntime")
 

@@ -16,7 +16,7 @@ from pyruntime._worker import InferenceRequest, allow_rescheduling, pool_bytes
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.common.parameters import Parameters
 from pyruntime.backends.python import pb_utils
-from pyruntime.worker import child_rpc
+from pyruntime.ipc import child_rpc
 
 log = logging.getLogger(__name__)
 

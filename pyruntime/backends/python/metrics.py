@@ -1,7 +1,7 @@
 """A Python model's custom metrics: `pb_utils.MetricFamily` and `pb_utils.Metric`.
 
 An update sends no message. It writes to memory that the server reads when it is scraped, whose
-layout `worker/shared_counters.py` describes.
+layout `ipc/shared_counters.py` describes.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import child_rpc, control
-from pyruntime.worker.control import CallError
-from pyruntime.worker.shared_counters import BASE, COUNTS, EPOCH, TOTAL
+from pyruntime.ipc import child_rpc, control
+from pyruntime.ipc.control import CallError
+from pyruntime.ipc.shared_counters import BASE, COUNTS, EPOCH, TOTAL
 
 _FAMILY_NAME = re.compile(r"(?!__)[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")

@@ -26,9 +26,10 @@ from pyruntime.backends.base import Config
 from pyruntime.backends.python.metrics import Metric as Metric
 from pyruntime.backends.python.metrics import MetricFamily as MetricFamily
 from pyruntime.backends.python.metrics import MetricKind as MetricKind
+from pyruntime.common import syscalls
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
-from pyruntime.worker import child_rpc, control, logs, syscalls
-from pyruntime.worker.control import CallError
+from pyruntime.ipc import child_rpc, control, logs
+from pyruntime.ipc.control import CallError
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2

@@ -121,7 +121,7 @@ class MetricsCollector:
         yield self._text(groups.REFUSALS, refusals)
 
     def _server(self) -> Iterator[str]:
-        yield self._text(groups.POOL, [((), self._engine)])
+        yield self._text(groups.POOL, [((), self._engine.host_pool)])
         if self._host is not None:
             yield self._text(groups.HOST, [((), self._host.read())])
         if self._gpus is not None:

@@ -195,10 +195,10 @@ MODEL_QUOTA.gauge("pyruntime_model_waiting_bytes", "The model's part of what wai
 REFUSALS = MetricGroup[int]("Overload", "model", "version")
 REFUSALS.counter("pyruntime_overload_refusals_total", "Requests that found no room to wait", int)
 
-POOL = MetricGroup[Engine]("Server and host")
-POOL.gauge("pyruntime_pool_limit_bytes", "The most the pool may hold", lambda e: e.pool_limit_bytes)
-POOL.gauge("pyruntime_pool_resident_bytes", "What the pool holds", lambda e: e.pool_resident_bytes)
-POOL.gauge("pyruntime_pool_leased_bytes", "What tensors are using", lambda e: e.pool_leased_bytes)
+POOL = MetricGroup[tuple[int, int, int]]("Server and host")  # reads `Engine.host_pool`
+POOL.gauge("pyruntime_pool_limit_bytes", "The most the pool may hold", itemgetter(0))
+POOL.gauge("pyruntime_pool_resident_bytes", "What the pool holds", itemgetter(1))
+POOL.gauge("pyruntime_pool_leased_bytes", "What tensors are using", itemgetter(2))
 
 HOST = MetricGroup[HostReading]("Server and host")
 HOST.gauge("nv_cpu_utilization", "The host's load, from 0 to 1", lambda host: host.utilization)

@@ -14,12 +14,13 @@ from typing import IO
 
 import msgspec
 
-from pyruntime._core import TraceBatch
 from pyruntime.options.fields import TraceOptions
 
 log = logging.getLogger("pyruntime")
 
 _FLUSH_TIMEOUT_S = 10
+
+_Batch = list[tuple[bytes, int, int, bool, bool]]  # from `Tracer.take`
 
 
 @dataclass
@@ -39,14 +40,14 @@ class TraceFiles:
         self._numbers = itertools.count()
         self._pending: dict[int, _PendingTraces] = {}  # by series: one setting's traces
 
-    def write(self, batch: TraceBatch) -> None:
-        for series, text in batch.triton_texts():
-            if text is None:
-                self._flush(series.id, series.log_frequency != 0 or series.is_complete)
-            elif series.log_frequency == 0 and not series.is_counted:
+    def write(self, batch: _Batch) -> None:
+        for text, series, log_frequency, is_counted, is_complete in batch:
+            if not text:
+                self._flush(series, log_frequency != 0 or is_complete)
+            elif log_frequency == 0 and not is_counted:
                 self._extend_main().write(text)
-            elif self._add_pending(series.id, text) == series.log_frequency:
-                self._flush(series.id, is_numbered=True)
+            elif self._add_pending(series, text) == log_frequency:
+                self._flush(series, is_numbered=True)
         if self._main is not None:
             self._main.flush()
 
@@ -101,12 +102,12 @@ class OtlpExporterProcess:
         self._options = options
         self._start()
 
-    def write(self, batch: TraceBatch) -> None:
+    def write(self, batch: _Batch) -> None:
         if self._process.poll() is not None:
             log.error("the OpenTelemetry exporter ended; starting another")
             self.close()
             self._start()
-        self._send(batch.spans_text())
+        self._send(b"".join(line for line, *_ in batch))
 
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError):

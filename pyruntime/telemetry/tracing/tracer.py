@@ -143,13 +143,13 @@ class Tracing:
         sink = OtlpExporterProcess(options) if is_exported else TraceFiles(Path(options.file))
         last_problem = ""
         while True:
-            batch = self._tracer.take()
+            batch = self._tracer.take(is_exported)
             try:
-                sink.close() if batch is None else sink.write(batch)
+                sink.write(batch) if batch else sink.close()
             except OSError as error:
                 if str(error) != last_problem:
                     log.error("traces were lost: %s", last_problem := str(error))
-            if batch is None:
+            if not batch:
                 return
 
 

@@ -3,7 +3,7 @@
 from cpython.exc cimport PyErr_CheckSignals
 
 cdef ServerLink* link = NULL  # once the model has loaded
-# See worker/failures.py. It is None for a schemaless model, all of whose outputs are sent.
+# See backends/common/failures.py. None for a schemaless model, all of whose outputs are sent.
 cdef object check_output_names = None
 
 

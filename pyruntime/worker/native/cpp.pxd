@@ -41,8 +41,6 @@ cdef extern from "ipc/server_link.h" namespace "pyruntime" nogil:
         bytes
         bf16
 
-    size_t element_size(DataType)
-
     cdef cppclass Status:
         Code code
         string message

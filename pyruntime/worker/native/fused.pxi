@@ -2,7 +2,6 @@
 # a worker of its own: the server's BatchBuilder splits them, and `Executor.run` executes them.
 
 from libcpp.optional cimport optional
-from libcpp.utility cimport pair
 
 cdef extern from "ipc/fused_steps.h" namespace "pyruntime" nogil:
     cdef cppclass TensorSpec:
@@ -18,7 +17,7 @@ cdef extern from "ipc/fused_steps.h" namespace "pyruntime" nogil:
         vector[TensorSpec] inputs
         vector[TensorSpec] outputs
 
-    cdef cppclass FusedInput:
+    cdef struct FusedInput:
         size_t source
         string output
         string input
@@ -75,12 +74,8 @@ cdef class FusedStep(Executor):
         put_specs(plan["input_specs"], self._spec.signature.inputs)
         put_specs(plan["output_specs"], self._spec.signature.outputs)
         self._spec.outputs = [name.encode() for name in plan["outputs"]]
-        for source, output, name, is_last_use in plan["inputs"]:
-            self._spec.inputs.resize(self._spec.inputs.size() + 1)
-            self._spec.inputs.back().source = source
-            self._spec.inputs.back().output = output.encode()
-            self._spec.inputs.back().input = name.encode()
-            self._spec.inputs.back().is_last_use = is_last_use
+        for source, output, name, is_last in plan["inputs"]:
+            self._spec.inputs.push_back(FusedInput(source, output.encode(), name.encode(), is_last))
 
     cdef run_in_batches(self, list requests):
         cdef BatchBuilder batch

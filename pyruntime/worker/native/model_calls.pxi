@@ -23,9 +23,11 @@ cdef class ResponseIterator:
         cdef Response native = link.take_response_to(self._id)
         self._has_ended = native.is_final
         cdef InferenceResponse response = take_response(native, self._device)
+        cdef Tensor tensor
         if self._uploads:
             for tensor in response._outputs:
-                upload(tensor, self._device)
+                if tensor._on_device is None and tensor._type != DataType.bytes:
+                    tensor._on_device, tensor._array = to_device(tensor._array, self._device), None
         return response
 
     def cancel(self):
@@ -45,11 +47,6 @@ cdef class ResponseIterator:
     def __dealloc__(self):
         if has_link():
             link.forget_model_call(self._id)
-
-
-cdef upload(Tensor tensor, int device):
-    if tensor._on_device is None and tensor._type != DataType.bytes:
-        tensor._on_device, tensor._array = to_device(tensor._array, device), None
 
 
 cdef int device_for_outputs(InferenceRequest request) except? -3:
@@ -120,7 +117,7 @@ def begin_call(InferenceRequest request not None, bint is_stream):
 
 
 cdef child_rpc():
-    from pyruntime.worker import child_rpc as module  # which imports this module
+    from pyruntime.ipc import child_rpc as module  # which imports this module
 
     return module
 

@@ -249,6 +249,8 @@ cdef InferenceRequest take_request(BatchItem& native):
     request._outputs = native.request.outputs
     request._wants_device_outputs = native.request.takes_device_outputs
     if is_iterative:
-        resume(request)
+        request._sender = rescheduled_senders.pop(request._call, None)
+        if request._sender is not None:
+            request._sender._is_rescheduled = False
     request._inputs = take_tensors(native.request.inputs, True, input_device)
     return request

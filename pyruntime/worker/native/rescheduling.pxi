@@ -37,9 +37,3 @@ cdef reschedule(InferenceRequest request, BatchItem& native):
         return close(sender, native)
     native.is_rescheduled = sender._is_rescheduled = True
     rescheduled_senders[native.call] = sender
-
-
-cdef resume(InferenceRequest request):
-    request._sender = rescheduled_senders.pop(request._call, None)
-    if request._sender is not None:
-        request._sender._is_rescheduled = False

@@ -1,5 +1,8 @@
 # pb_utils.InferenceResponse, and its conversion to and from the C++ Response.
 
+from libcpp.algorithm cimport count as occurrences
+
+
 @cython.freelist(16)
 cdef class InferenceResponse:
     cdef list _outputs
@@ -57,13 +60,6 @@ cdef put_error(Code code, str message, Response& native, bint is_bad_output=Fals
     native.status.message = message.encode(errors="backslashreplace")
 
 
-cdef bint is_among(string& name, vector[string]& names) noexcept:
-    for i in range(names.size()):
-        if names[i] == name:
-            return True
-    return False
-
-
 cdef put_response(
     InferenceResponse response,
     vector[string]& requested,
@@ -77,7 +73,7 @@ cdef put_response(
     cdef string name
     for tensor in response._outputs:
         name = (<Tensor>tensor)._name.encode()
-        if check_names is None or is_among(name, requested):
+        if check_names is None or occurrences(requested.begin(), requested.end(), name):
             native.outputs.resize(native.outputs.size() + 1)
             native.outputs.back().name = name
             put_tensor(<Tensor>tensor, native.outputs.back(), may_stay_on_device)

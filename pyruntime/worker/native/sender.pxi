@@ -18,10 +18,8 @@ cdef class InferenceResponseSender:
     cdef ResponseSink _sink  # if set, responses go there instead of to the server
 
     def send(self, InferenceResponse response=None, flags=0):
-        return self.send_checked(response, flag_bits(flags))
-
-    cdef send_checked(self, InferenceResponse response, uint32_t flags):
-        if flags > COMPLETE_FINAL or (response is None and flags == 0):
+        cdef uint32_t bits = flag_bits(flags)
+        if bits > COMPLETE_FINAL or (response is None and bits == 0):
             raise TritonModelException(
                 "send takes a response, TRITONSERVER_RESPONSE_COMPLETE_FINAL, or both"
             )
@@ -30,8 +28,8 @@ cdef class InferenceResponseSender:
         if not self._is_decoupled and (response is not None) == self._has_ended:
             raise TritonModelException("a model that is not decoupled sends exactly one response")
         if not self._has_ended:
-            self.deliver(response, flags == COMPLETE_FINAL or not self._is_decoupled)
-        self._is_closed = flags == COMPLETE_FINAL
+            self.deliver(response, bits == COMPLETE_FINAL or not self._is_decoupled)
+        self._is_closed = bits == COMPLETE_FINAL
 
     def is_cancelled(self):
         return is_cancelled(self._call)
@@ -62,11 +60,6 @@ cdef class InferenceResponseSender:
         native.outputs.clear()  # the server may free their blocks, for reuse, while we wait
         flush()
 
-    cdef fail(self, str message):
-        if not self._has_ended:
-            self.deliver(InferenceResponse(error=TritonError(message)), True)
-        self._is_closed = True
-
     def __dealloc__(self):
         # Nothing more can be sent, so the request must not stay open.
         cdef Response native
@@ -88,7 +81,10 @@ cdef InferenceResponseSender new_sender(uint64_t call, vector[string]& outputs, 
 
 
 def fail_request(InferenceRequest request not None, str message not None):
-    request.get_response_sender().fail(message)
+    cdef InferenceResponseSender sender = request.get_response_sender()
+    if not sender._has_ended:
+        sender.deliver(InferenceResponse(error=TritonError(message)), True)
+    sender._is_closed = True
 
 
 cdef class ResponseSink:

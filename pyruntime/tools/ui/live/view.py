@@ -168,9 +168,7 @@ class LiveView:
         return chosen
 
     def _pools(self) -> list[Pool]:
-        engine = self._engine
-        host = engine.pool_limit_bytes, engine.pool_resident_bytes, engine.pool_leased_bytes
-        on_gpus = enumerate(_core.device_pools(engine))
+        host, on_gpus = self._engine.host_pool, enumerate(_core.device_pools(self._engine))
         return [Pool("Pool", *host), *(Pool(f"GPU {gpu} pool", *sizes) for gpu, sizes in on_gpus)]
 
 

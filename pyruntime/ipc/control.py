@@ -20,7 +20,7 @@ import socket
 import threading
 from typing import Any, TypedDict
 
-from pyruntime.worker import shared_counters
+from pyruntime.ipc import shared_counters
 
 READ_BYTES = 16 << 10  # for each read, so that a busy worker never holds the event loop for long
 FORK = b"f"  # asks the fork server for a worker; any other message is a pid for it to reap

@@ -5,7 +5,7 @@ import logging
 import sys
 
 from pyruntime._worker import TritonModelException
-from pyruntime.worker import child_rpc, control, shared_counters
+from pyruntime.ipc import child_rpc, control, shared_counters
 
 
 def write(level: int, message: object, depth: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from pyruntime.backends.base import Config
 from pyruntime.backends.common.model_tensors import states
-from pyruntime.worker import logs
+from pyruntime.ipc import logs
 
 NameCheck = Callable[[list[str], list[str]], str | None]
 

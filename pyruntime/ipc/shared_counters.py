@@ -16,7 +16,7 @@ from __future__ import annotations
 import mmap
 import os
 
-from pyruntime.worker import syscalls
+from pyruntime.common import syscalls
 
 CELL_COUNT = 1 << 23  # 64 MiB of addresses, of which only the cells in use take memory
 LOG_LEVEL = 0
