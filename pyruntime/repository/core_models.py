@@ -35,20 +35,19 @@ async def scheduler(
     engine: _core.Engine, config: ModelConfig, version: int, folder: Path
 ) -> _core.Scheduler:
     """Raises ConfigError."""
+    signature = _signature(config)
     if not config.HasField("sequence_batching"):
         batching = config.dynamic_batching if config.HasField("dynamic_batching") else None
-        return _core.Scheduler(engine, config.name, version, _signature(config), batching)
+        return _core.Scheduler(engine, config.name, version, signature, batching)
     options = await asyncio.to_thread(_sequence_options, config, folder)
-    return _core.sequence_scheduler(engine, config.name, version, _signature(config), options)
+    return _core.sequence_scheduler(engine, config.name, version, signature, options)
 
 
 def graph_scheduler(
     engine: _core.Engine, config: ModelConfig, version: int, graph: ir.Graph
 ) -> _core.GraphScheduler:
     # A schemaless graph's configuration is only for its metadata.
-    signature = (
-        _core.Signature(0, [], [], False, True) if graph.is_schemaless else _signature(config)
-    )
+    signature = _signature(ModelConfig() if graph.is_schemaless else config)
     signature.takes_loose_elements = True  # each step decides for itself
     make_model, seed = partial(make_callback_model, engine), random.getrandbits(64)
     return _core.GraphScheduler(engine, config.name, version, signature, graph, make_model, seed)
@@ -60,16 +59,15 @@ def add_labels_and_cache(
     """Gives a model or graph its outputs' labels, and the response cache. Raises ConfigError."""
     for output, labels in labels_of(config, folder).items():
         model.set_labels(output, labels)
-    if config.response_cache.enable:
-        if engine.has_cache:
-            model.enable_cache()
-        else:
-            log.warning(
-                "model %r version %d enables response_cache, but the server has none; "
-                "start it with --cache-config local,size=BYTES",
-                model.name,
-                model.version,
-            )
+    if config.response_cache.enable and engine.has_cache:
+        model.enable_cache()
+    elif config.response_cache.enable:
+        log.warning(
+            "model %r version %d enables response_cache, but the server has none; "
+            "start it with --cache-config local,size=BYTES",
+            model.name,
+            model.version,
+        )
 
 
 def labels_of(config: ModelConfig, folder: Path) -> dict[str, list[bytes]]:

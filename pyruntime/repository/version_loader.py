@@ -14,7 +14,7 @@ from pathlib import Path
 from pyruntime.common.tasks import all_or_none, off_loop
 from pyruntime.config.errors import ConfigError, DeferredCheck, at, choices, closest, refuse
 from pyruntime.config.read import from_dict, to_dict
-from pyruntime.config.schema import ModelConfig
+from pyruntime.config.schema import ModelConfig, parameters_of
 from pyruntime.config.validation import finish_config
 from pyruntime.ipc.control import Start
 from pyruntime.options.fields import RepositoryOptions
@@ -64,7 +64,8 @@ class VersionLoader:
         assert config is not None
         refuse(folder, backend_problems(config.backend))
         refuse(folder, missing_gpus(config, runtime))
-        backend, environment = installed_backends()[config.backend], environments.named_by(config)
+        backend = installed_backends()[config.backend]
+        environment = parameters_of(config).get(environments.PARAMETER, "")
         snapshots, instances = {}, {}
         for number in numbers:
             snapshots[number] = await off_loop(Snapshot, self.spec.files, number, self.scratch)

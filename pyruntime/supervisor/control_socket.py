@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pyruntime import _core
-from pyruntime.common.tasks import spawn
+from pyruntime.common.tasks import resolve, spawn
 from pyruntime.ipc import control
 from pyruntime.supervisor.model_metrics import FamilyHandle
 from pyruntime.supervisor.runtime import Runtime, loading_caller
@@ -43,9 +43,8 @@ class WorkerRequests:
     def on_log(self, level: int, text: str, path: str, line: int) -> None:
         if model_log.isEnabledFor(level):
             args = (self._start["instance_name"], text)
-            model_log.handle(
-                model_log.makeRecord(model_log.name, level, path, line, "[%s] %s", args, None)
-            )
+            record = model_log.makeRecord(model_log.name, level, path, line, "[%s] %s", args, None)
+            model_log.handle(record)
 
     def on_unloaded(self) -> None:
         self.has_unloaded.set()
@@ -126,8 +125,7 @@ class ControlSocket:
         self._loop.remove_writer(self._socket.fileno())
         self._socket.close()
         for reply in self._waiting.values():
-            if not reply.done():
-                reply.set_result(self._closed_reply)
+            resolve(reply, self._closed_reply)
 
     def _read(self) -> bool:
         """Whether there may be more to read at once."""
@@ -149,9 +147,8 @@ class ControlSocket:
 
     def _on_message(self, message: control.Message) -> None:
         if "method" not in message:
-            reply = self._waiting.get(message["id"])
-            if reply and not reply.done():
-                reply.set_result(message)
+            if reply := self._waiting.get(message["id"]):
+                resolve(reply, message)
         elif "id" not in message:
             self._answer(message["method"], message["arguments"])
         else:

@@ -10,8 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from pyruntime.common.tasks import off_loop, spawn
-from pyruntime.config.schema import ModelConfig
+from pyruntime.common.tasks import cancel_all, off_loop, spawn
 from pyruntime.supervisor.process import PYTHON, ForkServer, own_children, packages_of
 from pyruntime.worker import cleanup
 
@@ -19,10 +18,6 @@ PARAMETER = "EXECUTION_ENV_PATH"
 
 _MODEL_FOLDER = "$$TRITON_MODEL_DIRECTORY"
 _LINGER_S = 10.0  # how long an unused one is kept: longer than the pause before a restart
-
-
-def named_by(config: ModelConfig) -> str:
-    return config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
 
 
 class Environment:
@@ -45,8 +40,7 @@ class Environment:
         return await asyncio.shield(self._opening)
 
     async def close(self) -> None:
-        self._opening.cancel()
-        await asyncio.gather(self._opening, return_exceptions=True)
+        await cancel_all([self._opening])
         if self._fork_server:
             self._fork_server.close()
         if self._unpacked:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pyruntime import _core
-from pyruntime.common.tasks import all_or_none, spawn
+from pyruntime.common.tasks import all_or_none, cancel_all, spawn
 from pyruntime.config import execution_timeout
 from pyruntime.config.errors import as_utf8, at
 from pyruntime.config.read import to_dict
@@ -124,9 +124,7 @@ class Instances:
             raise
 
     async def stop(self) -> None:
-        for restarter in self._restarters:
-            restarter.cancel()
-        await asyncio.gather(*self._restarters, return_exceptions=True)
+        await cancel_all(self._restarters)
         for worker in self.workers.values():
             worker.stop()
         for worker in self.workers.values():

@@ -61,9 +61,8 @@ class Runtime:
         if owns_process:  # each worker takes several descriptors, and the usual limit is 1,024
             _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        self.engine = _core.Engine(  # first, as it is the likeliest to fail
-            pool_bytes, cpu_handoff, lambda message: log.warning("%s", message)
-        )
+        # First, as it is the likeliest to fail.
+        self.engine = _core.Engine(pool_bytes, cpu_handoff, lambda text: log.warning("%s", text))
         self._cleanup = cleanup.Register()
         self.fork_server = ForkServer(owns_process, register=self._cleanup)
         self.environments = Environments(owns_process)
@@ -79,9 +78,8 @@ class Runtime:
         self._loop.set_default_executor(ThreadPoolExecutor(initializer=unpin))
         self._loop.add_reader(self.engine.doorbell_fd, self.engine.on_doorbell)
         self._loop.add_reader(self.engine.timer_fd, self.engine.on_timer)
-        self.engine.defer_with(
-            partial(self._loop.call_soon, self.engine.on_deferred, context=Context())
-        )
+        defer = partial(self._loop.call_soon, self.engine.on_deferred, context=Context())
+        self.engine.defer_with(defer)
 
     async def drained(self, model: _core.Model, counts_calls: bool = True) -> None:
         """Waits until the model has no backlog and, if `counts_calls`, no open call."""

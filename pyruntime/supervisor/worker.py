@@ -11,6 +11,7 @@ import contextlib
 import logging
 import os
 import socket
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,30 +48,26 @@ class HangLimit:
     seconds = _FIRST_HANG_LIMIT_S
 
 
+@dataclass(eq=False)
 class Worker:
-    def __init__(
-        self,
-        runtime: Runtime,
-        start: control.Start,
-        link: _core.WorkerLink,
-        process: Process,
-        connected: socket.socket,
-    ) -> None:
+    _runtime: Runtime
+    _start: control.Start
+    _link: _core.WorkerLink
+    process: Process
+    _socket: socket.socket
+
+    def __post_init__(self) -> None:
         self.takes_device_inputs = False  # known once it has loaded
-        self.process = process
-        self._runtime = runtime
-        self._start = start
-        self._link = link
-        self._requests = WorkerRequests(runtime, start, process.pid)
-        self._control = ControlSocket(connected, self._requests, process.kill_as_corrupt)
+        self._requests = WorkerRequests(self._runtime, self._start, self.process.pid)
+        self._control = ControlSocket(self._socket, self._requests, self.process.kill_as_corrupt)
         self._probe: Probe | None = None
         self._logged_traceback = ""
         self._stopping: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        _workers.setdefault(runtime, WeakSet()).add(self)
-        process.ending.add_done_callback(self._on_end)
-        self._control.notify("start", **start)
+        _workers.setdefault(self._runtime, WeakSet()).add(self)
+        self.process.ending.add_done_callback(self._on_end)
+        self._control.notify("start", **self._start)
 
     @classmethod
     async def start(cls, runtime: Runtime, start: control.Start, environment: str) -> Worker:

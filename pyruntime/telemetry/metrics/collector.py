@@ -138,10 +138,8 @@ class MetricsCollector:
         for metric in group.metrics:
             if metric.setting and not getattr(self._options, metric.setting):
                 continue
-            series = (
-                self._samples(metric.name, labels, metric.read(source))
-                for labels, source in sources
-            )
+            values = ((labels, metric.read(source)) for labels, source in sources)
+            series = (self._samples(metric.name, labels, value) for labels, value in values)
             families.append(_family(metric.kind, metric.name, metric.help, series))
         return "".join(families)
 

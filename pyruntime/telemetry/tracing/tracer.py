@@ -55,7 +55,12 @@ class Tracing:
             if "TENSORS" in options.levels:
                 log.warning("trace level TENSORS records no tensors in opentelemetry mode")
         elif options.file:
-            _require_writable(Path(options.file))
+            file = Path(options.file)
+            if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+                raise TracingError(
+                    f"cannot write traces to {str(file)!r}; --trace-config triton,file= takes "
+                    "a file in a folder that exists and is writable"
+                )
         if problem := _problem_with(options):
             log.warning("no request will be traced: %s", problem)
 
@@ -103,9 +108,8 @@ class Tracing:
                 updated[name] = replace(updated[name], count=self._tracer.remaining(name))
 
         if problem := _problem_with(updated[model]):
-            raise Error(
-                Code.INVALID_ARGUMENT, f"Attempting to set invalid trace setting: {problem}"
-            )
+            message = f"Attempting to set invalid trace setting: {problem}"
+            raise Error(Code.INVALID_ARGUMENT, message)
         self._overrides = overrides
         for name, options in updated.items():
             if name and not overrides[name]:
@@ -161,14 +165,6 @@ def _require_opentelemetry() -> None:
         "--trace-config mode=opentelemetry needs OpenTelemetry's OTLP exporter, "
         + from_extra("opentelemetry")
     )
-
-
-def _require_writable(file: Path) -> None:
-    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
-        raise TracingError(
-            f"cannot write traces to {str(file)!r}; "
-            "--trace-config triton,file= takes a file in a folder that exists and is writable"
-        )
 
 
 def _read_changes(changes: Mapping[str, object]) -> dict[str, Any]:

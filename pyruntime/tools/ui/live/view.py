@@ -189,10 +189,8 @@ def _version_of(step: diagram.Node) -> str:
 
 def _find(rows: list[ModelRow], name: str, version: str) -> int | None:
     """With no version, the latest that serves, or else the latest."""
-    matching = (
-        i for i, row in enumerate(rows) if row.name == name and version in ("", row.version)
-    )
-    return max(matching, key=lambda i: (rows[i].traffic is not None, i), default=None)
+    found = (i for i, row in enumerate(rows) if row.name == name and version in ("", row.version))
+    return max(found, key=lambda i: (rows[i].traffic is not None, i), default=None)
 
 
 async def _list_models(repository: Repository, readiness: Readiness) -> list[ModelRow]:
