@@ -17,7 +17,8 @@
 //   several, does not block the rest.
 // - A request that is alone at its model passes, however large, if the other models hold under 1/8
 //   of the limit. If it is at most 1/64 of the limit, it passes whatever they hold.
-// - Unread responses always leave their model 1/8 of the limit for new requests.
+// - Unread responses count against their model, but leave up to 1/8 of the limit for new requests.
+//   A model whose unread responses fill its quota is paused until clients read them or are dropped.
 // - A client that has stopped sending or reading is dropped only if others are short of the memory
 //   that it holds (frontend/stall_detector.h).
 #pragma once
@@ -32,7 +33,7 @@
 
 namespace pyruntime {
 
-// What each request counts for on top of its tensors: its call, its stream, and their records.
+// What each request counts for on top of its tensors: the server's own records of it.
 inline constexpr std::size_t request_overhead_bytes = 4096;
 
 // Reservations, quotas and connections keep these totals up to date.
@@ -67,11 +68,11 @@ class ModelQuota {
   std::uint64_t refusals() const { return refusals_; }
   // The most that the model may hold, given what the other models hold now.
   std::size_t capacity() const { return seven_eighths(left_by_others()); }
-  // The same, less its unread responses.
+  // The same, less the part that its unread responses take.
   std::size_t capacity_for_requests() const { return capacity() - unread_counted(capacity()); }
 
   // Whether unread responses fill the quota, so that the model should start no batch for now. The
-  // core asks before each dispatch.
+  // core asks before each dispatch. It also counts a shortage when the quota is half full.
   bool must_pause_model();
 
  private:
@@ -95,14 +96,14 @@ class ModelQuota {
 
 inline bool ModelQuota::must_pause_model() {
   MemoryLimiter& limiter = *limiter_;
-  // Stalled clients would not be dropped, so the pause might never end.
+  // While clients hold little, stalled ones are not dropped, so a pause might never end.
   if (!limiter.do_clients_hold_much()) return false;
   // A single slow connection is stopped by its own quota, and need not pause the model for others.
   const std::size_t unread =
       unread_ -
       (limiter.connections_over_quota == 1 ? std::min(unread_, limiter.over_quota_bytes) : 0);
   if (unread <= std::max(capacity() / 2, limiter.limit / 64)) return false;
-  ++limiter.shortages;  // already at half, so that stalled clients go before anyone has to wait
+  ++limiter.shortages;  // this has stalled clients dropped, before the model must pause
   return unread > capacity();
 }
 
@@ -121,7 +122,7 @@ class Reservation {
     open_sequence,
   };
 
-  Reservation() = default;  // has no quota, and counts nothing
+  Reservation() = default;  // has no quota: it counts nothing, and cannot `admit`
   Reservation(std::shared_ptr<ModelQuota> quota, Kind kind, std::size_t bytes = 0)
       : quota_(std::move(quota)), shortages_seen_(quota_->limiter_->shortages), kind_(kind) {
     resize(bytes);

@@ -28,7 +28,7 @@ class Flushable {
 
 class Engine {
  public:
-  // `cpu_handoff` allows a CpuHandoff (ipc/doorbell.h).
+  // `cpu_handoff` allows a CpuHandoff (ipc/cpu_handoff.h).
   Engine(std::size_t pool_bytes, bool cpu_handoff, Core::Warn warn);
 
   static Instant now() { return std::chrono::steady_clock::now(); }

@@ -1,6 +1,12 @@
-// Works out which nodes of an execution can still fire once some edge has been skipped. The
-// execution uses it to fire outer joins early, and to fail at once, with the reason, if no output
-// can be reached.
+// Works out which nodes of a graph execution can still run ("fire").
+//
+// An edge is skipped when its source finishes without giving it anything, or a join's window ends.
+// GraphExecution then builds a Reachability, for two decisions: an outer join fires with what it
+// has once nothing more can come, and the request fails at once, with the reason, if no output can
+// fire.
+//
+// An edge is dead if it holds no packet and its source can emit no more. A node can fire unless all
+// its incoming edges are dead or, for an inner join, any edge that it needs is.
 #pragma once
 
 #include "base/text.h"
@@ -10,7 +16,8 @@ namespace pyruntime {
 
 class Reachability {
  public:
-  // `may_emit` marks the nodes that wait for something from outside, such as a model's response.
+  // `may_emit` marks the nodes that are running, such as a step that awaits its model's response.
+  // Those that they can lead to fire are added to it.
   Reachability(const Graph& graph, const Joins& joins, std::vector<bool> may_emit)
       : graph_(graph), joins_(joins), may_emit_(std::move(may_emit)) {
     std::vector<NodeIndex> to_visit(graph.nodes().size());
@@ -31,29 +38,29 @@ class Reachability {
                                [&](NodeIndex output) { return may_fire(graph_.nodes()[output]); });
   }
 
-  // Whether an edge that has nothing for the node may yet get something.
+  // Whether any of the node's empty incoming edges may yet get a packet.
   bool may_get_more(const Node& node) const {
     return std::ranges::any_of(
         node.incoming, [&](EdgeIndex edge) { return !joins_.holds(edge) && may_deliver(edge); });
   }
 
   struct Cause {
-    std::string step;  // empty if it is the request's or the graph's own doing
+    std::string step;  // empty if no step is to blame
     std::string text;
   };
 
   // Walks back from the outputs, along edges that will bring nothing, to the nearest skipped one.
   Cause why_no_answer() const {
-    std::vector<NodeIndex> path = graph_.outputs();
+    std::vector<NodeIndex> frontier = graph_.outputs();
     std::vector<bool> is_seen(graph_.nodes().size());
     bool has_dead_edge = false;
-    for (std::size_t next = 0; next < path.size(); ++next) {
-      for (const EdgeIndex index : graph_.nodes()[path[next]].incoming) {
+    for (std::size_t next = 0; next < frontier.size(); ++next) {
+      for (const EdgeIndex index : graph_.nodes()[frontier[next]].incoming) {
         const Edge& edge = graph_.edges()[index];
         if (edge.only == Only::failure || !is_dead(index)) continue;
         has_dead_edge = true;
         if (joins_.skip_reason(index) != SkipReason::none) return describe(index);
-        if (!is_seen[edge.source]) path.push_back(edge.source);
+        if (!is_seen[edge.source]) frontier.push_back(edge.source);
         is_seen[edge.source] = true;
       }
     }
@@ -62,9 +69,9 @@ class Reachability {
 
  private:
   bool may_deliver(EdgeIndex edge) const {
-    const Edge& shape = graph_.edges()[edge];
-    return may_emit_[shape.source] &&
-           (shape.only != Only::failure || !graph_.nodes()[shape.target].is<OutputNode>());
+    const Edge& info = graph_.edges()[edge];
+    return may_emit_[info.source] &&
+           (info.only != Only::failure || !graph_.nodes()[info.target].is<OutputNode>());
   }
 
   bool is_dead(EdgeIndex edge) const { return !joins_.holds(edge) && !may_deliver(edge); }

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "core/request.h"
+#include "ipc/cpu_handoff.h"
 #include "ipc/doorbell.h"
 #include "ipc/message.h"
 #include "pool/arena.h"

@@ -36,7 +36,7 @@ class WorkerLink final : public Worker {
   // Handles the worker's messages if it has rung the doorbell, and returns whether it had.
   bool receive();
   // Sends the queued messages, and wakes the worker if one is urgent. `is_idle` says that the
-  // server is waiting only for this worker's one batch, which allows a CPU handoff (doorbell.h).
+  // server is waiting only for this worker's one batch, which allows a CPU handoff (cpu_handoff.h).
   void flush(bool is_idle);
   // Whether the worker is asleep, and its next batch will probably take less time than the server
   // would need to sleep and be woken. If so, the engine calls `follow` instead of `flush`.

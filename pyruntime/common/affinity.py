@@ -1,4 +1,4 @@
-"""Keeps the CPU handoff (csrc/ipc/doorbell.h) from pinning the threads and processes we start.
+"""Keeps the CPU handoff (csrc/ipc/cpu_handoff.h) from pinning the threads and processes we start.
 
 A worker may narrow the loop's thread to one core at any moment, until the loop next reads its
 channel. A thread or process that is started meanwhile would inherit that for life.

@@ -86,7 +86,7 @@ class Poller:
         await asyncio.sleep(min(self._interval_s, _LONGEST_QUIET_S))
         now = await off_loop(self._scan)
         changed = self._changed(now)
-        ready = await off_loop(lambda: {one for one in changed if self._is_written(one, before, now)})
+        ready = await off_loop(lambda: {one for one in changed if self._is_saved(one, before, now)})
         for group in self._lifecycle.groups(changed, {}):
             if (whole := group & ready) and (unfinished := group - ready):
                 log.info("%s must wait for the files of %s", sorted(whole), sorted(unfinished))
@@ -120,7 +120,7 @@ class Poller:
         }
         return (gone | edited) - self._updating
 
-    def _is_written(self, name: str, before: Scan, now: Scan) -> bool:
+    def _is_saved(self, name: str, before: Scan, now: Scan) -> bool:
         """Whether the model's files are no longer being written. Blocks."""
         if before.stamps.get(name, ()) != now.stamps.get(name, ()):
             return False

@@ -253,6 +253,17 @@ def test_stream_waits_for_its_own_requests_rather_than_be_refused(grpc_server):
         assert [receive().as_numpy("Y")[-1] for _ in sizes] == list(range(len(sizes)))
 
 
+def test_request_far_larger_than_the_last_also_waits_for_its_stream(grpc_server, gate):
+    with streaming(grpc_server) as (send, receive):
+        with gate:
+            send("gated", mebibytes(1))
+            send("gated", mebibytes(20, 2))
+            wait_until(gate.executions)
+            for _ in range(20):  # meanwhile the second request reaches the server
+                grpc_server.infer("first", [1])
+        assert [receive().as_numpy("Y")[-1] for _ in range(2)] == [1, 2]
+
+
 def test_refusal_on_a_stream_ends_its_sequence_so_that_the_model_sees_no_gap(grpc_server, models):
     gate = Gate(models, "stateful")
     with streaming(grpc_server) as (send, receive):

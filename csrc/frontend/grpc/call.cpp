@@ -189,8 +189,8 @@ bool GrpcCall::check_for_stall(Instant now, ClientWait reading) {
   const std::array blocked{arriving_.has_blocked_others(), taken_.has_blocked_others(),
                            unread_.has_blocked_others(), backlog_reservation_.has_blocked_others()};
   const std::size_t moved = bytes_out_ + (wait == ClientWait::read_message ? 0 : bytes_in_);
-  const StallVerdict verdict = stall_detector_.check(
-      now, wait, static_cast<std::int64_t>(moved), std::ranges::count(blocked, true) != 0);
+  const StallVerdict verdict = stall_detector_.check(now, wait, static_cast<std::int64_t>(moved),
+                                                     std::ranges::count(blocked, true) != 0);
   // A call that is merely silent is left to its deadline.
   if (verdict != StallVerdict::stalled) return wait != ClientWait::none;
   std::string().swap(out_);
@@ -223,7 +223,8 @@ bool GrpcCall::wants_message() const {
     case Method::infer:
       return is_half_closed_ && !is_input_over_;
     case Method::stream_infer:
-      return !is_input_over_ && stream_->takes_request() &&
+      return !is_input_over_ &&
+             stream_->takes_request(arriving_.bytes() == 0 ? reader_.size() : 0) &&
              (out_.empty() || !stream_->is_model_busy());
     case Method::python:
       return is_python_reading_ && can_write();

@@ -84,8 +84,11 @@ InferStream::InferStream(Engine& engine, CallMetadata metadata, const SharedRegi
       order_(std::make_shared<OrderThrottle>(std::move(connection))),
       request_quota_(engine.core().common_quota()) {}
 
-bool InferStream::takes_request() const {
-  if (ready_bytes_ >= max_ready_bytes || (can_pause_reading() && is_model_busy())) return false;
+bool InferStream::takes_request(std::size_t next_bytes) const {
+  const bool risks_refusal =
+      is_model_busy() ||
+      request_quota_->bytes() + next_bytes + request_overhead_bytes > request_quota_->capacity();
+  if (ready_bytes_ >= max_ready_bytes || (can_pause_reading() && risks_refusal)) return false;
   return open_.size() < max_open_requests ||
          window_used_ + open_.size() * largest_response_ < window_bytes;
 }

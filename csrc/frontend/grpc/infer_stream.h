@@ -83,7 +83,8 @@ class InferStream final : Caller {
   InferStream& operator=(const InferStream&) = delete;
   ~InferStream() { cancel(); }
 
-  bool takes_request() const;
+  // `next_bytes` is the size of the next message, if that is known and has yet to be admitted.
+  bool takes_request(std::size_t next_bytes) const;
   // Whether another request like the last would take its model past half of its quota. The stream
   // then stops reading until its own requests end, if it safely can, to avoid a refusal.
   bool is_model_busy() const {

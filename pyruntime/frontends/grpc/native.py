@@ -3,6 +3,8 @@
 It also inflates and deflates the session's messages, the large ones on another thread.
 """
 
+from __future__ import annotations
+
 import asyncio
 import dataclasses
 import random

@@ -15,7 +15,7 @@ from pyruntime.graphs import calls
 from pyruntime.graphs.codecs import Encoding
 from pyruntime.integrations.kafka import records
 from pyruntime.integrations.kafka.clients import Clients
-from pyruntime.integrations.kafka.group_member import ConsumedTopic
+from pyruntime.integrations.kafka.offsets import ConsumedTopic
 from pyruntime.integrations.kafka.pipeline_callbacks import PipelineCallbacks
 from pyruntime.integrations.kafka.producer import RecordProducer
 from pyruntime.integrations.kafka.records import TopicNames, is_topic_name, read_request

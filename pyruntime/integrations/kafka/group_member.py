@@ -1,5 +1,4 @@
-"""Polls one topic as a member of a consumer group, and decides the group's offsets: where a new one
-starts, and how far its records have finished.
+"""Polls one topic as a member of a consumer group, and commits the records that have finished.
 
 It runs on a subscription's thread, where it blocks, and may raise KafkaException. The event loop
 reaches it only through an `AckHandle`.
@@ -11,14 +10,19 @@ import contextlib
 import logging
 import queue
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 
-from pyruntime.integrations.kafka.clients import METADATA_TIMEOUT_S, POLL_S, Clients
+from pyruntime.integrations.kafka.clients import POLL_S, Clients
+from pyruntime.integrations.kafka.offsets import (
+    ConsumedTopic,
+    OffsetTracker,
+    Partitions,
+    start_uncommitted,
+)
 from pyruntime.integrations.kafka.records import Record
 
 log = logging.getLogger("pyruntime")
@@ -30,68 +34,6 @@ _MAX_BATCH = 64
 # Pausing discards prefetched records, so a consumer that is only briefly full does not pause.
 _PAUSE_AFTER_S = 1.0
 _HANDOVER_S = 3.0  # for records to finish when their partition goes to another server
-
-_Partitions = list[TopicPartition]
-
-
-class ConsumedTopic(NamedTuple):
-    topic: str
-    group: str  # each topic has its own, so that loading a model disturbs no other's consumers
-    max_in_flight: int
-    result_topics: Sequence[str]
-    # Of a pipeline, a topic that is empty if it has never served: its outputs, or if it has no
-    # spec.output, its first step's.
-    probe_topic: str
-
-    def prepare(self, clients: Clients, consumer: Consumer) -> bool:
-        """Creates missing topics, and commits a new group's start. False if there is no topic."""
-        results = {topic: clients.partitions_of(consumer, topic) for topic in self.result_topics}
-        partitions = clients.partitions_of(consumer, self.topic)
-        if not partitions:
-            return False
-        if any(one.offset >= 0 for one in consumer.committed(partitions, METADATA_TIMEOUT_S)):
-            return True
-        skips = clients.skips_old_records
-        if skips is None:
-            # Seldon starts a model at `earliest` and a pipeline at `latest`, so that a new group
-            # answers no old request again. If the outputs topic is empty, none is old: start early.
-            probed = results.get(self.probe_topic, ())
-            skips = any(consumer.get_watermark_offsets(p, METADATA_TIMEOUT_S)[1] for p in probed)
-        _commit_start(consumer, partitions, clients.started if skips else None)
-        if skips:
-            log.info(
-                "the new group %s skips the records from before this server started; "
-                "a new group with auto.offset.reset=earliest reads them",
-                self.group,
-            )
-        return True
-
-
-class OffsetTracker:
-    """How far a partition may be committed, while its records finish in any order.
-
-    It lasts for one assignment of the partition.
-    """
-
-    def __init__(self) -> None:
-        self._open: OrderedDict[int, None] = OrderedDict()
-        self._end = 0
-
-    @property
-    def committable(self) -> int:
-        """The offset of the first record that is not finished."""
-        return next(iter(self._open), self._end)
-
-    def begin(self, offset: int) -> bool:
-        """False if the offsets have gone back, as after a log's truncation."""
-        if offset < self._end:
-            return False
-        self._open[offset] = None
-        self._end = offset + 1
-        return True
-
-    def finish(self, offset: int) -> None:
-        del self._open[offset]
 
 
 class AckHandle(NamedTuple):
@@ -134,9 +76,9 @@ class GroupMember:
         self._bytes_in_flight = 0
         self._parked: dict[AckHandle, int] = {}  # and their bytes
         self._parked_bytes = 0
-        self._paused: _Partitions = []
+        self._paused: Partitions = []
         self._is_leaving = False
-        on_assign = partial(_start_uncommitted, clients)
+        on_assign = partial(start_uncommitted, clients)
         consumer.subscribe([source.topic], on_assign, self._on_revoke, self._on_lost)
 
     def poll(self) -> None:
@@ -231,42 +173,15 @@ class GroupMember:
             self._consumer.resume(self._paused)
             self._paused = []
 
-    def _on_revoke(self, consumer: Consumer, partitions: _Partitions) -> None:
+    def _on_revoke(self, consumer: Consumer, partitions: Partitions) -> None:
         """librdkafka commits the stored offsets when this returns."""
         if not self._is_leaving:
             self._flush()
             self._await_acks(_HANDOVER_S, lambda: self._in_flight)
             self._on_lost(consumer, partitions)
 
-    def _on_lost(self, _: Consumer, partitions: _Partitions) -> None:
+    def _on_lost(self, _: Consumer, partitions: Partitions) -> None:
         for one in partitions:
             self._trackers.pop(one.partition, None)
         if not self._is_leaving:
             self._resume()  # or a partition that came back would still be paused
-
-
-def _start_uncommitted(clients: Clients, consumer: Consumer, assigned: _Partitions) -> None:
-    """Applies `latest` to the partitions that an existing group has no offset for.
-
-    It waits for the assignment because a group that has members takes commits only from them.
-    """
-    if clients.skips_old_records and assigned:
-        offsets = consumer.committed(assigned, METADATA_TIMEOUT_S)
-        if missing := [one for one in offsets if one.offset < 0 and not one.error]:
-            _commit_start(consumer, missing, clients.started)
-
-
-def _commit_start(consumer: Consumer, partitions: _Partitions, since: float | None) -> None:
-    """Commits the first offsets since that Unix time, or else the earliest.
-
-    This happens at once, or a server that died early would leave a group that is still new.
-    """
-    starts = []
-    for one in partitions:
-        start, end = consumer.get_watermark_offsets(one, METADATA_TIMEOUT_S)
-        if since is not None:
-            asked = TopicPartition(one.topic, one.partition, int(since * 1000))
-            [found] = consumer.offsets_for_times([asked], METADATA_TIMEOUT_S)
-            start = end if found.offset < 0 else found.offset
-        starts.append(TopicPartition(one.topic, one.partition, start))
-    consumer.commit(offsets=starts, asynchronous=False)

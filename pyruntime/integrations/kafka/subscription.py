@@ -14,7 +14,8 @@ from functools import partial
 from confluent_kafka import KafkaException
 
 from pyruntime.integrations.kafka.clients import Clients, ClientThread
-from pyruntime.integrations.kafka.group_member import AckHandle, ConsumedTopic, GroupMember
+from pyruntime.integrations.kafka.group_member import AckHandle, GroupMember
+from pyruntime.integrations.kafka.offsets import ConsumedTopic
 from pyruntime.integrations.kafka.records import Record
 
 log = logging.getLogger("pyruntime")
