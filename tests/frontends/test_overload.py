@@ -6,6 +6,7 @@ import json
 import queue
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -268,16 +269,19 @@ def test_refusal_on_a_stream_ends_its_sequence_so_that_the_model_sees_no_gap(grp
     gate = Gate(models, "stateful")
     with streaming(grpc_server) as (send, receive):
         with gate:
-            send("stateful", mebibytes(3), sequence_id=9, sequence_start=True)
+            send("stateful", [1], sequence_id=9, sequence_start=True)
             wait_until(gate.executions)
-            before = grpc_server.metric("pyruntime_overload_refusals")
+        assert receive().as_numpy("Y") == [1]
+        with ThreadPoolExecutor() as others:  # another client waits for the slot, and holds memory
+            whole = {"sequence_id": 10, "sequence_start": True, "sequence_end": True}
+            other = others.submit(grpc_server.infer, "stateful", mebibytes(3, 7), **whole)
+            wait_until(lambda: waiting(grpc_server, "stateful") > 3 * MIB)
             send("stateful", mebibytes(14, 2), sequence_id=9)
             send("stateful", [3], sequence_id=9, sequence_end=True)
-            wait_until(lambda: grpc_server.metric("pyruntime_overload_refusals") > before)
-        assert receive().as_numpy("Y")[0] == 1
-        assert "overloaded" in receive().message()
-        assert isinstance(receive(), InferenceServerException)
-    assert gate.executions() == [[1]]
+            assert "overloaded" in receive().message()
+            assert isinstance(receive(), InferenceServerException)
+            assert other.result()["Y"][0] == 7
+    assert gate.executions() == [[1], [7]]
 
 
 def test_sequence_that_is_sent_faster_than_it_runs_is_slowed_and_not_ended(grpc_server, models):
