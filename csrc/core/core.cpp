@@ -198,7 +198,7 @@ bool Core::dispatch_one() {
 
 bool Core::report_one_drained() {
   const auto drained = std::ranges::find_if(drain_watches_, [](const DrainWatch& watch) {
-    return !(watch.counts_calls && watch.model->open_calls() != 0) && !watch.model->has_backlog();
+    return (!watch.counts_calls || watch.model->open_calls() == 0) && !watch.model->has_backlog();
   });
   if (drained == drain_watches_.end()) return false;
   const DrainWatch watch = std::move(*drained);
