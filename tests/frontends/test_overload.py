@@ -73,6 +73,20 @@ class TritonPythonModel:
         return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.array(ys, np.float32))])]
 """
 
+# Keeps each request open until one with X[0] == 0 ends them all.
+HOLDER = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    senders = []
+
+    def execute(self, requests):
+        for request in requests:
+            self.senders.append(request.get_response_sender())
+            while self.senders and request.inputs()[0].as_numpy()[0] == 0:
+                self.senders.pop().send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+
 WATCHED = """
 steps: [{name: first}, {name: gated, inputs: [first], tensorMap: {first.outputs.Y: X}}]
 output: {steps: [first]}
@@ -86,6 +100,7 @@ def models(tmp_path_factory):
     Gate(root, "stateful").write("sequence_batching { max_sequence_idle_microseconds: 600000000 }")
     write_model(root, "drinker", X_TO_Y, DRINKER)
     write_model(root, "fountain", X_TO_Y + "model_transaction_policy { decoupled: true }", FOUNTAIN)
+    write_model(root, "holder", X_TO_Y + "model_transaction_policy { decoupled: true }", HOLDER)
     write_expression(root, "first", "x[:1].copy()")
     write_expression(root, "expand", "np.zeros(int(x[0]), np.float32)")
     write_chain(root, "swelling", ["expand", "gated", "first"])
@@ -263,6 +278,14 @@ def test_request_far_larger_than_the_last_also_waits_for_its_stream(grpc_server,
             for _ in range(20):  # meanwhile the second request reaches the server
                 grpc_server.infer("first", [1])
         assert [receive().as_numpy("Y")[-1] for _ in range(2)] == [1, 2]
+
+
+def test_large_request_does_not_wait_for_a_decoupled_one_that_stays_open(grpc_server):
+    with streaming(grpc_server) as (send, receive):
+        send("holder", [1])
+        send("first", mebibytes(20, 5))
+        send("holder", [0])
+        assert receive().as_numpy("Y") == [5]
 
 
 def test_refusal_on_a_stream_ends_its_sequence_so_that_the_model_sees_no_gap(grpc_server, models):

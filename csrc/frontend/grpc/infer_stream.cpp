@@ -85,9 +85,10 @@ InferStream::InferStream(Engine& engine, CallMetadata metadata, const SharedRegi
       request_quota_(engine.core().common_quota()) {}
 
 bool InferStream::takes_request(std::size_t next_bytes) const {
+  // Wait for memory only behind ordered requests: a decoupled one may need a later request to end.
+  const std::size_t needed = request_quota_->bytes() + next_bytes + request_overhead_bytes;
   const bool risks_refusal =
-      is_model_busy() ||
-      request_quota_->bytes() + next_bytes + request_overhead_bytes > request_quota_->capacity();
+      is_model_busy() || (!ordered_.empty() && needed > request_quota_->capacity());
   if (ready_bytes_ >= max_ready_bytes || (can_pause_reading() && risks_refusal)) return false;
   return open_.size() < max_open_requests ||
          window_used_ + open_.size() * largest_response_ < window_bytes;

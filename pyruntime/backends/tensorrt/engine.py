@@ -32,6 +32,10 @@ class ShapeRange:
     opt_shape: Shape
     max_shape: Shape
 
+    def __repr__(self) -> str:
+        """This is hashed into the names of cached plans, so a change would have them rebuilt."""
+        return f"Range(least={self.min_shape}, best={self.opt_shape}, most={self.max_shape})"
+
     def contains(self, sizes: Shape) -> bool:
         return len(sizes) == len(self.min_shape) and all(
             low <= size <= high
@@ -43,6 +47,10 @@ class ShapeRange:
 class Profile:
     index: int
     ranges: dict[str, ShapeRange]  # by input
+
+    def __repr__(self) -> str:
+        """This is hashed into the names of cached plans, so a change would have them rebuilt."""
+        return f"Range(least={self.min_shape}, best={self.opt_shape}, most={self.max_shape})"
 
     def contains(self, sizes: Shapes) -> bool:
         return all(self.ranges[name].contains(one) for name, one in sizes.items())
