@@ -88,7 +88,8 @@ class InferStream final : Caller {
   // Whether another request like the last would take its model past half of its quota. The stream
   // then stops reading until its own requests end, if it safely can, to avoid a refusal.
   bool is_model_busy() const {
-    return request_quota_->bytes() + last_request_bytes_ > request_quota_->capacity() / 2;
+    const std::size_t held = request_quota_->bytes();  // if none, waiting would free nothing
+    return held != 0 && held + last_request_bytes_ > request_quota_->capacity() / 2;
   }
   // Whether every request has had its last response taken.
   bool is_idle() const { return open_.empty(); }

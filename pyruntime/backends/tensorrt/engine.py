@@ -48,10 +48,6 @@ class Profile:
     index: int
     ranges: dict[str, ShapeRange]  # by input
 
-    def __repr__(self) -> str:
-        """This is hashed into the names of cached plans, so a change would have them rebuilt."""
-        return f"Range(least={self.min_shape}, best={self.opt_shape}, most={self.max_shape})"
-
     def contains(self, sizes: Shapes) -> bool:
         return all(self.ranges[name].contains(one) for name, one in sizes.items())
 
