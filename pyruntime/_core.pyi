@@ -708,7 +708,7 @@ def encode_request(
 def encode_response(packet: Packet, encoding: Encoding, is_off_loop: bool, /) -> bytes: ...
 
 class Outline(_Native):
-    """See csrc/codec/v1_codec.h, for this and the four functions after it."""
+    """See csrc/codec/kserve_v1.h, for this and the four functions after it."""
 
     @property
     def is_object(self) -> bool: ...

@@ -13,7 +13,7 @@
 
 #include "base/text.h"
 #include "codec/infer.h"
-#include "codec/v1_codec.h"
+#include "codec/kserve_v1.h"
 #include "graph/graph_scheduler.h"
 #include "ipc/server_link.h"
 #include "ipc/worker_link.h"

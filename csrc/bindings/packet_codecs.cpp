@@ -5,9 +5,9 @@
 
 #include "bindings/packets.h"
 #include "codec/json_writer.h"
+#include "codec/kserve_v1.h"
 #include "codec/packet_codec.h"
 #include "codec/request_rules.h"
-#include "codec/v1_codec.h"
 
 namespace pyruntime {
 namespace {

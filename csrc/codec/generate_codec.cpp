@@ -10,8 +10,8 @@
 #include "codec/json_data.h"
 #include "codec/json_reader.h"
 #include "codec/json_writer.h"
+#include "codec/kserve_v1.h"
 #include "codec/request_rules.h"
-#include "codec/v1_codec.h"
 
 namespace pyruntime {
 namespace {

@@ -1,4 +1,4 @@
-// Decodes the KServe V1 bodies of v1_codec.h, inferring shapes and types from the nesting.
+// Decodes the KServe V1 bodies of kserve_v1.h, inferring shapes and types from the nesting.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -12,8 +12,8 @@
 #include "codec/json_data.h"
 #include "codec/json_reader.h"
 #include "codec/json_writer.h"
+#include "codec/kserve_v1.h"
 #include "codec/request_rules.h"
-#include "codec/v1_codec.h"
 
 namespace pyruntime {
 namespace {

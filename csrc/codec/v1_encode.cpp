@@ -1,4 +1,4 @@
-// Encodes tensors as the nested arrays of KServe V1: see v1_codec.h.
+// Encodes tensors as the nested arrays of KServe V1: see kserve_v1.h.
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -9,8 +9,8 @@
 #include "codec/elements.h"
 #include "codec/json_data.h"
 #include "codec/json_writer.h"
+#include "codec/kserve_v1.h"
 #include "codec/request_rules.h"
-#include "codec/v1_codec.h"
 
 namespace pyruntime {
 namespace {

@@ -103,7 +103,7 @@ class Scheduler : public Model {
   bool are_all_blocked(DeadlockSearch& search) const;
   void break_deadlock();
 
-  // stalled_readers.cpp. `waiting` are the calls that the instance might run next.
+  // blocked_streams.cpp. `waiting` are the calls that the instance might run next.
   void unblock_senders(Instance& instance, const RequestQueue& waiting);
   // The connection of the client whose request led to the call, or null.
   ConnectionQuota* connection_of(const Call& call) const;

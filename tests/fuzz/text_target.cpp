@@ -7,7 +7,7 @@
 #include "codec/infer.h"
 #include "codec/json_reader.h"
 #include "codec/json_writer.h"
-#include "codec/v1_codec.h"
+#include "codec/kserve_v1.h"
 #include "frontend/seldon_headers.h"
 #include "target.h"
 #include "trace/traceparent.h"

@@ -4,10 +4,10 @@
 #include "../native/simulation.h"
 #include "codec/grpc_framing.h"
 #include "codec/infer.h"
+#include "codec/kserve_v1.h"
 #include "codec/packet_codec.h"
 #include "codec/protobuf.h"
 #include "codec/request_rules.h"
-#include "codec/v1_codec.h"
 #include "target.h"
 
 using namespace pyruntime;

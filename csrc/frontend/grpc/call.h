@@ -104,7 +104,8 @@ class GrpcCall final : Caller, InferStream::Transport {
         engine_(engine),
         transport_(transport),
         connection_(connection),
-        settings_(settings), reader_(head_bytes) {}
+        settings_(settings),
+        reader_(head_bytes) {}
   GrpcCall(const GrpcCall&) = delete;
   GrpcCall& operator=(const GrpcCall&) = delete;
   ~GrpcCall();  // cancels what it has submitted

@@ -14,9 +14,9 @@
 
 #include "scheduler/dynamic_batcher.h"
 #include "scheduler/scheduler.h"
-#include "scheduler/sequence/containers.h"
 #include "scheduler/sequence/controls.h"
 #include "scheduler/sequence/implicit_state.h"
+#include "scheduler/sequence/slots.h"
 
 namespace pyruntime {
 
