@@ -25,6 +25,7 @@ class TritonPythonModel:
 
     def execute(self, requests):
         self.count += 1
+        time.sleep(0.001)  # a quicker model is offered batches ahead, which are not "pending"
         while self.count > int((self.folder / "allowance").read_text() or 0):
             time.sleep(0.005)
         x = pb_utils.get_input_tensor_by_name(requests[0], "X").as_numpy()
