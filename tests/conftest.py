@@ -11,6 +11,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # They load a large framework, download a model, start another program or wait for timeouts.
 SLOW = """
 backends/common/test_estimators.py backends/common/test_tables.py
+backends/common/test_shortcuts.py backends/fil backends/lightgbm
 backends/huggingface backends/mlserver backends/pytorch backends/tensorflow
 deploy docs/test_guides.py examples gpu integrations/kafka
 frontends/grpc/test_stream.py frontends/test_connections.py

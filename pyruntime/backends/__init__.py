@@ -7,6 +7,8 @@ installed before anything imports it, so a missing one gets an error that names 
     python                 Triton's Python backend; `pb_utils.py` is `triton_python_backend_utils`
     onnx, pytorch,         turn a model file into a function of arrays, which
     tensorflow, tensorrt   `common/batching.py` calls once for each batch
-    sklearn, xgboost       turn a request's tensors into a table, with `common/tabular`
+    sklearn, xgboost,      turn a request's tensors into a table, with `common/tabular`
+    lightgbm
+    fil                    Triton's backend for forests, on XGBoost, LightGBM or Treelite
     huggingface, mlserver  take any tensors, and also read MLServer's model-settings.json
 """

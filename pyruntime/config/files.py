@@ -32,6 +32,7 @@ FORMATS = (
     Format("python", "", "model.py"),
     *(Format("sklearn", "", f"model.{suffix}") for suffix in ("joblib", "pkl", "pickle")),
     *(Format("xgboost", "", f"model.{suffix}") for suffix in ("bst", "json", "ubj")),
+    Format("lightgbm", "", "model.txt"),
 )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, MutableSequence
 from typing import NamedTuple
 
 from pyruntime.config.errors import DeferredCheck, FieldPath, at
-from pyruntime.config.rules.backends import BUILT_IN
+from pyruntime.config.rules.backends import BUILT_IN, ESTIMATOR_BACKENDS
 from pyruntime.config.schema import Message, ModelConfig
 
 
@@ -39,8 +39,8 @@ _TENSORRT = _refused("it is for TensorRT models", "tensorrt")
 _TENSORRT_ONLY = _warned("only the tensorrt backend uses it", "tensorrt")
 _NON_LINEAR = _refused("an engine's inputs and outputs must have the linear format")
 _ONNX_ONLY = _warned("only the onnxruntime backend uses it", "onnxruntime")
-_CPU_BACKENDS = ("sklearn", "xgboost", "tensorflow", "mlserver")
-_STATELESS_BACKENDS = ("sklearn", "xgboost", "huggingface", "mlserver")
+_CPU_BACKENDS = (*ESTIMATOR_BACKENDS, "tensorflow", "mlserver")
+_STATELESS_BACKENDS = (*ESTIMATOR_BACKENDS, "fil", "huggingface", "mlserver")
 _DRIVER_WAITS = _warned("a worker waits for its GPU in the driver's way")
 
 # The honoured fields of each message. They are all listed, so that a field added to the schema is

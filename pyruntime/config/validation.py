@@ -45,11 +45,22 @@ def finish_config(
 
     refuse(folder, not_deferred(backends.selection_problems(config)))
     found = list(backends.problems(config))
+    warnings += _move_forests_to_cpu(config)
     fill_defaults(config)
     problems = chain(support.refusals(config), found, general_problems(config, folder))
     refuse(folder, not_deferred(problems))
     warnings += chain(support.warnings(config), backends.warnings(config))
     return [*warnings, *_version_warnings(config, folder)]
+
+
+def _move_forests_to_cpu(config: ModelConfig) -> Iterator[str]:
+    """Many `fil` models ask for a GPU, and give the same answers without one."""
+    for index, group in enumerate(config.instance_group if config.backend == "fil" else ()):
+        if group.kind == group.KIND_GPU or (group.kind == group.KIND_AUTO and group.gpus):
+            group.kind = group.KIND_CPU
+            group.ClearField("gpus")
+            problem = "instance_group asks for a GPU, but fil models run on the CPU; use KIND_CPU"
+            yield at(problem, "instance_group", index)
 
 
 def auto_groups(config: ModelConfig) -> dict[int, int]:

@@ -20,7 +20,7 @@ from pyruntime.ipc.control import Spec
 
 log = logging.getLogger("pyruntime")
 
-_TABULAR_BACKENDS = ("sklearn", "xgboost", "mlserver")
+_TABULAR_BACKENDS = ("sklearn", "xgboost", "lightgbm", "fil", "mlserver")
 _MAX_INITIAL_ELEMENTS = 1 << 28
 
 # The field that gives a control's two values, their type, and how `struct` packs one.
@@ -88,7 +88,12 @@ def _signature(config: ModelConfig) -> _core.Signature:
 def tensor_specs(config: ModelConfig) -> tuple[list[Spec], list[Spec]]:
     """The arguments of `TensorSpec`, for each input and for each output."""
     inputs = [_tensor_spec(one, one.optional, one.allow_ragged_batch) for one in config.input]
-    return inputs, [_tensor_spec(one, False, False) for one in config.output]
+    outputs = [_tensor_spec(one, False, False) for one in config.output]
+    if config.backend == "fil":
+        for _, _, dims, reshape, _, _ in outputs:
+            if reshape is None:  # as in Triton, its outputs lack their axes of size 1
+                dims[:] = [size for size in dims if size != 1]
+    return inputs, outputs
 
 
 def _tensor_spec(tensor: Message, optional: bool, ragged: bool) -> Spec:

@@ -49,12 +49,17 @@ def answer_each(
     them. Retrying is wrong for a model whose failed run may have changed its state: without
     `may_retry`, the whole group gets the error.
     """
+    if len(requests) == 1:
+        try:
+            return run([read(requests[0])])
+        except Exception as error:
+            return [failure(error)]
     responses: dict[int, InferenceResponse] = {}
     groups: dict[Hashable, dict[int, Parsed]] = {}
     for index, request in enumerate(requests):
         try:
             parsed = read(request)
-            shared = key(parsed) if len(requests) > 1 else None
+            shared = key(parsed)
         except Exception as error:
             responses[index] = failure(error)
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import joblib
@@ -20,6 +20,7 @@ from pyruntime.backends.common.tabular.estimator_runner import (
     with_batching,
 )
 from pyruntime.backends.common.tabular.tables import FeatureSchema, Table
+from pyruntime.backends.sklearn.shortcuts import fastest_method, reads_by_position
 
 _SUFFIXES = (".joblib", ".pkl", ".pickle")
 
@@ -44,18 +45,20 @@ class SklearnBackend(BuiltinBackend):
     def load(self, config: Config) -> None:
         settings = TabularSettings(config, self._instance, _SUFFIXES)
         model = self._open(settings)
-        methods = {name: getattr(model, name) for name in _METHODS if hasattr(model, name)}
-        if not methods:
+        names = [name for name in _METHODS if hasattr(model, name)]
+        if not names:
             raise LoadError(
                 f"{settings.path} holds a {type(model).__name__}, which has none of the methods "
                 f"{', '.join(_METHODS)}"
             )
         threadpoolctl.threadpool_limits(settings.threads)
+        _limit_boosters_threads(model, settings.threads)
         # A bare array is meant to be read by position.
         warnings.filterwarnings("ignore", "X (does not have valid|has) feature names")
         features = _estimator_features(model)
         if "xgboost" in sys.modules:  # it is imported only if the pickle holds an XGBoost model
             _add_category_codes(model)
+        methods = {name: fastest_method(model, name) for name in names}
         self.execute = EstimatorRunner(config, settings, methods, features).execute
 
     def _open(self, settings: TabularSettings) -> Any:
@@ -72,7 +75,23 @@ class SklearnBackend(BuiltinBackend):
         return self._model
 
 
+def _limit_boosters_threads(model: Any, threads: int) -> None:
+    """XGBoost and LightGBM would wake as many as they were fitted with, even for one row."""
+    if sys.modules.keys().isdisjoint(("xgboost", "lightgbm")):
+        return
+    for part in _all_parts(model):
+        if type(part).__module__ == "lightgbm.sklearn":
+            part.set_params(num_threads=threads)  # which overrides n_jobs
+        elif type(part).__module__ == "xgboost.sklearn" and part.__sklearn_is_fitted__():
+            part.n_jobs = threads
+            part.get_booster().set_param({"nthread": threads})
+
+
 def _estimator_features(model: Any) -> FeatureSchema:
+    if type(model).__module__ == "lightgbm.sklearn":
+        from pyruntime.backends.lightgbm.features import LightgbmFeatures
+
+        return LightgbmFeatures.of(model.booster_)
     if type(model).__module__ == "xgboost.sklearn":
         return FeatureSchema.of_booster(model.get_booster())
     names = [str(name) for name in getattr(model, "feature_names_in_", ())]
@@ -83,7 +102,11 @@ def _estimator_features(model: Any) -> FeatureSchema:
     )
     count = getattr(model, "n_features_in_", None)
     encoded = categories.of_estimator(model, range(count)) if count else {}
-    return FeatureSchema(count, names, encoded, selects_by_name=bool(names) and not is_simple)
+    by_position = not encoded and reads_by_position(model)
+    by_name = bool(names) and not is_simple and not by_position
+    return FeatureSchema(
+        count, names, encoded, selects_by_name=by_name, reads_by_position=by_position
+    )
 
 
 def _add_category_codes(model: Any) -> None:
@@ -122,16 +145,21 @@ def find_row_mixing_part(model: Any) -> str | None:
     A model with one is not batched by default. Code that is not from a known library, such as a
     user's own transformer, is assumed to be unsafe.
     """
+    for part in _all_parts(model):
+        if _may_mix_rows(part):
+            return str(getattr(part, "__qualname__", type(part).__qualname__))
+    return None
+
+
+def _all_parts(model: Any) -> Iterator[Any]:
     seen: dict[int, Any] = {}  # keeps each part alive, so that its id is not reused
     waiting = [model]
     while waiting:
         part = waiting.pop()
         if id(part) not in seen:
             seen[id(part)] = part
-            if _may_mix_rows(part):
-                return str(getattr(part, "__qualname__", type(part).__qualname__))
+            yield part
             waiting += _parts_of(part)
-    return None
 
 
 def _may_mix_rows(part: Any) -> bool:

@@ -14,8 +14,10 @@ from pyruntime.common.huggingface_tasks import ALIASES, TASKS
 from pyruntime.config.errors import DeferredCheck, at, choices
 from pyruntime.config.files import ENSEMBLE, FORMATS
 from pyruntime.config.schema import ModelConfig, parameters_of
+from pyruntime.config.tensors import type_name
 
 SETTINGS = "model_settings"
+ESTIMATOR_BACKENDS = ("sklearn", "xgboost", "lightgbm")
 
 
 class _Allowed(NamedTuple):
@@ -94,15 +96,25 @@ _KNOWN: dict[str, dict[str, _Allowed]] = {
         "precision_mode": _matching("TF32|FP32|FP16|BF16", "one of TF32, FP32, FP16, BF16"),
         "max_workspace_size_bytes": _COUNT,
     },
-    "sklearn": _ESTIMATOR,
-    "xgboost": _ESTIMATOR,
+    **dict.fromkeys(ESTIMATOR_BACKENDS, _ESTIMATOR),
+    "fil": {
+        "model_type": _one_of(
+            "xgboost", "xgboost_json", "xgboost_ubj", "lightgbm", "treelite_checkpoint"
+        ),
+        **_each("is_classifier output_class predict_proba", _SWITCH),
+        "threshold": _matching(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", "a number"),
+        "cpu_nthread": _THREADS,
+        # These tune Triton's own kernels and parser, and change no answer.
+        **_each("algo layout storage_type blocks_per_sm threads_per_tree chunk_size", _TEXT),
+        **_each("transfer_threshold use_experimental_optimizations", _TEXT),
+        "xgboost_allow_unknown_field": _TEXT,
+    },
     "huggingface": _HUGGINGFACE | {SETTINGS: _OBJECT},
     "mlserver": {SETTINGS: _OBJECT},
 }
 # Of a model-settings.json's `parameters.extra`.
 _EXTRA = {
-    "sklearn": {"predict_fn": _TEXT},
-    "xgboost": {"predict_fn": _TEXT},
+    **{backend: {"predict_fn": _TEXT} for backend in ESTIMATOR_BACKENDS},
     "huggingface": _HUGGINGFACE,
 }
 BUILT_IN = ("python", *_KNOWN)
@@ -113,8 +125,7 @@ _FOR_ANY = ("EXECUTION_TIMEOUT_SECONDS", "EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_I
 _REFUSED = {"tensorflow": ("TF_INIT_OPS_FILE",)}
 # Fields of the configuration that a backend cannot honour.
 _UNSUPPORTED = {
-    "sklearn": ("batch_input", "batch_output"),
-    "xgboost": ("batch_input", "batch_output"),
+    **dict.fromkeys((*ESTIMATOR_BACKENDS, "fil"), ("batch_input", "batch_output")),
     "huggingface": ("batch_input", "batch_output", "default_model_filename"),
     "mlserver": ("batch_input", "batch_output", "default_model_filename"),
 }
@@ -174,8 +185,10 @@ def problems(config: ModelConfig) -> Iterator[str]:
         )
     if backend == "pytorch" and not (config.input and config.output):
         yield "a PyTorch model needs a config.pbtxt that lists its inputs and outputs"
-    if backend in ("sklearn", "xgboost") and bool(config.input) != bool(config.output):
+    if backend in ESTIMATOR_BACKENDS and bool(config.input) != bool(config.output):
         yield "list both the inputs and the outputs in config.pbtxt, or neither"
+    if backend == "fil":
+        yield from _fil_problems(config)
     if backend == "mlserver" and "implementation" not in _settings_in(config):
         yield (
             'the mlserver backend needs a model-settings.json whose "implementation" names a '
@@ -197,6 +210,25 @@ def problems(config: ModelConfig) -> Iterator[str]:
         )
     if backend in _KNOWN:
         yield from _parameter_problems(config)
+
+
+def _fil_problems(config: ModelConfig) -> Iterator[str]:
+    if [tensor.name for tensor in config.input] != ["input__0"]:
+        yield at("a fil model needs one input, named 'input__0'", "input")
+    if {tensor.name for tensor in config.output} - {"treeshap_output"} != {"output__0"}:
+        problem = "a fil model needs the output 'output__0', and may also have 'treeshap_output'"
+        yield at(problem, "output")
+    for side in ("input", "output"):
+        for index, tensor in enumerate(getattr(config, side)):
+            if type_name(tensor) != "TYPE_FP32":
+                problem = f"{side} {tensor.name!r} of a fil model must be TYPE_FP32"
+                yield at(problem, side, index, "data_type")
+    for index, tensor in enumerate(config.input):
+        for field in ("optional", "allow_ragged_batch"):
+            if getattr(tensor, field):
+                yield at(f"a fil model's input cannot set {field}", "input", index, field)
+    if not {"is_classifier", "output_class"} & set(config.parameters):
+        yield "a fil model needs the parameter 'is_classifier', as true or false"
 
 
 def _ensemble_problems(config: ModelConfig) -> Iterator[str]:

@@ -9,11 +9,12 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from pyruntime.config.errors import choices, closest
+from pyruntime.config.rules.backends import ESTIMATOR_BACKENDS
 from pyruntime.graphs.manifest_document import Document, Part
 from pyruntime.repository.sources.manifests.storage import NO_PAYLOAD_LOG, Artifact, uri_in
 
-_FORMATS = ("sklearn", "xgboost", "tensorflow", "onnx", "pytorch", "triton", "huggingface")
-_OTHER_FIELDS = ("lightgbm", "pmml", "paddle")  # older fields, for formats that have no backend
+_FORMATS = (*ESTIMATOR_BACKENDS, "tensorflow", "onnx", "pytorch", "triton", "huggingface")
+_OTHER_FIELDS = ("pmml", "paddle")  # older fields, for formats that have no backend
 
 # Fields that say where and how often a predictor would run in a cluster.
 _POD_FIELDS = """
@@ -100,8 +101,7 @@ _TRITON = """
 """
 _TORCHSERVE = "disable_token_auth enable_model_api"
 _HARMLESS_OPTIONS = {
-    "sklearn": _KSERVE,
-    "xgboost": _KSERVE,
+    **dict.fromkeys(ESTIMATOR_BACKENDS, _KSERVE),
     "huggingface": _KSERVE + _HUGGINGFACE,
     "tensorflow": _TF_SERVING,
     "onnx": _TRITON,
@@ -137,7 +137,7 @@ def read(document: Document) -> Artifact | str:
         return _huggingface(document.name, model)
     _options_in(model, name, honoured=())
     parameters = {}
-    if name == "tensorflow" or (name in ("sklearn", "xgboost") and not _is_on_mlserver(model)):
+    if name == "tensorflow" or (name in ESTIMATOR_BACKENDS and not _is_on_mlserver(model)):
         parameters["answers_as"] = "kserve"
         if name == "sklearn" and variables.get("PREDICT_PROBA", "").lower() == "true":
             parameters["predict_fn"] = "predict_proba"

@@ -21,6 +21,7 @@ FILENAME = "model-settings.json"
 IMPLEMENTATIONS = {
     "sklearn": "mlserver_sklearn.SKLearnModel",
     "xgboost": "mlserver_xgboost.XGBoostModel",
+    "lightgbm": "mlserver_lightgbm.LightGBMModel",
     "huggingface": "mlserver_huggingface.HuggingFaceRuntime",
 }
 

@@ -1,1 +1,1 @@
-"""What the scikit-learn and XGBoost backends share: turning a request's tensors into a table."""
+"""What the backends for tabular models share: turning a request's tensors into a table."""

@@ -9,13 +9,26 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyruntime.backends.common.errors import bad_request
 from pyruntime.common.loose_elements import objects
+
+
+class CategoricalColumn(Protocol):
+    @property
+    def example(self) -> Any:
+        """A value that the column takes."""
+
+    @property
+    def passes_numbers(self) -> bool:
+        """Whether an array of numbers is right as it is."""
+
+    def for_model(self, column: str, values: NDArray[Any]) -> NDArray[Any]:
+        """The values as the model must get them. Refuses those that it would misread."""
 
 
 def _is_nan(value: object) -> bool:
@@ -34,16 +47,14 @@ def _as_text(value: Any) -> Any:
 class _SklearnColumn:
     """A column of one of scikit-learn's encoders, whose categories are all texts or all numbers."""
 
-    example: Any  # a value that the column takes
+    example: Any
     missing: float | None  # how a missing value was written in the training data
 
     @property
     def passes_numbers(self) -> bool:
-        """Whether an array of numbers is right as it is."""
         return not isinstance(self.example, str)
 
     def for_model(self, column: str, values: NDArray[Any]) -> NDArray[Any]:
-        """The values as the model must get them. Refuses those that it would misread."""
         takes_text = not self.passes_numbers
         if not takes_text and not values.dtype.hasobject:
             return values
@@ -113,9 +124,6 @@ class _XgboostColumn:
                 f"the model was fitted on, such as {self.example!r}{self.hint}"
             ) from None
         return np.array(codes, np.float64)
-
-
-CategoricalColumn = _SklearnColumn | _XgboostColumn
 
 
 def of_booster(booster: Any) -> dict[int, CategoricalColumn]:

@@ -1,4 +1,4 @@
-"""Reads a scikit-learn or XGBoost model's settings, and runs requests through the model.
+"""Reads a tabular model's settings, and runs requests through the model.
 
 Each output is the result of the model's method of the same name, such as `predict`.
 """
@@ -24,6 +24,7 @@ from pyruntime.backends.common.parameters import (
     mlserver_settings,
 )
 from pyruntime.backends.common.row_independence import report_unbatched
+from pyruntime.backends.common.tabular.shortcuts import Method
 from pyruntime.backends.common.tabular.tables import FeatureSchema, Table, decoded
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 from pyruntime.common.loose_elements import carried
@@ -31,8 +32,6 @@ from pyruntime.common.loose_elements import carried
 _REQUESTS_IN_A_BATCH = 64
 _NOT_MODELS = ("model-settings.json", "settings.json")
 _KSERVE_OUTPUT = "output-0"
-
-Method = Callable[[Any], Any]  # takes what `FeatureSchema.arrange` gives
 
 
 class TabularSettings:
@@ -93,10 +92,12 @@ def _model_in(folder: Path, suffixes: Sequence[str]) -> Path:
     return found[0]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _TableRequest:
     table: Table
+    rows: int
     wanted: tuple[str, ...]  # empty for the default
+    layout: Hashable  # the table's
 
 
 class EstimatorRunner:
@@ -118,6 +119,7 @@ class EstimatorRunner:
         self._content_types = input_content_types(config)
         self._input_order = [one["name"] for one in config["input"]]
         self._declared = {one["name"]: one for one in config["output"]}
+        self._ranks = {one["name"]: len(configured_shape(one, config)) for one in config["output"]}
         if len(self._declared) == 1 and not self._declared.keys() & methods:
             self._methods = dict.fromkeys(self._declared, methods[self._default])
         elif settings.answers_as == "kserve":
@@ -139,7 +141,7 @@ class EstimatorRunner:
     def _key(self, parsed: _TableRequest) -> Hashable | None:
         if "sequence_batching" in self._config:  # a model with state must not run a request twice
             return None
-        return (parsed.table.layout, parsed.wanted) if parsed.table.rows else None
+        return (parsed.layout, parsed.wanted) if parsed.rows else None
 
     def _read(self, request: InferenceRequest) -> _TableRequest:
         wanted = tuple(requested_outputs(request))
@@ -147,30 +149,38 @@ class EstimatorRunner:
             if name not in self._methods:
                 raise bad_request(f"the model has no output {name!r}; it has {list(self._methods)}")
         tensors = request.inputs()
+        settings, parameters = self._settings, request.parameters()
+        content_type = settings.content_type
+        if '"content_type"' in parameters:
+            content_type = json.loads(parameters).get("content_type") or content_type
+        if len(tensors) == 1 and content_type in ("", "np"):  # the usual request, kept short
+            name = tensors[0].name()
+            array = decoded(tensors[0], self._content_types.get(name, ""))
+            if shape := array.shape:
+                layout = name, array.dtype, shape[1:]
+                return _TableRequest(Table({name: array}, False), shape[0], wanted, layout)
         if self._input_order:
             tensors.sort(key=lambda tensor: self._input_order.index(tensor.name()))
-        settings = self._settings
-        content_type = json.loads(request.parameters()).get("content_type") or settings.content_type
         default = content_type if content_type in ("base64", "datetime") else ""
         named = [
             (one.name(), decoded(one, self._content_types.get(one.name()) or default))
             for one in tensors
         ]
-        table = Table.of(named, content_type == "pd", stacks=settings.answers_as == "kserve")
-        return _TableRequest(table, wanted)
+        table = Table.of(named, content_type == "pd", settings.answers_as == "kserve")
+        return _TableRequest(table, table.rows, wanted, table.layout)
 
     def _answer(self, batch: list[_TableRequest]) -> list[InferenceResponse]:
-        if not batch[0].table.rows:
-            return [self._response(self._no_rows(batch[0]))]
-        outputs = self._compute(Table.joined([parsed.table for parsed in batch]), batch[0].wanted)
+        first = batch[0]
         if len(batch) == 1:
-            return [self._response(outputs)]
-        counts = [parsed.table.rows for parsed in batch]
-        shares = {name: split_rows(name, array, counts) for name, array in outputs.items()}
-        return [
-            self._response({name: parts[index] for name, parts in shares.items()})
-            for index in range(len(batch))
-        ]
+            outputs = (
+                self._compute(first.table, first.wanted) if first.rows else self._no_rows(first)
+            )
+            tensors = [self._tensors(name, array)[0] for name, array in outputs.items()]
+            return [InferenceResponse(tensors)]
+        outputs = self._compute(Table.joined([parsed.table for parsed in batch]), first.wanted)
+        counts = [parsed.rows for parsed in batch]
+        shares = [self._tensors(name, array, counts) for name, array in outputs.items()]
+        return [InferenceResponse(list(tensors)) for tensors in zip(*shares, strict=True)]
 
     def _no_rows(self, parsed: _TableRequest) -> Arrays:
         """Estimators refuse an empty table, so a synthetic row gives the outputs' shapes."""
@@ -206,22 +216,27 @@ class EstimatorRunner:
     def _as_declared(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
         if not (output := self._declared.get(name)):
             return array
-        if array.ndim == 1 and len(configured_shape(output, self._config)) == 2:
+        if array.ndim == 1 and self._ranks[name] == 2:
             array = array[:, np.newaxis]
         return cast(name, array, CONFIGURED_DTYPES[output["data_type"]])
 
-    def _response(self, outputs: Arrays) -> InferenceResponse:
-        parameters = {}
+    def _tensors(self, name: str, array: NDArray[Any], counts: Sequence[int] = ()) -> list[Tensor]:
+        """An output for each request of a batch, with `counts` rows each, or else for one."""
+        parameters = None
         if self._settings.answers_as == "mlserver":
             parameters = {"content_type": "np"}
-            outputs = {
-                name: one[:, np.newaxis] if one.ndim == 1 else one for name, one in outputs.items()
-            }
-        tensors = [Tensor(name, *carried(array, parameters)) for name, array in outputs.items()]
-        return InferenceResponse(tensors)
+            array = array[:, np.newaxis] if array.ndim == 1 else array
+        if array.dtype.hasobject:
+            parts = split_rows(name, array, counts) if counts else [array]
+            return [Tensor(name, *carried(part, parameters or {})) for part in parts]
+        if not counts:
+            return [Tensor(name, array, parameters)]
+        return [Tensor(name, part, parameters) for part in split_rows(name, array, counts)]
 
 
 def _as_array(result: Any) -> NDArray[Any]:
+    if type(result) is np.ndarray and result.ndim:
+        return result
     if hasattr(result, "toarray"):  # sparse
         result = result.toarray()
     elif isinstance(result, list) and result and isinstance(result[0], np.ndarray):

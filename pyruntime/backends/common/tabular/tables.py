@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import datetime
+import functools
 import json
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -20,7 +21,7 @@ from pyruntime.backends.common.tabular.categories import CategoricalColumn, of_b
 from pyruntime.common.loose_elements import JSON_CONTENT_TYPE, SENT_AS, objects
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Table:
     arrays: Arrays  # all with the same number of rows
     has_columns: bool  # each array is one column; otherwise there is one array
@@ -42,6 +43,8 @@ class Table:
                 )
         if len(arrays) == 1 and not wants_columns:
             return cls(arrays, has_columns=False)
+        if stacks and len(arrays) > 1:
+            arrays = _from_indexed(arrays) or arrays
         shape, *other_shapes = {array.shape for array in arrays.values()}
         if stacks and len(arrays) > 1 and len(shape) == 2 and not other_shapes:
             arrays = {name: array.ravel() for name, array in arrays.items()}
@@ -70,8 +73,26 @@ class Table:
 
     @property
     def layout(self) -> Hashable:
-        kinds = ((name, array.dtype, array.shape[1:]) for name, array in self.arrays.items())
+        kinds = [(name, array.dtype, array.shape[1:]) for name, array in self.arrays.items()]
         return self.has_columns, *kinds
+
+
+def _from_indexed(arrays: Arrays) -> Arrays | None:
+    """KServe's columns, if all are as `to_dict` writes them: {"a": {"0": 1.5, "1": 2}}."""
+    if not all(one.dtype.hasobject and one.ndim == 1 and len(one) for one in arrays.values()):
+        return None
+    columns: dict[str, list[Any]] = {name: [] for name in arrays}
+    try:
+        for texts in zip(*arrays.values(), strict=True):
+            cells = [json.loads(text) for text in texts]
+            if not all(isinstance(one, dict) for one in cells):
+                return None
+            index = dict.fromkeys(key for one in cells for key in one)
+            for column, one in zip(columns.values(), cells, strict=True):
+                column += (math.nan if one.get(key) is None else one[key] for key in index)
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return {name: objects(column, (len(column),)) for name, column in columns.items()}
 
 
 @dataclass(frozen=True)
@@ -83,6 +104,7 @@ class FeatureSchema:
     categories: Mapping[int, CategoricalColumn]  # by position
     selects_by_name: bool = False  # it needs a DataFrame, not a plain array
     takes_numbers: bool = False  # it needs a numeric matrix
+    reads_by_position: bool = False  # it would make a matrix of a DataFrame of numbers
 
     @classmethod
     def of_booster(cls, booster: Any) -> FeatureSchema:
@@ -97,7 +119,10 @@ class FeatureSchema:
                     f"the inputs lack the columns {missing}, of the model's {self.names}"
                 )
             columns = {name: table.arrays[name] for name in self.names or table.arrays}
-            return self._of_columns(columns, as_frame=not self.takes_numbers)
+            is_matrix = self.takes_numbers or (
+                self.reads_by_position and all(one.dtype.kind in "fi" for one in columns.values())
+            )
+            return self._of_columns(columns, as_frame=not is_matrix)
         (array,) = table.arrays.values()
         if self.count is None and array.dtype.hasobject and array.shape[1:] in ((), (1,)):
             return array.ravel().tolist()
@@ -107,10 +132,14 @@ class FeatureSchema:
             if self.takes_numbers:  # XGBoost would take absent features for missing values
                 raise self._wrong_shape(array.shape)
             return array
-        if array.dtype.hasobject or not all(one.passes_numbers for one in self.categories.values()):
+        if array.dtype.hasobject or not self._passes_numbers:
             keys: Sequence[Any] = self.names or range(array.shape[1])
             return self._of_columns(dict(zip(keys, array.T, strict=True)), self.selects_by_name)
         return _frame(array, self.names) if self.selects_by_name else array
+
+    @functools.cached_property
+    def _passes_numbers(self) -> bool:
+        return all(one.passes_numbers for one in self.categories.values())
 
     def example(self, like: Table) -> Table:
         """One row that the model is likely to take, for a table that has none."""
@@ -140,7 +169,7 @@ class FeatureSchema:
                 columns[name] = _numbers(name, values)
         if as_frame:
             return _frame({name: _typed(values) for name, values in columns.items()})
-        return np.column_stack(list(columns.values()))
+        return np.array(list(columns.values())).T
 
     def _wrong_shape(self, shape: tuple[int, ...]) -> RunError:
         return bad_request(f"the input has shape {list(shape)}; the model takes [-1, {self.count}]")
@@ -196,14 +225,14 @@ def decoded(tensor: Tensor, default: str) -> NDArray[Any]:
         array = tensor.as_numpy()
     except TritonModelException:
         raise bad_request(f"input {name!r} is BF16; send it as FP32") from None
-    content_type = str(parameters.get("content_type") or default or "np")
+    content_type = parameters.get("content_type") or default or "np"
     if not array.dtype.hasobject:
         if content_type in ("base64", "datetime"):
             raise bad_request(
                 f"input {name!r} has the content type {content_type}, which needs BYTES"
             )
         return array
-    values = _decode(name, array.ravel().tolist(), content_type)
+    values = _decode(name, array.ravel().tolist(), str(content_type))
     if SENT_AS in parameters:  # mixed values came as JSON, whose strings still need decoding
         texts = [one.encode() if isinstance(one, str) else one for one in values]
         values = _decode(name, texts, str(parameters[SENT_AS] or default or "np"))

@@ -31,7 +31,7 @@ NO_PAYLOAD_LOG = (
     "with a trace of the level TENSORS, or in a step of a graph"
 )
 # Seldon would write the settings for these runtimes, for which no backend stands in.
-OTHER_RUNTIMES = ("mlflow", "alibi-detect", "alibi-explain", "lightgbm")
+OTHER_RUNTIMES = ("mlflow", "alibi-detect", "alibi-explain")
 
 _BY_SUFFIX = {".onnx": "onnxruntime", ".pt": "pytorch", ".pt2": "pytorch"}
 _CUSTOM_CLASS = re.compile(rb"^class (\w+)\((?:\w+\.)*MLModel\)", re.MULTILINE)

@@ -1,0 +1,1 @@
+"""Triton's `fil` backend, for forests. Which library it needs depends on the model's format."""
