@@ -12,7 +12,7 @@ demo: build
 serve: build
 	$(BIN)/pyruntime serve --model-repository $(QUICKSTART)/models
 
-# BENCH passes flags: make bench BENCH='--parts micro scaling', or BENCH=--help.
+# BENCH passes flags: make bench BENCH='--pipelines embed --servers pyruntime mosec', or BENCH=--help.
 bench: .venv/bench.installed build
 	ci/apt-install h2load=nghttp2-client
 	$(BIN)/python benchmarks/run.py $(BENCH)

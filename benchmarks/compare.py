@@ -25,7 +25,7 @@ class Plan:
 
     ours: list[Contestant]  # pyruntime with its default flags, and then any variants
     peers: list[Contestant]
-    programs: Path  # the folder of bench_micro and bench_open_loop
+    programs: Path  # the folder of bench_micro
     perf_analyzer: str | None
     rounds: int
     seconds: float  # of each round

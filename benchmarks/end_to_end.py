@@ -1,33 +1,20 @@
-"""Whole servers on models that do almost nothing: beside peers, at rest, and in each dialect."""
+"""Whole servers on models that do almost nothing: beside Triton, and at rest."""
 
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from compare import Figures, Plan, headline, in_turns, lead, load
 from report import Figure, Table
-from servers import PYRUNTIME, Contestant, Entrant, serving_chain
-from workloads import CHAIN, WORKLOADS, write_repository
-
-TITLE = "End to end"
-_FUSED = Contestant(
-    "pyruntime, fused", [*PYRUNTIME, f"--fuse-steps={CHAIN.model}"], write_repository
-)
-_DIALECTS = {"ensemble": "small", "InferenceGraph": "sequence", "Pipeline": "pipeline"}
-_GRAPH_WORKLOADS = (
-    replace(CHAIN, title="16 floats"),
-    replace(CHAIN, title="16 floats, JSON over HTTP", protocol="http"),
-    replace(CHAIN, title="600 KB through every step and back", floats=150_000),
-    replace(CHAIN, title="16 floats, 32 in flight", in_flight=32),
-)
+from servers import Contestant, Entrant
+from workloads import WORKLOADS
 
 
 def workloads(plan: Plan) -> Iterator[Table]:
-    """The same requests to every server: median latency or rate, p99, and CPU."""
-    default, *variants = *plan.ours, _FUSED
-    main = Table(TITLE, "workload")
+    """Models that only add 1, beside Triton: median latency or rate, p99, and CPU."""
+    default, *variants = plan.ours
+    main = Table("End to end", "workload")
     tables = {default.name: main} | {one.name: Table(one.name, "workload") for one in variants}
     tails, costs = Table("p99 latency", "workload"), Table("CPU for a request", "workload")
     with contextlib.ExitStack() as stack:
@@ -37,11 +24,10 @@ def workloads(plan: Plan) -> Iterator[Table]:
             runs = {
                 name: partial(entrant.run, load, work, plan.seconds)
                 for name, entrant in entrants.items()
-                if name != _FUSED.name or work.model == CHAIN.model
             }
             results = in_turns(runs, plan.rounds)
             peers = {one.name: headline(work, results[one.name]) for one in plan.peers}
-            for name in tables.keys() & runs:
+            for name in tables:
                 ours = headline(work, results[name])
                 leads = {f"lead over {peer}": lead(ours, one) for peer, one in peers.items()}
                 beside = peers if name == default.name else {}
@@ -49,20 +35,6 @@ def workloads(plan: Plan) -> Iterator[Table]:
             for table, key in (tails, "p99"), (costs, "cpu"):
                 table.rows[work.title] = {name: Figure(results[name][key], "µs") for name in runs}
     yield from (*tables.values(), tails, costs)
-
-
-def graphs(plan: Plan) -> Iterator[Table]:
-    """Three steps as an ensemble, an InferenceGraph and a Pipeline."""
-    table = Table("Graphs", "workload")
-    with serving_chain(write_repository, ["first", "second", "third"]) as server:
-        for work in _GRAPH_WORKLOADS:
-            runs = {
-                dialect: partial(load, server, replace(work, model=model), plan.seconds / 2)
-                for dialect, model in _DIALECTS.items()
-            }
-            results = in_turns(runs, plan.rounds)
-            table.rows[work.title] = {name: headline(work, results[name]) for name in runs}
-    yield table
 
 
 def at_rest(plan: Plan) -> Iterator[Table]:

@@ -15,19 +15,35 @@ from pathlib import Path
 import psutil
 
 TIMES = "\N{MULTIPLICATION SIGN}"
-_PACKAGES = ("pyruntime", "numpy", "uvloop", "onnxruntime", "tokenizers")
+_PACKAGES = (
+    "pyruntime",
+    "numpy",
+    "uvloop",
+    "onnxruntime",
+    "tokenizers",
+    "pillow",
+    "scikit-learn",
+    "xgboost-cpu",
+)
 
 
 @dataclass(frozen=True)
 class Figure:
     value: float  # infinite for a latency whose request was never answered
     unit: str
+    text: str = ""  # to show in its place
 
     @classmethod
     def ratio(cls, value: float) -> Figure:
         return cls(value, TIMES)
 
+    @classmethod
+    def words(cls, text: str) -> Figure:
+        return cls(math.nan, "", text)
+
     def __str__(self) -> str:
+        if self.text:
+            return self.text
         if math.isinf(self.value):
             return "no answer"
         if math.isnan(self.value):
@@ -37,7 +53,8 @@ class Figure:
         return f"{self.value:,.{decimals}f}{space}{self.unit}"
 
     def as_json(self) -> dict[str, object]:
-        return {"value": self.value if math.isfinite(self.value) else None, "unit": self.unit}
+        value = self.value if math.isfinite(self.value) else self.text or None
+        return {"value": value, "unit": self.unit}
 
 
 @dataclass(frozen=True)

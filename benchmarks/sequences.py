@@ -21,7 +21,7 @@ import h2.events
 import numpy as np
 from compare import Figures, Plan, in_turns, lead
 from report import Figure, Table
-from servers import Entrant, Server, cpu_s, running
+from servers import Entrant, Server, cpu_s
 from workloads import STREAM_PATH
 
 from pyruntime import config
@@ -205,7 +205,7 @@ def sequences(plan: Plan) -> Iterator[Table]:
     many = FEW * plan.factor**2
     write = partial(write_repository, many)
     # MLServer has no sequences.
-    contestants = [plan.ours[0], *(one for one in plan.peers if one.run is running)]
+    contestants = [plan.ours[0], *plan.peers]
     with contextlib.ExitStack() as stack:
         entrants = {
             one.name: stack.enter_context(Entrant(replace(one, write=write)))

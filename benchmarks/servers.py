@@ -1,4 +1,4 @@
-"""Starts pyruntime, Triton or MLServer on free loopback ports, and asks how it is doing."""
+"""Starts pyruntime or Triton on free loopback ports, and asks how it is doing."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,11 +61,6 @@ class Server:
         return sum(cpu_s(one.pid) for one in self.processes())
 
 
-class MLServer(Server):
-    def successes(self, model: str) -> int:
-        return int(self.metric("model_infer_request_success_total", model))
-
-
 def cpu_s(pid: int) -> float:
     """From the clock that clock_getcpuclockid(3) names. /proc counts only hundredths."""
     return time.clock_gettime(~pid << 3 | 2)
@@ -74,32 +69,30 @@ def cpu_s(pid: int) -> float:
 @contextlib.contextmanager
 def running(command: Sequence[str], repository: Path) -> Iterator[Server]:
     """For a server that takes Triton's flags."""
-    ports = _free_ports()
-    command = [*command, f"--model-repository={repository}"]
-    for name, port in ports.items():
-        command += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
-    with _started(command, repository.parent, ports, ["/v2/health/ready"]) as (pid, ready_s):
+    ports = free_ports()
+    command = [*command, *triton_flags(repository, ports)]
+
+    def is_ready() -> bool:
+        with contextlib.suppress(OSError):
+            Server(ports, 0).get("/v2/health/ready")
+            return True
+        return False
+
+    with started(command, repository.parent, is_ready) as (pid, ready_s):
         yield Server(ports, pid, ready_s)
 
 
-@contextlib.contextmanager
-def running_mlserver(command: Sequence[str], repository: Path) -> Iterator[Server]:
-    """With no access log, and its models in its own process, which spares it a hop."""
-    ports = _free_ports()
-    settings = {
-        "host": "127.0.0.1",
-        "debug": False,
-        "parallel_workers": 0,
-        "metrics_dir": str(repository.parent / "metrics"),
-        "environments_dir": str(repository.parent / "environments"),
-    } | {f"{name}_port": port for name, port in ports.items()}
-    (repository / "settings.json").write_text(json.dumps(settings))
-    # It says that it is ready before it has loaded a model.
-    models = [one.parent.name for one in repository.glob("*/model-settings.json")]
-    probes = [f"/v2/models/{one}/ready" for one in models]
-    command = [*command, "start", str(repository)]
-    with _started(command, repository.parent, ports, probes) as (pid, ready_s):
-        yield MLServer(ports, pid, ready_s)
+def triton_flags(repository: Path, ports: Mapping[str, int]) -> list[str]:
+    flags = [f"--model-repository={repository}"]
+    for name, port in ports.items():
+        flags += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
+    return flags
+
+
+def install_triton() -> str:
+    """The path of a program that starts it."""
+    script = Path(__file__).with_name("get-triton")
+    return subprocess.check_output([script, sys.executable], text=True).strip()
 
 
 @dataclass(frozen=True)
@@ -109,14 +102,13 @@ class Contestant:
     name: str
     command: Sequence[str]
     write: Callable[[Path], Path]
-    run: Callable[[Sequence[str], Path], AbstractContextManager[Server]] = running
     is_peer: bool = False
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[Server]:
         with (
             tempfile.TemporaryDirectory() as folder,
-            self.run(self.command, self.write(Path(folder, "models"))) as server,
+            running(self.command, self.write(Path(folder, "models"))) as server,
         ):
             yield server
 
@@ -175,7 +167,7 @@ def _ends(pid: int) -> bool:
     return True
 
 
-def _free_ports() -> dict[str, int]:
+def free_ports() -> dict[str, int]:
     with contextlib.ExitStack() as stack:
         return {
             name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
@@ -184,35 +176,37 @@ def _free_ports() -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def _started(
-    command: Sequence[str], folder: Path, ports: dict[str, int], probes: Sequence[str]
+def started(
+    command: Sequence[str],
+    folder: Path,
+    is_ready: Callable[[], bool],
+    environment: Mapping[str, str] | None = None,
+    stopping_s: float = _PATIENCE_S,
 ) -> Iterator[tuple[int, float]]:
-    """The process's id, and how long it took until every probe's path answered."""
+    """The process's id, and how long it took to be ready. Its log is in the folder."""
     log, began = folder / "log", time.monotonic()
-    workers: list[psutil.Process] = []
-    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as process:
+    workers: set[psutil.Process] = set()
+    with (
+        log.open("w") as out,
+        subprocess.Popen(command, stdout=out, stderr=out, env=environment) as process,
+    ):
+        root = psutil.Process(process.pid)
         try:
-            while not _answers(Server(ports, process.pid), probes):
+            while not is_ready():
                 if process.poll() is not None or time.monotonic() - began > _PATIENCE_S:
                     sys.exit(f"{' '.join(command)} did not become ready:\n{log.read_text()}")
-                time.sleep(0.02)
+                workers.update(root.children(recursive=True))
+                time.sleep(max(0.02, (time.monotonic() - began) / 20))
             ready_s = time.monotonic() - began
-            workers = psutil.Process(process.pid).children(recursive=True)
+            workers.update(root.children(recursive=True))
             yield process.pid, ready_s
         finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                workers.update(root.children(recursive=True))
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_PATIENCE_S)
+                process.wait(stopping_s)
             process.kill()
-            for worker in workers:  # Triton's may outlive its crash
+            for worker in workers:  # they may outlive it
                 with contextlib.suppress(psutil.NoSuchProcess):
                     worker.kill()
-
-
-def _answers(server: Server, paths: Sequence[str]) -> bool:
-    try:
-        for path in paths:
-            server.get(path)
-    except OSError:
-        return False
-    return True

@@ -11,12 +11,12 @@ import pytest
 from harness import ROOT
 from programs import program
 
-PARTS = ["micro", "at-rest", "end-to-end", "open-loop", "scaling"]
+PARTS = ["micro", "at-rest", "end-to-end", "scaling"]
 
 
-def test_the_parts_give_tables_json_and_a_chart(tmp_path):
+def test_the_parts_give_tables_and_json(tmp_path):
     program("h2load")
-    command = [sys.executable, ROOT / "benchmarks/run.py", "--parts", *PARTS, "--peers"]
+    command = [sys.executable, ROOT / "benchmarks/run.py", "--parts", *PARTS, "--servers=pyruntime"]
     command += ["--rounds=1", "--seconds=0.02", "--factor=2", f"--output={tmp_path}"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
@@ -31,7 +31,6 @@ def test_the_parts_give_tables_json_and_a_chart(tmp_path):
             for name, row in rows.items():
                 assert f"\n| {name} | " in run.stdout
                 assert row and all(figure.keys() == {"value", "unit"} for figure in row.values())
-    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.fixture
