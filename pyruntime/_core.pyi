@@ -503,6 +503,10 @@ class GraphScheduler(Model):
     def feed(self, entry: int, packet: Packet, /) -> None:
         """Delivers a packet to an entry node, in the fed execution for its origin or key."""
 
+def start_bulk_call(function: Callable[[], None], /) -> bool:
+    """Calls it on a bulk thread. False if there is no thread and none can be started."""
+
+def wait_for_bulk_calls() -> None: ...
 def exit_after(seconds: int) -> None:
     """Ends the process with status 1 by SIGALRM, in place of any earlier such order."""
 
@@ -526,6 +530,9 @@ class Engine(_Native):
     phase: Phase
     @property
     def doorbell_fd(self) -> int: ...
+    @property
+    def bulk_fd(self) -> int: ...
+    def on_bulk_done(self) -> None: ...
     @property
     def timer_fd(self) -> int: ...
     @property
@@ -705,6 +712,9 @@ def decode_response(
 def encode_request(
     packet: Packet, encoding: Encoding, model: str, version: str, is_off_loop: bool, /
 ) -> bytes: ...
+def encode_binary_request(packet: Packet, is_off_loop: bool, /) -> tuple[bytes, int]:
+    """A body that sends and asks for binary tensors, and the size of its JSON part."""
+
 def encode_response(packet: Packet, encoding: Encoding, is_off_loop: bool, /) -> bytes: ...
 
 class Outline(_Native):

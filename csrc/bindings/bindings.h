@@ -22,6 +22,7 @@ void bind_engine(py::module_& module);
 void bind_inference(py::module_& module);
 void bind_packet_codecs(py::module_& module);
 void bind_grpc(py::module_& module);
+void bind_bulk(py::module_& module);
 
 // Lets other threads run, on a thread that is not the loop's.
 template <typename Work>

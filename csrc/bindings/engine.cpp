@@ -141,6 +141,8 @@ void bind_engine(py::module_& module) {
       .def("spin_for", [](Engine& self, std::uint64_t us) { self.spin_for(microseconds(us)); })
       .def("on_doorbell", &Engine::on_doorbell)
       .def("on_timer", &Engine::on_timer)
+      .def_property_readonly("bulk_fd", [](Engine& self) { return self.bulk_jobs().fd(); })
+      .def("on_bulk_done", &Engine::on_bulk_done)
       .def("open_link", &Engine::open_link, py::keep_alive<0, 1>())
       .def("close_link", &Engine::close_link);
 

@@ -44,6 +44,7 @@ PYBIND11_MODULE(_core, module) {
   bind_frontend(module);
   bind_models(module);
   bind_engine(module);
+  bind_bulk(module);
   bind_packets(module);
   bind_packet_calls(module);
   bind_graphs(module);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "core/core.h"
+#include "engine/bulk_jobs.h"
 #include "ipc/worker_link.h"
 #include "pool/pool.h"
 #include "trace/tracer.h"
@@ -83,6 +84,13 @@ class Engine {
   void on_doorbell();
   int timer_fd() const { return timer_.get(); }
   void on_timer();
+  BulkJobs& bulk_jobs() { return bulk_jobs_; }
+  // When `bulk_jobs().fd()` is readable.
+  void on_bulk_done() {
+    core_.set_time(now());
+    bulk_jobs_.finish();
+    run_pass();
+  }
 
   // A channel and an arena for a worker that is about to start.
   std::shared_ptr<WorkerLink> open_link();
@@ -125,6 +133,7 @@ class Engine {
   bool is_in_pass_ = false;
   bool needs_pass_ = false;
   Phase phase_ = Phase::serving;
+  BulkJobs bulk_jobs_;  // last, so that its work has stopped before any tensor goes
 };
 
 }  // namespace pyruntime

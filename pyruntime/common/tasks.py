@@ -8,6 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any, ParamSpec, TypeVar
 
+from pyruntime.common import bulk
 from pyruntime.common.affinity import unpin
 
 _Args = ParamSpec("_Args")
@@ -63,7 +64,7 @@ async def off_loop(
 
 
 class ThreadTask:
-    """Runs `work` on another thread. Back on the loop, one of the callbacks gets its outcome."""
+    """Runs `work` on a bulk thread. Back on the loop, one of the callbacks gets its outcome."""
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class ThreadTask:
         self._on_error = on_error
         self._work: Callable[[], _Result] | None = work
         self._cleanup: Callable[[], None] | None = None
-        asyncio.get_running_loop().run_in_executor(None, self._run).add_done_callback(self._on_done)
+        bulk.run(self._run).add_done_callback(self._on_done)
 
     def cancel(self, cleanup: Callable[[], None] = lambda: None) -> None:
         """Drops the outcome. `cleanup` runs on the loop, once the thread has finished."""

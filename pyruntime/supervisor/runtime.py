@@ -78,6 +78,7 @@ class Runtime:
         self._loop.set_default_executor(ThreadPoolExecutor(initializer=unpin))
         self._loop.add_reader(self.engine.doorbell_fd, self.engine.on_doorbell)
         self._loop.add_reader(self.engine.timer_fd, self.engine.on_timer)
+        self._loop.add_reader(self.engine.bulk_fd, self.engine.on_bulk_done)
         defer = partial(self._loop.call_soon, self.engine.on_deferred, context=Context())
         self.engine.defer_with(defer)
 
@@ -116,6 +117,7 @@ class Runtime:
         self.engine.defer_with(None)
         self._loop.remove_reader(self.engine.doorbell_fd)
         self._loop.remove_reader(self.engine.timer_fd)
+        self._loop.remove_reader(self.engine.bulk_fd)
         _open.remove(self)
         os.close(self.shared_counters_fd)
 

@@ -14,6 +14,7 @@ from functools import partial
 
 from pyruntime import _core
 from pyruntime._core import MAX_GRPC_MESSAGE_BYTES, Code, Error
+from pyruntime.common import bulk
 from pyruntime.common.compression import (
     CODINGS,
     MAX_DEFLATED_ON_LOOP,
@@ -100,7 +101,7 @@ async def inflate(message: bytes, encoding: str, limit: int = MAX_GRPC_MESSAGE_B
     if len(message) <= MAX_INFLATED_ON_LOOP:
         result = _inflate(message, encoding, min(limit, MAX_INFLATED_ON_LOOP))
     if result is None:
-        result = await asyncio.to_thread(_inflate_large, message, encoding, limit)
+        result = await bulk.run(_inflate_large, message, encoding, limit)
     if result is None:
         raise Error(Code.INVALID_ARGUMENT, f"the message inflates past the limit of {limit} bytes")
     return result
@@ -109,7 +110,7 @@ async def inflate(message: bytes, encoding: str, limit: int = MAX_GRPC_MESSAGE_B
 async def deflate(message: bytes, encoding: str, level: int) -> bytes:
     if len(message) <= MAX_DEFLATED_ON_LOOP:
         return deflated(message, encoding.encode(), level)
-    return await asyncio.to_thread(deflated, message, encoding.encode(), level)
+    return await bulk.run(deflated, message, encoding.encode(), level)
 
 
 def _inflate_large(message: bytes, encoding: str, limit: int) -> bytes | None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 
 from pyruntime._core import Code, Error, Packet, UnreadResponse
+from pyruntime.common import bulk
 from pyruntime.common.compression import MAX_DEFLATED_ON_LOOP
 from pyruntime.frontends.http.compression import compressed, preferred_coding
 from pyruntime.frontends.http.messages import (
@@ -87,7 +87,7 @@ class PredictRequest(PacketRequest):
             return reply
         if len(reply.body) <= MAX_DEFLATED_ON_LOOP:
             return compressed(reply, self._coding)
-        return await asyncio.to_thread(compressed, reply, self._coding)
+        return await bulk.run(compressed, reply, self._coding)
 
 
 class _PredictTranscript(TranscriptRequest):
