@@ -1,13 +1,11 @@
 #include "codec/json_data.h"
 
 #include <algorithm>
-#include <array>
-#include <future>
 #include <limits>
-#include <memory>
 
 #include "base/utf8.h"
 #include "codec/elements.h"
+#include "codec/json_arrays.h"
 #include "codec/json_writer.h"
 #include "codec/request_rules.h"
 
@@ -37,42 +35,6 @@ void read_counted(JsonReader& reader, const Shape& shape, std::size_t count,
     read_element(index++);
   });
   if (index != count) refuse_count(shape, text(index));
-}
-
-// Reads elements and commas to the end of `text`. Nothing if there is anything else, or too many.
-template <typename T>
-std::optional<std::size_t> read_listed(std::string_view text, std::span<T> out) {
-  JsonReader reader(text);
-  std::size_t count = 0;
-  do {
-    if (count == out.size() || !reader.try_read(out[count])) return std::nullopt;
-    ++count;
-  } while (reader.try_symbol(','));
-  reader.peek();
-  return reader.remaining() == 0 ? std::optional(count) : std::nullopt;
-}
-
-// A long, flat array takes milliseconds, so a second thread reads half of it. Anything else,
-// mistakes included, is left unread.
-template <typename T>
-bool try_read_in_halves(JsonReader& reader, std::span<T> out) {
-  constexpr std::size_t least_count = 1 << 16;
-  if (out.size() < least_count) return false;
-  JsonReader ahead = reader;
-  if (!ahead.try_symbol('[') || ahead.peek() == '[') return false;
-  const std::string_view text = ahead.take_until(']');
-  const std::size_t middle = text.find(',', text.size() / 2);
-  if (middle == std::string_view::npos || !ahead.try_symbol(']')) return false;
-
-  const auto spare = std::make_unique_for_overwrite<T[]>(out.size());  // NOLINT(*-c-arrays)
-  auto later =
-      std::async(read_listed<T>, text.substr(middle + 1), std::span(spare.get(), out.size()));
-  const auto first = read_listed(text.substr(0, middle), out);
-  const auto second = later.get();
-  if (!first || !second || *first + *second != out.size()) return false;
-  std::copy_n(spare.get(), *second, out.data() + *first);
-  reader = ahead;
-  return true;
 }
 
 // The text of a number, a boolean or a null, if one comes next.
@@ -118,21 +80,6 @@ void put_strings(std::string& out, std::string_view rest, bool are_json) {
       put_json(out, element);
     }
   }
-}
-
-template <typename T>
-void put_numbers(std::string& out, std::string_view bytes) {
-  std::array<char, 4096> chunk;  // NOLINT(*-member-init): written before it is read
-  char* at = chunk.data();
-  for (std::size_t index = 0; index < bytes.size() / sizeof(T); ++index) {
-    if (at >= chunk.data() + (chunk.size() - max_printed_size)) {
-      out.append(chunk.data(), at);
-      at = chunk.data();
-    }
-    if (index != 0) *at++ = ',';
-    at = print_json(at, widened(element_at<T>(bytes, index)));
-  }
-  out.append(chunk.data(), at);
 }
 
 constexpr std::string_view content_type_key = "content_type";
@@ -194,9 +141,9 @@ BufferRef read_json_data(JsonReader& reader, DataType type, const Shape& shape, 
     read_counted(reader, shape, count, [](std::size_t /*index*/) {});
     return data;
   }
+  if (try_read_long_array(reader, type, {data.data(), data.size()})) return data;
   visit_element_type(type, [&]<typename T>(T) {
     T* const out = reinterpret_cast<T*>(data.data());
-    if (try_read_in_halves(reader, std::span(out, count))) return;
     read_counted(reader, shape, count, [&](std::size_t index) {
       if (reader.try_read(out[index])) return;
       if constexpr (!std::is_integral_v<T>) {
@@ -227,8 +174,7 @@ void put_json_data(std::string& out, const Tensor& tensor) {
   if (tensor.type == DataType::bytes) {
     put_strings(out, tensor.data.view(), holds_json(tensor));
   } else {
-    visit_element_type(tensor.type,
-                       [&]<typename T>(T) { put_numbers<T>(out, tensor.data.view()); });
+    put_json_numbers(out, tensor.type, tensor.data.view());
   }
   out += ']';
 }

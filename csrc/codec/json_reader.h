@@ -9,16 +9,11 @@
 #include <string_view>
 
 #include "codec/elements.h"
+#include "codec/number_parser.h"
 
 namespace pyruntime {
 
 constexpr bool is_digit(char symbol) { return symbol >= '0' && symbol <= '9'; }
-
-// The fast path for the numbers that fill most JSON tensors.
-// Reads a plain decimal such as -0.25 as the float that parsing a double and narrowing it gives,
-// only sooner. Returns the number's end, or null if it must be left to a full parser:
-// it has an exponent or more than 19 significant digits, is not JSON, or is too close to call.
-const char* read_plain_float(const char* at, const char* end, float& number);
 
 // Each read skips the whitespace before it, and throws Error if the text is not what was asked for.
 // A `try_` read instead reports that, and consumes nothing. A copy is a bookmark.
@@ -36,7 +31,7 @@ class JsonReader {
   // The first character of what comes next, or NUL at the end.
   char peek() {
     for (; at_ != end_; ++at_) {
-      if (*at_ != ' ' && *at_ != '\n' && *at_ != '\r' && *at_ != '\t') return *at_;
+      if (*at_ > ' ' || (*at_ != ' ' && *at_ != '\n' && *at_ != '\r' && *at_ != '\t')) return *at_;
     }
     return '\0';
   }
@@ -52,13 +47,9 @@ class JsonReader {
     peek();
     if (at_ != end_) fail("the end of the JSON");
   }
-  // The text up to the next `symbol`, or all that remains, unchecked.
-  std::string_view take_until(char symbol) {
-    const std::string_view rest(at_, end_);
-    const std::string_view taken = rest.substr(0, rest.find(symbol));
-    at_ += taken.size();
-    return taken;
-  }
+  std::string_view unread() const { return {at_, end_}; }
+  // Passes over bytes that the caller has read from `unread`.
+  void skip(std::size_t size) { at_ += size; }
 
   bool try_null() { return peek() == 'n' && try_word("null"); }
   bool try_read(bool& flag);
@@ -66,6 +57,7 @@ class JsonReader {
   // Takes no fraction or exponent, even where the number is whole.
   template <std::integral T>
   bool try_read(T& number) {
+    if (try_short_number(number)) return true;
     if (!starts_with_digits()) return false;
     const auto [stop, error] = std::from_chars(at_, end_, number);
     if (error != std::errc{}) return false;
@@ -74,23 +66,10 @@ class JsonReader {
     return true;
   }
 
-  bool try_read(double& number) {
-    if (!starts_with_digits()) return try_non_finite(number);
-    const auto [stop, error] = std::from_chars(at_, end_, number);
-    if (error != std::errc{}) return try_underflow(number);
-    at_ = stop;
-    return true;
-  }
+  bool try_read(double& number) { return try_short_number(number) || try_any_double(number); }
 
   // Rounds twice, as does a client that parses to a double and stores a float.
-  bool try_read(float& number) {
-    peek();
-    if (const char* stop = read_plain_float(at_, end_, number)) {
-      at_ = stop;
-      return true;
-    }
-    return try_narrowed(number);
-  }
+  bool try_read(float& number) { return try_short_number(number) || try_narrowed(number); }
 
   template <int fraction_bits>
   bool try_read(Half<fraction_bits>& number) {
@@ -168,6 +147,15 @@ class JsonReader {
   }
 
   template <typename T>
+  bool try_short_number(T& number) {
+    peek();
+    const char* const stop =
+        end_ - at_ >= number_lookahead ? parse_short_number(at_, number) : nullptr;
+    if (stop != nullptr) at_ = stop;
+    return stop != nullptr;
+  }
+
+  template <typename T>
   bool try_narrowed(T& number) {
     const char* const first = at_;
     if (double wide = 0; try_read(wide) && try_round(wide, number)) return true;
@@ -180,6 +168,7 @@ class JsonReader {
     at_ += word.size();
     return true;
   }
+  bool try_any_double(double& number);
   bool try_non_finite(double& number);
   bool try_underflow(double& number);
   std::string_view read_key(std::string& scratch) {

@@ -9,6 +9,8 @@
 #include <string>
 #include <string_view>
 
+#include "codec/number_printer.h"
+
 namespace pyruntime {
 
 inline char* print_word(char* out, std::string_view word) {
@@ -33,14 +35,12 @@ inline void put_json_escape(std::string& out, char byte) {
   }
 }
 
-// The space that `print_json` needs. It returns the end of what it wrote.
-inline constexpr std::size_t max_printed_size = 32;
-
+// Each `print_json` needs `max_printed_size` bytes, and returns the end of what it wrote.
 inline char* print_json(char* out, bool flag) { return print_word(out, flag ? "true" : "false"); }
 
 // The fewest digits that read back as the same double, and never in the form of an integer.
 // What is not finite becomes NaN, Infinity or -Infinity.
-inline char* print_json(char* out, double number) {
+inline char* print_any_number(char* out, double number) {
   if (std::isnan(number)) return print_word(out, "NaN");
   if (std::isinf(number)) return print_word(out, number > 0 ? "Infinity" : "-Infinity");
   char* const limit = out + max_printed_size;
@@ -50,6 +50,19 @@ inline char* print_json(char* out, double number) {
   }
   char* const stop = std::to_chars(out, limit, number, std::chars_format::fixed).ptr;
   return std::find(out, stop, '.') == stop ? print_word(stop, ".0") : stop;
+}
+
+// The same text, sooner. `digits` are the number's.
+[[gnu::always_inline]] inline char* print_json(char* out, double number,
+                                               const decimal::Digits& digits) {
+  if (digits.lead == 0 && number != 0) return print_any_number(out, number);
+  *out = '-';
+  out += std::signbit(number) ? 1 : 0;
+  return digits.lead == 0 ? print_word(out, "0.0") : decimal::print(out, digits);
+}
+
+inline char* print_json(char* out, double number) {
+  return print_json(out, number, decimal::digits_of(decimal::shortest(number)));
 }
 
 template <std::integral T>

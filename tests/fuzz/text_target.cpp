@@ -104,10 +104,11 @@ void check_base64(std::string_view input) {
 
 // The shortcut gives what the C library does, to the bit.
 void check_number(std::string_view input) {
-  float number = 0;
-  if (const char* end = read_plain_float(input.begin(), input.end(), number)) {
-    const auto exact = static_cast<float>(std::stod(std::string(input.begin(), end)));
-    REQUIRE(std::bit_cast<std::uint32_t>(number) == std::bit_cast<std::uint32_t>(exact));
+  const std::string padded = std::string(input).append(number_lookahead, ' ');
+  double number = 0;
+  if (const char* end = parse_short_number(padded.data(), number)) {
+    const double exact = std::stod(std::string(padded.data(), end));
+    REQUIRE(std::bit_cast<std::uint64_t>(number) == std::bit_cast<std::uint64_t>(exact));
   }
 }
 
