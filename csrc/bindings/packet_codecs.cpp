@@ -34,6 +34,13 @@ py::bytes encode_request(const HeldPacket& held, Encoding encoding, const std::s
   });
 }
 
+py::tuple encode_binary_request(const HeldPacket& held, bool is_off_loop) {
+  const Tensors tensors = held.packet.all_tensors();
+  const auto [body, json_size] = without_gil_if(
+      is_off_loop, [&] { return encode_binary_request_packet(held.packet, tensors); });
+  return py::make_tuple(py::bytes(body), json_size);
+}
+
 py::bytes encode_response(const HeldPacket& held, Encoding encoding, bool is_off_loop) {
   const Response response{.outputs = held.packet.all_tensors(),
                           .parameters = held.packet.parameters};
@@ -102,6 +109,7 @@ void bind_packet_codecs(py::module_& module) {
   module.def("decode_request", &decoded<decode_request_packet>);
   module.def("decode_response", &decoded<decode_response_packet>);
   module.def("encode_request", &encode_request);
+  module.def("encode_binary_request", &encode_binary_request);
   module.def("encode_response", &encode_response);
 
   py::class_<Outline>(module, "Outline")

@@ -84,6 +84,7 @@ struct OutgoingRequest {
   const Parameters& parameters;
   const Tensors& inputs;
   const std::vector<std::string>& outputs;
+  bool is_binary = false;  // for JSON: whether to send and ask for binary tensors
 };
 
 struct ReplyHeader {
@@ -104,8 +105,8 @@ DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_
 std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
                                              const Response& response, std::string& out);
 
-// The client's side of the same call. The request has no binary data.
-void encode_request_json(const OutgoingRequest& request, std::string& out);
+// The client's side of the same call. The encoder returns the size of the JSON part.
+std::size_t encode_request_json(const OutgoingRequest& request, std::string& out);
 DecodedResponse decode_response_json(std::string_view body,
                                      std::optional<std::size_t> header_length, Storage& storage);
 

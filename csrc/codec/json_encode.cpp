@@ -125,22 +125,37 @@ std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const Re
   return json_size;
 }
 
-void encode_request_json(const OutgoingRequest& request, std::string& out) {
+std::size_t encode_request_json(const OutgoingRequest& request, std::string& out) {
   const std::size_t start = out.size();
+  ReplyFormat format;
+  // Loose elements can be sent as they came only in JSON.
+  format.is_all_binary = request.is_binary && std::ranges::none_of(request.inputs, holds_json);
   out += '{';
   put_id(out, request.id);
-  put_parameters(out, request.parameters);
-  put_tensors(out, start, "input", request.inputs, {});
+  if (request.is_binary && request.outputs.empty()) {
+    Parameters parameters = request.parameters;
+    std::erase_if(parameters, [](auto& one) { return one.name == "binary_data_output"; });
+    parameters.push_back({"binary_data_output", true});
+    put_parameters(out, parameters);
+  } else {
+    put_parameters(out, request.parameters);
+  }
+  put_tensors(out, start, "input", request.inputs, format);
   if (!request.outputs.empty()) {
     out += R"(,"outputs":[)";
     for (const std::string& name : request.outputs) {
       out += R"({"name":)";
       put_json(out, name);
-      out += "},";
+      out += request.is_binary ? R"(,"parameters":{"binary_data":true}},)" : "},";
     }
     close_list(out, ']');
   }
   out += '}';
+  const std::size_t json_size = out.size() - start;
+  if (format.is_all_binary) {
+    for (const Tensor& input : request.inputs) out += input.data.view();
+  }
+  return json_size;
 }
 
 }  // namespace pyruntime

@@ -102,6 +102,16 @@ inline std::string encode_request_packet(const Packet& packet, const Tensors& te
   return out;
 }
 
+// The same as JSON that sends and asks for binary tensors. Returns the size of the JSON part too.
+inline std::pair<std::string, std::size_t> encode_binary_request_packet(const Packet& packet,
+                                                                        const Tensors& tensors) {
+  const Parameters parameters = protocol_parameters_of(*packet.context);
+  std::string out;
+  const std::size_t json_size = encode_request_json(
+      {{}, {}, packet.context->id, parameters, tensors, packet.outputs, true}, out);
+  return {std::move(out), json_size};
+}
+
 // `response` has the packet's `all_tensors` and its parameters.
 inline std::string encode_response_packet(const Packet& packet, const Response& response,
                                           Encoding encoding) {

@@ -4,7 +4,6 @@ Each function raises `Error` for a message that cannot be read or written. An en
 packet's tensors, and ignores its body and its failure.
 """
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -12,14 +11,18 @@ from typing import TypeVar
 from pyruntime import _core
 from pyruntime._core import Encoding as Encoding
 from pyruntime._core import Packet
+from pyruntime.common import bulk
 
 T = TypeVar("T")
 
 # Beyond these sizes the work would hold the loop up for longer than a hop to a thread takes.
 MAX_JSON_READ_ON_LOOP = 128 << 10
 MAX_TENSOR_BYTES_PRINTED_ON_LOOP = 32 << 10
-_MAX_READ = {Encoding.JSON: MAX_JSON_READ_ON_LOOP, Encoding.PROTO: 1 << 20}
-_MAX_WRITTEN = {Encoding.JSON: MAX_TENSOR_BYTES_PRINTED_ON_LOOP, Encoding.PROTO: 1 << 20}
+_MAX_COPIED_ON_LOOP = 1 << 20
+_MAX_WRITTEN = {
+    Encoding.JSON: MAX_TENSOR_BYTES_PRINTED_ON_LOOP,
+    Encoding.PROTO: _MAX_COPIED_ON_LOOP,
+}
 
 
 async def decode_request(
@@ -27,13 +30,15 @@ async def decode_request(
 ) -> Packet:
     """The context is the message's, with the headers and the key of `template`'s."""
     work = partial(_core.decode_request, template, message, encoding, json_size)
-    return await run_codec(work, len(message) > _MAX_READ[encoding])
+    return await run_codec(work, _is_slow_to_read(message, encoding, json_size))
 
 
-async def decode_response(template: Packet, message: bytes, encoding: Encoding) -> Packet:
+async def decode_response(
+    template: Packet, message: bytes, encoding: Encoding, json_size: int | None = None
+) -> Packet:
     """The context is `template`'s, and so is the model if the message names none."""
-    work = partial(_core.decode_response, template, message, encoding, None)
-    return await run_codec(work, len(message) > _MAX_READ[encoding])
+    work = partial(_core.decode_response, template, message, encoding, json_size)
+    return await run_codec(work, _is_slow_to_read(message, encoding, json_size))
 
 
 async def encode_request(
@@ -44,6 +49,12 @@ async def encode_request(
     return await run_codec(work, packet.nbytes > _MAX_WRITTEN[encoding])
 
 
+async def encode_binary_request(packet: Packet) -> tuple[bytes, int]:
+    """A body that sends and asks for binary tensors, and the size of its JSON part."""
+    work = partial(_core.encode_binary_request, packet)
+    return await run_codec(work, packet.nbytes > _MAX_COPIED_ON_LOOP)
+
+
 async def encode_response(packet: Packet, encoding: Encoding) -> bytes:
     work = partial(_core.encode_response, packet, encoding)
     return await run_codec(work, packet.nbytes > _MAX_WRITTEN[encoding])
@@ -51,16 +62,10 @@ async def encode_response(packet: Packet, encoding: Encoding) -> bytes:
 
 async def run_codec(work: Callable[[bool], T], is_slow: bool) -> T:
     """`work` is told whether it is off the loop."""
-    if not is_slow:
-        return work(False)
-    held = [work]
-    done = asyncio.get_running_loop().run_in_executor(None, lambda: held[0](True))
-    # The packet is released on the loop, which owns the pool, and only after the thread ends.
-    done.add_done_callback(partial(_release, held))
-    return await asyncio.shield(done)
+    return await bulk.run(work, True) if is_slow else work(False)
 
 
-def _release(held: list[Callable[[bool], T]], done: asyncio.Future[T]) -> None:
-    held.clear()
-    if not done.cancelled():
-        done.exception()  # nobody may be waiting for it any more
+def _is_slow_to_read(message: bytes | bytearray, encoding: Encoding, json_size: int | None) -> bool:
+    if len(message) > _MAX_COPIED_ON_LOOP:
+        return True
+    return encoding is Encoding.JSON and (json_size or len(message)) > MAX_JSON_READ_ON_LOOP

@@ -20,6 +20,7 @@ from urllib.parse import urljoin
 import httptools
 
 from pyruntime._core import Error
+from pyruntime.common import bulk
 from pyruntime.common.compression import CODINGS, MAX_INFLATED_ON_LOOP, inflated
 from pyruntime.common.tasks import off_loop
 from pyruntime.graphs.remote.address import MAX_REPLY_BYTES, Headers, ServiceAddress, parse_url
@@ -33,7 +34,8 @@ CONNECT_S = 10.0  # for each of a host's addresses, with the TLS handshake
 _MAX_REDIRECTS = 5
 _NAME = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-z]+")
 _VALUE = re.compile(rb"[^\x00-\x08\x0a-\x1f\x7f]*")
-_HEAD = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
+_POST = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
+_GET = b"GET %b HTTP/1.1\r\nhost: %b\r\n%b\r\n"
 _MAX_HEAD_BYTES = 1 << 20
 _MAX_JOINED_BYTES = 64 << 10  # a larger body is written after its head, rather than copied to it
 
@@ -54,7 +56,16 @@ class HttpService:
         self, body: bytes, headers: Headers = (), timeout_s: float | None = None
     ) -> HttpReply:
         """Returns a reply of any status, decompressed. The content is JSON unless `headers` say."""
-        work = self._post(body, _header_lines(self.address.forwarded_headers(headers)))
+        return await self._call(self.address.target, body, headers, timeout_s)
+
+    async def get(self, target: str, headers: Headers, timeout_s: float) -> HttpReply:
+        """Likewise, from another path of the same host."""
+        return await self._call(target, None, headers, timeout_s)
+
+    async def _call(
+        self, target: str, body: bytes | None, headers: Headers, timeout_s: float | None
+    ) -> HttpReply:
+        work = self._follow(target, body, _header_lines(self.address.forwarded_headers(headers)))
         if timeout_s is None:
             return await work
         try:
@@ -62,13 +73,15 @@ class HttpService:
         except asyncio.TimeoutError:
             raise self.address.timed_out(timeout_s) from None
 
-    async def _post(self, body: bytes, lines: bytes) -> HttpReply:
-        target = self.address.target
+    async def _follow(self, target: str, body: bytes | None, lines: bytes) -> HttpReply:
         try:
             for _ in range(_MAX_REDIRECTS + 1):
-                head = _HEAD % (target.encode(), self._host, len(body), lines)
+                if body is None:
+                    head = _GET % (target.encode(), self._host, lines)
+                else:
+                    head = _POST % (target.encode(), self._host, len(body), lines)
                 async with self._slots:
-                    reply = await self._send(head, body)
+                    reply = await self._send(head, body or b"")
                 if not (target := self._redirected(target, reply)):
                     return await _decompressed(reply)
         except OSError as error:
@@ -127,7 +140,7 @@ class HttpService:
             timer.cancel()
 
     def _redirected(self, target: str, reply: HttpReply) -> str:
-        """Where to post again, if anywhere. It is never another scheme, host or port."""
+        """Where to send it again, if anywhere. It is never another scheme, host or port."""
         if reply.status not in (307, 308) or not (location := reply.headers.get(b"location")):
             return ""
         origin = f"{self.address.scheme}://{self.address.authority}"
@@ -165,7 +178,7 @@ async def _decompressed(reply: HttpReply) -> HttpReply:
         is_small = len(reply.body) <= MAX_INFLATED_ON_LOOP
         body = inflated(reply.body, MAX_INFLATED_ON_LOOP) if is_small else None
         if body is None:
-            body = await asyncio.to_thread(inflated, reply.body, MAX_REPLY_BYTES)
+            body = await bulk.run(inflated, reply.body, MAX_REPLY_BYTES)
     except Error as error:
         raise OSError(error.args[1]) from error
     if body is None:

@@ -7,6 +7,7 @@ from pyruntime.graphs import codecs
 from pyruntime.graphs.codecs import Encoding
 from pyruntime.graphs.ir import Outcome
 from pyruntime.graphs.remote import service_at
+from pyruntime.graphs.remote.binary_tensors import TensorPoster, json_size_of
 from pyruntime.graphs.remote.http_service import HttpService
 from pyruntime.integrations.kserve import bodies
 from pyruntime.integrations.kserve.callbacks import NEXT, empty_like, failure, fault
@@ -33,6 +34,9 @@ class RemoteStep:
         path = urlsplit(step.url).path
         self._is_v1 = path.endswith((":predict", ":explain"))
         self._is_v2 = "/v2/" in path and path.endswith("/infer")
+        self._poster = None
+        if self._is_v2 and isinstance(self._service, HttpService):
+            self._poster = TensorPoster(self._service)
 
     async def __call__(self, packet: Packet, left_s: float | None) -> Outcome:
         limits = (one for one in (self._timeout_s, left_s) if one is not None)
@@ -56,10 +60,17 @@ class RemoteStep:
     async def _post(self, service: HttpService, packet: Packet, timeout_s: float | None) -> Packet:
         body = packet.body
         headers = propagated(packet.context.headers, body is not None)
-        reply = await service.post(await self._request_body(packet, body), headers, timeout_s)
-        answer = empty_like(packet).replace(
-            model=self._step.label, body=reply.body, http_status=reply.status
-        )
+        json_size = None
+        if self._poster is not None and body is None and packet.code is Code.OK:
+            reply = await self._poster.post(await bodies.to_tensors(packet), headers, timeout_s)
+            json_size = json_size_of(reply) if reply.status == 200 else None
+        else:
+            reply = await service.post(await self._request_body(packet, body), headers, timeout_s)
+        answer = empty_like(packet).replace(model=self._step.label, http_status=reply.status)
+        if json_size is not None:
+            tensors = await codecs.decode_response(answer, reply.body, Encoding.JSON, json_size)
+            return tensors.replace(is_v1=packet.is_v1)
+        answer = answer.replace(body=reply.body)
         if not 200 <= reply.status <= 299:
             other = Code.INVALID_ARGUMENT if 400 <= reply.status <= 499 else Code.INTERNAL
             message = f"{self._step.where}: status {reply.status}: {bodies.excerpt(reply.body)}"
@@ -81,10 +92,10 @@ class RemoteStep:
         # Tensors go in the protocol that the URL shows, or else in the one that the client spoke.
         if packet.code is not Code.OK:
             return await bodies.to_json(packet)
-        if self._is_v2 or (packet.is_plain and not self._is_v1 and not packet.parts):
-            return await codecs.encode_request(await bodies.to_tensors(packet), Encoding.JSON)
-        if packet.is_plain and not packet.parts:
+        if packet.is_plain and not packet.parts and self._is_v1:
             return await bodies.to_v1(packet, "instances")
+        if packet.is_plain and not packet.parts:
+            return await codecs.encode_request(packet, Encoding.JSON)
         return await bodies.to_json(packet)
 
 
