@@ -41,6 +41,8 @@ cdef dict take_parameters(const vector[Parameter]& native):
 
 
 cdef str parameters_json(dict parameters):
+    if not parameters:  # nearly always, and `dumps` takes microseconds
+        return "{}"
     return json.dumps(parameters, separators=(",", ":"), ensure_ascii=False)
 
 
