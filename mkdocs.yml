@@ -89,6 +89,7 @@ nav:
           - reference/sequences.md
           - reference/python-api.md
           - reference/backends.md
+          - reference/placement.md
           - reference/huggingface.md
           - reference/gpu.md
       - Graphs:

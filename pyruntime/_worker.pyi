@@ -261,3 +261,15 @@ def serve(
     describe: Callable[[BaseException], str],
 ) -> None:
     """Run batches until the server says to stop. `describe` makes an exception's error text."""
+
+def serve_on_thread(
+    fds: Sequence[int],
+    execute: Callable[[list[InferenceRequest]], object],
+    model_writes_inputs: bool,
+    check_names: NameCheck | None,
+    describe: Callable[[BaseException], str],
+) -> None:
+    """As `serve`, for one of several instances. Only this thread may act for it."""
+
+def core_share(cores: int) -> tuple[int, bool]:
+    """How many of the cores the current batch may use, and whether its threads may spin."""

@@ -163,7 +163,8 @@ void time_channel(const Stopwatch& watch, const char* title, std::size_t size) {
   Rig rig;
   const auto model = rig.add<QueueScheduler>("echo", x_to_y(), SchedulerOptions{});
   const Doorbell doorbell(Doorbell::Kind::polled);
-  WorkerLink link(rig.core, pool, doorbell);
+  CoreDemand demand;
+  WorkerLink link(rig.core, pool, doorbell, demand);
   std::vector<int> fds;
   for (Descriptor& file : link.take_worker_fds()) fds.push_back(file.release());
   DeviceMemory devices;

@@ -79,6 +79,7 @@ void bind_engine(py::module_& module) {
                              })
       .def("seconds_abandoned",
            [](WorkerLink& self) { return in_seconds(self.time_abandoned(Engine::now())); })
+      .def("report_core_demand", &WorkerLink::report_core_demand)
       .def("stop", &WorkerLink::stop);
 
   module.def("exit_after", [](unsigned seconds) {

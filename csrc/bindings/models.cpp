@@ -62,6 +62,12 @@ void bind_scheduler(py::module_& module) {
                                                      std::move(signature), read_batching(batching));
            }),
            py::keep_alive<1, 2>())
+      .def(
+          "when_backlogged",
+          [](Scheduler& self, std::optional<py::function> callback) {
+            if (!callback) return self.when_backlogged(nullptr);
+            self.when_backlogged([call = std::move(*callback)] { guarded(call, [&] { call(); }); });
+          })
       .def("give_up", &Scheduler::give_up);
 }
 

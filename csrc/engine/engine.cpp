@@ -219,7 +219,7 @@ void Engine::on_timer() {
 }
 
 std::shared_ptr<WorkerLink> Engine::open_link() {
-  return links_.emplace_back(std::make_shared<WorkerLink>(core_, pool_, doorbell_));
+  return links_.emplace_back(std::make_shared<WorkerLink>(core_, pool_, doorbell_, core_demand_));
 }
 
 void Engine::close_link(WorkerLink& link, const std::string& cause) {

@@ -112,6 +112,7 @@ class Engine {
   void arm_timer();
 
   bool cpu_handoff_;
+  CoreDemand core_demand_;
   Pool pool_;
   Tracer tracer_;
   Core core_;

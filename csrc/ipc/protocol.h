@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "core/request.h"
+#include "ipc/core_demand.h"
 #include "ipc/cpu_handoff.h"
 #include "ipc/doorbell.h"
 #include "ipc/message.h"
@@ -43,6 +44,7 @@ struct ChannelPage {
   alignas(64) std::atomic<bool> server_was_rung;
   std::atomic<bool> server_needs_room;
   std::atomic<bool> server_is_idle;  // it waits for this worker's one batch, and for no other
+  alignas(64) std::atomic<CoreReport> core_report;  // only for a worker that divides the cores
   alignas(64) CpuHandoff worker_handoff;
   alignas(64) CpuHandoff server_handoff;
   // Each batch that the server has offered has its id in a slot. Whichever side first swaps the id

@@ -46,6 +46,7 @@ class ServerLink {
 
   WorkerMemory& memory() { return memory_; }
   bool is_decoupled() const { return is_decoupled_; }
+  CoreReport core_report() const { return page().core_report.load(std::memory_order_relaxed); }
   // Whether the current batch would be unable to finish while this thread waits.
   bool would_block_batch() const {
     return !batch_.empty() && (!is_decoupled_ || std::this_thread::get_id() == main_thread_);

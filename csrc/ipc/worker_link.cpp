@@ -41,7 +41,7 @@ void WorkerLink::guard(auto action) {
   }
 }
 
-WorkerLink::WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell)
+WorkerLink::WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell, CoreDemand& demand)
     : memory_("pyruntime-channel", sizeof(ChannelPage)),
       outbox_(page().to_worker),
       inbox_(page().to_server),
@@ -53,7 +53,8 @@ WorkerLink::WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell)
       }),
       take_bytes_([this](Message& message) { return buffers_.take_bytes(message); }),
       model_calls_(
-          core, [this](ModelCallId id, const Response& response) { send_response(id, response); }) {
+          core, [this](ModelCallId id, const Response& response) { send_response(id, response); }),
+      core_claim_(demand) {
   worker_fds_[channel_fd] = memory_.file().duplicate();
   worker_fds_[usage_table_fd] = pool.usage_table().file().duplicate();
   worker_fds_[arena_fd] = buffers_.arena().file().duplicate();
@@ -87,6 +88,7 @@ void WorkerLink::close(const std::string& cause) {
     model_calls_.close();
     std::exchange(scheduler_, nullptr)->on_worker_lost(*this, cause);
   }
+  core_claim_.set_idle();
   is_trusted_ = false;
   worker_fds_.clear();
   buffers_.close();
@@ -115,6 +117,7 @@ void WorkerLink::offer(BatchId batch, std::span<Call* const> calls) {
     }
   });
   offers_.push_back({batch, slot, first_handle, buffers_.next_handle()});
+  core_claim_.set_busy(last_batch_time_);
   must_wake_ = true;
 }
 
@@ -124,6 +127,7 @@ bool WorkerLink::revoke(BatchId batch) {
   if (!page().take_batch(offer.slot, batch)) return false;
   buffers_.withdraw(offer.first_handle, offer.end_handle);
   offers_.pop_back();
+  if (offers_.empty()) core_claim_.set_idle();
   return true;
 }
 
@@ -132,6 +136,7 @@ void WorkerLink::send_response(ModelCallId id, const Response& response) {
     outbox_.put(ToWorker::response, id);
     put_response(outbox_, response, put_bytes_);
   });
+  if (!offers_.empty()) core_claim_.set_busy(last_batch_time_);
   must_wake_ = true;
 }
 
@@ -163,8 +168,10 @@ void WorkerLink::handle(Message& message) {
     case ToServer::response:
       return on_response(message);
     case ToServer::call:
-      if (const auto call = model_calls_.start(message, take_bytes_))
+      if (const auto call = model_calls_.start(message, take_bytes_)) {
         scheduler_->on_wait(*this, *call);
+        core_claim_.set_idle();  // its core is free for the model that it waits for
+      }
       return;
     case ToServer::cancel:
       return model_calls_.cancel(message.take<ModelCallId>());
@@ -195,6 +202,7 @@ void WorkerLink::on_result(Message& message) {
   trims_until_idle_ = 2;
   scheduler_->on_result(*this, std::move(result));
   offers_.pop_front();
+  if (offers_.empty()) core_claim_.set_idle();
 }
 
 void WorkerLink::on_response(Message& message) {
@@ -232,6 +240,8 @@ void WorkerLink::follow() {
 void WorkerLink::send(bool cpu_handoff) {
   if (buffers_.detach_slabs()) must_wake_ = true;
   if (outbox_.empty()) return;
+  if (reports_core_demand_)
+    page().core_report.store(core_claim_.report(), std::memory_order_relaxed);
   guard([&] {
     outbox_.push();
     if (!outbox_.empty()) {

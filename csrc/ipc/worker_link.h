@@ -20,7 +20,7 @@ class WorkerLink final : public Worker {
  public:
   using OnCorrupt = std::function<void(const std::string&)>;
 
-  WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell);
+  WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell, CoreDemand& demand);
 
   // The descriptors to start the worker process with, in the order of WorkerFd.
   std::vector<Descriptor> take_worker_fds() { return std::move(worker_fds_); }
@@ -28,6 +28,8 @@ class WorkerLink final : public Worker {
   // Adds the worker to its scheduler, once it has loaded its model. If it ever breaks the protocol,
   // its messages are ignored from then on, and `on_corrupt` is called and should kill it.
   void serve(std::shared_ptr<Scheduler> scheduler, pid_t pid, OnCorrupt on_corrupt);
+  // From now on, the worker is told with each batch how many others are busy.
+  void report_core_demand() { reports_core_demand_ = true; }
   // Asks the worker to leave its loop, after the batches that it has been offered.
   void stop() { tell(ToWorker::stop); }
   // Call this when the worker has died. Results that it had already sent are still delivered.
@@ -101,6 +103,8 @@ class WorkerLink final : public Worker {
   bool must_wake_ = false;  // false if the queued messages only free memory, which can wait
   std::deque<Offer> offers_;
   ModelCalls model_calls_;
+  CoreDemand::Claim core_claim_;
+  bool reports_core_demand_ = false;
 };
 
 }  // namespace pyruntime

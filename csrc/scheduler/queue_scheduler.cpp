@@ -91,12 +91,16 @@ bool QueueScheduler::withdraw(QueueEntry& entry) {
 void QueueScheduler::dispatch() {
   batch_delay_.clear();
   // No batch waits behind another while an instance is idle.
-  if (std::ranges::any_of(instances_, [](auto& one) { return one.batches.empty(); })) {
+  const auto is_idle = [](const Instance& one) { return one.batches.empty(); };
+  if (std::ranges::any_of(instances_, is_idle)) {
     for (Instance& instance : instances_) recall(instance, 1);
   }
   break_deadlock();
   throttled_.release([this](Call& call) { add_to_queue(entries_.at(call.id)); });
   offer_batches();
+  if (on_backlog_ && !queue_.empty() && std::ranges::none_of(instances_, is_idle)) {
+    std::exchange(on_backlog_, nullptr)();
+  }
   if (!signature().is_decoupled) return;
   for (Instance& instance : instances_) unblock_senders(instance, queue_);
 }

@@ -34,6 +34,11 @@ class Scheduler : public Model {
   void on_worker_lost(Worker& worker, const std::string& cause);
   // No replacement is coming soon. If no worker is left, calls fail until one is added.
   void give_up(const std::string& reason);
+  // Calls back once, as soon as calls wait while every instance is busy. Null cancels that.
+  void when_backlogged(std::function<void()> callback) {
+    on_backlog_ = std::move(callback);
+    if (on_backlog_) core().wake(*this);
+  }
   // Since when the worker has had its oldest batch, and sent nothing for it. Never if it has none,
   // or if the batch may be waiting for a caller to read its stream.
   Instant silent_since(const Worker& worker);
@@ -110,6 +115,7 @@ class Scheduler : public Model {
 
   std::map<CallId, QueueEntry> entries_;
   std::list<Instance> instances_;
+  std::function<void()> on_backlog_;
   RecentTimes batch_times_;
   ThrottledCalls throttled_{core(), *this};
 

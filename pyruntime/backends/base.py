@@ -35,6 +35,9 @@ class Instance:
     name: str
     default_max_batch_size: int  # for a configuration that leaves it to the backend
     device: int | None = None  # its GPU, if its group is KIND_GPU
+    # These two are only set for built-in backends: see `repository/placement.py`.
+    divides_cores: bool = False  # each run is to use the threads that `_worker.core_share` says
+    scratch_folder: Path | None = None  # for its own files, which are removed after it has ended
 
     @property
     def version_folder(self) -> Path:

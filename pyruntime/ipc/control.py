@@ -7,6 +7,10 @@ notification, and gets none.
 
 The server sends `start`, then `complete` (optional), then `load`, and later any `is_ready`. The
 methods that a worker may call are in `supervisor/control_socket.py`.
+
+A process that runs its instances on threads is sent only `host`. Each of those threads has a socket
+of its own, with the same protocol, except that it sends its thread id and waits for `serve` after
+`load`.
 """
 
 from __future__ import annotations
@@ -18,11 +22,13 @@ import os
 import queue
 import socket
 import threading
+from contextvars import ContextVar
 from typing import Any, TypedDict
 
 from pyruntime.ipc import shared_counters
 
 READ_BYTES = 16 << 10  # for each read, so that a busy worker never holds the event loop for long
+MOST_FDS = 16  # that are sent to start a worker
 FORK = b"f"  # asks the fork server for a worker; any other message is a pid for it to reap
 STEPS_PARAMETER = "steps"  # of a fused model's configuration: a list of `StepPlan`, in JSON
 
@@ -30,6 +36,7 @@ STEPS_PARAMETER = "steps"  # of a fused model's configuration: a list of `StepPl
 Spec = tuple[str, int, list[int], list[int] | None, bool, bool]
 
 client: ControlClient  # in a worker, set as it starts
+of_thread: ContextVar[ThreadControl] = ContextVar("of_thread")  # on a thread that is an instance
 
 
 class Start(TypedDict):
@@ -40,6 +47,11 @@ class Start(TypedDict):
     instance_name: str
     default_max_batch_size: int
     device: int | None
+
+
+class ThreadStart(Start):
+    model_key: int  # the threads that have the same one share a loaded model
+    scratch_folder: str | None
 
 
 class StepPlan(TypedDict):
@@ -99,6 +111,35 @@ class Decoder:
         return [json.loads(line) for line in lines]
 
 
+class ThreadControl:
+    """The end of the socket of an instance that runs on a thread. Only that thread uses it."""
+
+    def __init__(self, control_fd: int) -> None:
+        self._connection = socket.socket(fileno=control_fd)
+        self._lines = self._connection.makefile("rb")
+
+    def introduce(self) -> None:
+        self._connection.sendall(b"%d" % threading.get_native_id())
+
+    def receive(self) -> Message:
+        """Raises ConnectionError if the server no longer wants the instance."""
+        if not (line := self._lines.readline()).endswith(b"\n"):
+            raise ConnectionError("the server has hung up")
+        message: Message = json.loads(line)
+        return message
+
+    def notify(self, method: str, **arguments: Any) -> None:
+        self.send(Message(method=method, arguments=arguments))
+
+    def send(self, message: Message) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._connection.sendall(encode(message))
+
+    def close(self) -> None:
+        self._lines.close()
+        self._connection.close()
+
+
 class ControlClient:
     """A worker's end of the socket, for any thread. Its child processes use `child_rpc.py`."""
 
@@ -106,7 +147,7 @@ class ControlClient:
         self.cells = shared_counters.cells_of(shared_counters_fd)
         os.close(shared_counters_fd)
         self.is_reachable = True
-        self.requests: queue.SimpleQueue[Message] = queue.SimpleQueue()  # the server's
+        self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()  # the server's
         self._connection = socket.socket(fileno=control_fd)
         self._sending = threading.RLock()  # a finalizer may send in the middle of anything
         self._ids = itertools.count()
@@ -114,6 +155,9 @@ class ControlClient:
         self._connection.sendall(b"%d" % os.getpid())
         os.register_at_fork(after_in_child=self._disconnect_child)
         threading.Thread(target=self._read, name="pyruntime-control", daemon=True).start()
+
+    def receive(self) -> Message:
+        return self._requests.get()
 
     def call(self, method: str, **arguments: Any) -> Any:
         if not self.is_reachable:
@@ -139,7 +183,7 @@ class ControlClient:
             while data := self._connection.recv(READ_BYTES):
                 for message in decoder.feed(data):
                     if "method" in message:
-                        self.requests.put(message)
+                        self._requests.put(message)
                     else:
                         self._waiting.pop(message["id"]).put(message)
 

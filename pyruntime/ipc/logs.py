@@ -30,7 +30,8 @@ def _send(level: int, text: str, path: str, line: int) -> None:
 
 @child_rpc.in_worker
 def _notify(level: int, text: str, path: str, line: int) -> bool:
-    control.client.notify("log", level=level, text=text, path=path, line=line)
+    server = control.of_thread.get(control.client)
+    server.notify("log", level=level, text=text, path=path, line=line)
     return control.client.is_reachable
 
 

@@ -25,9 +25,11 @@ from pyruntime.repository.fused_steps import fused_groups
 from pyruntime.repository.lifecycle import Change, ModelLifecycle
 from pyruntime.repository.loaded_version import Versions
 from pyruntime.repository.model_spec import ModelSpec, SpecReader, steps_of
+from pyruntime.repository.placement import shared_hosts
 from pyruntime.repository.sources.manifests.graph_source import definitions_in, unreadable_in
 from pyruntime.repository.sources.stores import Listing
 from pyruntime.repository.version_loader import LOAD_ERRORS, VersionLoader
+from pyruntime.supervisor.hosts import Host
 from pyruntime.supervisor.runtime import loading_caller
 
 log = logging.getLogger("pyruntime")
@@ -136,6 +138,9 @@ class LoadTransaction:
         groups = self.lifecycle.groups({*specs, *self.failures, *removed}, specs)
         if alone := removed.difference(*groups):
             self.lifecycle.commit(dict.fromkeys(alone))
+        hosts = shared_hosts(
+            self.lifecycle.runtime, specs, {**self.lifecycle.graphs(), **specs}.values()
+        )
         attempted = {name: asyncio.Event() for name in specs}
         prepared: dict[str, Change] = {}  # they are up, and wait for the rest of their group
         # Not shared between transactions: a model that loads another would wait for its own slot.
@@ -158,7 +163,9 @@ class LoadTransaction:
             waits = name in switches and (spec.is_graph or self.lifecycle.is_serving(name))
             async with slots, self.locks.hold(name):
                 try:
-                    change = spec if spec.is_graph else await self._start_workers(spec)
+                    change = (
+                        spec if spec.is_graph else await self._start_workers(spec, hosts.get(name))
+                    )
                 except LOAD_ERRORS as error:
                     self.fail(name, spec.explain(error), spec.versions)
                 else:
@@ -176,10 +183,10 @@ class LoadTransaction:
             for name, change in prepared.items():
                 self._discard(name, change)
 
-    async def _start_workers(self, spec: ModelSpec) -> Versions:
+    async def _start_workers(self, spec: ModelSpec, host: Host | None) -> Versions:
         self.lifecycle.begin(spec.name)
         options = self.reader.options
-        loader = VersionLoader(self.lifecycle.runtime, options, self.reader.scratch, spec)
+        loader = VersionLoader(self.lifecycle.runtime, options, self.reader.scratch, spec, host)
         for _ in range(options.load_retries):
             try:
                 return await loader.load(self.lifecycle.serving(spec.name))

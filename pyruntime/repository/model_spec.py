@@ -44,6 +44,7 @@ class ModelSpec:
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     auto_groups: dict[int, int] = field(default_factory=dict)  # each KIND_AUTO group's count
+    leaves_count_open: bool = False  # it does not say how many instances to have
 
     @property
     def is_ensemble(self) -> bool:
@@ -102,7 +103,7 @@ class ModelSpec:
         config = deepcopy(self.config)
         config.ClearField("version_policy")
         stamps = stamps_of_version(self.files.stamps, version)
-        return config, self.auto_groups, self.files.label, stamps
+        return config, self.auto_groups, self.leaves_count_open, self.files.label, stamps
 
 
 def steps_of(specs: Mapping[str, ModelSpec]) -> dict[str, list[str]]:
@@ -192,6 +193,7 @@ class SpecReader:
         ):
             deferred.add(DeferredCheck.COMPLETION)
         spec.auto_groups = auto_groups(config)
+        spec.leaves_count_open = [group.count for group in config.instance_group] in ([], [0])
         with _collecting_errors(spec):
             spec.warnings += spec.config_file.locate(finish_config(config, folder, deferred))
         if config.backend or config.platform:

@@ -8,7 +8,7 @@ import importlib.metadata
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pyruntime.common.tasks import all_or_none, off_loop
@@ -21,12 +21,15 @@ from pyruntime.options.fields import RepositoryOptions
 from pyruntime.repository import core_models
 from pyruntime.repository.loaded_version import LoadedVersion, Versions
 from pyruntime.repository.model_spec import ModelSpec
+from pyruntime.repository.placement import runs_on_threads
 from pyruntime.repository.sources.model_source import Scratch
 from pyruntime.repository.sources.snapshots import Snapshot
 from pyruntime.supervisor import environments
+from pyruntime.supervisor.hosts import Host
+from pyruntime.supervisor.instance_threads import InstanceThreads
 from pyruntime.supervisor.instances import Instances, configs_to_try, missing_gpus, placements
+from pyruntime.supervisor.launch import WorkerError
 from pyruntime.supervisor.runtime import Runtime
-from pyruntime.supervisor.worker import WorkerError
 
 log = logging.getLogger("pyruntime")
 
@@ -41,6 +44,8 @@ class VersionLoader:
     options: RepositoryOptions
     scratch: Scratch
     spec: ModelSpec
+    host: Host | None = None  # a process to share with other models
+    _started: list[Instances] = field(default_factory=list)  # to stop if the load fails
 
     async def load(self, serving: Versions) -> Versions:
         """Those of the `serving` versions that have not changed are reused. Raises LOAD_ERRORS."""
@@ -64,31 +69,29 @@ class VersionLoader:
         assert config is not None
         refuse(folder, backend_problems(config.backend))
         refuse(folder, missing_gpus(config, runtime))
-        backend = installed_backends()[config.backend]
-        environment = parameters_of(config).get(environments.PARAMETER, "")
-        snapshots, instances = {}, {}
-        for number in numbers:
-            snapshots[number] = await off_loop(Snapshot, self.spec.files, number, self.scratch)
-            start = start_message(self.options, backend, config, number, folder)
-            find_folder = functools.partial(off_loop, snapshots[number].folder)
-            instances[number] = Instances(runtime, start, environment, find_folder)
+        snapshots = {
+            number: await off_loop(Snapshot, self.spec.files, number, self.scratch)
+            for number in numbers
+        }
         try:
-            loaded = await all_or_none(self._start_on_gpu_or_cpu(*one) for one in instances.items())
+            loaded = await all_or_none(self._start_on_gpu_or_cpu(*one) for one in snapshots.items())
             for one in loaded:
                 one.snapshot = snapshots[one.model.version]
                 await off_loop(one.snapshot.exclude_written_files)
                 core_models.add_labels_and_cache(runtime.engine, one.model, one.config, folder)
         except BaseException:
-            await all_or_none(one.stop() for one in instances.values())
+            await all_or_none(one.stop() for one in self._started)
             raise
+        finally:
+            self._started.clear()
         return dict(zip(numbers, loaded, strict=True))
 
-    async def _start_on_gpu_or_cpu(self, number: int, instances: Instances) -> LoadedVersion:
+    async def _start_on_gpu_or_cpu(self, number: int, snapshot: Snapshot) -> LoadedVersion:
         spec, gpus, options = self.spec, self.runtime.gpu_count, self.options
         *on_gpus, last = configs_to_try(spec.config, spec.auto_groups, gpus, options.auto_uses_gpus)
         for config in on_gpus:
             try:
-                return await self._start(number, instances, config)
+                return await self._start(number, snapshot, config)
             except WorkerError as error:
                 log.warning(
                     "model %r did not load on a GPU, so KIND_AUTO now tries the CPU; KIND_CPU "
@@ -96,11 +99,30 @@ class VersionLoader:
                     spec.name,
                     error,
                 )
-        return await self._start(number, instances, last)
+        is_shared = self.host is not None and not self.host.has_crashed
+        try:
+            return await self._start(number, snapshot, last)
+        except WorkerError:
+            if not (is_shared and self.host and self.host.has_crashed):
+                raise
+        log.warning("the process that %r shared has crashed, so it loads on its own", spec.name)
+        return await self._start(number, snapshot, last)
 
-    async def _start(self, number: int, instances: Instances, config: ModelConfig) -> LoadedVersion:
+    def _instances(self, number: int, snapshot: Snapshot, config: ModelConfig) -> Instances:
+        spec, backend = self.spec, installed_backends()[config.backend]
+        start = start_message(self.options, backend, config, number, spec.files.folder)
+        environment = parameters_of(config).get(environments.PARAMETER, "")
+        find_folder = functools.partial(off_loop, snapshot.folder)
+        if not runs_on_threads(spec, config):
+            return Instances(self.runtime, start, environment, find_folder)
+        host = self.host if self.host and not self.host.has_crashed else None
+        new_scratch = functools.partial(self.scratch.new_files, spec.name, spec.files.label, {})
+        return InstanceThreads(self.runtime, start, environment, find_folder, host, new_scratch)
+
+    async def _start(self, number: int, snapshot: Snapshot, config: ModelConfig) -> LoadedVersion:
         """Completes the configuration on a first worker, and then loads every instance."""
         began, folder = time.monotonic(), self.spec.files.folder
+        self._started.append(instances := self._instances(number, snapshot, config))
         workers = instances.workers.values()
         first = await instances.start_worker(placements(config)[0])
         try:
@@ -111,13 +133,13 @@ class VersionLoader:
             await instances.load(config, scheduler, first)
         except BaseException:
             if first not in workers:  # one that has loaded is stopped gracefully, by the caller
-                first.process.kill()
+                first.kill()
             raise
         if all(worker.takes_device_inputs for worker in workers):
             scheduler.take_device_tensors()
         version = LoadedVersion(self.spec, config, scheduler, instances)
         version.load_seconds = time.monotonic() - began
-        version.memory_bytes = sum(worker.process.heap_bytes() for worker in workers)
+        version.memory_bytes = instances.memory_bytes()
         return version
 
 

@@ -13,9 +13,10 @@ from pyruntime import _core
 from pyruntime.common.tasks import spawn
 from pyruntime.ipc import control
 from pyruntime.options.fields import GpuOptions
+from pyruntime.supervisor.launch import WorkerError
 from pyruntime.supervisor.restarts import Health, keep_alive
 from pyruntime.supervisor.runtime import Runtime
-from pyruntime.supervisor.worker import Worker, WorkerError
+from pyruntime.supervisor.worker import Worker
 
 log = logging.getLogger("pyruntime")
 
@@ -49,7 +50,7 @@ async def open_gpus(runtime: Runtime, options: GpuOptions) -> None:
         await worker.load(_CONFIG, scheduler)
     except (WorkerError, asyncio.TimeoutError) as error:
         if worker:
-            worker.process.kill()
+            worker.kill()
         runtime.gpu_absence = str(error) or f"the driver gave no answer in {_LONGEST_SEARCH_S} s"
         log.info("no GPU can be used: %s", runtime.gpu_absence)
         return

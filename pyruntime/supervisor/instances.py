@@ -96,7 +96,7 @@ class Instances:
     def __post_init__(self) -> None:
         self.workers: dict[int, Worker] = {}  # the latest to have loaded, for each instance
         self._hang_limit = HangLimit()
-        self._restarters: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def start_worker(self, placement: InstancePlacement) -> Worker:
         """A process that has not loaded the model yet."""
@@ -104,35 +104,46 @@ class Instances:
         start["instance_name"], start["device"] = placement
         return await Worker.start(self._runtime, start, self._environment)
 
+    def placements(self, config: ModelConfig) -> list[InstancePlacement]:
+        """The instances that always run."""
+        return placements(config)
+
     async def load(
         self, config: ModelConfig, scheduler: _core.Scheduler, first: Worker | None = None
     ) -> None:
         """`first` is the first instance's worker, if it has started. A failure stops them all."""
         self._config, self._scheduler = config, scheduler
-        self.health = Health(instances=len(placements(config)))
+        self.health = Health(instances=len(self.placements(config)))
 
         async def add(index: int, placement: InstancePlacement) -> None:
             worker = await self._load(index, placement, None if index else first)
             restart = partial(self._restart, index, placement)
             restarting = keep_alive(placement.name, worker, self.health, restart, self._give_up)
-            self._restarters.append(spawn(restarting, self._runtime.restarters))
+            self._tasks.append(spawn(restarting, self._runtime.restarters))
 
         try:
-            await all_or_none(add(*one) for one in enumerate(placements(config)))
+            await all_or_none(add(*one) for one in enumerate(self.placements(config)))
         except BaseException:
             await self.stop()
             raise
 
     async def stop(self) -> None:
-        await cancel_all(self._restarters)
-        for worker in self.workers.values():
+        await cancel_all(self._tasks)
+        workers = self._all_workers()
+        for worker in workers:
             worker.stop()
-        for worker in self.workers.values():
+        for worker in workers:
             await worker.wait()
-        if self._restarters:
+        if self._tasks:
             self._give_up("it has been unloaded")
-        self._restarters.clear()  # a cancelled task refers to its worker, and to this object
+        self._tasks.clear()  # a cancelled task refers to its worker, and to this object
         self.workers.clear()
+
+    def memory_bytes(self) -> int:
+        return sum(worker.process.heap_bytes() for worker in self.workers.values())
+
+    def _all_workers(self) -> list[Worker]:
+        return list(self.workers.values())
 
     async def _load(
         self, index: int, placement: InstancePlacement, worker: Worker | None = None
@@ -141,7 +152,7 @@ class Instances:
         try:
             await worker.load(to_dict(self._config), self._scheduler)
         except BaseException:
-            worker.process.kill()
+            worker.kill()
             raise
         if seconds := execution_timeout.seconds_in(self._config):
             worker.limit_executions(seconds)

@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from pyruntime.config.errors import ConfigError, as_utf8
-from pyruntime.supervisor.worker import Worker, WorkerError
+from pyruntime.supervisor.launch import WorkerError
+from pyruntime.supervisor.worker import Worker
 
 log = logging.getLogger("pyruntime")
 

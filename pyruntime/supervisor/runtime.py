@@ -15,6 +15,7 @@ from typing import Protocol
 
 from pyruntime import _core
 from pyruntime.common.affinity import unpin
+from pyruntime.common.cgroups import usable_cores
 from pyruntime.ipc import shared_counters
 from pyruntime.supervisor.environments import Environments
 from pyruntime.supervisor.model_metrics import ModelMetrics
@@ -66,8 +67,10 @@ class Runtime:
         self._cleanup = cleanup.Register()
         self.fork_server = ForkServer(owns_process, register=self._cleanup)
         self.environments = Environments(owns_process)
+        self.cores = usable_cores()
+        self.added_threads = 0  # by all `InstanceThreads`, beyond each one's first
         self.processes: set[Process] = set()
-        self.restarters: set[asyncio.Task[None]] = set()  # the tasks that run `restarts.keep_alive`
+        self.restarters: set[asyncio.Task[None]] = set()  # the tasks that may start workers
         self.shared_counters_fd = shared_counters.create()
         self.cells = shared_counters.cells_of(self.shared_counters_fd)
         self.model_metrics = ModelMetrics(self.cells)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
 import socket
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +21,7 @@ from pyruntime.config.execution_timeout import PARAMETER as TIMEOUT
 from pyruntime.ipc import control
 from pyruntime.supervisor import environments
 from pyruntime.supervisor.control_socket import ControlSocket, WorkerRequests, model_log
+from pyruntime.supervisor.launch import WorkerError, fork_process, new_link, started
 from pyruntime.supervisor.process import ForkServer, Process
 from pyruntime.supervisor.readiness import Probe
 from pyruntime.supervisor.runtime import Runtime
@@ -38,10 +38,6 @@ _CHECKS_PER_HANG_LIMIT = 10  # how many times the watchdog looks within that lim
 _workers: WeakKeyDictionary[Runtime, WeakSet[Worker]] = WeakKeyDictionary()
 
 
-class WorkerError(Exception):
-    """A worker could not load its model."""
-
-
 class HangLimit:
     """How long a worker may go on with abandoned work. A version's workers share one."""
 
@@ -55,9 +51,12 @@ class Worker:
     _link: _core.WorkerLink
     process: Process
     _socket: socket.socket
+    _thread_id: int  # of the thread that runs its batches
 
     def __post_init__(self) -> None:
-        self.takes_device_inputs = False  # known once it has loaded
+        # These are known once it has loaded.
+        self.takes_device_inputs = False
+        self.is_thread_safe = False
         self._requests = WorkerRequests(self._runtime, self._start, self.process.pid)
         self._control = ControlSocket(self._socket, self._requests, self.process.kill_as_corrupt)
         self._probe: Probe | None = None
@@ -66,7 +65,8 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         _workers.setdefault(self._runtime, WeakSet()).add(self)
-        self.process.ending.add_done_callback(self._on_end)
+        self.ending: asyncio.Future[str] = self._loop.create_future()  # describes how it ended
+        self.process.ending.add_done_callback(self._on_process_end)
         self._control.notify("start", **self._start)
 
     @classmethod
@@ -90,42 +90,11 @@ class Worker:
         cls, fork_server: ForkServer, runtime: Runtime, start: control.Start
     ) -> Worker:
         async def fork() -> Worker:
-            with fork_server.monitored():
-                with contextlib.suppress(ConnectionError):  # a fork server that died starts again
-                    return await cls._fork(fork_server, runtime, start)
-                return await cls._fork(fork_server, runtime, start)
+            with new_link(runtime) as (link, fds):
+                process, connected = await fork_process(runtime, fork_server, fds)
+                return cls(runtime, start, link, process, connected, process.pid)
 
-        # Shielded, because once the fork is asked for, somebody has to look after the process.
-        forking = asyncio.create_task(fork())
-        try:
-            return await asyncio.shield(forking)
-        except asyncio.CancelledError:
-            with contextlib.suppress(OSError, _core.Error):
-                (await forking).process.kill()
-            raise
-        except (OSError, _core.Error) as error:
-            raise WorkerError(f"cannot start a worker: {error.args[-1]}") from None
-
-    @classmethod
-    async def _fork(cls, fork_server: ForkServer, runtime: Runtime, start: control.Start) -> Worker:
-        link = runtime.engine.open_link()
-        fds = link.take_worker_fds()
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(runtime.engine.close_link, link, "did not start")
-            try:
-                ours, theirs = socket.socketpair()
-                on_failure.enter_context(ours).setblocking(False)
-                with theirs:
-                    theirs.setblocking(True)  # whatever default timeout the program has set
-                    await fork_server.fork([theirs.fileno(), runtime.shared_counters_fd, *fds])
-            finally:
-                for fd in fds:
-                    os.close(fd)
-            if not (pid := await asyncio.get_running_loop().sock_recv(ours, 32)):
-                raise ConnectionError("the fork server ended")
-            worker = cls(runtime, start, link, runtime.watch(int(pid), fork_server), ours)
-            on_failure.pop_all()
-        return worker
+        return await started(fork(), lambda worker: worker.kill())
 
     async def complete(self, config: dict[str, Any]) -> dict[str, Any]:
         """Has the backend auto-complete the configuration."""
@@ -134,12 +103,13 @@ class Worker:
     async def load(self, config: dict[str, Any], scheduler: _core.Scheduler) -> None:
         """Load the model, and start taking the scheduler's batches."""
         reply = await self._ask("load", config)
-        self.takes_device_inputs = reply["takes_device_inputs"]
-        if reply["checks_readiness"]:
+        self.takes_device_inputs = reply.get("takes_device_inputs", False)
+        self.is_thread_safe = reply.get("is_thread_safe", False)
+        if reply.get("checks_readiness"):
             self._probe = Probe(scheduler, partial(self._control.call, "is_ready"))
             self._runtime.readiness.probes.add(self._probe)
         self._requests.is_loading = False
-        self._link.serve(scheduler, self.process.pid, self.process.kill_as_corrupt)
+        self._link.serve(scheduler, self._thread_id, self.process.kill_as_corrupt)
         self._runtime.engine.run_pass()
 
     async def _ask(self, method: str, config: dict[str, Any]) -> dict[str, Any]:
@@ -148,7 +118,7 @@ class Worker:
         except control.CallError as error:
             self._log_once(error.traceback)
             raise WorkerError(str(error)) from None
-        if self.process.ending.done():
+        if self.ending.done() or self.process.ending.done():
             raise WorkerError(_ended_while_loading(await self.wait()))
         return result
 
@@ -187,12 +157,16 @@ class Worker:
             limit.seconds = min(2 * limit.seconds, _LONGEST_HANG_LIMIT_S)
 
     async def wait(self) -> str:
-        """Wait for the process to end, and say how it did."""
-        return await asyncio.shield(self.process.ending)
+        """Wait for the worker to end, and say how it did."""
+        return await asyncio.shield(self.ending)
+
+    def kill(self) -> None:
+        """Ends a worker that has not loaded."""
+        self.process.kill()
 
     def stop(self) -> None:
         """Have a loaded worker finish its batches, unload its model and exit."""
-        if not self._stopping and not self.process.ending.done():
+        if not self._stopping and not self.ending.done():
             self._link.stop()
             self._runtime.engine.run_pass()
             self._stopping = asyncio.create_task(self._kill_if_it_lingers())
@@ -201,15 +175,25 @@ class Worker:
         seconds = max(self._runtime.exit_timeout_s, _LEAST_TIME_TO_UNLOAD_S)
         try:
             await asyncio.wait_for(self._requests.has_unloaded.wait(), seconds)
-            await asyncio.sleep(_TIME_TO_EXIT_S)
+            await self._after_unloading()
             why = "it has unloaded its model, but did not exit: end its threads in finalize"
         except asyncio.TimeoutError:
             why = f"it did not unload its model in {seconds} s"
         log.warning("killing worker %r, because %s", self._start["instance_name"], why)
         self.process.kill()
 
-    def _on_end(self, ending: asyncio.Future[str]) -> None:
-        self._control.close(_ended_while_loading(ending.result()))
+    async def _after_unloading(self) -> None:
+        await asyncio.sleep(_TIME_TO_EXIT_S)
+
+    def _on_process_end(self, ending: asyncio.Future[str]) -> None:
+        self._end(ending.result())
+
+    def _end(self, how: str) -> None:
+        if self.ending.done():
+            return
+        self.ending.set_result(how)
+        self.process.ending.remove_done_callback(self._on_process_end)
+        self._control.close(_ended_while_loading(how))
         self._requests.close()
         for timer in self._timers.values():
             timer.cancel()
@@ -218,7 +202,7 @@ class Worker:
             self._stopping = None  # a cancelled task refers to this worker
         if self._probe:
             self._runtime.readiness.probes.remove(self._probe)
-        self._runtime.engine.close_link(self._link, ending.result())
+        self._runtime.engine.close_link(self._link, how)
 
 
 def _ended_while_loading(how: str) -> str:

@@ -21,7 +21,6 @@ from pyruntime.common import syscalls
 from pyruntime.ipc import child_rpc, control
 from pyruntime.worker import cleanup, main
 
-_MAX_FDS = 16
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -36,7 +35,7 @@ def run(server_pid: int, requests_fd: int, server_adopts: int, register_fd: int 
     _prepare_interpreter()
     gc.freeze()  # so that a worker's collections do not dirty the pages that it shares
     while server is not None and server not in _wait_readable(server, requests_fd):
-        message, fds, _, _ = socket.recv_fds(requests, 32, _MAX_FDS)
+        message, fds, _, _ = socket.recv_fds(requests, 32, control.MOST_FDS)
         if not message:
             _wait_readable(server)  # until the server has ended
             break

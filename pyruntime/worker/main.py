@@ -3,15 +3,13 @@
 import functools
 import gc
 import os
-import pkgutil
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import cast
 
 from pyruntime import _worker
-from pyruntime.backends.base import Backend, Config, Instance, LoadError
+from pyruntime.backends.base import Config
 from pyruntime.backends.common import failures
 from pyruntime.backends.common.model_tensors import states
 from pyruntime.backends.common.parameters import default_threads, instance_count
@@ -19,67 +17,32 @@ from pyruntime.common import syscalls
 from pyruntime.common.cgroups import usable_cores
 from pyruntime.ipc import control, logs
 from pyruntime.ipc.control import ControlClient, Message
+from pyruntime.worker import loading, threads
 
 _THREAD_VARIABLES = {"blas": "OPENBLAS_NUM_THREADS", "openmp": "OMP_NUM_THREADS"}
 
 
-def run(control_fd: int, shared_counters_fd: int, *channel_fds: int) -> None:
-    """On an error this exits at once, since Python would first wait for the model's threads."""
+def run(control_fd: int, shared_counters_fd: int, *fds: int) -> None:
     server = control.client = ControlClient(control_fd, shared_counters_fd)
-    try:
-        _serve(server, channel_fds)
-    except BaseException as error:
-        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
-            os._exit((error.code or 0) % 256)
-        try:
-            failures.report("the worker", error)
-        finally:
-            os._exit(1)
+    with loading.exiting_on_error():
+        sys.dont_write_bytecode = True  # the repository is the user's
+        logs.configure()
+        first = server.receive()
+        start = cast(control.Start, first["arguments"])
+        syscalls.set_title(start["instance_name"])
+        if first["method"] == "host":
+            threads.host(*fds)
+        else:
+            _serve(server, start, fds)
 
 
-def _serve(server: ControlClient, channel_fds: tuple[int, ...]) -> None:
-    sys.dont_write_bytecode = True  # the repository is the user's
-    logs.configure()
-    start = cast(control.Start, server.requests.get()["arguments"])
-    syscalls.set_title(start["instance_name"])
-    name, folder = start["model_name"], Path(start["model_folder"])
-    size, device = start["default_max_batch_size"], start["device"]
-    instance = Instance(name, start["version"], folder, start["instance_name"], size, device)
-    backend, config = _load(start["backend"], instance, server)
-    gc.freeze()
-    describe = functools.partial(failures.describe, name)
-    check_names = failures.name_check(name, config)
-    _worker.serve(channel_fds, backend.execute, backend.writes_inputs, check_names, describe)
-    try:
-        backend.unload()
-    except Exception as error:
-        failures.report("unloading", error)
-    server.notify("unloaded")
-
-
-def _load(class_name: str, instance: Instance, server: ControlClient) -> tuple[Backend, Config]:
-    request = server.requests.get()
-    try:
-        _limit_threads(request["arguments"]["config"])
-        backend: Backend = pkgutil.resolve_name(class_name)(instance)
-        if request["method"] == "complete":
-            completed = backend.complete_config(request["arguments"]["config"])
-            server.send(Message(id=request["id"], result=completed))
-            request = server.requests.get()
-        config = request["arguments"]["config"]
-        backend.load(config)
-        if config["model_warmup"]:
-            from pyruntime.worker.warmup import warm_up  # few models need it
-
-            warm_up(backend, config, instance)
-    except LoadError as error:
-        server.send(Message(id=request["id"], error=str(error)))
+def _serve(server: ControlClient, start: control.Start, channel_fds: tuple[int, ...]) -> None:
+    instance, request = loading.instance_of(start), server.receive()
+    _limit_threads(request["arguments"]["config"])
+    if not (loaded := loading.load(start["backend"], instance, server, request)):
         sys.exit(1)
-    except Exception as error:
-        # The server logs it, because sibling instances will fail in the same way.
-        why, traceback = failures.last_line(error), failures.traceback_of(error)
-        server.send(Message(id=request["id"], error=why, traceback=traceback))
-        sys.exit(1)
+    backend, request = loaded
+    config = request["arguments"]["config"]
     if check := getattr(backend, "is_ready", None):
         threading.Thread(target=_answer_readiness_checks, args=(server, check), daemon=True).start()
     takes_device_inputs = getattr(backend, "takes_device_inputs", False)
@@ -87,13 +50,18 @@ def _load(class_name: str, instance: Instance, server: ControlClient) -> tuple[B
     _worker.place_tensors(instance.device, takes_device_inputs, state_outputs)
     capabilities = {"checks_readiness": bool(check), "takes_device_inputs": takes_device_inputs}
     server.send(Message(id=request["id"], result=capabilities))
-    return backend, config
+    gc.freeze()
+    describe = functools.partial(failures.describe, instance.model_name)
+    check_names = failures.name_check(instance.model_name, config)
+    _worker.serve(channel_fds, backend.execute, backend.writes_inputs, check_names, describe)
+    loading.unload(backend)
+    server.notify("unloaded")
 
 
 def _answer_readiness_checks(server: ControlClient, is_ready: Callable[[], bool]) -> None:
     """On a thread of its own, so that an answer waits for no request."""
     while True:
-        request = server.requests.get()
+        request = server.receive()
         try:
             answer = is_ready()
         except Exception as error:

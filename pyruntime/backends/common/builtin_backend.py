@@ -13,6 +13,8 @@ class BuiltinBackend:
     """Defaults for `base.Backend`. A subclass adds `load`, which must set `execute`."""
 
     writes_inputs: ClassVar[bool] = False
+    # `load` sets it if several threads may be in `execute` at once, and gain by that.
+    is_thread_safe = False
     execute: Callable[[list[InferenceRequest]], list[InferenceResponse]]
 
     def __init__(self, instance: Instance) -> None:
@@ -22,7 +24,7 @@ class BuiltinBackend:
         return config
 
     def unload(self) -> None:
-        """Most models hold nothing that outlives the process."""
+        """Most models hold nothing that outlives the backend."""
 
 
 def require_extra(models: str, extra: str, *modules: str, note: str = "") -> None:

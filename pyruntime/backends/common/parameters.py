@@ -42,7 +42,7 @@ def _invalid(key: str, given: object, expected: str) -> LoadError:
 def default_threads(config: Config) -> int:
     """The threads for one instance, such that all instances have up to two for each core.
 
-    An ONNX model has two instances by default, and a lone request should still get every core.
+    Triton gives some models two instances, and a lone request should still get every core.
     """
     return max(1, 2 * usable_cores() // max(2, instance_count(config)))
 

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pyruntime._worker import core_share
 from pyruntime.backends.base import LoadError
 from pyruntime.backends.common.builtin_backend import require_extra
 from pyruntime.backends.common.tabular.shortcuts import MAX_SMALL_ROWS, Shortcut, softmax
+from pyruntime.common.cgroups import usable_cores
 
 _Predict = Callable[[NDArray[np.float32]], NDArray[Any]]
 
@@ -48,7 +50,14 @@ def _is_binary(path: Path) -> bool:
 
 
 def _by_size(small: Shortcut, large: _Predict) -> _Predict:
-    return lambda table: small(table) if len(table) <= MAX_SMALL_ROWS else large(table)
+    """`small` uses one thread, so it also gets a large table while the other cores are busy."""
+    cores = usable_cores()
+
+    def predict(table: NDArray[np.float32]) -> NDArray[Any]:
+        has_one_thread = len(table) <= MAX_SMALL_ROWS or core_share(cores)[0] == 1
+        return small(table) if has_one_thread else large(table)
+
+    return predict
 
 
 def _softmax_of(margins: _Predict) -> _Predict:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,7 @@ from pyruntime.backends.common.model_tensors import (
 from pyruntime.backends.common.row_independence import batched_if_independent
 from pyruntime.backends.common.signature import ModelSignature, check, completed
 from pyruntime.backends.onnx.session import Session, session_key
+from pyruntime.backends.onnx.session_pool import SessionPool
 
 # On the CPU, setting up a binding for a smaller output costs about as much as the copy it saves.
 _MIN_BOUND_BYTES = 1_000_000
@@ -67,9 +69,10 @@ class OnnxBackend(BuiltinBackend):
         # Strings cannot be bound, so a model that takes any is given all its inputs on the host.
         takes_strings = any(one["data_type"] == "TYPE_STRING" for one in config["input"])
         device = None if takes_strings else self._instance.device
-        run = _OnnxRunner(session, config, device).run
+        run = _OnnxRunner(session, config, device, session.pool).run
         self.execute = BatchRunner(config, run, device=device).execute
         self.takes_device_inputs = device is not None
+        self.is_thread_safe = device is None
 
     def _open(self, config: Config) -> Session:
         key = session_key(config, self._instance)
@@ -110,11 +113,18 @@ def _expected_outputs(config: Config, signature: ModelSignature) -> dict[str, _A
 class _OnnxRunner:
     """Runs a session on the tensors of a configuration that has been checked against it."""
 
-    def __init__(self, session: Session, config: Config, device: int | None = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        config: Config,
+        device: int | None = None,
+        pool: SessionPool | None = None,
+    ) -> None:
         """With a `device`, arrays are bound on that GPU. The model must then take no strings."""
         self._device = device
         self._min_bound_bytes = _MIN_BOUND_BYTES if device is None else 1
         self._session = session.native
+        self._pool = pool
         self._options = session.run_options
         outputs = session.signature.outputs
         self._dtypes = {name: info.dtype for name, info in outputs.items() if info.is_servable}
@@ -158,10 +168,17 @@ class _OnnxRunner:
     def _compute(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         large = self._large_outputs(inputs, wanted)
         feed = {name: self._to_onnx(name, array) for name, array in inputs.items()}
+        session = self._pool.choose() if self._pool else self._session
+        began = time.perf_counter()
         try:
-            outputs = self._run_in_pool(feed, wanted, large) if large else self._run(feed, wanted)
+            if large:
+                outputs = self._run_in_pool(session, feed, wanted, large)
+            else:
+                outputs = self._run(session, feed, wanted)
         except Exception as error:  # ONNX Runtime's errors have no other base in common
             raise RunError(f"ONNX Runtime failed: {error}") from None
+        if self._pool:
+            self._pool.note_run(time.perf_counter() - began)
         return {name: self._from_onnx(name, array) for name, array in outputs.items()}
 
     def _large_outputs(self, inputs: Arrays, wanted: Sequence[str]) -> Shapes:
@@ -175,26 +192,30 @@ class _OnnxRunner:
                     large[name] = tuple(shape)
         return large
 
-    def _run(self, feed: dict[str, Any], wanted: Sequence[str]) -> Arrays:
+    def _run(self, session: Any, feed: dict[str, Any], wanted: Sequence[str]) -> Arrays:
         if self._device is not None or not self._bf16_outputs.isdisjoint(wanted):
-            return self._run_bound(feed, wanted, {})
-        arrays = self._session.run(wanted, feed, self._options)
+            return self._run_bound(session, feed, wanted, {})
+        arrays = session.run(wanted, feed, self._options)
         return {name: one for name, one in zip(wanted, arrays, strict=True) if one is not None}
 
-    def _run_in_pool(self, feed: dict[str, Any], wanted: Sequence[str], shapes: Shapes) -> Arrays:
+    def _run_in_pool(
+        self, session: Any, feed: dict[str, Any], wanted: Sequence[str], shapes: Shapes
+    ) -> Arrays:
         try:
-            return self._run_bound(feed, wanted, shapes)
+            return self._run_bound(session, feed, wanted, shapes)
         except Exception:
             # Either the inputs are bad, and this fails too, or a declared shape is untrue.
-            outputs = self._run(feed, wanted)
+            outputs = self._run(session, feed, wanted)
         for name, shape in shapes.items():
             if outputs[name].shape != shape:
-                del self._expected[name]
+                self._expected.pop(name, None)
         return outputs
 
-    def _run_bound(self, feed: dict[str, Any], wanted: Sequence[str], shapes: Shapes) -> Arrays:
+    def _run_bound(
+        self, session: Any, feed: dict[str, Any], wanted: Sequence[str], shapes: Shapes
+    ) -> Arrays:
         """Runs with an IO binding. The outputs in `shapes` are written straight into the pool."""
-        device, binding = self._device, self._session.io_binding()
+        device, binding = self._device, session.io_binding()
         location = ("cpu", 0) if device is None else ("cuda", device)
         for name, value in feed.items():
             if isinstance(value, DeviceArray):
@@ -217,7 +238,7 @@ class _OnnxRunner:
 
         if device is not None:
             binding.synchronize_inputs()  # binding may have begun to copy an input to the GPU
-        self._session.run_with_iobinding(binding, self._options)  # it waits for its own stream
+        session.run_with_iobinding(binding, self._options)  # it waits for its own stream
 
         return {
             name: self._output_array(name, value, bound.get(name))

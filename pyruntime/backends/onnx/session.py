@@ -1,5 +1,7 @@
 """Opens an ONNX Runtime session with a model's settings, and reads the model's signature."""
 
+import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,9 @@ import onnxruntime
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.common.parameters import Parameters, default_threads
 from pyruntime.backends.common.signature import ModelSignature, TensorInfo
+from pyruntime.backends.onnx.session_pool import SessionPool, can_pool
+
+log = logging.getLogger(__name__)
 
 _LOG_ERRORS = 3
 _LOG_FATAL = 4
@@ -37,38 +42,57 @@ _TENSORRT_NAMES = {
 
 class Session:
     def __init__(self, config: Config, instance: Instance) -> None:
-        path = _model_path(config, instance)
-        options = _session_options(config)
-        gpu_providers = _gpu_providers(config, instance.device)
-        if gpu_providers and hasattr(onnxruntime, "preload_dlls"):  # since 1.21
-            onnxruntime.preload_dlls()  # finds the CUDA that pip installed
-        providers = [*gpu_providers.items(), "CPUExecutionProvider"]
-        try:
-            for library in config.get("model_operations", {}).get("op_library_filename", ()):
-                options.register_custom_ops_library(library)
-            self.native = onnxruntime.InferenceSession(path, options, providers)
-        except Exception as error:  # ONNX Runtime's errors have no other base in common
-            raise LoadError(f"ONNX Runtime cannot load {path}: {error}") from None
-        if failed := gpu_providers.keys() - self.native.get_providers():
-            raise LoadError(
-                f"ONNX Runtime could not start its {min(failed)}, and has logged why; "
-                "check its options, and that the versions of CUDA and cuDNN that it needs are here"
-            )
-        self.native.disable_fallback()  # or a run that fails on the GPU moves the model to the CPU
-        self.signature = ModelSignature(
-            _tensor_infos(self.native.get_inputs()),
-            _tensor_infos(self.native.get_overridable_initializers(), optional=True),
-            _tensor_infos(self.native.get_outputs()),
-        )
+        path, scratch = _model_path(config, instance), instance.scratch_folder
+        self.pool: SessionPool | None = None  # without one, `native` does every run
+        if instance.divides_cores and scratch and can_pool(path, scratch):
+            try:
+                self.pool = SessionPool(functools.partial(_session_options, config), scratch)
+                self.signature = _signature(self.pool.optimize(path))
+                self.native = self.pool.open_single_threaded()
+            except Exception as error:  # if the model is at fault, the plain load says so
+                log.debug("model %r gets a single session: %s", instance.model_name, error)
+                self.pool = None
+        if not self.pool:
+            self.native = _open(path, config, instance.device)
+            self.signature = _signature(self.native)
         self.run_options = onnxruntime.RunOptions()
         self.run_options.log_severity_level = _LOG_FATAL  # a run's error goes to its client
         if (shrinkage := Parameters.of(config).get(_ARENA_SHRINKAGE)) is not None:
             self.run_options.add_run_config_entry(_ARENA_SHRINKAGE, shrinkage)
 
 
+def _open(path: Path, config: Config, device: int | None) -> Any:
+    options = _session_options(config)
+    gpu_providers = _gpu_providers(config, device)
+    if gpu_providers and hasattr(onnxruntime, "preload_dlls"):  # since 1.21
+        onnxruntime.preload_dlls()  # finds the CUDA that pip installed
+    providers = [*gpu_providers.items(), "CPUExecutionProvider"]
+    try:
+        for library in config.get("model_operations", {}).get("op_library_filename", ()):
+            options.register_custom_ops_library(library)
+        native = onnxruntime.InferenceSession(path, options, providers)
+    except Exception as error:  # ONNX Runtime's errors have no other base in common
+        raise LoadError(f"ONNX Runtime cannot load {path}: {error}") from None
+    if failed := gpu_providers.keys() - native.get_providers():
+        raise LoadError(
+            f"ONNX Runtime could not start its {min(failed)}, and has logged why; "
+            "check its options, and that the versions of CUDA and cuDNN that it needs are here"
+        )
+    native.disable_fallback()  # or a run that fails on the GPU moves the model to the CPU
+    return native
+
+
 def session_key(config: Config, instance: Instance) -> object:
     """Those of a session's settings that may change as the server completes a configuration."""
     return _model_path(config, instance), _thread_counts(config)
+
+
+def _signature(native: Any) -> ModelSignature:
+    return ModelSignature(
+        _tensor_infos(native.get_inputs()),
+        _tensor_infos(native.get_overridable_initializers(), optional=True),
+        _tensor_infos(native.get_outputs()),
+    )
 
 
 def _tensor_infos(arguments: list[Any], optional: bool = False) -> dict[str, TensorInfo]:
@@ -84,7 +108,8 @@ def _thread_counts(config: Config) -> list[int]:
     return [given.thread_count(f"{pool}_op_thread_count", default) for pool in ("intra", "inter")]
 
 
-def _session_options(config: Config) -> Any:
+def _session_options(config: Config, threads: int = 0, spins: bool = False) -> Any:
+    """The last two arguments are for a model that leaves its threads to the server."""
     given = Parameters.of(config)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_ERRORS
@@ -98,6 +123,9 @@ def _session_options(config: Config) -> Any:
     options.enable_cpu_mem_arena = given.boolean("enable_mem_arena", default=True)
     options.enable_mem_pattern = given.boolean("enable_mem_pattern", default=True)
     entries = {key: given[key] for key in _SESSION_ENTRIES if key in given}
+    if threads:
+        options.intra_op_num_threads = threads
+        entries["session.intra_op.allow_spinning"] = str(int(spins))
     for key, value in (_QUIET_THREADS | entries).items():
         options.add_session_config_entry(key, value)
     return options

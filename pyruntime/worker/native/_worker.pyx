@@ -9,7 +9,7 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from libcpp cimport bool as cbool
-from libcpp.memory cimport make_shared, shared_ptr
+from libcpp.memory cimport make_shared, shared_ptr, unique_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -23,6 +23,7 @@ cnp.import_array()
 
 include "errors.pxi"
 include "arguments.pxi"
+include "instance_state.pxi"
 include "numpy_allocator.pxi"
 include "strings.pxi"
 include "dlpack.pxi"

@@ -163,13 +163,29 @@ cdef check_gpu_after_failure():
 
 
 def serve(fds, execute, bint model_writes_inputs, check_names, describe):
-    global link, writes_inputs, check_output_names
+    global check_output_names
     check_output_names = check_names
+    run_batches(fds, model_writes_inputs, ChannelExecutor(execute, describe, check_names))
+
+
+def serve_on_thread(fds, execute, bint model_writes_inputs, check_names, describe):
+    global thread_state, has_thread_states
+    has_thread_states = True
+    thread_state = new InstanceState()
+    usual_allocator = PyDataMem_GetHandler()
+    try:
+        run_batches(fds, model_writes_inputs, ChannelExecutor(execute, describe, check_names))
+    finally:
+        thread_state = NULL
+        PyDataMem_SetHandler(usual_allocator)
+
+
+cdef run_batches(fds, bint model_writes_inputs, Executor model):
+    global memory, writes_inputs
     writes_inputs = model_writes_inputs
-    cdef ServerLink* opened = new ServerLink(fds, writes_inputs, devices[0])
-    install_pool_allocator(&opened.memory())
-    link = opened
-    cdef Executor model = ChannelExecutor(execute, describe, check_names)
+    current_state().link.reset(new ServerLink(fds, writes_inputs, devices[0]))
+    memory = &link.memory()
+    install_pool_allocator(current_state())
     link.pump()
     while not link.must_stop():
         if link.claim_batch():

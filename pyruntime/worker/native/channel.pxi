@@ -2,7 +2,6 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 
-cdef ServerLink* link = NULL  # once the model has loaded
 # See backends/common/failures.py. None for a schemaless model, all of whose outputs are sent.
 cdef object check_output_names = None
 
@@ -27,6 +26,13 @@ cdef int flush() except -1:
     while not link.is_flushed():
         wait_for_server()
     return 0
+
+
+def core_share(uint32_t cores):
+    cdef CoreReport report
+    if link != NULL:
+        report = link.core_report()
+    return report.share_of(cores), not report.is_contended
 
 
 cdef bint is_cancelled(uint64_t call) except -1:

@@ -1,6 +1,6 @@
 # Declares for Cython the C++ that a worker uses. The headers document it.
 from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libcpp cimport bool as cbool
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
@@ -158,10 +158,15 @@ cdef extern from "ipc/server_link.h" namespace "pyruntime" nogil:
     cdef cppclass SleepPlan "pyruntime::ServerLink::SleepPlan":
         pass
 
+    cdef cppclass CoreReport:
+        cbool is_contended
+        uint32_t share_of(uint32_t)
+
     cdef cppclass ServerLink:
         ServerLink(const vector[int]&, cbool, DeviceMemory&) except +
         WorkerMemory& memory()
         cbool is_decoupled()
+        CoreReport core_report()
         cbool would_block_batch()
         void pump() except +
         cbool is_flushed()

@@ -6,7 +6,6 @@ cdef enum:
 
 cuda_error_type = <PyObject*>TritonModelException
 
-cdef DeviceMemory* devices = new DeviceMemory()  # never freed, since arrays may last until exit
 cdef int input_device = on_host
 cdef frozenset state_outputs = frozenset()
 

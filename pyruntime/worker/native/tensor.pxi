@@ -189,7 +189,7 @@ cdef Tensor take_tensor(NativeTensor& native, bint is_batch_input, int device):
         block = memory.expose(native.data, is_batch_input)
     if block != NULL:
         base = PoolInput.__new__(PoolInput)
-        base.block = block
+        base.hold(block)
         tensor._array = cnp.PyArray_New(
             cnp.ndarray, native.shape.size(), shape, kind, NULL, memory.exposed_address(block), 0,
             cnp.NPY_ARRAY_CARRAY if writes_inputs else cnp.NPY_ARRAY_CARRAY_RO, None,

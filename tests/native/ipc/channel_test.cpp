@@ -52,7 +52,8 @@ struct Rig {
   Simulation sim;
   std::shared_ptr<Scheduler> model = sim.add_model("m", x_to_y());
   Doorbell doorbell{Doorbell::Kind::polled};
-  WorkerLink link{sim.core, pool, doorbell};
+  CoreDemand demand;
+  WorkerLink link{sim.core, pool, doorbell, demand};
   Descriptor channel;
   DeviceMemory devices;
   ServerLink worker{take_fds(), true, devices};

@@ -1,0 +1,197 @@
+"""Runs a model on as many threads of one process as its load calls for, up to one for each core.
+
+The first thread loads the model, and is restarted like any worker. More start while requests queue,
+and stop once they are not needed. So an idle model has one, however many cores there are.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from pyruntime import _core
+from pyruntime.common.tasks import spawn
+from pyruntime.config.read import to_dict
+from pyruntime.config.schema import ModelConfig
+from pyruntime.ipc.control import ThreadStart
+from pyruntime.supervisor.hosts import Host, ThreadWorker
+from pyruntime.supervisor.instances import InstancePlacement, Instances
+from pyruntime.supervisor.launch import WorkerError
+from pyruntime.supervisor.worker import Worker
+
+log = logging.getLogger("pyruntime")
+
+# Each request needs the GIL for a while. With less work than this for each thread, they would
+# mostly wait for one another.
+_WORK_PER_THREAD_S = 40e-6
+_MEASURING_S = 0.02  # before threads are added
+_REVIEW_S = 30.0  # how often a model that has added some gives up those that it does not need
+_MOST_ADDED_PER_CORE = 8  # over all models, since each thread takes descriptors and an arena
+
+_model_keys = itertools.count()
+
+
+class ScratchFolder(Protocol):
+    """The folder is removed once nothing refers to this."""
+
+    @property
+    def folder(self) -> Path: ...
+
+
+class _Work(NamedTuple):
+    """A model's successful work so far."""
+
+    requests: int
+    batches: int
+    request_ns: int  # each request counts its whole batch's time
+
+    @classmethod
+    def of(cls, model: _core.Model) -> _Work:
+        counted = model.statistics
+        return cls(counted.compute_infer.count, counted.execution_count, counted.compute_infer.ns)
+
+    def since(self, before: _Work) -> tuple[int, float]:
+        """How many requests there have been, and about how many seconds they took together."""
+        requests, batches, ns = (now - then for now, then in zip(self, before, strict=True))
+        return requests, ns / 1e9 / requests * batches if requests > 0 else 0.0
+
+
+@dataclass(eq=False)
+class InstanceThreads(Instances):
+    _host: Host | None  # for the first load. After a crash, the model gets a process to itself.
+    _new_scratch: Callable[[], ScratchFolder]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._key = next(_model_keys)
+        self._scratch: ScratchFolder | None = None
+        self._added: list[ThreadWorker] = []
+
+    async def start_worker(self, placement: InstancePlacement) -> Worker:
+        host, self._host = self._host or Host(self._runtime), None
+        self._scratch = None
+        with contextlib.suppress(OSError):  # a backend can do without
+            self._scratch = self._new_scratch()
+        return await host.start_thread(self._message(placement.name, self._scratch))
+
+    def placements(self, config: ModelConfig) -> list[InstancePlacement]:
+        return super().placements(config)[:1]
+
+    async def load(
+        self, config: ModelConfig, scheduler: _core.Scheduler, first: Worker | None = None
+    ) -> None:
+        await super().load(config, scheduler, first)
+        if self._first.is_thread_safe and self._runtime.cores > 1:
+            self._tasks.append(spawn(self._follow_load(), self._runtime.restarters))
+
+    async def stop(self) -> None:
+        first = self._first if self.workers else None
+        await super().stop()
+        self._scratch = None
+        if first and not first.host.runs(first.process):
+            await asyncio.shield(first.process.ending)
+
+    def memory_bytes(self) -> int:
+        """An equal part of its process's heap, and the weights that it maps from its own files."""
+        heap = self._first.process.heap_bytes() // max(1, self._first.host.model_count)
+        with contextlib.suppress(OSError):
+            files = self._scratch.folder.iterdir() if self._scratch else ()
+            return heap + sum(one.stat().st_size for one in files)
+        return heap
+
+    def _all_workers(self) -> list[Worker]:
+        return [*super()._all_workers(), *self._added]
+
+    @property
+    def _first(self) -> ThreadWorker:
+        first = self.workers[0]
+        assert isinstance(first, ThreadWorker)
+        return first
+
+    def _message(self, name: str, scratch: ScratchFolder | None = None) -> ThreadStart:
+        start = self._start.copy()
+        start["instance_name"] = name
+        folder = str(scratch.folder) if scratch else None
+        return ThreadStart(**start, model_key=self._key, scratch_folder=folder)
+
+    async def _follow_load(self) -> None:
+        reviewed_at, reviewed = time.monotonic(), _Work.of(self._scheduler)
+        while True:
+            due = reviewed_at + _REVIEW_S
+            if await self._has_backlog(due - time.monotonic() if self._added else None):
+                await self._add_threads()
+            if (now := time.monotonic()) >= due:
+                if now < due + _REVIEW_S:  # or else it has had one thread for most of that time
+                    self._drop_threads(reviewed, now - reviewed_at)
+                reviewed_at, reviewed = now, _Work.of(self._scheduler)
+
+    async def _has_backlog(self, timeout_s: float | None) -> bool:
+        """Waits until requests queue behind busy threads, if another thread may be started."""
+        backlog = asyncio.Event()
+        if 1 + len(self._added) < self._runtime.cores:
+            self._scheduler.when_backlogged(backlog.set)
+            self._runtime.engine.run_pass()
+        try:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(backlog.wait(), timeout_s)
+        finally:
+            self._scheduler.when_backlogged(None)
+        return backlog.is_set()
+
+    async def _add_threads(self) -> None:
+        before, runtime = _Work.of(self._scheduler), self._runtime
+        await asyncio.sleep(_MEASURING_S)
+        requests, seconds = _Work.of(self._scheduler).since(before)
+        if requests and seconds < _MEASURING_S / 4:  # it was a passing burst
+            return
+        useful = seconds / requests / _WORK_PER_THREAD_S if requests else math.inf
+        while (
+            len(self._added) + 2 <= min(runtime.cores, useful, self._scheduler.open_calls)
+            and runtime.added_threads < _MOST_ADDED_PER_CORE * runtime.cores
+            and not self._first.ending.done()
+        ):
+            try:
+                await self._add_thread()
+            except WorkerError as error:
+                log.warning("model %r got no further thread: %s", self._config.name, error)
+                await asyncio.sleep(_REVIEW_S)
+                return
+
+    async def _add_thread(self) -> None:
+        name = f"{self._config.instance_group[0].name}_{len(self._added) + 1}"
+        worker = await self._first.host.start_thread(self._message(name))
+        try:
+            await worker.load(to_dict(self._config), self._scheduler)
+        except BaseException:
+            worker.kill()
+            raise
+        worker.limit_hangs(self._hang_limit, least_s=0)
+        self._added.append(worker)
+        self._count(1)
+
+        def forget(_: object) -> None:
+            self._added.remove(worker)
+            self._count(-1)
+
+        worker.ending.add_done_callback(forget)
+
+    def _count(self, change: int) -> None:
+        self.health.instances += change
+        self.health.running += change
+        self._runtime.added_threads += change
+
+    def _drop_threads(self, before: _Work, elapsed_s: float) -> None:
+        """Keeps twice as many as were busy on average."""
+        requests, seconds = _Work.of(self._scheduler).since(before)
+        needed = max(math.ceil(2 * seconds / elapsed_s), self._scheduler.open_calls)
+        useful = int(seconds / requests / _WORK_PER_THREAD_S) if requests else needed
+        for worker in self._added[max(1, min(needed, useful)) - 1 :]:
+            worker.stop_if_idle()

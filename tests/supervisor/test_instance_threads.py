@@ -1,0 +1,193 @@
+"""Models that the server runs on threads: how many, in which process, and what a crash touches."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+from harness import is_running, serve, signature, wait_until, write_chain
+from onnx_models import onnx_model, write_onnx
+from tritonclient.utils import InferenceServerException
+
+from pyruntime.common.cgroups import usable_cores
+
+needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="one core cannot be divided")
+
+VECTORS = signature()
+NEGATE = "(float[n] X) => (float[n] Y) { Y = Neg(X) }"
+# It adds 1 to X as many times as X's largest number says.
+COUNT = """(float[n] X) => (float[n] Y) {
+    largest = ReduceMax <keepdims = 0> (X)
+    times = Cast <to = 7> (largest)
+    go = Constant <value = bool {1}> ()
+    Y = Loop(times, go, X) <body = step (int64 i, bool more, float[n] sum) => (bool next, float[n] z) {
+        one = Constant <value = float {1}> ()
+        next = Identity(more)
+        z = Add(sum, one)
+    }>
+}"""
+FOREVER = [1e15]
+WEIGHTS = np.random.default_rng(0).normal(size=(600, 600)).astype(np.float32)
+
+
+def write_product(repository, name, config=""):
+    """It has enough weights for a lone request to get every core."""
+    folder = write_onnx(repository, name, NEGATE, config)
+    model = onnx_model("(float[n, 600] X) => (float[n, 600] Y) { Y = MatMul(X, W) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "W"))
+    onnx.save(model, folder / "1/model.onnx")
+
+
+def processes_of(server, model):
+    """Those that have a thread for one of the model's instances."""
+    found = []
+    for process in server.family():
+        try:
+            names = [one.read_text() for one in Path(f"/proc/{process.pid}/task").glob("*/comm")]
+        except OSError:  # it has ended
+            continue
+        if any(name.startswith(f"{model}_") for name in names[1:] or names) and is_running(process):
+            found.append(process)
+    return found
+
+
+def instances(server, model):
+    return server.metric("pyruntime_model_instances_running", model=model)
+
+
+def start_endless_run(server, clients, model):
+    (process,) = processes_of(server, model)
+    before = process.cpu_times().user
+    running = clients.submit(server.infer, model, FOREVER)
+    wait_until(lambda: process.cpu_times().user > before + 0.05)
+    return process, running
+
+
+def test_only_a_model_that_leaves_it_to_the_server_has_one_process(tmp_path):
+    def parameter(key):
+        return f'parameters {{ key: "{key}" value {{ string_value: "1" }} }}'
+
+    configs = {
+        "open": "",
+        "cpu": "instance_group { kind: KIND_CPU }",
+        "counted": "instance_group { count: 2 }",
+        "threads": parameter("intra_op_thread_count"),
+        "timed": parameter("EXECUTION_TIMEOUT_SECONDS"),
+    }
+    for name, config in configs.items():
+        write_onnx(tmp_path, name, NEGATE, VECTORS + config)
+    with serve(tmp_path) as server, server.http_client() as client:
+        counts = {name: len(server.workers(name)) for name in configs}
+        assert counts == {"open": 1, "cpu": 1, "counted": 2, "threads": 2, "timed": 2}
+        for name in configs:
+            assert server.infer(name, [1, 2])["Y"].tolist() == [-1, -2]
+            assert client.get_model_config(name)["instance_group"][0]["count"] == 2
+
+
+@needs_two_cores
+def test_a_request_behind_a_long_one_gets_a_thread_and_a_crash_fails_only_what_ran(tmp_path):
+    write_onnx(tmp_path, "count", COUNT, VECTORS)
+    with serve(tmp_path) as server, ThreadPoolExecutor() as clients:
+        assert instances(server, "count") == 1
+        process, running = start_endless_run(server, clients, "count")
+        assert server.infer("count", [3])["Y"].tolist() == [6]
+        assert (instances(server, "count"), server.workers("count")) == (2, [process])
+
+        process.kill()
+        with pytest.raises(InferenceServerException, match="killed by signal 9"):
+            running.result()
+        assert server.infer("count", [2])["Y"].tolist() == [4]
+        assert server.metric("pyruntime_worker_restarts", model="count") == 1
+        assert instances(server, "count") == server.metric("pyruntime_model_instances") == 1
+
+
+@needs_two_cores
+def test_answers_are_right_alone_and_under_load_with_one_copy_of_the_weights(tmp_path):
+    write_product(tmp_path, "product", "max_batch_size: 500 dynamic_batching {}")
+
+    def check(seed):
+        random = np.random.default_rng(seed)
+        x = random.normal(size=(random.choice([1, 30, 500]), 600)).astype(np.float32)
+        np.testing.assert_allclose(server.infer("product", {"X": x})["Y"], x @ WEIGHTS, atol=1e-3)
+
+    with serve(tmp_path) as server, ThreadPoolExecutor(8) as clients:
+        (process,) = server.workers("product")
+        idle = process.num_threads()
+        check(0)
+        assert process.num_threads() == idle + usable_cores() - 1
+        list(clients.map(check, range(60)))
+        (weights,) = (one for one in process.memory_maps() if one.path.endswith(".weights"))
+        assert weights.anonymous == 0
+    assert not Path(weights.path).exists()
+
+
+@needs_two_cores
+def test_a_model_serves_on_when_its_temporary_files_have_been_removed(tmp_path):
+    write_product(tmp_path / "models", "product")
+    (temporary := tmp_path / "tmp").mkdir()
+    with serve(tmp_path / "models", env={"TMPDIR": str(temporary)}) as server:
+        next(temporary.rglob("*.weights")).unlink()
+        x = np.ones((1, 600), np.float32)
+        np.testing.assert_allclose(server.infer("product", {"X": x})["Y"], x @ WEIGHTS, atol=1e-3)
+        assert "runs stay on one core" in server.log()
+
+
+@pytest.fixture
+def chain(tmp_path):
+    write_onnx(tmp_path, "count", COUNT, VECTORS)
+    write_onnx(tmp_path, "negate", NEGATE, VECTORS)
+    write_onnx(tmp_path, "other", NEGATE, VECTORS)
+    write_chain(tmp_path, "chain", ["count", "negate"])
+    with serve(tmp_path, "--model-control-mode=explicit", "--load-model=*") as server:
+        yield server
+
+
+def test_steps_share_a_process_and_keep_their_own_statistics(chain):
+    assert processes_of(chain, "count") == processes_of(chain, "negate")
+    assert processes_of(chain, "count") != processes_of(chain, "other")
+    large = np.ones(100_000, np.float32)
+    assert (chain.infer("chain", large)["Y"] == -2).all()
+    assert chain.infer("negate", [1])["Y"].tolist() == [-1]
+    counts = [chain.statistics(name).execution_count for name in ("count", "negate")]
+    assert counts == [1, 2]
+
+
+def test_steps_are_split_up_after_their_process_has_crashed(chain):
+    with ThreadPoolExecutor() as clients:
+        process, running = start_endless_run(chain, clients, "count")
+        assert chain.infer("negate", [1])["Y"].tolist() == [-1]
+        process.kill()
+        with pytest.raises(InferenceServerException, match="model 'count' was killed"):
+            running.result()
+    assert chain.infer("chain", [2])["Y"].tolist() == [-4]
+    assert len({*processes_of(chain, "count"), *processes_of(chain, "negate")}) == 2
+
+
+def test_a_step_reloads_and_unloads_without_its_neighbour(chain, tmp_path):
+    (shared,) = processes_of(chain, "count")
+    descriptors = shared.num_fds()
+    chain.infer("chain", np.ones(100_000, np.float32))
+    same = onnx_model("(float[n] X) => (float[n] Y) { Y = Identity(X) }")
+    onnx.save(same, tmp_path / "negate/1/model.onnx")
+    with chain.grpc_client() as client:
+        client.load_model("negate")
+        assert chain.infer("chain", [2])["Y"].tolist() == [4]
+        wait_until(lambda: shared not in processes_of(chain, "negate"))
+        assert processes_of(chain, "count") == [shared]
+        assert shared.num_fds() < descriptors
+
+        client.unload_model("count")
+        wait_until(lambda: not psutil.pid_exists(shared.pid))
+        assert chain.infer("negate", [2])["Y"].tolist() == [2]
+
+
+def test_a_step_that_cannot_load_leaves_its_neighbour_serving(tmp_path):
+    write_onnx(tmp_path, "negate", NEGATE, VECTORS)
+    (write_onnx(tmp_path, "broken", NEGATE, VECTORS) / "1/model.onnx").write_text("no model")
+    write_chain(tmp_path, "chain", ["negate", "broken"])
+    with serve(tmp_path, "--exit-on-error=false") as server:
+        assert server.infer("negate", [1])["Y"].tolist() == [-1]
+        with pytest.raises(InferenceServerException, match="ONNX Runtime cannot load"):
+            server.infer("broken", [1])
