@@ -61,6 +61,10 @@ class FilBackend(BuiltinBackend):
                 "its file in default_model_filename"
             )
         threads = given.thread_count("cpu_nthread", default_threads(config))
+        if model_type == "lightgbm" and self._instance.divides_cores:
+            # LightGBM keeps one count of threads for the whole process, and crashes if a call on
+            # another thread raises it during a prediction.
+            threads = 1
         forest = load_forest(path, model_type, given.boolean("predict_proba", False), threads)
         if forest.targets != 1:
             raise LoadError(f"{path} has {forest.targets} targets; the fil backend takes only one")

@@ -4,6 +4,7 @@ Only the very classes that are listed here get a shortcut, since a subclass may 
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,9 @@ def fastest_method(model: Any, name: str) -> Method:
         methods = [fastest_method(step, "transform") for step in steps[:-1]]
         return _chained([*methods, fastest_method(steps[-1], name)])
     if shortcut := _shortcuts_of(model).get(name):
-        with joblib.parallel_backend("sequential"):  # threads add up a forest in any order
+        # Threads would add up a forest's trees in any order.
+        with joblib.parallel_backend("sequential"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the trial's rows
             return with_shortcut(public, shortcut, model.n_features_in_)
     return public
 

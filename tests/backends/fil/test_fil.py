@@ -1,6 +1,7 @@
 """The fil backend, against Treelite, on which Triton's runs on a CPU."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lightgbm
@@ -119,6 +120,15 @@ def test_each_format_gives_tritons_values_and_shapes(server, model, count):
     expected = EXPECTED[model](rows).astype(np.float32)
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["softmax", "ova", "forest"])
+def test_large_and_small_tables_at_once_get_their_own_answers(server, model):
+    tables = [np.resize(np.roll(ROWS, n, axis=0), (1900 if n % 2 else 3, 4)) for n in range(40)]
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(lambda rows: server.infer(model, {"input__0": rows}), tables))
+    for rows, found in zip(tables, answers, strict=True):
+        np.testing.assert_allclose(found["output__0"], EXPECTED[model](rows), atol=1e-6)
 
 
 def test_a_checkpoint_gives_classes(server):

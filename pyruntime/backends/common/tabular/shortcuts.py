@@ -5,7 +5,6 @@ input. A shortcut does only the computation, on one thread. It gets small arrays
 numbers. All else goes to the public method, so every error is the library's own.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -60,9 +59,7 @@ def with_shortcut(public: Method, shortcut: Shortcut, width: int) -> Method:
 
 def _agree(public: Method, shortcut: Shortcut, rows: NDArray[Any]) -> bool:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            expected, found = public(rows.copy()), shortcut(rows)
+        expected, found = public(rows.copy()), shortcut(rows)
     except Exception:
         return False
     return (
