@@ -181,6 +181,7 @@ def started(
     folder: Path,
     is_ready: Callable[[], bool],
     environment: Mapping[str, str] | None = None,
+    starting_s: float = _PATIENCE_S,
     stopping_s: float = _PATIENCE_S,
 ) -> Iterator[tuple[int, float]]:
     """The process's id, and how long it took to be ready. Its log is in the folder."""
@@ -193,7 +194,7 @@ def started(
         root = psutil.Process(process.pid)
         try:
             while not is_ready():
-                if process.poll() is not None or time.monotonic() - began > _PATIENCE_S:
+                if process.poll() is not None or time.monotonic() - began > starting_s:
                     sys.exit(f"{' '.join(command)} did not become ready:\n{log.read_text()}")
                 workers.update(root.children(recursive=True))
                 time.sleep(max(0.02, (time.monotonic() - began) / 20))

@@ -21,6 +21,8 @@ from real.servers import pyruntime, triton
 from real.servers.deployment import Deployment
 
 CORES = usable_cores()
+_NOT_READY = (b"400", b"404", b"503")  # any other error is left for the measurement to report
+_STARTING_S = 60
 _Launch = tuple[list[str], dict[str, str]]  # a command, and what to add to its environment
 
 
@@ -48,7 +50,7 @@ class Work:
     answers: Sequence[Tensors]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Running:
     protocol: protocols.Protocol
     port: int
@@ -113,12 +115,15 @@ class Contender:
             def is_ready() -> bool:
                 with contextlib.suppress(OSError, load.Failure):
                     while waiting and deployment.is_loaded():
-                        load.body_of(load.send(port, waiting[-1:], load.Load(1))[1][0])
+                        _, (reply,) = load.send(port, waiting[-1:], load.Load(1))
+                        if reply.split()[1] in _NOT_READY:
+                            break
                         waiting.pop()
                 return not waiting
 
             environment = {**os.environ, **environment}
-            with started(command, Path(folder), is_ready, environment, self.stopping_s) as (pid, _):
+            patience = {"starting_s": _STARTING_S, "stopping_s": self.stopping_s}
+            with started(command, Path(folder), is_ready, environment, **patience) as (pid, _):
                 _check_is_private(pid)
                 yield Running(self.protocol, port, pid)
 

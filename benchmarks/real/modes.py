@@ -54,7 +54,7 @@ class Modes:
         for _ in range(rounds):
             with server.paused():
                 plain.append(self.floor_rate(work))
-            served.append(server.run(work, Load(in_flight, self.seconds * 1.5)).rate)
+            served.append(server.run(work, Load(in_flight, self.seconds)).rate)
         return Measured(statistics.median(served), statistics.median(plain))
 
     def floor_rate(self, work: Work) -> float:

@@ -139,7 +139,10 @@ class Results:
             if (lead := _lead(cells)) is not None:
                 least = _LEAST_LEADS[mode]
                 goal = f"{least}{TIMES} the best rival" if least > 1 else "ahead of every rival"
-                add(f"{name}: {goal}", f"{lead:.3f}{TIMES}", lead >= least)
+                row = ours.pipeline, mode
+                has_gaps = any(one.error for one in self.cells.values() if one.key[:2] == row)
+                measured = f"{lead:.3f}{TIMES}" + (", but some failed" if has_gaps else "")
+                add(f"{name}: {goal}", measured, lead >= least)
         if ours := self.best(MIXED, MIXED).get(OURS):
             slowdown = 1 / ours.share if ours.share else math.inf
             goal = f"mixed: p99 within {_MOST_SLOWDOWN:.0f}{TIMES} of its own alone"

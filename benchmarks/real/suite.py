@@ -32,6 +32,7 @@ from real.results import FLOOR, LATENCY, MIXED, OURS, POISSON, SATURATED, Cell, 
 
 PIPELINES = (*MEASURED, MIXED)
 MODES = (LATENCY, SATURATED, POISSON)
+_MOST_LOG = 8000  # characters, of a server that fails
 _SUITED = {
     DEFAULTS: (*MODES, MIXED),
     ONE_WORKER: (LATENCY,),
@@ -82,7 +83,7 @@ class _Race:
             for mode in ([MIXED] if name == MIXED else MODES)
             if mode in (*selection.modes, MIXED)
         ]
-        self._saturated: dict[tuple[Running, str], Measured] = {}
+        self._saturated: dict[tuple[str, str, Setting], Measured] = {}
         self._floor_holds: dict[str, float] = {}  # the share of its saturated rate, by pipeline
 
     def measure_floor(self) -> None:
@@ -101,7 +102,7 @@ class _Race:
                 self._add(Cell(name, mode, FLOOR, "", rate, rate))
 
     def measure(self, contender: Contender, setting: Setting) -> None:
-        """A cell that fails is recorded, and the rest get a fresh server."""
+        """A pipeline that fails is recorded as such, and the rest get a fresh server."""
         cells = [
             Cell(name, mode, contender.name, setting.name)
             for name, mode in self._wanted
@@ -117,12 +118,12 @@ class _Race:
                     server = stack.enter_context(contender.serving(setting, [*works.values()]))
                     self._say(f"{contender.name}, {setting.name}: started")
                     for cell in group:
-                        failing = [cell]
+                        failing = [one for one in cells if one.pipeline == cell.pipeline]
                         measured = self._measure(server, cell, setting)
                         self._add(replace(cell, value=measured.value, base=measured.base))
                         cells.remove(cell)
                 except (Exception, SystemExit) as error:
-                    print(f"{contender.name}: {error}", file=sys.stderr)
+                    print(f"{contender.name}: {str(error)[:_MOST_LOG]}", file=sys.stderr)
                     reason = (str(error) or repr(error)).splitlines()[0][-200:]
                     for cell in failing:
                         self._add(replace(cell, error=reason))
@@ -141,15 +142,18 @@ class _Race:
             rounds = min(rounds, _RIVALS_ROUNDS[LATENCY if cell.mode == LATENCY else SATURATED])
         if cell.mode == LATENCY:
             return self._modes.latency(server, work, rounds)
-        if (key := (server, cell.pipeline)) not in self._saturated:
+        if (key := (cell.server, cell.pipeline, setting)) not in self._saturated:
             self._saturated[key] = self._modes.saturated(server, work, rounds)
         saturated = self._saturated[key]
         if cell.mode == SATURATED:
             return saturated
-        # What the floor would hold now, and the server with its setting before this one.
-        floor = saturated.base * self._floor_holds[cell.pipeline]
-        before = self._results.cells.get(replace(cell, setting=PER_CORE.name).key)
-        above = before.share * floor if before and setting == BATCHING else 0
+        floor = saturated.base * self._floor_holds[cell.pipeline]  # what it would hold just now
+        above = 0.0
+        unbatched = self._saturated.get((cell.server, cell.pipeline, PER_CORE))
+        if setting == BATCHING and unbatched:
+            if saturated.value / saturated.base <= unbatched.value / unbatched.base:
+                return Measured(0, floor)  # batches that add no speed only add to the wait
+            above = self._results.cells[replace(cell, setting=PER_CORE.name).key].share * floor
         run = partial(server.run, work)
         return Measured(self._modes.highest_rate(run, work, saturated.value, above), floor)
 

@@ -63,13 +63,13 @@ def from_body(pipeline: Pipeline, body: bytes) -> Tensors:
         return from_lists(pipeline, orjson.loads(body))
     (one,) = pipeline.inputs
     if one.datatype == "BYTES":
-        return {one.name: np.array([[body]], object)}
+        return {one.name: np.array([[bytes(body)]], object)}  # NumPy would split a bytearray
     return {one.name: np.frombuffer(body, DTYPES[one.datatype])[np.newaxis]}
 
 
 def to_body(answer: Tensors) -> bytes:
     import orjson
 
-    rows = {name: one[0] for name, one in answer.items()}
-    body: bytes = orjson.dumps(rows, np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY)
+    rows = {name: t[0].tolist() if t.dtype == object else t[0] for name, t in answer.items()}
+    body: bytes = orjson.dumps(rows, option=orjson.OPT_SERIALIZE_NUMPY)
     return body
