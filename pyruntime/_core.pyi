@@ -408,6 +408,7 @@ class Scheduler(Model):
         version: int,
         signature: Signature,
         batching: object,  # the configuration's `dynamic_batching`, or None
+        padding: object = None,  # a `pyruntime.common.padding.Padding`
     ) -> None: ...
     def give_up(self, reason: str) -> None: ...
     def when_backlogged(self, callback: Callable[[], None] | None, /) -> None:

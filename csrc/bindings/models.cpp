@@ -38,10 +38,22 @@ QueuePolicy read_policy(py::handle from) {
   return policy;
 }
 
+// From a `Padding` of pyruntime/common/padding.py, or None.
+Padding read_padding(py::handle from) {
+  Padding padding;
+  if (from.is_none()) return padding;
+  for (const auto [name, input] : py::dict(from.attr("inputs"))) {
+    padding.inputs.push_back({name.cast<std::string>(), input.attr("axis").cast<std::size_t>()});
+  }
+  read(from, "max_length", padding.max_length);
+  read(from, "max_tokens", padding.max_tokens);
+  return padding;
+}
+
 // From a `ModelDynamicBatching` message, or None.
-SchedulerOptions read_batching(py::handle from) {
+SchedulerOptions read_batching(py::handle from, py::handle padding) {
   if (from.is_none()) return {};
-  SchedulerOptions options{.has_dynamic_batching = true};
+  SchedulerOptions options{.has_dynamic_batching = true, .padding = read_padding(padding)};
   read(from, "preferred_batch_size", options.preferred_sizes);
   read(from, "max_queue_delay_microseconds", options.max_delay_us);
   read(from, "preserve_ordering", options.preserves_order);
@@ -57,10 +69,12 @@ SchedulerOptions read_batching(py::handle from) {
 void bind_scheduler(py::module_& module) {
   py::class_<Scheduler, Model, std::shared_ptr<Scheduler>>(module, "Scheduler")
       .def(py::init([](Engine& engine, std::string name, std::int64_t version, Signature signature,
-                       py::handle batching) -> std::shared_ptr<Scheduler> {
+                       py::handle batching, py::handle padding) -> std::shared_ptr<Scheduler> {
              return std::make_shared<QueueScheduler>(engine.core(), std::move(name), version,
-                                                     std::move(signature), read_batching(batching));
+                                                     std::move(signature),
+                                                     read_batching(batching, padding));
            }),
+           "engine"_a, "name"_a, "version"_a, "signature"_a, "batching"_a, "padding"_a = py::none(),
            py::keep_alive<1, 2>())
       .def(
           "when_backlogged",

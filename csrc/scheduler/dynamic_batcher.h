@@ -1,7 +1,7 @@
-// A model's batching options, and the rules for how much of the queue's head makes the next batch.
+// A model's batching options, and Triton's rules for which calls can be joined, and when they go.
 //
-// 1. A batch is a run of calls from the head, with the same inputs in the same shapes, and no more
-//    rows than the model allows.
+// 1. A batch is a run of calls with the same inputs in the same shapes, unless those are ragged or
+//    padded, and no more rows than the model allows.
 // 2. Until its oldest call has waited out the delay, the longest run of a preferred size goes.
 // 3. Otherwise the whole run goes, once it cannot grow or the delay is over.
 #pragma once
@@ -17,6 +17,18 @@ struct QueuePolicy {
   std::uint32_t max_size = 0;    // requests that may wait at this level; zero: any number
 };
 
+struct PaddedInput {
+  std::string name;
+  std::size_t axis = 1;  // its only variable one, in the shape that the model sees
+};
+
+// The backend pads these inputs to the length of a batch's longest request.
+struct Padding {
+  std::vector<PaddedInput> inputs{};  // empty: it does not pad
+  std::int64_t max_length = 0;        // a longer request joins only its equals; zero: no limit
+  std::uint64_t max_tokens = 0;       // rows times length, of several requests; zero: the default
+};
+
 // A model's `dynamic_batching` settings. The defaults give Triton's default scheduler: one request
 // at a time, in order of arrival.
 struct SchedulerOptions {
@@ -28,6 +40,7 @@ struct SchedulerOptions {
   std::uint64_t default_priority = 0;
   QueuePolicy default_policy{};
   std::map<std::uint64_t, QueuePolicy> policies{};  // by priority level
+  Padding padding{};
 
   std::uint64_t level_for(std::uint64_t priority) const {
     return priority == 0 || priority > priority_levels ? default_priority : priority;
@@ -45,8 +58,8 @@ struct BatchPlan {
 };
 
 // Whether two requests have the same inputs, in shapes that can be joined.
-inline bool can_share_batch(const Tensors& first, const Tensors& other,
-                            const Signature& signature) {
+inline bool can_share_batch(const Tensors& first, const Tensors& other, const Signature& signature,
+                            std::span<const PaddedInput> padded = {}) {
   if (signature.is_schemaless) return true;  // only the backend can tell which requests go together
   if (first.size() != other.size()) return false;
   return std::ranges::all_of(first, [&](const Tensor& tensor) {
@@ -54,12 +67,12 @@ inline bool can_share_batch(const Tensors& first, const Tensors& other,
     if (twin == nullptr) return false;
     return std::ranges::equal(std::span(tensor.shape).subspan(1),
                               std::span(twin->shape).subspan(1)) ||
-           signature.input(tensor.name)->is_ragged;
+           signature.input(tensor.name)->is_ragged || find_named(padded, tensor.name) != nullptr;
   });
 }
 
-// Applies rule 1 to requests that are offered in order. `plan_batch` uses it on a model's queue,
-// and a worker with fused steps uses it to split a batch for each later step.
+// Applies rule 1 to requests that are offered in order. The sequence scheduler uses it on its ready
+// steps, and a worker with fused steps uses it to split a batch for each later step.
 class BatchBuilder {
  public:
   BatchBuilder() = default;  // for Cython, which declares a variable before it assigns it
@@ -81,7 +94,6 @@ class BatchBuilder {
   }
 
   std::size_t size() const { return size_; }
-  std::size_t rows() const { return rows_; }
 
  private:
   const Signature* signature_ = nullptr;
@@ -91,35 +103,33 @@ class BatchBuilder {
   std::size_t rows_ = 0;
 };
 
-// The queue is not empty.
-inline BatchPlan plan_batch(const RequestQueue& queue, const Signature& signature,
+// Applies rules 2 and 3 to a run that is not empty. It `is_closed` if a call had to be left out.
+inline BatchPlan plan_batch(std::span<Call* const> run, bool is_closed, const Signature& signature,
                             const SchedulerOptions& options, Instant now) {
   if (!options.has_dynamic_batching || !signature.batches()) return {.calls = 1, .is_full = true};
 
   const auto& preferred = options.preferred_sizes;
   const std::size_t enough =
       preferred.empty() ? signature.max_batch_size : std::ranges::max(preferred);
-  BatchBuilder batch(signature, options.has_dynamic_batching);
+  std::size_t calls = 0;
+  std::size_t rows = 0;
   std::size_t preferred_calls = 0;
-  bool is_closed = false;
   Instant oldest = never;
-  for (const auto& [position, call] : queue) {
+  for (const Call* call : run) {
+    rows += call->weight();
     // Rather than pass every preferred size, stop short of the largest.
-    if (batch.rows() + call->weight() > enough && preferred_calls == 0) {
-      preferred_calls = batch.size();
-    }
-    is_closed = !batch.try_add(call->request.inputs, call->rows);
-    if (is_closed) break;
+    if (rows > enough && preferred_calls == 0) preferred_calls = calls;
+    ++calls;
     oldest = std::min(oldest, call->arrived);
-    if (std::ranges::count(preferred, batch.rows()) != 0) preferred_calls = batch.size();
+    if (std::ranges::count(preferred, rows) != 0) preferred_calls = calls;
   }
 
-  const bool is_full = is_closed || batch.rows() >= enough;
+  const bool is_full = is_closed || rows >= enough;
   const bool has_delay = options.max_delay_us != 0;
   const Instant due = after(oldest, microseconds(options.max_delay_us));
   const bool is_overdue = has_delay && now >= due;
   if (preferred_calls != 0 && !is_overdue) return {.calls = preferred_calls, .is_full = is_full};
-  if (is_full || is_overdue || !has_delay) return {.calls = batch.size(), .is_full = is_full};
+  if (is_full || is_overdue || !has_delay) return {.calls = calls, .is_full = is_full};
   return {.retry = due};
 }
 

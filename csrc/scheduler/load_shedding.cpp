@@ -3,7 +3,8 @@
 //
 // The head is too late if it has less time left than the quickest of the last 8 batches took. It is
 // also too late if a typical batch would leave it under a third of its time, and its priority level
-// has more calls than can be answered in time.
+// has more calls than can be answered in time. Where the model's costs are known, the estimate for
+// the head's own batch is used, so that a short text is not judged by the times of long ones.
 //
 // A call is dropped only if another takes its place in the batch. So however wrong the estimates of
 // the batch time are, the model keeps working, and corrects them.
@@ -30,12 +31,17 @@ bool QueueScheduler::is_head_too_late(std::size_t calls_per_batch) const {
   const auto& [position, head] = *queue_.begin();
   const Instant due = head->request.due;
   if (queue_.size() <= calls_per_batch) return false;
-  if (due - now < batch_times_.least()) return true;
+  const Duration batch = batch_times_.median();
+  Duration own = batch;
+  if (costs_.is_known() && planner_.size().rows != 0) {
+    constexpr double longest = 1e18;  // a Duration holds it
+    own = Duration(static_cast<std::int64_t>(std::min(costs_.time(planner_.size()), longest)));
+  }
+  if (due - now < std::min(own, batch_times_.least())) return true;
 
   // If only hopeless calls were dropped, each call would run with no time to spare, and any delay
   // on the way back would make it late.
-  const Duration batch = batch_times_.median();
-  if (due - now >= batch + (due - head->arrived) / 3) return false;
+  if (due - now >= own + (due - head->arrived) / 3) return false;
   const auto rounds = static_cast<std::int64_t>(queue_.size_at(position.level) /
                                                 (calls_per_batch * instances_.size()));
   const Instant last_due = queue_.last_at(position.level).request.due;

@@ -109,23 +109,28 @@ void QueueScheduler::offer_batches() {
   while (!queue_.empty()) {
     Instance* instance = next_instance();
     if (instance == nullptr) return;
-    const BatchPlan plan = plan_batch(queue_, signature(), options_, core().now());
+    const auto idle =
+        std::ranges::count_if(instances_, [](auto& one) { return one.batches.empty(); });
+    const BatchPlan plan =
+        planner_.plan(queue_, static_cast<std::size_t>(idle), core().now(), batch_);
     batch_delay_.set(core().timers(), plan.retry, [this] { core().wake(*this); });
     if (plan.calls == 0 || !(plan.is_full || instance->batches.empty())) return;
-    if (set_aside_throttled(plan.calls) || drop_late_head(*instance, plan.calls)) continue;
-    batch_.clear();
-    while (batch_.size() < plan.calls) batch_.push_back(&queue_.pop());
-    offer(*instance, batch_);
+    if (set_aside_throttled() || drop_late_head(*instance, plan.calls)) continue;
+    for (const Call* call : batch_) {
+      const auto& [first, head] = *queue_.begin();
+      invariant(queue_.erase(call == head ? first : entries_.at(call->id).position));
+    }
+    planner_.on_offered();
+    offer(*instance, batch_, planner_.size());
   }
 }
 
-// Moves the throttled ones among the first `count` calls aside. Returns whether there were any.
-bool QueueScheduler::set_aside_throttled(std::size_t count) {
+// Moves the planned batch's throttled calls aside. Returns whether there were any.
+bool QueueScheduler::set_aside_throttled() {
   const std::size_t before = queue_.size();
-  for (auto next = queue_.begin(); count != 0; --count) {
-    const auto [position, call] = *next++;
+  for (Call* call : batch_) {
     if (!ThrottledCalls::must_wait(*call)) continue;
-    queue_.erase(position);
+    queue_.erase(entries_.at(call->id).position);
     remove_from_ordering(*call);
     throttled_.add(*call);
   }

@@ -1,9 +1,9 @@
 // The scheduler of every model that has no sequences. Calls wait in one queue, by priority and
-// arrival, and any instance takes batches from its head. scheduler/dynamic_batcher.h decides how
-// many calls form a batch. This class applies the queue policy: size limits and timeouts.
+// arrival, and any instance takes batches from its head. scheduler/batch_planner.h decides which
+// calls form a batch. This class applies the queue policy: size limits and timeouts.
 #pragma once
 
-#include "scheduler/dynamic_batcher.h"
+#include "scheduler/batch_planner.h"
 #include "scheduler/scheduler.h"
 
 namespace pyruntime {
@@ -29,7 +29,7 @@ class QueueScheduler final : public Scheduler {
   void add_to_queue(QueueEntry& entry);
   void offer_batches();
   Instance* next_instance();
-  bool set_aside_throttled(std::size_t count);
+  bool set_aside_throttled();
   bool withdraw(QueueEntry& entry);
   void time_out(QueueEntry& entry);
 
@@ -40,6 +40,7 @@ class QueueScheduler final : public Scheduler {
   SchedulerOptions options_;
   bool offers_ahead_;
   RequestQueue queue_;
+  BatchPlanner planner_{signature(), options_, costs_};
   std::vector<Call*> batch_;  // the one being offered
   Timer batch_delay_;
 };

@@ -93,9 +93,10 @@ bool Scheduler::can_take_batch(const Instance& instance) const {
                           core().now() - instance.busy_since < stall_threshold);
 }
 
-void Scheduler::offer(Instance& instance, std::span<Call* const> calls) {
+void Scheduler::offer(Instance& instance, std::span<Call* const> calls, const BatchSize& size) {
   if (instance.batches.empty()) instance.busy_since = core().now();
   Batch& batch = instance.batches.emplace_back(Batch{++last_batch_, {}});
+  batch.size = size;
   batch.calls.reserve(calls.size());
   for (const Call* call : calls) {
     batch.calls.push_back(call->id);
@@ -103,7 +104,7 @@ void Scheduler::offer(Instance& instance, std::span<Call* const> calls) {
     if (is_filler(call->id)) continue;
     QueueEntry& entry = entries_.at(call->id);
     assign(entry, &instance);
-    batch.last_position = entry.position;
+    batch.last_position = std::max(batch.last_position, entry.position);
   }
   instance.worker->offer(batch.id, calls);
 }
@@ -151,6 +152,11 @@ void Scheduler::on_result(Worker& worker, BatchResult result) {
   const Duration took = timing.compute_input + timing.compute_infer + timing.compute_output;
   typical_batch_time_ = typical_batch_time_ ? (*typical_batch_time_ * 3 + took) / 4 : took;
   batch_times_.add(took);
+  // The time of a batch that failed, or whose answers come later, is not what its work costs.
+  const auto succeeded = [](const auto& response) { return response && response->status.ok(); };
+  if (batch.size.rows != 0 && std::ranges::all_of(result.responses, succeeded)) {
+    costs_.add(batch.size, took);
+  }
 
   bool all_failed = true;
   for (std::size_t i = 0; i < batch.calls.size(); ++i) {

@@ -11,6 +11,7 @@
 
 #include "core/core.h"
 #include "core/throttled_calls.h"
+#include "scheduler/batch_costs.h"
 #include "scheduler/recent_times.h"
 #include "scheduler/request_queue.h"
 #include "scheduler/worker_interface.h"
@@ -64,6 +65,7 @@ class Scheduler : public Model {
     std::vector<CallId> calls;  // of which some may have ended, once it is claimed
     std::uint32_t rows = 0;
     QueuePosition last_position{};
+    BatchSize size{};  // with no rows, its time is not added to `costs_`
   };
   // The calls that a running batch has made to one other model. Some may have ended.
   struct AwaitedCalls {
@@ -90,7 +92,7 @@ class Scheduler : public Model {
 
   // Whether the instance is idle, or may be offered a batch ahead.
   bool can_take_batch(const Instance& instance) const;
-  void offer(Instance& instance, std::span<Call* const> calls);
+  void offer(Instance& instance, std::span<Call* const> calls, const BatchSize& size = {});
   // Takes back an instance's unclaimed batches, except for its oldest `keep`.
   void recall(Instance& instance, std::size_t keep = 0);
   // Fails a call that no living worker has claimed.
@@ -117,6 +119,7 @@ class Scheduler : public Model {
   std::list<Instance> instances_;
   std::function<void()> on_backlog_;
   RecentTimes batch_times_;
+  BatchCosts costs_;
   ThrottledCalls throttled_{core(), *this};
 
  private:

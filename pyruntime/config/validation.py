@@ -14,7 +14,7 @@ from pyruntime.config import execution_timeout, support
 from pyruntime.config.errors import DeferredCheck, FieldPath, at, refuse, within
 from pyruntime.config.files import ENSEMBLE, leads_outside, version_numbers
 from pyruntime.config.read import read_labels
-from pyruntime.config.rules import backends, batching, sequences, warmup
+from pyruntime.config.rules import backends, batching, padding, sequences, warmup
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import type_name
 
@@ -135,6 +135,7 @@ def general_problems(config: ModelConfig, folder: Path) -> Iterator[str]:
         problem = "response_cache cannot hold a decoupled model's responses; remove it"
         yield at(problem, "response_cache")
     yield from batching.problems(config)
+    yield from padding.problems(config)
     yield from execution_timeout.problems(config)
     yield from warmup.problems(config, folder)
     found = batching.dynamic_problems(config.dynamic_batching, config.max_batch_size)

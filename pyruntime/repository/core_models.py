@@ -12,6 +12,7 @@ from pyruntime import _core
 from pyruntime.config.errors import ConfigError
 from pyruntime.config.files import INITIAL_STATE_FOLDER
 from pyruntime.config.read import read_labels
+from pyruntime.config.rules.padding import padding_of
 from pyruntime.config.schema import Message, ModelConfig
 from pyruntime.config.tensors import DATA_TYPES
 from pyruntime.graphs import ir
@@ -38,7 +39,9 @@ async def scheduler(
     signature = _signature(config)
     if not config.HasField("sequence_batching"):
         batching = config.dynamic_batching if config.HasField("dynamic_batching") else None
-        return _core.Scheduler(engine, config.name, version, signature, batching)
+        return _core.Scheduler(
+            engine, config.name, version, signature, batching, padding_of(config)
+        )
     options = await asyncio.to_thread(_sequence_options, config, folder)
     return _core.sequence_scheduler(engine, config.name, version, signature, options)
 

@@ -47,13 +47,18 @@ void SequenceScheduler::release_throttled() {
 // Each strategy returns whether it offered a batch. A busy instance is offered one only if waiting
 // could not improve it.
 bool SequenceScheduler::offer_oldest(InstanceBatcher& batcher) {
-  const BatchPlan plan = plan_batch(batcher.ready, full_signature_, batching_, core().now());
+  BatchBuilder run(full_signature_, batching_.has_dynamic_batching);
+  batch_.clear();
+  for (const auto& [position, call] : batcher.ready) {
+    if (!run.try_add(call->request.inputs, call->rows)) break;
+    batch_.push_back(call);
+  }
+  const bool is_closed = batch_.size() < batcher.ready.size();
+  const BatchPlan plan = plan_batch(batch_, is_closed, full_signature_, batching_, core().now());
   batcher.delay.set(core().timers(), plan.retry, [this] { core().wake(*this); });
   if (plan.calls == 0 || !(plan.is_full || batcher.instance->batches.empty())) return false;
-  batch_.clear();
-  while (batch_.size() < plan.calls) {
-    mark_offered(*batch_.emplace_back(batcher.ready.begin()->second));
-  }
+  batch_.resize(plan.calls);
+  for (const Call* call : batch_) mark_offered(*call);
   offer(*batcher.instance, batch_);
   return true;
 }

@@ -7,9 +7,10 @@ concatenates the requests' inputs, calls it once, and gives each request its row
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,7 @@ from pyruntime.backends.common.arrays import (
     reshaped,
     split_rows,
 )
-from pyruntime.backends.common.errors import RunError, answer_each, bad_request
+from pyruntime.backends.common.errors import RunError, answer_each, bad_request, failure_of
 from pyruntime.backends.common.model_tensors import (
     configured_shape,
     empty_output,
@@ -38,6 +39,7 @@ from pyruntime.backends.common.model_tensors import (
     scattered_outputs,
     states,
 )
+from pyruntime.backends.common.padded_layout import PaddedLayout
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
 # Takes the inputs and the names of the wanted outputs, and returns those outputs. It may reuse
@@ -70,7 +72,8 @@ class BatchRunner:
     """The `execute` of a backend whose model takes one array for each input.
 
     It relies on the scheduler to batch only requests that have the same inputs, with equal shapes
-    past the first axis unless an input is ragged.
+    past the first axis unless an input is ragged or padded. Several threads may call `execute` at
+    once, if they may call `run`.
     """
 
     def __init__(
@@ -92,40 +95,74 @@ class BatchRunner:
         self._may_retry = not keeps_state
         self._batches = config["max_batch_size"] > 0
         self._ragged = _RaggedLayout(config, self._join) if is_ragged(config) else None
+        self._padded = PaddedLayout.of(config)
         self._tensor_makers: dict[str, Callable[[str, NDArray[Any]], Tensor]] = {
             output["name"]: _worker.bf16_tensor if output["data_type"] == "TYPE_BF16" else Tensor
             for output in config["output"]
         }
+        self._output_names = tuple(self._tensor_makers)
         self._device = device
         self._array_of = _worker.array_of if device is None else _array_where_it_is
         self._input_buffers = input_buffers or {}
         self._state_outputs = {state["output_name"] for state in states(config)}
-        self._downloads_outputs = False
 
     def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:
-        def run(batch: list[_ArrayRequest]) -> list[InferenceResponse]:
-            if len(batch) > 1:
-                results = self._run_together(batch)
-                is_last = len(batch) == len(requests)
-            else:
-                (only,) = batch
-                results = [self._without_rows(only) if only.has_no_rows else self._run_alone(only)]
-                is_last = only.request is requests[-1]
-            # A further run may reuse the outputs' memory before these responses are sent.
-            return [self._response(one if is_last else _copied(one)) for one in results]
+        if len(requests) != 1 or self._ragged:
+            run = functools.partial(self._answer, requests)
+            return answer_each(requests, self._read, self._key, run, may_retry=self._may_retry)
+        try:
+            return [self._answer_lone(requests[0])]
+        except Exception as error:
+            return [failure_of(error)]
 
-        if self._device is not None:
+    def _answer_lone(self, request: InferenceRequest) -> InferenceResponse:
+        """What `_answer` does for one request, in as little code as it can be.
+
+        A real model empties the processor's caches, so each call and comprehension is slow.
+        """
+        inputs, rows = {}, 0
+        for tensor in request.inputs():
+            inputs[tensor.name()] = array = self._array_of(tensor)
+        if inputs and array.shape:
+            rows = len(array)
+        if not rows:
+            return self._answer([request], [self._read(request)])[0]
+        names: Sequence[str] = self._output_names
+        if len(names) > 1:  # a request asks for at least one
+            names = self._in_order(request.requested_output_names())
+        tensors = []
+        for name, array in self._run(inputs, names).items():
+            if self._batches and array.shape[:1] != (rows,):
+                check_rows(name, array, rows)
+            tensors.append(self._tensor_makers[name](name, array))
+        return InferenceResponse(tensors)
+
+    def _answer(
+        self, requests: Sequence[InferenceRequest], batch: list[_ArrayRequest]
+    ) -> list[InferenceResponse]:
+        """Runs `batch`, which is some or all of `requests`."""
+        if len(batch) > 1:
             # One copy of a whole output to the host costs less than one for each request.
-            wants_device = any(map(_worker.wants_device_outputs, requests))
-            self._downloads_outputs = len(requests) > 1 and not wants_device
-        return answer_each(requests, self._read, self._key, run, may_retry=self._may_retry)
+            downloads = self._device is not None and not any(
+                map(_worker.wants_device_outputs, requests)
+            )
+            results = self._run_together(batch, downloads)
+            is_last = len(batch) == len(requests)
+        else:
+            (only,) = batch
+            results = [self._without_rows(only) if only.has_no_rows else self._run_alone(only)]
+            is_last = len(requests) == 1
+        # A further run may reuse the outputs' memory before these responses are sent.
+        return [self._response(one if is_last else _copied(one)) for one in results]
 
     def _read(self, request: InferenceRequest) -> _ArrayRequest:
         inputs = {tensor.name(): self._array_of(tensor) for tensor in request.inputs()}
         return _ArrayRequest(request, inputs, request.requested_output_names())
 
-    def _key(self, request: _ArrayRequest) -> bool | None:
-        return True if self._batches and not request.has_no_rows else None
+    def _key(self, request: _ArrayRequest) -> Hashable | None:
+        if not self._batches or request.has_no_rows:
+            return None
+        return self._padded.key(request.inputs) if self._padded else True
 
     def _join(self, name: str, parts: Sequence[AnyArray]) -> AnyArray:
         if self._device is None or len(parts) == 1:
@@ -143,19 +180,13 @@ class BatchRunner:
         _worker.gather(parts, whole)
         return whole
 
-    def _compute(self, inputs: Arrays, wanted: set[str]) -> Arrays:
-        outputs = self._run(inputs, [name for name in self._tensor_makers if name in wanted])
-        if not self._downloads_outputs:
-            return outputs
-        return {
-            name: array if name in self._state_outputs else on_host(array)
-            for name, array in outputs.items()
-        }
+    def _in_order(self, wanted: set[str]) -> Sequence[str]:
+        return [name for name in self._output_names if name in wanted]
 
     def _run_alone(self, request: _ArrayRequest) -> Arrays:
         if self._ragged:
             return self._run_together([request])[0]
-        outputs = self._compute(request.inputs, request.wanted)
+        outputs = self._run(request.inputs, self._in_order(request.wanted))
         if self._batches:
             for name, array in outputs.items():
                 check_rows(name, array, request.rows)
@@ -183,18 +214,27 @@ class BatchRunner:
                 }
         return {one["name"]: empty_output(one, self._config) for one in declared}
 
-    def _run_together(self, batch: list[_ArrayRequest]) -> list[Arrays]:
+    def _run_together(self, batch: list[_ArrayRequest], downloads: bool = False) -> list[Arrays]:
         inputs = [request.inputs for request in batch]
+        lengths = self._padded.differing_lengths(inputs) if self._padded else None
+        padded = self._padded if lengths else None
         if self._ragged:
             joined = self._ragged.gather(inputs)
         else:
-            joined = {name: self._join(name, [one[name] for one in inputs]) for name in inputs[0]}
+            joined = {}
+            for name in inputs[0]:
+                join_parts = padded.join if padded and padded.pads(name) else self._join
+                joined[name] = join_parts(name, [one[name] for one in inputs])
         wanted = {name for request in batch for name in request.wanted}
         counts = [request.rows for request in batch] if self._batches else []
         results: list[Arrays] = [{} for _ in batch]
-        for name, array in self._compute(joined, wanted).items():
+        for name, array in self._run(joined, self._in_order(wanted)).items():
+            if downloads and name not in self._state_outputs:
+                array = on_host(array)
             if self._ragged and name in self._ragged.scattered:
                 parts = self._ragged.scatter(name, array, inputs)
+            elif padded and lengths:
+                parts = padded.split(name, array, counts, lengths)
             else:
                 parts = split_rows(name, array, counts) if self._batches else [array]
             for request, result, part in zip(batch, results, parts, strict=True):

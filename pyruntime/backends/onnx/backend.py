@@ -37,6 +37,7 @@ from pyruntime.backends.common.model_tensors import (
     scattered_outputs,
     with_sequence_tensors,
 )
+from pyruntime.backends.common.padding_trial import padded_if_harmless
 from pyruntime.backends.common.row_independence import batched_if_independent
 from pyruntime.backends.common.signature import ModelSignature, check, completed
 from pyruntime.backends.onnx.session import Session, session_key
@@ -56,8 +57,11 @@ class OnnxBackend(BuiltinBackend):
     _session_key: object = None
 
     def complete_config(self, config: Config) -> Config:
-        if config["input"] and config["output"]:
-            return config
+        if not (config["input"] and config["output"]):
+            config = self._with_tensors(config)
+        return padded_if_harmless(config, lambda: _OnnxRunner(self._open(config), config).run)
+
+    def _with_tensors(self, config: Config) -> Config:
         session = self._open(config)
         filled = completed(config, session.signature, self._instance.default_max_batch_size)
         return batched_if_independent(config, filled, lambda: _OnnxRunner(session, filled).run)

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from pyruntime.common import padding
 from pyruntime.common.huggingface_tasks import ALIASES, TASKS
 from pyruntime.config.errors import DeferredCheck, at, choices
 from pyruntime.config.files import ENSEMBLE, FORMATS
@@ -259,6 +260,8 @@ def _parameter_problems(config: ModelConfig) -> Iterator[str]:
 
 def warnings(config: ModelConfig) -> Iterator[str]:
     if known := _KNOWN.get(config.backend):
+        if config.backend in padding.BACKENDS:  # rules/padding.py checks these
+            known = known | dict.fromkeys(padding.PARAMETERS, _TEXT)
         for key in sorted(set(config.parameters) - {*known, *_FOR_ANY}):
             problem = f"parameter {key!r} has no effect on the {config.backend} backend"
             yield at(f"{problem}; {choices(key, known)}", "parameters", (key,))

@@ -25,6 +25,9 @@ struct Callable {
   bool is_graph;
 };
 
+constexpr std::int64_t longest_padded = 5;
+constexpr std::int64_t token_budget = 18;
+
 class World {
  public:
   explicit World(unsigned seed) : random_(seed) {
@@ -90,6 +93,10 @@ class World {
     options.default_policy.timeout_us = chance(3) ? 50 + below(200) : 0;
     options.default_policy.delays = !options.preserves_order && chance(2);
     options.default_policy.max_size = chance(4) ? 3 : 0;
+    if (chance(2)) {
+      options.padding = {{{"X"}, {"Z"}}, chance(2) ? 0 : longest_padded, token_budget};
+      padding_.insert(text("m", callables_.size()));
+    }
     Signature signature = x_to_y(4);
     signature.inputs.push_back(spec("Z"));
     signature.inputs.back().is_optional = true;
@@ -128,7 +135,11 @@ class World {
     Context context;
     context.priority = below(4);
     const Instant deadline = chance(8) ? sim_.core.now() + 1us * below(300) : never;
-    Tensor input = filled("X", {1 + below(2), chance(10) ? 2048 : 1}, value, pool_);
+    Tensor input = filled("X",
+                          {1 + below(2), chance(10)  ? 2048
+                                         : chance(2) ? 4
+                                                     : 3 + below(4)},
+                          value, pool_);
     const CallId call = sim_.submit(target.model, std::move(input), context, {}, deadline);
     expected_[call] = target.line.slope * value + target.line.offset;
   }
@@ -141,13 +152,18 @@ class World {
     sim_.cancel(call);
   }
 
-  static void check_batch(std::span<Call* const> calls) {
+  void check_batch(std::span<Call* const> calls) const {
+    const bool pads = padding_.contains(calls[0]->model->name());
     std::uint32_t rows = 0;
+    std::int64_t longest = 0;
     for (const Call* call : calls) {
       rows += call->rows;
       REQUIRE(call->request.inputs.size() == calls[0]->request.inputs.size());
-      REQUIRE(call->request.inputs[0].shape[1] == calls[0]->request.inputs[0].shape[1]);
+      const std::int64_t length = call->request.inputs[0].shape[1];
+      REQUIRE((pads || length == calls[0]->request.inputs[0].shape[1]));
+      longest = std::max(longest, length);
     }
+    REQUIRE((!pads || calls.size() == 1 || rows * longest <= token_budget));
     REQUIRE(rows <= 4);
   }
 
@@ -157,6 +173,7 @@ class World {
   std::vector<Callable> callables_;
   std::map<CallId, std::int32_t> expected_;
   std::set<CallId> cancelled_;
+  std::set<std::string> padding_;  // the models that pad
 };
 
 }  // namespace

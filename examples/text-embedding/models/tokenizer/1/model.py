@@ -8,9 +8,6 @@ from tokenizers import Tokenizer
 
 MAX_TOKENS = 256
 
-# Only requests of one shape share a batch, so lengths are rounded up to a few common ones.
-LENGTH_STEP = 16
-
 FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
 
@@ -21,7 +18,7 @@ class TritonPythonModel:
             raise pb_utils.TritonModelException(f"found no {path}; run download.py first")
         self.tokenizer = Tokenizer.from_file(str(path))
         self.tokenizer.enable_truncation(MAX_TOKENS)
-        self.tokenizer.enable_padding(pad_to_multiple_of=LENGTH_STEP)
+        self.tokenizer.enable_padding()  # to the longest text of the request
 
     def execute(self, requests):
         return [self.respond(request) for request in requests]
