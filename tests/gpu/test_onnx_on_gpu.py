@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from config_parameters import parameter
 from gpu_libraries import SIX_ROWS, at_once, is_fake, reasons, with_stand_ins
 from gpu_models import serve_on_gpus
 from harness import write_chain
@@ -44,6 +45,9 @@ def server(gpu_env, tmp_path_factory):
     for name in ("outer", "inner"):
         write_onnx(root, name, DOUBLE, GPU_0 + ROWS)
     write_onnx(root, "batched", DOUBLE, GPU_0 + ROWS + SIX_ROWS)
+    padding = parameter("pad_inputs", "X=0") + parameter("trim_outputs", "Y")
+    write_onnx(root, "padded", DOUBLE, GPU_0 + ROWS + SIX_ROWS + padding)
+    write_chain(root, "repadded", ["outer", "padded", "outer"], ROWS)
     write_chain(root, "thrice", ["outer", "inner", "outer"], ROWS)
     write_chain(root, "rebatched", ["outer", "batched", "outer"], ROWS)
     with serve_on_gpus(root, env=gpu_env) as running:
@@ -63,6 +67,15 @@ def test_requests_share_a_run_and_get_their_own_rows(server, model, factor):
     for x, outputs in zip(xs, at_once(server, model, xs), strict=True):
         np.testing.assert_array_equal(outputs["Y"], factor * x)
     assert server.statistics("batched").execution_count == before + 1
+
+
+@pytest.mark.parametrize(("model", "factor"), [("padded", 2), ("repadded", 8)])
+def test_padded_requests_share_a_run_and_get_their_own_lengths(server, model, factor):
+    before = server.statistics("padded").execution_count
+    xs = [np.random.default_rng(n).random((n, 20 + n), np.float32) for n in (1, 2, 3)]
+    for x, outputs in zip(xs, at_once(server, model, xs), strict=True):
+        np.testing.assert_array_equal(outputs["Y"], factor * x, strict=True)
+    assert server.statistics("padded").execution_count == before + 1
 
 
 def test_an_output_may_take_its_shape_from_the_data(server):
