@@ -175,20 +175,14 @@ class ModelQuota(_Native):
     @property
     def refusals(self) -> int: ...
 
-MAX_UNRESERVED_HTTP_BYTES: int
-
 class Reservation(_Native):
     """Bytes that count against the memory limit until it is released, dropped or taken over.
 
-    See csrc/frontend/admission.h. The `admit_` methods raise Error if the body does not fit.
+    See csrc/frontend/admission.h.
     """
 
-    @staticmethod
-    def admit_arriving(engine: Engine, model: str, version: str, size: int, /) -> Reservation: ...
-    def admit_larger(self, size: int, /) -> None: ...
-    def mark_arrived(self) -> None: ...  # the request no longer waits for its client
+    def __init__(self) -> None: ...  # of nothing
     def release(self) -> None: ...
-    def has_blocked_others(self) -> bool: ...
 
 class ConnectionQuota(_Native):
     """See csrc/core/connection_quota.h."""
@@ -200,23 +194,6 @@ class UnreadResponse(_Native):
 
     def __init__(self, engine: Engine, model: str, version: str, size: int, /) -> None: ...
     def release(self) -> None: ...
-    def has_blocked_others(self) -> bool: ...
-
-class ClientWait(enum.Enum):
-    SEND = ...
-    READ = ...
-
-class StallVerdict(enum.Enum):
-    KEEP = ...
-    STALLED = ...
-    SILENT = ...
-
-class StallDetector(_Native):
-    """See csrc/frontend/stall_detector.h."""
-
-    @staticmethod
-    def check_period_s(wait: ClientWait, /) -> int: ...
-    def check(self, wait: ClientWait, bytes_moved: int, blocks_others: bool, /) -> StallVerdict: ...
 
 BULK_READ_BYTES: int
 
@@ -225,10 +202,11 @@ _Connection = TypeVar("_Connection")
 class ReadFairness(_Native, Generic[_Connection]):
     """See csrc/frontend/read_fairness.h."""
 
+    def __init__(self, is_encrypted: bool, /) -> None: ...
     @property
     def is_in_round(self) -> bool: ...
     def on_accept(self) -> None: ...
-    def may_keep_reading(self, connection: _Connection, /) -> bool: ...
+    def may_go_on(self, connection: _Connection, nbytes: int, /) -> bool: ...
     def end_round(self) -> list[_Connection]: ...
 
 class Model(_Native):
@@ -609,11 +587,60 @@ def visit_cuda_memory(
     `handle` is in hexadecimal. `on_done` runs inside the core, so it must not call the engine.
     """
 
-def parse_simple_http_request(
-    data: bytes, /
-) -> tuple[bytes, bytes, dict[bytes, bytes], bytearray] | None:
-    """The method, URL, headers and body. See csrc/frontend/simple_http_request.h."""
+class HttpEndpoint(_Native):
+    """What the sessions of one port share. See csrc/frontend/http/session.h."""
 
+    def __init__(
+        self,
+        *,
+        max_body_bytes: int,
+        is_encrypted: bool,
+        serves_inference: bool,
+        forwards_headers: bool,
+        checks_origin: bool,
+        secret_names: Sequence[bytes],
+        restricts_inference: bool,
+        phrases: dict[int, str],
+    ) -> None: ...
+
+class HttpSession(_Native):
+    """See csrc/frontend/http/session.h. Before `open` and after `close`, it does nothing."""
+
+    def __init__(self, engine: Engine, endpoint: HttpEndpoint, /) -> None: ...
+    def open(
+        self,
+        connection: object,
+        regions: SharedRegions | None,
+        read_limit_s: float | None,
+        idle_limit_s: float | None,
+        /,
+    ) -> None: ...
+    def close(self) -> None: ...
+    def get_buffer(self, size_hint: int, /) -> memoryview: ...
+    def buffer_updated(self, count: int, /) -> None: ...
+    def on_eof(self, cannot_wait: bool, /) -> bool: ...
+    def respond(self, reply: object, has_more: bool, url: bytes, /) -> bool:
+        """Whether the client is behind, so that a stream should wait."""
+    def set_socket_full(self, is_full: bool, /) -> None: ...
+    def resume(self) -> None: ...
+    def drain(self) -> None: ...
+
+class HttpInfer(_Native):
+    """See csrc/frontend/http/infer_call.h. It takes over the request's reservation."""
+
+    def __init__(self, engine: Engine, request: object, model: str, version: str, /) -> None: ...
+    def start(self, on_reply: Callable[[int, bytes | memoryview, bytes, bytes], None], /) -> None:
+        """`on_reply` gets the status, body and headers, and any coding that is still to be done."""
+    def cancel(self) -> None: ...
+
+def admit_http_body(engine: Engine, reservation: Reservation, url: bytes, size: int, /) -> None:
+    """Makes the reservation cover a body, or raises Error."""
+
+def http_status(code: Code, /) -> int: ...
+def json_size_of(header: bytes | None, body_size: int, /) -> int | None:
+    """Reads Inference-Header-Content-Length, or raises Error."""
+
+def preferred_coding(accept_encoding: bytes, /) -> bytes: ...  # empty for none
 def choose_model(seldon_model: bytes | str, name: str, /) -> str: ...
 
 _GetHeaders = Callable[[], Sequence[tuple[bytes, bytes]]]  # asked only if the model reads headers
@@ -630,19 +657,13 @@ class Inference(_Native):
     """
 
     @staticmethod
-    def from_json(
+    def from_generate(
         engine: Engine,
         model: str,
         version: str,
-        body: bytearray,
-        json_size: int | None,
-        regions: SharedRegions | None,
+        body: bytes | bytearray | memoryview,
         is_off_loop: bool,
         /,
-    ) -> Inference: ...
-    @staticmethod
-    def from_generate(
-        engine: Engine, model: str, version: str, body: bytearray, is_off_loop: bool, /
     ) -> Inference: ...
     @staticmethod
     def from_local(
@@ -672,19 +693,13 @@ class Inference(_Native):
         headers: _GetHeaders,
         /,
     ) -> None: ...
-    def reply_headers(self) -> list[tuple[bytes, bytes]]: ...  # only a pipeline has any
     def next_response(self) -> bool:
         """Makes a stream's next response, if one has come, the one that the methods below use."""
     @property
     def is_final(self) -> bool: ...
     @property
     def is_empty(self) -> bool: ...  # it says only that the call has ended
-    def printed_bytes(self) -> int: ...  # of the outputs that `json_reply` would print
-    def json_reply(self, is_off_loop: bool, /) -> tuple[bytes | memoryview, int | None]: ...
-    def take_json_reply(
-        self, max_printed_bytes: int, /
-    ) -> tuple[bytes | memoryview, int | None] | None:
-        """`json_reply` and then `close`. If the reply is larger, it does neither."""
+    def printed_bytes(self) -> int: ...  # of its outputs
     def generate_reply(self, is_off_loop: bool, /) -> bytes: ...
     def take_reply(self) -> Packet: ...  # the current response, as it is
     def pause(self) -> None: ...  # the model's sender blocks after a few more responses

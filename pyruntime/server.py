@@ -221,7 +221,8 @@ def _http_endpoint(
     routes = inference_routes(service, [r for one in plugins for r in one.routes(service, port)])
     if owner is not None:
         return owner.endpoint(port, service, routes)
-    return http_listener(port, options, service, routes, options.http_forward_pattern)
+    forwarded = options.http_forward_pattern
+    return http_listener(port, options, service, routes, forwarded, serves_inference=True)
 
 
 def _grpc_endpoint(port: Port, options: Options, service: Service) -> Endpoint:

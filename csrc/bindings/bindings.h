@@ -19,6 +19,7 @@ void bind_packets(py::module_& module);
 void bind_packet_calls(py::module_& module);
 void bind_graphs(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_http(py::module_& module);
 void bind_inference(py::module_& module);
 void bind_packet_codecs(py::module_& module);
 void bind_grpc(py::module_& module);

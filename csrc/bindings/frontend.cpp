@@ -1,4 +1,4 @@
-// Python's access to admission, stall detection, read fairness and clients' shared memory.
+// Python's access to admission, read fairness and clients' shared memory.
 #include <malloc.h>
 
 #include "bindings/bindings.h"
@@ -7,7 +7,6 @@
 #include "frontend/admission.h"
 #include "frontend/read_fairness.h"
 #include "frontend/shared_regions.h"
-#include "frontend/stall_detector.h"
 
 namespace pyruntime {
 
@@ -16,13 +15,9 @@ void bind_frontend(py::module_& module) {
       .def_property_readonly("bytes", &ModelQuota::bytes)
       .def_property_readonly("refusals", &ModelQuota::refusals);
 
-  module.attr("MAX_UNRESERVED_HTTP_BYTES") = max_unreserved_http_bytes;
   py::class_<Reservation>(module, "Reservation")
-      .def_static("admit_arriving", &admit_arriving)
-      .def("admit_larger", &admit_larger)
-      .def("mark_arrived", [](Reservation& self) { self.set_kind(Reservation::Kind::work); })
-      .def("release", [](Reservation& self) { self.resize(0); })
-      .def("has_blocked_others", [](Reservation& self) { return self.has_blocked_others(); });
+      .def(py::init())
+      .def("release", [](Reservation& self) { self.resize(0); });
 
   py::class_<ConnectionQuota, std::shared_ptr<ConnectionQuota>>(module, "ConnectionQuota")
       .def(
@@ -35,37 +30,16 @@ void bind_frontend(py::module_& module) {
                                   std::make_shared<ConnectionQuota>(engine.core().memory_limiter()),
                                   bytes);
           }))
-      .def("release", [](UnreadResponse& self) { self.resize(0); })
-      .def("has_blocked_others", &UnreadResponse::has_blocked_others);
-
-  py::native_enum<ClientWait>(module, "ClientWait", "enum.Enum")
-      .value("SEND", ClientWait::send)
-      .value("READ", ClientWait::read)
-      .finalize();
-  py::native_enum<StallVerdict>(module, "StallVerdict", "enum.Enum")
-      .value("KEEP", StallVerdict::keep)
-      .value("STALLED", StallVerdict::stalled)
-      .value("SILENT", StallVerdict::silent)
-      .finalize();
-  py::class_<StallDetector>(module, "StallDetector")
-      .def(py::init())
-      .def_static("check_period_s",
-                  [](ClientWait wait) { return StallDetector::check_period(wait).count(); })
-      .def("check", [](StallDetector& self, ClientWait wait, std::int64_t moved, bool blocks) {
-        return self.check(Engine::now(), wait, moved, blocks);
-      });
+      .def("release", [](UnreadResponse& self) { self.resize(0); });
 
   using Fairness = ReadFairness<py::object>;
   module.attr("BULK_READ_BYTES") = bulk_read_bytes;
   py::class_<Fairness>(module, "ReadFairness")
-      .def(py::init())
+      .def(py::init<bool>())
       .def_property_readonly("is_in_round", &Fairness::is_in_round)
       .def("on_accept", &Fairness::on_accept)
-      .def("may_keep_reading",
-           [](Fairness& self, py::object connection) {
-             return self.may_keep_reading(std::move(connection), Engine::now());
-           })
-      .def("end_round", [](Fairness& self) { return self.end_round(Engine::now()); });
+      .def("may_go_on", &Fairness::may_go_on)
+      .def("end_round", &Fairness::end_round);
 
   // glibc keeps up to 64 MiB at the top of each further thread's heap, and never trims that.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): it is called before any thread starts

@@ -1,4 +1,4 @@
-// `_core.Inference`, through which the HTTP frontend and an embedded server run a request.
+// `_core.Inference`, through which HTTP's generate routes and an embedded server run a request.
 
 #include <algorithm>
 #include <deque>
@@ -12,26 +12,18 @@
 #include "core/connection_quota.h"
 #include "frontend/infer_context.h"
 #include "frontend/seldon_headers.h"
-#include "frontend/shared_regions.h"
-#include "frontend/simple_http_request.h"
 
 namespace pyruntime {
 namespace {
-
-// An encoded reply, lent to Python without a copy.
-struct Body {
-  std::string bytes;
-};
 
 // One call, from its decoded request to its encoded replies. `response_` is the current one.
 class Inference final : Caller, Flushable {
  public:
   Inference(py::object owner, Engine& engine, std::string&& model, std::string&& version,
-            DecodedRequest&& decoded, const SharedRegions* regions = nullptr, Arrival arrival = {})
+            DecodedRequest&& decoded, Arrival arrival = {})
       : owner_(std::move(owner)),
         engine_(engine),
         decoded_(std::move(decoded)),
-        regions_(regions),
         arrival_(std::move(arrival)) {
     decoded_.model = std::move(model);
     decoded_.version = std::move(version);
@@ -40,41 +32,19 @@ class Inference final : Caller, Flushable {
   Inference& operator=(const Inference&) = delete;
   ~Inference() { abandon(); }
 
-  // `regions` is cast here, because pybind11 takes a microsecond to convert None.
-  static std::unique_ptr<Inference> from_json(py::object owner, std::string model,
-                                              std::string version, const py::bytearray& body,
-                                              std::optional<std::size_t> header_length,
-                                              py::handle regions, bool is_off_loop) {
-    auto& engine = owner.cast<Engine&>();
-    const Instant received = engine.tracer().now_if_on();
-    const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
-    DecodedRequest decoded;
-    try {
-      decoded = with_storage(engine, is_off_loop, [&](Storage& to) {
-        return decode_infer_json(bytes, header_length, to);
-      });
-    } catch (const Error&) {
-      // An unknown model outranks a bad body. A good one may be for a replaced version's sequence.
-      (void)engine.look_up(model, version);
-      throw;
-    }
-    return std::make_unique<Inference>(std::move(owner), engine, std::move(model),
-                                       std::move(version), std::move(decoded),
-                                       regions.is_none() ? nullptr : regions.cast<SharedRegions*>(),
-                                       Arrival{Protocol::http, received});
-  }
-
   static std::unique_ptr<Inference> from_generate(py::object owner, std::string model,
-                                                  std::string version, const py::bytearray& body,
+                                                  std::string version, const py::buffer& body,
                                                   bool is_off_loop) {
     auto& engine = owner.cast<Engine&>();
     const Instant received = engine.tracer().now_if_on();
     const Signature signature = engine.look_up(model, version)->signature();  // it may be unloaded
-    const std::string_view bytes(PyByteArray_AS_STRING(body.ptr()), body.size());
+    const py::buffer_info buffer = body.request();
+    const std::string_view bytes(static_cast<const char*>(buffer.ptr),
+                                 static_cast<std::size_t>(buffer.size));
     DecodedRequest decoded = with_storage(
         engine, is_off_loop, [&](Storage& to) { return decode_generate(bytes, signature, to); });
     return std::make_unique<Inference>(std::move(owner), engine, std::move(model),
-                                       std::move(version), std::move(decoded), nullptr,
+                                       std::move(version), std::move(decoded),
                                        Arrival{Protocol::http, received});
   }
 
@@ -117,7 +87,7 @@ class Inference final : Caller, Flushable {
     invariant(!infer_context_);
     is_refused_ = true;  // until it has been submitted
     decoded_.request.throttle = quota_;
-    infer_context_ = std::make_unique<InferContext>(engine_, std::move(decoded_), regions_);
+    infer_context_ = std::make_unique<InferContext>(engine_, std::move(decoded_), nullptr);
     if (!stream_) infer_context_->require_one_response();
     if (engine_.tracer().is_on()) infer_context_->arrival() = std::move(arrival_);
     if (infer_context_->model().reads_headers()) {
@@ -128,10 +98,6 @@ class Inference final : Caller, Flushable {
     is_refused_ = false;
     on_done_ = std::move(on_done);
     engine_.run_pass_soon();
-  }
-
-  py::list reply_headers() const {
-    return byte_pairs(infer_context_ ? infer_context_->reply_headers() : Headers{});
   }
 
   bool next_response() {
@@ -175,35 +141,9 @@ class Inference final : Caller, Flushable {
   }
 
   std::size_t printed_bytes() const {
-    const ReplyFormat& format = infer_context_->format();
     std::size_t total = 0;
-    for (const Tensor& output : response_.outputs) {
-      if (!format.is_all_binary && std::ranges::count(format.binary_outputs, output.name) == 0) {
-        total += output.data.size();
-      }
-    }
+    for (const Tensor& output : response_.outputs) total += output.data.size();
     return total;
-  }
-
-  // `json_reply` and `close` in one call, or None if it would print more than `max_printed_bytes`.
-  py::object take_json_reply(std::size_t max_printed_bytes) {
-    if (printed_bytes() > max_printed_bytes) return py::none();
-    py::tuple reply = json_reply(false);
-    close();
-    return reply;
-  }
-
-  py::tuple json_reply(bool is_off_loop) const {
-    const ReplyHeader header = reply_header();
-    Body body;
-    body.bytes.reserve(small_reply_bytes);
-    const std::optional<std::size_t> json_size = without_gil_if(is_off_loop, [&] {
-      return encode_infer_json(header, infer_context_->format(), response_, body.bytes);
-    });
-    constexpr std::size_t longest_copied = 16 << 10;  // lending takes longer
-    if (body.bytes.size() <= longest_copied)
-      return py::make_tuple(py::bytes(body.bytes), json_size);
-    return py::make_tuple(py::memoryview(py::cast(std::move(body))), json_size);
   }
 
   py::bytes generate_reply(bool is_off_loop) const {
@@ -263,9 +203,8 @@ class Inference final : Caller, Flushable {
 
   py::object owner_;  // keeps the engine, and so the pool, for as long as the tensors below
   Engine& engine_;
-  DecodedRequest decoded_;        // until `start`
-  const SharedRegions* regions_;  // likewise; our caller keeps it alive
-  Arrival arrival_;               // likewise
+  DecodedRequest decoded_;  // until `start`
+  Arrival arrival_;         // likewise
   std::unique_ptr<InferContext> infer_context_;
   Response response_;
   std::unique_ptr<std::deque<Response>> stream_;  // the responses after it
@@ -280,13 +219,7 @@ class Inference final : Caller, Flushable {
 }  // namespace
 
 void bind_inference(py::module_& module) {
-  py::class_<Body>(module, "_Body", py::buffer_protocol()).def_buffer([](const Body& body) {
-    return py::buffer_info(reinterpret_cast<const std::uint8_t*>(body.bytes.data()),
-                           static_cast<py::ssize_t>(body.bytes.size()));
-  });
-
   py::class_<Inference>(module, "Inference")
-      .def_static("from_json", &Inference::from_json)
       .def_static("from_generate", &Inference::from_generate)
       .def_static("from_local", &Inference::from_local)
       .def("forward_headers", &Inference::forward)
@@ -295,7 +228,6 @@ void bind_inference(py::module_& module) {
       .def("join_trace", &Inference::join_trace)
       .def("start", &Inference::start)
       .def("start_stream", &Inference::start_stream)
-      .def("reply_headers", &Inference::reply_headers)
       .def("next_response", &Inference::next_response)
       .def_property_readonly("is_final", &Inference::is_final)
       .def_property_readonly("is_empty", &Inference::is_empty)
@@ -304,19 +236,9 @@ void bind_inference(py::module_& module) {
       .def("cancel", &Inference::cancel)
       .def("close", &Inference::close)
       .def("printed_bytes", &Inference::printed_bytes)
-      .def("take_json_reply", &Inference::take_json_reply)
-      .def("json_reply", &Inference::json_reply)
       .def("generate_reply", &Inference::generate_reply)
       .def("take_reply", &Inference::take_reply);
 
-  module.def("parse_simple_http_request", [](const py::bytes& bytes) -> py::object {
-    const std::optional<SimpleHttpRequest> request = parse_simple_http_request(bytes);
-    if (!request) return py::none();
-    const py::dict headers;
-    for (const auto& [name, value] : request->headers) headers[py::bytes(name)] = py::bytes(value);
-    return py::make_tuple(py::bytes(request->method), py::bytes(request->url), headers,
-                          py::bytearray(request->body.data(), request->body.size()));
-  });
   module.def("choose_model", [](std::string_view header, std::string_view model) {
     return lossy_str(choose_model(header, model));
   });

@@ -49,6 +49,7 @@ PYBIND11_MODULE(_core, module) {
   bind_packet_calls(module);
   bind_graphs(module);
   bind_inference(module);
+  bind_http(module);
   bind_packet_codecs(module);
   bind_grpc(module);
 }

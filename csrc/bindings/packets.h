@@ -28,11 +28,4 @@ auto with_storage(Engine& engine, bool is_off_loop, auto work) {
   return without_gil_if(is_off_loop, [&] { return work(storage); });
 }
 
-// Makes each name and value a parameter of the request.
-inline void forward_header_pairs(Request& request, Headers headers) {
-  Parameters parameters;
-  for (auto& [name, value] : headers) add_parameter(parameters, std::move(name), std::move(value));
-  forward_headers(request, parameters);
-}
-
 }  // namespace pyruntime

@@ -51,6 +51,9 @@ struct ReplyFormat {
   std::vector<SharedOutput> shared_outputs{};
   std::vector<ClassifiedOutput> classified_outputs{};
 
+  bool is_binary(std::string_view output) const {
+    return is_all_binary || std::ranges::find(binary_outputs, output) != binary_outputs.end();
+  }
   bool is_shared(std::string_view output) const {
     return std::ranges::find(shared_outputs, output, &SharedOutput::name) != shared_outputs.end();
   }
@@ -104,6 +107,9 @@ DecodedRequest decode_infer_json(std::string_view body, std::optional<std::size_
 // for an output that JSON cannot hold, and `out` is then unchanged.
 std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
                                              const Response& response, std::string& out);
+// Only the JSON part, for a caller that sends the binary outputs' bytes itself, in their order.
+void encode_infer_json_part(const ReplyHeader& header, const ReplyFormat& format,
+                            const Response& response, std::string& out);
 
 // The client's side of the same call. The encoder returns the size of the JSON part.
 std::size_t encode_request_json(const OutgoingRequest& request, std::string& out);

@@ -10,11 +10,6 @@
 namespace pyruntime {
 namespace {
 
-bool is_binary(const ReplyFormat& format, const Tensor& output) {
-  return format.is_all_binary ||
-         std::ranges::find(format.binary_outputs, output.name) != format.binary_outputs.end();
-}
-
 // Ends an array or an object in which a comma follows every item.
 void close_list(std::string& out, char closer) {
   if (out.back() == ',') out.pop_back();
@@ -86,7 +81,7 @@ void put_tensors(std::string& out, std::size_t start, std::string_view role, con
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     const Tensor& tensor = tensors[index];
     try {
-      put_tensor(out, tensor, is_binary(format, tensor), format.is_shared(tensor.name));
+      put_tensor(out, tensor, format.is_binary(tensor.name), format.is_shared(tensor.name));
     } catch (const Error& error) {
       out.resize(start);
       throw about_tensor(error, role, index, tensor.name);
@@ -98,8 +93,8 @@ void put_tensors(std::string& out, std::size_t start, std::string_view role, con
 
 }  // namespace
 
-std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
-                                             const Response& response, std::string& out) {
+void encode_infer_json_part(const ReplyHeader& header, const ReplyFormat& format,
+                            const Response& response, std::string& out) {
   const std::size_t start = out.size();
   out += '{';
   put_id(out, header.id);
@@ -111,16 +106,22 @@ std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const Re
   put_parameters(out, response.parameters);
   put_tensors(out, start, "output", response.outputs, format);
   out += '}';
+}
+
+std::optional<std::size_t> encode_infer_json(const ReplyHeader& header, const ReplyFormat& format,
+                                             const Response& response, std::string& out) {
+  const std::size_t start = out.size();
+  encode_infer_json_part(header, format, response, out);
   std::size_t binary_size = 0;
   for (const Tensor& output : response.outputs) {
-    if (is_binary(format, output)) binary_size += output.data.size();
+    if (format.is_binary(output.name)) binary_size += output.data.size();
   }
   if (binary_size == 0) return std::nullopt;
 
   const std::size_t json_size = out.size() - start;
   out.reserve(out.size() + binary_size);
   for (const Tensor& output : response.outputs) {
-    if (is_binary(format, output)) out += output.data.view();
+    if (format.is_binary(output.name)) out += output.data.view();
   }
   return json_size;
 }

@@ -152,6 +152,12 @@ void forward_headers(Request& request, const Parameters& headers) {
   request.context = std::move(context);
 }
 
+void forward_header_pairs(Request& request, Headers headers) {
+  Parameters parameters;
+  for (auto& [name, value] : headers) add_parameter(parameters, std::move(name), std::move(value));
+  forward_headers(request, parameters);
+}
+
 std::optional<bool> take_flag(Parameters& parameters, std::string_view name) {
   const auto value = take(parameters, name);
   if (!value) return std::nullopt;

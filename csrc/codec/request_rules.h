@@ -58,6 +58,7 @@ void set_parameter(Parameters& parameters, std::string name, Value value);
 
 // Makes headers, whose values are strings, parameters of a decoded request. They outrank its own.
 void forward_headers(Request& request, const Parameters& headers);
+void forward_header_pairs(Request& request, Headers headers);
 
 // Each removes a parameter and returns its value, which must be of that kind. Where a name is
 // repeated, here and below, the last value holds.

@@ -121,7 +121,7 @@ class Storage {
   // Uninitialised, and aligned to 16 bytes at least.
   virtual BufferRef allocate(std::size_t size) { return BufferRef::on_heap(size); }
 
-  BufferRef copy(std::string_view bytes) {
+  virtual BufferRef copy(std::string_view bytes) {
     BufferRef buffer = allocate(bytes.size());
     bytes.copy(reinterpret_cast<char*>(buffer.data()), bytes.size());
     return buffer;

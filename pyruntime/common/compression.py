@@ -14,7 +14,7 @@ _PIECE_BYTES = 64 << 10
 _MAX_MEMBERS = 4096  # each costs far more to start than its 20 bytes cost to send
 
 
-def inflated(body: bytes | bytearray, limit: int) -> bytearray | None:
+def inflated(body: bytes | bytearray | memoryview, limit: int) -> bytearray | None:
     """Gives up, with None, as soon as the result passes `limit`."""
     result = bytearray()
     inflater, members = zlib.decompressobj(_EITHER_FORMAT), 1

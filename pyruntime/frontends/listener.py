@@ -28,7 +28,8 @@ _TLS_TIMEOUTS: dict[str, Any] = {"ssl_handshake_timeout": 10.0, "ssl_shutdown_ti
 class Listener:
     def __init__(self, port: Port, connect: Callable[[Listener], Connection]) -> None:
         self.port = port
-        self._fairness: ReadFairness[Connection] = ReadFairness()
+        self._fairness: ReadFairness[Connection] = ReadFairness(port.tls is not None)
+        self._is_round_ending = False
         self._connect = connect
         self._server: asyncio.Server | None = None
         self._connections: set[Connection] = set()
@@ -67,17 +68,23 @@ class Listener:
         if not self._connections:
             self._emptied.set()
 
-    def may_keep_reading(self, connection: Connection) -> bool:
-        """After a bulk read. If not, its `resume_bulk_reads` is called in a later round."""
-        if not self._fairness.is_in_round:
+    def may_go_on(self, connection: Connection, nbytes: int) -> bool:
+        """After a bulk read or write. If not, its `resume_bulk` is called in a later round."""
+        self._end_round_soon()
+        return self._fairness.may_go_on(connection, nbytes)
+
+    def _end_round_soon(self) -> None:
+        if not self._is_round_ending:
+            self._is_round_ending = True
             asyncio.get_running_loop().call_soon(self._end_round)
-        return self._fairness.may_keep_reading(connection)
 
     def _end_round(self) -> None:
-        for connection in self._fairness.end_round():
-            connection.resume_bulk_reads()
+        self._is_round_ending = False
+        resumed = self._fairness.end_round()
         if self._fairness.is_in_round:
-            asyncio.get_running_loop().call_soon(self._end_round)
+            self._end_round_soon()
+        for connection in resumed:
+            connection.resume_bulk()
 
     def _check_peers_later(self) -> None:
         self._is_checking_peers = bool(self._connections)
@@ -127,8 +134,9 @@ class Connection(asyncio.BaseProtocol, abc.ABC):
         self.is_finished = True
         self._listener.remove(self)
 
-    def eof_received(self) -> None:
+    def eof_received(self) -> bool:
         """The client has left, so the transport closes."""
+        return False
 
     def regions_of_client(self, regions: SharedRegions | None) -> SharedRegions | None:
         if regions is None:
@@ -151,12 +159,14 @@ class Connection(asyncio.BaseProtocol, abc.ABC):
         else:
             self.transport.pause_reading()
 
-    def end_bulk_read(self) -> None:
-        if self._may_read and not self._listener.may_keep_reading(self):
+    def count_bulk(self, nbytes: int) -> bool:
+        """After a bulk read or write. If false, reading pauses, and writing should, for a while."""
+        if self._may_read and not self._listener.may_go_on(self, nbytes):
             self._may_read = False
             self.want_input(self.wants_input)
+        return self._may_read
 
-    def resume_bulk_reads(self) -> None:
+    def resume_bulk(self) -> None:
         self._may_read = True
         self.want_input(self.wants_input)
 
@@ -174,6 +184,10 @@ class Connection(asyncio.BaseProtocol, abc.ABC):
             loop = asyncio.get_running_loop()
             loop.call_later(_LINGER_S, self._linger, loop.time() + _MAX_DISCARD_S)
 
+    def abort(self) -> None:
+        self.is_finished = True
+        self.transport.abort()
+
     def discard_input(self) -> None:
         self._is_client_sending = True
 
@@ -188,6 +202,8 @@ class Connection(asyncio.BaseProtocol, abc.ABC):
             self.transport.close()
 
     def undelivered_bytes(self) -> int:
-        descriptor = self.transport.get_extra_info("socket").fileno()
-        unacked = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+        own = self.transport.get_extra_info("socket")
+        if own is None or own.fileno() < 0:  # `connection_lost` is about to be called
+            return 0
+        unacked = fcntl.ioctl(own.fileno(), termios.TIOCOUTQ, bytes(4))
         return self.transport.get_write_buffer_size() + int.from_bytes(unacked, sys.byteorder)

@@ -23,6 +23,24 @@ class TritonPythonModel:
         return [pb_utils.InferenceResponse(error=pb_utils.TritonError(t.decode())) for t in texts]
 """
 
+THREE = "".join(
+    f'{role} {{ name: "{prefix}{name}" data_type: TYPE_{kind} dims: [-1] }}\n'
+    for role, prefix in (("input", ""), ("output", "SAME_"))
+    for name, kind in (("A", "FP64"), ("B", "INT32"), ("C", "UINT8"))
+)
+
+ECHO_THREE = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        (request,) = requests
+        arrays = {n: pb_utils.get_input_tensor_by_name(request, n).as_numpy() for n in "ABC"}
+        assert all(x.flags.aligned for x in arrays.values())
+        outputs = [pb_utils.Tensor(f"SAME_{name}", x) for name, x in arrays.items()]
+        return [pb_utils.InferenceResponse(outputs)]
+"""
+
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
@@ -36,6 +54,7 @@ def models(tmp_path_factory):
         write_expression(root, "versioned", f"x * 0 + {version}", config, version)
     write_chain(root, "chain", ["add_one", "add_one"])
     write_model(root, "complainer", TEXT, COMPLAINER)
+    write_model(root, "echo_three", THREE, ECHO_THREE)
     Gate(root, "gated").write()
     return root
 

@@ -1,26 +1,20 @@
 """Fuzz targets for the parsers that are Python. Each raises only for a fault of ours."""
 
-import contextlib
 import gzip
 import importlib
 import re
 import zlib
-from collections import deque
 from pathlib import Path
 
-import msgspec
 from manifest_reading import KINDS, read_graph, read_manifests, read_model
 
-from pyruntime._core import Engine, Error
-from pyruntime.common.compression import CODINGS, inflated
+from pyruntime._core import Error
+from pyruntime.common.compression import inflated
 from pyruntime.config.errors import ConfigError, refuse
 from pyruntime.config.read import identify, to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.config.text_parser import ConfigFile, parse
 from pyruntime.config.validation import finish_config
-from pyruntime.frontends.http.compression import preferred_coding
-from pyruntime.frontends.http.messages import HttpSettings
-from pyruntime.frontends.http.reader import RequestReader
 from pyruntime.graphs.definition import Scope
 from pyruntime.graphs.ensemble import compiler
 from pyruntime.graphs.remote.address import parse_url
@@ -29,60 +23,26 @@ from pyruntime.integrations.kserve.conditions import Condition
 ROOT = Path(__file__).resolve().parents[2]
 
 
-class Http:
-    """Requests, however they are cut into reads; and a graph's URLs and conditions."""
+class Strings:
+    """Compressed bodies, and a graph's URLs and conditions."""
 
     LIMIT = 200
-    SETTINGS = HttpSettings(Engine(1 << 20, False, print), LIMIT)
-    FORWARDING = HttpSettings(SETTINGS.engine, LIMIT, re.compile("^x-"))  # it has no fast path
-    WORDS = (
-        *(b"\r\n", b"Content-Length: 3\r\n", b"Transfer-Encoding: chunked\r\n", b"0\r\n\r\n"),
-        *(b"Connection: upgrade\r\n", b"Upgrade: h2c\r\n", b"Connection: close\r\n", b"CONNECT"),
-        *(b"Expect: 100-continue\r\n", b"HTTP/1.0", b"%ff", b";q=", b"#(", b"@this", b"xn--"),
-    )
+    WORDS = (b"\x1f\x8b\x08", b"%ff", b"#(", b"@this", b"xn--")
 
     def seeds(self):
-        head = b"\1POST /v2/models/m%20n/infer HTTP/1.1\r\nX-a: 1\r\nX-a: 2\r\n"
-        for coding, body in ((b"gzip", gzip.compress(b"{}")), (b"deflate", zlib.compress(b"{}"))):
-            fields = b"Accept-Encoding: %b;q=0.5\r\nContent-Encoding: %b\r\n" % (coding, coding)
-            yield head + fields + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
-        yield head + b"Transfer-Encoding: chunked\r\n\r\n2;a=b\r\n{}\r\n0\r\nT: 1\r\n\r\n"
-        yield head + b"Connection: upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\n{}"
-        yield b"\1POST /v2?a HTTP/1.1\r\nConnection: keep-alive\r\nContent-Length: 2\r\n\r\n{}"
-        yield b"\7GET http://a/v2?b HTTP/1.1\r\n\r\nGET / HTTP/1.0\r\n\r\n"
+        yield b"\1" + gzip.compress(b"{}") * 2
+        yield b"\1" + zlib.compress(b"{}" * self.LIMIT)
         yield b"\0https://user:word@[::1]:8000/a b?c"
         yield b'\0[@this].#(instances.0.name=="a\\"")|@flatten'
 
     def run(self, data):
         if not data or data[0] == 0:
             return self._read_graph_text(data[1:].decode(errors="replace"))
-        requests = self._read(data[1:], len(data), self.SETTINGS)
-        # Where a refusal comes may depend on the cuts, but what is served may not.
-        served = [one for one in requests if not one.refusal]
-        in_pieces = [
-            one for one in self._read(data[1:], data[0], self.FORWARDING) if not one.refusal
-        ]
-        assert served == [msgspec.structs.replace(one, forwarded=()) for one in in_pieces]
-        assert all(one.keeps_alive for one in requests[:-1])
-        assert all(400 <= one.refusal.status < 500 for one in requests if one.refusal)
-        for request in served:
-            assert len(request.body) <= self.LIMIT
-            assert not any(re.search(b"[\r\n\0]", b"".join(one)) for one in request.all_headers())
-            assert preferred_coding(request.headers.get(b"accept-encoding", b"")) in {
-                None,
-                *CODINGS,
-            }
-            with contextlib.suppress(Error):
-                assert len(inflated(request.body, self.LIMIT) or b"") <= self.LIMIT
-        return bool(served)
-
-    def _read(self, stream, step, settings):
-        requests = deque()
-        reader = RequestReader(requests, settings)
-        for start in range(0, len(stream), step):
-            reader.feed(stream[start : start + step])
-        reader.close()
-        return list(requests)
+        try:
+            assert len(inflated(data[1:], self.LIMIT) or b"") <= self.LIMIT
+        except Error:
+            return False
+        return True
 
     @staticmethod
     def _read_graph_text(text):
@@ -189,4 +149,4 @@ for _module in (
 ):
     importlib.import_module(f"pyruntime.integrations.{_module}")
 
-TARGETS = {"http": Http(), "documents": Documents()}
+TARGETS = {"strings": Strings(), "documents": Documents()}

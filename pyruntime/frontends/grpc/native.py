@@ -68,17 +68,13 @@ class GrpcConnection(GrpcTransport, Connection, asyncio.BufferedProtocol):
         else:
             self._is_in_large_frame = self._session.receive(nbytes)
         if nbytes > _core.BULK_READ_BYTES:
-            self.end_bulk_read()
+            self.count_bulk(nbytes)
 
     def pause_writing(self) -> None:
         self._session.pause_writing()
 
     def resume_writing(self) -> None:
         self._session.resume_writing()
-
-    def abort(self) -> None:
-        self.is_finished = True
-        self.transport.abort()
 
     def inflate(self, stream: int, encoding: str, message: bytes) -> None:
         work = partial(inflate, message, encoding)

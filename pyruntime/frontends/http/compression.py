@@ -2,17 +2,21 @@
 
 import zlib
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 
-from pyruntime._core import Error
-from pyruntime.common.compression import CODINGS, MAX_INFLATED_ON_LOOP, deflated, inflated
+from pyruntime._core import Engine, Error, admit_http_body
+from pyruntime.common.compression import (
+    CODINGS,
+    MAX_DEFLATED_ON_LOOP,
+    MAX_INFLATED_ON_LOOP,
+    deflated,
+    inflated,
+)
 from pyruntime.common.tasks import ThreadTask
 from pyruntime.frontends.http.messages import (
-    HttpSettings,
     Pending,
     Reply,
     Request,
-    admit_body,
     error_reply,
     failure_reply,
     quoted,
@@ -22,30 +26,35 @@ from pyruntime.frontends.http.messages import (
 Handle = Callable[[Request], Reply | Pending]
 
 
-@lru_cache(maxsize=64)
-def preferred_coding(accept_encoding: bytes) -> bytes | None:
-    """The first of those with the highest weight, or None for a reply that is left as it is."""
-    best, best_weight = None, 0.0
-    for offer in accept_encoding.lower().split(b","):
-        name, _, quality = offer.partition(b";")
-        name = name.strip()
-        try:
-            weight = float(quality.strip().removeprefix(b"q=") or 1)
-        except ValueError:
-            continue
-        if weight > best_weight and (name in CODINGS or name == b"identity"):
-            best, best_weight = name, weight
-    return best if best in CODINGS else None
-
-
 def compressed(reply: Reply, coding: bytes) -> Reply:
     body = deflated(reply.body, coding, zlib.Z_BEST_SPEED)
     return Reply(reply.status, body, reply.headers + b"Content-Encoding: %b\r\n" % coding)
 
 
-def handle_encoded(request: Request, settings: HttpSettings, handle: Handle) -> Reply | Pending:
+class Compressing:
+    """Compresses a reply, on another thread if it is large."""
+
+    _task: ThreadTask | None = None
+
+    def __init__(self, reply: Reply, coding: bytes) -> None:
+        self._reply = reply
+        self._coding = coding
+
+    def start(self, respond: Callable[[Reply], None]) -> None:
+        work = partial(compressed, self._reply, self._coding)
+        if len(self._reply.body) <= MAX_DEFLATED_ON_LOOP:
+            respond(work())
+        else:
+            self._task = ThreadTask(work, respond, lambda error: respond(failure_reply(error)))
+
+    def cancel(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+
+def handle_encoded(request: Request, engine: Engine, limit: int, handle: Handle) -> Reply | Pending:
     """Inflates a request that has a Content-Encoding, and passes it to `handle`."""
-    coding = request.headers[b"content-encoding"].strip().lower()
+    coding = request.headers[b"content-encoding"].lower()
     if coding in (b"", b"identity"):
         return handle(request)
     if coding not in CODINGS:
@@ -53,13 +62,13 @@ def handle_encoded(request: Request, settings: HttpSettings, handle: Handle) -> 
         return error_reply(415, problem, b"Accept-Encoding: gzip, deflate\r\n")
     if len(request.body) <= MAX_INFLATED_ON_LOOP:
         try:
-            body = inflated(request.body, min(settings.max_body_bytes, MAX_INFLATED_ON_LOOP))
+            body = inflated(request.body, min(limit, MAX_INFLATED_ON_LOOP))
         except Exception as error:
             return failure_reply(error)
         if body is not None:
             request.body = body
             return handle(request)
-    return _Inflating(request, settings, handle)
+    return _Inflating(request, engine, limit, handle)
 
 
 class _Inflating:
@@ -68,10 +77,10 @@ class _Inflating:
     _respond: Callable[[Reply], None]
     _stage: ThreadTask | Pending
 
-    def __init__(self, request: Request, settings: HttpSettings, handle: Handle) -> None:
+    def __init__(self, request: Request, engine: Engine, limit: int, handle: Handle) -> None:
         self._request = request
-        self._engine = settings.engine
-        self._limit = settings.max_body_bytes
+        self._engine = engine
+        self._limit = limit
         self._handle = handle
 
     def start(self, respond: Callable[[Reply], None]) -> None:
@@ -87,7 +96,7 @@ class _Inflating:
             self._respond(too_large_reply("the decompressed body", self._limit))
             return
         try:
-            admit_body(self._engine, self._request, len(body))
+            admit_http_body(self._engine, self._request.reservation, self._request.url, len(body))
         except Error as error:
             self._respond(failure_reply(error))
             return

@@ -3,55 +3,20 @@
 from __future__ import annotations
 
 import logging
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Protocol, final
-from urllib.parse import unquote
 
 import msgspec
 
-from pyruntime._core import (
-    MAX_UNRESERVED_HTTP_BYTES,
-    Code,
-    Engine,
-    Error,
-    Reservation,
-    SharedRegions,
-    choose_model,
-)
+from pyruntime import _core
+from pyruntime._core import Error, Reservation, SharedRegions, choose_model, http_status
 
 log = logging.getLogger("pyruntime")
 
 JSON = b"Content-Type: application/json\r\n"
 
-_STATUSES = {
-    Code.UNKNOWN: 400,
-    Code.INVALID_ARGUMENT: 400,
-    Code.ALREADY_EXISTS: 400,
-    Code.CANCELLED: 400,
-    Code.NOT_FOUND: 404,
-    Code.INTERNAL: 500,
-    Code.UNSUPPORTED: 501,
-    Code.UNAVAILABLE: 503,
-    Code.DEADLINE_EXCEEDED: 504,
-    Code.STEP_FAILED: 400,
-}
-
-
-_MODEL_IN_URL = re.compile(rb"[^?]*?/(?:models|pipelines)/([^/?:]+)(?:/versions/([0-9]+))?")
-
-
-@dataclass(frozen=True, slots=True)
-class HttpSettings:
-    """What all connections of one HTTP endpoint share."""
-
-    engine: Engine
-    max_body_bytes: int = 64 << 20  # as sent, and again once it is decompressed
-    forward_pattern: re.Pattern[str] | None = None  # finds the headers that become parameters
-    # The endpoint's guard, which sees each request before its body is read.
-    refusal: Callable[[Request], Reply | None] = lambda _: None
-    regions: SharedRegions | None = None  # None where shared memory is off
+# A large body stays where it was received, and is read through a view.
+Body = bytes | bytearray | memoryview
 
 
 class BodyStream(Protocol):
@@ -79,18 +44,20 @@ class Request(msgspec.Struct):
     method: bytes = b""
     url: bytes = b""
     headers: dict[bytes, bytes] = {}  # names are in lower case
-    body: bytearray = bytearray()
-    forwarded: tuple[tuple[bytes, bytes], ...] = ()  # names are as the client wrote them
-    keeps_alive: bool = True
-    takes_chunks: bool = True  # HTTP/1.0 has none
-    refusal: Reply | None = None  # set if the reader has refused it, so that no handler runs
-    replaced: list[tuple[bytes, bytes]] | None = None  # earlier values of repeated headers
+    replaced: Sequence[tuple[bytes, bytes]] = ()  # earlier values of repeated headers
+    body: Body = b""
+    forwarded: Sequence[tuple[bytes, bytes]] = ()  # names are as the client wrote them
+    # For a large body, until its call takes that over.
+    reservation: Reservation = msgspec.field(default_factory=Reservation)
     regions: SharedRegions | None = None  # those of the client's user
-    reservation: Reservation | None = None  # for a large body, until its call takes that over
 
     def all_headers(self) -> list[tuple[bytes, bytes]]:
-        headers = (*(self.replaced or ()), *self.headers.items())
-        return [(name, value.rstrip()) for name, value in headers]
+        return [*self.replaced, *self.headers.items()]
+
+    def take_body(self) -> Body:
+        """So that it is freed as soon as it has been decoded."""
+        body, self.body = self.body, b""
+        return body
 
 
 class Pending(Protocol):
@@ -123,7 +90,7 @@ def failure_reply(error: BaseException) -> Reply:
     """Anything but an Error is the server's own fault, and is logged."""
     if isinstance(error, Error):
         code, message = error.args
-        return error_reply(_STATUSES[code], message)
+        return error_reply(http_status(code), message)
     log.error("an HTTP request failed", exc_info=error)
     return error_reply(500, "the request failed; see the server's log")
 
@@ -135,33 +102,10 @@ def quoted(text: bytes) -> str:
 
 def check_seldon_model(request: Request, name: str) -> None:
     """Raises Error if a Seldon-Model header names another model than the path does."""
-    choose_model(request.headers.get(b"seldon-model", b"").rstrip(), name)
+    choose_model(request.headers.get(b"seldon-model", b""), name)
 
 
 def json_size_of(request: Request) -> int | None:
     """The size of the JSON at the start of a body that has binary tensors after it."""
-    text = request.headers.get(b"inference-header-content-length")
-    if text is None:
-        return None
-    text, size = text.strip(), len(request.body)
-    if not (text.isdigit() and len(text) < 20 and int(text) <= size):
-        raise Error(
-            Code.INVALID_ARGUMENT,
-            f"Inference-Header-Content-Length is {quoted(text)}; "
-            f"expected the size of the JSON that starts the body's {size} bytes",
-        )
-    return int(text)
-
-
-def admit_body(engine: Engine, request: Request, size: int) -> None:
-    """Reserves memory for a body, by the rules of csrc/frontend/admission.h, or raises Error."""
-    if request.reservation is not None:
-        request.reservation.admit_larger(size)
-    elif size > MAX_UNRESERVED_HTTP_BYTES:
-        request.reservation = Reservation.admit_arriving(engine, *model_in_url(request), size)
-
-
-def model_in_url(request: Request) -> tuple[str, str]:
-    """The name and version whose quota the request counts against. Both may be empty."""
-    found = _MODEL_IN_URL.match(request.url)
-    return (unquote(found[1]), unquote(found[2] or b"")) if found else ("", "")
+    header = request.headers.get(b"inference-header-content-length")
+    return _core.json_size_of(header, len(request.body))

@@ -41,7 +41,7 @@ class PacketRequest:
         self.name, self.version = name, version
         number = service.engine.find(name, version).version
         self.target = service.catalog[name].versions[number]
-        body, request.body = bytes(request.body).removeprefix(BOM_UTF8), bytearray()
+        body = bytes(request.take_body()).removeprefix(BOM_UTF8)
         packet = Packet(service.engine, _context_of(request, self.target.graph)).replace(body=body)
         if request.forwarded:
             packet = forward_headers(packet, request.forwarded)

@@ -11,8 +11,10 @@ import msgspec
 from pyruntime._core import Code, Error
 from pyruntime.common.tasks import off_loop
 from pyruntime.config.read import to_dict
-from pyruntime.frontends.http.infer import GenerateHandler, GenerateStreamHandler, InferHandler
+from pyruntime.frontends.http.generate import GenerateHandler, GenerateStreamHandler
+from pyruntime.frontends.http.infer import InferHandler
 from pyruntime.frontends.http.messages import (
+    Body,
     Reply,
     Request,
     check_seldon_model,
@@ -44,7 +46,7 @@ _TRACE = rb"/v2(?:/models/([^/?]+))?/trace/setting"
 
 _MAX_SMALL_BYTES = 64 << 10
 
-_Body = TypeVar("_Body")
+_Shape = TypeVar("_Shape")
 
 
 def inference_routes(service: Service, plugin_routes: Iterable[Route]) -> Routes:
@@ -131,7 +133,7 @@ def _repository_routes(service: Service) -> list[Route]:
     ]
 
 
-def _load_parameters(body: bytearray) -> dict[str, object]:
+def _load_parameters(body: Body) -> dict[str, object]:
     example = '{"parameters": {"config": "{...}"}}'
     control = _decode(body, _ControlBody, f"no body, or one like {example}")
     return {
@@ -218,7 +220,7 @@ def _log_and_trace_routes(service: Service) -> list[Route]:
     ]
 
 
-def _decode(text: bytearray | msgspec.Raw, shape: type[_Body], expected: str) -> _Body:
+def _decode(text: Body | msgspec.Raw, shape: type[_Shape], expected: str) -> _Shape:
     """`expected` describes a good body, for errors. No text at all reads as an empty object."""
     try:
         return msgspec.json.decode(text or b"{}", type=shape)
@@ -226,7 +228,7 @@ def _decode(text: bytearray | msgspec.Raw, shape: type[_Body], expected: str) ->
         raise Error(Code.INVALID_ARGUMENT, f"expected {expected}: {error}") from error
 
 
-def decode_small(body: bytearray, shape: type[_Body], expected: str) -> _Body:
+def decode_small(body: Body, shape: type[_Shape], expected: str) -> _Shape:
     if len(body) > _MAX_SMALL_BYTES:
         raise Error(Code.INVALID_ARGUMENT, f"expected {expected}; found {len(body)} bytes")
     return _decode(body, shape, expected)

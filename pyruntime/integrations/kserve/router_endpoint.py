@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 from functools import partial
 
-from pyruntime.frontends.http.connection import HttpConnection, http_listener
-from pyruntime.frontends.http.messages import HttpSettings, Pending, Reply, Request, error_reply
+from pyruntime.frontends.http.connection import TimeLimits, http_listener
+from pyruntime.frontends.http.messages import Pending, Reply, Request, error_reply
 from pyruntime.frontends.http.routing import Routes
 from pyruntime.frontends.listener import Listener
 from pyruntime.frontends.port import Port
 from pyruntime.integrations.kserve.definition import InferenceGraph
-from pyruntime.integrations.kserve.graph_spec import Timeouts
 from pyruntime.integrations.kserve.v1_routes import PredictRequest
 from pyruntime.options.access import API_NAMES, Api
 from pyruntime.options.fields import GRAPH_JSON_NAME, Options
@@ -24,14 +22,14 @@ _CONTROL = Api.MODEL_REPOSITORY | Api.SHARED_MEMORY | Api.TRACE | Api.LOGGING
 
 
 def router_listener(port: Port, options: Options, service: Service, protocol: Routes) -> Listener:
-    def connect(routes: Routes, listener: Listener, settings: HttpSettings) -> HttpConnection:
+    def time_limits() -> TimeLimits:
         graph = service.repository.definition_of(GRAPH_JSON_NAME)
-        if isinstance(graph, InferenceGraph):
-            return _ConnectionWithTimeouts(routes, listener, settings, graph.spec.timeouts)
-        return HttpConnection(routes, listener, settings)
+        if not isinstance(graph, InferenceGraph):
+            return TimeLimits()
+        return TimeLimits(graph.spec.timeouts.server_read, graph.spec.timeouts.server_idle)
 
     routes = _router_routes(port, service, protocol)
-    return http_listener(port, options, service, routes, options.http_forward_pattern, connect)
+    return http_listener(port, options, service, routes, options.http_forward_pattern, time_limits)
 
 
 def _router_routes(port: Port, service: Service, protocol: Routes) -> Routes:
@@ -68,40 +66,3 @@ def _router_routes(port: Port, service: Service, protocol: Routes) -> Routes:
         (b"POST", b"[^?]*", api_of_any, to_any),
         (b"GET", b"[^?]*", protocol.api_of, to_protocol),
     )
-
-
-class _ConnectionWithTimeouts(HttpConnection):
-    """Ends when a request takes `serverRead` to arrive, or none begins for `serverIdle`."""
-
-    def __init__(
-        self, routes: Routes, listener: Listener, settings: HttpSettings, timeouts: Timeouts
-    ) -> None:
-        super().__init__(routes, listener, settings)
-        self._timeouts = timeouts
-        self._timer: asyncio.TimerHandle | None = None
-        self._arriving: Request | None = None  # the one that the timer is for
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._reset_timer()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._reset_timer()
-
-    def _advance(self) -> None:
-        super()._advance()
-        self._reset_timer()
-
-    def _reset_timer(self) -> None:
-        is_waiting = not (self._requests or self.is_finished)
-        arriving = self._reader.arriving if is_waiting else None
-        if arriving is not None and arriving is self._arriving:
-            return
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer, self._arriving = None, arriving
-        limit_s = self._timeouts.server_read if arriving else self._timeouts.server_idle
-        if is_waiting and limit_s is not None:
-            end = self.transport.close if arriving else self.drain
-            self._timer = asyncio.get_running_loop().call_later(limit_s, end)

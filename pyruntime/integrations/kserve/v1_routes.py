@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from pyruntime._core import Code, Error, Packet, UnreadResponse
+from pyruntime._core import Code, Error, Packet, UnreadResponse, preferred_coding
 from pyruntime.common import bulk
 from pyruntime.common.compression import MAX_DEFLATED_ON_LOOP
-from pyruntime.frontends.http.compression import compressed, preferred_coding
+from pyruntime.frontends.http.compression import compressed
 from pyruntime.frontends.http.messages import (
     JSON,
     Reply,
@@ -83,7 +83,7 @@ class PredictRequest(PacketRequest):
             reply = await _reply(packet)
         finally:
             unprinted.release()
-        if self._coding is None or reply.status != 200:
+        if not self._coding or reply.status != 200:
             return reply
         if len(reply.body) <= MAX_DEFLATED_ON_LOOP:
             return compressed(reply, self._coding)

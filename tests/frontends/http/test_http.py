@@ -1,16 +1,12 @@
 """HTTP/1.1 on the wire."""
 
 import json
-from collections import deque
+import socket
 
 import numpy as np
 import pytest
 from harness import wait_until
 from wire import Http, fetch, infer_json, post, post_infer
-
-from pyruntime._core import Engine, parse_simple_http_request
-from pyruntime.frontends.http.messages import HttpSettings
-from pyruntime.frontends.http.reader import RequestReader
 
 INFER = "/v2/models/add_one/infer"
 CHUNKED = f"POST {INFER} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n".encode()
@@ -43,36 +39,9 @@ def test_a_request_gets_its_own_body_however_it_is_cut(client):
     assert [client.reply().y() for _ in range(2)] == [[5], [6]]
 
 
-def test_the_fast_path_reads_a_request_as_the_full_parser_does_whatever_byte_is_changed():
-    usual = b"POST /a?b HTTP/1.1\r\nConnection: keep-alive\r\nA: b\r\nB: c\r\n"
-    usual += b"Content-Length: 1\r\n\r\nx"
-    settings = HttpSettings(Engine(1 << 20, False, print))
-
-    def read(*pieces):
-        reader = RequestReader(requests := deque(), settings)
-        for piece in pieces:
-            reader.feed(piece)
-        return requests, reader.has_begun, reader.is_done
-
-    variants = [
-        usual[:at] + bytes([byte]) + usual[at + replaced :]
-        for at in range(len(usual))
-        for byte in range(256)
-        for replaced in (0, 1)
-    ]
-    simple = [one for one in variants if parse_simple_http_request(one)]
-    assert usual in simple
-    for request in simple:
-        assert read(request) == read(request[:1], request[1:]), request
-
-
-def test_blank_lines_between_requests_do_not_add_up_to_a_long_head():
-    requests = deque()
-    reader = RequestReader(requests, HttpSettings(Engine(1 << 20, False, print)))
+def test_blank_lines_between_requests_do_not_add_up_to_a_long_head(client):
     for _ in range(100):
-        reader.feed(LIVE)
-        reader.feed(b"\r\n" * 1000)
-    assert [one.refusal for one in requests] == [None] * 100
+        assert client.send(b"\r\n" * 1000 + LIVE).reply().status == 200
 
 
 def test_a_body_that_looks_like_a_request_is_a_body(client):
@@ -135,19 +104,70 @@ def test_cut_json_is_refused_and_the_connection_lives(client, size):
 
 
 @pytest.mark.parametrize(("excess", "status"), [(0, 200), (1, 431)])
-def test_a_head_may_be_exactly_as_long_as_the_limit(excess, status):
+def test_a_head_may_be_exactly_as_long_as_the_limit(client, excess, status):
     value = b"a" * ((64 << 10) - len(b"/v2A: \r\n") + excess)
-    reader = RequestReader(requests := deque(), HttpSettings(Engine(1 << 20, False, print)))
-    head = b"GET /v2 HTTP/1.1\r\nA: %b\r\n\r\n" % value
-    for start in range(0, len(head), 16 << 10):
-        reader.feed(head[start : start + (16 << 10)])
-    assert [one.refusal.status if one.refusal else 200 for one in requests] == [status]
+    assert client.send(b"GET /v2 HTTP/1.1\r\nA: %b\r\n\r\n" % value).reply().status == status
 
 
 def test_a_body_may_be_chunked(client):
     body = infer_json([1, 2])
     client.send(CHUNKED + chunk(body[:9]) + chunk(body[9:]) + b"0\r\nTrailer: 1\r\n\r\n")
     assert client.reply().y() == [2, 3]
+
+
+def binary_request(x):
+    tensor = {"name": "X", "datatype": "FP32", "shape": [len(x)]}
+    tensor["parameters"] = {"binary_data_size": x.nbytes}
+    text = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
+    return text + x.tobytes(), f"Inference-Header-Content-Length: {len(text)}"
+
+
+def binary_y(reply):
+    start = int(reply.headers["Inference-Header-Content-Length"])
+    return np.frombuffer(reply.body[start:], np.float32)
+
+
+@pytest.mark.parametrize("size", [2047, 2048, 9000, 65_536, 700_001])
+@pytest.mark.parametrize("url", [INFER, f"http://localhost{INFER}"], ids=["session", "python"])
+def test_a_binary_tensor_is_the_same_whether_it_is_sized_or_chunked(client, size, url):
+    x = np.arange(size, dtype=np.float32)
+    body, header = binary_request(x)
+    chunks = b"".join(chunk(body[at : at + 70_001]) for at in range(0, len(body), 70_001))
+    head = f"POST {url} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n{header}\r\n\r\n".encode()
+    for request in (post(url, body, header), head + chunks + chunk(b"")):
+        np.testing.assert_array_equal(binary_y(client.send(request).reply()), x + 1)
+
+
+@pytest.mark.parametrize("size", [3000, 400_000])
+@pytest.mark.parametrize("order", ["ABC", "CAB", "BCA"])
+def test_large_binary_inputs_arrive_whole_and_aligned_in_any_order(client, size, order):
+    tensors = {
+        "A": ("FP64", np.arange(size, dtype=np.float64)),
+        "B": ("INT32", np.arange(size + 1, dtype=np.int32)),
+        "C": ("UINT8", np.arange(size * 3 + 1).astype(np.uint8)),
+    }
+    inputs = [
+        {"name": name, "datatype": kind, "shape": [x.size]}
+        | {"parameters": {"binary_data_size": x.nbytes}}
+        for name in order
+        for kind, x in [tensors[name]]
+    ]
+    text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    body = text + b"".join(tensors[name][1].tobytes() for name in order)
+    header = f"Inference-Header-Content-Length: {len(text)}"
+    reply = client.send(post("/v2/models/echo_three/infer", body, header)).reply()
+    assert reply.status == 200, reply.body
+    outputs = reply.body[int(reply.headers["Inference-Header-Content-Length"]) :]
+    assert outputs == b"".join(x.tobytes() for _, x in tensors.values())
+
+
+def test_a_reply_that_has_begun_is_finished_after_a_half_close(client):
+    size = 5_000_000
+    body = infer_json([size], parameters={"binary_data_output": True})
+    client.send(post("/v2/models/expand/infer", body)).input.peek(1)
+    client.socket.shutdown(socket.SHUT_WR)
+    np.testing.assert_array_equal(binary_y(client.reply()), np.arange(size))
+    assert client.is_closed()
 
 
 def test_continue_comes_after_the_earlier_answers(client):
