@@ -91,7 +91,7 @@ async def serve(options: Options) -> int:
         loop.add_signal_handler(signal.SIGHUP, command.on_hangup)
     with reaping_orphans():
         try:
-            runtime = Runtime(options.pool_bytes, options.cpu_handoff, options.exit_timeout_s)
+            runtime = Runtime(options.pool_bytes, options.exit_timeout_s)
         except OSError as error:
             log.critical("cannot start: %s", error.args[-1])
             return 1

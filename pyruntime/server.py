@@ -61,7 +61,6 @@ async def run(options: Options, runtime: Runtime, stops: StopRequests, hooks: Se
             log.warning("these have no effect here: %s", " ".join(options.without_effect))
         if options.cache_bytes:
             runtime.engine.open_cache(options.cache_bytes)
-        runtime.engine.spin_for(options.spin_us)
         runtime.engine.phase = Phase.STARTING
         plugins = load_plugins(options)
         repository = Repository(

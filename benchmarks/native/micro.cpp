@@ -2,6 +2,7 @@
 // of CPU for one operation.
 //
 //   bench_micro [SECONDS [PREFIX]]    about SECONDS for each case whose name begins with PREFIX
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,9 +15,9 @@
 #include "base/text.h"
 #include "codec/infer.h"
 #include "codec/kserve_v1.h"
+#include "engine/engine.h"
 #include "graph/graph_scheduler.h"
 #include "ipc/server_link.h"
-#include "ipc/worker_link.h"
 #include "scheduler/queue_scheduler.h"
 #include "scheduler/sequence/sequence_scheduler.h"
 
@@ -157,25 +158,39 @@ void time_ring(const Stopwatch& watch) {
   });
 }
 
-// Both real ends take turns on one thread, so nothing waits to be woken.
-void time_channel(const Stopwatch& watch, const char* title, std::size_t size) {
-  Pool pool(256 * megabyte);
-  Rig rig;
-  const auto model = rig.add<QueueScheduler>("echo", x_to_y(), SchedulerOptions{});
-  const Doorbell doorbell(Doorbell::Kind::polled);
-  CoreDemand demand;
-  WorkerLink link(rig.core, pool, doorbell, demand);
+// The engine and a worker's real end of the channel take turns on one thread, so nothing waits to
+// be woken. The idle workers serve models of their own.
+void time_channel(const Stopwatch& watch, const char* title, std::size_t size,
+                  std::size_t idle_workers = 0) {
+  rlimit files{};  // a link has several descriptors
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+  if (files.rlim_max < 6 * idle_workers) return;
+
+  Rig client;
+  const auto fail = [](const std::string& fault) { throw Error(Code::internal, fault); };
+  Engine engine(256 * megabyte, fail);
+  std::shared_ptr<Scheduler> model;
+  std::vector<Descriptor> worker_fds;
+  for (std::size_t i = 0; i <= idle_workers; ++i) {
+    model = std::make_shared<QueueScheduler>(engine.core(), text("echo", i), 1, x_to_y(),
+                                             SchedulerOptions{});
+    const std::shared_ptr<WorkerLink> link = engine.open_link();
+    worker_fds = link->take_worker_fds();
+    link->serve(model, getpid(), fail);
+  }
   std::vector<int> fds;
-  for (Descriptor& file : link.take_worker_fds()) fds.push_back(file.release());
+  for (Descriptor& file : worker_fds) fds.push_back(file.release());
   DeviceMemory devices;
   ServerLink worker(fds, false, devices);
-  link.serve(model, getpid(), [](const std::string& fault) { throw Error(Code::internal, fault); });
 
   const Shape shape{static_cast<std::int64_t>(size / sizeof(float))};
-  watch.time(text("Channel: a request of ", title, " to a worker and back"), [&] {
-    rig.submit(model, {"X", DataType::fp32, shape, pool.allocate(size), {}});
-    rig.core.run_until_idle();
-    link.flush(false);
+  watch.time(text("Channel: a request ", title), [&] {
+    Request request{std::make_shared<Context>(), {}, {}};
+    request.inputs.push_back({"X", DataType::fp32, shape, engine.pool().allocate(size), {}});
+    engine.submit(model, std::move(request), client, 0);
+    engine.run_pass();
     worker.pump();
     invariant(worker.claim_batch());
     worker.begin_compute();
@@ -189,9 +204,8 @@ void time_channel(const Stopwatch& watch, const char* title, std::size_t size) {
     }
     worker.finish_batch();
     worker.pump();
-    link.receive();
-    rig.core.run_until_idle();
-    invariant(rig.core.open_calls() == 0);
+    engine.on_doorbell();
+    invariant(engine.core().open_calls() == 0);
   });
 }
 
@@ -335,9 +349,10 @@ int main(int count, char** arguments) try {
   const Stopwatch watch(count > 1 ? std::stod(arguments[1]) : 0.3, count > 2 ? arguments[2] : "");
   time_pool(watch);
   time_ring(watch);
-  time_channel(watch, "1 KB", kilobyte);
-  time_channel(watch, "64 KB", 64 * kilobyte);
-  time_channel(watch, "64 MB", 64 * megabyte);
+  time_channel(watch, "of 1 KB to a worker and back", kilobyte);
+  time_channel(watch, "of 64 KB to a worker and back", 64 * kilobyte);
+  time_channel(watch, "of 64 MB to a worker and back", 64 * megabyte);
+  time_channel(watch, "of 1 KB to one of 1,000 workers and back", kilobyte, 999);
   time_schedulers(watch);
   time_router(watch, 3);
   time_router(watch, 30);

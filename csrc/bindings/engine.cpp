@@ -94,8 +94,8 @@ void bind_engine(py::module_& module) {
       .value("STOPPING", Engine::Phase::stopping)
       .finalize();
   py::class_<Engine>(module, "Engine")
-      .def(py::init([](std::size_t pool_bytes, bool cpu_handoff, py::function warn) {
-        return std::make_unique<Engine>(pool_bytes, cpu_handoff, message_callback(std::move(warn)));
+      .def(py::init([](std::size_t pool_bytes, py::function warn) {
+        return std::make_unique<Engine>(pool_bytes, message_callback(std::move(warn)));
       }))
       .def_property_readonly("doorbell_fd", &Engine::doorbell_fd)
       .def_property_readonly("timer_fd", &Engine::timer_fd)
@@ -139,7 +139,7 @@ void bind_engine(py::module_& module) {
              self.defer_with([defer = std::move(defer)] { defer(); });
            })
       .def("on_deferred", &Engine::on_deferred)
-      .def("spin_for", [](Engine& self, std::uint64_t us) { self.spin_for(microseconds(us)); })
+      .def("allow_polling", &Engine::allow_polling)
       .def("on_doorbell", &Engine::on_doorbell)
       .def("on_timer", &Engine::on_timer)
       .def_property_readonly("bulk_fd", [](Engine& self) { return self.bulk_jobs().fd(); })

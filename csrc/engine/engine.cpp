@@ -17,21 +17,16 @@ constexpr const char* still_starting = "the server is still loading its models; 
 constexpr Duration trim_period = std::chrono::seconds(3);
 // A pass stops following batches after this long, so that sockets get their share of the loop.
 constexpr Duration max_follow_time = std::chrono::microseconds(250);
-// If following returns this late, other processes wanted the CPU. It may lose 1% of the time that
-// way before it pauses. That allowance accumulates for a while, so one stall does not pause it.
-constexpr Duration late_return = std::chrono::milliseconds(1);
-constexpr Duration max_saved_allowance = std::chrono::seconds(3);
 
 }  // namespace
 
-Engine::Engine(std::size_t pool_bytes, bool cpu_handoff, Core::Warn warn)
-    : cpu_handoff_(cpu_handoff),
-      pool_(pool_bytes),
+Engine::Engine(std::size_t pool_bytes, Core::Warn warn)
+    : pool_(pool_bytes),
       core_(std::move(warn)),
-      doorbell_(Doorbell::Kind::polled),
       // Queue delays are in microseconds, finer than the event loop's timers.
       timer_(
-          checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")) {}
+          checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")),
+      links_(core_, pool_) {}
 
 std::shared_ptr<Model> Engine::find(std::string_view name, std::string_view version,
                                     const Context& context) {
@@ -67,7 +62,7 @@ std::shared_ptr<Model> Engine::look_up(std::string_view name, std::string_view v
 CallId Engine::submit(std::shared_ptr<Model> model, Request request, Caller& caller,
                       std::uint64_t tag, Instant deadline) {
   core_.set_time(now());
-  keep_spinning();
+  polling_.on_request(core_.now());
   return core_.submit(std::move(model), std::move(request), caller, tag, deadline);
 }
 
@@ -83,14 +78,29 @@ void Engine::run_pass() {
 void Engine::run_pass_soon(const void* reader) {
   if (is_in_pass_ || !defer_) return run_pass();
   const bool is_alone = std::exchange(last_reader_, reader) == reader && reader != nullptr;
-  if (is_alone && !is_deferred_) return on_deferred();
-  if (!std::exchange(is_deferred_, true)) defer_();
+  trims_left_ = 2;
+  if (is_alone && !is_deferred_) return do_pass(true);
+  is_deferred_ = true;
+  request_callback();
+}
+
+void Engine::request_callback() {
+  if (defer_ && !std::exchange(is_callback_due_, true)) defer_();
 }
 
 void Engine::on_deferred() {
-  is_deferred_ = false;
-  trims_left_ = 2;
-  do_pass(true);
+  is_callback_due_ = false;
+  if (std::exchange(is_deferred_, false)) return do_pass(true);
+  poll();
+}
+
+// A loop that has a callback to run looks at its sockets without sleeping.
+void Engine::poll() {
+  const Instant left = now();
+  if (!polling_.expects_request(left)) return;
+  sched_yield();
+  polling_.on_polled(left, now());
+  request_callback();
 }
 
 void Engine::do_pass(bool may_follow) {
@@ -107,12 +117,12 @@ void Engine::do_pass(bool may_follow) {
     core_.run_until_idle();
     trim_under_pressure();
     // A handoff gives our CPU away, so it comes last. Otherwise the workers should start first.
-    WorkerLink* const sole = cpu_handoff_ ? sole_busy_link() : nullptr;
-    if (sole == nullptr) flush_links(false);
+    WorkerLink* const sole = links_.sole_busy_link();
+    if (sole == nullptr) links_.flush();
     flush_connections();
     if (sole != nullptr && !needs_pass_) {
       needs_pass_ = may_follow && follow(*sole, began);
-      if (!needs_pass_) flush_links(!is_spinning_);
+      if (!needs_pass_) links_.flush(sole);
     }
     if (needs_pass_) core_.set_time(now());
   }
@@ -123,43 +133,22 @@ void Engine::do_pass(bool may_follow) {
     });
   }
   arm_timer();
-}
-
-// Null unless one batch is all that the workers have.
-WorkerLink* Engine::sole_busy_link() const {
-  WorkerLink* sole = nullptr;
-  for (const auto& link : links_) {
-    if (link->batches() == 0) continue;
-    if (link->batches() > 1 || sole != nullptr) return nullptr;
-    sole = link.get();
+  if (is_polling_allowed_ && core_.open_calls() == 0) {
+    const Instant ended = now();
+    polling_.on_idle(ended);
+    if (polling_.expects_request(ended)) request_callback();
   }
-  return sole;
 }
 
 bool Engine::follow(WorkerLink& link, Instant pass_began) {
+  if (!link.is_worth_following()) return false;
   const Instant left = now();
-  if (left < follow_after_ || left - pass_began > max_follow_time || !link.is_worth_following()) {
-    return false;
-  }
-  link.follow();
+  if (!polling_.may_poll(left) || left - pass_began > max_follow_time) return false;
+  link.follow(is_polling_allowed_ ? pass_began + max_follow_time : left);
   core_.set_time(now());  // first, or the batch would seem to have taken no time
   link.receive();
-  keep_spinning();
-  if (const Duration away = core_.now() - left; away > late_return) {
-    follow_after_ = std::max(follow_after_, core_.now() - max_saved_allowance) +
-                    100 * std::min(away, 10 * late_return);
-  }
+  polling_.on_polled(left, core_.now());
   return true;
-}
-
-void Engine::keep_spinning() {
-  if (spin_ == Duration{}) return;
-  spin_until_ = core_.now() + spin_;
-  if (!std::exchange(is_spinning_, true)) doorbell_.ring();
-}
-
-void Engine::flush_links(bool is_idle) {
-  for (const auto& link : links_) link->flush(is_idle);
 }
 
 // One at a time, because a flush may close connections and so withdraw them.
@@ -175,7 +164,7 @@ void Engine::flush_connections() {
 void Engine::trim(int rounds) {
   for (; rounds != 0; --rounds) {
     pool_.trim();
-    for (const auto& link : links_) link->trim();
+    links_.trim();
   }
   if (trims_heap_) malloc_trim(0);
 }
@@ -202,12 +191,7 @@ void Engine::arm_timer() {
 
 void Engine::on_doorbell() {
   core_.set_time(now());
-  is_spinning_ = core_.now() < spin_until_;
-  if (!is_spinning_) doorbell_.answer();
-  bool has_messages = false;
-  for (const auto& link : links_) has_messages |= link->receive();
-  if (is_spinning_ && !has_messages) return;
-  if (has_messages) keep_spinning();
+  links_.receive();
   trims_left_ = 2;
   do_pass(!is_deferred_);
 }
@@ -218,14 +202,9 @@ void Engine::on_timer() {
   do_pass(false);
 }
 
-std::shared_ptr<WorkerLink> Engine::open_link() {
-  return links_.emplace_back(std::make_shared<WorkerLink>(core_, pool_, doorbell_, core_demand_));
-}
-
 void Engine::close_link(WorkerLink& link, const std::string& cause) {
   core_.set_time(now());
-  link.close(cause);
-  std::erase_if(links_, [&](const auto& open) { return open.get() == &link; });
+  links_.close(link, cause);
   run_pass();
 }
 

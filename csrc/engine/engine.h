@@ -8,7 +8,8 @@
 
 #include "core/core.h"
 #include "engine/bulk_jobs.h"
-#include "ipc/worker_link.h"
+#include "engine/polling_policy.h"
+#include "ipc/link_set.h"
 #include "pool/pool.h"
 #include "trace/tracer.h"
 
@@ -29,8 +30,7 @@ class Flushable {
 
 class Engine {
  public:
-  // `cpu_handoff` allows a CpuHandoff (ipc/cpu_handoff.h).
-  Engine(std::size_t pool_bytes, bool cpu_handoff, Core::Warn warn);
+  Engine(std::size_t pool_bytes, Core::Warn warn);
 
   static Instant now() { return std::chrono::steady_clock::now(); }
 
@@ -77,10 +77,10 @@ class Engine {
   void run_pass_soon(const void* reader = nullptr);
   void defer_with(std::function<void()> defer) { defer_ = std::move(defer); }
   void on_deferred();
-  // Keeps the loop from sleeping for this long after each request and each result.
-  void spin_for(Duration spin) { spin_ = spin; }
+  // From now on, the loop stays awake for a result or a request that is about to come.
+  void allow_polling() { is_polling_allowed_ = true; }
 
-  int doorbell_fd() const { return doorbell_.fd(); }
+  int doorbell_fd() const { return links_.fd(); }
   void on_doorbell();
   int timer_fd() const { return timer_.get(); }
   void on_timer();
@@ -93,44 +93,39 @@ class Engine {
   }
 
   // A channel and an arena for a worker that is about to start.
-  std::shared_ptr<WorkerLink> open_link();
+  std::shared_ptr<WorkerLink> open_link() { return links_.open(); }
   // The worker has gone: its claimed requests fail with `cause`, and the rest wait again.
   void close_link(WorkerLink& link, const std::string& cause);
 
  private:
   // `may_follow` says that the event loop has no other event to handle.
   void do_pass(bool may_follow);
-  WorkerLink* sole_busy_link() const;
   // Yields the CPU to the only busy worker and then reads its result directly, with no doorbell and
   // no trip through the event loop. Returns false if that is not worthwhile now.
   bool follow(WorkerLink& link, Instant pass_began);
-  void keep_spinning();
-  void flush_links(bool is_idle);
+  void request_callback();
+  void poll();
   void flush_connections();
   void trim(int rounds);
   void trim_under_pressure();
   void arm_timer();
 
-  bool cpu_handoff_;
-  CoreDemand core_demand_;
   Pool pool_;
   Tracer tracer_;
   Core core_;
-  Doorbell doorbell_;
   Descriptor timer_;
   Instant timer_due_ = never;
   Timer trim_timer_;
   int trims_left_ = 0;
   bool trims_heap_ = false;
-  std::vector<std::shared_ptr<WorkerLink>> links_;
+  LinkSet links_;
   std::vector<Flushable*> unflushed_;
   std::function<void()> defer_;
   const void* last_reader_ = nullptr;
-  Instant follow_after_;
-  Duration spin_{};
-  Instant spin_until_;
-  bool is_spinning_ = false;  // the doorbell stays readable, so the loop never sleeps
-  bool is_deferred_ = false;
+  PollingPolicy polling_;
+  bool is_polling_allowed_ = false;
+  bool is_callback_due_ = false;  // the loop will call `on_deferred`
+  bool is_deferred_ = false;      // a pass waits for that
   bool is_in_pass_ = false;
   bool needs_pass_ = false;
   Phase phase_ = Phase::serving;

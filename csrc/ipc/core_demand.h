@@ -1,6 +1,6 @@
 // Counts the workers that want a CPU core, so that a model can tell how many its next run may use.
 //
-// The engine has one CoreDemand, which each WorkerLink updates as its worker gets busy and idle. A
+// A LinkSet has one CoreDemand, which each WorkerLink updates as its worker gets busy and idle. A
 // link whose worker divides the cores copies a CoreReport to the channel before it sends a batch.
 #pragma once
 

@@ -9,8 +9,8 @@
 
 namespace pyruntime {
 
-// An eventfd. Each worker sleeps on a doorbell of its own. The server has one for all workers,
-// which its event loop polls.
+// An eventfd. A channel has one on which the worker sleeps, and one that the server polls with
+// those of its other workers (link_set.h).
 class Doorbell {
  public:
   enum class Kind : std::uint8_t { slept_on, polled };

@@ -14,6 +14,7 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -45,10 +46,13 @@ inline std::size_t ring_distance(std::uint64_t written, std::uint64_t read) {
 
 class Outbox {
  public:
-  explicit Outbox(Ring& ring) : ring_(ring) {}
+  // `on_post` is called for each message, so that the owner knows that it has to `push`.
+  explicit Outbox(Ring& ring, std::function<void()> on_post = {})
+      : ring_(ring), on_post_(std::move(on_post)) {}
 
   // Appends one message. `write` adds its fields with the `put` methods.
   void post(auto write) {
+    if (on_post_) on_post_();
     const std::size_t start = bytes_.size();
     put(std::size_t{});
     write();
@@ -106,6 +110,7 @@ class Outbox {
   }
 
   Ring& ring_;
+  std::function<void()> on_post_;
   std::uint64_t written_ = 0;
   std::uint64_t origin_ = 0;
   std::string bytes_;

@@ -43,7 +43,6 @@ void SharedBuffers::close() {
 }
 
 bool SharedBuffers::detach() {
-  destroyed_slabs_ = pool_.pool_state().destroyed_slabs;
   return 0 != std::erase_if(attached_, [&](const auto& entry) {
            if (!entry.second.expired()) return false;
            outbox_.post_values(ToWorker::detach, entry.first);

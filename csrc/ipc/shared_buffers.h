@@ -45,15 +45,14 @@ class SharedBuffers {
 
   // Tells the worker to give up the memory and the mappings that it no longer needs.
   void trim();
-  // Tells the worker to unmap GPU slabs that are gone, since a mapping would keep their memory
-  // allocated. Returns whether there were any.
-  bool detach_slabs() { return destroyed_slabs_ != pool_.pool_state().destroyed_slabs && detach(); }
+  // Tells the worker to unmap the arenas and GPU slabs that are gone, since a mapping would keep
+  // their memory allocated. Returns whether there were any.
+  bool detach();
   // Releases everything, once the worker is dead.
   void close();
 
  private:
   bool attach(const Arena& arena);
-  bool detach();
   const BufferRef& buffer_of(BufferHandle id) const;
   void put_device_bytes(const BufferRef& bytes);
   Slab& slab(const SlabInfo& info);
@@ -71,7 +70,6 @@ class SharedBuffers {
   std::map<std::pair<ArenaId, std::size_t>, BufferRef> handed_over_;  // by arena and offset
   std::map<ArenaId, std::shared_ptr<Slab>> slabs_;                    // that the worker has made
   std::map<ArenaId, Descriptor> slab_files_;                          // until they are first used
-  std::uint64_t destroyed_slabs_ = 0;
 };
 
 }  // namespace pyruntime

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/trace.h"
+#include "ipc/link_set.h"
 #include "ipc/protocol.h"
 
 namespace pyruntime {
@@ -41,11 +42,13 @@ void WorkerLink::guard(auto action) {
   }
 }
 
-WorkerLink::WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell, CoreDemand& demand)
-    : memory_("pyruntime-channel", sizeof(ChannelPage)),
-      outbox_(page().to_worker),
+WorkerLink::WorkerLink(Core& core, Pool& pool, LinkSet& links)
+    : links_(links),
+      memory_("pyruntime-channel", sizeof(ChannelPage)),
+      outbox_(page().to_worker, [this] { links_.flush_later(*this); }),
       inbox_(page().to_server),
       doorbell_(Doorbell::Kind::slept_on),
+      server_doorbell_(Doorbell::Kind::polled),
       worker_fds_(worker_fd_count),
       buffers_(pool, outbox_, open_arena_socket()),
       put_bytes_([this](const BufferRef& bytes) {
@@ -54,12 +57,12 @@ WorkerLink::WorkerLink(Core& core, Pool& pool, const Doorbell& server_doorbell, 
       take_bytes_([this](Message& message) { return buffers_.take_bytes(message); }),
       model_calls_(
           core, [this](ModelCallId id, const Response& response) { send_response(id, response); }),
-      core_claim_(demand) {
+      core_claim_(links.core_demand_) {
   worker_fds_[channel_fd] = memory_.file().duplicate();
   worker_fds_[usage_table_fd] = pool.usage_table().file().duplicate();
   worker_fds_[arena_fd] = buffers_.arena().file().duplicate();
   worker_fds_[worker_doorbell_fd] = doorbell_.file().duplicate();
-  worker_fds_[server_doorbell_fd] = server_doorbell.file().duplicate();
+  worker_fds_[server_doorbell_fd] = server_doorbell_.file().duplicate();
   page().arena = buffers_.arena().id();
   page().account = buffers_.arena().account();
   page().server_thread = gettid();
@@ -116,6 +119,7 @@ void WorkerLink::offer(BatchId batch, std::span<Call* const> calls) {
       put_request(outbox_, call->request, put_bytes_);
     }
   });
+  if (offers_.empty()) links_.add_busy(*this);
   offers_.push_back({batch, slot, first_handle, buffers_.next_handle()});
   core_claim_.set_busy(last_batch_time_);
   must_wake_ = true;
@@ -127,8 +131,13 @@ bool WorkerLink::revoke(BatchId batch) {
   if (!page().take_batch(offer.slot, batch)) return false;
   buffers_.withdraw(offer.first_handle, offer.end_handle);
   offers_.pop_back();
-  if (offers_.empty()) core_claim_.set_idle();
+  if (offers_.empty()) on_idle();
   return true;
+}
+
+void WorkerLink::on_idle() {
+  links_.remove_busy(*this);
+  core_claim_.set_idle();
 }
 
 void WorkerLink::send_response(ModelCallId id, const Response& response) {
@@ -140,15 +149,15 @@ void WorkerLink::send_response(ModelCallId id, const Response& response) {
   must_wake_ = true;
 }
 
-bool WorkerLink::receive() {
-  if (!scheduler_ || !page().server_was_rung) return false;
+void WorkerLink::receive() {
+  if (!scheduler_ || !page().server_was_rung) return;
   page().server_was_rung = false;
   page().server_handoff.restore();
   guard([&] {
     read_messages();
     if (page().worker_needs_room && page().worker_needs_room.exchange(false)) wake(false);
   });
-  return true;
+  if (!outbox_.empty()) links_.flush_later(*this);  // it may have rung because it has made room
 }
 
 void WorkerLink::read_messages() {
@@ -202,7 +211,7 @@ void WorkerLink::on_result(Message& message) {
   trims_until_idle_ = 2;
   scheduler_->on_result(*this, std::move(result));
   offers_.pop_front();
-  if (offers_.empty()) core_claim_.set_idle();
+  if (offers_.empty()) on_idle();
 }
 
 void WorkerLink::on_response(Message& message) {
@@ -214,13 +223,8 @@ void WorkerLink::on_response(Message& message) {
   scheduler_->on_response(*this, call, started, std::move(response));
 }
 
-void WorkerLink::flush(bool is_idle) {
-  if (offers_.empty()) {
-    is_idle = false;
-  } else if (page().server_is_idle != is_idle) {
-    page().server_is_idle = is_idle;
-  }
-  send(is_idle && last_batch_time_ < longest_batch_for_handoff);
+void WorkerLink::flush(bool is_awaited) {
+  send(is_awaited && last_batch_time_ < longest_batch_for_handoff);
 }
 
 bool WorkerLink::is_worth_following() const {
@@ -228,17 +232,21 @@ bool WorkerLink::is_worth_following() const {
          page().sleeper_is_main_thread;
 }
 
-void WorkerLink::follow() {
-  page().server_is_idle = false;
+void WorkerLink::follow(Instant limit) {
+  set_awaited(false);
   page().server_was_rung = true;  // so that the worker need not ring
   send(true);
+  if (!outbox_.empty()) return;  // the worker cannot start before we send the rest
   guard([&] {
-    if (!inbox_.has_unread()) sched_yield();  // the worker may have taken the core by itself
+    // The worker may have taken this core by itself, or be on another.
+    while (!inbox_.has_unread()) {
+      sched_yield();
+      if (std::chrono::steady_clock::now() >= limit) break;
+    }
   });
 }
 
 void WorkerLink::send(bool cpu_handoff) {
-  if (buffers_.detach_slabs()) must_wake_ = true;
   if (outbox_.empty()) return;
   if (reports_core_demand_)
     page().core_report.store(core_claim_.report(), std::memory_order_relaxed);

@@ -175,9 +175,7 @@ class ServerThread:
 
     async def _serve(self) -> None:
         options = self._options
-        runtime = Runtime(
-            options.pool_bytes, options.cpu_handoff, options.exit_timeout_s, owns_process=False
-        )
+        runtime = Runtime(options.pool_bytes, options.exit_timeout_s, owns_process=False)
         self._loop.set_default_executor(_ShutdownSafeExecutor(initializer=affinity.unpin))
         try:
             await server.run(options, runtime, self._stops, self)

@@ -308,12 +308,6 @@ class Options:
         "the most that requests and unread answers may hold; more are refused "
         "(default: 512 MiB, or a quarter of the container's memory if that is less)",
     )
-    cpu_handoff: bool = own_flag(
-        "cpu-handoff", boolean, True, "keep a lone request on one core (default: unless spinning)"
-    )
-    spin_us: int = own_flag(
-        "spin-us", integer(0, 10**6), 0, "how long to poll for work before sleeping"
-    )
     allows_client_shm: bool | None = triton_flag(
         "allow-client-shm",
         boolean,

@@ -96,8 +96,6 @@ def resolve_options(flags: ParsedFlags, environment: Mapping[str, str]) -> Optio
     sagemaker = platforms.sagemaker_options(flags, environment)
     vertex_ai = platforms.vertex_ai_options(flags, environment)
     addresses = _addresses(flags)
-    # A server that spins is faster on a core of its own, where its caches stay warm.
-    flags.set_default("cpu-handoff", not flags.last("spin-us"))
     return Options(
         repository=_repository(flags),
         http=addresses.get("http"),

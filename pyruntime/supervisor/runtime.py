@@ -54,16 +54,14 @@ class Runtime:
     gpu_count = 0
     gpu_absence = ""  # why there is none
 
-    def __init__(
-        self, pool_bytes: int, cpu_handoff: bool, exit_timeout_s: int = 0, owns_process: bool = True
-    ) -> None:
+    def __init__(self, pool_bytes: int, exit_timeout_s: int = 0, owns_process: bool = True) -> None:
         self.exit_timeout_s = exit_timeout_s
         self.owns_process = owns_process  # an embedded server changes nothing that is process-wide
         if owns_process:  # each worker takes several descriptors, and the usual limit is 1,024
             _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         # First, as it is the likeliest to fail.
-        self.engine = _core.Engine(pool_bytes, cpu_handoff, lambda text: log.warning("%s", text))
+        self.engine = _core.Engine(pool_bytes, lambda text: log.warning("%s", text))
         self._cleanup = cleanup.Register()
         self.fork_server = ForkServer(owns_process, register=self._cleanup)
         self.environments = Environments(owns_process)
@@ -84,6 +82,9 @@ class Runtime:
         self._loop.add_reader(self.engine.bulk_fd, self.engine.on_bulk_done)
         defer = partial(self._loop.call_soon, self.engine.on_deferred, context=Context())
         self.engine.defer_with(defer)
+        # Polling would take the GIL from an embedding program, or use up a container's CPU limit.
+        if owns_process and 1 < usable_cores() == len(os.sched_getaffinity(0)):
+            self.engine.allow_polling()
 
     async def drained(self, model: _core.Model, counts_calls: bool = True) -> None:
         """Waits until the model has no backlog and, if `counts_calls`, no open call."""

@@ -198,7 +198,7 @@ def _read(
 
 async def _load(options: Options, stores: Stores) -> tuple[Models, dict[str, str]]:
     """Loads and unloads everything. Returns the completed configurations, and the failures."""
-    runtime = Runtime(Options.pool_bytes, cpu_handoff=False)
+    runtime = Runtime(Options.pool_bytes)
     try:
         repository = Repository(runtime, options, stores)
         await repository.load()

@@ -4,7 +4,7 @@
 
 #include "../native/simulation.h"
 #include "base/text.h"
-#include "ipc/worker_link.h"
+#include "ipc/link_set.h"
 #include "target.h"
 
 using namespace pyruntime;
@@ -24,8 +24,9 @@ bool run_channel(std::string_view input) {
   signature.is_decoupled = (settings & 1) != 0;
   const auto model = sim.add_model("m", signature);
   FakeWorker& callee = sim.add_worker(sim.add_model("other", x_to_y()));
-  const Doorbell doorbell(Doorbell::Kind::polled);
-  WorkerLink link(sim.core, pool, doorbell);
+  LinkSet links(sim.core, pool);
+  const std::shared_ptr<WorkerLink> opened = links.open();
+  WorkerLink& link = *opened;
   bool is_corrupt = false;
   link.serve(model, getpid(), [&](const std::string&) { is_corrupt = true; });
   std::vector<Descriptor> fds = link.take_worker_fds();
@@ -49,10 +50,10 @@ bool run_channel(std::string_view input) {
     link.receive();
     sim.core.run_until_idle();
     if ((settings & 8) != 0 && !callee.is_idle()) callee.finish(1ms, {Code::unknown, "failed"});
-    link.flush(false);
+    links.flush();
   }
 
-  link.close("was killed");
+  links.close(link, "was killed");
   model->give_up("it is dead");
   sim.core.run_until_idle();
   while (!callee.is_idle()) callee.finish(1ms, {Code::unknown, "failed"});

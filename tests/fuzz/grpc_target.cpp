@@ -166,7 +166,7 @@ class Connection final : GrpcTransport {
   void abort() override { finish(); }
 
   // The pool is sparse, so a message that only claims to be large costs nothing there.
-  Engine engine_{std::size_t{1} << 38, false, [](const std::string&) {}};
+  Engine engine_{std::size_t{1} << 38, [](const std::string&) {}};
   std::vector<std::shared_ptr<Echo>> models_;
   std::vector<std::pair<StreamId, Chore>> chores_;
   std::set<StreamId> python_calls_;

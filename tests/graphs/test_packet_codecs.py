@@ -21,7 +21,7 @@ FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "s
 @pytest.fixture(scope="module")
 def blank():
     context = Context().replace(headers=[(b"x-user", b"ann")], key=b"k")
-    engine = Engine(64 << 20, False, print)
+    engine = Engine(64 << 20, print)
     yield Packet(engine, context)
     *_, leased = engine.host_pool
     assert leased == 0

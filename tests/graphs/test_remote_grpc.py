@@ -62,7 +62,7 @@ def remote():
 
 @pytest.fixture(scope="module")
 def packet():
-    blank = Packet(Engine(16 << 20, False, print), Context().replace(id="7"))
+    blank = Packet(Engine(16 << 20, print), Context().replace(id="7"))
     return blank.replace(tensors=[Tensor("X", "UINT8", [1], b"\x04")], outputs=["Y"])
 
 

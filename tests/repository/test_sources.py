@@ -72,7 +72,7 @@ def test_a_folder_elsewhere_loads_under_any_name_with_the_steps_beside_it(tmp_pa
     (tmp_path / "none").mkdir()
 
     async def scenario():
-        runtime = Runtime(1 << 24, cpu_handoff=False)
+        runtime = Runtime(1 << 24)
         options = parse_options(
             [f"--model-repository={tmp_path}/none", "--model-control-mode=explicit"]
         )

@@ -46,11 +46,9 @@ def models(tmp_path_factory):
     return root
 
 
-@pytest.fixture(
-    scope="module", params=["--cpu-handoff=true", "--cpu-handoff=false", "--spin-us=300"]
-)
-def server(models, request):
-    with serve(models, request.param) as server:
+@pytest.fixture(scope="module")
+def server(models):
+    with serve(models) as server:
         yield server
 
 
@@ -96,5 +94,7 @@ def test_a_quick_model_that_turns_slow_holds_up_no_other(server, models):
 
 
 def test_the_server_sleeps_once_it_has_no_work(server):
-    answers(server, "chain", range(10))
+    # From several clients, so that requests come close together.
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda _: answers(server, "add", range(100)), range(4)))
     wait_until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_SLEEPING)

@@ -11,7 +11,7 @@ TEST_CASE("request refused for memory leaves its stream open even if it could ne
   struct Unheard final : InferStream::Transport {
     void on_responses() override {}
   } transport;
-  Engine engine(1 << 20, false, [](const std::string&) {});
+  Engine engine(1 << 20, [](const std::string&) {});
   InferStream stream(engine, {}, nullptr, transport,
                      std::make_shared<ConnectionQuota>(engine.core().memory_limiter()));
   Tensors inputs;

@@ -4,8 +4,8 @@
 #include <random>
 
 #include "base/text.h"
-#include "ipc/server_link.h"
-#include "ipc/worker_link.h"
+#include "echo_model.h"
+#include "ipc/link_set.h"
 #include "simulation.h"
 
 using namespace pyruntime;
@@ -15,45 +15,33 @@ namespace {
 
 struct Rig {
   explicit Rig(std::size_t pool_bytes = std::size_t{1} << 24) : pool(pool_bytes) {
-    link.serve(model, getpid(),
-               [this](const std::string& problem) { complaints.push_back(problem); });
+    link->serve(model, getpid(),
+                [this](const std::string& problem) { complaints.push_back(problem); });
   }
 
   std::vector<int> take_fds() {
     std::vector<int> fds;
-    for (Descriptor& file : link.take_worker_fds()) fds.push_back(file.release());
+    for (Descriptor& file : link->take_worker_fds()) fds.push_back(file.release());
     channel = Descriptor(dup(fds[channel_fd]));
     return fds;
   }
 
   void serve() {
-    link.receive();
+    links.receive();
     sim.core.run_until_idle();
-    link.flush(false);
+    links.flush();
   }
 
-  // The model answers with its input.
   void work() {
     worker.pump();
-    if (!worker.claim_batch()) return;
-    worker.begin_compute();
-    worker.end_compute();
-    for (BatchItem& one : worker.batch()) {
-      Tensor& input = one.request.inputs[0];
-      input.data = worker.memory().capture(input.data.data(), input.data.size(), 4);
-      one.response.outputs.emplace_back(std::move(input)).name = "Y";
-      one.has_response = true;
-      worker.close_call(one.call);
-    }
-    worker.finish_batch();
+    echo_batch(worker);
   }
 
   Pool pool;
   Simulation sim;
   std::shared_ptr<Scheduler> model = sim.add_model("m", x_to_y());
-  Doorbell doorbell{Doorbell::Kind::polled};
-  CoreDemand demand;
-  WorkerLink link{sim.core, pool, doorbell, demand};
+  LinkSet links{sim.core, pool};
+  std::shared_ptr<WorkerLink> link = links.open();
   Descriptor channel;
   DeviceMemory devices;
   ServerLink worker{take_fds(), true, devices};
@@ -122,7 +110,7 @@ TEST_CASE("worker that sleeps on a full ring is woken when it has been read") {
   REQUIRE(!rig.worker.prepare_sleep().can_skip);
   rig.serve();
   REQUIRE(!page.worker_is_asleep);
-  rig.link.close("was killed");
+  rig.links.close(*rig.link, "was killed");
   rig.sim.core.run_until_idle();
 }
 
@@ -132,7 +120,7 @@ TEST_CASE("result sent just before a crash still counts") {
   rig.serve();
   rig.work();
   rig.work();
-  rig.link.close("crashed");
+  rig.links.close(*rig.link, "crashed");
   rig.sim.core.run_until_idle();
   REQUIRE(rig.sim.code(call) == Code::ok);
 }
@@ -151,7 +139,7 @@ TEST_CASE("garbled result never harms the server") {
     Ring& ring = reinterpret_cast<ChannelPage*>(memory.data())->to_server;
     ring.bytes[random() % ring.written] = static_cast<char>(random());
     rig.serve();
-    rig.link.close("was killed");
+    rig.links.close(*rig.link, "was killed");
     rig.sim.core.run_until_idle();
     REQUIRE(rig.sim.responses.contains(call));
     complaints += rig.complaints.size();
