@@ -7,6 +7,7 @@ option(PYRUNTIME_FUZZER "Build the fuzzer, for ci/fuzz" OFF)
 option(PYRUNTIME_PYTHON "Build the Python extensions" ON)
 option(PYRUNTIME_NGHTTP2 "Build the native gRPC transport if libnghttp2 is found" ON)
 option(PYRUNTIME_KERNELS "Compile the CUDA kernel if nvcc is found" ON)
+set(PYRUNTIME_PROFILE "" CACHE STRING "The stage of a profile-guided build: generate or use")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -16,6 +17,21 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-fno-plt)  # a jump and a cache line fewer for each library call
 set(warnings -Wall -Wextra -Wshadow)
+
+# ci/build-dist goes through both stages in one build folder, where the profile is written.
+if(PYRUNTIME_PROFILE AND NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  message(FATAL_ERROR "A profile-guided build needs GCC. Set CXX=g++, or give ci/build-dist --quick")
+elseif(PYRUNTIME_PROFILE STREQUAL "generate")
+  add_compile_options(-fprofile-generate)
+  add_link_options(-fprofile-generate)
+elseif(PYRUNTIME_PROFILE STREQUAL "use")
+  # Code that the training did not run is still compiled for speed, and threads may lose counts.
+  add_compile_options(-fprofile-use -fprofile-partial-training -fprofile-correction
+                      -Wno-missing-profile)
+  set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
+elseif(PYRUNTIME_PROFILE)
+  message(FATAL_ERROR "PYRUNTIME_PROFILE is '${PYRUNTIME_PROFILE}'; it may be generate or use")
+endif()
 
 # Each folder's files are compiled as one, which takes a fraction of the time and inlines more.
 function(compile_by_folder target)
