@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "base/bulk_threads.h"
+#include "base/status.h"
 #include "ipc/doorbell.h"
 
 namespace pyruntime {
