@@ -153,7 +153,6 @@ class HttpConnection(Connection, asyncio.BufferedProtocol):
 
     def _forget_request(self) -> None:
         if self._request is not None:  # a traceback may keep it until a full GC
-            self._request.take_body()
             self._request.reservation.release()
         self._request = self._pending = self._stream = None
 
