@@ -46,14 +46,12 @@ py::tuple pinned_pool(Engine& engine) {
 
 void visit_cuda_memory(Engine& engine, std::string handle, std::int64_t device, std::uint64_t size,
                        bool is_registered, py::function on_done) {
-  DeviceTransfers* transfers = engine.core().transfers();
-  invariant(transfers != nullptr);
   auto memory = std::make_shared<CudaMemory>(CudaMemory{std::move(handle), device, is_registered});
   engine.core().set_time(Engine::now());
-  transfers->visit({std::move(memory), 0, size},
-                   [on_done = std::move(on_done)](const Status& status) {
-                     guarded(on_done, [&] { on_done(lossy_str(status.message)); });
-                   });
+  engine.core().transfers().visit({std::move(memory), 0, size},
+                                  [on_done = std::move(on_done)](const Status& status) {
+                                    guarded(on_done, [&] { on_done(lossy_str(status.message)); });
+                                  });
   engine.run_pass();
 }
 

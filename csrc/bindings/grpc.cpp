@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "bindings/bindings.h"
+#include "bindings/lent_bytes.h"
 #include "frontend/grpc/grpcio_session.h"
 #include "frontend/grpc/session.h"
 #include "frontend/shared_regions.h"
@@ -62,11 +63,16 @@ class BoundSession final : public GrpcTransport {
 
   // The same for one of its calls, unless the client has left that call.
   template <auto method, typename... Arguments>
-  void drive_call(StreamId id, const Arguments&... arguments) {
+  void drive_call(StreamId id, Arguments... arguments) {
     GrpcCall* call = session ? session->find(id) : nullptr;
     if (call == nullptr) return;
-    (call->*method)(arguments...);
+    (call->*method)(std::move(arguments)...);
     engine.run_pass();
+  }
+
+  template <auto method>
+  void give_call(StreamId id, const py::buffer& message) {
+    drive_call<method>(id, borrow(message));
   }
 
   void end(StreamId id, Code code, std::string message) {
@@ -102,14 +108,17 @@ class BoundSession final : public GrpcTransport {
     notify("on_message", call, message ? py::object(py::bytes(*message)) : py::none());
   }
   void on_close(StreamId call) override { notify("on_close", call); }
-  void inflate(StreamId call, std::string_view encoding, std::string_view message) override {
-    notify("inflate", call, encoding, py::bytes(message));
+  void inflate(StreamId call, std::string_view encoding, BufferRef message) override {
+    notify("inflate", call, encoding, lend(std::move(message)));
   }
-  void deflate(StreamId call, std::string_view encoding, std::string_view message) override {
-    notify("deflate", call, encoding, py::bytes(message));
+  void deflate(StreamId call, std::string_view encoding, std::vector<BufferRef> pieces) override {
+    py::list lent;
+    for (BufferRef& piece : pieces) lent.append(lend(std::move(piece)));
+    notify("deflate", call, encoding, lent);
   }
   bool forwards(std::string_view name) override { return notify("forwards", lossy_str(name)); }
   void write(std::string_view bytes) override { notify(write_name_, py::bytes(bytes)); }
+  bool count_bulk(std::size_t bytes) override { return notify("count_bulk", bytes); }
   void finish() override { notify("finish"); }
   void abort() override { notify("abort"); }
 
@@ -192,11 +201,12 @@ KeepaliveOptions keepalive_of(const py::object& options) {
 void bind_native_session(py::module_& module) {
   using Bound = BoundSession<GrpcSession>;
   bind_session<GrpcSession>(module, "GrpcSession")
-      .def(py::init([](py::object engine, py::object transport, bool compresses,
+      .def(py::init([](py::object engine, py::object transport, bool compresses, bool is_encrypted,
                        const py::object& keepalive) {
         auto bound = std::make_unique<Bound>(std::move(engine), std::move(transport));
         GrpcSettings settings = bound->settings();
         settings.compresses = compresses;
+        settings.is_encrypted = is_encrypted;
         settings.keepalive = keepalive_of(keepalive);
         bound->session.emplace(bound->engine, *bound, settings);
         return bound;
@@ -213,8 +223,11 @@ void bind_native_session(py::module_& module) {
              self.engine.run_pass_soon(&self);
              return self.session && self.session->is_in_large_frame();
            })
-      .def("on_inflated", &Bound::drive_call<&GrpcCall::on_inflated, std::string_view>)
-      .def("on_deflated", &Bound::drive_call<&GrpcCall::on_deflated, std::string_view>)
+      .def("on_inflated", &Bound::give_call<&GrpcCall::on_inflated>)
+      .def("on_deflated", &Bound::give_call<&GrpcCall::on_deflated>)
+      .def("awaits_bulk_turn",
+           [](Bound& self) { return self.session && self.session->awaits_bulk_turn(); })
+      .def("resume_bulk", &Bound::drive<&GrpcSession::resume_bulk>)
       .def("pause_writing", &Bound::drive<&GrpcSession::pause_writing>)
       .def("resume_writing", &Bound::drive<&GrpcSession::resume_writing>);
 }

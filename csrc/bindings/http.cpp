@@ -5,33 +5,13 @@
 #include <utility>
 
 #include "bindings/bindings.h"
+#include "bindings/lent_bytes.h"
 #include "frontend/http/session.h"
 #include "frontend/shared_regions.h"
 #include "pool/owned_bytes.h"
 
 namespace pyruntime {
 namespace {
-
-// Bytes that Python reads through a memoryview, with no copy.
-struct LentBytes {
-  explicit LentBytes(BufferRef lent) : bytes(std::move(lent)) {}
-  LentBytes(LentBytes&&) = default;
-
-  BufferRef bytes;
-};
-
-py::object lend(BufferRef bytes) {
-  if (bytes.size() <= max_copied_body_bytes) return py::bytes(bytes.view());
-  return py::memoryview(py::cast(LentBytes(std::move(bytes))));
-}
-
-// The reverse, for any contiguous buffer.
-BufferRef borrow(const py::buffer& bytes) {
-  py::buffer_info buffer = bytes.request();
-  const std::string_view view(static_cast<const char*>(buffer.ptr),
-                              static_cast<std::size_t>(buffer.size * buffer.itemsize));
-  return owned_bytes(view, std::move(buffer));
-}
 
 // From a `Reply` of pyruntime/frontends/http/messages.py.
 HttpReply reply_of(const py::handle& reply) {

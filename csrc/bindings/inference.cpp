@@ -136,6 +136,7 @@ class Inference final : Caller, Flushable {
     // A request that was refused is still here, and a traceback may keep us until a full GC.
     Request& unsent = infer_context_ ? infer_context_->request() : decoded_.request;
     unsent.inputs.clear();
+    unsent.host_copies.reset();
     unsent.reservation = {};
     if (needs_pass) engine_.run_pass();
   }

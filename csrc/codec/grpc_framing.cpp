@@ -105,15 +105,14 @@ std::string_view choose_encoding(std::string_view accepted) {
   return {};
 }
 
-void write_grpc_prefix(std::span<char> framed, bool is_compressed) {
-  const std::size_t size = framed.size() - grpc_prefix_bytes;
+void write_grpc_prefix(char* prefix, std::size_t size, bool is_compressed) {
   if (size > max_grpc_message_bytes) {
     throw Error(Code::internal, text("the reply has ", size, " bytes, and a gRPC message holds ",
                                      max_grpc_message_bytes, "; ask for fewer outputs or rows"));
   }
-  framed[0] = is_compressed ? 1 : 0;
+  prefix[0] = is_compressed ? 1 : 0;
   for (std::size_t i = 1; i < grpc_prefix_bytes; ++i) {
-    framed[i] = static_cast<char>(size >> (8 * (grpc_prefix_bytes - 1 - i)));
+    prefix[i] = static_cast<char>(size >> (8 * (grpc_prefix_bytes - 1 - i)));
   }
 }
 

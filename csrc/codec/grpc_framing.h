@@ -35,8 +35,8 @@ void check_encoding(std::string_view encoding);
 // Our choice from a `grpc-accept-encoding`. Empty if it lists none that we write.
 std::string_view choose_encoding(std::string_view accepted);
 
-// Fills in the prefix, for which the first bytes of `framed` were left free.
-void write_grpc_prefix(std::span<char> framed, bool is_compressed);
+// Fills in the prefix of a message of this size.
+void write_grpc_prefix(char* prefix, std::size_t size, bool is_compressed);
 
 // A buffer that ends on a 16-byte boundary, so that a message's last raw tensor can stay where it
 // lies.

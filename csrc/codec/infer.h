@@ -8,11 +8,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "codec/spliced_bytes.h"
 #include "core/request.h"
 #include "core/signature.h"
 #include "pool/buffer_ref.h"
@@ -59,6 +61,13 @@ struct ReplyFormat {
   }
 };
 
+// Work that gives an input its bytes, for which room has been allocated. Any thread may do it.
+struct InputFill {
+  std::size_t cost = 0;       // it takes as long as copying this many bytes
+  BufferRef source;           // what it reads, if that is a buffer
+  std::function<void()> run;  // throws Error
+};
+
 // A client's request. Every string in it is UTF-8, and no two inputs share a buffer.
 struct DecodedRequest {
   std::string model;    // empty from HTTP, where the path has it
@@ -68,6 +77,7 @@ struct DecodedRequest {
   // The InferContext completes these two, since a decoder knows neither regions nor models.
   std::vector<SharedInput> shared_inputs{};  // inputs whose bytes are still in shared memory
   bool is_raw = false;                       // the only input has bytes, but no name or shape
+  std::vector<InputFill> fills{};            // see `decode_infer_proto`
 };
 
 // A response from another server. Every string in it is UTF-8.
@@ -120,10 +130,13 @@ DecodedResponse decode_response_json(std::string_view body,
 
 // Reads a ModelInferRequest. One large raw input stays in `message` if it is aligned for its type,
 // as the last one is when the message ends on a 16-byte boundary. The rest are copied to `storage`.
-DecodedRequest decode_infer_proto(BufferRef message, Storage& storage);
+// With `may_defer`, a large message's copies are left in `fills` for the caller to run.
+DecodedRequest decode_infer_proto(BufferRef message, Storage& storage, bool may_defer = false);
 
 // Appends a ModelInferResponse with raw_output_contents. If it throws, `out` is as it was.
 void encode_infer_proto(const ReplyHeader& header, const Response& response, std::string& out);
+// The same, with references to large outputs if `out` takes those. Only for the loop's thread.
+void encode_infer_proto(const ReplyHeader& header, const Response& response, SplicedBytes& out);
 
 // The client's side of the same call. The request has raw_input_contents.
 void encode_request_proto(const OutgoingRequest& request, std::string& out);

@@ -112,9 +112,9 @@ void read_elements(std::string_view input, DataType type, T* out) {
   });
 }
 
-// The elements in `input`, an InferInputTensor of this type and shape, from its typed lists.
-BufferRef read_typed_contents(std::string_view input, DataType type, const Shape& shape,
-                              Storage& storage) {
+// Checks the number of elements in the typed lists of `input`, an InferInputTensor of this type and
+// shape. Returns their size as they are encoded.
+std::size_t check_typed_contents(std::string_view input, DataType type, const Shape& shape) {
   std::size_t count = 0;
   std::size_t encoded_size = 0;
   for_each_run(input, type, [&](std::string_view run) {
@@ -124,7 +124,18 @@ BufferRef read_typed_contents(std::string_view input, DataType type, const Shape
   if (count != checked_count(shape)) {
     refuse_count(shape, count == 0 ? "none in contents or raw_input_contents" : text(count));
   }
+  return encoded_size;
+}
 
+void read_numbers(std::string_view input, DataType type, std::byte* out) {
+  visit_element_type(type,
+                     [&]<typename T>(T) { read_elements(input, type, reinterpret_cast<T*>(out)); });
+}
+
+BufferRef read_typed_contents(std::string_view input, DataType type, const Shape& shape,
+                              Storage& storage) {
+  const std::size_t encoded_size = check_typed_contents(input, type, shape);
+  const std::size_t count = checked_count(shape);
   if (type == DataType::bytes) {
     BufferRef data = storage.allocate(count * sizeof(ElementLength) + encoded_size);
     std::byte* out = data.data();
@@ -132,10 +143,30 @@ BufferRef read_typed_contents(std::string_view input, DataType type, const Shape
     return data;
   }
   BufferRef data = storage.allocate(count * element_size(type));
-  visit_element_type(
-      type, [&]<typename T>(T) { read_elements(input, type, reinterpret_cast<T*>(data.data())); });
+  read_numbers(input, type, data.data());
   return data;
 }
+
+// The same for an input of numbers, which the result reads later. `entry` lies in `message`.
+InputFill defer_typed_contents(const BufferRef& message, std::string_view entry, std::size_t index,
+                               Tensor& input, Storage& storage) {
+  constexpr std::size_t varint_cost = 32;
+  const std::size_t count = checked_count(input.shape);
+  if (count > entry.size()) check_typed_contents(entry, input.type, input.shape);  // it throws
+  input.data = storage.allocate(count * element_size(input.type));
+  const bool is_copied = input.type == DataType::fp32 || input.type == DataType::fp64;
+  return {entry.size() * (is_copied ? 1 : varint_cost), message.share(),
+          [entry, index, name = input.name, type = input.type, shape = input.shape,
+           out = input.data.data()] {
+            for_tensor("input", index, name, [&] {
+              check_typed_contents(entry, type, shape);
+              read_numbers(entry, type, out);
+            });
+          }};
+}
+
+// A shorter message is never worth deferring any work for.
+constexpr std::size_t least_deferred_size = 16 << 10;
 
 // Below this, a copy is cheaper than keeping the message alive.
 constexpr std::size_t least_sliced_size = 8192;
@@ -235,24 +266,29 @@ void for_each_entry(std::string_view message, protobuf::Tag tag, Visitor visit) 
   }
 }
 
-void read_inputs(std::string_view message, bool is_raw, DecodedRequest& decoded, Storage& storage) {
-  for_each_entry(message, protobuf::infer::inputs, [&](std::size_t index, std::string_view entry) {
-    Tensor& input = decoded.request.inputs[index];
-    bool has_contents = false;
-    for_tensor("input", index, input.name, [&] {
-      has_contents = describe_tensor(entry, input);
-      if (extract_input_parameters(decoded, index)) {
-        if (has_contents) refuse("an input in shared memory takes no contents");
-      } else if (!is_raw) {
-        input.data = read_typed_contents(entry, input.type, input.shape, storage);
-      }
-    });
-    if (is_raw && has_contents) {
-      // Triton's words, which its example clients look for.
-      refuse("contents field must not be specified when using raw_input_contents for ",
-             quoted_text(input.name), " for model ", quoted_text(decoded.model));
-    }
-  });
+// Here and below, work goes into `fills` unless that is null.
+void read_inputs(const BufferRef& message, bool is_raw, DecodedRequest& decoded, Storage& storage,
+                 std::vector<InputFill>* fills) {
+  for_each_entry(
+      message.view(), protobuf::infer::inputs, [&](std::size_t index, std::string_view entry) {
+        Tensor& input = decoded.request.inputs[index];
+        bool has_contents = false;
+        for_tensor("input", index, input.name, [&] {
+          has_contents = describe_tensor(entry, input);
+          if (extract_input_parameters(decoded, index)) {
+            if (has_contents) refuse("an input in shared memory takes no contents");
+          } else if (!is_raw && fills != nullptr && input.type != DataType::bytes) {
+            fills->push_back(defer_typed_contents(message, entry, index, input, storage));
+          } else if (!is_raw) {
+            input.data = read_typed_contents(entry, input.type, input.shape, storage);
+          }
+        });
+        if (is_raw && has_contents) {
+          // Triton's words, which its example clients look for.
+          refuse("contents field must not be specified when using raw_input_contents for ",
+                 quoted_text(input.name), " for model ", quoted_text(decoded.model));
+        }
+      });
 }
 
 bool is_worth_slicing(std::string_view raw, DataType type) {
@@ -264,7 +300,8 @@ bool is_worth_slicing(std::string_view raw, DataType type) {
 // Only one tensor may stay in the message, since a block that two share is exclusive to neither.
 // Those in `shared` have no entry in `field`.
 void place_raw_contents(BufferRef message, protobuf::Tag field, Tensors& tensors,
-                        const std::vector<SharedInput>& shared, Storage& storage) {
+                        const std::vector<SharedInput>& shared, Storage& storage,
+                        std::vector<InputFill>* fills) {
   const std::string_view bytes = message.view();
   const auto for_each_raw = [&](auto visit) {
     std::size_t skipped = 0;
@@ -281,8 +318,16 @@ void place_raw_contents(BufferRef message, protobuf::Tag field, Tensors& tensors
   }
   for_each_raw([&](std::size_t index, std::string_view raw) {
     const auto offset = static_cast<std::size_t>(raw.data() - bytes.data());
-    tensors[index].data =
-        raw.data() == sliced.data() ? message.slice(offset, raw.size()) : storage.copy(raw);
+    BufferRef& data = tensors[index].data;
+    if (raw.data() == sliced.data()) {
+      data = message.slice(offset, raw.size());
+    } else if (fills == nullptr || raw.size() < least_sliced_size) {
+      data = storage.copy(raw);
+    } else {
+      data = storage.allocate(raw.size());
+      fills->push_back({raw.size(), message.share(),
+                        [raw, out = data.data()] { std::memcpy(out, raw.data(), raw.size()); }});
+    }
   });
 }
 
@@ -310,7 +355,7 @@ void read_results(std::string_view message, bool is_raw, Tensors& outputs, Stora
 
 }  // namespace
 
-DecodedRequest decode_infer_proto(BufferRef message, Storage& storage) {
+DecodedRequest decode_infer_proto(BufferRef message, Storage& storage, bool may_defer) {
   DecodedRequest decoded;
   std::string id;
   Parameters parameters;
@@ -328,7 +373,8 @@ DecodedRequest decode_infer_proto(BufferRef message, Storage& storage) {
   extract_request_parameters(decoded, std::move(id), std::move(parameters));
 
   decoded.request.inputs.resize(input_count);
-  read_inputs(message.view(), raw_count != 0, decoded, storage);
+  auto* const fills = may_defer && message.size() >= least_deferred_size ? &decoded.fills : nullptr;
+  read_inputs(message, raw_count != 0, decoded, storage, fills);
   if (raw_count == 0) return decoded;
   if (const std::size_t carried = input_count - decoded.shared_inputs.size();
       raw_count != carried) {
@@ -336,7 +382,7 @@ DecodedRequest decode_infer_proto(BufferRef message, Storage& storage) {
            carried == input_count ? "" : " outside shared memory", ", got ", raw_count);
   }
   place_raw_contents(std::move(message), protobuf::infer::raw_input_contents,
-                     decoded.request.inputs, decoded.shared_inputs, storage);
+                     decoded.request.inputs, decoded.shared_inputs, storage, fills);
   return decoded;
 }
 
@@ -360,7 +406,7 @@ DecodedResponse decode_response_proto(BufferRef message, Storage& storage) {
            " outputs, got ", raw_count);
   }
   place_raw_contents(std::move(message), protobuf::infer::raw_output_contents, response.outputs, {},
-                     storage);
+                     storage, nullptr);
   return response;
 }
 

@@ -65,9 +65,10 @@ constexpr TensorFields input_fields{protobuf::infer::inputs, protobuf::infer::ra
 constexpr TensorFields output_fields{protobuf::infer::outputs, protobuf::infer::raw_output_contents,
                                      "response", "ask for fewer outputs or a smaller batch"};
 
-// Ends the message that began at `start`.
-void put_tensors(std::string& out, std::size_t start, const Tensors& tensors,
-                 const TensorFields& fields) {
+// Describes the tensors of the message that began at `start`, and checks that their bytes will fit.
+// Returns the most that those take.
+std::size_t describe_tensors(std::string& out, std::size_t start, const Tensors& tensors,
+                             const TensorFields& fields) {
   std::size_t raw_size = 0;
   for (const Tensor& tensor : tensors) {
     put_nested(out, fields.descriptions, [&] { describe_tensor(out, tensor); });
@@ -78,6 +79,22 @@ void put_tensors(std::string& out, std::size_t start, const Tensors& tensors,
     refuse("the ", fields.message, " takes ", size, " bytes, and a gRPC message holds ",
            max_message_size, "; ", fields.remedy);
   }
+  return raw_size;
+}
+
+// All but the outputs' bytes. Returns the most that those take.
+std::size_t describe_response(const ReplyHeader& header, const Response& response,
+                              std::string& out) {
+  const std::size_t start = out.size();
+  put_bytes(out, protobuf::infer::model_name, header.model);
+  put_bytes(out, protobuf::infer::model_version, std::to_string(header.version));
+  if (!header.id.empty()) put_bytes(out, protobuf::infer::id, header.id);
+  put_parameters(out, protobuf::infer::parameters, response.parameters);
+  return describe_tensors(out, start, response.outputs, output_fields);
+}
+
+void put_contents(std::string& out, std::size_t raw_size, const Tensors& tensors,
+                  const TensorFields& fields) {
   out.reserve(out.size() + raw_size);
   for (const Tensor& tensor : tensors) put_bytes(out, fields.contents, tensor.data.view());
 }
@@ -85,12 +102,20 @@ void put_tensors(std::string& out, std::size_t start, const Tensors& tensors,
 }  // namespace
 
 void encode_infer_proto(const ReplyHeader& header, const Response& response, std::string& out) {
-  const std::size_t start = out.size();
-  put_bytes(out, protobuf::infer::model_name, header.model);
-  put_bytes(out, protobuf::infer::model_version, std::to_string(header.version));
-  if (!header.id.empty()) put_bytes(out, protobuf::infer::id, header.id);
-  put_parameters(out, protobuf::infer::parameters, response.parameters);
-  put_tensors(out, start, response.outputs, output_fields);
+  put_contents(out, describe_response(header, response, out), response.outputs, output_fields);
+}
+
+void encode_infer_proto(const ReplyHeader& header, const Response& response, SplicedBytes& out) {
+  std::string& text = out.text();
+  std::size_t raw_size = describe_response(header, response, text);
+  for (const Tensor& output : response.outputs) {
+    if (out.splices(output.data)) raw_size -= output.data.size();
+  }
+  text.reserve(text.size() + raw_size);
+  for (const Tensor& output : response.outputs) {
+    put_varint(text, output_fields.contents, output.data.size());
+    out.append(output.data);
+  }
 }
 
 void encode_request_proto(const OutgoingRequest& request, std::string& out) {
@@ -103,7 +128,8 @@ void encode_request_proto(const OutgoingRequest& request, std::string& out) {
     put_nested(out, protobuf::infer::requested_outputs,
                [&] { put_bytes(out, protobuf::requested_output::name, name); });
   }
-  put_tensors(out, start, request.inputs, input_fields);
+  const std::size_t raw_size = describe_tensors(out, start, request.inputs, input_fields);
+  put_contents(out, raw_size, request.inputs, input_fields);
 }
 
 }  // namespace pyruntime

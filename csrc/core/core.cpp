@@ -1,6 +1,7 @@
 #include "core/core.h"
 
 #include "base/text.h"
+#include "core/host_copies.h"
 #include "core/trace.h"
 
 namespace pyruntime {
@@ -39,7 +40,7 @@ void Core::start(Call& call, Instant deadline) {
   call.progress_.since = now_;
   ++call.model->open_calls_;
   call.deadline_.set(timers_, deadline, [this, &call] { expire(call); });
-  if (transfers_ && transfers_->hold(call)) return;
+  if (transfers_.may_hold(call) && transfers_.hold(call)) return;
   if (admit(call)) call.model->start(call);
 }
 
@@ -84,6 +85,7 @@ void Core::cancel(CallId id) {
   Call& call = found->second;
   call.caller_ = nullptr;
   call.deadline_.clear();
+  if (call.request.host_copies) call.request.host_copies->stop_writing();
   if (call.is_with_model()) call.model->cancel(call);
 }
 
@@ -118,7 +120,7 @@ bool Core::is_stuck(CallId id, DeadlockSearch& search) const {
 void Core::respond(Call& call, Response&& response) {
   invariant(!call.is_finished_);
   if (!response.status.ok()) response.outputs.clear();
-  if (transfers_ && transfers_->hold(call, response)) return;
+  if (transfers_.may_hold(call) && transfers_.hold(call, response)) return;
   record(call, response);
   responses_.emplace_back(&call, std::move(response));
 }

@@ -8,11 +8,11 @@
 #pragma once
 
 #include "base/timer.h"
-#include "core/device_transfers.h"
 #include "core/model.h"
 #include "core/model_registry.h"
 #include "core/response_cache.h"
 #include "core/retries.h"
+#include "core/transfers.h"
 
 namespace pyruntime {
 
@@ -37,10 +37,9 @@ class Core {
   const ResponseCache* cache() const { return cache_ ? &*cache_ : nullptr; }
   // Call it once, before any tensor is on a GPU.
   void open_transfers(std::shared_ptr<Model> copy_worker) {
-    transfers_.emplace(*this, std::move(copy_worker));
+    transfers_.set_copy_worker(std::move(copy_worker));
   }
-  // Null on a machine with no GPU.
-  DeviceTransfers* transfers() { return transfers_ ? &*transfers_ : nullptr; }
+  Transfers& transfers() { return transfers_; }
   // `ModelRegistry::publish`, which also drops the cached answers that it makes stale.
   void publish(const std::string& name, std::vector<std::shared_ptr<Model>> versions);
 
@@ -55,7 +54,7 @@ class Core {
   void set_paused(CallId id, bool is_paused);
   // `Model::abandon`, in order with the requests that have been submitted to the model.
   void abandon(Model& model, const SequenceId& id) {
-    if (!transfers_ || !transfers_->hold_abandon(model, id)) model.abandon(id);
+    if (!transfers_.hold_abandon(model, id)) model.abandon(id);
   }
   void run_until_idle();
   // Calls `callback` once, at the end of the first `run_until_idle` that leaves the model with no
@@ -84,7 +83,7 @@ class Core {
 
  private:
   friend class Retries;
-  friend class DeviceTransfers;
+  friend class Transfers;
 
   struct DrainWatch {
     std::shared_ptr<Model> model;
@@ -111,7 +110,7 @@ class Core {
   std::shared_ptr<ModelQuota> common_quota_ = std::make_shared<ModelQuota>(memory_limiter_);
   ModelRegistry registry_;
   std::optional<ResponseCache> cache_;
-  std::optional<DeviceTransfers> transfers_;
+  Transfers transfers_{*this};
   Retries retries_{*this};
   CallId last_id_ = 0;
   std::unordered_map<CallId, Call> calls_;

@@ -1,5 +1,5 @@
 // Describes the inputs and outputs of a request that are in its client's CUDA shared memory. The
-// frontend fills it in, and DeviceTransfers has the copy worker read and write the ranges.
+// frontend fills it in, and Transfers has the copy worker read and write the ranges.
 #pragma once
 
 #include <cstdint>

@@ -32,7 +32,7 @@ struct Call {
  private:
   friend class Core;
   friend class Retries;
-  friend class DeviceTransfers;
+  friend class Transfers;
 
   bool is_with_model() const { return !is_finished_ && !is_in_transit_; }
 
@@ -43,7 +43,7 @@ struct Call {
   Code first_failure_ = Code::ok;
   bool is_cache_hit_ = false;
   bool is_finished_ = false;
-  bool is_in_transit_ = false;  // DeviceTransfers holds its request, or its final response
+  bool is_in_transit_ = false;  // Transfers holds its request, or its final response
   std::uint32_t responses_in_transit_ = 0;
 };
 
@@ -124,7 +124,7 @@ class Model : public std::enable_shared_from_this<Model> {
   friend class Core;
   friend class ModelRegistry;
   friend class Retries;
-  friend class DeviceTransfers;
+  friend class Transfers;
 
   // Takes a call that fits the signature. The model must give it a final response.
   virtual void start(Call& call) = 0;

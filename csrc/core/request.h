@@ -12,6 +12,7 @@ namespace pyruntime {
 
 class CompletionTracker;
 class ConnectionQuota;
+class HostCopies;
 class Trace;
 class DeadlockSearch;
 struct Origin;
@@ -83,6 +84,7 @@ struct Request {
   std::shared_ptr<Packet> packet{};
   bool takes_device_outputs = false;  // if not, the caller is given host memory alone
   std::shared_ptr<CudaRanges> cuda_ranges{};
+  std::shared_ptr<HostCopies> host_copies{};
   // A later answer would miss the client's deadline, so load shedding may drop the call.
   Instant due = never;
   Reservation reservation{};             // for a client's request; a step's is counted by its graph

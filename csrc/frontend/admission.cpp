@@ -73,19 +73,13 @@ void admit_decoded(Model& model, Request& request, std::size_t more) {
 
 RequestHead::RequestHead(std::string_view bytes) {
   try {
-    std::size_t end = 0;
     for (protobuf::Reader reader(bytes); reader.has_more();) {
-      if (protobuf::Reader(reader).varint() >= protobuf::infer::inputs) {
-        envelope = bytes.substr(0, end);
-        return;
-      }
+      if (protobuf::Reader(reader).varint() >= protobuf::infer::inputs) return;
       const protobuf::Field field = reader.field();
       if (field.tag == protobuf::infer::model_name) model = field.bytes;
       if (field.tag == protobuf::infer::model_version) version = field.bytes;
-      end = static_cast<std::size_t>(field.bytes.data() - bytes.data()) + field.bytes.size();
     }
-  } catch (const Error&) {
-    envelope.reset();  // the bytes end inside a field
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the bytes end inside a field
   }
 }
 

@@ -44,8 +44,6 @@ struct RequestHead {
 
   std::string_view model;
   std::string_view version;
-  // The fields before its tensors, which form a valid message. Nothing if they go past these bytes.
-  std::optional<std::string_view> envelope;
 };
 
 }  // namespace pyruntime

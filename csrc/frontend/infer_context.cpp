@@ -1,6 +1,7 @@
 #include "frontend/infer_context.h"
 
 #include <algorithm>
+#include <cstring>
 #include <new>
 #include <utility>
 
@@ -8,6 +9,7 @@
 #include "codec/request_rules.h"
 #include "engine/engine.h"
 #include "frontend/admission.h"
+#include "frontend/bulk_copies.h"
 #include "frontend/seldon_headers.h"
 #include "frontend/shared_regions.h"
 
@@ -21,21 +23,56 @@ InferContext::InferContext(Engine& engine, DecodedRequest decoded, const SharedR
   if (decoded.is_raw) describe_raw_input(request_.inputs.front(), *model_, engine.pool());
   if (!decoded.shared_inputs.empty() || !format_.shared_outputs.empty()) {
     if (regions == nullptr) refuse(shared_memory_is_off);
-    open_regions(*regions, decoded.shared_inputs);
+    open_regions(*regions, decoded);
   }
+  fill_inputs(decoded.fills);
   for (const ClassifiedOutput& output : format_.classified_outputs) {
     labels_.push_back(model_->labels(output.name));
   }
 }
 
-// Reads the inputs, and holds the outputs' regions. What is on a GPU is left to the core.
-void InferContext::open_regions(const SharedRegions& regions,
-                                const std::vector<SharedInput>& inputs) {
+BulkCopies& InferContext::copies() {
+  auto& copies = request_.host_copies;
+  if (copies == nullptr) copies = std::make_shared<BulkCopies>(engine_->bulk_jobs());
+  return static_cast<BulkCopies&>(*copies);
+}
+
+// Does so now if that is quick. If not, a bulk thread does once the request has been submitted. It
+// then also moves the inputs that are on the heap into the pool, or the loop would have to.
+void InferContext::fill_inputs(std::vector<InputFill>& fills) {
+  const auto is_misplaced = [](const BufferRef& data) {
+    return data.size() >= smallest_pooled_tensor && data.arena() == nullptr;
+  };
+  std::size_t cost = 0;
+  for (const InputFill& fill : fills) cost += fill.cost;
+  for (const Tensor& input : request_.inputs)
+    cost += is_misplaced(input.data) ? input.data.size() : 0;
+  if (cost <= max_copied_on_loop) {
+    for (const InputFill& fill : fills) fill.run();
+    fills.clear();
+    return;
+  }
+  for (Tensor& input : request_.inputs) {
+    if (!is_misplaced(input.data)) continue;
+    BufferRef pooled = engine_->pool().allocate(input.data.size());
+    if (pooled.arena() == nullptr) break;  // the pool is full
+    const auto copy = [from = input.data.view(), to = pooled.data()] {
+      std::memcpy(to, from.data(), from.size());
+    };
+    fills.push_back({pooled.size(), std::exchange(input.data, pooled.share()), copy});
+  }
+  if (!fills.empty()) copies().defer(std::move(fills));
+}
+
+// Makes room for the inputs, and holds the outputs' regions. What is on a GPU is left to the core.
+void InferContext::open_regions(const SharedRegions& regions, DecodedRequest& decoded) {
   Pool& pool = engine_->pool();
   // A sparse object costs the client nothing, however large it is.
   std::uint64_t bytes_left = pool.usage_table().limit();
   CudaRanges cuda;
-  for (const auto& [index, range] : inputs) {
+  for (const SharedInput& shared : decoded.shared_inputs) {
+    const std::size_t index = shared.index;
+    const SharedRange& range = shared.range;
     Tensor& input = request_.inputs[index];
     for_tensor("input", index, input.name, [&] {
       const auto region = regions.find(range.region);
@@ -49,12 +86,18 @@ void InferContext::open_regions(const SharedRegions& regions,
         cuda.inputs.emplace_back(index, CudaRange{region->cuda(), range.offset, range.size});
       } else {
         admit(range.size);
-        input.data = region->read(range.offset, range.size, pool);
+        input.data = pool.allocate(range.size);
+        const auto read = [region, index, name = input.name, offset = range.offset,
+                           bytes = std::span(input.data.data(), range.size)] {
+          for_tensor("input", index, name, [&] { region->read(offset, bytes); });
+        };
+        decoded.fills.push_back({range.size, {}, read});
       }
     });
   }
+  std::size_t position = 0;
   for (const auto& [name, range] : format_.shared_outputs) {
-    for_tensor("output", regions_.size(), name, [&] {
+    for_tensor("output", position++, name, [&] {
       const auto is_twin = [&](const auto& other) { return other.name == name; };
       if (std::ranges::count_if(format_.shared_outputs, is_twin) > 1) {
         refuse("it is asked for in several ranges of shared memory; name one");
@@ -63,8 +106,9 @@ void InferContext::open_regions(const SharedRegions& regions,
       region->check_range(range.offset, range.size);
       if (region->cuda()) {
         cuda.outputs.emplace_back(name, CudaRange{region->cuda(), range.offset, range.size});
+      } else {
+        copies().add_output({name, range}, std::move(region));
       }
-      regions_.push_back(std::move(region));
     });
   }
   if (!cuda.inputs.empty() || !cuda.outputs.empty()) {
@@ -126,7 +170,7 @@ CallId InferContext::submit(Caller& caller, std::uint64_t tag, Instant deadline)
 
 void InferContext::prepare(Response& response) {
   if (trace_) trace_->on_send();
-  if (regions_.empty() && labels_.empty()) return;
+  if (format_.shared_outputs.empty() && labels_.empty()) return;
   for (std::size_t index = 0; index < response.outputs.size() && response.status.ok(); ++index) {
     Tensor& output = response.outputs[index];
     try {
@@ -141,8 +185,7 @@ void InferContext::prepare(Response& response) {
 }
 
 void InferContext::prepare_output(Tensor& output, const Tensors& all) {
-  for (std::size_t index = 0; index < regions_.size(); ++index) {
-    const auto& [name, range] = format_.shared_outputs[index];
+  for (const auto& [name, range] : format_.shared_outputs) {
     if (name != output.name) continue;
     if (std::ranges::count(all, name, &Tensor::name) > 1) {
       refuse("several outputs have this name, and a range of shared memory holds one");
@@ -151,10 +194,7 @@ void InferContext::prepare_output(Tensor& output, const Tensors& all) {
       refuse("shared memory size specified with the request (", range.size,
              " bytes) should be at least ", output.data.size(), " bytes to hold the results");
     }
-    if (regions_[index] == nullptr) refuse(range_is_filled);
-    if (!regions_[index]->cuda()) regions_[index]->write(range.offset, output.data.view());
-    regions_[index].reset();
-    output.data = {};
+    output.data = {};  // it was written before the response came here
     return;
   }
   for (std::size_t index = 0; index < labels_.size(); ++index) {

@@ -1,6 +1,6 @@
 // One inference request, between a transport's decoder and its encoder. It finds the model, admits
 // the request against the memory limit, and applies the shared-memory and classification
-// extensions, so that the core sees only plain tensors. Every transport uses it like this:
+// extensions, so that models see only plain tensors. Every transport uses it like this:
 //
 //   InferContext context(engine, decode_infer_proto(...), regions);
 //   const CallId call = context.submit(caller, tag, deadline);
@@ -23,8 +23,8 @@ namespace pyruntime {
 // The initial capacity of a reply's buffer, so that a small reply needs one allocation.
 inline constexpr std::size_t small_reply_bytes = 512;
 
+class BulkCopies;
 class Engine;
-class SharedRegion;
 class SharedRegions;
 
 class InferContext {
@@ -64,7 +64,9 @@ class InferContext {
 
  private:
   void admit(std::size_t more);
-  void open_regions(const SharedRegions& regions, const std::vector<SharedInput>& inputs);
+  void open_regions(const SharedRegions& regions, DecodedRequest& decoded);
+  void fill_inputs(std::vector<InputFill>& fills);
+  BulkCopies& copies();
   bool is_pipeline() const { return model_->reads_headers() && !model_->takes_packets(); }
   void prepare_output(Tensor& output, const Tensors& all);
 
@@ -76,8 +78,6 @@ class InferContext {
   Arrival arrival_;
   std::unique_ptr<TransportTrace> trace_;
   std::shared_ptr<const Context> context_;
-  // Of `format_.shared_outputs`. Each is null once it has been written.
-  std::vector<std::shared_ptr<const SharedRegion>> regions_;
   std::vector<std::shared_ptr<const Labels>> labels_;  // of `format_.classified_outputs`
 };
 

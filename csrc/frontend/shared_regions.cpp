@@ -166,13 +166,11 @@ void SharedRegion::transfer(std::uint64_t offset, std::uint64_t size, Move move)
   }
 }
 
-BufferRef SharedRegion::read(std::uint64_t offset, std::uint64_t size, Storage& storage) const {
-  check_range(offset, size);
-  BufferRef bytes = storage.allocate(size);
-  transfer(offset, size, [&](std::size_t done, std::size_t left, off_t at) {
+void SharedRegion::read(std::uint64_t offset, std::span<std::byte> bytes) const {
+  check_range(offset, bytes.size());
+  transfer(offset, bytes.size(), [&](std::size_t done, std::size_t left, off_t at) {
     return pread(file_.get(), bytes.data() + done, left, at);
   });
-  return bytes;
 }
 
 void SharedRegion::write(std::uint64_t offset, std::string_view bytes) const {

@@ -3,7 +3,7 @@
 //
 // A client can truncate its object at any moment, and touching a mapping of it would then raise
 // SIGBUS. So nothing here is mapped: bytes move by `pread` and `pwrite`. CUDA memory is only
-// named here, and core/device_transfers.h moves its bytes.
+// named here, and core/transfers.h moves its bytes.
 #pragma once
 
 #include <sys/types.h>
@@ -12,6 +12,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -49,9 +50,9 @@ class SharedRegion {
   std::uint64_t offset() const { return offset_; }
   std::uint64_t size() const { return size_; }
 
-  // These offsets count from the start of the region.
+  // These offsets count from the start of the region. Any thread may call them.
   void check_range(std::uint64_t offset, std::uint64_t size) const;
-  BufferRef read(std::uint64_t offset, std::uint64_t size, Storage& storage) const;
+  void read(std::uint64_t offset, std::span<std::byte> bytes) const;
   void write(std::uint64_t offset, std::string_view bytes) const;
 
  private:

@@ -1,7 +1,7 @@
 """The copy worker: an internal model that copies tensors to and from GPUs for the server.
 
 The server never calls CUDA, so this is also the only process that opens clients' CUDA shared
-memory. csrc/core/device_transfers.cpp makes its requests. Each input tensor is one command, whose
+memory. csrc/core/transfers.cpp makes its requests. Each input tensor is one command, whose
 name is the operation and whose parameters say which region it applies to.
 """
 

@@ -253,9 +253,10 @@ def test_stream_is_told_of_each_refusal_and_goes_on(grpc_server, gate):
         assert receive().as_numpy("Y") == [5]
 
 
-def test_grpcio_stream_outlives_the_refusal_of_a_request_with_long_parameters(grpcio_server, gate):
-    with filled(grpcio_server, gate), streaming(grpcio_server) as (send, receive):
-        send("gated", mebibytes(2), parameters={"prompt": "a" * 5000})
+@pytest.mark.parametrize("length", [5000, 300_000])
+def test_stream_outlives_the_refusal_of_a_request_with_long_parameters(grpc_server, gate, length):
+    with filled(grpc_server, gate), streaming(grpc_server) as (send, receive):
+        send("gated", mebibytes(2), parameters={"prompt": "a" * length})
         send("first", mebibytes(1, 5))
         assert "overloaded" in receive().message()
         assert receive().as_numpy("Y") == [5]
@@ -299,7 +300,7 @@ def test_refusal_on_a_stream_ends_its_sequence_so_that_the_model_sees_no_gap(grp
             whole = {"sequence_id": 10, "sequence_start": True, "sequence_end": True}
             other = others.submit(grpc_server.infer, "stateful", mebibytes(3, 7), **whole)
             wait_until(lambda: waiting(grpc_server, "stateful") > 3 * MIB)
-            send("stateful", mebibytes(14, 2), sequence_id=9)
+            send("stateful", mebibytes(14, 2), sequence_id=9, parameters={"prompt": "a" * 5000})
             send("stateful", [3], sequence_id=9, sequence_end=True)
             assert "overloaded" in receive().message()
             assert isinstance(receive(), InferenceServerException)

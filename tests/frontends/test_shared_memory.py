@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import queue
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -259,9 +260,10 @@ def test_an_output_cannot_go_to_two_ranges(client):
         client.api.infer("add_one", [client.input(region, 4)], outputs=outputs)
 
 
-def test_a_truncated_region_fails_only_its_own_requests(client, repository):
-    source, target = client.region(16), client.region(16)
-    call = {"inputs": [client.input(source, 4)], "outputs": [client.output(target, 16)]}
+@pytest.mark.parametrize("size", [16, 1 << 20])
+def test_a_truncated_region_fails_only_its_own_requests(client, repository, size):
+    source, target = client.region(size), client.region(size)
+    call = {"inputs": [client.input(source, size // 4)], "outputs": [client.output(target, size)]}
     with ThreadPoolExecutor() as threads, Gate(repository, "gated") as gate:
         answer = threads.submit(client.infer_aside, "gated", **call)
         wait_until(gate.executions)
@@ -317,6 +319,36 @@ def test_a_later_response_is_refused_rather_than_overwrite_the_first(client):
     assert "holds an earlier response" in str(errors.get(timeout=30))
     client.api.stop_stream()
     assert region.get(1, offset=8) == [5]
+
+
+@pytest.mark.parametrize("client", ["grpc"], indirect=True)
+def test_a_streams_requests_run_in_order_whatever_their_sizes(client, repository):
+    region = client.region(4 << 20)
+    region.put(np.float32([0, 1, 2, 3]))
+    errors = queue.Queue()
+    client.api.start_stream(lambda result, error: errors.put(error))
+    with Gate(repository, "gated") as gate:
+        for index, count in enumerate([1_000_000, 1, 500_000, 1]):
+            client.api.async_stream_infer("gated", [client.input(region, count, 4 * index)])
+    assert [errors.get(timeout=30) for _ in range(4)] == [None] * 4
+    client.api.stop_stream()
+    assert gate.executions() == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize("client", ["grpc"], indirect=True)
+def test_clients_may_leave_and_unregister_while_their_tensors_are_copied(client):
+    count = 1 << 20
+    for delay_s in np.linspace(0, 0.01, 12):
+        region = client.region(4 * count)
+        outputs = [client.output(region, 4 * count)]
+        call = client.api.async_infer(
+            "add_one", [client.input(region, count)], lambda result, error: None, outputs=outputs
+        )
+        time.sleep(delay_s)
+        call.cancel()
+        client.api.unregister_system_shared_memory(region.name)
+    wait_until(lambda: client.server.metric("pyruntime_waiting_bytes") == 0)
+    assert client.server.infer("add_one", [1])["Y"] == [2]
 
 
 def test_there_are_no_cuda_regions(client):

@@ -151,17 +151,22 @@ class Connection final : GrpcTransport {
     });
   }
   void on_close(StreamId id) override { REQUIRE(python_calls_.erase(id) == 1); }
-  void inflate(StreamId id, std::string_view, std::string_view message) override {
-    chores_.emplace_back(id, [copy = text(message)](GrpcCall& call) { call.on_inflated(copy); });
+  void inflate(StreamId id, std::string_view, BufferRef message) override {
+    chores_.emplace_back(id, [copy = text(message.view())](GrpcCall& call) {
+      call.on_inflated(Storage().copy(copy));
+    });
   }
-  void deflate(StreamId id, std::string_view, std::string_view message) override {
-    chores_.emplace_back(id, [copy = text(message)](GrpcCall& call) { call.on_deflated(copy); });
+  void deflate(StreamId id, std::string_view, std::vector<BufferRef> pieces) override {
+    std::string whole;
+    for (const BufferRef& piece : pieces) whole += piece.view();
+    chores_.emplace_back(id, [whole](GrpcCall& call) { call.on_deflated(Storage().copy(whole)); });
   }
   bool forwards(std::string_view name) override { return !name.starts_with("x-"); }
   void write(std::string_view bytes) override {
     REQUIRE(!is_finished_);
     written_ += bytes;
   }
+  bool count_bulk(std::size_t) override { return true; }
   void finish() override { REQUIRE(!std::exchange(is_finished_, true)); }
   void abort() override { finish(); }
 

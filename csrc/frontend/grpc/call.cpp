@@ -19,14 +19,6 @@ constexpr std::string_view stream_infer_path = "/inference.GRPCInferenceService/
 constexpr std::size_t max_unsent_bytes = 256 << 10;  // past this, no further message is written
 constexpr std::size_t min_compressed_bytes = 1024;   // a shorter one fits in one packet anyway
 
-// For `put_message`, a message that is encoded already.
-auto append(std::string& out, std::string_view message) {
-  return [&out, message] {
-    out += message;
-    return true;
-  };
-}
-
 }  // namespace
 
 GrpcCall::~GrpcCall() {
@@ -113,16 +105,23 @@ void GrpcCall::on_data(std::string_view bytes) {
     const std::string_view rest = backlog_.empty() ? fill_reader(bytes) : bytes;
     if (rest.empty()) return;
     if (is_unary()) refuse(path_, " takes one message, and got more");
-    backlog_ += rest;
+    backlog_.append(rest);
     count_backlog();
   });
 }
 
+// Returns the bytes that the reader leaves.
+std::string_view GrpcCall::read_message(std::string_view bytes) {
+  const std::string_view rest = reader_.read(bytes, engine_.pool());
+  if (refused_) refused_->read(bytes.substr(0, bytes.size() - rest.size()));
+  return rest;
+}
+
 std::string_view GrpcCall::fill_reader(std::string_view bytes) {
-  std::string_view rest = reader_.read(bytes, engine_.pool());
+  std::string_view rest = read_message(bytes);
   if (reader_.needs_room() && (!stream_ || wants_message())) {
     admit_message();
-    rest = reader_.read(rest, engine_.pool());
+    rest = read_message(rest);
   }
   if (rest.size() < bytes.size()) connection_.on_consumed(id_, bytes.size() - rest.size());
   return rest;
@@ -132,11 +131,20 @@ void GrpcCall::refill_reader() {
   if (backlog_.empty() && !reader_.needs_room()) return;
   // Otherwise a large message's own bytes would make it look as if it were not alone at its model.
   backlog_reservation_.resize(0);
-  const std::string_view rest = fill_reader(std::string_view(backlog_).substr(backlog_read_));
-  backlog_read_ = backlog_.size() - rest.size();
-  if (backlog_read_ >= rest.size()) backlog_.erase(0, std::exchange(backlog_read_, 0));
-  if (backlog_.empty()) backlog_.shrink_to_fit();
+  const std::string_view piece = backlog_.front();
+  backlog_.consume(piece.size() - fill_reader(piece).size());
   count_backlog();
+}
+
+// Whether the reader could take more of the backlog.
+bool GrpcCall::is_behind() const {
+  return !backlog_.empty() && !reader_.is_whole() && !reader_.needs_room();
+}
+
+bool GrpcCall::catch_up() {
+  if (!is_behind() || !connection_.may_copy(id_, backlog_.front().size())) return false;
+  refill_reader();
+  return true;
 }
 
 // The reader has the first bytes of a large message. On a stream, a refusal is only that request's
@@ -148,7 +156,8 @@ void GrpcCall::admit_message() {
     arriving_ = admit_arriving(engine_, model, head.version, reader_.size());
   } catch (const Error& error) {
     if (!stream_ || reader_.is_compressed()) throw;
-    refusal_ = error.status();
+    refused_ = std::make_unique<RefusedRequest>(error.status());
+    refused_->read(reader_.head());
     return reader_.skip();
   }
   reader_.make_room(engine_.pool());
@@ -193,8 +202,7 @@ bool GrpcCall::check_for_stall(Instant now, ClientWait reading) {
                                                      std::ranges::count(blocked, true) != 0);
   // A call that is merely silent is left to its deadline.
   if (verdict != StallVerdict::stalled) return wait != ClientWait::none;
-  std::string().swap(out_);
-  sent_ = 0;
+  out_.clear();
   unread_.resize(0);
   status_.reset();
   end({Code::unavailable, text("the server is overloaded, and this call's client has neither sent "
@@ -209,7 +217,7 @@ bool GrpcCall::advance() {
     const auto put_response = [&] {
       return stream_ && can_write() && put_message([&] { return stream_->next(out_); });
     };
-    while (put_response() || take_message()) has_progressed = true;
+    while (put_response() || take_message() || catch_up()) has_progressed = true;
     if (!stream_ || !is_input_over_ || !stream_->is_idle() || is_deflating_) return;
     if (is_draining_) throw Error(Code::unavailable, "the server is shutting down");
     end({});
@@ -238,20 +246,19 @@ bool GrpcCall::take_message() {
   if (!wants_message()) return false;
   if (reader_.needs_room()) refill_reader();
   if (!is_unary() && !reader_.is_whole()) {
-    on_no_message();
+    if (!is_behind()) on_no_message();
     return false;
   }
   is_input_over_ = is_unary();
   const bool is_compressed = reader_.is_compressed();
   BufferRef message = reader_.take();
   taken_ = std::move(arriving_);
-  if (refusal_) {
-    stream_->refuse(message.view(), *refusal_);
-    refusal_.reset();
+  if (refused_) {
+    stream_->refuse(*std::exchange(refused_, nullptr));
   } else if (is_compressed) {
     check_encoding(request_encoding_);
     is_inflating_ = true;
-    transport_.inflate(id_, request_encoding_, message.view());
+    transport_.inflate(id_, request_encoding_, std::move(message));
   } else {
     deliver(std::move(message));
   }
@@ -272,10 +279,10 @@ void GrpcCall::on_no_message() {
   }
 }
 
-void GrpcCall::on_inflated(std::string_view message) {
+void GrpcCall::on_inflated(BufferRef message) {
   attempt([&] {
     is_inflating_ = false;
-    deliver(copy_message(message, engine_.pool()));
+    deliver(std::move(message));
   });
   advance();
 }
@@ -313,7 +320,7 @@ void GrpcCall::on_response(std::uint64_t, Response response) {
   infer_context.prepare(response);
   if (!response.status.ok()) return end(response.status);
   attempt([&] {
-    out_.reserve(small_reply_bytes);
+    out_.text().reserve(small_reply_bytes);
     put_message([&] {
       encode_infer_proto(infer_context.header(), response, out_);
       return true;
@@ -322,13 +329,21 @@ void GrpcCall::on_response(std::uint64_t, Response response) {
 }
 
 void GrpcCall::write(std::string_view message) {
-  attempt([&] { put_message(append(out_, message)); });
+  const auto append = [&] {
+    out_.text() += message;
+    return true;
+  };
+  attempt([&] { put_message(append); });
 }
 
-void GrpcCall::on_deflated(std::string_view message) {
+void GrpcCall::on_deflated(BufferRef message) {
   attempt([&] {
     is_deflating_ = false;
-    put_message(append(out_, message), true);
+    const auto append = [&] {
+      out_.append(message);
+      return true;
+    };
+    put_message(append, true);
   });
   advance();
 }
@@ -338,25 +353,26 @@ bool GrpcCall::can_write() const { return !is_deflating_ && unsent().size() < ma
 // `encode` appends a message to `out_`, or says that it has none.
 template <typename Encode>
 bool GrpcCall::put_message(Encode encode, bool is_compressed) {
-  out_.erase(0, std::exchange(sent_, 0));
-  const std::size_t start = out_.size();
+  out_.compact();
+  std::string& text = out_.text();
+  const std::size_t start = text.size();
+  const std::size_t before = out_.size() + grpc_prefix_bytes;
   try {
-    out_.append(grpc_prefix_bytes, '\0');
+    text.append(grpc_prefix_bytes, '\0');
     if (!encode()) {
-      out_.resize(start);
+      out_.cut_back(start);
       return false;
     }
-    write_grpc_prefix(std::span(out_).subspan(start), is_compressed);
+    write_grpc_prefix(&text[start], out_.size() - before, is_compressed);
   } catch (...) {
-    out_.resize(start);
+    out_.cut_back(start);
     throw;
   }
   count_output(out_.size());
-  const std::string_view message = std::string_view(out_).substr(start + grpc_prefix_bytes);
-  if (!is_compressed && !reply_encoding_.empty() && message.size() >= min_compressed_bytes) {
+  if (!is_compressed && !reply_encoding_.empty() && out_.size() - before >= min_compressed_bytes) {
     is_deflating_ = true;
-    transport_.deflate(id_, reply_encoding_, message);
-    out_.resize(start);
+    transport_.deflate(id_, reply_encoding_, out_.pieces_since(start + grpc_prefix_bytes));
+    out_.cut_back(start);
   } else if (is_unary()) {
     end({});
   } else {
@@ -365,15 +381,15 @@ bool GrpcCall::put_message(Encode encode, bool is_compressed) {
   return true;
 }
 
-void GrpcCall::on_sent(std::size_t bytes) {
-  sent_ += bytes;
+bool GrpcCall::on_sent(std::size_t bytes) {
+  const bool has_freed = out_.consume(bytes);
   bytes_out_ += bytes;
-  if (sent_ < out_.size()) return;
+  if (!out_.empty()) return has_freed;
   unread_.resize(0);
-  if (is_unary()) return;
-  out_.clear();
-  sent_ = 0;
-  if (out_.capacity() > 2 * max_unsent_bytes) out_.shrink_to_fit();  // an idle stream holds little
+  if (is_unary()) return has_freed;
+  out_.compact();
+  if (out_.text().capacity() > 2 * max_unsent_bytes) out_.clear();  // an idle stream holds little
+  return has_freed;
 }
 
 void GrpcCall::end(const Status& status) {
@@ -382,8 +398,8 @@ void GrpcCall::end(const Status& status) {
   reader_ = {};
   arriving_ = {};
   taken_ = {};
-  std::string().swap(backlog_);
-  backlog_read_ = 0;
+  backlog_ = {};
+  refused_.reset();
   backlog_reservation_.resize(0);
   if (unsent().empty()) unread_.resize(0);
   deadline_timer_.clear();

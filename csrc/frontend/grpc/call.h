@@ -19,6 +19,7 @@
 #include "base/timer.h"
 #include "codec/grpc_framing.h"
 #include "frontend/admission.h"
+#include "frontend/grpc/backlog.h"
 #include "frontend/grpc/infer_stream.h"
 #include "frontend/grpc/keepalive.h"
 #include "frontend/grpc/metadata.h"
@@ -43,14 +44,16 @@ class GrpcTransport {
   virtual void on_close(StreamId call) = 0;
 
   // Python later calls the call's `on_inflated` or `on_deflated`, or else its `end`.
-  virtual void inflate(StreamId call, std::string_view encoding, std::string_view message) = 0;
-  virtual void deflate(StreamId call, std::string_view encoding, std::string_view message) = 0;
+  virtual void inflate(StreamId call, std::string_view encoding, BufferRef message) = 0;
+  virtual void deflate(StreamId call, std::string_view encoding, std::vector<BufferRef> pieces) = 0;
 
   // Whether metadata of this name becomes a request parameter.
   virtual bool forwards(std::string_view name) = 0;
 
   // Sends bytes to the client.
   virtual void write(std::string_view bytes) = 0;
+  // After a slice of bulk work (frontend/read_fairness.h). If false, `resume_bulk` is called later.
+  virtual bool count_bulk(std::size_t bytes) = 0;
   // Nothing more will be written or read.
   virtual void finish() = 0;
   // Like `finish`, but without waiting for the client to read what has been written.
@@ -77,6 +80,8 @@ struct GrpcSettings {
   const SharedRegions* regions = nullptr;  // null unless the endpoint allows shared memory
   const GrpcGuard* guard = nullptr;        // null unless it restricts an API
   KeepaliveOptions keepalive{};
+  bool is_encrypted = false;
+  bool sends_pieces = false;  // if not, each message in `unsent` lies together
 };
 
 class GrpcCall final : Caller, InferStream::Transport {
@@ -90,6 +95,8 @@ class GrpcCall final : Caller, InferStream::Transport {
     virtual void on_consumed(StreamId call, std::size_t bytes) = 0;
     // The call is ready for a message, and has no whole one.
     virtual void on_input_wanted() {}
+    // Whether the call may copy this many bytes now. If not, it is advanced later.
+    virtual bool may_copy(StreamId /*call*/, std::size_t /*bytes*/) { return true; }
     virtual bool forwards(std::string_view name) = 0;
     virtual const std::shared_ptr<ConnectionQuota>& quota() const = 0;
 
@@ -105,7 +112,8 @@ class GrpcCall final : Caller, InferStream::Transport {
         transport_(transport),
         connection_(connection),
         settings_(settings),
-        reader_(head_bytes) {}
+        reader_(head_bytes),
+        out_(settings.sends_pieces) {}
   GrpcCall(const GrpcCall&) = delete;
   GrpcCall& operator=(const GrpcCall&) = delete;
   ~GrpcCall();  // cancels what it has submitted
@@ -144,12 +152,13 @@ class GrpcCall final : Caller, InferStream::Transport {
   }
   void write(std::string_view message);
   void end(const Status& status);
-  void on_inflated(std::string_view message);
-  void on_deflated(std::string_view message);
+  void on_inflated(BufferRef message);
+  void on_deflated(BufferRef message);
 
   // To the client: these bytes, and then the status, once there is one.
-  std::string_view unsent() const { return std::string_view(out_).substr(sent_); }
-  void on_sent(std::size_t bytes);
+  const SplicedBytes& unsent() const { return out_; }
+  // Takes bytes from its `front`. Returns whether that freed a tensor, which calls for a pass.
+  bool on_sent(std::size_t bytes);
   const std::optional<Status>& status() const { return status_; }
   std::string_view http_status() const { return http_status_; }
   // Of the messages that are sent compressed. Empty if none is.
@@ -168,8 +177,11 @@ class GrpcCall final : Caller, InferStream::Transport {
 
   void read_header(std::string_view name, std::string_view value);
   void check_keys(const GrpcGuard& guard) const;
+  std::string_view read_message(std::string_view bytes);
   std::string_view fill_reader(std::string_view bytes);
   void refill_reader();
+  bool is_behind() const;
+  bool catch_up();
   bool wants_message() const;
   bool take_message();
   void on_no_message();
@@ -203,12 +215,11 @@ class GrpcCall final : Caller, InferStream::Transport {
   Timer deadline_timer_;  // not for ModelInfer, whose deadline the engine keeps
 
   MessageReader reader_;
-  Reservation arriving_;           // for the reader's message
-  Reservation taken_;              // for the previous message, until it is submitted
-  std::optional<Status> refusal_;  // why the reader's message is being discarded
+  Reservation arriving_;                     // for the reader's message
+  Reservation taken_;                        // for the previous message, until it is submitted
+  std::unique_ptr<RefusedRequest> refused_;  // while the reader's message is being discarded
   Reservation backlog_reservation_;
-  std::string backlog_;  // what came after the whole message that the reader holds
-  std::size_t backlog_read_ = 0;
+  Backlog backlog_;  // what came after the whole message that the reader holds
   bool is_half_closed_ = false;
   bool is_draining_ = false;  // `drain` came before the client's last message
   bool is_input_over_ = false;
@@ -220,8 +231,7 @@ class GrpcCall final : Caller, InferStream::Transport {
   std::unique_ptr<InferContext> infer_context_;
   std::unique_ptr<InferStream> stream_;
 
-  std::string out_;  // messages, with their prefixes
-  std::size_t sent_ = 0;
+  SplicedBytes out_;  // messages, with their prefixes
   UnreadResponse unread_;
   std::size_t bytes_in_ = 0;
   std::size_t bytes_out_ = 0;

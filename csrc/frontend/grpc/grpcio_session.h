@@ -59,14 +59,14 @@ class GrpcioSession final : GrpcCall::Connection, Flushable {
 
   // The next message for the client, if there is one. It counts as unread until `on_written`.
   std::optional<std::string_view> next_message() {
-    const std::string_view unsent = call_.unsent();
+    const std::string_view unsent = call_.unsent().front();
     if (unsent.empty()) return std::nullopt;
     std::uint32_t size = 0;
     std::memcpy(&size, &unsent[1], sizeof size);
     size = ntohl(size);
     writing_bytes_ = grpc_prefix_bytes + size;
     check_for_stall();
-    return call_.unsent().substr(grpc_prefix_bytes, size);
+    return call_.unsent().front().substr(grpc_prefix_bytes, size);
   }
 
   void on_written() {

@@ -5,7 +5,6 @@
 #include "codec/infer.h"
 #include "codec/protobuf.h"
 #include "engine/engine.h"
-#include "frontend/admission.h"
 
 namespace pyruntime {
 namespace {
@@ -52,13 +51,15 @@ std::string error_text(const Status& status) {
 
 // The length is a varint padded to five bytes, so that the tensors after it need not be moved.
 template <typename PutBody>
-void put_infer_response(std::string& out, PutBody put_body) {
+void put_infer_response(SplicedBytes& bytes, PutBody put_body) {
   constexpr std::size_t length_bytes = 5;
+  std::string& out = bytes.text();
   protobuf::put_varint(out, infer_response_field);
   const std::size_t start = out.size();
   out.append(length_bytes, '\0');
+  const std::size_t before = bytes.size();
   put_body();
-  std::size_t length = out.size() - start - length_bytes;
+  std::size_t length = bytes.size() - before;
   for (std::size_t i = 0; i < length_bytes; ++i, length >>= 7) {
     out[start + i] = static_cast<char>((length & 0x7F) | (i + 1 < length_bytes ? 0x80 : 0));
   }
@@ -151,8 +152,9 @@ void InferStream::submit(BufferRef message, Reservation reservation) {
   if (!refusal.ok()) accept(tag, {.status = std::move(refusal)});
 }
 
-void InferStream::refuse(std::string_view head, const Status& why) {
-  const std::optional<std::string_view> envelope = RequestHead(head).envelope;
+void InferStream::refuse(const RefusedRequest& request) {
+  const Status& why = request.why();
+  const std::optional<std::string_view> envelope = request.envelope();
   if (!envelope) throw Error(why.code, why.message);
   const Tag tag = ++last_tag_;
   OpenRequest& open = open_[tag];
@@ -237,7 +239,7 @@ void InferStream::resume_senders() {
   paused_.clear();
 }
 
-bool InferStream::next(std::string& out) {
+bool InferStream::next(SplicedBytes& out) {
   const std::size_t start = out.size();
   while (!ready_.empty() && out.size() == start) {
     auto [tag, response, reservation] = std::move(ready_.front());
@@ -253,7 +255,7 @@ bool InferStream::next(std::string& out) {
   return out.size() > start;
 }
 
-void InferStream::write(OpenRequest& open, Response response, std::string& out) const {
+void InferStream::write(OpenRequest& open, Response response, SplicedBytes& out) const {
   const bool is_final = response.is_final;
   if (response.status.ok() && open.infer_context) {
     if (!response.is_empty) {
@@ -263,27 +265,27 @@ void InferStream::write(OpenRequest& open, Response response, std::string& out) 
     }
   }
   if (response.status.ok() && open.infer_context) {
-    const std::size_t start = out.size();
+    const std::size_t start = out.text().size();
     try {
       put_infer_response(out, [&] {
         encode_infer_proto(open.infer_context->header(), response, out);
-        put_final_flag(out, is_final);
+        put_final_flag(out.text(), is_final);
       });
       return;
     } catch (const Error& error) {
-      out.resize(start);
+      out.cut_back(start);
       response.status = error.status();
     }
   }
   if (metadata_.ends_on_error) throw Error(response.status.code, response.status.message);
-  protobuf::put_bytes(out, error_message_field, error_text(response.status));
+  protobuf::put_bytes(out.text(), error_message_field, error_text(response.status));
   put_infer_response(out, [&] {
     if (open.infer_context) {
       encode_infer_proto(open.infer_context->header(), {}, out);
     } else {
-      protobuf::put_bytes(out, protobuf::infer::id, open.id);
+      protobuf::put_bytes(out.text(), protobuf::infer::id, open.id);
     }
-    put_final_flag(out, is_final);
+    put_final_flag(out.text(), is_final);
   });
 }
 

@@ -18,6 +18,7 @@
 #include "core/connection_quota.h"
 #include "core/model.h"
 #include "frontend/grpc/metadata.h"
+#include "frontend/grpc/refused_request.h"
 #include "frontend/infer_context.h"
 
 namespace pyruntime {
@@ -96,12 +97,12 @@ class InferStream final : Caller {
 
   // Starts a ModelInferRequest. A bad one is answered like any other, so look at `next`.
   void submit(BufferRef message, Reservation reservation = {});
-  // Answers a request of which only the first bytes were kept. Throws the Error that ends the call,
-  // if they do not say whose it is.
-  void refuse(std::string_view head, const Status& why);
+  // Answers a request that was discarded. Throws the Error that ends the call, if there is no
+  // telling whose it was.
+  void refuse(const RefusedRequest& request);
   // Appends a ModelStreamInferResponse, if one is ready. Throws the Error that ends the call, if
   // the client asked for that, and then leaves `out` as it was.
-  bool next(std::string& out);
+  bool next(SplicedBytes& out);
   // The quotas of the last request's model, and of the model whose response `next` gave last.
   const std::shared_ptr<ModelQuota>& request_quota() const { return request_quota_; }
   const std::shared_ptr<ModelQuota>& response_quota() const { return response_quota_; }
@@ -151,7 +152,7 @@ class InferStream final : Caller {
   void accept(Tag tag, Response response);
   void push(Tag tag, Response response);
   void resume_senders();
-  void write(OpenRequest& open, Response response, std::string& out) const;
+  void write(OpenRequest& open, Response response, SplicedBytes& out) const;
 
   Engine& engine_;
   CallMetadata metadata_;

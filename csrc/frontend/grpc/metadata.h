@@ -44,7 +44,7 @@ struct CallMetadata {
 
   // Reads a ModelInferRequest, for the model that the metadata names, if it does. Throws Error.
   DecodedRequest decode(BufferRef message, Storage& storage) const {
-    DecodedRequest decoded = decode_infer_proto(std::move(message), storage);
+    DecodedRequest decoded = decode_infer_proto(std::move(message), storage, true);
     if (!model.empty()) decoded.model = std::string(choose_model(model, decoded.model));
     return decoded;
   }

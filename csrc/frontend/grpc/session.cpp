@@ -18,8 +18,6 @@ constexpr std::size_t max_remembered_names = 256;
 constexpr std::uint32_t max_frame_bytes = (1 << 24) - 1;
 constexpr std::size_t max_reply_header_bytes = 128 << 10;  // all that is echoed, and a status
 constexpr std::size_t frame_header_bytes = 9;
-constexpr std::size_t piece_bytes = 256 << 10;      // read or written at once, and still in cache
-constexpr std::size_t max_direct_bytes = 1 << 20;   // in one read, so that others get theirs
 constexpr std::size_t min_direct_bytes = 32 << 10;  // below this a copy is cheaper than a read
 
 std::string_view view(const std::uint8_t* bytes, std::size_t size) {
@@ -55,6 +53,12 @@ class StatusFields {
   std::string code_;
   std::string message_;
 };
+
+// One for all of a thread's sessions, so that its pages stay warm and an idle connection has none.
+std::string& shared_write_buffer() {
+  thread_local std::string shared;
+  return shared;
+}
 
 bool ends_stream(const nghttp2_frame& frame) {
   return (frame.hd.type == NGHTTP2_HEADERS || frame.hd.type == NGHTTP2_DATA) &&
@@ -174,10 +178,15 @@ struct GrpcSession::Callbacks {
                        std::size_t size, nghttp2_data_source* source, void* user) noexcept {
     GrpcCall& call = *static_cast<GrpcCall*>(source->ptr);
     std::string& out = self(user).out_;
-    out.append(view(frame_header, frame_header_bytes)).append(call.unsent().substr(0, size));
-    call.on_sent(size);
+    out.append(view(frame_header, frame_header_bytes));
+    while (size != 0) {
+      const std::string_view piece = call.unsent().front().substr(0, size);
+      out.append(piece);
+      size -= piece.size();
+      self(user).has_freed_tensors_ |= call.on_sent(piece.size());
+    }
     if (!call.status()) self(user).wake(call.id());  // it can write again
-    return out.size() < piece_bytes ? 0 : NGHTTP2_ERR_PAUSE;
+    return out.size() < self(user).slice_bytes() ? 0 : NGHTTP2_ERR_PAUSE;
   }
 
   static nghttp2_session* open(GrpcSession& user) {
@@ -215,7 +224,9 @@ GrpcSession::GrpcSession(Engine& engine, GrpcTransport& transport, GrpcSettings 
       settings_(settings),
       quota_(std::make_shared<ConnectionQuota>(engine.core().memory_limiter())),
       session_(Callbacks::open(*this), nghttp2_session_del),
+      out_(shared_write_buffer()),
       keepalive_(settings.keepalive, Engine::now()) {
+  settings_.sends_pieces = true;
   const std::array<nghttp2_settings_entry, 4> limits{{
       {NGHTTP2_SETTINGS_MAX_CONCURRENT_STREAMS, max_streams},
       {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, stream_window_bytes},
@@ -238,15 +249,15 @@ BufferRef GrpcSession::direct_target() {
   const GrpcCall* call = is_in_large_frame() ? find(frame_stream_) : nullptr;
   if (call == nullptr || is_broken_ || is_finished_) return {};
   const BufferRef unfilled = call->unfilled();
-  return unfilled.slice(0, std::min({unfilled.size(), frame_unread_, max_direct_bytes}));
+  return unfilled.slice(0, std::min({unfilled.size(), frame_unread_, slice_bytes()}));
 }
 
 std::span<std::byte> GrpcSession::read_buffer() {
   if (const BufferRef target = direct_target(); target.size() > 0) {
     return {target.data(), target.size()};
   }
-  thread_local std::vector<std::byte> shared(piece_bytes);
-  return shared;
+  thread_local std::vector<std::byte> shared(bulk_slice_bytes(false));
+  return std::span(shared).first(slice_bytes());
 }
 
 void GrpcSession::receive(std::size_t count) {
@@ -349,6 +360,15 @@ void GrpcSession::on_consumed(StreamId id, std::size_t bytes) {
   want_flush();
 }
 
+// The copy that uses up the round is still made, so that each turn makes progress.
+bool GrpcSession::may_copy(StreamId id, std::size_t bytes) {
+  if (bytes <= bulk_read_bytes) return true;
+  const bool has_turn = behind_.empty();
+  if (has_turn && transport_.count_bulk(bytes)) return true;
+  if (std::ranges::count(behind_, id) == 0) behind_.push_back(id);
+  return has_turn;
+}
+
 bool GrpcSession::forwards(std::string_view name) {
   if (const auto known = is_forwarded_.find(name); known != is_forwarded_.end())
     return known->second;
@@ -399,6 +419,12 @@ void GrpcSession::resume_writing() {
   want_flush();
 }
 
+void GrpcSession::resume_bulk() {
+  is_yielding_ = false;
+  for (const StreamId id : std::exchange(behind_, {})) wake(id);
+  want_flush();
+}
+
 void GrpcSession::drain() {
   go_away(NGHTTP2_NO_ERROR);
   for (auto& [id, call] : calls_) call.drain();
@@ -422,23 +448,25 @@ void GrpcSession::flush() {
   } else if (advance_calls()) {
     engine_.run_pass();
   }
+  if (std::exchange(has_freed_tensors_, false)) engine_.run_pass();  // which tells their workers
 }
 
 void GrpcSession::send() {
+  out_.clear();  // even if another session's `send` threw
   nghttp2_session* session = session_.get();
-  while (!is_paused_ && !is_broken_) {
+  while (!is_paused_ && !is_broken_ && (!is_yielding_ || is_closing_)) {
     const std::uint8_t* bytes = nullptr;
     const ssize_t size = nghttp2_session_mem_send(session, &bytes);
     if (size < 0) is_broken_ = true;
     if (size > 0) out_ += view(bytes, static_cast<std::size_t>(size));
-    if (out_.size() >= piece_bytes) {
+    if (const std::size_t collected = out_.size(); collected >= slice_bytes()) {
       write_out();
+      is_yielding_ = !transport_.count_bulk(collected);
     } else if (size == 0) {
       break;
     }
   }
   write_out();
-  if (out_.capacity() > piece_bytes) out_.shrink_to_fit();  // an idle connection holds little
 }
 
 }  // namespace pyruntime

@@ -44,6 +44,9 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   // While the socket is full, replies wait in their calls, whose number is bounded.
   void pause_writing() { is_paused_ = true; }
   void resume_writing();
+  // See `GrpcTransport::count_bulk`.
+  bool awaits_bulk_turn() const { return is_yielding_ || !behind_.empty(); }
+  void resume_bulk();
 
   // Takes no new call, and finishes once the open ones have ended.
   void drain();
@@ -51,6 +54,7 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
  private:
   struct Callbacks;
 
+  std::size_t slice_bytes() const { return bulk_slice_bytes(settings_.is_encrypted); }
   BufferRef direct_target();
   void go_away(std::uint32_t error_code, std::string_view reason = {});
   void on_client_ping();
@@ -65,6 +69,7 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
 
   void on_output(GrpcCall& call) override;
   void on_consumed(StreamId id, std::size_t bytes) override;
+  bool may_copy(StreamId id, std::size_t bytes) override;
   bool forwards(std::string_view name) override;
   const std::shared_ptr<ConnectionQuota>& quota() const override { return quota_; }
 
@@ -85,14 +90,17 @@ class GrpcSession final : GrpcCall::Connection, Flushable {
   std::unordered_map<StreamId, GrpcCall> calls_;
   std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
   Http2Guard http2_guard_;
-  std::vector<StreamId> awake_;  // calls that may advance, once libnghttp2 has returned
+  std::vector<StreamId> awake_;   // calls that may advance, once libnghttp2 has returned
+  std::vector<StreamId> behind_;  // calls that advance at `resume_bulk`
   StreamId frame_stream_ = 0;
   std::size_t frame_unread_ = 0;  // of the DATA frame that is arriving
-  std::string out_;
+  std::string& out_;              // only `send` uses it, and leaves it empty
   Timer stall_timer_;
   Keepalive keepalive_;
   Timer keepalive_timer_;
-  bool has_heard_ = false;  // from the client, since the last check for stalls
+  bool has_heard_ = false;    // from the client, since the last check for stalls
+  bool is_yielding_ = false;  // it writes nothing until `resume_bulk`
+  bool has_freed_tensors_ = false;
   bool is_paused_ = false;
   bool is_draining_ = false;
   bool is_broken_ = false;

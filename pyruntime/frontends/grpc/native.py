@@ -19,12 +19,13 @@ from pyruntime.common.compression import (
     CODINGS,
     MAX_DEFLATED_ON_LOOP,
     MAX_INFLATED_ON_LOOP,
-    deflated,
 )
 from pyruntime.frontends.grpc.methods import Methods
 from pyruntime.frontends.grpc.transport import GrpcTransport
 from pyruntime.frontends.listener import Connection, Listener
 from pyruntime.options.fields import KeepaliveOptions, Options
+
+_Bytes = bytes | memoryview
 
 # By --grpc-infer-response-compression-level.
 _COMPRESSION_LEVELS = {"low": 1, "medium": 6, "high": 9}
@@ -51,7 +52,10 @@ class GrpcConnection(GrpcTransport, Connection, asyncio.BufferedProtocol):
         super().connection_made(transport)
         self.regions = self.regions_of_client(self._methods.regions)
         compresses = self._compression_level != 0
-        self._session = _core.GrpcSession(self._methods.engine, self, compresses, self._keepalive)
+        is_encrypted = self._listener.port.tls is not None
+        self._session = _core.GrpcSession(
+            self._methods.engine, self, compresses, is_encrypted, self._keepalive
+        )
         self._shared_buffer = self._session.read_buffer()
         self._methods.engine.run_pass()
 
@@ -70,18 +74,24 @@ class GrpcConnection(GrpcTransport, Connection, asyncio.BufferedProtocol):
         if nbytes > _core.BULK_READ_BYTES:
             self.count_bulk(nbytes)
 
+    def resume_bulk(self) -> None:
+        super().resume_bulk()
+        if self._session.awaits_bulk_turn():
+            # After the next poll, or a long reply would keep the connection from being read.
+            asyncio.get_running_loop().call_soon(self._session.resume_bulk)
+
     def pause_writing(self) -> None:
         self._session.pause_writing()
 
     def resume_writing(self) -> None:
         self._session.resume_writing()
 
-    def inflate(self, stream: int, encoding: str, message: bytes) -> None:
+    def inflate(self, stream: int, encoding: str, message: _Bytes) -> None:
         work = partial(inflate, message, encoding)
         self._start(stream, work, self._session.on_inflated)
 
-    def deflate(self, stream: int, encoding: str, message: bytes) -> None:
-        work = partial(deflate, message, encoding, self._compression_level)
+    def deflate(self, stream: int, encoding: str, pieces: list[_Bytes]) -> None:
+        work = partial(deflate, pieces, encoding, self._compression_level)
         self._start(stream, work, self._session.on_deflated)
 
 
@@ -91,7 +101,7 @@ def _with_jitter(options: KeepaliveOptions) -> KeepaliveOptions:
     return dataclasses.replace(options, max_age_ms=age_ms) if age_ms else options
 
 
-async def inflate(message: bytes, encoding: str, limit: int = MAX_GRPC_MESSAGE_BYTES) -> bytes:
+async def inflate(message: _Bytes, encoding: str, limit: int = MAX_GRPC_MESSAGE_BYTES) -> bytes:
     """Raises Error, as soon as the result passes `limit` if it does."""
     result = None
     if len(message) <= MAX_INFLATED_ON_LOOP:
@@ -103,13 +113,18 @@ async def inflate(message: bytes, encoding: str, limit: int = MAX_GRPC_MESSAGE_B
     return result
 
 
-async def deflate(message: bytes, encoding: str, level: int) -> bytes:
-    if len(message) <= MAX_DEFLATED_ON_LOOP:
-        return deflated(message, encoding.encode(), level)
-    return await bulk.run(deflated, message, encoding.encode(), level)
+async def deflate(pieces: list[_Bytes], encoding: str, level: int) -> bytes:
+    if sum(map(len, pieces)) <= MAX_DEFLATED_ON_LOOP:
+        return _deflate(pieces, encoding, level)
+    return await bulk.run(_deflate, pieces, encoding, level)
 
 
-def _inflate_large(message: bytes, encoding: str, limit: int) -> bytes | None:
+def _deflate(pieces: list[_Bytes], encoding: str, level: int) -> bytes:
+    packer = zlib.compressobj(level, wbits=CODINGS[encoding.encode()])
+    return b"".join([*map(packer.compress, pieces), packer.flush()])
+
+
+def _inflate_large(message: _Bytes, encoding: str, limit: int) -> bytes | None:
     result = _inflate(message, encoding, min(limit, _MAX_INFLATED_TOGETHER))
     if result is not None or limit <= _MAX_INFLATED_TOGETHER:
         return result
@@ -122,7 +137,7 @@ def _inflate_large(message: bytes, encoding: str, limit: int) -> bytes | None:
         _inflating_more.release()
 
 
-def _inflate(message: bytes, encoding: str, limit: int) -> bytes | None:
+def _inflate(message: _Bytes, encoding: str, limit: int) -> bytes | None:
     unpacker = zlib.decompressobj(CODINGS[encoding.encode()])
     try:
         result = unpacker.decompress(message, limit + 1)

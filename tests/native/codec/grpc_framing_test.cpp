@@ -26,7 +26,7 @@ TEST_CASE("grpc message is whole and ends aligned however it is cut") {
   for (std::size_t size = 0; size < 600; ++size) {
     std::string framed(grpc_prefix_bytes + size, '\0');
     for (char& byte : framed) byte = static_cast<char>(random());
-    write_grpc_prefix(framed, false);
+    write_grpc_prefix(framed.data(), size, false);
     const std::string sent = framed + "next";
 
     std::string left_over;

@@ -187,7 +187,9 @@ TEST_CASE("a sequence is ended only after its request that is being moved") {
   copy_worker->take_device_tensors();
   sim.core.open_transfers(copy_worker);
 
-  sim.submit(model, {"X", DataType::int32, {1}, slab->adopt({0, 512}).slice(0, 4), {}});
+  Context context;
+  context.sequence_id = std::uint64_t{7};
+  sim.submit(model, {"X", DataType::int32, {1}, slab->adopt({0, 512}).slice(0, 4), {}}, context);
   sim.core.abandon(*model, std::uint64_t{7});
   REQUIRE(model->abandoned.empty());
 

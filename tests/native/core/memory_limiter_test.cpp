@@ -85,7 +85,7 @@ TEST_CASE("one connection over its quota delays only its own calls") {
 TEST_CASE("skipped grpc message leaves its head and the next message") {
   Storage heap;
   std::string framed = "-----0123456789";
-  write_grpc_prefix(framed, false);
+  write_grpc_prefix(framed.data(), 10, false);
   const std::string sent = framed + framed;
   MessageReader reader(4);
   std::string_view rest = reader.read(sent, heap);

@@ -1,5 +1,7 @@
 #include "frontend/grpc/infer_stream.h"
 
+#include <random>
+
 #include "codec/infer.h"
 #include "engine/engine.h"
 #include "simulation.h"
@@ -22,12 +24,43 @@ TEST_CASE("request refused for memory leaves its stream open even if it could ne
     encode_request_proto({"unloaded", "", "its id", {{"sequence_id", sequence_id}}, inputs, {}},
                          request);
 
-    stream.refuse(request, {Code::unavailable, "no memory"});
+    RefusedRequest refused({Code::unavailable, "no memory"});
+    refused.read(request);
+    stream.refuse(refused);
 
-    std::string reply;
-    REQUIRE(stream.next(reply));
+    SplicedBytes out;
+    REQUIRE(stream.next(out));
+    const std::string& reply = out.text();
     REQUIRE(stream.is_idle());
     REQUIRE(reply.find("no memory") != std::string::npos);
     REQUIRE(reply.find("its id") != std::string::npos);
+  }
+}
+
+TEST_CASE("refused request keeps its id and sequence however it is cut and whatever it carries") {
+  Tensors inputs;
+  inputs.push_back(filled("X", {5000}));
+  const Parameters parameters{{"prompt", std::string(200'000, 'p')},
+                              {std::string(70'000, 'k'), 0.5},
+                              {"sequence_id", std::string(5000, 's')},
+                              {"short", true}};
+  std::string request;
+  protobuf::put_double(request, protobuf::tag(99, protobuf::WireType::fixed64), 1);
+  protobuf::put_varint(request, protobuf::tag(99, protobuf::WireType::varint), 300);
+  encode_request_proto({"model", "2", "", parameters, inputs, {}}, request);
+  protobuf::put_bytes(request, protobuf::infer::id, "last");
+
+  std::mt19937 random(1);
+  for (const std::size_t longest : {3, 5000, 1 << 20}) {
+    RefusedRequest refused({});
+    for (std::size_t at = 0, count = 0; at < request.size(); at += count) {
+      count = random() % longest;
+      refused.read(std::string_view(request).substr(at, count));
+    }
+    Storage heap;
+    const DecodedRequest kept = decode_infer_proto(heap.copy(refused.envelope().value()), heap);
+    CHECK(kept.model + kept.version + kept.request.context->id == "model2last");
+    CHECK(kept.request.context->sequence_id == SequenceId(std::string(5000, 's')));
+    CHECK(kept.request.context->parameters.empty());
   }
 }

@@ -1,7 +1,8 @@
-#include "core/device_transfers.h"
+#include "core/transfers.h"
 
 #include "base/text.h"
 #include "core/core.h"
+#include "core/host_copies.h"
 #include "core/packet.h"
 #include "core/trace.h"
 
@@ -47,12 +48,12 @@ bool is_inspected(const Call& call) {
 
 }  // namespace
 
-void DeviceTransfers::Transfer::fetch(Tensor& tensor, bool is_preview) {
+void Transfers::Transfer::fetch(Tensor& tensor, bool is_preview) {
   commands.push_back(command("fetch", tensor.data));
   destinations.push_back({&tensor.data, is_preview});
 }
 
-void DeviceTransfers::plan_request(Transfer& transfer) {
+void Transfers::plan_request(Transfer& transfer) {
   Request& request = transfer.call->request;
   const bool may_stay = transfer.call->model->takes_device_tensors();
   const bool is_read = is_inspected(*transfer.call);
@@ -71,7 +72,7 @@ void DeviceTransfers::plan_request(Transfer& transfer) {
   }
 }
 
-void DeviceTransfers::plan_response(Transfer& transfer, Response& response) {
+void Transfers::plan_response(Transfer& transfer, Response& response) {
   const Request& request = transfer.call->request;
   for (const Tensor& output : response.outputs) {
     if (range_for(request, output.name) && request.cuda_ranges->filled.contains(output.name)) {
@@ -95,19 +96,29 @@ void DeviceTransfers::plan_response(Transfer& transfer, Response& response) {
   }
 }
 
-bool DeviceTransfers::hold(Call& call) {
-  Transfer transfer{&call};
+// One client's large copy must not delay another's request, unless the model keeps state. So a
+// client's requests wait only for its own, and its responses only for those of the same call.
+Transfers::QueueKey Transfers::queue_of(const Call& call, bool is_response) {
+  const void* owner = is_response ? static_cast<const void*>(&call) : call.caller_;
+  const bool has_state =
+      call.model->is_stateful() || is_sequence(call.request.context->sequence_id);
+  if (call.request.parent != 0 || has_state) owner = nullptr;
+  return {call.model.get(), is_response, owner};
+}
+
+bool Transfers::hold(Call& call) {
+  Transfer transfer{&call, queue_of(call, false)};
   plan_request(transfer);
-  if (transfer.commands.empty() && !queues_.contains(transfer.key())) return false;
+  if (transfer.is_idle() && !queues_.contains(transfer.key)) return false;
   call.is_in_transit_ = true;
   enqueue(std::move(transfer));
   return true;
 }
 
-bool DeviceTransfers::hold(Call& call, Response& response) {
-  Transfer transfer{&call};
+bool Transfers::hold(Call& call, Response& response) {
+  Transfer transfer{&call, queue_of(call, true)};
   if (call.caller_ != nullptr) plan_response(transfer, response);
-  if (transfer.commands.empty() && !queues_.contains({call.model.get(), true})) return false;
+  if (transfer.is_idle() && !queues_.contains(transfer.key)) return false;
   call.is_in_transit_ = response.is_final;
   ++call.responses_in_transit_;
   transfer.response = std::move(response);  // its tensors stay at their addresses
@@ -115,39 +126,40 @@ bool DeviceTransfers::hold(Call& call, Response& response) {
   return true;
 }
 
-bool DeviceTransfers::hold_abandon(const Model& model, const SequenceId& id) {
-  const auto queue = queues_.find({&model, false});
+bool Transfers::hold_abandon(const Model& model, const SequenceId& id) {
+  const auto queue = queues_.find({&model, false, nullptr});
   if (queue == queues_.end()) return false;
   transfers_.at(queue->second.back()).abandoned.push_back(id);
   return true;
 }
 
-void DeviceTransfers::enqueue(Transfer transfer) {
+void Transfers::enqueue(Transfer transfer) {
   const std::uint64_t tag = ++last_tag_;
   Tensors commands = std::exchange(transfer.commands, {});
-  if (commands.empty()) transfer.outcome.emplace();
   for (const Tensor& one : commands) {
     if (one.name == "write") transfer.call->model->statistics().copied_bytes += one.data.size();
   }
-  queues_[transfer.key()].push_back(tag);
+  queues_[transfer.key].push_back(tag);
   transfers_.emplace(tag, std::move(transfer));
-  if (!commands.empty()) call_copy_worker(std::move(commands), tag);
+  if (commands.empty()) return copy_on_host(tag);
+  call_copy_worker(std::move(commands), tag);
 }
 
-void DeviceTransfers::call_copy_worker(Tensors commands, std::uint64_t tag) {
+void Transfers::call_copy_worker(Tensors commands, std::uint64_t tag) {
   Request request{std::make_shared<Context>(), std::move(commands), {}};
   request.takes_device_outputs = true;
   core_.submit(copy_worker_, std::move(request), *this, tag);
 }
 
-void DeviceTransfers::visit(const CudaRange& range, Done done) {
+void Transfers::visit(const CudaRange& range, Done done) {
+  invariant(copy_worker_ != nullptr);
   visits_.emplace(++last_tag_, std::move(done));
   Tensors commands;
   commands.push_back(command("visit", {}, describe(range)));
   call_copy_worker(std::move(commands), last_tag_);
 }
 
-void DeviceTransfers::on_response(std::uint64_t tag, Response response) {
+void Transfers::on_response(std::uint64_t tag, Response response) {
   if (const auto visit = visits_.extract(tag)) return visit.mapped()(response.status);
   Transfer& done = transfers_.at(tag);
   if (response.status.ok()) {
@@ -158,12 +170,31 @@ void DeviceTransfers::on_response(std::uint64_t tag, Response response) {
       (destination.is_preview ? destination.bytes : *destination.target) =
           std::move(output++->data);
     }
-  } else {
-    response.status.message.insert(0, "cannot copy a tensor to or from a GPU: ");
+    return copy_on_host(tag);
   }
-  done.outcome = std::move(response.status);
+  response.status.message.insert(0, "cannot copy a tensor to or from a GPU: ");
+  finish(tag, response.status);
+}
 
-  const QueueKey key = done.key();
+void Transfers::copy_on_host(std::uint64_t tag) {
+  const Transfer& transfer = transfers_.at(tag);
+  HostCopies* const copies = transfer.call->request.host_copies.get();
+  const auto later = [this, tag](const Status& outcome) { finish(tag, outcome); };
+  std::optional<Status> outcome = Status{};
+  if (copies != nullptr && !transfer.response) {
+    outcome = copies->fill_inputs(later);
+  } else if (copies != nullptr && transfer.call->caller_ != nullptr) {
+    outcome = copies->write_outputs(transfer.response->outputs, later);
+  }
+  if (outcome) finish(tag, *outcome);
+}
+
+// Passes on all that no longer waits. What is behind another is left to that one's turn.
+void Transfers::finish(std::uint64_t tag, const Status& result) {
+  Transfer& done = transfers_.at(tag);
+  done.outcome = result;
+  const QueueKey key = done.key;
+  if (queues_.at(key).front() != tag) return;
   for (auto queue = queues_.find(key); queue != queues_.end(); queue = queues_.find(key)) {
     const std::optional<Status> outcome = transfers_.at(queue->second.front()).outcome;
     if (!outcome) return;
@@ -180,10 +211,11 @@ void DeviceTransfers::on_response(std::uint64_t tag, Response response) {
   }
 }
 
-void DeviceTransfers::release_request(Transfer& transfer, const Status& outcome) {
+void Transfers::release_request(Transfer& transfer, const Status& outcome) {
   Call& call = *transfer.call;
   call.is_in_transit_ = false;
   if (!outcome.ok()) {
+    for (Tensor& input : call.request.inputs) input.data = {};  // it may be partly filled
     if (call.request.trace) call.request.trace->on_start(call);
     return core_.refuse(call, outcome);
   }
@@ -195,8 +227,7 @@ void DeviceTransfers::release_request(Transfer& transfer, const Status& outcome)
   if (call.caller_ == nullptr && call.is_with_model()) call.model->cancel(call);
 }
 
-void DeviceTransfers::release_response(Transfer& transfer, Response& response,
-                                       const Status& outcome) {
+void Transfers::release_response(Transfer& transfer, Response& response, const Status& outcome) {
   Call& call = *transfer.call;
   --call.responses_in_transit_;
   if (!outcome.ok()) {

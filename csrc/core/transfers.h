@@ -1,27 +1,32 @@
-// Copies tensors between GPU and host memory when their reader cannot use them where they are. The
-// core offers it every request and every response, on a machine with a GPU.
+// Holds a request or a response back while its tensors are copied to where their reader needs them.
 //
-// The server never calls CUDA. So this class holds the request or the response back, and sends
-// commands to the copy worker, an internal model (pyruntime/worker/copy_worker.py). Later requests
-// or responses of the same model queue behind it, so that sequences and streams keep their order.
+// The server never calls CUDA, so copies to and from a GPU are commands to the copy worker, an
+// internal model (pyruntime/worker/copy_worker.py). A request's HostCopies follow those. Whatever
+// must keep its order queues behind what is held, as the requests of a sequence or a stream do.
 #pragma once
 
 #include <deque>
+#include <tuple>
 
 #include "core/model.h"
 #include "core/request.h"
 
 namespace pyruntime {
 
-class DeviceTransfers final : Caller {
+class Transfers final : Caller {
  public:
   using Done = std::function<void(const Status&)>;
 
-  DeviceTransfers(Core& core, std::shared_ptr<Model> copy_worker)
-      : core_(core), copy_worker_(std::move(copy_worker)) {}
-  DeviceTransfers(const DeviceTransfers&) = delete;
-  DeviceTransfers& operator=(const DeviceTransfers&) = delete;
+  explicit Transfers(Core& core) : core_(core) {}
+  Transfers(const Transfers&) = delete;
+  Transfers& operator=(const Transfers&) = delete;
 
+  void set_copy_worker(std::shared_ptr<Model> model) { copy_worker_ = std::move(model); }
+
+  // If not, there is no need to offer it the call or its responses.
+  bool may_hold(const Call& call) const {
+    return copy_worker_ != nullptr || call.request.host_copies != nullptr || !queues_.empty();
+  }
   // Each returns true if it has taken the call or the response, and will pass it on later.
   bool hold(Call& call);
   bool hold(Call& call, Response& response);
@@ -34,8 +39,9 @@ class DeviceTransfers final : Caller {
   void visit(const CudaRange& range, Done done);
 
  private:
-  // A model, and whether this is the queue of its responses or of its requests.
-  using QueueKey = std::pair<const Model*, bool>;
+  // A model, whether this is a queue of its responses or of its requests, and whose they are. That
+  // is null for the queue that all callers share.
+  using QueueKey = std::tuple<const Model*, bool, const void*>;
 
   // Where one of the copy worker's outputs goes.
   struct Destination {
@@ -46,13 +52,14 @@ class DeviceTransfers final : Caller {
 
   struct Transfer {
     Call* call;
+    QueueKey key;
     std::optional<Response> response{};
     Tensors commands{};
     std::vector<Destination> destinations{};
     std::optional<Status> outcome{};
     std::vector<SequenceId> abandoned{};  // to abandon once the request has been passed on
 
-    QueueKey key() const { return {call->model.get(), response.has_value()}; }
+    bool is_idle() const { return commands.empty() && call->request.host_copies == nullptr; }
     void fetch(Tensor& tensor, bool is_preview);
     void swap_previews() {
       for (Destination& destination : destinations) {
@@ -61,11 +68,14 @@ class DeviceTransfers final : Caller {
     }
   };
 
+  static QueueKey queue_of(const Call& call, bool is_response);
   static void plan_request(Transfer& transfer);
   static void plan_response(Transfer& transfer, Response& response);
   void enqueue(Transfer transfer);
   void call_copy_worker(Tensors commands, std::uint64_t tag);
   void on_response(std::uint64_t tag, Response response) override;
+  void copy_on_host(std::uint64_t tag);
+  void finish(std::uint64_t tag, const Status& result);
   void release_request(Transfer& transfer, const Status& outcome);
   void release_response(Transfer& transfer, Response& response, const Status& outcome);
 
