@@ -210,4 +210,6 @@ def started(
             process.kill()
             for worker in workers:  # they may outlive it
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    worker.kill()
+                    # That one removes the others' semaphores, and then ends by itself.
+                    if "multiprocessing.resource_tracker" not in " ".join(worker.cmdline()):
+                        worker.kill()
