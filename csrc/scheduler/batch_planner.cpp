@@ -11,6 +11,9 @@ namespace {
 constexpr double least_saving = 1.0 / 32;
 // Until costs are known, this part of a batch may be padding.
 constexpr double most_padding_unmeasured = 0.25;
+// Afterwards, all of its padding may cost this part of one more run. Two batches of closer lengths
+// would soon be cheaper, and on a busy machine the wait for a core inflates a run's measured cost.
+constexpr double most_padding_measured = 1.0 / 3;
 // Bounds the memory of a padded batch, for a model that sets no budget.
 constexpr double default_max_tokens = 16384;
 // How many calls are searched for similar lengths, or twice the batch's rows if that is more.
@@ -194,7 +197,9 @@ bool BatchPlanner::pays(const BatchSize& call, const BatchSize& after) const {
   const double shared = costs_.shared(length);
   const double error = costs_.shared_error(length);
   const double waste = costs_.per_element() * padding;
-  if (padding > 0 && waste >= shared - error) return false;
+  const double all_padding = after.elements - unpadded_ - call.elements;
+  const double allowed = (shared - error) * most_padding_measured;
+  if (padding > 0 && costs_.per_element() * all_padding >= allowed) return false;
   if (!sizes_by_cost_) return true;
   if (unpadded_ + call.elements / 2 > share_) return false;
   return shared + error - waste >= costs_.time(after) * least_saving;

@@ -4,7 +4,7 @@
 // 2. Others are tried in order, until one is left out. If the model pads, they are tried by how
 //    near their length is to the head's, and any may be passed over, though never for a call of
 //    lower priority, nor with `preserve_ordering`.
-// 3. A call joins with padding only if that costs less than a run of its own.
+// 3. All the padding in a batch must cost well under what one more run would.
 // 4. A call joins only if it saves a fair part of the batch's time, since it delays the others.
 // 5. Idle instances get equal shares of the queue, as long as each share outweighs a run's own
 // cost.
