@@ -18,7 +18,6 @@ from pyruntime.supervisor.process import Process
 from pyruntime.supervisor.runtime import Runtime
 from pyruntime.supervisor.worker import Worker
 
-_IDLE_WITHIN_S = 0.001  # of work on its present batch
 _TIME_TO_DIE_S = 5
 
 
@@ -37,14 +36,10 @@ class ThreadWorker(Worker):
         else:
             self.stop()
 
-    def stop_if_idle(self) -> None:
-        """A thread in a long run would seem slow to unload, and get its process killed."""
-        if self._link.silent_seconds < _IDLE_WITHIN_S:
-            self.stop()
-
-    async def _after_unloading(self) -> None:
+    async def _see_out(self) -> None:
+        """It has no time limit: the process has other work, and no user code runs at an unload."""
+        await self._requests.has_unloaded.wait()
         self._end("has stopped")
-        await asyncio.sleep(0)  # where that cancels this task
 
 
 class Host:

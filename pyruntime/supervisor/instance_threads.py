@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from pyruntime import _core
-from pyruntime.common.tasks import spawn
+from pyruntime.common.tasks import resolve, spawn
 from pyruntime.config.read import to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.ipc.control import ThreadStart
@@ -123,28 +123,26 @@ class InstanceThreads(Instances):
         return ThreadStart(**start, model_key=self._key, scratch_folder=folder)
 
     async def _follow_load(self) -> None:
-        reviewed_at, reviewed = time.monotonic(), _Work.of(self._scheduler)
         while True:
-            due = reviewed_at + _REVIEW_S
-            if await self._has_backlog(due - time.monotonic() if self._added else None):
+            while not self._added:
+                await self._has_backlog(timeout_s=None)
                 await self._add_threads()
-            if (now := time.monotonic()) >= due:
-                if now < due + _REVIEW_S:  # or else it has had one thread for most of that time
-                    self._drop_threads(reviewed, now - reviewed_at)
-                reviewed_at, reviewed = now, _Work.of(self._scheduler)
+            before, review_at = _Work.of(self._scheduler), time.monotonic() + _REVIEW_S
+            while (left_s := review_at - time.monotonic()) > 0:
+                if await self._has_backlog(left_s):
+                    await self._add_threads()
+            self._drop_threads(before)
 
     async def _has_backlog(self, timeout_s: float | None) -> bool:
-        """Waits until requests queue behind busy threads, if another thread may be started."""
-        backlog = asyncio.Event()
-        if 1 + len(self._added) < self._runtime.cores:
-            self._scheduler.when_backlogged(backlog.set)
-            self._runtime.engine.run_pass()
+        """Waits until requests queue behind busy threads."""
+        backlog: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._scheduler.when_backlogged(lambda: resolve(backlog, None))
+        self._runtime.engine.run_pass()
         try:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(backlog.wait(), timeout_s)
+            await asyncio.wait([backlog], timeout=timeout_s)
         finally:
             self._scheduler.when_backlogged(None)
-        return backlog.is_set()
+        return backlog.done()
 
     async def _add_threads(self) -> None:
         before, runtime = _Work.of(self._scheduler), self._runtime
@@ -188,10 +186,10 @@ class InstanceThreads(Instances):
         self.health.running += change
         self._runtime.added_threads += change
 
-    def _drop_threads(self, before: _Work, elapsed_s: float) -> None:
+    def _drop_threads(self, before: _Work) -> None:
         """Keeps twice as many as were busy on average."""
         requests, seconds = _Work.of(self._scheduler).since(before)
-        needed = max(math.ceil(2 * seconds / elapsed_s), self._scheduler.open_calls)
+        needed = max(math.ceil(2 * seconds / _REVIEW_S), self._scheduler.open_calls)
         useful = int(seconds / requests / _WORK_PER_THREAD_S) if requests else needed
         for worker in self._added[max(1, min(needed, useful)) - 1 :]:
-            worker.stop_if_idle()
+            worker.stop()

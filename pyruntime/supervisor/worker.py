@@ -169,21 +169,19 @@ class Worker:
         if not self._stopping and not self.ending.done():
             self._link.stop()
             self._runtime.engine.run_pass()
-            self._stopping = asyncio.create_task(self._kill_if_it_lingers())
+            self._stopping = asyncio.create_task(self._see_out())
 
-    async def _kill_if_it_lingers(self) -> None:
+    async def _see_out(self) -> None:
+        """Kills a worker that has been told to stop, if it lingers."""
         seconds = max(self._runtime.exit_timeout_s, _LEAST_TIME_TO_UNLOAD_S)
         try:
             await asyncio.wait_for(self._requests.has_unloaded.wait(), seconds)
-            await self._after_unloading()
+            await asyncio.sleep(_TIME_TO_EXIT_S)
             why = "it has unloaded its model, but did not exit: end its threads in finalize"
         except asyncio.TimeoutError:
             why = f"it did not unload its model in {seconds} s"
         log.warning("killing worker %r, because %s", self._start["instance_name"], why)
         self.process.kill()
-
-    async def _after_unloading(self) -> None:
-        await asyncio.sleep(_TIME_TO_EXIT_S)
 
     def _on_process_end(self, ending: asyncio.Future[str]) -> None:
         self._end(ending.result())

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from harness import is_running, serve, signature, wait_until, write_chain
+from harness import is_running, launch, serve, signature, wait_until, write_chain
 from onnx_models import onnx_model, write_onnx
 from tritonclient.utils import InferenceServerException
 
@@ -22,10 +22,10 @@ COUNT = """(float[n] X) => (float[n] Y) {
     largest = ReduceMax <keepdims = 0> (X)
     times = Cast <to = 7> (largest)
     go = Constant <value = bool {1}> ()
-    Y = Loop(times, go, X) <body = step (int64 i, bool more, float[n] sum) => (bool next, float[n] z) {
+    Y = Loop(times, go, X) <body = add (int64 i, bool more, float[n] a) => (bool next, float[n] z) {
         one = Constant <value = float {1}> ()
         next = Identity(more)
-        z = Add(sum, one)
+        z = Add(a, one)
     }>
 }"""
 FOREVER = [1e15]
@@ -57,11 +57,15 @@ def instances(server, model):
     return server.metric("pyruntime_model_instances_running", model=model)
 
 
+def wait_until_busy(process):
+    before = process.cpu_times().user
+    wait_until(lambda: process.cpu_times().user > before + 0.1)
+
+
 def start_endless_run(server, clients, model):
     (process,) = processes_of(server, model)
-    before = process.cpu_times().user
     running = clients.submit(server.infer, model, FOREVER)
-    wait_until(lambda: process.cpu_times().user > before + 0.05)
+    wait_until_busy(process)
     return process, running
 
 
@@ -191,3 +195,21 @@ def test_a_step_that_cannot_load_leaves_its_neighbour_serving(tmp_path):
         assert server.infer("negate", [1])["Y"].tolist() == [-1]
         with pytest.raises(InferenceServerException, match="ONNX Runtime cannot load"):
             server.infer("broken", [1])
+
+
+def test_steps_whose_process_crashes_while_they_load_are_loaded_apart(tmp_path):
+    warmup = """model_warmup { name: "w" batch_size: 1 inputs {
+        key: "X" value { data_type: TYPE_FP32 dims: [1] input_data_file: "x" } } }"""
+    (data := write_onnx(tmp_path, "count", COUNT, VECTORS + warmup) / "warmup").mkdir()
+    np.float32(FOREVER).tofile(data / "x")
+    write_onnx(tmp_path, "negate", NEGATE, VECTORS)
+    write_chain(tmp_path, "chain", ["count", "negate"])
+    with launch(tmp_path) as server:
+        wait_until(lambda: "loaded 'negate'" in server.log())
+        (shared,) = processes_of(server, "count")
+        wait_until_busy(shared)
+        np.float32([1]).tofile(data / "x")
+        shared.kill()
+        wait_until(lambda: server.has_started() and server.is_ready("chain"))
+        assert server.infer("chain", [2])["Y"].tolist() == [-4]
+        assert len({*processes_of(server, "count"), *processes_of(server, "negate")}) == 2
