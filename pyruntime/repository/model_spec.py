@@ -45,6 +45,7 @@ class ModelSpec:
     warnings: list[str] = field(default_factory=list)
     auto_groups: dict[int, int] = field(default_factory=dict)  # each KIND_AUTO group's count
     leaves_count_open: bool = False  # it does not say how many instances to have
+    has_torch_source: bool = False  # it is a PyTorch model, and some version has Python files
 
     @property
     def is_ensemble(self) -> bool:
@@ -196,6 +197,7 @@ class SpecReader:
         spec.leaves_count_open = [group.count for group in config.instance_group] in ([], [0])
         with _collecting_errors(spec):
             spec.warnings += spec.config_file.locate(finish_config(config, folder, deferred))
+        spec.has_torch_source = config.backend == "pytorch" and any(folder.glob("*/*.py"))
         if config.backend or config.platform:
             spec.versions = select_versions(config, folder, DeferredCheck.MACHINE in deferred)
 

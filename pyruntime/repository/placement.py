@@ -25,7 +25,15 @@ _THREAD_PARAMETERS = {
     "xgboost": {"thread_count"},
     "lightgbm": {"thread_count"},
     "fil": {"cpu_nthread"},
+    "pytorch": {
+        "INTRA_OP_THREAD_COUNT",
+        "NUM_THREADS",
+        "INTER_OP_THREAD_COUNT",
+        "NUM_INTEROP_THREADS",
+        "DISABLE_OPTIMIZED_EXECUTION",  # which PyTorch keeps for each thread
+    },
 }
+_UNSHARED_BACKENDS = {"pytorch"}  # their settings are for a whole process
 
 
 def runs_on_threads(spec: ModelSpec, config: ModelConfig) -> bool:
@@ -38,6 +46,7 @@ def runs_on_threads(spec: ModelSpec, config: ModelConfig) -> bool:
         or any(group.kind != group.KIND_CPU for group in config.instance_group)
         or config.HasField("sequence_batching")
         or config.model_operations.op_library_filename  # the user's code
+        or spec.has_torch_source  # likewise
         or given.get(environments.PARAMETER)
         or execution_timeout.seconds_in(config)  # it kills the process, for one batch's sake
     )
@@ -52,7 +61,11 @@ def shared_hosts(
     model of several graphs goes with the first, or else one crash could reach a whole repository.
     """
     free = {
-        name for name, one in loading.items() if one.config and runs_on_threads(one, one.config)
+        name
+        for name, one in loading.items()
+        if one.config
+        and one.config.backend not in _UNSHARED_BACKENDS
+        and runs_on_threads(one, one.config)
     }
     hosts: dict[str, Host] = {}
     for graph in sorted(graphs, key=lambda one: one.name):

@@ -11,7 +11,9 @@ from harness import is_running, launch, serve, signature, wait_until, write_chai
 from onnx_models import onnx_model, write_onnx
 from tritonclient.utils import InferenceServerException
 
+import pyruntime
 from pyruntime.common.cgroups import usable_cores
+from pyruntime.supervisor import instance_threads
 
 needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="one core cannot be divided")
 
@@ -40,17 +42,18 @@ def write_product(repository, name, config=""):
     onnx.save(model, folder / "1/model.onnx")
 
 
+def instance_names(process, model):
+    """Those of the model's that the process's threads have, apart from its main one."""
+    try:
+        threads = (one for one in process.threads() if one.id != process.pid)
+        names = {Path(f"/proc/{one.id}/comm").read_text() for one in threads}
+    except (OSError, psutil.NoSuchProcess):  # it has ended, or one of its threads has
+        return instance_names(process, model) if is_running(process) else set()
+    return {name for name in names if name.startswith(f"{model}_")}
+
+
 def processes_of(server, model):
-    """Those that have a thread for one of the model's instances."""
-    found = []
-    for process in server.family():
-        try:
-            names = [one.read_text() for one in Path(f"/proc/{process.pid}/task").glob("*/comm")]
-        except OSError:  # it has ended
-            continue
-        if any(name.startswith(f"{model}_") for name in names[1:] or names) and is_running(process):
-            found.append(process)
-    return found
+    return [one for one in server.family() if instance_names(one, model)]
 
 
 def instances(server, model):
@@ -105,6 +108,27 @@ def test_a_request_behind_a_long_one_gets_a_thread_and_a_crash_fails_only_what_r
         assert server.infer("count", [2])["Y"].tolist() == [4]
         assert server.metric("pyruntime_worker_restarts", model="count") == 1
         assert instances(server, "count") == server.metric("pyruntime_model_instances") == 1
+
+
+@needs_two_cores
+def test_threads_come_and_go_with_the_load_and_lose_no_request(tmp_path, monkeypatch):
+    monkeypatch.setattr(instance_threads, "_REVIEW_S", 0.05)
+    write_onnx(tmp_path, "count", COUNT, VECTORS)
+
+    def threads():
+        children = psutil.Process().children(recursive=True)
+        return max(len(instance_names(one, "count")) for one in children)
+
+    def has_grown():
+        x = np.full(5000, 3000, np.float32)  # it passes through the pool
+        for response in clients.map(lambda _: server.infer("count", {"X": x}), range(8)):
+            assert (response["Y"] == 6000).all()
+        return threads() > 1
+
+    with pyruntime.Server(model_repository=tmp_path) as server, ThreadPoolExecutor(4) as clients:
+        for _ in range(3):
+            wait_until(has_grown)
+            wait_until(lambda: threads() == 1)
 
 
 @needs_two_cores

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pyruntime._worker import device_view
+from pyruntime._worker import core_share, device_view
 from pyruntime.backends.base import Config, LoadError
 from pyruntime.backends.common.arrays import AnyArray, Arrays, on_device
 from pyruntime.backends.common.batching import BatchRunner
@@ -68,8 +68,15 @@ class PyTorchBackend(BuiltinBackend):
         runner = BatchRunner(config, self.run, keeps_state=keeps_own_state(config), device=device)
         self.execute = runner.execute
         self.takes_device_inputs = device is not None
+        self.is_thread_safe = program.is_thread_safe
+        self._cores = torch.get_num_threads()
 
     def run(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        if (
+            self.is_thread_safe
+            and (threads := core_share(self._cores)[0]) != torch.get_num_threads()
+        ):
+            torch.set_num_threads(threads)  # OpenMP keeps that for each calling thread
         with self._mode():
             values = {
                 position: _to_torch(inputs[name], self._input_types[name], self._instance.device)
@@ -88,7 +95,7 @@ class PyTorchBackend(BuiltinBackend):
 
 
 def _apply_settings(config: Config, device: int | None) -> None:
-    """These settings are process-wide, which is safe as the process runs only this instance."""
+    """These settings are process-wide, which is safe as the process runs only this model."""
     given = Parameters.of(config)
     intra_op = given.thread_count("INTRA_OP_THREAD_COUNT", given.thread_count("NUM_THREADS"))
     inter_op = given.thread_count(

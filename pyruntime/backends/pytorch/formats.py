@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.common.model_tensors import model_inputs
 from pyruntime.backends.common.parameters import Parameters, json_object
+from pyruntime.backends.pytorch.statelessness import is_stateless
 from pyruntime.backends.pytorch.tensor_mapping import STRINGS, TENSOR, Argument, leaves, path_of
 from pyruntime.common.datatypes import CONFIGURED_DTYPES
 
@@ -37,6 +38,7 @@ class Program:
     arguments: list[Argument]
     call: Callable[[Values], Any]
     is_exported: bool = False
+    is_thread_safe: bool = False
 
 
 def open_program(path: Path, config: Config, instance: Instance) -> Program:
@@ -72,13 +74,16 @@ def _open_script(path: Path, config: Config, instance: Instance) -> Program:
         location = f"cuda:{instance.device}"
     elif instance.group(config)["kind"] == "KIND_MODEL" and torch.cuda.is_available():
         location = None  # the weights stay on the device that they were saved from
-    forward = torch.jit.load(path, map_location=location).eval().forward
+    module = torch.jit.load(path, map_location=location).eval()
+    forward = module.forward
     formals = forward.schema.arguments[1:]  # after self
+    is_thread_safe = instance.divides_cores and is_stateless(module)
     if [formal.type.annotation_str for formal in formals] == ["Dict[str, Tensor]"]:
         keys = [tensor["name"] for tensor in model_inputs(config)]
         return Program(
             [Argument(key, optional=True) for key in keys],
             lambda values: forward({keys[position]: value for position, value in values.items()}),
+            is_thread_safe=is_thread_safe,
         )
 
     arguments = []
@@ -94,7 +99,7 @@ def _open_script(path: Path, config: Config, instance: Instance) -> Program:
         given = {arguments[position].name: one for position, one in values.items()}
         return forward(**absent | given)
 
-    return Program(arguments, call)
+    return Program(arguments, call, is_thread_safe=is_thread_safe)
 
 
 def _open_exported(path: Path, device: int | None) -> Program:
