@@ -1,7 +1,8 @@
 """Runs a model on as many threads of one process as its load calls for, up to one for each core.
 
 The first thread loads the model, and is restarted like any worker. More start while requests queue,
-and stop once they are not needed. So an idle model has one, however many cores there are.
+and stop once they are not needed. So an idle model has one, however many cores there are. A quick
+model whose requests queue also leaves a process that it shares with others.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from pyruntime import _core
-from pyruntime.common.tasks import resolve, spawn
+from pyruntime.common.tasks import cancel_all, resolve, spawn
+from pyruntime.config.errors import ConfigError
 from pyruntime.config.read import to_dict
 from pyruntime.config.schema import ModelConfig
 from pyruntime.ipc.control import ThreadStart
@@ -32,6 +34,8 @@ log = logging.getLogger("pyruntime")
 # Each request needs the GIL for a while. With less work than this for each thread, they would
 # mostly wait for one another.
 _WORK_PER_THREAD_S = 40e-6
+# Under load, a model whose requests take less is slowed by sharing the GIL with other models.
+_LEAST_SHARED_WORK_S = 1e-3
 _MEASURING_S = 0.02  # before threads are added
 _REVIEW_S = 30.0  # how often a model that has added some gives up those that it does not need
 _MOST_ADDED_PER_CORE = 8  # over all models, since each thread takes descriptors and an arena
@@ -73,6 +77,8 @@ class InstanceThreads(Instances):
         super().__post_init__()
         self._key = next(_model_keys)
         self._scratch: ScratchFolder | None = None
+        self._following: list[asyncio.Task[None]] = []  # the task that follows the load, if any
+        self._may_move = True
         self._added: list[ThreadWorker] = []
 
     async def start_worker(self, placement: InstancePlacement) -> Worker:
@@ -90,9 +96,11 @@ class InstanceThreads(Instances):
     ) -> None:
         await super().load(config, scheduler, first)
         if self._first.is_thread_safe and self._runtime.cores > 1:
-            self._tasks.append(spawn(self._follow_load(), self._runtime.restarters))
+            self._following.append(spawn(self._follow_load(), self._runtime.restarters))
 
     async def stop(self) -> None:
+        await cancel_all(self._following)
+        self._following.clear()
         first = self._first if self.workers else None
         await super().stop()
         self._scratch = None
@@ -150,7 +158,11 @@ class InstanceThreads(Instances):
         requests, seconds = _Work.of(self._scheduler).since(before)
         if requests and seconds < _MEASURING_S / 4:  # it was a passing burst
             return
-        useful = seconds / requests / _WORK_PER_THREAD_S if requests else math.inf
+        each_s = seconds / requests if requests else math.inf
+        if each_s < _LEAST_SHARED_WORK_S and self._can_move():
+            await self._move_out()
+            return
+        useful = each_s / _WORK_PER_THREAD_S
         while (
             len(self._added) + 2 <= min(runtime.cores, useful, self._scheduler.open_calls)
             and runtime.added_threads < _MOST_ADDED_PER_CORE * runtime.cores
@@ -172,6 +184,30 @@ class InstanceThreads(Instances):
             worker.kill()
             raise
         worker.limit_hangs(self._hang_limit, least_s=0)
+        self._track(worker)
+
+    def _can_move(self) -> bool:
+        return self._may_move and self._first.host.model_count > 1 and not self._first.ending.done()
+
+    async def _move_out(self) -> None:
+        """Loads the model in a process of its own, and serves on in the shared one meanwhile."""
+        self._may_move = False
+        old, scratch, (placement,) = self._first, self._scratch, self.placements(self._config)
+        self._restarters[0].cancel()
+        try:
+            await self._restart(0, placement)
+        except (ConfigError, OSError, WorkerError) as error:
+            log.warning("model %r stays in a shared process: %s", self._config.name, error)
+            self._scratch = scratch
+        else:
+            log.info("model %r is busy and quick, so it now has its own process", self._config.name)
+            self.health.running -= 1
+            self._track(old)
+            for worker in self._added:
+                worker.stop()
+        self._keep_alive(0, placement)
+
+    def _track(self, worker: ThreadWorker) -> None:
         self._added.append(worker)
         self._count(1)
 

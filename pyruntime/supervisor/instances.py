@@ -96,7 +96,7 @@ class Instances:
     def __post_init__(self) -> None:
         self.workers: dict[int, Worker] = {}  # the latest to have loaded, for each instance
         self._hang_limit = HangLimit()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._restarters: dict[int, asyncio.Task[None]] = {}
 
     async def start_worker(self, placement: InstancePlacement) -> Worker:
         """A process that has not loaded the model yet."""
@@ -116,10 +116,8 @@ class Instances:
         self.health = Health(instances=len(self.placements(config)))
 
         async def add(index: int, placement: InstancePlacement) -> None:
-            worker = await self._load(index, placement, None if index else first)
-            restart = partial(self._restart, index, placement)
-            restarting = keep_alive(placement.name, worker, self.health, restart, self._give_up)
-            self._tasks.append(spawn(restarting, self._runtime.restarters))
+            await self._load(index, placement, None if index else first)
+            self._keep_alive(index, placement)
 
         try:
             await all_or_none(add(*one) for one in enumerate(self.placements(config)))
@@ -128,15 +126,15 @@ class Instances:
             raise
 
     async def stop(self) -> None:
-        await cancel_all(self._tasks)
+        await cancel_all(list(self._restarters.values()))
         workers = self._all_workers()
         for worker in workers:
             worker.stop()
         for worker in workers:
             await worker.wait()
-        if self._tasks:
+        if self._restarters:
             self._give_up("it has been unloaded")
-        self._tasks.clear()  # a cancelled task refers to its worker, and to this object
+        self._restarters.clear()  # a cancelled task refers to its worker, and to this object
         self.workers.clear()
 
     def memory_bytes(self) -> int:
@@ -160,6 +158,11 @@ class Instances:
         self.workers[index] = worker
         self.health.running += 1
         return worker
+
+    def _keep_alive(self, index: int, placement: InstancePlacement) -> None:
+        worker, restart = self.workers[index], partial(self._restart, index, placement)
+        restarting = keep_alive(placement.name, worker, self.health, restart, self._give_up)
+        self._restarters[index] = spawn(restarting, self._runtime.restarters)
 
     async def _restart(self, index: int, placement: InstancePlacement) -> Worker:
         self._start["model_folder"] = str(await self._find_folder())

@@ -1,5 +1,6 @@
 """Models that the server runs on threads: how many, in which process, and what a crash touches."""
 
+import queue
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from harness import is_running, launch, serve, signature, wait_until, write_chain
+import tritonclient.grpc
+from harness import infer_inputs, is_running, launch, serve, signature, wait_until, write_chain
 from onnx_models import onnx_model, write_onnx
 from tritonclient.utils import InferenceServerException
 
@@ -191,6 +193,27 @@ def test_steps_are_split_up_after_their_process_has_crashed(chain):
             running.result()
     assert chain.infer("chain", [2])["Y"].tolist() == [-4]
     assert len({*processes_of(chain, "count"), *processes_of(chain, "negate")}) == 2
+
+
+@needs_two_cores
+def test_a_quick_step_leaves_the_shared_process_under_load_and_loses_no_request(chain):
+    def has_left():
+        answers = queue.SimpleQueue()
+        for _ in range(300):
+            client.async_infer("count", inputs, lambda result, error: answers.put(error or result))
+        assert all(answers.get().as_numpy("Y").tolist() == [200] for _ in range(300))
+        return shared not in processes_of(chain, "count")
+
+    (shared,) = processes_of(chain, "count")
+    inputs = infer_inputs(tritonclient.grpc, {"X": np.float32([100])})
+    with chain.grpc_client() as client:
+        wait_until(has_left)
+    assert processes_of(chain, "negate") == [shared]
+    assert chain.metric("pyruntime_worker_restarts") == 0
+
+    processes_of(chain, "count")[0].kill()
+    wait_until(lambda: chain.metric("pyruntime_worker_restarts") == 1)
+    assert chain.infer("chain", [2])["Y"].tolist() == [-4]
 
 
 def test_a_step_reloads_and_unloads_without_its_neighbour(chain, tmp_path):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -172,17 +171,13 @@ class _OnnxRunner:
     def _compute(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         large = self._large_outputs(inputs, wanted)
         feed = {name: self._to_onnx(name, array) for name, array in inputs.items()}
-        session = self._pool.choose() if self._pool else self._session
-        began = time.perf_counter()
         try:
-            if large:
-                outputs = self._run_in_pool(session, feed, wanted, large)
+            if self._pool:
+                outputs = self._pool.run(self._run_on, feed, wanted, large)
             else:
-                outputs = self._run(session, feed, wanted)
+                outputs = self._run_on(self._session, feed, wanted, large)
         except Exception as error:  # ONNX Runtime's errors have no other base in common
             raise RunError(f"ONNX Runtime failed: {error}") from None
-        if self._pool:
-            self._pool.note_run(time.perf_counter() - began)
         return {name: self._from_onnx(name, array) for name, array in outputs.items()}
 
     def _large_outputs(self, inputs: Arrays, wanted: Sequence[str]) -> Shapes:
@@ -202,9 +197,12 @@ class _OnnxRunner:
         arrays = session.run(wanted, feed, self._options)
         return {name: one for name, one in zip(wanted, arrays, strict=True) if one is not None}
 
-    def _run_in_pool(
+    def _run_on(
         self, session: Any, feed: dict[str, Any], wanted: Sequence[str], shapes: Shapes
     ) -> Arrays:
+        """`shapes` are those expected of the outputs that are worth binding."""
+        if not shapes:
+            return self._run(session, feed, wanted)
         try:
             return self._run_bound(session, feed, wanted, shapes)
         except Exception:

@@ -25,6 +25,8 @@ _QUIET_THREADS = {
     "session.force_spinning_stop": "1",
 }
 
+_LONGEST_SPIN_US = "200"  # between two operators
+
 _MODEL_FILE = "model.onnx"
 _GRAPH_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 _SESSION_ENTRIES = (
@@ -126,6 +128,8 @@ def _session_options(config: Config, threads: int = 0, spins: bool = False) -> A
     if threads:
         options.intra_op_num_threads = threads
         entries["session.intra_op.allow_spinning"] = str(int(spins))
+    if spins:
+        entries["session.intra_op.spin_duration_us"] = _LONGEST_SPIN_US  # older versions ignore it
     for key, value in (_QUIET_THREADS | entries).items():
         options.add_session_config_entry(key, value)
     return options

@@ -13,9 +13,10 @@ from __future__ import annotations
 import logging
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnxruntime
 
@@ -32,6 +33,12 @@ _ROOM = 4  # the free space to ask for, as a multiple of the model's size
 _LARGE_WEIGHTS_BYTES = 1 << 20
 _LONG_RUN_S = 200e-6
 _LONG_RUNS_IN_A_ROW = 3  # a first run is slow, and any may be interrupted
+# Spinning is several times slower if other processes want the cores, which the server cannot see.
+# A run is calm if its thread had a core for this share of the time.
+_CALM_SHARE = 0.8
+_CALM_RUNS_TO_SPIN = 8
+
+_Result = TypeVar("_Result")
 
 
 def can_pool(path: Path, scratch: Path) -> bool:
@@ -42,7 +49,7 @@ def can_pool(path: Path, scratch: Path) -> bool:
 
 
 class SessionPool:
-    """Call `optimize` and `open_single_threaded`. Then any thread may call the other methods."""
+    """Call `optimize` and `open_single_threaded`. Then any thread may call `run`."""
 
     def __init__(self, new_options: Callable[[int, bool], Any], folder: Path) -> None:
         """`new_options` takes a number of threads, and whether they spin."""
@@ -50,6 +57,7 @@ class SessionPool:
         self._folder = folder
         self._cores = usable_cores()
         self._long_runs = 0
+        self._calm_runs = _CALM_RUNS_TO_SPIN
         self._gains_by_threads = False
         self._threaded: dict[bool, Any] = {}  # by whether its threads spin
         self._opening = threading.Lock()
@@ -69,19 +77,25 @@ class SessionPool:
         self._gains_by_threads = size >= _LARGE_WEIGHTS_BYTES
         return self._single_threaded
 
-    def choose(self) -> Any:
-        """The session for the calling thread's batch."""
+    def run(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Calls `work(session, *arguments)`, with the session for the calling thread's batch."""
         if not self._gains_by_threads:
-            return self._single_threaded
+            began = time.perf_counter()
+            result = work(self._single_threaded, *arguments)
+            is_long = time.perf_counter() - began >= _LONG_RUN_S
+            self._long_runs = self._long_runs + 1 if is_long else 0
+            self._gains_by_threads |= self._long_runs >= _LONG_RUNS_IN_A_ROW
+            return result
         threads, may_spin = core_share(self._cores)
         if threads == 1:
-            return self._single_threaded
-        return self._threaded.get(may_spin) or self._open_threaded(may_spin)
-
-    def note_run(self, seconds: float) -> None:
-        self._long_runs = self._long_runs + 1 if seconds >= _LONG_RUN_S else 0
-        if self._long_runs >= _LONG_RUNS_IN_A_ROW:
-            self._gains_by_threads = True
+            return work(self._single_threaded, *arguments)
+        spins = may_spin and self._calm_runs >= _CALM_RUNS_TO_SPIN
+        session = self._threaded.get(spins) or self._open_threaded(spins)
+        began, used = time.perf_counter(), time.thread_time()
+        result = work(session, *arguments)
+        is_calm = time.thread_time() - used >= _CALM_SHARE * (time.perf_counter() - began)
+        self._calm_runs = self._calm_runs + 1 if is_calm else 0
+        return result
 
     def _open_threaded(self, spins: bool) -> Any:
         with self._opening:
