@@ -37,6 +37,9 @@ _WORK_PER_THREAD_S = 40e-6
 # Under load, a model whose requests take less is slowed by sharing the GIL with other models.
 _LEAST_SHARED_WORK_S = 1e-3
 _MEASURING_S = 0.02  # before threads are added
+# One interruption can make quick requests seem slow for that long, so such a result is confirmed.
+_CLEARLY_SLOW_S = 2e-3
+_CONFIRMING_S = 0.2
 _REVIEW_S = 30.0  # how often a model that has added some gives up those that it does not need
 _MOST_ADDED_PER_CORE = 8  # over all models, since each thread takes descriptors and an arena
 
@@ -152,13 +155,21 @@ class InstanceThreads(Instances):
             self._scheduler.when_backlogged(None)
         return backlog.done()
 
-    async def _add_threads(self) -> None:
-        before, runtime = _Work.of(self._scheduler), self._runtime
-        await asyncio.sleep(_MEASURING_S)
+    async def _measure(self, duration_s: float) -> float:
+        """The seconds that each request takes, or zero if the backlog was a passing burst."""
+        before = _Work.of(self._scheduler)
+        await asyncio.sleep(duration_s)
         requests, seconds = _Work.of(self._scheduler).since(before)
-        if requests and seconds < _MEASURING_S / 4:  # it was a passing burst
+        if not requests:
+            return math.inf if self._scheduler.open_calls else 0
+        return seconds / requests if seconds >= duration_s / 4 else 0
+
+    async def _add_threads(self) -> None:
+        runtime, each_s = self._runtime, await self._measure(_MEASURING_S)
+        if 0 < each_s < _CLEARLY_SLOW_S:
+            each_s = await self._measure(_CONFIRMING_S)
+        if not each_s:
             return
-        each_s = seconds / requests if requests else math.inf
         if each_s < _LEAST_SHARED_WORK_S and self._can_move():
             await self._move_out()
             return

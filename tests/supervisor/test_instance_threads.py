@@ -199,9 +199,9 @@ def test_steps_are_split_up_after_their_process_has_crashed(chain):
 def test_a_quick_step_leaves_the_shared_process_under_load_and_loses_no_request(chain):
     def has_left():
         answers = queue.SimpleQueue()
-        for _ in range(300):
+        for _ in range(1000):
             client.async_infer("count", inputs, lambda result, error: answers.put(error or result))
-        assert all(answers.get().as_numpy("Y").tolist() == [200] for _ in range(300))
+        assert all(answers.get().as_numpy("Y").tolist() == [200] for _ in range(1000))
         return shared not in processes_of(chain, "count")
 
     (shared,) = processes_of(chain, "count")
