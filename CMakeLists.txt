@@ -28,6 +28,7 @@ elseif(PYRUNTIME_PROFILE STREQUAL "use")
   # Code that the training did not run is still compiled for speed, and threads may lose counts.
   add_compile_options(-fprofile-use -fprofile-partial-training -fprofile-correction
                       -Wno-missing-profile)
+  add_link_options(-fprofile-use -fprofile-partial-training -fprofile-correction)
   set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
 elseif(PYRUNTIME_PROFILE)
   message(FATAL_ERROR "PYRUNTIME_PROFILE is '${PYRUNTIME_PROFILE}'; it may be generate or use")
