@@ -137,7 +137,9 @@ class _Trial:
         for length in _LONGER_LENGTHS:
             if longest >= max_length or time.monotonic() - began > _LONGER_SECONDS:
                 break
-            middling = self._text(length * 5 // 8, length * 5 // 8)
+            # Mostly its own padding. With local attention, a position that is far from every token
+            # attends to all positions equally, and so to any that are added.
+            middling = self._text(length * 3 // 4, length // 8)
             try:
                 self._compare(
                     layout, [texts[0], middling], [alone[0], self._outputs(middling)], length

@@ -141,6 +141,20 @@ DOUBTFUL = {
         ),
         CHANGES,
     ),
+    "attends only to near tokens": (
+        text_model(
+            "float[n, t] Y",
+            """ones = Pow(m, zero)  place = CumSum(ones, first)
+            column = Unsqueeze(place, last)  row = Unsqueeze(place, along)
+            offset = Sub(column, row)  distance = Abs(offset)
+            window = Constant <value = float {16}> ()  is_near = Less(distance, window)
+            near = Cast <to = 1> (is_near)  keys = Unsqueeze(m, along)  seen = Mul(near, keys)
+            logits = Mul(seen, far)  attention = Softmax <axis = 2> (logits)
+            values = Unsqueeze(x, along)  parts = Mul(attention, values)
+            Y = ReduceSum <keepdims = 0> (parts, last)""",
+        ),
+        CHANGES,
+    ),
     "has a longer output": (
         text_model("float[n, u] Y", "Y = Concat <axis = 1> (x, mean)"),
         "does not simply follow the length",
