@@ -39,43 +39,69 @@ class _PandasCategories:
 @dataclass(frozen=True)
 class LightgbmFeatures(FeatureSchema):
     allows_absent: bool = False  # a column that a request leaves out holds missing values
+    needs_codes: bool = False  # some columns' numbers are categories, but which is not known
 
     @classmethod
     def of(cls, booster: Any, allows_absent: bool = False) -> LightgbmFeatures:
+        listed = booster.pandas_categorical or []
+        categories = _categories(booster, listed) if listed else {}
         return cls(
             booster.num_feature(),
             booster.feature_name(),
-            _categories(booster),
+            categories,
             takes_numbers=True,
             allows_absent=allows_absent,
+            needs_codes=not categories and any(map(_could_pass_for_codes, listed)),
         )
 
     def arrange(self, table: Table) -> Any:
-        return super().arrange(self._renamed(table) if table.has_columns else table)
+        if table.has_columns:
+            if self.needs_codes:
+                raise bad_request(
+                    "the model has categories that are numbers, and does not say in which "
+                    "columns; send one numeric input, with each category's code"
+                )
+            return super().arrange(self._renamed(table))
+        array = super().arrange(table)
+        # LightGBM rounds an array's integers to float32, but not those of a DataFrame.
+        return array.astype(np.float64) if array.dtype.kind in "iu" and self._has_names else array
+
+    @property
+    def _has_names(self) -> bool:
+        return self.names[0] != "Column_0"  # LightGBM makes up names for a bare array
 
     def _renamed(self, table: Table) -> Table:
-        # LightGBM saves a name's spaces as underscores, and makes up names for a bare array.
+        # LightGBM saves a name's spaces as underscores.
         arrays = {name.replace(" ", "_"): one for name, one in table.arrays.items()}
         if arrays.keys().isdisjoint(self.names):
-            if self.names[0] == "Column_0" and len(arrays) == self.count:
+            if not self._has_names and len(arrays) == self.count:
                 arrays = dict(zip(self.names, arrays.values(), strict=True))
         elif self.allows_absent:
             arrays = dict.fromkeys(self.names, np.full(table.rows, np.nan)) | arrays
         return Table(arrays, has_columns=True)
 
 
-def _categories(booster: Any) -> dict[int, _PandasCategories]:
+def _could_pass_for_codes(values: list[Any]) -> bool:
+    """Whether a column of these categories would be taken for codes, and so be misread."""
+    return any(not isinstance(one, str) and one != code for code, one in enumerate(values))
+
+
+def _categories(booster: Any, listed: list[list[Any]]) -> dict[int, _PandasCategories]:
     """By position. The model lists each pandas column's categories, but not which column it was.
 
-    They are its categorical features, unless some were ordered, or others were named as well.
+    They are its categorical features, unless some were ordered, or others were named. Where the
+    two lists do not fit each other, the result is empty.
     """
-    if not (listed := booster.pandas_categorical):
-        return {}
     text = booster.model_to_string(num_iteration=1)
     found = re.search(r"^\[categorical_feature: ([\d,]+)\]", text, re.MULTILINE)
     positions = sorted(map(int, found[1].split(","))) if found else []
     if len(positions) != len(listed):
         return {}
+    # For a categorical feature, the codes that it was fitted on, such as -1:0:2:1.
+    seen = text.partition("\nfeature_infos=")[2].partition("\n")[0].split()
+    for position, values in zip(positions, listed, strict=True):
+        if any(int(code) >= len(values) for code in seen[position].split(":") if code.isdigit()):
+            return {}
     return {
         position: _PandasCategories({one: code for code, one in enumerate(values)}, values[0])
         for position, values in zip(positions, listed, strict=True)

@@ -20,7 +20,7 @@ from pyruntime.backends.common.tabular.estimator_runner import (
     with_batching,
 )
 from pyruntime.backends.common.tabular.tables import FeatureSchema, Table
-from pyruntime.backends.sklearn.shortcuts import fastest_method, reads_by_position
+from pyruntime.backends.sklearn.shortcuts import fastest_method, first_estimator, reads_by_position
 
 _SUFFIXES = (".joblib", ".pkl", ".pickle")
 
@@ -88,10 +88,10 @@ def _limit_boosters_threads(model: Any, threads: int) -> None:
 
 
 def _estimator_features(model: Any) -> FeatureSchema:
-    if type(model).__module__ == "lightgbm.sklearn":
+    if type(first := first_estimator(model)).__module__ == "lightgbm.sklearn":
         from pyruntime.backends.lightgbm.features import LightgbmFeatures
 
-        return LightgbmFeatures.of(model.booster_)
+        return LightgbmFeatures.of(first.booster_)
     if type(model).__module__ == "xgboost.sklearn":
         return FeatureSchema.of_booster(model.get_booster())
     names = [str(name) for name in getattr(model, "feature_names_in_", ())]

@@ -45,13 +45,19 @@ def fastest_method(model: Any, name: str) -> Method:
     return public
 
 
+def first_estimator(model: Any) -> Any:
+    """The part of a search or a pipeline that gets the table as it was sent."""
+    if _class_of(model) in _SEARCHES:
+        return first_estimator(model.best_estimator_)
+    if steps := _steps_of(model):
+        return first_estimator(steps[0])
+    return model
+
+
 def reads_by_position(model: Any) -> bool:
     """Whether the model is known to make an array of a numeric DataFrame, first of all."""
-    if _class_of(model) in _SEARCHES:
-        return reads_by_position(model.best_estimator_)
-    if steps := _steps_of(model):
-        return reads_by_position(steps[0])
-    return bool(_shortcuts_of(model)) and not getattr(model, "_sklearn_output_config", None)
+    first = first_estimator(model)
+    return bool(_shortcuts_of(first)) and not getattr(first, "_sklearn_output_config", None)
 
 
 def _class_of(model: Any) -> str:

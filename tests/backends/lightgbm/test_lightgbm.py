@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from estimator_models import FLOWERS, IRIS, X, Y
+from estimator_models import FLOWERS, IRIS, X, Y, save
 from harness import serve, write_model
 from manifest_writing import inference_service, seldon_model
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
 from tritonclient.utils import InferenceServerException
 from wire import fetch
 
@@ -23,9 +25,10 @@ SHOPS = pd.DataFrame(
 )
 
 
-def train(table, target, **settings):
+def train(table, target, categorical="auto", **settings):
     settings |= {"num_threads": 1, "verbose": -1, "min_data_in_leaf": 2, "max_cat_to_onehot": 8}
-    return lightgbm.train(settings, lightgbm.Dataset(table, target), 5)
+    rows = lightgbm.Dataset(table, target, categorical_feature=categorical)
+    return lightgbm.train(settings, rows, 5)
 
 
 def write(path, text, **options):
@@ -37,6 +40,22 @@ IRISES = train(pd.DataFrame(X, columns=IRIS.feature_names), Y, objective="multic
 UNNAMED = train(X, Y == 1, objective="binary")
 SALES = train(SHOPS, SHOPS["town"].cat.codes * 10 + SHOPS["zone"].cat.codes)
 
+# As float32, all these times would be two or three numbers.
+VISITS = pd.DataFrame({"time": 1_700_000_000 + np.arange(120), "zone": SHOPS["zone"]})
+SPENT = np.arange(120) + VISITS["zone"].cat.codes * 20
+REGRESSOR = {"n_estimators": 5, "n_jobs": 1, "verbose": -1, "min_child_samples": 2}
+PICKLED = {
+    "pickled": lightgbm.LGBMRegressor(**REGRESSOR),
+    "searched": GridSearchCV(lightgbm.LGBMRegressor(**REGRESSOR), {"max_depth": [4]}, cv=2),
+    "piped": make_pipeline("passthrough", lightgbm.LGBMRegressor(**REGRESSOR)),
+}
+# Neither file says that "zone" is the column whose categories it lists.
+ZONES = SHOPS[["size", "zone"]]
+UNCLEAR = {
+    "ordered": train(ZONES.assign(zone=ZONES["zone"].cat.as_ordered()), SPENT),
+    "other": train(ZONES, SPENT, categorical=["size"]),
+}
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
@@ -46,6 +65,10 @@ def server(tmp_path_factory):
     write(root / "models/windows/1/model.txt", text + "\n\n", encoding="utf-8-sig", newline="\r\n")
     write(root / "models/unnamed/1/model.txt", UNNAMED.model_to_string())
     write(root / "models/sales/1/model.txt", SALES.model_to_string(), encoding="utf-8")
+    for name, model in PICKLED.items():
+        save(model.fit(VISITS, SPENT), root / f"models/{name}/1/model.joblib")
+    for name, booster in UNCLEAR.items():
+        write(root / f"models/{name}/1/model.txt", booster.model_to_string())
     write(root / "stored/model.bst", text)
     documents = [
         inference_service(
@@ -105,6 +128,24 @@ def test_columns_hold_categories_and_a_bare_array_holds_their_codes(server):
     assert server.infer("sales", {"x": codes})["predict"].tolist() == expected[:2]
     wrong = {"instances": [{"town": "Oslo", "size": 1, "zone": "10"}]}
     assert "its categories are numbers" in predict_v1(server, wrong, "sales")["error"]
+
+
+@pytest.mark.parametrize("model", PICKLED)
+def test_a_pickled_model_reads_categories_and_large_integers_as_from_its_dataframe(server, model):
+    expected = PICKLED[model].predict(VISITS)
+    columns = {name: np.asarray(column) for name, column in VISITS.items()}
+    codes = np.column_stack([VISITS["time"], VISITS["zone"].cat.codes])
+    for inputs in (columns, {"x": codes}):
+        np.testing.assert_array_equal(server.infer(model, inputs)["predict"], expected)
+
+
+@pytest.mark.parametrize("model", UNCLEAR)
+def test_columns_are_refused_where_their_categories_would_be_taken_for_codes(server, model):
+    with pytest.raises(InferenceServerException, match="each category's code"):
+        server.infer(model, {name: np.asarray(column) for name, column in ZONES.items()})
+    codes = np.column_stack([ZONES["size"], ZONES["zone"].cat.codes])
+    found = server.infer(model, {"x": codes})["predict"]
+    np.testing.assert_array_equal(found, UNCLEAR[model].predict(ZONES))
 
 
 @pytest.mark.parametrize(
