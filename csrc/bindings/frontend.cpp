@@ -38,8 +38,11 @@ void bind_frontend(py::module_& module) {
       .def(py::init<bool>())
       .def_property_readonly("is_in_round", &Fairness::is_in_round)
       .def("on_accept", &Fairness::on_accept)
-      .def("may_go_on", &Fairness::may_go_on)
-      .def("end_round", &Fairness::end_round);
+      .def("may_go_on",
+           [](Fairness& self, py::object connection, std::size_t bytes) {
+             return self.may_go_on(std::move(connection), bytes, Engine::now());
+           })
+      .def("end_round", [](Fairness& self) { return self.end_round(Engine::now()); });
 
   // glibc keeps up to 64 MiB at the top of each further thread's heap, and never trims that.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): it is called before any thread starts

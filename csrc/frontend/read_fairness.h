@@ -2,14 +2,17 @@
 // health checks are not kept waiting while it reads or writes megabytes.
 //
 // A *round* is one iteration of the loop, and has room for one slice of bytes. Once that is used,
-// each connection that moves more is paused, and later rounds resume them, oldest first. Each HTTP
-// or gRPC listener has one ReadFairness. It does no I/O and reads no clock.
+// each connection that moves more is paused, and later rounds resume them, oldest first. One that
+// has waited long is resumed even if the round has no room. Each HTTP or gRPC listener has one
+// ReadFairness. It does no I/O and reads no clock.
 #pragma once
 
 #include <cstddef>
 #include <deque>
 #include <utility>
 #include <vector>
+
+#include "base/time.h"
 
 namespace pyruntime {
 
@@ -20,6 +23,10 @@ inline constexpr std::size_t bulk_read_bytes = 16 << 10;
 constexpr std::size_t bulk_slice_bytes(bool is_encrypted) {
   return is_encrypted ? 64 << 10 : 256 << 10;
 }
+
+// Well under the second in which a client must make progress (frontend/stall_detector.h), so that
+// none is taken for stalled because it had to wait for its turn.
+inline constexpr Duration max_bulk_pause = std::chrono::milliseconds(250);
 
 template <typename Connection>
 class ReadFairness {
@@ -34,33 +41,41 @@ class ReadFairness {
   void on_accept() { has_accepted_ = true; }
 
   // After a bulk read or write. If false, the connection must wait until `end_round` returns it.
-  bool may_go_on(Connection connection, std::size_t bytes) {
+  bool may_go_on(Connection connection, std::size_t bytes, Instant now) {
     moved_ += bytes;
     if (moved_ < round_bytes_ && paused_.empty()) return true;
-    paused_.emplace_back(std::move(connection), bytes);
+    paused_.push_back({std::move(connection), bytes, now + max_bulk_pause});
     return false;
   }
 
   // Returns the connections that may go on: enough to fill a round, if each moves as much again.
-  std::vector<Connection> end_round() {
+  std::vector<Connection> end_round(Instant now) {
     const bool skips = std::exchange(has_accepted_, false) && skipped_rounds_ < max_skipped_rounds;
     skipped_rounds_ = skips ? skipped_rounds_ + 1 : 0;
     moved_ = 0;
     std::vector<Connection> resumed;
-    for (std::size_t expected = 0; !skips && !paused_.empty() && expected < round_bytes_;) {
-      resumed.push_back(std::move(paused_.front().first));
-      expected += paused_.front().second;
-      paused_.pop_front();
+    for (std::size_t expected = 0; !paused_.empty(); paused_.pop_front()) {
+      Paused& oldest = paused_.front();
+      const bool has_room = !skips && expected < round_bytes_;
+      if (!has_room && now < oldest.due) break;
+      resumed.push_back(std::move(oldest.connection));
+      expected += oldest.bytes;
     }
     return resumed;
   }
 
  private:
+  struct Paused {
+    Connection connection;
+    std::size_t bytes;  // that it moved last
+    Instant due;
+  };
+
   static constexpr int max_skipped_rounds = 64;  // in a row
 
   std::size_t round_bytes_;
   std::size_t moved_ = 0;
-  std::deque<std::pair<Connection, std::size_t>> paused_;
+  std::deque<Paused> paused_;
   bool has_accepted_ = false;
   int skipped_rounds_ = 0;
 };
