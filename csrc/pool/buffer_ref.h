@@ -82,6 +82,8 @@ class [[nodiscard]] BufferRef {
   // If so, the bytes may change once the call that they came with has ended.
   bool is_borrowed() const { return block_ != nullptr && block_->is_borrowed(); }
   Block* block() const { return block_; }
+  // All that this reference keeps from being freed, such as a whole batch's output.
+  std::size_t block_size() const { return block_ == nullptr ? 0 : block_->size_; }
   // Null for bytes on the heap.
   const Arena* arena() const { return block_ == nullptr ? nullptr : block_->arena_; }
 

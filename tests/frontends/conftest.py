@@ -52,6 +52,7 @@ def models(tmp_path_factory):
     for version in (1, 2):
         config = X_TO_Y + "version_policy { all {} }"
         write_expression(root, "versioned", f"x * 0 + {version}", config, version)
+    write_expression(root, "third", "np.arange(3 * int(x[0]), dtype=np.float32)[: int(x[0])]")
     write_chain(root, "chain", ["add_one", "add_one"])
     write_model(root, "complainer", TEXT, COMPLAINER)
     write_model(root, "echo_three", THREE, ECHO_THREE)

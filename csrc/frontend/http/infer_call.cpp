@@ -61,7 +61,7 @@ void HttpInferCall::attempt(Step step) {
   } catch (const Error& error) {
     failure_ = error.status();
   } catch (const std::bad_alloc&) {
-    failure_ = {Code::unavailable, "the server has no memory for this request"};
+    failure_ = no_memory();
   }
 }
 
@@ -144,7 +144,7 @@ void HttpInferCall::place_inputs() {
       }
     }
   } catch (const std::bad_alloc&) {
-    failure_ = {Code::unavailable, "the server has no memory for this request"};
+    failure_ = no_memory();
   }
   run(&HttpInferCall::copy_inputs, copied > max_copied_on_loop, &HttpInferCall::submit);
 }
@@ -198,11 +198,16 @@ void HttpInferCall::flush() {
   if (!failure_.ok()) return finish();
   std::size_t printed = 0;
   std::size_t binary = 0;
+  std::size_t kept_by_tail = 0;
   for (const Tensor& output : response_.outputs) {
-    (infer_context_->format().is_binary(output.name) ? binary : printed) += output.data.size();
+    const bool is_binary = infer_context_->format().is_binary(output.name);
+    (is_binary ? binary : printed) += output.data.size();
+    if (is_binary) kept_by_tail += output.data.block_size();
   }
   reply_.coding = preferred_coding(request_.head.find("accept-encoding").value_or(""));
-  has_tail_ = binary > max_copied_body_bytes && reply_.coding.empty() && owner_.takes_tail();
+  // The memory limit counts an unread reply at its own size, so it must not keep far more.
+  has_tail_ = binary > max_copied_body_bytes && kept_by_tail < 2 * binary &&
+              reply_.coding.empty() && owner_.takes_tail();
   const bool is_slow = printed > max_printed_on_loop || (!has_tail_ && binary > max_copied_on_loop);
   run(&HttpInferCall::encode, is_slow, &HttpInferCall::finish);
 }

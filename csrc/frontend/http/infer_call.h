@@ -2,7 +2,8 @@
 // the usual route, and Python for those that lead to it, such as SageMaker's.
 //
 // Work that would hold the loop up goes to a bulk thread. A large binary input stays in the body,
-// and large binary outputs are sent from where the model put them.
+// and large binary outputs are sent from where the model put them, unless they are a small part of
+// their block, as in a batch.
 #pragma once
 
 #include <atomic>

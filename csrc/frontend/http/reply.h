@@ -32,6 +32,10 @@ struct HttpReply {
 
 int http_status(Code code);
 
+inline Status no_memory() {
+  return {Code::unavailable, "the server has no memory for this request"};
+}
+
 // The body is {"error": message}.
 HttpReply error_reply(int status, std::string_view message);
 inline HttpReply error_reply(const Status& status) {

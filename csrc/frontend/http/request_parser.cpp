@@ -202,6 +202,9 @@ void HttpRequestParser::read_request_line(std::string_view line) {
   std::string_view rest = line;
   const std::string_view method = take_while(rest, fits_token);
   const std::string_view url = take_letter(rest, ' ') ? take_while(rest, fits_url) : "";
+  if (!url.empty() && !rest.empty() && static_cast<unsigned char>(rest.front()) > 0x7F) {
+    refuse_syntax("its URL is not ASCII after ", quoted_text(url), "; percent-encode it");
+  }
   constexpr std::string_view version = " HTTP/1.";
   if (method.empty() || method.size() > max_method_bytes || url.empty() ||
       rest.size() != version.size() + 1 || !rest.starts_with(version) || rest.back() < '0' ||
@@ -267,7 +270,9 @@ void HttpRequestParser::end_head() {
   if (!framing_.is_chunked && !framing_.has_other_coding) {
     unread_ = head_.body_size.value_or(0);
     if (unread_ > max_body_bytes_) {
-      refuse_long_body(text("the body of ", unread_, " bytes"), max_body_bytes_);
+      const bool is_exact = unread_ != std::numeric_limits<std::size_t>::max();
+      refuse_long_body(is_exact ? text("the body of ", unread_, " bytes") : "the body",
+                       max_body_bytes_);
     }
     state_ = State::sized_body;
     return;

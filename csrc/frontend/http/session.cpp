@@ -15,10 +15,6 @@ constexpr std::size_t shared_buffer_bytes = 64 << 10;
 constexpr std::size_t min_direct_read_bytes = 16 << 10;
 constexpr std::size_t max_remembered_answers = 256;
 
-HttpReply no_memory_reply() {
-  return error_reply(503, "the server has no memory for this request");
-}
-
 void put_number(std::string& out, std::size_t number, int base = 10) {
   std::array<char, 20> digits;
   out.append(digits.begin(), std::to_chars(digits.begin(), digits.end(), number, base).ptr);
@@ -96,7 +92,7 @@ std::string_view HttpSession::parse(std::string_view bytes) {
     } catch (const Error& error) {
       refuse_arriving(error_reply(error.status()), false);
     } catch (const std::bad_alloc&) {
-      refuse_arriving(no_memory_reply(), true);
+      refuse_arriving(error_reply(no_memory()), true);
     }
   }
   return is_done_ ? "" : bytes;
@@ -257,7 +253,7 @@ bool HttpSession::join_body(Exchange& exchange) {
       if (copied > bulk_read_bytes && !transport_.count_bulk(copied)) return false;
     }
   } catch (const std::bad_alloc&) {
-    exchange.refusal = no_memory_reply();
+    exchange.refusal = error_reply(no_memory());
   }
   return true;
 }

@@ -170,6 +170,27 @@ def test_a_reply_that_has_begun_is_finished_after_a_half_close(client):
     assert client.is_closed()
 
 
+def test_an_unread_part_of_a_large_output_does_not_keep_all_of_it(client, server):
+    size = 3 << 20
+    client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 256 << 10)  # so that it is unread
+    body = infer_json([size], parameters={"binary_data_output": True})
+    client.send(post("/v2/models/third/infer", body)).input.peek(1)
+    wait_until(lambda: server.metric("pyruntime_pool_leased_bytes") == 0, 10)
+    assert server.metric("pyruntime_waiting_bytes") > 4 * size
+    np.testing.assert_array_equal(binary_y(client.reply()), np.arange(size))
+
+
+@pytest.mark.parametrize(
+    ("head", "complaint"),
+    [
+        ("GET /v2/models/é HTTP/1.1", "not ASCII after '/v2/models/'; percent-encode it"),
+        (f"POST {INFER} HTTP/1.1\r\nContent-Length: {10**30}", "the body exceeds the maximum"),
+    ],
+)
+def test_a_refused_head_is_told_what_is_wrong(client, head, complaint):
+    assert complaint in client.send(f"{head}\r\n\r\n".encode()).reply().json()["error"]
+
+
 def test_continue_comes_after_the_earlier_answers(client):
     head, body = post_infer("add_one", [5], "Expect: 100-Continue").split(b"\r\n\r\n")
     client.send(post_infer("add_one", [1]) + head + b"\r\n\r\n")
