@@ -29,4 +29,5 @@ if(${kernel}.cu IS_NEWER_THAN ${image} OR ${kernel}.h IS_NEWER_THAN ${image})
 endif()
 set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/kernels.cpp PROPERTIES
   COMPILE_DEFINITIONS PYRUNTIME_KERNEL_IMAGE="${image}"
+  COMPILE_OPTIONS -fno-lto  # which would part the assembly's local symbol from its user
   OBJECT_DEPENDS ${image})
