@@ -4,7 +4,9 @@ XGBoost and LightGBM run their own files. Treelite runs its checkpoints, and the
 XGBoost no longer reads. Every tree counts, as in Triton, even past a best iteration.
 """
 
+import codecs
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +22,9 @@ from pyruntime.backends.common.tabular.shortcuts import MAX_SMALL_ROWS, Shortcut
 from pyruntime.common.cgroups import usable_cores
 
 _Predict = Callable[[NDArray[np.float32]], NDArray[Any]]
+
+# A binary file may start with any byte, so a brace alone is not enough.
+_JSON_OR_UBJSON = re.compile(rb'\s*\{(L|\s*")')
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ def load_forest(path: Path, model_type: str, wants_probabilities: bool, threads:
 def _is_binary(path: Path) -> bool:
     """Since 2.1, XGBoost writes UBJSON to a name such as xgboost.model."""
     with path.open("rb") as file:
-        return not file.read(2).startswith((b"{L", b'{"'))
+        return not _JSON_OR_UBJSON.match(file.read(4096).removeprefix(codecs.BOM_UTF8))
 
 
 def _by_size(small: Shortcut, large: _Predict) -> _Predict:

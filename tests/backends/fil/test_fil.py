@@ -1,5 +1,6 @@
 """The fil backend, against Treelite, on which Triton's runs on a CPU."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -87,6 +88,8 @@ def server(tmp_path_factory):
     write_fil(root, "forest", FOREST, "checkpoint.tl", [3], **CHECKPOINT, **PROBA)
     write_fil(root, "stages", STAGES, "checkpoint.tl", [1], **CHECKPOINT)
     write_fil(root, "binary", BINARY, "xgboost.model", "[1] reshape {}", is_classifier="false")
+    path = write_fil(root, "indented", BINARY, "xgboost.model", [1])
+    path.write_text(json.dumps(json.loads(BINOMIAL.save_raw("json")), indent=2))
     with serve(root) as server:
         yield server
         assert "its configuration says" not in server.log()
@@ -134,6 +137,11 @@ def test_large_and_small_tables_at_once_get_their_own_answers(server, model):
 def test_a_checkpoint_gives_classes(server):
     found = server.infer("stages", {"input__0": X.astype(np.float32)})["output__0"]
     assert found.tolist() == STAGES.predict(X).tolist()
+
+
+def test_indented_json_is_not_taken_for_the_binary_format(server):
+    found = server.infer("indented", {"input__0": ROWS})["output__0"]
+    assert found.ravel().tolist() == (gtil(BINOMIAL, ROWS).ravel() > 0.5).tolist()
 
 
 def test_xgboosts_binary_format_loads_and_a_reshape_keeps_the_axis(server):
