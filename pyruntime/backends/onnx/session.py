@@ -10,7 +10,7 @@ import onnxruntime
 from pyruntime.backends.base import Config, Instance, LoadError
 from pyruntime.backends.common.parameters import Parameters, default_threads
 from pyruntime.backends.common.signature import ModelSignature, TensorInfo
-from pyruntime.backends.onnx.session_pool import SessionPool, can_pool
+from pyruntime.backends.onnx.session_pool import SessionPool, can_pool, new_session
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +47,13 @@ class Session:
         path, scratch = _model_path(config, instance), instance.scratch_folder
         self.pool: SessionPool | None = None  # without one, `native` does every run
         if instance.divides_cores and scratch and can_pool(path, scratch):
+            self.pool = SessionPool(functools.partial(_session_options, config), scratch)
             try:
-                self.pool = SessionPool(functools.partial(_session_options, config), scratch)
                 self.signature = _signature(self.pool.optimize(path))
                 self.native = self.pool.open_single_threaded()
             except Exception as error:  # if the model is at fault, the plain load says so
                 log.debug("model %r gets a single session: %s", instance.model_name, error)
+                self.pool.remove_files()  # they may have filled the disk
                 self.pool = None
         if not self.pool:
             self.native = _open(path, config, instance.device)
@@ -72,7 +73,7 @@ def _open(path: Path, config: Config, device: int | None) -> Any:
     try:
         for library in config.get("model_operations", {}).get("op_library_filename", ()):
             options.register_custom_ops_library(library)
-        native = onnxruntime.InferenceSession(path, options, providers)
+        native = new_session(path, options, providers)
     except Exception as error:  # ONNX Runtime's errors have no other base in common
         raise LoadError(f"ONNX Runtime cannot load {path}: {error}") from None
     if failed := gpu_providers.keys() - native.get_providers():

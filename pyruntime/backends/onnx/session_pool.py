@@ -10,7 +10,9 @@ CPU, to a temporary folder, and every session maps that file.
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import secrets
 import shutil
 import threading
 import time
@@ -39,6 +41,14 @@ _CALM_SHARE = 0.8
 _CALM_RUNS_TO_SPIN = 8
 
 _Result = TypeVar("_Result")
+_seeding = threading.Lock()
+
+
+def new_session(path: Path, options: Any, providers: list[Any]) -> Any:
+    """Left alone, all of a process's sessions would draw the same random numbers."""
+    with _seeding:
+        onnxruntime.set_seed(secrets.randbits(31))
+        return onnxruntime.InferenceSession(path, options, providers)
 
 
 def can_pool(path: Path, scratch: Path) -> bool:
@@ -69,7 +79,12 @@ class SessionPool:
         entry = options.add_session_config_entry
         entry("session.optimized_model_external_initializers_file_name", _WEIGHTS)
         entry("session.save_external_prepacked_constant_initializers", "1")
-        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return new_session(path, options, ["CPUExecutionProvider"])
+
+    def remove_files(self) -> None:
+        for name in (_MODEL, _WEIGHTS):
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()
 
     def open_single_threaded(self) -> Any:
         self._single_threaded = self._open(threads=1, spins=False)
@@ -111,6 +126,6 @@ class SessionPool:
         options = self._new_options(threads, spins)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         path = self._folder / _MODEL
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        session = new_session(path, options, ["CPUExecutionProvider"])
         session.disable_fallback()
         return session
