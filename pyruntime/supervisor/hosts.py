@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from pyruntime import _core
+from pyruntime.common.tasks import spawn
 from pyruntime.ipc import control
 from pyruntime.supervisor.control_socket import ControlSocket, WorkerRequests
 from pyruntime.supervisor.launch import connect, fork_process, new_link, started
@@ -19,10 +21,12 @@ from pyruntime.supervisor.runtime import Runtime
 from pyruntime.supervisor.worker import Worker
 
 _TIME_TO_DIE_S = 5
+_TIME_TO_LEAVE_S = 30  # for the other models of a process that is to be killed
 
 
 class ThreadWorker(Worker):
     host: Host
+    model_key: int
 
     async def load(self, config: dict[str, Any], scheduler: _core.Scheduler) -> None:
         self._link.report_core_demand()
@@ -36,8 +40,11 @@ class ThreadWorker(Worker):
         else:
             self.stop()
 
+    def kill_as_hung(self, how: str) -> None:
+        self.host.kill_for(self, how)
+
     async def _see_out(self) -> None:
-        """It has no time limit: the process has other work, and no user code runs at an unload."""
+        """A spare thread may take as long as its batch does. `InstanceThreads` limits an unload."""
         await self._requests.has_unloaded.wait()
         self._end("has stopped")
 
@@ -51,7 +58,11 @@ class Host:
         self._process: Process | None = None
         self._requests: socket.socket
         self._threads: list[int] = []  # each one's `model_key`, from when it is asked for
+        self._workers: set[ThreadWorker] = set()
         self._starting = asyncio.Lock()
+        self._killing: set[asyncio.Task[None]] = set()
+        # By `model_key`, what asks each model that is serving here to move to another process.
+        self.evictions: dict[int, Callable[[], None]] = {}
 
     async def start_thread(self, start: control.ThreadStart) -> ThreadWorker:
         """One that has not loaded its model yet. Raises WorkerError."""
@@ -68,9 +79,26 @@ class Host:
         except BaseException:
             self._on_thread_end(key)
             raise
-        worker.host = self
+        worker.host, worker.model_key = self, key
+        self._workers.add(worker)
+        worker.ending.add_done_callback(lambda _: self._workers.remove(worker))
         worker.ending.add_done_callback(lambda _: self._on_thread_end(key))
         return worker
+
+    def kill_for(self, hung: ThreadWorker, how: str) -> None:
+        """A thread cannot be killed alone, so the other models first move out."""
+        others = [one.ending for one in self._workers if one.model_key != hung.model_key]
+        for key, evict in list(self.evictions.items()):
+            if key != hung.model_key:
+                evict()
+
+        async def kill() -> None:
+            if others:
+                await asyncio.wait(others, timeout=_TIME_TO_LEAVE_S)
+            if not hung.ending.done():
+                hung.process.kill(how)
+
+        spawn(kill(), self._killing)
 
     async def _connect(self, process: Process, fds: list[int]) -> tuple[socket.socket, int]:
         async def send(control_fd: int) -> None:

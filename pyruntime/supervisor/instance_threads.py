@@ -27,7 +27,7 @@ from pyruntime.ipc.control import ThreadStart
 from pyruntime.supervisor.hosts import Host, ThreadWorker
 from pyruntime.supervisor.instances import InstancePlacement, Instances
 from pyruntime.supervisor.launch import WorkerError
-from pyruntime.supervisor.worker import Worker
+from pyruntime.supervisor.worker import Worker, seconds_to_unload
 
 log = logging.getLogger("pyruntime")
 
@@ -80,7 +80,8 @@ class InstanceThreads(Instances):
         super().__post_init__()
         self._key = next(_model_keys)
         self._scratch: ScratchFolder | None = None
-        self._following: list[asyncio.Task[None]] = []  # the task that follows the load, if any
+        self._following: list[asyncio.Task[None]] = []  # the tasks that add threads or move it
+        self._first_host: Host | None = None  # the only one that it may share
         self._may_move = True
         self._added: list[ThreadWorker] = []
 
@@ -98,17 +99,33 @@ class InstanceThreads(Instances):
         self, config: ModelConfig, scheduler: _core.Scheduler, first: Worker | None = None
     ) -> None:
         await super().load(config, scheduler, first)
+        self._first_host = self._first.host
+        self._first_host.evictions[self._key] = self._evict
         if self._first.is_thread_safe and self._runtime.cores > 1:
             self._following.append(spawn(self._follow_load(), self._runtime.restarters))
 
     async def stop(self) -> None:
-        await cancel_all(self._following)
-        self._following.clear()
-        first = self._first if self.workers else None
-        await super().stop()
+        if self._first_host:
+            self._first_host.evictions.pop(self._key, None)
+        seconds = seconds_to_unload(self._runtime)
+        limit = asyncio.get_running_loop().call_later(seconds, self._kill_lingering, seconds)
+        try:
+            await cancel_all(self._following)
+            self._following.clear()
+            first = self._first if self.workers else None
+            await super().stop()
+        finally:
+            limit.cancel()
         self._scratch = None
         if first and not first.host.runs(first.process):
             await asyncio.shield(first.process.ending)
+
+    def _kill_lingering(self, seconds: float) -> None:
+        why = f"it did not unload its model in {seconds} s"
+        for worker in self._all_workers():
+            if not worker.ending.done():
+                log.warning("killing a worker of %r, because %s", self._config.name, why)
+                worker.kill_as_hung(f"was killed because {why}")
 
     def memory_bytes(self) -> int:
         """An equal part of its process's heap, and the weights that it maps from its own files."""
@@ -171,7 +188,8 @@ class InstanceThreads(Instances):
         if not each_s:
             return
         if each_s < _LEAST_SHARED_WORK_S and self._can_move():
-            await self._move_out()
+            self._may_move = False
+            await self._move_out("is busy and quick")
             return
         useful = each_s / _WORK_PER_THREAD_S
         while (
@@ -196,13 +214,20 @@ class InstanceThreads(Instances):
             raise
         worker.limit_hangs(self._hang_limit, least_s=0)
         self._track(worker)
+        if worker.process is not self._first.process:  # the model has moved meanwhile
+            worker.stop()
 
     def _can_move(self) -> bool:
         return self._may_move and self._first.host.model_count > 1 and not self._first.ending.done()
 
-    async def _move_out(self) -> None:
+    def _evict(self) -> None:
+        if self._can_move():
+            self._may_move = False
+            moving = self._move_out("shared a process with a model that hung")
+            self._following.append(spawn(moving, self._runtime.restarters))
+
+    async def _move_out(self, why: str) -> None:
         """Loads the model in a process of its own, and serves on in the shared one meanwhile."""
-        self._may_move = False
         old, scratch, (placement,) = self._first, self._scratch, self.placements(self._config)
         self._restarters[0].cancel()
         try:
@@ -211,7 +236,7 @@ class InstanceThreads(Instances):
             log.warning("model %r stays in a shared process: %s", self._config.name, error)
             self._scratch = scratch
         else:
-            log.info("model %r is busy and quick, so it now has its own process", self._config.name)
+            log.info("model %r %s, so it now has its own process", self._config.name, why)
             self.health.running -= 1
             self._track(old)
             for worker in self._added:

@@ -149,12 +149,15 @@ class Worker:
             interval = limit.seconds / _CHECKS_PER_HANG_LIMIT
             self._timers["hang"] = self._loop.call_later(interval, self.limit_hangs, limit, least_s)
         else:
-            self.process.kill(
+            self.kill_as_hung(
                 f"was killed as hung, {seconds:g} s after its last caller had gone (to allow "
                 f"longer, set {TIMEOUT})"
             )
             # It may only have been slow, as a model that compiles on its first request is.
             limit.seconds = min(2 * limit.seconds, _LONGEST_HANG_LIMIT_S)
+
+    def kill_as_hung(self, how: str) -> None:
+        self.process.kill(how)
 
     async def wait(self) -> str:
         """Wait for the worker to end, and say how it did."""
@@ -173,7 +176,7 @@ class Worker:
 
     async def _see_out(self) -> None:
         """Kills a worker that has been told to stop, if it lingers."""
-        seconds = max(self._runtime.exit_timeout_s, _LEAST_TIME_TO_UNLOAD_S)
+        seconds = seconds_to_unload(self._runtime)
         try:
             await asyncio.wait_for(self._requests.has_unloaded.wait(), seconds)
             await asyncio.sleep(_TIME_TO_EXIT_S)
@@ -201,6 +204,10 @@ class Worker:
         if self._probe:
             self._runtime.readiness.probes.remove(self._probe)
         self._runtime.engine.close_link(self._link, how)
+
+
+def seconds_to_unload(runtime: Runtime) -> float:
+    return max(runtime.exit_timeout_s, _LEAST_TIME_TO_UNLOAD_S)
 
 
 def _ended_while_loading(how: str) -> str:

@@ -1,6 +1,8 @@
 """Models that the server runs on threads: how many, in which process, and what a crash touches."""
 
+import asyncio
 import queue
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from tritonclient.utils import InferenceServerException
 
 import pyruntime
 from pyruntime.common.cgroups import usable_cores
-from pyruntime.supervisor import instance_threads
+from pyruntime.supervisor import instance_threads, worker
 
 needs_two_cores = pytest.mark.skipif(usable_cores() < 2, reason="one core cannot be divided")
 
@@ -260,3 +262,90 @@ def test_steps_whose_process_crashes_while_they_load_are_loaded_apart(tmp_path):
         wait_until(lambda: server.has_started() and server.is_ready("chain"))
         assert server.infer("chain", [2])["Y"].tolist() == [-4]
         assert len({*processes_of(server, "count"), *processes_of(server, "negate")}) == 2
+
+
+def embedded_processes_of(model):
+    children = psutil.Process().children(recursive=True)
+    return [one for one in children if instance_names(one, model)]
+
+
+def abandon_endless_run(server, model):
+    """Returns the process that goes on with it."""
+    (process,) = embedded_processes_of(model)
+
+    async def abandon():
+        running = asyncio.create_task(server.async_infer(model, {"X": np.float32(FOREVER)}))
+        await asyncio.to_thread(wait_until_busy, process)
+        running.cancel()
+
+    asyncio.run(abandon())
+    return process
+
+
+def test_a_step_moves_out_before_its_hung_neighbour_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker.HangLimit, "seconds", 0.3)
+    write_onnx(tmp_path, "count", COUNT, VECTORS)
+    write_onnx(tmp_path, "negate", NEGATE, VECTORS)
+    write_chain(tmp_path, "chain", ["count", "negate"])
+    with pyruntime.Server(model_repository=tmp_path) as server:
+        shared = abandon_endless_run(server, "count")
+
+        def has_been_killed():
+            assert server.is_ready("negate")
+            assert server.infer("negate", {"X": np.float32([1])})["Y"].tolist() == [-1]
+            return not is_running(shared)
+
+        wait_until(has_been_killed)
+        assert server.infer("chain", {"X": np.float32([2])})["Y"].tolist() == [-4]
+        restarts = re.findall(r'worker_restarts_total{model="(\w+)".* 1', server.metrics())
+        assert restarts == ["count"]
+
+
+def test_an_unload_kills_a_process_that_does_not_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "_LEAST_TIME_TO_UNLOAD_S", 0)
+    write_onnx(tmp_path, "count", COUNT, VECTORS)
+    options = {"model_control_mode": "explicit", "exit_timeout_secs": 1}
+    with pyruntime.Server(model_repository=tmp_path, **options) as server:
+        server.load("count")
+        (process,) = embedded_processes_of("count")
+        process.suspend()
+        server.unload("count")
+        wait_until(lambda: not is_running(process))
+
+
+@needs_two_cores
+def test_a_models_sessions_draw_different_random_numbers(tmp_path):
+    folder = write_onnx(tmp_path, "noise", NEGATE, "max_batch_size: 200")
+    model = onnx_model("""(float[n, 600] X) => (float[n, 600] Y) {
+        product = MatMul(X, W)
+        noise = RandomUniformLike(X)
+        Y = Add(product, noise)
+    }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "W"))
+    onnx.save(model, folder / "1/model.onnx")
+
+    def draw(_):
+        return server.infer("noise", {"X": np.zeros((200, 600), np.float32)})["Y"][0].tobytes()
+
+    with serve(tmp_path) as server, ThreadPoolExecutor(8) as clients:
+        draws = [*map(draw, range(3)), *clients.map(draw, range(60))]
+    assert len(set(draws)) == len(draws)
+
+
+@needs_two_cores
+def test_a_request_may_override_an_initializer(tmp_path):
+    config = """
+        input { name: "X" data_type: TYPE_FP32 dims: [1, 600] }
+        input { name: "W" data_type: TYPE_FP32 dims: [600, 600] optional: true }
+        output { name: "Y" data_type: TYPE_FP32 dims: [1, 600] }"""
+    folder = write_onnx(tmp_path, "product", NEGATE, config)
+    model = onnx_model(
+        "(float[1, 600] X, float[600, 600] W) => (float[1, 600] Y) { Y = MatMul(X, W) }"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "W"))
+    onnx.save(model, folder / "1/model.onnx")
+    x = np.ones((1, 600), np.float32)
+    with serve(tmp_path) as server:
+        for given in ({}, {"W": -WEIGHTS}, {}):
+            found = server.infer("product", {"X": x, **given})["Y"]
+            np.testing.assert_allclose(found, x @ given.get("W", WEIGHTS), atol=1e-3)
