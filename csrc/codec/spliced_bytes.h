@@ -25,8 +25,10 @@ class SplicedBytes {
     splices_.push_back({text_.size(), bytes.share()});
     spliced_ += bytes.size();
   }
+  // The memory limit counts an unread reply at its own size, so it must not keep far more.
   bool splices(const BufferRef& bytes) const {
-    return may_splice_ && bytes.size() >= min_spliced_bytes && !bytes.is_borrowed();
+    return may_splice_ && bytes.size() >= min_spliced_bytes && !bytes.is_borrowed() &&
+           bytes.block_size() < 2 * bytes.size();
   }
 
   // Takes back all that was appended since `text` had this size, which was before a splice's

@@ -9,6 +9,8 @@ namespace {
 // The part of a batch's time that one more call must save. It is also about the most throughput
 // that is given up for the sake of shorter batches.
 constexpr double least_saving = 1.0 / 32;
+// A batch of this many nanoseconds delays its calls too much to grow for a doubtful saving.
+constexpr double long_batch = 10e6;
 // Until costs are known, this part of a batch may be padding.
 constexpr double most_padding_unmeasured = 0.25;
 // Afterwards, all of its padding may cost this part of one more run. Two batches of closer lengths
@@ -187,7 +189,7 @@ bool BatchPlanner::fits(const Candidate& next, const BatchSize& after) const {
   return can_share_batch(head.call->request.inputs, next.call->request.inputs, signature_, padded);
 }
 
-// Where the measurements leave doubt, calls are joined, but not padded.
+// Where the measurements leave doubt, calls are not padded, and are joined only in a short batch.
 bool BatchPlanner::pays(const BatchSize& call, const BatchSize& after) const {
   if (!costs_.is_known()) {
     return unpadded_ + call.elements >= after.elements * (1 - most_padding_unmeasured);
@@ -202,7 +204,8 @@ bool BatchPlanner::pays(const BatchSize& call, const BatchSize& after) const {
   if (padding > 0 && costs_.per_element() * all_padding >= allowed) return false;
   if (!sizes_by_cost_) return true;
   if (unpadded_ + call.elements / 2 > share_) return false;
-  return shared + error - waste >= costs_.time(after) * least_saving;
+  const double time = costs_.time(after);
+  return shared + (time < long_batch ? error : -error) - waste >= time * least_saving;
 }
 
 }  // namespace pyruntime

@@ -11,6 +11,8 @@ _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -42,6 +44,20 @@ def die_with(parent_pid: int) -> None:
 def set_title(title: str) -> None:
     """Name the process for `top` and `ps -o comm`, which show 15 bytes."""
     _prctl(_PR_SET_NAME, os.fsencode(title))
+
+
+def keep_freed_heap() -> None:
+    """Stops malloc from returning a request's memory, for the next request to fault in again.
+
+    These are the highest limits that glibc would reach by itself. The environment's own win.
+    """
+    if not os.environ.keys() & {
+        "MALLOC_MMAP_THRESHOLD_",
+        "MALLOC_TRIM_THRESHOLD_",
+        "GLIBC_TUNABLES",
+    }:
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _prctl(option: int, argument: int | bytes) -> None:

@@ -51,6 +51,7 @@ def _serve(server: ControlClient, start: control.Start, channel_fds: tuple[int, 
     capabilities = {"checks_readiness": bool(check), "takes_device_inputs": takes_device_inputs}
     server.send(Message(id=request["id"], result=capabilities))
     gc.freeze()
+    syscalls.keep_freed_heap()  # until the server finds this worker idle
     describe = functools.partial(failures.describe, instance.model_name)
     check_names = failures.name_check(instance.model_name, config)
     _worker.serve(channel_fds, backend.execute, backend.writes_inputs, check_names, describe)

@@ -108,3 +108,16 @@ def test_limit_on_address_space_is_reported_with_the_flag_to_lower(models, pool_
         assert one.process.wait(60) == 1
         assert "--pool-byte-size" in one.log() and "ulimit -v" in one.log()
         assert "Traceback" not in one.log()
+
+
+def test_busy_worker_does_not_fault_the_same_heap_in_for_each_request(models):
+    code = """
+    import resource
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    buffers = [bytearray(4 << 20) for _ in range(4)]
+    del buffers
+    result = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+    """
+    with serve(models) as server:
+        first, *later = (run_in(server, code) for _ in range(4))
+    assert min(later) <= first // 20

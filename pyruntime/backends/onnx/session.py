@@ -25,7 +25,7 @@ _QUIET_THREADS = {
     "session.force_spinning_stop": "1",
 }
 
-_LONGEST_SPIN_US = "50"  # between two operators
+_LONGEST_SPIN_US = "500"  # enough to outlast an operator that runs on one thread
 
 _MODEL_FILE = "model.onnx"
 _GRAPH_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}

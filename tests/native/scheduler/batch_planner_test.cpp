@@ -165,7 +165,7 @@ TEST_CASE("batches settle at the size that pays, whatever the noise") {
       return std::pair(m.mean_size, m.saved);
     };
     CHECK(served(plain(), trees, 8, 8).first > 7.5);
-    CHECK(served(plain(), one_by_one, 8, 8).first < 5);
+    CHECK(served(plain(), one_by_one, 8, 8).first < 2.5);
     CHECK(served(padded(), transformer_on_gpu, 5, 200).first > 7);
     CHECK(served(padded(), recurrent_on_gpu, 5, 200).second > 0.7);
     CHECK(served(padded(), transformer_on_cpu, 5, 30).second > 0.07);
