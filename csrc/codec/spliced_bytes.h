@@ -22,7 +22,7 @@ class SplicedBytes {
       text_ += bytes.view();
       return;
     }
-    splices_.push_back({text_.size(), bytes.share()});
+    splices_.push_back({text_.size(), bytes.share(), bytes.size()});
     spliced_ += bytes.size();
   }
   // The memory limit counts an unread reply at its own size, so it must not keep far more.
@@ -56,6 +56,10 @@ class SplicedBytes {
 
   // Of what has not been consumed.
   std::size_t size() const { return text_.size() - consumed_ + spliced_; }
+  // What it keeps in memory. A tensor is freed only once all of it has been consumed.
+  std::size_t held_bytes() const {
+    return size() + (splices_.empty() ? 0 : splices_.front().whole - splices_.front().bytes.size());
+  }
   bool empty() const { return size() == 0; }
   // Its first bytes that lie together.
   std::string_view front() const {
@@ -93,7 +97,8 @@ class SplicedBytes {
 
   struct Splice {
     std::size_t offset;  // in `text_`, of the byte that follows it
-    BufferRef bytes;
+    BufferRef bytes;     // what has not been consumed
+    std::size_t whole;
   };
 
   bool is_at_splice() const { return !splices_.empty() && splices_.front().offset == consumed_; }

@@ -109,6 +109,8 @@ class Model : public std::enable_shared_from_this<Model> {
 
   // Whether it keeps anything between a sequence's requests, or calls a model that does.
   virtual bool is_stateful() const { return false; }
+  // Whether it answers all its callers in order of arrival.
+  virtual bool preserves_order() const { return false; }
   // Whether the sequence began here and has not ended, so that its next request belongs here too.
   virtual bool holds(const SequenceId&) const { return false; }
   // Ends the sequence after the requests that it has here. Called when it has started again on a

@@ -96,13 +96,13 @@ void Transfers::plan_response(Transfer& transfer, Response& response) {
   }
 }
 
-// One client's large copy must not delay another's request, unless the model keeps state. So a
-// client's requests wait only for its own, and its responses only for those of the same call.
+// One client's large copy must not delay another's request, unless the model keeps state or order.
+// So a client's requests wait only for its own, and its responses only for those of the same call.
 Transfers::QueueKey Transfers::queue_of(const Call& call, bool is_response) {
   const void* owner = is_response ? static_cast<const void*>(&call) : call.caller_;
   const bool has_state =
       call.model->is_stateful() || is_sequence(call.request.context->sequence_id);
-  if (call.request.parent != 0 || has_state) owner = nullptr;
+  if (call.request.parent != 0 || has_state || call.model->preserves_order()) owner = nullptr;
   return {call.model.get(), is_response, owner};
 }
 

@@ -21,6 +21,7 @@ namespace pyruntime {
 class Scheduler : public Model {
  public:
   bool is_ready() const override { return !instances_.empty(); }
+  bool preserves_order() const final { return preserves_order_; }
 
   bool may_be_stuck(DeadlockSearch& search) const final;
 

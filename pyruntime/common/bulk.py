@@ -37,6 +37,7 @@ def run(
     errors: list[Exception] = []
 
     def finish() -> None:
+        nonlocal future
         held.clear()
         if not future.cancelled():
             if errors:
@@ -45,6 +46,7 @@ def run(
                 future.set_result(results[0])
         results.clear()
         errors.clear()
+        del future  # or an error's traceback would close a cycle through `job`, keeping `args`
 
     def job() -> None:
         try:

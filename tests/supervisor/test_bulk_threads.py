@@ -1,6 +1,7 @@
 """Python's calls on the bulk threads."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 import threading
@@ -17,6 +18,25 @@ def test_a_result_or_an_error_comes_back_from_another_thread():
             await bulk.run(divmod, 1, 0)
 
     asyncio.run(main())
+
+
+def test_a_failed_calls_arguments_do_not_wait_for_a_garbage_collection():
+    dropped = threading.Event()
+
+    class Argument:
+        def __del__(self):
+            dropped.set()
+
+    async def main():
+        with pytest.raises(ZeroDivisionError):
+            await bulk.run(lambda _: 1 / 0, Argument())
+
+    gc.disable()
+    try:
+        asyncio.run(main())
+        assert dropped.wait(10)
+    finally:
+        gc.enable()
 
 
 def test_the_loop_drops_a_cancelled_calls_arguments_once_they_are_unused():

@@ -368,7 +368,7 @@ bool GrpcCall::put_message(Encode encode, bool is_compressed) {
     out_.cut_back(start);
     throw;
   }
-  count_output(out_.size());
+  count_output(out_.held_bytes());
   if (!is_compressed && !reply_encoding_.empty() && out_.size() - before >= min_compressed_bytes) {
     is_deflating_ = true;
     transport_.deflate(id_, reply_encoding_, out_.pieces_since(start + grpc_prefix_bytes));

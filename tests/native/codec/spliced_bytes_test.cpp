@@ -17,3 +17,13 @@ TEST_CASE("unsent reply keeps a large output, but not a batch that it is a small
     REQUIRE((out.front().data() == batch.view().data()) == (part == size));
   }
 }
+
+TEST_CASE("tensor counts in full until its last byte is sent") {
+  constexpr std::size_t size = 1 << 20;
+  SplicedBytes out(true);
+  out.append(BufferRef::on_heap(size));
+  out.consume(size - 1);
+  REQUIRE(out.held_bytes() == size);
+  out.consume(1);
+  REQUIRE(out.held_bytes() == 0);
+}

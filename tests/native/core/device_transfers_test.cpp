@@ -19,7 +19,9 @@ class Manual final : public Model {
               {.inputs = {}, .outputs = {}, .is_decoupled = is_decoupled, .is_schemaless = true}) {}
 
   bool is_ready() const override { return true; }
+  bool preserves_order() const override { return is_ordered; }
 
+  bool is_ordered = false;
   std::map<CallId, Call*> open;
   Ids started;
   std::vector<std::size_t> abandoned;  // how many calls had started by then
@@ -198,6 +200,37 @@ TEST_CASE("a sequence is ended only after its request that is being moved") {
   sim.core.respond(*copy_worker->open.begin()->second, std::move(moved));
   sim.core.run_until_idle();
   REQUIRE(model->abandoned == std::vector<std::size_t>{1});
+}
+
+TEST_CASE("answer waits for an earlier one that is being moved only if its model keeps order") {
+  for (const bool is_ordered : {false, true}) {
+    Pool pool(1 << 20);
+    pool.open_devices({4096}, 0);
+    const auto maker = pool.add_worker_arena();
+    const SlabInfo facts{slab_id(maker->id(), 1), 4096, 0};
+    const auto slab = std::make_shared<Slab>(facts, Descriptor(), maker, [](Extent) {});
+    Simulation sim;
+    const auto copy_worker = std::make_shared<Manual>(sim.core, false);
+    const auto model = std::make_shared<Manual>(sim.core, false);
+    model->is_ordered = is_ordered;
+    copy_worker->take_device_tensors();
+    sim.core.open_transfers(copy_worker);
+    const auto answer = [&](Call& call, Tensor output) {
+      Response response;
+      response.outputs.push_back(std::move(output));
+      sim.core.respond(call, std::move(response));
+      sim.core.run_until_idle();
+    };
+
+    const CallId first = sim.submit(model, filled("X", {1}));
+    const CallId second = sim.submit(model, filled("X", {1}));
+    answer(*model->open.at(first),
+           {"Y", DataType::int32, {1}, slab->adopt({0, 512}).slice(0, 4), {}});
+    answer(*model->open.at(second), filled("Y", {1}));
+    REQUIRE(sim.responses.contains(second) != is_ordered);
+    answer(*copy_worker->open.begin()->second, filled("copy", {1}));
+    REQUIRE((sim.responses.contains(first) && sim.responses.contains(second)));
+  }
 }
 
 TEST_CASE("a slab must be its workers own and its blocks must not overlap") {
