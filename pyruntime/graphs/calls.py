@@ -94,4 +94,5 @@ class _CallbackRunner:
         else:
             log.error("step %r of a graph failed", self._node.label, exc_info=error)
             code, message = Code.INTERNAL, f"{type(error).__name__}: {error}"
+        error.__traceback__ = None  # its frames hold the packet, and may be in a cycle
         model.fail(call, code, as_utf8(message))

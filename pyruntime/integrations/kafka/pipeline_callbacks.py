@@ -86,6 +86,7 @@ class PipelineCallbacks:
             message = reply.value.decode(errors="replace")
         except Error as error:  # which the model's server knows nothing of
             code, message = error.args
+            error.__traceback__ = None  # a cycle through the reply's future would keep the packet
             if code is not Code.UNAVAILABLE:  # its caller must not wait for the broker
                 failed = template.replace(code=Code.STEP_FAILED, message=message)
                 await self._publish(failed, await self._publisher.of_model(step, labels, failed))
