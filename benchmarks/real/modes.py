@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from real.pipelines.mixed import BULK_RATE, SMALL_RATE
 _Run = Callable[[Load], Timings]
 # The Poisson rates to choose from, as percentages of the saturated rate.
 _PERCENTAGES = (10, 20, 30, 40, *range(50, 101, 5))
+_SPINNING_S = 0.1  # longer than the floor's ONNX Runtime threads keep a core after a run
 _CONNECTIONS = 64  # for arrivals. If all are busy, a request waits, and that counts.
 
 
@@ -41,6 +43,7 @@ class Modes:
         for _ in range(rounds):
             with server.paused():
                 plain += self.alone.run(work.pipeline, load).latencies
+                time.sleep(_SPINNING_S)
             served += server.run(work, load).latencies
         medians = np.median(np.reshape(served, (-1, count)), axis=0)
         floors = np.median(np.reshape(plain, (-1, count)), axis=0)
