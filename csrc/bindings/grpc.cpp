@@ -63,6 +63,7 @@ class BoundSession final : public GrpcTransport {
 
   // The same for one of its calls, unless the client has left that call.
   template <auto method, typename... Arguments>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): some methods keep theirs
   void drive_call(StreamId id, Arguments... arguments) {
     GrpcCall* call = session ? session->find(id) : nullptr;
     if (call == nullptr) return;

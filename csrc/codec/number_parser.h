@@ -59,7 +59,7 @@ inline bool try_nearest_double(std::uint64_t digits, int power, std::uint64_t& b
   constexpr std::uint64_t half = 1 << 10;  // of the 11 bits that a double drops
   if ((product - (half - 3)) % (2 * half) <= 3) return false;
   // The leading 1 carries into the exponent, as does rounding up.
-  const auto biased = static_cast<std::uint64_t>(exponent - zeros - is_short + 127 + 1022);
+  const std::uint64_t biased = static_cast<unsigned>(exponent - zeros - is_short + 127 + 1022);
   bits = digits == 0 ? 0 : (biased << 52) + (((product >> 10) + 1) >> 1);
   return true;
 }

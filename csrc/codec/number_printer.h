@@ -92,6 +92,7 @@ struct Digits {
 // Writes a number other than zero, and returns its end.
 [[gnu::always_inline]] inline char* print(char* out, const Digits& digits) {
   const int length = digits.length;
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): it is a number, and may be negative
   const int before_point = digits.before_point;
   const auto put_digits = [&](char* lead, char* rest) {
     *lead = static_cast<char>('0' + digits.lead);

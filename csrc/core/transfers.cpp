@@ -183,7 +183,7 @@ void Transfers::copy_on_host(std::uint64_t tag) {
   std::optional<Status> outcome = Status{};
   if (copies != nullptr && !transfer.response) {
     outcome = copies->fill_inputs(later);
-  } else if (copies != nullptr && transfer.call->caller_ != nullptr) {
+  } else if (copies != nullptr && transfer.response && transfer.call->caller_ != nullptr) {
     outcome = copies->write_outputs(transfer.response->outputs, later);
   }
   if (outcome) finish(tag, *outcome);

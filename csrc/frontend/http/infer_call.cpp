@@ -169,28 +169,33 @@ void HttpInferCall::call_model() {
   if (!request_.forwarded.empty()) {
     forward_header_pairs(decoded_.request, std::move(request_.forwarded));
   }
-  InferContext& infer_context = infer_context_.emplace(engine_, std::move(decoded_), regions_);
-  infer_context.require_one_response();
+  InferContext& context = infer_context_.emplace(engine_, std::move(decoded_), regions_);
+  context.require_one_response();
   if (engine_.tracer().is_on()) {
-    infer_context.arrival() = {Protocol::http, received_,
-                               std::string(head.find("traceparent").value_or("")),
-                               std::string(head.find("tracestate").value_or(""))};
+    context.arrival() = {Protocol::http, received_,
+                         std::string(head.find("traceparent").value_or("")),
+                         std::string(head.find("tracestate").value_or(""))};
   }
-  if (infer_context.model().reads_headers()) {
+  if (context.model().reads_headers()) {
     Headers headers;
     head.for_each([&](auto name, auto value) { headers.emplace_back(to_lower(name), value); });
-    infer_context.give_headers(std::move(headers), false);
+    context.give_headers(std::move(headers), false);
   }
-  call_ = infer_context.submit(*this, 0);
+  call_ = context.submit(*this, 0);
+}
+
+InferContext& HttpInferCall::infer_context() {
+  invariant(infer_context_.has_value());
+  return *infer_context_;  // NOLINT(bugprone-unchecked-optional-access)
 }
 
 void HttpInferCall::on_response(std::uint64_t, Response response) {
   call_ = 0;
-  infer_context_->prepare(response);
+  infer_context().prepare(response);
   if (!response.status.ok()) failure_ = response.status;
   response_ = std::move(response);
   // At once, because the model must not go on while its responses fill its quota.
-  unencoded_ = {infer_context_->model().model_quota(), nullptr, response_.weight()};
+  unencoded_ = {infer_context().model().model_quota(), nullptr, response_.weight()};
   engine_.flush_later(*this);
 }
 
@@ -200,7 +205,7 @@ void HttpInferCall::flush() {
   std::size_t binary = 0;
   std::size_t kept_by_tail = 0;
   for (const Tensor& output : response_.outputs) {
-    const bool is_binary = infer_context_->format().is_binary(output.name);
+    const bool is_binary = infer_context().format().is_binary(output.name);
     (is_binary ? binary : printed) += output.data.size();
     if (is_binary) kept_by_tail += output.data.block_size();
   }
@@ -213,8 +218,8 @@ void HttpInferCall::flush() {
 }
 
 void HttpInferCall::encode() {
-  const ReplyHeader header = infer_context_->header();
-  const ReplyFormat& format = infer_context_->format();
+  const ReplyHeader header = infer_context().header();
+  const ReplyFormat& format = infer_context().format();
   std::optional<std::size_t> json_size;
   reply_.body.reserve(small_reply_bytes);
   if (has_tail_) {
@@ -238,7 +243,7 @@ void HttpInferCall::finish() {
   bool needs_pass = !failure_.ok();  // a refusal may end a sequence that a shutdown waits for
   for (Tensor& output : response_.outputs) {
     needs_pass |= output.data.arena() != nullptr;  // its worker learns that the block is free
-    if (has_tail_ && failure_.ok() && infer_context_->format().is_binary(output.name)) {
+    if (has_tail_ && failure_.ok() && infer_context().format().is_binary(output.name)) {
       reply.tail.push_back(std::move(output.data));
     }
   }

@@ -68,6 +68,7 @@ class HttpInferCall final : public std::enable_shared_from_this<HttpInferCall>, 
   void copy_inputs();
   void submit();
   void call_model();
+  InferContext& infer_context();  // once the model has been called
   void on_response(std::uint64_t tag, Response response) override;
   void flush() override;
   void encode();
