@@ -54,6 +54,10 @@ target_include_directories(native PUBLIC csrc)
 target_link_libraries(native PUBLIC rt ${CMAKE_DL_LIBS})  # shm_open and dlopen, before glibc 2.34
 compile_by_folder(native)
 include(csrc/cuda/kernels.cmake)
+if(PYRUNTIME_PROFILE STREQUAL "use")  # with the profile, long JSON arrays take half as long again
+  set_source_files_properties(csrc/codec/json_data.cpp csrc/codec/json_reader.cpp
+                              PROPERTIES COMPILE_OPTIONS "-fno-profile-use;-fno-lto")
+endif()
 
 # The native gRPC transport. Without it, grpcio serves gRPC.
 if(PYRUNTIME_NGHTTP2)

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <condition_variable>
 #include <functional>
 #include <list>
@@ -17,6 +18,10 @@ namespace pyruntime {
 
 class BulkJobs {
  public:
+  // Each kind waits in a queue of its own, and the two take turns. A copy frees what decoding has
+  // made, so behind a flood of decoding it would double the memory that the requests take.
+  enum class Kind : std::uint8_t { coding, copy };
+
   BulkJobs() { configure_bulk_threads(); }
   BulkJobs(const BulkJobs&) = delete;
   BulkJobs& operator=(const BulkJobs&) = delete;
@@ -24,7 +29,7 @@ class BulkJobs {
   ~BulkJobs() {
     if (getpid() != process_) return;  // a forked child has none of the threads
     std::unique_lock lock(state_->mutex);
-    const Jobs waiting = std::exchange(state_->waiting, {});
+    const auto waiting = std::exchange(state_->waiting, {});
     state_->has_finished.wait(lock, [this] { return state_->running == 0; });
     const Jobs finished = std::exchange(state_->finished, {});
     lock.unlock();
@@ -32,10 +37,10 @@ class BulkJobs {
 
   // `work` runs on a bulk thread, and `done` later on the loop, followed by a pass. Neither may
   // throw. Both are destroyed on the loop, so they may own references to the pool.
-  void start(std::function<void()> work, std::function<void()> done) {
+  void start(std::function<void()> work, std::function<void()> done, Kind kind = Kind::coding) {
     {
       const std::lock_guard lock(state_->mutex);
-      state_->waiting.push_back({std::move(work), std::move(done)});
+      state_->waiting[static_cast<std::size_t>(kind)].push_back({std::move(work), std::move(done)});
     }
     try {
       run_on_bulk_thread([state = state_] { state->run_one(); });
@@ -65,9 +70,10 @@ class BulkJobs {
   struct State {
     void run_one() {
       std::unique_lock lock(mutex);
-      if (waiting.empty()) return;
+      if (!waiting[1 - turn].empty()) turn = 1 - turn;
+      if (waiting[turn].empty()) return;
       Jobs own;
-      own.splice(own.end(), waiting, waiting.begin());
+      own.splice(own.end(), waiting[turn], waiting[turn].begin());
       ++running;
       lock.unlock();
       own.front().work();
@@ -81,7 +87,8 @@ class BulkJobs {
 
     std::mutex mutex;
     std::condition_variable has_finished;
-    Jobs waiting;
+    std::array<Jobs, 2> waiting;  // by kind
+    std::size_t turn = 0;         // the kind that ran last
     Jobs finished;
     std::size_t running = 0;
     Doorbell doorbell{Doorbell::Kind::polled};

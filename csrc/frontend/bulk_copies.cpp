@@ -32,7 +32,8 @@ void BulkCopies::start(std::function<void()> work, Done done) {
               [outcome, self = shared_from_this(), done = std::move(done)] {
                 self->fills_.clear();  // so that the model has the only reference to its inputs
                 done(*outcome);
-              });
+              },
+              BulkJobs::Kind::copy);
 }
 
 std::optional<Status> BulkCopies::fill_inputs(Done done) {
