@@ -55,7 +55,7 @@ target_link_libraries(native PUBLIC rt ${CMAKE_DL_LIBS})  # shm_open and dlopen,
 compile_by_folder(native)
 include(csrc/cuda/kernels.cmake)
 if(PYRUNTIME_PROFILE STREQUAL "use")  # with the profile, long JSON arrays take half as long again
-  set_source_files_properties(csrc/codec/json_data.cpp csrc/codec/json_reader.cpp
+  set_source_files_properties(${PROJECT_BINARY_DIR}/CMakeFiles/native.dir/Unity/unity_codec_cxx.cxx
                               PROPERTIES COMPILE_OPTIONS "-fno-profile-use;-fno-lto")
 endif()
 
