@@ -164,6 +164,35 @@ class TransferWorld {
   bool has_failed_ = false;
 };
 
+// A model and a copy worker that the test answers for, and GPU memory for one tensor.
+struct OneGpu {
+  OneGpu() {
+    pool.open_devices({4096}, 0);
+    const auto maker = pool.add_worker_arena();
+    const SlabInfo facts{slab_id(maker->id(), 1), 4096, 0};
+    slab = std::make_shared<Slab>(facts, Descriptor(), maker, [](Extent) {});
+    copy_worker->take_device_tensors();
+    sim.core.open_transfers(copy_worker);
+  }
+
+  Tensor tensor(std::string name) const {
+    return {std::move(name), DataType::int32, {1}, slab->adopt({0, 512}).slice(0, 4), {}};
+  }
+  void answer(Call& call, Tensor output) {
+    Response response;
+    response.outputs.push_back(std::move(output));
+    sim.core.respond(call, std::move(response));
+    sim.core.run_until_idle();
+  }
+  void finish_copy() { answer(*copy_worker->open.begin()->second, filled("copy", {1})); }
+
+  Pool pool{1 << 20};
+  std::shared_ptr<Slab> slab;
+  Simulation sim;
+  std::shared_ptr<Manual> copy_worker = std::make_shared<Manual>(sim.core, false);
+  std::shared_ptr<Manual> model = std::make_shared<Manual>(sim.core, false);
+};
+
 }  // namespace
 
 TEST_CASE("tensors leave a gpu in order and every call ends once") {
@@ -178,58 +207,28 @@ TEST_CASE("tensors leave a gpu in order and every call ends once") {
 }
 
 TEST_CASE("a sequence is ended only after its request that is being moved") {
-  Pool pool(1 << 20);
-  pool.open_devices({4096}, 0);
-  const auto maker = pool.add_worker_arena();
-  const SlabInfo facts{slab_id(maker->id(), 1), 4096, 0};
-  const auto slab = std::make_shared<Slab>(facts, Descriptor(), maker, [](Extent) {});
-  Simulation sim;
-  const auto copy_worker = std::make_shared<Manual>(sim.core, false);
-  const auto model = std::make_shared<Manual>(sim.core, false);
-  copy_worker->take_device_tensors();
-  sim.core.open_transfers(copy_worker);
-
+  OneGpu gpu;
   Context context;
   context.sequence_id = std::uint64_t{7};
-  sim.submit(model, {"X", DataType::int32, {1}, slab->adopt({0, 512}).slice(0, 4), {}}, context);
-  sim.core.abandon(*model, std::uint64_t{7});
-  REQUIRE(model->abandoned.empty());
+  gpu.sim.submit(gpu.model, gpu.tensor("X"), context);
+  gpu.sim.core.abandon(*gpu.model, std::uint64_t{7});
+  REQUIRE(gpu.model->abandoned.empty());
 
-  Response moved;
-  moved.outputs.push_back(filled("copy", {1}));
-  sim.core.respond(*copy_worker->open.begin()->second, std::move(moved));
-  sim.core.run_until_idle();
-  REQUIRE(model->abandoned == std::vector<std::size_t>{1});
+  gpu.finish_copy();
+  REQUIRE(gpu.model->abandoned == std::vector<std::size_t>{1});
 }
 
 TEST_CASE("answer waits for an earlier one that is being moved only if its model keeps order") {
   for (const bool is_ordered : {false, true}) {
-    Pool pool(1 << 20);
-    pool.open_devices({4096}, 0);
-    const auto maker = pool.add_worker_arena();
-    const SlabInfo facts{slab_id(maker->id(), 1), 4096, 0};
-    const auto slab = std::make_shared<Slab>(facts, Descriptor(), maker, [](Extent) {});
-    Simulation sim;
-    const auto copy_worker = std::make_shared<Manual>(sim.core, false);
-    const auto model = std::make_shared<Manual>(sim.core, false);
-    model->is_ordered = is_ordered;
-    copy_worker->take_device_tensors();
-    sim.core.open_transfers(copy_worker);
-    const auto answer = [&](Call& call, Tensor output) {
-      Response response;
-      response.outputs.push_back(std::move(output));
-      sim.core.respond(call, std::move(response));
-      sim.core.run_until_idle();
-    };
-
-    const CallId first = sim.submit(model, filled("X", {1}));
-    const CallId second = sim.submit(model, filled("X", {1}));
-    answer(*model->open.at(first),
-           {"Y", DataType::int32, {1}, slab->adopt({0, 512}).slice(0, 4), {}});
-    answer(*model->open.at(second), filled("Y", {1}));
-    REQUIRE(sim.responses.contains(second) != is_ordered);
-    answer(*copy_worker->open.begin()->second, filled("copy", {1}));
-    REQUIRE((sim.responses.contains(first) && sim.responses.contains(second)));
+    OneGpu gpu;
+    gpu.model->is_ordered = is_ordered;
+    const CallId first = gpu.sim.submit(gpu.model, filled("X", {1}));
+    const CallId second = gpu.sim.submit(gpu.model, filled("X", {1}));
+    gpu.answer(*gpu.model->open.at(first), gpu.tensor("Y"));
+    gpu.answer(*gpu.model->open.at(second), filled("Y", {1}));
+    REQUIRE(gpu.sim.responses.contains(second) != is_ordered);
+    gpu.finish_copy();
+    REQUIRE((gpu.sim.responses.contains(first) && gpu.sim.responses.contains(second)));
   }
 }
 
